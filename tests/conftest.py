@@ -1,0 +1,55 @@
+"""The `backend` fixture, which runs a test on every array library, and the fixtures for tests of CuPy alone."""
+
+import pytest
+
+from tests import cuda
+from tests.backends import LIBRARIES
+from tests.cuda import compilers, host
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "no_cupy: a broad grid, left out on CuPy, where each kernel takes long to build")
+    config.addinivalue_line("markers", "cupy: runs on CuPy (added automatically)")
+    if cuda.prepare() == "host":
+        compilers.cache_folder()  # made before xdist starts its workers, so that they share it
+
+
+def pytest_report_header():
+    return "cupy: " + {"gpu": "on a GPU", "host": "on host memory", None: "not installed"}[cuda.prepare()]
+
+
+@pytest.hookimpl(tryfirst=True)  # the marks must be there before -m selects by them
+def pytest_collection_modifyitems(items):
+    on_host = cuda.prepare() == "host"
+    for item in filter(_uses_cupy, items):
+        item.add_marker("cupy")
+        if on_host:
+            item.add_marker("slow")
+    items[:] = [item for item in items if not (item.get_closest_marker("no_cupy") and _uses_cupy(item))]
+
+
+def _uses_cupy(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("backend") == "cupy" or "cupy" in getattr(item, "fixturenames", ())
+
+
+@pytest.fixture(params=LIBRARIES)
+def backend(request):
+    """Each library in turn. To choose some: `@pytest.mark.parametrize("backend", ["numpy"], indirect=True)`."""
+    yield LIBRARIES[request.param]()
+    host.raise_faults()
+
+
+@pytest.fixture
+def cupy():
+    """The module, on a GPU or on host memory."""
+    yield cuda.load()
+    host.raise_faults()
+
+
+@pytest.fixture
+def watch(cupy):
+    """`with watch() as log:` records launches, transfers and waits, which can be seen on host memory only."""
+    if cuda.prepare() != "host":
+        pytest.skip("launches are only visible on host memory: run again with ACTKIT_TEST_CUPY=host")
+    return host.watch

@@ -1,0 +1,61 @@
+"""CuPy for the tests: on a GPU where there is one, else on host memory (see `tests.cuda.host`)."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.cuda import host
+
+HOST_VERSION = "14.2"  # running on the host leans on CuPy's private names
+
+
+@functools.cache
+def prepare():
+    """Choose where CuPy runs: "gpu", "host", or None if it is not installed. This must precede `import cupy`.
+
+    ACTKIT_TEST_CUPY=host chooses host memory although there is a GPU; ACTKIT_TEST_CUPY=gpu insists on a GPU.
+    """
+    wanted = os.environ.get("ACTKIT_TEST_CUPY", "")
+    if wanted not in ("", "host", "gpu"):
+        raise pytest.UsageError(f"ACTKIT_TEST_CUPY is {wanted!r}; it must be 'host', 'gpu' or unset")
+    installed = importlib.util.find_spec("cupy") is not None
+    if installed and wanted != "host" and _has_gpu():
+        return "gpu"
+    if wanted == "gpu":
+        raise pytest.UsageError("ACTKIT_TEST_CUPY=gpu, but CuPy is missing or sees no GPU")
+    if not installed:
+        return None
+    if sys.platform == "linux" and "cupy" not in sys.modules:
+        host.replace_cuda_calls()
+    return "host"
+
+
+@functools.cache
+def load():
+    """The `cupy` module, ready to run kernels. Skips the calling test, with the reason, where it cannot be."""
+    if prepare() is None:
+        pytest.skip("CuPy is not installed (it has wheels for Linux and Windows only)")
+    import cupy
+
+    if prepare() == "host":
+        if sys.platform != "linux" or not shutil.which("g++"):
+            pytest.skip("there is no GPU, and CuPy on host memory needs Linux and g++")
+        if not cupy.__version__.startswith(HOST_VERSION + "."):
+            pytest.skip(f"there is no GPU, and CuPy on host memory needs version {HOST_VERSION}")
+        host.replace_compiler()
+    return cupy
+
+
+def _has_gpu():
+    """Asks the driver, because asking CuPy would import it."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
