@@ -1,0 +1,69 @@
+"""What the timer needs to know of a job: who can do it, and whether a result is right."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+from benchmarks import peers
+from benchmarks.timing import WrongResult
+
+# Wide enough for a peer that rounds at every step or is only accurate in absolute terms, too narrow for a mistake.
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
+
+
+class Problem:
+    """A contestant is a method named `enter_<name>`, which builds a form. One with several has `forms_of_<name>`."""
+
+    consumes_input = False  # if so, `reset` runs before every call, outside the time
+    traffic: int  # bytes that must be read and written
+    dtype: np.dtype  # of the result
+
+    def builders(self, contestant):
+        name = contestant.replace("-", "_").replace(".", "_")
+        if hasattr(self, f"forms_of_{name}"):
+            return getattr(self, f"forms_of_{name}")()
+        return [getattr(self, f"enter_{name}")] if hasattr(self, f"enter_{name}") else []
+
+    def enter_actkit_array_api(self):
+        return peers.array_api_form(self.enter_actkit().call)
+
+    def enter_copy(self):
+        return peers.copy_form(self.traffic)
+
+    def reset(self):
+        """Restores what a call changes, so that no contestant is judged on another's result."""
+
+    def error(self, result):
+        """The greatest error in ULP. Raises WrongResult for one that rounding cannot explain."""
+        raise NotImplementedError
+
+
+def each(build, *texts):
+    """A builder for each spelling that there is."""
+    return [functools.partial(build, text) for text in texts if text]
+
+
+@np.errstate(all="ignore")
+def scaled_error(result, true, dtype):
+    """The greatest error, in ULP of the true value or of the mean true value if that is larger.
+
+    A difference that comes out near zero cannot be judged against itself. An integer's ULP is 1.
+    """
+    result = result.astype(np.float64)
+    distance = np.where((result == true) | (np.isnan(result) & np.isnan(true)), 0.0, np.abs(result - true))
+    if dtype.kind in "biu":
+        unit, limit = 1.0, 0.5 if dtype.kind == "b" else 1.001
+    else:
+        size = np.nan_to_num(np.abs(true), posinf=0.0)
+        info = ml_dtypes.finfo(dtype)
+        scale = np.maximum(size, max((size / size.size).sum(), float(info.smallest_normal)))
+        unit, limit = 2.0 ** np.floor(np.log2(scale)) * float(info.eps), TOLERANCES[dtype.name] * scale
+    if (wrong := np.flatnonzero(~(distance <= limit))).size:
+        raise WrongResult(f"{result.flat[wrong[0]]:.9g} where {true.flat[wrong[0]]:.9g} is true")
+    return float(np.max(distance / unit))
+
+
+def require_shape(result, shape):
+    if result.shape != shape:
+        raise WrongResult(f"shape {result.shape} where {shape} is true")

@@ -1,0 +1,129 @@
+"""Which cases there are, and how the filters choose among them."""
+
+import itertools
+from fnmatch import fnmatch
+from typing import NamedTuple
+
+from benchmarks.names import CORES, OURS, PEERS
+from benchmarks.workloads import CHAINS, ROWS, WORKLOADS
+from tests.catalog import BY_NAME
+
+K, M = 1 << 10, 1 << 20
+ALL = 0  # as a thread count: every core
+CORE = ("relu", "sigmoid", "exp", "sqrt", "tanh", "hardswish")
+TUNED = (*CORE, "gelu", "silu", "softplus", "mish", "elu", "log1p")
+SPECIAL_KINDS = ("masked", "huge", "nan", "subnormal")
+EVERYONE = (*OURS, *PEERS, "copy")
+# The array API path makes a temporary at every step. Past this size it runs only when it is asked for.
+ARRAY_API_LIMIT = 4 * M
+QUICK_LIMIT = M
+QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
+
+
+class Case(NamedTuple):
+    suite: str
+    name: str
+    dtype: str
+    size: int
+    threads: int
+
+
+class Grid(NamedTuple):
+    names: tuple
+    dtypes: tuple = ("float32",)
+    sizes: tuple = (64 * K,)
+    threads: tuple = (1,)
+
+
+class Suite(NamedTuple):
+    about: str
+    contestants: tuple  # none: a single figure, from a fresh process
+    grids: list
+
+
+SUITES = {
+    "functions": Suite(
+        "Every function in cache, with `out=`",
+        EVERYONE,
+        [Grid(tuple(BY_NAME)), Grid(TUNED, ("float16", "bfloat16", "float64"))],
+    ),
+    "large": Suite("From memory on all cores, with `out=`", EVERYONE, [Grid(TUNED, sizes=(16 * M,), threads=(ALL,))]),
+    "sizes": Suite(
+        "From 16 elements to 256 MB",
+        EVERYONE,
+        [Grid(("relu", "sigmoid"), sizes=(16, 256, 4 * K, 64 * K, M, 8 * M, 64 * M))],
+    ),
+    "workloads": Suite("Element-wise chains, with a new result each call", EVERYONE, [Grid(tuple(CHAINS))]),
+    "rows": Suite("Softmax, norms and log-mel, with a new result each call", EVERYONE, [Grid(tuple(ROWS))]),
+    "calls": Suite("The cost of a call", ("actkit", "torch", "np.exp"), [Grid(TUNED, sizes=(16,))]),
+    "threads": Suite(
+        "All cores beside one",
+        ("actkit", "one-thread"),
+        [Grid(("relu", "gelu"), sizes=tuple(K << shift for shift in range(17)), threads=(ALL,))],
+    ),
+    "scaling": Suite(
+        "Ten times the data, out of cache",
+        ("actkit", "tenth"),
+        [Grid(("relu", "gelu"), sizes=(160 * M,), threads=(ALL,))],
+    ),
+    "bandwidth": Suite(
+        "From memory, beside a copy", ("actkit", "copy"), [Grid(("relu", "clip"), sizes=(64 * M,), threads=(1, ALL))]
+    ),
+    "inputs": Suite(
+        "Half of the elements special, beside ordinary inputs",
+        ("actkit", "ordinary"),
+        [Grid(tuple(f"{name}/{kind}" for name in TUNED for kind in SPECIAL_KINDS), ("float32", "float64"))],
+    ),
+    "startup": Suite("Time to import, and a first call once LLVM is loaded", (), [Grid(("import", *TUNED))]),
+    "memory": Suite(
+        "Peak memory beyond the result",
+        (),
+        [Grid(("sigmoid",), sizes=(256 * M,)), Grid(tuple(name for name in CHAINS if CHAINS[name].size >= 4 * M))],
+    ),
+}
+
+
+def matches(name, patterns):
+    """A pattern is a name, the start of one up to a slash, or either with wildcards."""
+    return any(fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*") for pattern in patterns)
+
+
+def names_for(suite, grid, only):
+    """A function that is asked for joins any suite of functions, also one that lacks it by default."""
+    if not only:
+        return grid.names
+    pool = grid.names
+    if suite == "inputs":
+        pool = [f"{name}/{kind}" for name in BY_NAME for kind in SPECIAL_KINDS]
+    elif suite == "memory" and grid.names[0] in WORKLOADS:
+        pool = WORKLOADS
+    elif grid.names[-1] in BY_NAME:
+        pool = dict.fromkeys([*grid.names, *BY_NAME])
+    return [name for name in pool if matches(name, only)]
+
+
+def select(suites=(), only=(), dtypes=(), sizes=(), threads=(), cores=CORES):
+    """The cases of the given suites. Types, sizes and thread counts that are given replace a suite's own."""
+    cases = []
+    for suite in suites or SUITES:
+        for grid in SUITES[suite].grids:
+            for dtype, name, size, count in itertools.product(
+                dtypes or grid.dtypes, names_for(suite, grid, only), sizes or grid.sizes, threads or grid.threads
+            ):
+                if name in WORKLOADS:
+                    cases.append(Case(suite, name, "", WORKLOADS[name].size, count or cores))
+                else:
+                    cases.append(Case(suite, name, *(("", 0) if name == "import" else (dtype, size)), count or cores))
+    return list(dict.fromkeys(cases))
+
+
+def is_quick(case):
+    everyday = case.dtype in ("", "float32") and case.size <= QUICK_LIMIT
+    return everyday and matches(case.name, QUICK_NAMES) and (case.suite != "startup" or case.name == "import")
+
+
+def contestants(case, wanted):
+    """actkit and the suite's yardsticks always take part; `wanted` chooses among the others."""
+    optional = {*OURS[1:], *PEERS}
+    chosen = set(wanted) if wanted else optional - ({"actkit-array-api"} if case.size > ARRAY_API_LIMIT else set())
+    return [name for name in SUITES[case.suite].contestants if name in chosen or name not in optional]

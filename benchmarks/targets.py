@@ -1,0 +1,103 @@
+"""The project's speed targets, and how a set of results stands against each."""
+
+import functools
+from collections.abc import Callable
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from benchmarks import suites
+from benchmarks.results import key, lead
+from benchmarks.suites import CORE, TUNED
+from benchmarks.tables import describe_case
+
+# A median of a few rounds wanders by about this much, so "never slower" and "about ten" allow for it.
+NOISE = 0.05
+
+
+class Target(NamedTuple):
+    subject: str
+    measure: str
+    cases: list
+    figure: Callable  # of a row
+    limit: float
+    summary: Callable = min  # min and geometric_mean must reach the limit; max must not pass it
+    unit: str = "×"
+
+
+class Verdict(NamedTuple):
+    target: Target
+    value: float | None
+    worst: str
+    status: str
+
+
+def leads(subject, cases, mean, worst, figure=lead):
+    return [
+        Target(subject, "geometric mean", cases, figure, mean, geometric_mean),
+        Target(subject, "worst", cases, figure, worst),
+    ]
+
+
+def against(*rivals):
+    return lambda row: lead(row, rivals)
+
+
+def cost(yardstick):
+    return lambda row: (ratio := lead(row, [yardstick])) and 1 / ratio
+
+
+def value(row):
+    return row.get("value")
+
+
+def functions(names=(), dtype="float32"):
+    return suites.select(["functions"], names, [dtype])
+
+
+def targets(cores):
+    select = functools.partial(suites.select, cores=cores)
+    chains, calls, startup, memory = (select([suite]) for suite in ("workloads", "calls", "startup", "memory"))
+    threads = [case for case in select(["threads"]) if case.threads > 1]
+    return [
+        *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
+        Target("Every function, float32, 64K", "worst", functions(), lead, 0.95),
+        Target("`silu`, float32, 64K", "lead", functions(["silu"]), lead, 2),
+        Target("`softplus`, `elu`, `mish`, float32, 64K", "worst", functions(["softplus", "elu", "mish"]), lead, 4),
+        *leads("Twelve functions, float32, 64K", functions(TUNED), 2.3, 1.0),
+        *leads("Twelve functions, float16, 64K", functions(TUNED, "float16"), 3.0, 1.1),
+        *leads("Twelve functions, float64, 64K", functions(TUNED, "float64"), 1.8, 0.95),
+        *leads("Twelve functions, float32, 16M, all cores", select(["large"]), 1.8, 1.0),
+        *leads("Workloads", chains, 1.8, 0.95),
+        Target("Workloads against plain NumPy", "geometric mean", chains, against("plain"), 8, geometric_mean),
+        *leads("Rows against the faster of torch and JAX", select(["rows"]), 1.8, 1.1, against("torch", "jax")),
+        Target("Time of a 16-element call over `np.exp(x, out=y)`", "worst", calls, cost("np.exp"), 3, max),
+        Target("Time of a 16-element call over torch's", "worst", calls, cost("torch"), 1, max),
+        Target("All cores against one, 1K to 64M", "worst", threads, against("one-thread"), 1 - NOISE),
+        Target("Time of ten times the data", "worst", select(["scaling"]), cost("tenth"), 10 * (1 + NOISE), max),
+        Target("`relu` and `clip` from memory against a copy", "worst", select(["bandwidth"]), against("copy"), 0.9),
+        Target("Time of special inputs over ordinary ones", "worst", select(["inputs"]), cost("ordinary"), 2, max),
+        Target("`import actkit` after NumPy", "median", startup[:1], value, 50, max, " ms"),
+        Target("First call once LLVM is loaded", "worst", startup[1:], value, 100, max, " ms"),
+        Target("Peak memory of an in-place call on 1 GB", "rise", memory[:1], value, 16, max, " MB"),
+        Target("Workloads' peak memory beyond the result", "worst", memory[1:], value, 16, max, " MB"),
+    ]
+
+
+def judge(target, results):
+    """A target is met only when all of its cases ran, beside all of the peers that the machine has."""
+    by_key = {key(row): row for row in results["rows"]}
+    rows = [by_key[case] for case in target.cases if case in by_key and target.figure(by_key[case]) is not None]
+    if not rows:
+        return Verdict(target, None, "", "not run")
+    figure = target.summary([target.figure(row) for row in rows])
+    reached = figure <= target.limit if target.summary is max else figure >= target.limit
+    whole = len(rows) == len(target.cases) and not any(row.get("filtered") for row in rows)
+    status = ("met" if reached else "missed") + ("" if whole else " so far (partial run)")
+    decisive = target.summary is not geometric_mean and len(rows) > 1
+    return Verdict(
+        target, figure, describe_case(target.summary(rows, key=target.figure), rows) if decisive else "", status
+    )
+
+
+def verdicts(results):
+    return [judge(target, results) for target in targets(results["machine"]["cores"])]

@@ -1,0 +1,141 @@
+"""Checks contestants, lets them take turns, and reduces the times to ratios."""
+
+import gc
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.names import BASELINES, PEERS
+
+TURN_SECONDS = 0.003
+LONG_CALL_SECONDS = 0.015  # from here on, one call is a sample and needs no warming
+PATIENCE_SECONDS = 1.0  # after this, only the contenders go on, and for fewer rounds
+CONTENDER_MARGIN = 1.5
+FEWEST_ROUNDS = 5
+
+
+@dataclass(eq=False)
+class Form:
+    """One way in which a contestant can do the job."""
+
+    call: Callable
+    read: Callable = np.asarray  # the result as a NumPy array; never timed
+    context: Callable = nullcontext  # entered for a whole turn
+
+
+class WrongResult(Exception):
+    """A result that rounding cannot explain."""
+
+
+class Unsupported(Exception):
+    """A peer lacks the type or the function."""
+
+
+def measure(problem, contestants, rounds):
+    """Results by contestant, each in its fastest right form, and the reason for each contestant that has none."""
+    owners, errors, reasons = {}, {}, {}
+    for name in contestants:
+        for build in problem.builders(name):
+            try:
+                form = build()
+                errors[form] = check(problem, name, form)
+                owners[form] = name
+            except Unsupported as lack:
+                reasons[name] = str(lack)
+            except Exception as failure:  # reported with the results; one contestant must not end a long run
+                reasons[name] = f"{type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
+    reasons = {name: reason for name, reason in reasons.items() if name not in owners.values()}
+    if "actkit" in reasons:
+        return {}, reasons
+
+    times = race(owners, rounds, problem.reset if problem.consumes_input else None)
+    best = {}
+    for form in sorted(times, key=lambda form: statistics.median(times[form])):
+        best.setdefault(owners[form], form)
+    results = {name: summarise(times[form], times[best["actkit"]], errors[form]) for name, form in best.items()}
+    return results, reasons
+
+
+def check(problem, name, form):
+    problem.reset()
+    with form.context():
+        result = form.read(form.call())
+    return None if name in BASELINES else problem.error(result)
+
+
+def summarise(seconds, our_seconds, error):
+    """Ratios are taken within a round, so that a drift in the machine's speed cancels."""
+    low, ratio, high = np.percentile([theirs / ours for theirs, ours in zip(seconds, our_seconds)], [25, 50, 75])
+    figures = {"seconds": statistics.median(seconds), "ratio": ratio, "low": low, "high": high, "error": error}
+    return {key: value and float(f"{value:.4g}") for key, value in figures.items()} | {"rounds": len(seconds)}
+
+
+def race(owners, rounds, reset):
+    """Seconds a call for each form, round by round."""
+    times = {form: [] for form in owners}
+    forms, deadline = list(owners), time.perf_counter() + PATIENCE_SECONDS
+    gc.disable()
+    try:
+        for done in range(rounds):
+            if done and time.perf_counter() > deadline:
+                if done >= FEWEST_ROUNDS:
+                    break
+                forms = contenders({form: owners[form] for form in forms}, times)
+            for form in np.random.default_rng(done).permutation(forms):
+                wait_for_idle_threads()
+                with form.context():
+                    times[form].append(take_turn(form.call, reset))
+    finally:
+        gc.enable()
+    return times
+
+
+def contenders(owners, times):
+    """Drops the forms that are too slow to decide any ratio that a target rests on."""
+    fastest_peer = min((min(times[form]) for form, name in owners.items() if name in PEERS), default=0)
+    return [
+        form
+        for form, name in owners.items()
+        if name in ("actkit", *BASELINES)
+        or min(times[form]) < max(CONTENDER_MARGIN * fastest_peer, LONG_CALL_SECONDS)
+        or (name == "plain" and len(times[form]) < 2)
+    ]
+
+
+def take_turn(call, reset):
+    def seconds_a_call(repeats):
+        if reset:
+            reset()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - start) / repeats
+
+    cold = seconds_a_call(1)
+    if cold > LONG_CALL_SECONDS:
+        return cold
+    repeats = 1 + int(TURN_SECONDS / seconds_a_call(1))
+    return statistics.fmean(seconds_a_call(1) for _ in range(repeats)) if reset else seconds_a_call(repeats)
+
+
+def wait_for_idle_threads(limit=0.5):
+    """Thread pools spin for a while after their work, which would take cores from the next contestant."""
+    tasks = Path("/proc/self/task")
+    if not tasks.exists():
+        time.sleep(0.05)
+        return
+
+    def is_running(thread):
+        with suppress(OSError):  # it may have ended meanwhile
+            return (tasks / thread / "stat").read_text().rpartition(") ")[2].startswith("R")
+
+    deadline, me = time.perf_counter() + limit, str(threading.get_native_id())
+    while any(is_running(thread) for thread in os.listdir(tasks) if thread != me) and time.perf_counter() < deadline:
+        time.sleep(0.001)

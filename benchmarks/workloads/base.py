@@ -1,0 +1,137 @@
+"""A chain of steps from real code, with a new result on each call."""
+
+import functools
+import inspect
+import math
+
+import numpy as np
+
+import actkit
+from benchmarks import data, peers
+from benchmarks.problem import Problem, each, require_shape, scaled_error
+from benchmarks.timing import Form
+
+prange = range  # numba's own takes its place when a loop is compiled
+
+
+class Workload(Problem):
+    """A subclass gives the data, the function that users write, and each peer's best form of it.
+
+    NumPy, torch and numexpr are given the views. JAX, ONNX Runtime and numba do better on the whole arrays.
+    """
+
+    arrays: tuple
+    formula: staticmethod  # plain NumPy, which actkit also runs unchanged
+    dtype = np.dtype(np.float32)
+    order = "K"
+    builtin = None  # where actkit has this very function
+    numexpr = ""
+    onnx = ""
+
+    def views(self, *arrays):
+        return arrays
+
+    def keywords(self, *views):
+        """The call keywords that actkit needs."""
+        return {}
+
+    def constants(self):
+        """What the peers may work out beforehand, by the name it has in their formulas."""
+        return {}
+
+    def read(self, result):
+        """Puts a peer's result in the shape of the true one."""
+        return result
+
+    @functools.cached_property
+    def operands(self):
+        return self.views(*self.arrays)
+
+    @functools.cached_property
+    def shape(self):
+        return np.broadcast_shapes(*(view.shape for view in self.operands))
+
+    @property
+    def traffic(self):
+        return sum(view.nbytes for view in self.operands) + math.prod(self.shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    def true(self):
+        probes = data.probes(self.shape)
+        self.reset()
+        return self.formula(*(np.broadcast_to(v, self.shape)[probes].astype(float) for v in self.operands))
+
+    def error(self, result):
+        require_shape(result, self.shape)
+        result = result[data.probes(self.shape)].copy()
+        return scaled_error(result, self.true, self.dtype)
+
+    def named(self, arrays):
+        return dict(zip(inspect.signature(self.formula).parameters, arrays))
+
+    def new(self):
+        return np.empty(self.shape, self.dtype, "F" if self.order == "F" else "C")
+
+    def kernel_call(self, views):
+        kernel = self.builtin or compiled(self.formula)
+        return functools.partial(kernel, *views, **self.keywords(*views))
+
+    def enter_actkit(self):
+        return Form(self.kernel_call(self.operands))
+
+    def enter_actkit_cupy(self):
+        import cupy
+
+        return peers.cupy_form(cupy, self.kernel_call(self.views(*map(cupy.asarray, self.arrays))))
+
+    def plain(self, *views):
+        return self.formula(*views).astype(self.dtype, self.order, copy=False)
+
+    def enter_plain(self):
+        return Form(functools.partial(self.plain, *self.operands))
+
+    def enter_numpy(self):
+        return Form(functools.partial(self.numpy, *self.operands), self.read)
+
+    def torch_operands(self):
+        return self.views(*map(peers.to_torch, self.arrays))
+
+    def enter_torch(self):
+        call = functools.partial(self.torch, peers.load_torch(), *self.torch_operands())
+        return Form(call, lambda result: self.read(peers.from_torch(result)))
+
+    def whole_arrays(self):
+        """The arrays in C order, as the libraries without strides would hold them."""
+        return [array if array.flags.c_contiguous else array.T for array in self.arrays]
+
+    def reading(self, form):
+        return Form(form.call, lambda result: self.read(form.read(result)))
+
+    def enter_jax(self):
+        return self.reading(peers.jax_form(functools.partial(self.jax, peers.load_jax()), self.whole_arrays()))
+
+    def forms_of_onnxruntime(self):
+        def build(text):
+            arrays, dtype = self.named(self.whole_arrays()), self.working_type()
+            return self.reading(peers.onnxruntime_form(text, arrays, dtype, constants=self.constants()))
+
+        return each(build, self.onnx)
+
+    def working_type(self):
+        return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
+
+    def forms_of_numexpr(self):
+        def build(text):
+            peers.require_wide_floats(self.dtype)
+            function = peers.numexpr_function(text, self.named(self.operands) | self.constants(), self.working_type())
+            return Form(lambda: function(out=self.new()))
+
+        return each(build, self.numexpr)
+
+    def enter_numba(self):
+        peers.require_wide_floats(self.dtype)
+        loop, arrays = peers.numba_function(self.loop), self.whole_arrays()
+        return Form(lambda: loop(*arrays, self.new()))
+
+
+compiled = functools.cache(actkit.kernel)

@@ -1,0 +1,201 @@
+"""The benchmark's checks, files and text. Nothing here depends on how long anything takes."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import footprint, names, report, results, suites, tables, targets, timing
+from benchmarks.functions import FunctionProblem
+from benchmarks.spellings import SPELLINGS
+from benchmarks.workloads import WORKLOADS
+from tests.catalog import BY_NAME
+
+ROOT = Path(__file__).parent.parent
+SMALL_SHAPES = {"image": (2, 8, 8, 3), "yolo/scores": (2, 2, 3, 85), "yolo/boxes": (1, 20, 85), "small/sigmoid": (100,)}
+
+
+def small(name):
+    variant = WORKLOADS[name]
+    shape = next((shape for start, shape in SMALL_SHAPES.items() if name.startswith(start)), None)
+    return variant._replace(shape=shape or (2, 16, 16)[-len(variant.shape) :]).build()
+
+
+ONE_OF_EACH_KIND = list({(v.workload, v.options, len(v.shape)): name for name, v in WORKLOADS.items()}.values())
+
+
+def race_row(case, seconds=1e-5, **ratios):
+    def result(ratio):
+        return {"seconds": seconds * ratio, "ratio": ratio, "low": ratio * 0.9, "high": ratio * 1.1, "error": 0.5}
+
+    figures = {name: result(ratio) for name, ratio in {"actkit": 1.0, **ratios}.items()}
+    return case._asdict() | {"bytes": 8 * case.size, "results": figures, "skipped": {}}
+
+
+def core_results(seconds=1e-5):
+    """Twice torch's speed on every core function, but behind JAX on tanh."""
+    made = results.new({"numba": "numba is not installed"})
+    for case in suites.select(["functions"], suites.CORE, ["float32"]):
+        results.update(made, [race_row(case, seconds, torch=2.0, jax=0.5 if case.name == "tanh" else 3.0, copy=0.8)])
+    return made
+
+
+def core_verdicts(made):
+    return [verdict for verdict in targets.verdicts(made) if verdict.target.subject.startswith("Six core")]
+
+
+def test_every_function_has_the_peers_spellings():
+    assert SPELLINGS.keys() == BY_NAME.keys()
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_each_formula_computes_its_function(name):
+    problem = FunctionProblem(name, "float32", 500)
+    for build in [*problem.builders("plain"), *problem.builders("numpy")]:
+        assert timing.check(problem, "numpy", build()) >= 0
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_each_workload_is_right_in_actkit_and_numpy(name):
+    problem = small(name)
+    for contestant in ("actkit", "plain", "numpy"):
+        for build in problem.builders(contestant):
+            assert timing.check(problem, contestant, build()) < 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("peer", ["torch", "onnxruntime", "jax", "numexpr", "numba", "opencv"])
+def test_each_peer_is_checked_and_timed_in_a_process_of_its_own(peer, tmp_path):
+    if reason := names.absent().get(peer):
+        pytest.skip(reason)
+    only, path = "hardswish,image/224x224x3/chw", tmp_path / "results.json"
+    run("functions", "workloads", "--only", only, "--dtypes", "float32", "--peers", peer, "--json", path)
+    function, image = results.load(path)["rows"]
+    assert function["skipped"] == image["skipped"] == {}
+    assert peer in image["results"]
+    assert (peer in function["results"]) == (peer != "opencv")
+
+
+def run(*arguments):
+    pytest.importorskip("tqdm")
+    command = [sys.executable, "-m", "benchmarks", *arguments, "--rounds", "1"]
+    return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.slow
+def test_a_partial_run_updates_its_rows_in_a_file(tmp_path):
+    path = tmp_path / "results.json"
+    results.save(core_results(), path)
+    printed = run("functions", "--only", "exp", "--dtypes", "float32", "--peers", "numpy", "--update", path)
+    rows = {row["name"]: row for row in results.load(path)["rows"]}
+    assert rows.keys() == set(suites.CORE)
+    assert rows["exp"]["results"].keys() == {"actkit", "numpy", "copy"}
+    assert "plain" in rows["exp"]["filtered"]
+    assert rows["relu"]["results"]["torch"]["ratio"] == 2
+    assert "| exp" in printed
+    assert "| relu" not in printed
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda y: y * 1.001, lambda y: y[:-1], lambda y: np.where(np.arange(y.size) == 7, np.nan, y)],
+    ids=["inaccurate", "short", "nan"],
+)
+def test_a_wrong_result_is_reported_and_not_timed(spoil):
+    problem, calls = FunctionProblem("exp", "float32", 100), []
+    problem.enter_plain = lambda: timing.Form(lambda: calls.append(1) or spoil(np.exp(*problem.operands)))
+    figures, reasons = timing.measure(problem, ["actkit", "plain", "numpy"], rounds=1)
+    assert figures.keys() == {"actkit", "numpy"}
+    assert reasons["plain"].startswith("WrongResult")
+    assert len(calls) == 1
+
+
+def test_a_contestant_that_writes_nothing_does_not_pass_on_anothers_result():
+    problem = FunctionProblem("relu", "float32", 100)
+    problem.enter_plain = lambda: timing.Form(lambda: problem.out)
+    assert timing.measure(problem, ["actkit", "plain"], rounds=1)[1]["plain"].startswith("WrongResult")
+
+
+def test_a_large_result_is_checked_at_its_end():
+    problem = FunctionProblem("relu", "float32", 1 << 20)
+    result = np.maximum(*problem.operands, 0)
+    assert problem.error(result) == 0
+    result[-1] += 1
+    with pytest.raises(timing.WrongResult):
+        problem.error(result)
+
+
+def test_ratios_are_taken_within_rounds():
+    figures = timing.summarise([2, 20, 200, 4000, 20000], [1, 10, 100, 1000, 10000], error=0.5)
+    assert figures == {"seconds": 200, "ratio": 2, "low": 2, "high": 2, "error": 0.5, "rounds": 5}
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="peak memory is read from Linux's /proc")
+def test_peak_memory_counts_a_temporary_but_not_the_result():
+    x = np.ones(10_000_000, np.float32)
+    assert footprint.peak_beyond_result(partial(np.exp, x)) < 10e6
+    assert 30e6 < footprint.peak_beyond_result(partial(lambda x: np.exp(np.exp(x)), x)) < 50e6
+
+
+def test_filters_choose_cases():
+    cases = suites.select(["functions", "workloads"], ["softsign", "image/224*/chw"], ["float16"], [32], [3])
+    assert cases == [
+        ("functions", "softsign", "float16", 32, 3),
+        ("workloads", "image/224x224x3/chw", "", 224 * 224 * 3, 3),
+    ]
+
+
+def test_results_survive_a_file(tmp_path):
+    made = core_results()
+    results.save(made, tmp_path / "results.json")
+    assert json.loads((tmp_path / "results.json").read_text()) == made
+    assert made["versions"]["numpy"] == np.__version__
+
+
+def test_comparison_gives_the_gain_and_names_what_differs():
+    before, after = core_results(3e-5), core_results(1e-5)
+    before["versions"]["numpy"] = "1.0"
+    text = tables.comparison(before, after)
+    assert "Geometric mean of the gain: 3.00." in text
+    assert f"numpy differs: 1.0 before, {np.__version__} after." in text
+
+
+def test_targets_are_judged_against_the_fastest_peer():
+    mean, worst = core_verdicts(core_results())
+    assert (mean.value, mean.status) == (pytest.approx(16 ** (1 / 6)), "met")
+    assert (worst.value, worst.worst, worst.status) == (0.5, "tanh", "missed")
+
+
+def test_a_target_is_not_met_with_a_case_or_a_peer_left_out():
+    fewer_cases, fewer_peers = core_results(), core_results()
+    fewer_cases["rows"].pop()
+    fewer_peers["rows"][0]["filtered"] = ["numexpr"]
+    assert all("partial" in core_verdicts(made)[0].status for made in (fewer_cases, fewer_peers))
+
+
+def test_page_opens_with_the_targets_and_shows_losses():
+    page = report.page(core_results())
+    headings = [line for line in page.splitlines() if line.startswith("## ")]
+    losses = page.partition("## Losses")[2].partition("\n## ")[0]
+    assert headings[0] == "## Targets"
+    assert "**missed**" in page
+    assert "not run" in page
+    assert "tanh" in losses
+    assert "relu" not in losses
+    assert "numba (numba is not installed)" in page
+
+
+@pytest.mark.slow
+def test_both_pictures_are_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    from benchmarks import plots
+
+    made = core_results()
+    results.update(made, [race_row(case, torch=2.0, copy=0.8) for case in suites.select(["sizes"])])
+    assert plots.draw(made, tmp_path) == list(report.PICTURES)
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in report.PICTURES)
