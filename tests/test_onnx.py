@@ -1,0 +1,221 @@
+"""`actkit.onnx` beside ONNX Runtime and ONNX's reference evaluator."""
+
+import actkit.onnx
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import actkit
+from tests import samples
+from tests.machines import cupy_only_if
+
+onnx = pytest.importorskip("onnx", reason="the operators are compared with ONNX's own definitions")
+reference = pytest.importorskip("onnx.reference", reason="the operators are compared with ONNX's own definitions")
+
+OPSET = 24
+UNARY = ("Abs", "Celu", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LeakyRelu")
+UNARY += ("Log", "Mish", "Neg", "Relu", "Selu", "Shrink", "Sigmoid", "Sign", "Softplus", "Softsign", "Sqrt", "Swish")
+UNARY += ("Tanh", "ThresholdedRelu")
+BINARY = ("Add", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
+ATTRIBUTES = [
+    ("Celu", {"alpha": 2.5}),
+    ("Elu", {"alpha": 0.3}),
+    ("Gelu", {"approximate": "tanh"}),
+    ("HardSigmoid", {"alpha": 0.4, "beta": 0.3}),
+    ("IsInf", {"detect_negative": 0}),
+    ("IsInf", {"detect_positive": 0}),
+    ("LeakyRelu", {"alpha": 1.7}),
+    ("Selu", {"alpha": 2.0, "gamma": 3.0}),
+    ("Shrink", {"lambd": 1.5, "bias": 0.25}),
+    ("Swish", {"alpha": 1.702}),
+    ("Swish", {"alpha": -0.5}),
+    ("ThresholdedRelu", {"alpha": -0.5}),
+]
+
+
+def model_of(op_type, inputs, attributes, opset):
+    helper = onnx.helper
+    names = ["" if array is None else f"x{index}" for index, array in enumerate(inputs)]
+    feeds = {name: array for name, array in zip(names, inputs) if name}
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in feeds.items()
+    ]
+    node = helper.make_node(op_type, names, ["y"], **attributes)
+    graph = helper.make_graph([node], op_type, declared, [helper.make_empty_tensor_value_info("y")])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feeds
+
+
+def by_runtime(op_type, inputs, attributes, opset=OPSET):
+    onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is the peer in this comparison")
+    model, feeds = model_of(op_type, inputs, attributes, opset)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, feeds)[
+        0
+    ]
+
+
+@np.errstate(all="ignore")
+def by_reference(op_type, inputs, attributes, opset=OPSET):
+    model, feeds = model_of(op_type, inputs, attributes, opset)
+    return reference.ReferenceEvaluator(model).run(None, feeds)[0]
+
+
+def by_actkit(backend, op_type, inputs, attributes):
+    arrays = [None if array is None else backend.array(array) for array in inputs]
+    return backend.numpy(actkit.onnx.lookup(op_type)(*arrays, **attributes))
+
+
+def assert_agrees(result, expected):
+    # The peers are accurate in absolute terms only; the tight bounds are checked against true values elsewhere.
+    if expected.dtype.kind == "f":
+        assert_allclose(result, expected, rtol=3e-5, atol=2e-6, strict=True)
+    else:
+        assert_array_equal(result, expected, strict=True)
+
+
+def float_inputs(op_type, dtype=np.float32):
+    x = samples.uniform(dtype, 120, (-6, 6))
+    x[:8] = 0, 1, -1, 0.5, -0.5, 1.5, -1.5, 3  # the defaults' kinks, where < and <= differ
+    if op_type in ("IsInf", "IsNaN"):
+        x[:3] = np.inf, -np.inf, np.nan
+    # With axes of one length, a vector laid along the wrong one shows as wrong values.
+    x = x[:100].reshape(4, 5, 5)
+    return [x, samples.uniform(dtype, 5, (-2, 2), seed=1)] if op_type in BINARY else [x]
+
+
+def test_every_operator_is_listed():
+    assert set(actkit.onnx.OPERATORS) >= {*UNARY, *BINARY}
+    assert all(callable(actkit.onnx.lookup(op_type)) for op_type in actkit.onnx.OPERATORS)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes"),
+    [
+        cupy_only_if(op_type in ("Shrink", "PRelu"), op_type, attributes, id=f"{op_type}-{attributes}")
+        for op_type, attributes in [*((op_type, {}) for op_type in UNARY + BINARY), *ATTRIBUTES]
+    ],
+)
+def test_float32_agrees_with_onnx_runtime(backend, op_type, attributes):
+    inputs = float_inputs(op_type)
+    assert_agrees(by_actkit(backend, op_type, inputs, attributes), by_runtime(op_type, inputs, attributes))
+
+
+@pytest.mark.parametrize("op_type", sorted({op_type for op_type, _ in ATTRIBUTES}))
+def test_attributes_have_the_names_and_defaults_of_the_schema(op_type):
+    schema = onnx.defs.get_schema(op_type, OPSET).attributes
+    defaults = {name: onnx.helper.get_attribute_value(attribute.default_value) for name, attribute in schema.items()}
+    operator, inputs = actkit.onnx.lookup(op_type), float_inputs(op_type)
+    assert_allclose(operator(*inputs, **defaults), operator(*inputs), rtol=1e-6, atol=1e-7)  # strings come as bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize("op_type", UNARY + BINARY)
+def test_other_float_types_are_kept(op_type, dtype):
+    inputs = float_inputs(op_type, dtype)
+    result = actkit.onnx.lookup(op_type)(*inputs)
+    expected = by_runtime(op_type, [array.astype(np.float32) for array in inputs], {})
+    assert result.dtype == (bool if expected.dtype == bool else dtype)
+    assert_allclose(result, expected, rtol=1e-3 if dtype == np.float16 else 3e-5, atol=2e-6)
+
+
+INTEGER_OPERATORS = ("Abs", "Add", "Clip", "Div", "Max", "Min", "Mul", "Neg", "PRelu", "Relu", "Shrink", "Sign", "Sub")
+
+
+def integer_cases():
+    for op_type in INTEGER_OPERATORS:
+        allowed = onnx.defs.get_schema(op_type, OPSET).type_constraints[0].allowed_type_strs
+        for dtype in ("int8", "uint8", "int32", "int64", "uint64"):
+            if f"tensor({dtype})" in allowed:
+                yield cupy_only_if((op_type, dtype) == ("Div", "int32"), op_type, dtype, id=f"{op_type}-{dtype}")
+
+
+@pytest.mark.parametrize(("op_type", "dtype"), list(integer_cases()))
+def test_integers_stay_integers(backend, op_type, dtype):
+    inputs = [np.array([-100, -7, -6, -1, 0, 1, 6, 7, 100]).astype(dtype)]
+    if op_type in BINARY:
+        inputs.append(np.array([3, 2, -3, 5, 4, -1, 3, -2, 9]).astype(dtype))
+    if op_type == "Clip":
+        inputs += [np.array(1, dtype), np.array(6, dtype)]
+    attributes = {"lambd": 1.5, "bias": 1.0} if op_type == "Shrink" else {}
+    peer = by_runtime if op_type in ("Div", "Shrink") else by_reference  # the evaluator takes these through floats
+    assert_agrees(by_actkit(backend, op_type, inputs, attributes), peer(op_type, inputs, attributes))
+
+
+@pytest.mark.no_cupy
+def test_integer_division_truncates_and_keeps_every_bit(backend):
+    inputs = [np.int64([-7, 7, -7, 2**62 + 1, -(2**62) - 3]), np.int64([2, -2, -2, 1, 2])]
+    assert by_actkit(backend, "Div", inputs, {}).tolist() == [-3, -3, 3, 2**62 + 1, -(2**61) - 1]
+
+
+@pytest.mark.parametrize("divisor", [0, -1])
+def test_integer_division_that_traps_in_hardware_does_not_end_the_process(divisor):
+    lowest = np.iinfo(np.int32).min
+    result = actkit.onnx.lookup("Div")(np.int32([lowest, 8]), np.int32([divisor, 2]))
+    assert (result.dtype, result[1]) == (np.int32, 4)
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("count", [1, 3, 4])
+@pytest.mark.parametrize("op_type", ["Max", "Min"])
+def test_max_and_min_take_any_number_of_inputs(backend, op_type, count, dtype):
+    shapes = [(4,), (3, 1), (), (2, 1, 4)][:count]
+    inputs = [np.array(np.random.default_rng(i).uniform(-9, 9, shape), dtype) for i, shape in enumerate(shapes)]
+    assert_agrees(by_actkit(backend, op_type, inputs, {}), by_runtime(op_type, inputs, {}))
+
+
+def test_max_writes_over_any_of_its_inputs():
+    a, b, c = np.float32([[1, 5, 2], [4, 0, 2], [3, 3, 9]])
+    assert actkit.onnx.lookup("Max")(a, b, c, out=c) is c
+    assert c.tolist() == [4, 5, 9]
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("bounds", [(), (-1,), (None, 2), (-1, None), (-1, 2), (2, -1)], ids=str)
+def test_the_bounds_of_clip_are_optional_inputs(backend, bounds):
+    inputs = float_inputs("Clip") + [None if bound is None else np.array(bound, np.float32) for bound in bounds]
+    assert_agrees(by_actkit(backend, "Clip", inputs, {}), by_runtime("Clip", inputs, {}))
+
+
+@pytest.mark.parametrize("op_type", ["Relu", "Add", "HardSigmoid", "Max", "PRelu", "Div", "Clip"])
+def test_operators_take_the_call_keywords(op_type):
+    operator, inputs = actkit.onnx.lookup(op_type), float_inputs(op_type)
+    expected, out = operator(*inputs), np.empty_like(inputs[0])
+    assert operator(*inputs, out=out) is out
+    assert_array_equal(out, expected)
+    assert operator(*inputs, dtype="float16").dtype == np.float16
+    assert operator(*inputs, order="F").flags.f_contiguous
+    rounded = operator(*inputs, precision="float16")
+    assert_array_equal(rounded, rounded.astype(np.float16).astype(np.float32), strict=True)
+    assert operator(*inputs, inplace=True) is inputs[0]
+    assert_array_equal(inputs[0], expected)
+
+
+def test_an_unknown_attribute_is_refused():
+    with pytest.raises(TypeError, match="negative_slope"):
+        actkit.onnx.lookup("LeakyRelu")(np.float32([1]), negative_slope=0.1)
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "MatMul", "relu", "NoSuchOperator", ""])
+def test_an_unknown_operator_gives_none(op_type):
+    assert actkit.onnx.lookup(op_type) is None
+    assert op_type not in actkit.onnx.OPERATORS
+
+
+@pytest.mark.parametrize(
+    ("op_type", "opset"), [("Add", 6), ("Sub", 6), ("Mul", 6), ("Div", 6), ("PRelu", 6), ("Clip", 10), ("Selu", 5)]
+)
+def test_an_older_meaning_gives_none(op_type, opset):
+    assert actkit.onnx.lookup(op_type, opset=opset) is None
+    assert actkit.onnx.lookup(op_type, opset=opset + 1) is not None
+
+
+@pytest.mark.parametrize("op_type", UNARY + BINARY)
+def test_an_operator_is_found_only_in_opsets_that_have_it(op_type):
+    for opset in range(1, OPSET + 1):
+        found = actkit.onnx.lookup(op_type, opset=opset) is not None
+        if opset >= 13 or found:
+            assert found == onnx.defs.has(op_type, opset), f"opset {opset}"
