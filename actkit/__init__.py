@@ -1,0 +1,117 @@
+"""Fast and accurate element-wise and activation kernels for Python arrays. Only the names here are public."""
+
+from actkit import onnx
+from actkit.backends.protocol import Backend, Call
+from actkit.backends.registry import backend_for, register_backend, use_backend
+from actkit.backends.threads import get_num_threads, set_num_threads
+from actkit.call.kernel import Kernel, kernel
+from actkit.functions.arithmetic import (
+    abs,
+    add,
+    clamp_max,
+    clamp_min,
+    clip,
+    divide,
+    isinf,
+    isnan,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    sign,
+    sqrt,
+    subtract,
+)
+from actkit.functions.curves import erf, exp, expm1, fast_tanh, log, log1p, logit, sigmoid, softsign, tanh
+from actkit.functions.piecewise import (
+    hardshrink,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    prelu,
+    relu,
+    relu6,
+    softshrink,
+    threshold,
+)
+from actkit.functions.preprocessing import nan_to_num, normalize
+from actkit.functions.rows import l2_normalize, layer_norm, log_softmax, rms_norm, softmax
+from actkit.functions.smooth import celu, elu, geglu, gelu, log_sigmoid, mish, quick_gelu, selu, silu, softplus, swiglu
+from actkit.graph.errors import TraceError
+
+neg = negative
+sub = subtract
+mul = multiply
+clamp = clip
+
+__all__ = [
+    "Backend",
+    "Call",
+    "Kernel",
+    "TraceError",
+    "abs",
+    "add",
+    "backend_for",
+    "celu",
+    "clamp",
+    "clamp_max",
+    "clamp_min",
+    "clip",
+    "divide",
+    "elu",
+    "erf",
+    "exp",
+    "expm1",
+    "fast_tanh",
+    "geglu",
+    "gelu",
+    "get_num_threads",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "isinf",
+    "isnan",
+    "kernel",
+    "l2_normalize",
+    "layer_norm",
+    "leaky_relu",
+    "log",
+    "log1p",
+    "log_sigmoid",
+    "log_softmax",
+    "logit",
+    "maximum",
+    "minimum",
+    "mish",
+    "mul",
+    "multiply",
+    "nan_to_num",
+    "neg",
+    "negative",
+    "normalize",
+    "onnx",
+    "prelu",
+    "quick_gelu",
+    "register_backend",
+    "relu",
+    "relu6",
+    "rms_norm",
+    "selu",
+    "set_num_threads",
+    "sigmoid",
+    "sign",
+    "silu",
+    "softmax",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "sqrt",
+    "sub",
+    "subtract",
+    "swiglu",
+    "tanh",
+    "threshold",
+    "use_backend",
+]

@@ -1,0 +1,32 @@
+"""Lowering of a graph to the few primitives that the compiled backends print, so that all do the same arithmetic.
+
+After `expand`, a graph holds `input`, `constant`, the reductions, and:
+
+- add, subtract, multiply and negative, which wrap on integers; divide, abs and sqrt, on floats only.
+- quotient: integer division that truncates, and is never given a divisor of 0 or -1.
+- less, less_equal, equal, not_equal and where(condition, a, b).
+- rarely(condition, slow, fast): a `where` whose `slow` side is worth skipping when no element needs it.
+- and, or and xor, on integers and bools; shift_left, and shift_right, which keeps a signed type's sign.
+- bitcast, and convert, which is C's cast and is never given a float outside an integer type's range.
+- library: the function of the C math library named by `attr`, without its "f" suffix.
+- what the `Target` names as native.
+"""
+
+from collections.abc import Iterable
+
+from actkit.approx import arithmetic, conversions, exponential, gaussian, logarithm, trigonometric
+from actkit.approx.tools import EXPANSIONS, Target
+from actkit.graph.node import Node, rewrite
+
+__all__ = ["Target", "arithmetic", "conversions", "expand", "exponential", "gaussian", "logarithm", "trigonometric"]
+
+
+def expand(roots: Iterable[Node], target: Target) -> tuple[Node, ...]:
+    def rule(node: Node) -> Node | None:
+        if node.op == "astype":
+            return conversions.astype(target, node.args[0], node.type)
+        if node.op in EXPANSIONS and node.op not in target.native:
+            return EXPANSIONS[node.op](target, *node.args)
+        return None
+
+    return rewrite(roots, {}, rule)

@@ -1,0 +1,196 @@
+"""Exact operations: comparisons, signs, rounding and remainders."""
+
+import math
+
+from actkit.approx.tools import (
+    FORMATS,
+    Target,
+    bits,
+    bits_of,
+    convert,
+    equal,
+    expansion,
+    fma,
+    from_bits,
+    library,
+    where,
+    with_sign_of,
+)
+from actkit.graph import types
+from actkit.graph.node import Node, apply, constant
+
+
+def _never_nan(x: Node) -> bool:
+    return x.type not in types.FLOATS or (x.op == "constant" and not math.isnan(x.attr))
+
+
+def _extreme(op: str, a: Node, b: Node) -> Node:
+    if _never_nan(a):
+        a, b = b, a
+    # This is the form of x86's own instruction. It passes on a NaN in a, but not one in b.
+    chosen = where(a < b if op == "maximum" else b < a, b, a)
+    return chosen if _never_nan(b) else where(apply("isnan", b), b, chosen)
+
+
+@expansion
+def maximum(target: Target, a: Node, b: Node) -> Node:
+    return _extreme("maximum", a, b)
+
+
+@expansion
+def minimum(target: Target, a: Node, b: Node) -> Node:
+    return _extreme("minimum", a, b)
+
+
+@expansion
+def fma_(target: Target, a: Node, b: Node, c: Node) -> Node:
+    return a * b + c
+
+
+@expansion
+def flush(target: Target, x: Node) -> Node:
+    return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x)
+
+
+@expansion
+def abs_(target: Target, x: Node) -> Node | None:
+    return None if x.type in types.FLOATS else where(x < 0, -x, x)
+
+
+@expansion
+def divide(target: Target, a: Node, b: Node) -> Node | None:
+    if a.type in types.FLOATS:
+        return None
+    # Dividing by 0, or the lowest integer by -1, would stop the process.
+    zero = equal(b, 0)
+    minus_one = equal(b, -1) if b.low < 0 else zero
+    return where(zero, 0, where(minus_one, -a, apply("quotient", a, where(zero | minus_one, 1, b))))
+
+
+@expansion
+def sign(target: Target, x: Node) -> Node:
+    positive = where(x > 0, 1, x)
+    return positive if x.type.startswith("uint") else where(x < 0, -1, positive)
+
+
+@expansion
+def signbit(target: Target, x: Node) -> Node:
+    return bits(x) < 0
+
+
+@expansion
+def copysign(target: Target, a: Node, b: Node) -> Node:
+    return with_sign_of(b, abs(a))
+
+
+@expansion
+def isnan(target: Target, x: Node) -> Node:
+    return apply("not_equal", x, x)
+
+
+@expansion
+def isinf(target: Target, x: Node) -> Node:
+    return equal(abs(x), math.inf)
+
+
+@expansion
+def isfinite(target: Target, x: Node) -> Node:
+    return abs(x) < math.inf
+
+
+@expansion
+def logical_not(target: Target, a: Node) -> Node:
+    return a ^ True
+
+
+@expansion
+def logical_and(target: Target, a: Node, b: Node) -> Node:
+    return a & b
+
+
+@expansion
+def logical_or(target: Target, a: Node, b: Node) -> Node:
+    return a | b
+
+
+@expansion
+def logical_xor(target: Target, a: Node, b: Node) -> Node:
+    return a ^ b
+
+
+@expansion
+def round_(target: Target, x: Node) -> Node:
+    whole = 2.0 ** FORMATS[x.type].fraction  # from here on, every float is whole
+    return where(abs(x) < whole, with_sign_of(x, abs(x) + whole - whole), x)
+
+
+@expansion
+def floor(target: Target, x: Node) -> Node:
+    nearest = apply("round", x)
+    return where(nearest > x, nearest - 1, nearest)
+
+
+@expansion
+def ceil(target: Target, x: Node) -> Node:
+    return -apply("floor", -x)
+
+
+@expansion
+def trunc(target: Target, x: Node) -> Node:
+    return with_sign_of(x, apply("floor", abs(x)))
+
+
+@expansion
+def nextafter(target: Target, a: Node, b: Node) -> Node:
+    one = constant(1, FORMATS[a.type].integer)
+    stepped = from_bits(bits(a) + where((a < b) ^ (a < 0), one, -1))
+    stepped = where(equal(a, 0), with_sign_of(b, from_bits(one)), stepped)
+    return where((a < b) | (a > b), stepped, where(apply("isnan", a), a, b))
+
+
+def _fmod(target: Target, a: Node, b: Node) -> Node:
+    """C's remainder, which is exact and has the sign of a."""
+    x, y = abs(a), abs(b)
+    quotient = apply("trunc", x / y)
+    if "fma" in target.native:
+        rest = fma(-quotient, y, x)
+    elif a.type == "float32":
+        wide_x, wide_y, wide_quotient = (convert(value, "float64") for value in (x, y, quotient))
+        rest = convert(wide_x - wide_quotient * wide_y, "float32")
+    else:
+        return library("fmod", a, b)
+    rest = where(rest < 0, rest + y, rest)  # the division rounded up to a whole number
+    hard = (quotient >= 2.0 ** FORMATS[a.type].fraction) | equal(y, math.inf)
+    return apply("rarely", hard, library("fmod", a, b), with_sign_of(a, rest))
+
+
+def _opposite_signs(rest: Node, b: Node) -> Node:
+    return apply("not_equal", rest, 0) & ((rest < 0) ^ (b < 0))
+
+
+@expansion
+def remainder(target: Target, a: Node, b: Node) -> Node:
+    rest = _fmod(target, a, b)
+    return apply("copysign", where(_opposite_signs(rest, b), rest + b, rest), b)
+
+
+@expansion
+def floor_divide(target: Target, a: Node, b: Node) -> Node:
+    """Python's and NumPy's: it agrees with `remainder`, where floor(a / b) may not."""
+    rest = _fmod(target, a, b)
+    quotient = (a - rest) / b
+    quotient = where(_opposite_signs(rest, b), quotient - 1, quotient)
+    below = apply("floor", quotient)
+    whole = where(quotient - below > 0.5, below + 1, below)
+    return where(equal(b, 0) | apply("isinf", a), a / b, apply("copysign", whole, a / b))
+
+
+@expansion
+def hypot(target: Target, a: Node, b: Node) -> Node:
+    x, y = abs(a), abs(b)
+    step = 2.0 ** (FORMATS[a.type].bias * 3 // 4)
+    large, small = (x > step**0.5) | (y > step**0.5), (x < step**-0.5) & (y < step**-0.5)
+    one = constant(1, a.type)
+    into, back = (where(large, 1 / s, where(small, s, one)) for s in (step, 1 / step))
+    length = apply("sqrt", fma(x * into, x * into, (y * into) * (y * into))) * back
+    return where(equal(x, math.inf) | equal(y, math.inf), math.inf, length)

@@ -1,0 +1,151 @@
+"""log and the functions built on it. Each splits x into 2**k (1 + f), with k whole and f from -1/4 to 1/2."""
+
+import math
+from collections.abc import Callable
+
+from actkit.approx.coefficients import COEFFICIENTS
+from actkit.approx.exponential import LN2, ln2_parts
+from actkit.approx.tools import (
+    FORMATS,
+    Target,
+    at_most,
+    bits,
+    bits_of,
+    convert,
+    equal,
+    expansion,
+    fma,
+    from_bits,
+    library,
+    polynomial,
+    where,
+    with_sign_of,
+)
+from actkit.graph import types
+from actkit.graph.node import Node, apply, constant
+
+
+def _log1p_reduced(f: Node, fit: str = "log1p") -> Node:
+    if f.type == "float32":
+        return fma(f, f * polynomial(f, COEFFICIENTS[fit, f.type]), f)
+    s = f / (f + 2)  # log(1 + f) is 2 atanh(s), whose series is short, and 2s is f - sf
+    return fma(s, fma(s * s, polynomial(s * s, COEFFICIENTS[fit, f.type]), -f), f)
+
+
+def _exponent(x: Node) -> tuple[Node, Node]:
+    """k in the place of a float's exponent bits, and k as a float."""
+    fraction = FORMATS[x.type].fraction
+    field = (bits(x) - bits_of(0.75, x)) & -(1 << fraction)
+    if x.type == "float32":
+        return field, convert(field, x.type) * 2.0**-fraction
+    # Only AVX-512 converts 64-bit integers, so build the float 2**52 + 1024 + k from its bits.
+    biased = from_bits(from_bits(field + (1024 << fraction), "uint64") >> fraction, "int64")
+    return field, from_bits(biased | bits_of(2.0**52, x)) - (2.0**52 + 1024)
+
+
+def _natural(k: Node, p: Node) -> Node:
+    ln2_high, ln2_low = ln2_parts(k.type)
+    return fma(k, ln2_high, fma(k, ln2_low, p))
+
+
+def _log(x: Node, finish: Callable[[Node, Node], Node]) -> Node:
+    format = FORMATS[x.type]
+    subnormal = x < format.smallest
+    # Under the exponent of 1, a subnormal's bits spell 1 + x/smallest. Multiplying instead would stall.
+    normal = where(subnormal, from_bits(bits(x) | bits_of(1, x)) - 1, x)
+    field, k = _exponent(normal)
+    result = finish(where(subnormal, k + (1 - format.bias), k), _log1p_reduced(from_bits(bits(normal) - field) - 1))
+    return _at_the_edges(x, 0, result)
+
+
+def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
+    result = where(x < math.inf, result, x)
+    if x.low > pole:
+        return result
+    return where(x <= pole, where(x < pole, constant(math.nan, x.type), -math.inf), result)
+
+
+@expansion
+def log(target: Target, x: Node) -> Node:
+    return _log(x, _natural)
+
+
+@expansion
+def log2(target: Target, x: Node) -> Node:
+    return _log(x, lambda k, p: fma(p, 1 / LN2, k))
+
+
+@expansion
+def log10(target: Target, x: Node) -> Node:
+    high, low = COEFFICIENTS["log10_2", x.type]
+    return _log(x, lambda k, p: fma(k, high, fma(k, low, p * math.log10(math.e))))
+
+
+@expansion
+def log1p(target: Target, x: Node) -> Node:
+    if x.low >= 0 and x.high <= 1:
+        return _log1p_reduced(x, "log1p_unit")
+    y = x + FORMATS[x.type].nudge
+    field, k = _exponent(y + 1)
+    # f is y/2**k + (1/2**k - 1), with no rounding of 1 + y. The 4 keeps 1/2**k normal.
+    f = from_bits(bits(y) - field) + fma(from_bits(bits_of(4, x) - field), 0.25, -1)
+    result = _natural(k, _log1p_reduced(f))
+    return _at_the_edges(x, -1, where(x < result, x, result))  # log1p(x) is never above x, so this undoes the nudge
+
+
+def _log1p_or_log2x(x: Node, argument: Node) -> Node:
+    """log1p(argument), which is log(2x) once x is so large that `argument` may overflow."""
+    large = x > 2.0 ** (FORMATS[x.type].fraction + 4)
+    result = apply("log1p", where(large, x, argument))
+    return where(large, result + LN2, result)
+
+
+@expansion
+def asinh(target: Target, x: Node) -> Node:
+    a = abs(x)
+    return with_sign_of(x, _log1p_or_log2x(a, a + a * a / (1 + apply("sqrt", fma(a, a, 1)))))
+
+
+@expansion
+def acosh(target: Target, x: Node) -> Node:
+    t = x - 1
+    return where(x < 1, math.nan, _log1p_or_log2x(x, t + apply("sqrt", fma(t, t, t + t))))
+
+
+@expansion
+def atanh(target: Target, x: Node) -> Node:
+    a = abs(x)
+    return with_sign_of(x, apply("log1p", (a + a) / (1 - a)) * 0.5)
+
+
+@expansion
+def logaddexp(target: Target, a: Node, b: Node) -> Node:
+    if a.type == "float32":  # the sum below can cancel
+        return convert(apply("logaddexp", convert(a, "float64"), convert(b, "float64")), a.type)
+    high, low = apply("maximum", a, b), apply("minimum", a, b)
+    gap = where(equal(a, b), 0, low - high)
+    lost = (low - (gap - (gap - low))) - (high + (gap - low))  # what that subtraction rounded away
+    e = apply("exp", at_most(gap, 0))
+    return high + apply("log1p", at_most(abs(where(abs(lost) < 1, fma(e, lost, e), e)), 1))
+
+
+@expansion
+def cbrt(target: Target, x: Node) -> Node:
+    a = abs(x)
+    guess = apply("exp2", apply("log2", a) * (1 / 3))
+    root = fma(a / (guess * guess) - guess, 1 / 3, guess)  # one step of Newton's method
+    return where((a > 0) & (a <= types.LARGEST[x.type]), with_sign_of(x, root), x)
+
+
+@expansion
+def pow_(target: Target, x: Node, y: Node) -> Node:
+    if x.type == "float64":
+        return library("pow", x, y)
+    # y log2|x| needs eight more bits than the result has.
+    power = convert(apply("exp2", convert(y, "float64") * apply("log2", convert(abs(x), "float64"))), x.type)
+    power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & apply("isinf", y)), 1, power)
+    if x.low > 0:
+        return power
+    whole = equal(apply("round", y), y)
+    odd = whole & apply("not_equal", apply("round", y * 0.5) * 2, y)
+    return where((x < 0) & (x > -math.inf) & ~whole, math.nan, where(odd, with_sign_of(x, power), power))

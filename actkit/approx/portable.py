@@ -1,0 +1,36 @@
+"""The operations beyond the array API standard, in terms of those in it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from actkit.approx import gaussian
+from actkit.approx.tools import where
+from actkit.graph.node import Node, apply, rewrite
+from actkit.graph.program import Program
+
+
+def _bell(a: Node, c: float, factor: Node) -> Node:
+    return apply("exp", a * a * -c) * factor
+
+
+def _cbrt(x: Node) -> Node:
+    root = apply("pow", abs(x), 1 / 3)
+    return where(x < 0, -root, root)
+
+
+_FORMS: dict[str, Callable[..., Node]] = {
+    "fma": lambda a, b, c: a * b + c,
+    "flush": lambda x: x,
+    "exp2": lambda x: apply("pow", 2, x),
+    "cbrt": _cbrt,
+    "erf": partial(gaussian.erf_from, _bell),
+    "erfc": partial(gaussian.erfc_from, _bell),
+    "ndtr": partial(gaussian.ndtr_from, _bell),
+}
+
+
+def standard_form(program: Program) -> Program:
+    if "standard" not in program.cache:
+        outputs = rewrite(program.outputs, {}, lambda node: _FORMS[node.op](*node.args) if node.op in _FORMS else None)
+        program.cache["standard"] = None if outputs == program.outputs else Program.of(outputs)
+    return program.cache["standard"] or program

@@ -1,0 +1,127 @@
+"""What the expansions share: the float formats, and short ways to build nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from actkit.graph import types
+from actkit.graph.node import Node, apply, constant, make
+
+
+class Target(NamedTuple):
+    """What a backend prints itself, beyond the primitives.
+
+    `native` may hold "fma"; "scale", which is p * 2**n rounded once for any whole float n; the roundings "floor",
+    "ceil", "trunc" and "round"; "float16" and "bfloat16", for `convert` between that type and float32; and
+    "rsqrt_estimate", a float32 1/sqrt(x) that is good to 14 bits.
+    """
+
+    native: frozenset[str]
+
+
+class Format(NamedTuple):
+    fraction: int  # bits after the binary point
+    bias: int
+    integer: str  # the signed type of the same width
+
+    @property
+    def smallest(self) -> float:
+        """The smallest normal number."""
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def magic(self) -> float:
+        """Adding this rounds a small number to a whole one, and leaves it in the lowest bits of the sum."""
+        return 1.5 * 2.0**self.fraction
+
+    @property
+    def nudge(self) -> float:
+        """Adding this changes only numbers whose square is negligible, and makes that square normal or zero.
+
+        Some CPUs take a hundred times longer to multiply subnormal numbers, but add them at full speed.
+        """
+        return 2.0 ** -(self.bias // 2 - 3)
+
+
+FORMATS = {"float32": Format(23, 127, "int32"), "float64": Format(52, 1023, "int64")}
+
+_Expansion = TypeVar("_Expansion", bound=Callable[..., Node | None])
+EXPANSIONS: dict[str, Callable[..., Node | None]] = {}
+
+
+def expansion(function: _Expansion) -> _Expansion:
+    """Register the expansion of the operation of the same name. One that returns None leaves its node as it is."""
+    EXPANSIONS[function.__name__.rstrip("_")] = function
+    return function
+
+
+def where(condition: Node, a: Node | float, b: Node | float) -> Node:
+    return apply("where", condition, a, b)
+
+
+def fma(a: Node | float, b: Node | float, c: Node | float) -> Node:
+    return apply("fma", a, b, c)
+
+
+def equal(a: Node, b: Node | float) -> Node:
+    return apply("equal", a, b)
+
+
+def at_most(x: Node, limit: float) -> Node:
+    return apply("minimum", x, limit)
+
+
+def at_least(x: Node, limit: float) -> Node:
+    return apply("maximum", x, limit)
+
+
+def convert(x: Node, type: str) -> Node:
+    return x if x.type == type else make("convert", type, x)
+
+
+def bits(x: Node) -> Node:
+    return make("bitcast", f"int{types.BITS[x.type]}", x)
+
+
+def from_bits(x: Node, type: str | None = None) -> Node:
+    return make("bitcast", type or f"float{types.BITS[x.type]}", x)
+
+
+def bits_of(value: float, like: Node) -> Node:
+    return bits(constant(value, like.type))
+
+
+def with_sign_of(x: Node, magnitude: Node) -> Node:
+    """`magnitude`, negated where x has its sign bit set."""
+    return from_bits(bits(magnitude) ^ (bits(x) & bits_of(-0.0, x)))
+
+
+def power_of_two(n: Node, shift: int = 0) -> Node:
+    """2**(n + shift) for a whole float n, where that is normal."""
+    format = FORMATS[n.type]
+    return from_bits(bits(n + (format.magic + format.bias + shift)) << format.fraction)
+
+
+def library(name: str, *args: Node) -> Node:
+    return make("library", args[0].type, *args, attr=name)
+
+
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """By Horner's rule. The constant term comes first."""
+    value = constant(coefficients[-1], x.type)
+    for coefficient in coefficients[-2::-1]:
+        value = fma(value, x, coefficient)
+    return value
+
+
+def product_error(target: Target, a: Node, b: Node) -> Node:
+    """Exactly what rounding took from a * b, barring overflow and underflow."""
+    if "fma" in target.native:
+        return fma(a, b, -(a * b))
+
+    def split(x: Node) -> tuple[Node, Node]:
+        scaled = x * (2.0 ** (FORMATS[x.type].fraction // 2 + 1) + 1)
+        high = scaled - (scaled - x)
+        return high, x - high
+
+    (a_high, a_low), (b_high, b_low) = split(a), split(b)
+    return a_high * b_high - a * b + a_high * b_low + a_low * b_high + a_low * b_low

@@ -1,0 +1,103 @@
+"""Sine, cosine, tangent and their inverses."""
+
+import math
+from collections.abc import Callable
+
+from actkit.approx.coefficients import COEFFICIENTS
+from actkit.approx.exponential import nearest_whole
+from actkit.approx.tools import (
+    FORMATS,
+    Target,
+    bits,
+    convert,
+    equal,
+    expansion,
+    fma,
+    library,
+    polynomial,
+    where,
+    with_sign_of,
+)
+from actkit.graph.node import Node, apply, constant
+
+_HUGE_ANGLE = 2.0**20  # up to here the stored digits of pi/2 are enough, and products with them exact
+
+
+def _odd(x: Node, square: Node, fit: str) -> Node:
+    return fma(x * square, polynomial(square, COEFFICIENTS[fit, x.type]), x)
+
+
+def _periodic(target: Target, name: str, x: Node, pick: Callable[[Node, Node, Node], Node]) -> Node:
+    """Split |x| into n pi/2 + r, and give `pick` the low bits of n, sin r and cos r."""
+    if x.type == "float32" and "fma" not in target.native:
+        return convert(apply(name, convert(x, "float64")), x.type)
+    r = a = abs(x)
+    n = nearest_whole(a, 2 / math.pi)
+    for part in COEFFICIENTS["half_pi", x.type]:
+        r = fma(n, -part, r)
+    cosine = polynomial(r * r, (1, *COEFFICIENTS["cos", x.type]))
+    result = pick(bits(n + FORMATS[x.type].magic), _odd(r, r * r, "sin"), cosine)
+    return apply("rarely", a > _HUGE_ANGLE, library(name, x), result)
+
+
+def _sine(n: Node, sine: Node, cosine: Node) -> Node:
+    value = where(equal(n & 1, 0), sine, cosine)
+    return where(equal(n & 2, 0), value, -value)
+
+
+@expansion
+def sin(target: Target, x: Node) -> Node:
+    return _periodic(target, "sin", x, lambda n, s, c: with_sign_of(x, _sine(n, s, c)))
+
+
+@expansion
+def cos(target: Target, x: Node) -> Node:
+    return _periodic(target, "cos", x, lambda n, s, c: _sine(n + 1, s, c))
+
+
+@expansion
+def tan(target: Target, x: Node) -> Node:
+    def pick(n: Node, sine: Node, cosine: Node) -> Node:
+        even = equal(n & 1, 0)
+        return with_sign_of(x, where(even, sine, -cosine) / where(even, cosine, sine))
+
+    return _periodic(target, "tan", x, pick)
+
+
+@expansion
+def atan(target: Target, x: Node) -> Node:
+    a = abs(x)
+    t = where(a > 1, 1 / a, a)
+    angle = _odd(t, t * t, "atan")
+    return with_sign_of(x, where(a > 1, math.pi / 2 - angle, angle))
+
+
+@expansion
+def atan2(target: Target, y: Node, x: Node) -> Node:
+    a, b = abs(y), abs(x)
+    steep = a > b
+    t = where(steep, b, a) / where(steep, a, b)
+    t = where(equal(a, b), where(a > 0, constant(1, x.type), 0), t)  # 0/0 and inf/inf
+    angle = _odd(t, t * t, "atan")
+    angle = where(steep, math.pi / 2 - angle, angle)
+    return with_sign_of(y, where(apply("signbit", x), math.pi - angle, angle))
+
+
+def _arcsine(x: Node) -> tuple[Node, Node]:
+    """Whether |x| is below 1/2; asin|x| if so, else half of acos|x|."""
+    a = abs(x)
+    small = a < 0.5
+    square = where(small, a * a, fma(a, -0.5, 0.5))
+    return small, _odd(where(small, a, apply("sqrt", square)), square, "asin")
+
+
+@expansion
+def asin(target: Target, x: Node) -> Node:
+    small, angle = _arcsine(x)
+    return with_sign_of(x, where(small, angle, fma(angle, -2, math.pi / 2)))
+
+
+@expansion
+def acos(target: Target, x: Node) -> Node:
+    small, angle = _arcsine(x)
+    return where(small, math.pi / 2 - with_sign_of(x, angle), where(x < 0, fma(angle, -2, math.pi), angle * 2))

@@ -1,0 +1,1 @@
+"""The backends, the protocol that they follow, and the registry that picks one for an array."""

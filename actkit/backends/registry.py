@@ -1,0 +1,117 @@
+"""Which backend runs a call: the one forced, else the latest registered for the array's namespace."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from actkit.backends.libraries import NUMPY, Library, library_of, namespace_name
+from actkit.backends.lock import LOCK
+from actkit.backends.protocol import Backend, Call, Task
+
+# name: (module, the namespace that it serves). Each is imported when it is first needed.
+_BUILT_IN = {
+    "numpy": ("cpu", "numpy"),
+    "cupy": ("cuda", "cupy"),
+    "dask": ("dask", "dask.array"),
+    "array-api": ("array_api", None),
+}
+
+forced: ContextVar[Backend | None] = ContextVar("forced", default=None)
+generation = 0  # grows when a registration may have changed a choice
+_registered: list[tuple[str, Backend]] = []
+_chosen: dict[str, Backend] = {}
+_plug_ins_loaded = False
+
+
+def register_backend(namespace: ModuleType | str, backend: Backend) -> None:
+    """Let `backend` run every call on the arrays of `namespace`, a module or its name. The latest wins."""
+    global generation
+    if not isinstance(namespace, str) and not hasattr(namespace, "__name__"):
+        raise TypeError(f"register_backend: namespace is {namespace!r}; pass a module or its name")
+    if isinstance(backend, type) or not isinstance(backend, Backend):
+        raise TypeError(f"register_backend: backend is {backend!r}; pass an object with a name and a run method")
+    with LOCK:
+        _load_plug_ins()
+        _registered.append((namespace_name(namespace), backend))
+        _chosen.clear()
+        generation += 1
+
+
+def backend_for(x: Any) -> Backend:
+    """The backend that a call on `x` would use here."""
+    library = library_of(x)
+    if library is None and not isinstance(x, int | float | list | tuple) and not hasattr(x, "__array__"):
+        raise TypeError(f"backend_for: x is {type(x).__name__}; pass an array")
+    return choose(library or NUMPY)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force the backend of this name within the `with` block, in this thread or task."""
+    if not isinstance(name, str):
+        raise TypeError(f"use_backend: name is {name!r}; pass a backend's name")
+    _load_plug_ins()
+    plugged_in = {backend.name: backend for _, backend in _registered}
+    if name not in plugged_in and name not in _BUILT_IN:
+        raise ValueError(f"use_backend: no backend has the name {name!r}; choose from {[*_BUILT_IN, *plugged_in]}")
+    token = forced.set(plugged_in[name] if name in plugged_in else _built_in(name))
+    try:
+        yield
+    finally:
+        forced.reset(token)
+
+
+def choose(library: Library) -> Backend:
+    if (backend := forced.get()) is not None:
+        _, serves = _BUILT_IN.get(backend.name, (None, None))
+        if serves not in (None, library.name) and backend is _built_in(backend.name):
+            raise TypeError(f"the forced {backend.name} backend cannot run {library.name} arrays; force 'array-api'")
+        return backend
+    if (backend := _chosen.get(library.name)) is None:
+        with LOCK:
+            _load_plug_ins()
+            names = (library.name, library.name.partition(".")[0])
+            matches = [backend for namespace, backend in _registered if namespace in names]
+            name = next((name for name, (_, serves) in _BUILT_IN.items() if serves == library.name), "array-api")
+            backend = _chosen[library.name] = matches[-1] if matches else _built_in(name)
+    return backend
+
+
+def run(task: Task) -> Any:
+    call = Call(task)
+    result = choose(task.library).run(call)
+    if result is NotImplemented:
+        result = _built_in("array-api").run(call)
+    if not task.outs:
+        return result
+    for out, value in zip(task.outs, result if isinstance(result, tuple) else [result]):
+        if value is not out:
+            out[...] = value
+    return call.out
+
+
+def _built_in(name: str) -> Backend:
+    with LOCK:
+        backend: Backend = import_module(f"actkit.backends.{_BUILT_IN[name][0]}").BACKEND
+    return backend
+
+
+def _load_plug_ins() -> None:
+    """An entry point's name is a namespace, and its value a backend or a callable that makes one."""
+    global _plug_ins_loaded
+    with LOCK:
+        if _plug_ins_loaded:
+            return
+        _plug_ins_loaded = True
+        from importlib.metadata import entry_points
+
+        for point in entry_points(group="actkit.backends"):
+            try:
+                found = point.load()
+                register_backend(point.name, found() if isinstance(found, type) or not hasattr(found, "run") else found)
+            except Exception as error:
+                warnings.warn(f"actkit: ignoring the plug-in {point.value}: {error!r}", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,65 @@
+"""How many threads a call may use."""
+
+import math
+import operator
+import os
+import sys
+import warnings
+from functools import cache
+from pathlib import Path
+
+_chosen: int | None = None
+
+
+def set_num_threads(n: int) -> None:
+    """Let each call use up to `n` threads, the caller's included. Small arrays use one whatever it is."""
+    global _chosen
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"set_num_threads: n is {n!r}; pass an integer")
+    if n < 1:
+        raise ValueError(f"set_num_threads: n is {n}; pass 1 or more")
+    _chosen = operator.index(n)
+
+
+def get_num_threads() -> int:
+    """The number set; else ACTKIT_NUM_THREADS, else OMP_NUM_THREADS, else the cores that this process may use."""
+    if _chosen is not None:
+        return _chosen
+    for name in ("ACTKIT_NUM_THREADS", "OMP_NUM_THREADS"):
+        if (text := os.environ.get(name)) and (count := _parse(name, text)):
+            return count
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min(cores, _quota())))
+
+
+@cache
+def _parse(name: str, text: str) -> int | None:
+    first = text.partition(",")[0].strip()  # OpenMP takes a count for each level of nesting
+    if first.isdecimal() and int(first) > 0:
+        return int(first)
+    warnings.warn(f"actkit: ignoring {name}={text!r}; set it to 1 or more", RuntimeWarning, stacklevel=3)
+    return None
+
+
+@cache
+def _quota(root: Path = Path("/")) -> float:
+    """The cores' worth of time that this process's control groups allow."""
+    limits = [math.inf]
+    for line in _read(root / "proc/self/cgroup") if sys.platform == "linux" else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        for folder in (Path(group), *Path(group).parents):
+            at = root / "sys/fs/cgroup" / controllers / str(folder).lstrip("/")
+            words = " ".join(_read(at / "cpu.max") or _read(at / "cpu.cfs_quota_us") + _read(at / "cpu.cfs_period_us"))
+            quota, _, period = words.partition(" ")
+            if quota.isdecimal() and period.isdecimal():
+                limits.append(int(quota) / int(period))
+    return min(limits)
+
+
+def _read(path: Path) -> list[str]:
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []

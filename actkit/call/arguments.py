@@ -1,0 +1,121 @@
+"""Sort a call's arguments into arrays, numbers and static values."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from inspect import Parameter, Signature
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actkit.backends.libraries import NUMPY, Library, library_of
+from actkit.graph import types
+
+_STATIC = (str, bytes, bool, np.bool_, type(None))
+
+
+class Requirement(NamedTuple):
+    holds: Callable[[Any], Any]  # of a number, or of each element of a NumPy array
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A formula, and how its arguments are to be treated."""
+
+    name: str
+    function: Callable[..., Any]
+    signature: Signature
+    static: frozenset[str] = frozenset()
+    built_in: bool = False  # its defaults are constants, and only its static arguments take text
+    integer: bool = False  # it computes in integers when given only those
+    requires: Mapping[str, Requirement] = field(default_factory=dict)
+
+
+@dataclass
+class Argument:
+    name: str
+    keyword: bool
+    operand: bool
+    given: Any
+    value: Any = None  # `given`, or the plain NumPy array made from it
+    kind: str = "static"
+    type: str = ""
+    library: Library | None = None  # None for a number or a list, which go with any library and never widen a type
+
+
+def bind(definition: Definition, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Argument]:
+    bound = definition.signature.bind(*args, **keywords)
+    if not definition.built_in:
+        bound.apply_defaults()
+    parameters = definition.signature.parameters.values()
+    operands = sum(parameter.kind is Parameter.POSITIONAL_ONLY for parameter in parameters)
+    names = [parameter.name for parameter in parameters if parameter.kind <= Parameter.VAR_POSITIONAL]
+    return [
+        *(
+            Argument(names[min(at, len(names) - 1)], False, at < operands or not operands, value)
+            for at, value in enumerate(bound.args)
+        ),
+        *(Argument(name, True, not operands, value) for name, value in bound.kwargs.items()),
+    ]
+
+
+def invoke(definition: Definition, arguments: list[Argument], values: list[Any]) -> Any:
+    pairs = list(zip(arguments, values))
+    return definition.function(*(v for a, v in pairs if not a.keyword), **{a.name: v for a, v in pairs if a.keyword})
+
+
+def classify(definition: Definition, argument: Argument) -> None:
+    """Fill in the argument's kind, type, library and value, or raise."""
+    name, value = argument.name, argument.given
+    if definition.built_in and name not in definition.static:
+        if isinstance(value, bool | np.bool_):
+            value = int(value)
+        elif isinstance(value, _STATIC) and value is not definition.signature.parameters[name].default:
+            raise TypeError(f"{name} is {value!r}; pass a number or an array of real numbers")
+    argument.value = value
+    if name in definition.static or isinstance(value, _STATIC):
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(f"{name} is static, but {type(value).__name__} is not hashable; pass a constant") from None
+    elif isinstance(value, int | float) and not isinstance(value, np.generic):
+        argument.kind = "number"
+    else:
+        _classify_array(argument)
+    if name in definition.requires and (argument.kind != "array" or argument.library in (None, NUMPY)):
+        holds, remedy = definition.requires[name]
+        if not np.all(holds(argument.value)):
+            raise ValueError(f"{name} is {value!r}; {remedy}")
+
+
+def _classify_array(argument: Argument) -> None:
+    name, value = argument.name, argument.value
+    if isinstance(value, list | tuple | range):
+        try:
+            value = np.asarray(value)
+        except ValueError:
+            raise ValueError(f"{name} is a ragged list; give its rows one length") from None
+    elif (library := library_of(value)) is None:
+        raise TypeError(f"{name} is of type {type(value).__name__}; pass a real number, a list or an array")
+    elif not isinstance(value, np.generic):
+        argument.library = library
+        value = np.asarray(value) if library is NUMPY else value
+    argument.kind = "number" if isinstance(value, np.generic) else "array"
+    argument.value, argument.type = value, types.name_of(value.dtype)
+    if argument.type not in types.BITS:
+        raise TypeError(f"{name} holds {argument.type} data; convert it to a float, integer or bool type")
+
+
+def common_library(arguments: list[Argument]) -> Library:
+    """The operands choose it. NumPy parameters go with any library, and Dask takes NumPy operands too."""
+    operands = [argument for argument in arguments if argument.operand and argument.library]
+    chooser = next((argument for argument in operands if argument.library is not NUMPY), None)
+    library = (chooser and chooser.library) or NUMPY
+    for argument in arguments:
+        travels = argument.library is NUMPY and (not argument.operand or library.name == "dask.array")
+        if argument.library and argument.library.name != library.name and not travels:
+            raise TypeError(
+                f"{argument.name} is a {argument.library.name} array, but the operands choose {library.name}; "
+                "convert them to one library"
+            )
+    return library

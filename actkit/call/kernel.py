@@ -1,0 +1,157 @@
+"""The kernel object, and the decorator that makes one from a user's function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
+
+from actkit.backends import registry
+from actkit.backends.protocol import Call
+from actkit.call.arguments import Definition, bind
+from actkit.call.options import Options, take_options
+from actkit.call.prepare import errors_naming, inline, prepare
+from actkit.call.replay import ARRAYS, shortcut, value_key
+from actkit.graph.trace import Trace
+from actkit.graph.tracer import Tracer
+
+P = ParamSpec("P")
+
+_MAX_REPLAYS = 256
+_forced = registry.forced.get
+
+
+class Kernel(Generic[P]):
+    """A formula that runs as one fused pass on any array library. `actkit.kernel` makes one."""
+
+    __name__: str
+    __qualname__: str
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._traces: dict[Any, Trace] = {}
+        self._replays: dict[Any, Callable[..., Any]] = {}
+        functools.update_wrapper(self, definition.function, updated=())
+        self.__name__ = definition.name
+        self.__qualname__ = getattr(self, "__qualname__", definition.name).removesuffix(".__wrapped__")
+
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> Any:
+        # For a small array this method is most of the call, so it is written for speed.
+        key: list[Any] = [_forced() is None and registry.generation + 1, *keywords]
+        arrays = []
+        value: Any
+        for value in (*args, *keywords.values()) if keywords else args:
+            if type(value) in ARRAYS:
+                key += value.shape, value.strides, value.dtype
+                arrays.append(value)
+            else:
+                key.append(value_key(value))
+        replay = self._replays.get(signature := tuple(key))
+        if replay is not None and (result := replay(*arrays)) is not NotImplemented:
+            return result
+        return self._run(args, keywords, signature)
+
+    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any], signature: tuple[Any, ...]) -> Any:
+        definition, parameters = self._definition, dict(keywords)
+        with errors_naming(definition.name):
+            options = take_options(parameters)
+            arguments = bind(definition, args, parameters)
+            if any(isinstance(argument.given, Tracer) for argument in arguments):
+                return inline(definition, arguments, options)
+            prepared = prepare(definition, self._traces, arguments, options)
+            result = registry.run(prepared.task)
+        if prepared.all_scalars:
+            return tuple(each[()] for each in result) if isinstance(result, tuple) else result[()]
+        if signature[0] and (replay := shortcut(definition, prepared, args, keywords)):
+            if len(self._replays) >= _MAX_REPLAYS:
+                self._replays.clear()
+            self._replays[signature] = replay
+        return result
+
+    def explain(self, /, *args: Any, **keywords: Any) -> str:
+        """Describe how this call would run, without running it. The text may change between releases."""
+        with errors_naming(self.__name__):
+            options = take_options(keywords)
+            task, _, kinds, _ = prepare(self._definition, self._traces, bind(self._definition, args, keywords), options)
+            backend, call = registry.choose(task.library), Call(task)
+        lines = [
+            f"kernel: {self.__name__}",
+            f"backend: {backend.name}",
+            f"types: works in {kinds.work}, gives {', '.join(call.dtypes)} of shape {task.shape}",
+            f"graph:\n{task.program}",
+        ]
+        return "\n".join(lines + ([backend.explain(call)] if hasattr(backend, "explain") else []))
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By public names only, so that every later release can load it."""
+        found: Any = sys.modules.get(self.__module__)
+        for part in self.__qualname__.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            if self.__module__ != "__main__":
+                return self.__qualname__
+            # Another process has another __main__. Under this name pickle finds the function, and cloudpickle sends it.
+            self.__wrapped__.__qualname__ = f"{self.__qualname__}.__wrapped__"
+        return functools.partial(kernel, static=sorted(self._definition.static)), (self.__wrapped__,)
+
+    def __deepcopy__(self, memo: Any) -> Kernel[P]:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<actkit kernel {self.__name__}>"
+
+
+if TYPE_CHECKING:
+
+    class _UserKernel(Kernel[P]):
+        """A ParamSpec cannot gain keywords, so a call that has one of the five is checked less closely."""
+
+        @overload  # type: ignore[no-overload-impl]
+        def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> Any: ...
+        @overload
+        def __call__(self, /, *args: Any, out: Any, **keywords: Any) -> Any: ...
+        @overload
+        def __call__(self, /, *args: Any, inplace: bool, **keywords: Any) -> Any: ...
+        @overload
+        def __call__(self, /, *args: Any, dtype: Any, **keywords: Any) -> Any: ...
+        @overload
+        def __call__(self, /, *args: Any, order: str, **keywords: Any) -> Any: ...
+        @overload
+        def __call__(self, /, *args: Any, precision: str | None, **keywords: Any) -> Any: ...
+
+
+@overload
+def kernel(function: Callable[P, Any], /, *, static: Iterable[str] = ()) -> _UserKernel[P]: ...
+@overload
+def kernel(*, static: Iterable[str] = ()) -> Callable[[Callable[P, Any]], _UserKernel[P]]: ...
+def kernel(function: Any = None, /, *, static: Iterable[str] = ()) -> Any:
+    """Fuse a function written in NumPy or array API style into one pass.
+
+    Arguments before a `/` are operands, which choose the backend and the result's type. Numbers are run-time
+    arguments, except those named in `static`, for each value of which the function is traced again.
+
+    >>> @actkit.kernel
+    ... def window(ct, /, lo, hi):
+    ...     return (np.clip(ct - 1024, lo, hi) - lo) / (hi - lo)
+    >>> window(np.array([0, 1024, 2000], np.int16), -100, 300)
+    array([0.  , 0.25, 1.  ], dtype=float32)
+    """
+    names = frozenset([static] if isinstance(static, str) else static)
+    if function is None:
+        return functools.partial(kernel, static=names)
+    if not callable(function):
+        raise TypeError(f"kernel: {function!r} is not a function; to name static arguments, write static=[...]")
+    name, signature = getattr(function, "__name__", type(function).__name__), inspect.signature(function)
+    if isinstance(function, Kernel):
+        signature, names = function._definition.signature, names | function._definition.static
+    if taken := [keyword for keyword in Options._fields if keyword in signature.parameters]:
+        raise TypeError(f"{name}: the argument {taken[0]!r} has the name of a call keyword; rename it")
+    if unknown := sorted(names - signature.parameters.keys()):
+        raise ValueError(f"{name}: static names {unknown[0]!r}; choose from {list(signature.parameters)}")
+    return Kernel(Definition(name, function, signature, names))
+
+
+Kernel.__module__ = kernel.__module__ = "actkit"

@@ -1,0 +1,50 @@
+"""The five keywords that every kernel takes."""
+
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import numpy as np
+
+from actkit.graph import types
+
+
+class CallKeywords(TypedDict, total=False):
+    out: Any
+    inplace: bool
+    dtype: Any
+    order: Literal["K", "C", "F"]
+    precision: Literal["float16", "bfloat16"] | None
+
+
+class Options(NamedTuple):
+    out: Any = None
+    inplace: bool = False
+    dtype: Any = None
+    order: str = "K"
+    precision: str | None = None
+
+
+def take_options(keywords: dict[str, Any]) -> Options:
+    """Remove them from `keywords`, check them, and turn the types into names."""
+    out, inplace, dtype, order, precision = Options(**{n: keywords.pop(n) for n in Options._fields if n in keywords})
+    if not isinstance(inplace, bool | np.bool_):
+        raise TypeError(f"inplace is {inplace!r}; pass True or False")
+    if inplace and out is not None:
+        raise ValueError("inplace=True already sets out; pass only one of the two")
+    if not isinstance(order, str) or order not in ("K", "C", "F"):
+        raise ValueError(f"order is {order!r}; pass 'K', 'C' or 'F'")
+    if precision is not None and types.name_of(precision) not in types.HALVES:
+        raise ValueError(f"precision is {precision!r}; pass 'float16', 'bfloat16' or None")
+    if dtype is not None and types.name_of(dtype) not in types.BITS:
+        raise (ValueError if _unknown_name(dtype) else TypeError)(
+            f"dtype is {dtype!r}; pass a float, integer or bool type, or its name"
+        )
+    dtype, precision = (None if type is None else types.name_of(type) for type in (dtype, precision))
+    return Options(out, bool(inplace), dtype, order, precision)
+
+
+def _unknown_name(dtype: Any) -> bool:
+    try:
+        np.dtype(dtype)
+    except TypeError:
+        return isinstance(dtype, str)
+    return False

@@ -1,0 +1,66 @@
+"""The type that a call computes in, and the type of its result."""
+
+from typing import Any
+
+import numpy as np
+
+from actkit.backends.libraries import Library, has_type
+from actkit.call.arguments import Argument, Definition
+from actkit.call.options import Options
+from actkit.graph import types
+from actkit.graph.trace import Types
+
+
+def settle_types(
+    definition: Definition, arguments: list[Argument], library: Library, options: Options, outs: tuple[str, ...]
+) -> Types:
+    example = next((argument.value for argument in arguments if argument.library is library), None)
+    asked = (options.dtype, *outs)
+    if options.dtype and types.BITS[options.dtype] == 64 and not has_type(library, example, options.dtype):
+        raise TypeError(f"dtype is {options.dtype}, which {library.name} does not have here; pass a 32-bit type")
+    if definition.integer and not any(type in types.FLOATS for type in asked):
+        work = _integer_type(arguments)
+        if work and (types.BITS[work] < 64 or has_type(library, example, work)):
+            return Types(work, work, options.dtype, outs, None)
+        if work:
+            narrower = work.replace("64", "32")
+            return Types(narrower, narrower, options.dtype, outs, None)
+    natural = _float_type([argument for argument in arguments if argument.operand and argument.kind != "static"])
+    if natural == "float64" and not has_type(library, example, natural):
+        natural = "float32"
+    work = "float64" if "float64" in (natural, *asked) else "float32"
+    return Types(work, natural, options.dtype, outs, options.precision)
+
+
+def _float_type(operands: list[Argument]) -> str:
+    arrays = {operand.type for operand in operands if operand.library}
+    numpy_scalars = {operand.type for operand in operands if operand.kind == "number"}
+    floats = (arrays or numpy_scalars).intersection(types.FLOATS)
+    if floats:
+        return "float32" if floats == set(types.HALVES) else max(floats, key=types.BITS.__getitem__)
+    return "float32" if arrays and all(types.BITS[type] <= 16 for type in arrays) else "float64"
+
+
+def _integer_type(arguments: list[Argument]) -> str | None:
+    """NumPy's, if every argument is an integer or a bool and it is an integer type."""
+    given = [argument for argument in arguments if argument.kind != "static"]
+    if any(argument.type in types.FLOATS or isinstance(argument.value, float) for argument in given):
+        return None
+    typed = [argument.type for argument in given if argument.type]
+    name = types.name_of(np.result_type(*typed, *[0] * (len(typed) < len(given))))
+    return name if name in types.INTEGERS else None
+
+
+def number_for(argument: Argument, work: str) -> Any:
+    """A number as a formula gets it: a float, or in an integer call an int that fits."""
+    if work in types.FLOATS:
+        try:
+            return float(argument.value)
+        except OverflowError:
+            raise ValueError(f"{argument.name} is too large for a float; pass a smaller number") from None
+    value, (low, high) = int(argument.value), types.integer_range(work)
+    if (argument.name == "min" and value < low) or (argument.name == "max" and value > high):
+        return min(max(value, low), high)  # a bound that cannot bind
+    if not low <= value <= high:
+        raise ValueError(f"{argument.name} is {value}, which {work} cannot hold; widen the array or pass a float dtype")
+    return value

@@ -1,0 +1,116 @@
+"""Exponentials, logarithms and the functions that saturate."""
+
+import math
+from typing import Unpack
+
+from actkit.functions.arithmetic import FLAG
+from actkit.functions.define import Array, CallKeywords, built_in, xp
+
+
+@built_in()
+def exp(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """e to the power x, within 1 ULP.
+
+    >>> actkit.exp(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.exp(x)
+
+
+@built_in()
+def expm1(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """exp(x) - 1, within 2 ULP.
+
+    >>> actkit.expm1(np.float32([1e-10, 1]))
+    OUTPUT
+    """
+    return xp.expm1(x)
+
+
+@built_in()
+def log(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """The natural logarithm, within 2 ULP.
+
+    >>> actkit.log(np.float32([0, 1, 2]))
+    OUTPUT
+    """
+    return xp.log(x)
+
+
+@built_in()
+def log1p(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """log(1 + x), within 2 ULP.
+
+    >>> actkit.log1p(np.float32([1e-10, 1]))
+    OUTPUT
+    """
+    return xp.log1p(x)
+
+
+@built_in()
+def erf(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """The error function, within 4 ULP.
+
+    >>> actkit.erf(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.erf(x)
+
+
+@built_in()
+def sigmoid(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """1/(1 + exp(-x)), within 3 ULP and never outside [0, 1].
+
+    >>> actkit.sigmoid(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.expit(x)
+
+
+@built_in()
+def logit(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """log(x/(1 - x)), within 4 ULP.
+
+    >>> actkit.logit(np.float32([0, 0.5, 0.75]))
+    OUTPUT
+    """
+    low, tiny = x < 0.5, x < 2.0**-120  # scaling a tiny x keeps 1/x finite
+    nearer = xp.where(low, xp.where(tiny, x * 2.0**60 + 0.0, x), 1 - x)
+    size = xp.log1p((1 - 2 * nearer) / nearer)
+    return xp.where(low, -xp.where(tiny, size + 60 * math.log(2), size), size)
+
+
+@built_in()
+def tanh(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """The hyperbolic tangent, within 3 ULP and never outside [-1, 1].
+
+    >>> actkit.tanh(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.tanh(x)
+
+
+@built_in(static=("saturate",), saturate=FLAG)
+def fast_tanh(x: Array, /, *, saturate: bool = True, **call: Unpack[CallKeywords]) -> Array:
+    """x(27 + x²)/(27 + 9x²), held at ±1 from |x| = 3 on. Within 4 ULP of that, and 0.024 of tanh.
+
+    `saturate=False` gives the bare formula, which leaves [-1, 1].
+
+    >>> actkit.fast_tanh(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    if not saturate:
+        return x * (27 + x * x) / (27 + 9 * x * x)
+    x = xp.clip(xp.flush(x), -3, 3)
+    return xp.clip(x * xp.fma(x, x, 27) / xp.fma(x * x, 9, 27), -1, 1)
+
+
+@built_in()
+def softsign(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """x/(1 + |x|), within 2 ULP.
+
+    >>> actkit.softsign(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    x = xp.clip(x, -(2.0**60), 2.0**60)
+    return x / (1 + xp.abs(x))

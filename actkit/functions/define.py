@@ -1,0 +1,41 @@
+"""The decorator that makes a built-in kernel of a formula."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeAlias
+
+from actkit.call.arguments import Definition, Requirement
+from actkit.call.kernel import Kernel
+from actkit.call.options import CallKeywords, Options
+from actkit.graph.namespace import xp
+
+__all__ = ["NONZERO", "NOT_NEGATIVE", "Array", "CallKeywords", "Requirement", "built_in", "xp"]
+
+P = ParamSpec("P")
+Array: TypeAlias = Any  # of any library, or a list or a number
+
+NONZERO = Requirement(lambda value: (value != 0) & (abs(value) != math.inf), "pass a finite number other than 0")
+NOT_NEGATIVE = Requirement(lambda value: (value >= 0) | (value != value), "pass 0 or more")
+
+_KEYWORDS = [
+    inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d) for n, d in Options._field_defaults.items()
+]
+
+
+def built_in(
+    *, integer: bool = False, static: tuple[str, ...] = (), made_by: Any = Kernel, **requires: Requirement
+) -> Callable[[Callable[P, Any]], Kernel[P]]:
+    """A formula's `**call` is there for type checkers: the kernel takes those keywords, and the formula none."""
+
+    def define(formula: Callable[P, Any]) -> Kernel[P]:
+        own = [p for p in inspect.signature(formula).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        definition = Definition(
+            formula.__name__, formula, inspect.Signature(own), frozenset(static), True, integer, requires
+        )
+        kernel: Kernel[P] = made_by(definition)
+        kernel.__module__ = "actkit"
+        kernel.__signature__ = inspect.Signature(own + _KEYWORDS)  # type: ignore[attr-defined]
+        return kernel
+
+    return define

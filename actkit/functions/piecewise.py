@@ -1,0 +1,113 @@
+"""Activations made of straight pieces."""
+
+from typing import Unpack
+
+from actkit.functions.define import NOT_NEGATIVE, Array, CallKeywords, built_in, xp
+
+
+def times(x: Array, factor: Array) -> Array:
+    """x * factor, with the limit 0 where x is infinite and the factor is 0."""
+    return xp.where(factor == 0, 0, x) * factor
+
+
+@built_in(integer=True)
+def relu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """max(x, 0). Exact; integers stay integers. The gradient at 0 is 0.
+
+    >>> actkit.relu(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.maximum(0, x)
+
+
+@built_in()
+def relu6(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """clip(x, 0, 6). Exact.
+
+    >>> actkit.relu6(np.float32([-2, 1, 9]))
+    OUTPUT
+    """
+    return xp.minimum(relu(x), 6)
+
+
+@built_in()
+def hardtanh(x: Array, /, min_val: Array = -1, max_val: Array = 1, **call: Unpack[CallKeywords]) -> Array:
+    """clip(x, min_val, max_val). Exact.
+
+    >>> actkit.hardtanh(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.clip(x, min_val, max_val)
+
+
+@built_in()
+def threshold(x: Array, /, threshold: Array, value: Array, **call: Unpack[CallKeywords]) -> Array:
+    """x where it is above `threshold`, else `value`. Exact.
+
+    >>> actkit.threshold(np.float32([-2, 0, 1]), 0.5, 7)
+    OUTPUT
+    """
+    return xp.where(x <= threshold, value, xp.maximum(x, threshold))
+
+
+@built_in(lambd=NOT_NEGATIVE)
+def hardshrink(x: Array, /, lambd: Array = 0.5, **call: Unpack[CallKeywords]) -> Array:
+    """x where |x| > lambd, else 0. Exact.
+
+    >>> actkit.hardshrink(np.float32([-2, 0.3, 1]))
+    OUTPUT
+    """
+    return xp.where(xp.abs(x) <= lambd, 0, xp.where(xp.isnan(lambd), lambd, x))
+
+
+@built_in(lambd=NOT_NEGATIVE)
+def softshrink(x: Array, /, lambd: Array = 0.5, **call: Unpack[CallKeywords]) -> Array:
+    """x moved toward 0 by lambd, and 0 where |x| <= lambd. Within 2 ULP.
+
+    >>> actkit.softshrink(np.float32([-2, 0.3, 1]))
+    OUTPUT
+    """
+    return x - xp.clip(x, -lambd, lambd)
+
+
+@built_in()
+def leaky_relu(x: Array, /, negative_slope: Array = 0.01, **call: Unpack[CallKeywords]) -> Array:
+    """x where it is positive, else negative_slope * x. Within 2 ULP.
+
+    >>> actkit.leaky_relu(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.where(x > 0, x, times(x, negative_slope))
+
+
+@built_in(static=("axis",))
+def prelu(x: Array, /, weight: Array, *, axis: int = 1, **call: Unpack[CallKeywords]) -> Array:
+    """x where it is positive, else weight * x. Within 2 ULP.
+
+    A 1-D weight lies along `axis`, or along the only axis of a 1-D x; any other broadcasts.
+
+    >>> actkit.prelu(np.float32([[-2, -2], [1, -1]]), [0.5, 0.25])
+    OUTPUT
+    """
+    return leaky_relu(x, weight if x.ndim < 2 and axis == 1 else xp.along(weight, x, axis))
+
+
+@built_in()
+def hardsigmoid(x: Array, /, *, alpha: Array = 1 / 6, beta: Array = 0.5, **call: Unpack[CallKeywords]) -> Array:
+    """clip(alpha * x + beta, 0, 1), within an absolute error of 1 ULP of 1.
+
+    >>> actkit.hardsigmoid(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.clip(xp.fma(xp.where(alpha == 0, xp.clip(x, -1, 1), xp.flush(x)), alpha, beta), 0, 1)
+
+
+@built_in()
+def hardswish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """x * clip(x + 3, 0, 6)/6, within 3 ULP.
+
+    >>> actkit.hardswish(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    x = xp.maximum(xp.flush(x), -3)
+    return x * xp.minimum((x + 3) * (1 / 6), 1)

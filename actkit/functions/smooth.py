@@ -1,0 +1,143 @@
+"""Smooth rectifiers, and the gated units made of them."""
+
+import math
+from typing import Literal, Unpack
+
+from actkit.functions.define import NONZERO, Array, CallKeywords, Requirement, built_in, xp
+
+Approximation = Literal["none", "tanh"] | bool
+APPROXIMATION = Requirement(lambda value: value in ("none", "tanh", True, False), "pass 'none' or 'tanh'")
+
+
+def _finite_below(x: Array) -> Array:
+    """x, held where every gate here has vanished, so that -inf times 0 does not make NaN."""
+    return xp.maximum(xp.flush(x), -800)
+
+
+def gated(x: Array, t: Array) -> Array:
+    """x * sigmoid(t), for a finite x where t is very negative."""
+    e = xp.exp(-xp.abs(t))
+    return x * xp.where(t < 0, e, 1) / (1 + e)
+
+
+@built_in()
+def elu(x: Array, /, alpha: Array = 1, **call: Unpack[CallKeywords]) -> Array:
+    """x where it is positive, else alpha * (exp(x) - 1). Within 4 ULP.
+
+    >>> actkit.elu(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.where(x >= 0, x, alpha * xp.expm1(xp.minimum(x, 0)))
+
+
+@built_in(alpha=NONZERO)
+def celu(x: Array, /, alpha: Array = 1, **call: Unpack[CallKeywords]) -> Array:
+    """x where it is positive, else alpha * (exp(x/alpha) - 1). Within 4 ULP.
+
+    >>> actkit.celu(np.float32([-2, 0, 1]), 0.5)
+    OUTPUT
+    """
+    return xp.where(x >= 0, x, alpha * xp.expm1(xp.minimum(x, 0) / alpha))
+
+
+@built_in()
+def selu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """scale * elu(x, alpha), with scale = 1.0507... and alpha = 1.6732... Within 4 ULP.
+
+    >>> actkit.selu(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.where(x >= 0, x * 1.0507009873554805, xp.expm1(xp.minimum(x, 0)) * 1.7580993408473768)
+
+
+@built_in()
+def silu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """x * sigmoid(x), within 4 ULP.
+
+    >>> actkit.silu(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    x = _finite_below(x)
+    return gated(x, x)
+
+
+@built_in(beta=NONZERO)
+def softplus(x: Array, /, beta: Array = 1, **call: Unpack[CallKeywords]) -> Array:
+    """log(1 + exp(beta * x))/beta, with no threshold. Within 4 ULP.
+
+    >>> actkit.softplus(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    t = x * beta
+    return xp.where(t >= 0, x, 0) + xp.log1p(xp.exp(-xp.abs(t))) / beta
+
+
+@built_in()
+def log_sigmoid(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """log(sigmoid(x)), within 4 ULP.
+
+    >>> actkit.log_sigmoid(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    return xp.minimum(x, 0) - xp.log1p(xp.exp(-xp.abs(x)))
+
+
+@built_in()
+def mish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """x * tanh(softplus(x)), within 5 ULP.
+
+    >>> actkit.mish(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    x = _finite_below(x)
+    e = xp.exp(xp.minimum(x, 20))
+    n = xp.fma(e, e, e + e)
+    return x * (n / (n + 2))
+
+
+@built_in(static=("approximate",), approximate=APPROXIMATION)
+def gelu(x: Array, /, *, approximate: Approximation = "none", **call: Unpack[CallKeywords]) -> Array:
+    """x * Φ(x), within 8 ULP, in the negative tail too.
+
+    `approximate="tanh"` or `True` gives x * sigmoid(t) with t = 2√(2/π)(x + 0.044715x³),
+    within 4 + 3 max(0, -t) ULP.
+
+    >>> actkit.gelu(np.float32([-6, 0, 1]))
+    OUTPUT
+    """
+    x = _finite_below(x)
+    if approximate in ("none", False):
+        return x * xp.ndtr(x)
+    held, scale = xp.minimum(x, 800), 2 * math.sqrt(2 / math.pi)
+    return gated(x, held * xp.fma(held * held, scale * 0.044715, scale))
+
+
+@built_in()
+def quick_gelu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """x * sigmoid(t) with t = 1.702x, within 4 + 3 max(0, -t) ULP.
+
+    >>> actkit.quick_gelu(np.float32([-2, 0, 1]))
+    OUTPUT
+    """
+    x = _finite_below(x)
+    return gated(x, x * 1.702)
+
+
+@built_in()
+def swiglu(gate: Array, up: Array, /, **call: Unpack[CallKeywords]) -> Array:
+    """silu(gate) * up, as one IEEE product of the two.
+
+    >>> actkit.swiglu(np.float32([-2, 0, 1]), 2)
+    OUTPUT
+    """
+    return silu(gate) * up
+
+
+@built_in(static=("approximate",), approximate=APPROXIMATION)
+def geglu(gate: Array, up: Array, /, *, approximate: Approximation = "none", **call: Unpack[CallKeywords]) -> Array:
+    """gelu(gate) * up, as one IEEE product of the two.
+
+    >>> actkit.geglu(np.float32([-2, 0, 1]), 2)
+    OUTPUT
+    """
+    return gelu(gate, approximate=approximate) * up

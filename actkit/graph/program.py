@@ -1,0 +1,92 @@
+"""A graph with numbered inputs: the unit that backends compile and cache."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+from actkit.graph.node import Node, make, rewrite, walk
+from actkit.graph.operations import REDUCTIONS, cost
+
+Shape = tuple[int, ...]
+
+_programs: WeakValueDictionary[tuple[Node, ...], Program] = WeakValueDictionary()
+# A worker process unpickles a program for each task. Keeping the last few keeps their compiled code.
+_unpickled: deque[Program] = deque(maxlen=32)
+
+
+class Program:
+    """Make one with `Program.of`, so that equal graphs share `cache`, where backends keep what they compile."""
+
+    def __init__(self, outputs: tuple[Node, ...]) -> None:
+        self.outputs = outputs
+        self.nodes = walk(outputs)
+        self.inputs = sorted((node for node in self.nodes if node.op == "input"), key=lambda node: node.attr)
+        self.reductions = [node for node in self.nodes if node.op in REDUCTIONS]
+        self.cache: dict[Any, Any] = {}
+
+    @staticmethod
+    def of(outputs: Iterable[Node]) -> Program:
+        key = tuple(outputs)
+        return _programs.get(key) or _programs.setdefault(key, Program(key))
+
+    @cached_property
+    def cost(self) -> int:
+        return sum(cost(node.op) for node in self.nodes)
+
+    def shapes(self, inputs: Sequence[Shape]) -> dict[Node, Shape]:
+        """Every node's shape, as NumPy would have it."""
+        shapes: dict[Node, Shape] = {}
+        for node in self.nodes:
+            shape = inputs[node.attr] if node.op == "input" else broadcast(shapes[arg] for arg in node.args)
+            if node.op in REDUCTIONS:
+                shape = () if node.attr is None else (*shape[: node.attr], 1, *shape[node.attr :][1:])
+            shapes[node] = shape
+        return shapes
+
+    def __str__(self) -> str:
+        names = {node: f"v{number}" for number, node in enumerate(self.nodes)}
+        lines = []
+        for node, name in names.items():
+            operands = [names[arg] for arg in node.args] + [repr(node.attr)] * (node.attr is not None)
+            lines.append(f"{name}: {node.type} = {node.op}({', '.join(operands)})")
+        return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        rows = [(node.op, node.type, [numbers[arg] for arg in node.args], node.attr) for node in self.nodes]
+        return _unpickle, (rows, [numbers[node] for node in self.outputs])
+
+
+def _unpickle(rows: list[tuple[str, str, list[int], Any]], outputs: list[int]) -> Program:
+    nodes: list[Node] = []
+    for op, type, args, attr in rows:
+        nodes.append(make(op, type, *(nodes[arg] for arg in args), attr=attr))
+    program = Program.of(nodes[output] for output in outputs)
+    if program not in _unpickled:
+        _unpickled.append(program)
+    return program
+
+
+def extract(outputs: Sequence[Node], leaves: Sequence[Node]) -> tuple[Program, list[int]]:
+    """The part of a graph above `leaves`, and for each of its inputs, which of the leaves it is."""
+    reached = {*outputs, *(arg for node in walk(outputs, set(leaves)) for arg in node.args)}
+    used = [index for index, leaf in enumerate(leaves) if leaf in reached]
+    inputs = {leaves[index]: make("input", leaves[index].type, attr=slot) for slot, index in enumerate(used)}
+    return Program.of(rewrite(outputs, inputs)), used
+
+
+def broadcast(shapes: Iterable[Shape]) -> Shape:
+    result: Shape = ()
+    for shape in shapes:
+        if shape != result:
+            short, long = sorted((shape, result), key=len)
+            pairs = list(zip((1,) * (len(long) - len(short)) + short, long))
+            # A lazy array's unknown length is NaN, which passes here.
+            if any(1 not in (a, b) and (a < b or a > b) for a, b in pairs):
+                raise ValueError(f"shapes {result} and {shape} do not broadcast")
+            result = tuple(b if a == 1 else a for a, b in pairs)
+    return result

@@ -1,0 +1,165 @@
+"""Call a formula on tracers, and divide what it did between the host, for numbers, and a backend, for arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from actkit.graph import types
+from actkit.graph.errors import TraceError
+from actkit.graph.namespace import xp
+from actkit.graph.node import Node, apply, astype, make, rewrite, walk
+from actkit.graph.program import Program, Shape, broadcast, extract
+from actkit.graph.tracer import Recording, Tracer, lift, recording
+
+
+class Slot(NamedTuple):
+    """What tracing may know of an argument."""
+
+    kind: str  # "array", "number" or "static"
+    operand: bool
+    type: str = ""
+    ndim: int = 0
+
+
+class Types(NamedTuple):
+    work: str
+    natural: str  # that of a numeric result, if neither `dtype` nor `outs` says otherwise
+    dtype: str | None
+    outs: tuple[str, ...]
+    precision: str | None
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A traced kernel. It takes the kernel's numbers, and its arrays laid out to broadcast."""
+
+    program: Program
+    operands: list[int]  # each of the program's inputs, as an index into the scalars followed by the arrays
+    scalars: Program  # what is computed from numbers alone
+    scalar_operands: list[int]  # each of its inputs, as an index into the counts followed by the numbers
+    counts: list[tuple[int, int | None]]  # (which of `measured`'s results, which axis)
+    measured: Program  # the graph over the arrays that shapes are read from
+    is_tuple: bool
+
+    def shape(self, arrays: Sequence[Shape]) -> Shape:
+        if not self.measured.reductions:
+            return broadcast(arrays)
+        shapes = self.measured.shapes(arrays)
+        return broadcast(shapes[node] for node in self.measured.outputs[len(self.counts) :])
+
+    def lengths(self, arrays: Sequence[Shape]) -> list[Shape]:
+        """For each count, the lengths whose product it is."""
+        shapes = self.measured.shapes(arrays) if self.counts else {}
+        found = [(shapes[self.measured.outputs[index]], axis) for index, axis in self.counts]
+        return [shape if axis is None else shape[axis:][:1] for shape, axis in found]
+
+
+class Trace(NamedTuple):
+    formula: Formula
+    arrays: list[tuple[Any, int]]  # (an argument's position or a captured array, new axes to append to it)
+    results: list[str]  # each result's type before `dtype` and `outs`
+
+
+def trace(function: Callable[[list[Any]], Any], slots: Sequence[Slot], values: Sequence[Any], kinds: Types) -> Trace:
+    """`function` takes the arguments as a list. Of `values`, only the static ones are read."""
+    stored = [
+        kinds.work,
+        kinds.precision,
+        kinds.dtype,
+        *kinds.outs,
+        None if kinds.dtype or kinds.outs else kinds.natural,
+    ]
+    largest = min((types.LARGEST[type] for type in stored if type in types.LARGEST), default=0.0)
+    active = Recording(kinds.work, kinds.natural, largest)
+    token = recording.set(active)
+    try:
+        arguments, operands, numbers = [], [], list[Node]()
+        for position, (slot, value) in enumerate(zip(slots, values)):
+            if slot.kind == "array":
+                value = Tracer(active.array(position, slot.type), slot.ndim)
+                operands += [value.node] * slot.operand
+            elif slot.kind == "number":
+                numbers.append(make("number", slot.type, attr=len(numbers)))
+                value = Tracer(numbers[-1], scalar=True)
+            arguments.append(
+                with_precision(value, kinds.precision) if slot.operand and slot.kind != "static" else value
+            )
+        returned = function(arguments)
+        results = [_result(value) for value in (returned if isinstance(returned, tuple) and returned else [returned])]
+        natural = [_natural_type(value, kinds) for value in results]
+        outs = kinds.outs if len(kinds.outs) == len(results) else [None] * len(results)
+        outputs = [_stored(value, type, out, kinds) for value, type, out in zip(results, natural, outs)]
+    finally:
+        recording.reset(token)
+    formula, arrays = _divide(outputs, operands, numbers, active, isinstance(returned, tuple))
+    return Trace(formula, arrays, natural)
+
+
+def with_precision(value: Tracer, precision: str | None) -> Tracer:
+    work = recording.get().work
+    if precision is None or value.node.type == "bool" or work in types.INTEGERS:
+        return value
+    wide = value.node if value.node.type in types.FLOATS else value.as_number()
+    return value.like(astype(astype(wide, precision), "float64" if value.scalar else work))
+
+
+def converted(node: Node, type: str) -> Node:
+    """As `dtype=` converts: to an integer type it rounds, where `.astype` truncates."""
+    if node.type in types.FLOATS and type in types.INTEGERS:
+        node = apply("round", astype(node, "float32") if node.type in types.HALVES else node)
+    return astype(node, type)
+
+
+def _result(value: Any) -> Tracer:
+    if value is None or isinstance(value, list | dict | tuple):
+        raise TraceError(f"the formula returned {type(value).__name__}: return an array, or a tuple of arrays")
+    result = lift(value)
+    if result.reduced:
+        raise TraceError(
+            "the formula returns a reduction: a kernel's result has the full shape, as in "
+            "x - x.max(axis=-1, keepdims=True); to get the reduction itself, call it outside the kernel"
+        )
+    return result
+
+
+def _natural_type(value: Tracer, kinds: Types) -> str:
+    return value.node.type if value.typed or value.node.type == "bool" else kinds.natural
+
+
+def _stored(value: Tracer, natural: str, out: str | None, kinds: Types) -> Node:
+    if natural in types.FLOATS and kinds.precision:
+        value = with_precision(value if value.typed else xp.positive(value), kinds.precision)
+    node = value.node if value.typed or natural == "bool" else value.as_number()
+    for type in [type for type in (kinds.dtype, out) if type] or [natural]:
+        node = converted(node, type)
+    return node
+
+
+def _divide(
+    outputs: list[Node], operands: list[Node], numbers: list[Node], active: Recording, is_tuple: bool
+) -> tuple[Formula, list[tuple[Any, int]]]:
+    nodes = walk(outputs)
+    on_host: set[Node] = set()
+    for node in nodes:
+        if node.op == "count" or (node.op != "input" and all(arg in on_host for arg in node.args)):
+            on_host.add(node)
+    edge = [*outputs, *(arg for node in walk(outputs, on_host) for arg in node.args)]
+    scalars = [node for node in dict.fromkeys(edge) if node in on_host and node.op != "constant"]
+    counts = [node for node in nodes if node.op == "count"]
+
+    # An operand that the formula ignores still shapes the result.
+    inputs = [node for node in nodes if node.op == "input"]
+    ignored = [node for node in operands if all(node.attr[0] != other.attr[0] for other in inputs)]
+    inputs = sorted(inputs + ignored, key=lambda n: (isinstance(active.arrays[n.attr[0]], int), n.attr))
+
+    shapeless = {node: make("constant", node.type, attr=0) for node in on_host}
+    numbered = {node: make("input", node.type, attr=index) for index, node in enumerate(inputs)}
+    measured = rewrite([*(node.args[0] for node in counts), *outputs, *ignored], shapeless | numbered)
+    formula = Formula(
+        *extract(outputs, [*scalars, *inputs]),
+        *extract(scalars, [*counts, *numbers]),
+        [(index, node.attr) for index, node in enumerate(counts)],
+        Program.of(measured),
+        is_tuple,
+    )
+    return formula, [(active.arrays[node.attr[0]], node.attr[1]) for node in inputs]

@@ -1,0 +1,156 @@
+"""Fit the approximations' coefficients and write actkit/approx/coefficients.py: `python ci/fit.py`.
+
+Each fit is a weighted least-squares one on Chebyshev points, reweighted toward the minimax fit by Lawson's rule.
+The coefficients are then rounded one at a time, and those that remain are solved for again to make up for it.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import mpmath as mp
+
+PRECISION = {"float32": 24, "float64": 53}
+TARGET = Path(__file__).parent.parent / "actkit" / "approx" / "coefficients.py"
+
+
+class Fit(NamedTuple):
+    function: Callable
+    low: float
+    high: float
+    terms: int
+    weight: Callable  # turns an error in the function into a relative error in the result
+    terms_below: int = 0  # those of a rational's denominator, after its constant 1
+
+
+def exp_rest(r):
+    return (mp.expm1(r) - r) / r**2
+
+
+def log1p_fit(type, high, terms):
+    if type == "float32":
+        low = 0 if high == 1 else -0.25
+        return Fit(lambda f: (mp.log1p(f) - f) / f**2, low, high, terms, lambda f: f**2 / mp.log1p(f))
+    return Fit(lambda z: 2 * odd_rest(mp.atanh, z), 0, (high / (2 + high)) ** 2, terms, lambda z: z / 2)
+
+
+def odd_rest(function, z):
+    return (function(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+
+
+def odd_fit(function, high, terms):
+    return Fit(lambda z: odd_rest(function, z), 0, high**2, terms, lambda z: z / (1 + z * odd_rest(function, z)))
+
+
+def tail_fit(c, factor, high, terms):
+    def ratio(a):
+        return factor * mp.erfc(a * mp.sqrt(c)) * mp.exp(a * a * c)
+
+    return Fit(ratio, 0, high, terms, lambda a: 1 / ratio(a), terms)
+
+
+def fits(type):
+    def by_type(single, double):
+        return single if type == "float32" else double
+
+    if type == "float32":
+        erf = Fit(lambda a: -mp.log(mp.erfc(a)) / a - 1, 0, 4, 9, lambda a: a * mp.erfc(a) / mp.erf(a))
+    else:
+        erf = Fit(lambda z: z * odd_rest(mp.erf, z), 0, 1, 12, lambda z: 1)
+    return {
+        "exp": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 10), lambda r: r**2 / mp.exp(r)),
+        "expm1": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 11), lambda r: r**2 / mp.expm1(r)),
+        "log1p": log1p_fit(type, 0.5, by_type(9, 8)),
+        "log1p_unit": log1p_fit(type, 1, by_type(9, 10)),
+        "sin": odd_fit(mp.sin, by_type(0.83, 0.786), by_type(4, 6)),
+        "cos": Fit(lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, 0, by_type(0.69, 0.618), by_type(4, 7), lambda z: z),
+        "atan": odd_fit(mp.atan, 1, by_type(8, 20)),
+        "asin": odd_fit(mp.asin, 0.5, by_type(5, 12)),
+        "erf": erf,
+        "erfc": tail_fit(1, 1, by_type(10.1, 27.3), by_type(5, 10)),
+        "ndtr": tail_fit(0.5, 0.5, by_type(14.2, 38.6), by_type(5, 10)),
+    }
+
+
+def rounded(value, bits):
+    with mp.workprec(bits):
+        return +value
+
+
+def least_squares(columns, values, weights, bits=None):
+    """With `bits`, round the unknowns in order, each time solving again for the rest."""
+    scaled = [[entry * weight for entry, weight in zip(column, weights)] for column in columns]
+    rows = [[mp.fdot(left, right) for right in [*columns, values]] for left in scaled]
+    for last in reversed(range(len(rows))):  # leaves a lower triangle, so that the first unknown comes out first
+        for row in rows[:last]:
+            ratio = row[last] / rows[last][last]
+            row[:] = [entry - ratio * other for entry, other in zip(row, rows[last])]
+    solution = []
+    for index, row in enumerate(rows):
+        value = (row[-1] - mp.fdot(row[:index], solution)) / row[index]
+        solution.append(rounded(value, bits) if bits else value)
+    return solution
+
+
+def solve(fit, bits):
+    """The numerator's coefficients, the denominator's, and the greatest weighted error."""
+    count = 2 * (2 * (fit.terms + fit.terms_below) + 2)
+    spread = [(1 - mp.cospi((index + mp.mpf(0.5)) / count)) / 2 for index in range(count)]
+    if fit.terms_below:  # a tail changes slowly far out, so it needs fewer points there
+        spread = [t / (1 + fit.high / 3 * (1 - t)) for t in spread]
+    points = [fit.low + (fit.high - fit.low) * t for t in spread]
+    values, scales = [fit.function(x) for x in points], [abs(fit.weight(x)) for x in points]
+    above = [[x**power for x in points] for power in range(fit.terms)]
+    below = [[-y * x ** (power + 1) for x, y in zip(points, values)] for power in range(fit.terms_below)]
+    columns = [column for pair in zip(above, below) for column in pair] or above
+    emphasis, denominators, rounds = [1] * count, [1] * count, 10
+    for round in range(rounds):
+        weights = [e * (scale / q) ** 2 for e, scale, q in zip(emphasis, scales, denominators)]
+        solution = least_squares(columns, values, weights, bits if round == rounds - 1 else None)
+        top, bottom = (solution[::2], [1, *solution[1::2]]) if below else (solution, [1])
+        denominators = [mp.polyval(bottom[::-1], x) for x in points]
+        errors = [abs(mp.polyval(top[::-1], x) / q - y) * s for x, y, q, s in zip(points, values, denominators, scales)]
+        if round >= 2 or not below:  # a rational's denominator settles first
+            emphasis = [e * (error / max(errors) + 0.01) for e, error in zip(emphasis, errors)]
+    return top, bottom, max(errors)
+
+
+def split(value, *widths):
+    parts = []
+    for bits in widths:
+        parts.append(rounded(value - mp.fsum(parts), bits))
+    return parts
+
+
+def tables(type):
+    bits = PRECISION[type]
+    exact = bits - (9 if type == "float32" else 12)  # leaves room for any exponent as a factor
+    yield "ln2", split(mp.log(2), exact, bits), "as a sum"
+    yield "log10_2", split(mp.log10(2), exact, bits), "as a sum"
+    yield "half_pi", split(mp.pi / 2, *((24, 24, 24) if type == "float32" else (33, 33, 33, 53))), "as a sum"
+    for name, fit in fits(type).items():
+        top, bottom, error = solve(fit, bits)
+        note = f"relative error {float(error):.1e}"
+        if fit.terms_below:
+            yield f"{name}_above", top, note
+            yield f"{name}_below", bottom, "its denominator"
+        else:
+            yield name, top, note
+
+
+def source():
+    lines = ['"""Written by ci/fit.py, which defines each fit. Constant terms come first."""', "", "# fmt: off"]
+    lines.append("COEFFICIENTS: dict[tuple[str, str], tuple[float, ...]] = {")
+    with mp.workprec(400):
+        for type in PRECISION:
+            for name, values, note in tables(type):
+                numbers = [f"{float(value):.9g}," if type == "float32" else f"{float(value)!r}," for value in values]
+                width = 6 if type == "float32" else 4
+                lines.append(f'    ("{name}", "{type}"): (  # {note}')
+                lines += ["        " + " ".join(numbers[at : at + width]) for at in range(0, len(numbers), width)]
+                lines.append("    ),")
+    return "\n".join([*lines, "}", ""])
+
+
+if __name__ == "__main__":
+    TARGET.write_text(source())
