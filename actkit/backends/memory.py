@@ -1,6 +1,7 @@
 """Strides and overlap of arrays in memory."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,9 @@ def axis_order(shape: Shape, order: str, inputs: Sequence[Any]) -> list[int]:
 def allocator(empty: Any, shape: Shape, axes: list[int], dtype: Any) -> Callable[[], Any]:
     """A function that makes a new array whose axes lie in memory in the given order."""
     if axes == sorted(axes):
-        return lambda: empty(shape, dtype)
+        return partial(empty, shape, dtype)
     if axes == sorted(axes, reverse=True):
-        return lambda: empty(shape, dtype, order="F")
+        return partial(empty, shape, dtype, order="F")
     stored, back = [shape[axis] for axis in axes], [axes.index(axis) for axis in range(len(axes))]
     return lambda: empty(stored, dtype).transpose(back)
 
@@ -57,13 +58,14 @@ def may_overlap(a: Any, b: Any) -> bool:
         return True
 
 
+def clobbered(array: Any, out: Any) -> bool:
+    """Whether writing to `out` could change an element of a NumPy input before that is read."""
+
+    def elements(view: Any) -> Any:
+        return view.ctypes.data, view.itemsize, view.size, broadcast_strides(view, out.ndim)
+
+    return may_overlap(array, out) and (array.ndim > out.ndim or elements(array) != elements(out))
+
+
 def unaliased(array: Any, outs: Sequence[Any]) -> Any:
-    """A NumPy input, or a copy if writing to `outs` could change an element of it before that is read."""
-
-    def elements(view: Any, ndim: int) -> Any:
-        return view.ctypes.data, view.itemsize, view.size, broadcast_strides(view, ndim)
-
-    for out in outs:
-        if may_overlap(array, out) and (array.ndim > out.ndim or elements(array, out.ndim) != elements(out, out.ndim)):
-            return array.copy(order="K")
-    return array
+    return array.copy(order="K") if any(clobbered(array, out) for out in outs) else array

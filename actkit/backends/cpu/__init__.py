@@ -1,0 +1,24 @@
+"""The NumPy backend: explicit vector code through llvmlite, run in tiles by one thread or several."""
+
+import sys
+import warnings
+
+from actkit.backends.array_api import ArrayApiBackend
+from actkit.backends.protocol import Backend
+
+
+def _load() -> Backend:
+    try:
+        if sys.maxsize < 1 << 32:
+            raise OSError("a 64-bit Python is needed")
+        from actkit.backends.cpu import compiled, jit
+
+        jit.start()
+    except (ImportError, OSError, RuntimeError) as error:
+        message = f"actkit: llvmlite cannot run ({error}), so NumPy arrays take the slower array API path"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return ArrayApiBackend()
+    return compiled.CompiledBackend()
+
+
+BACKEND = _load()

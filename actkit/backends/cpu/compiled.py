@@ -1,0 +1,87 @@
+"""The NumPy backend, where LLVM can run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from actkit.backends import memory
+from actkit.backends.cpu import jit
+from actkit.backends.cpu.launch import prepare, source
+from actkit.backends.cpu.machine import host
+from actkit.backends.cpu.plan import plan
+from actkit.backends.cpu.staged import fuses, staged, stages_of
+from actkit.backends.protocol import Call, Task, task_of
+from actkit.graph import types
+
+
+class CompiledBackend:
+    name = "numpy"
+
+    def run(self, call: Call) -> Any:
+        task, given = task_of(call), task_of(call).operands
+        allocators = _allocators(task)
+        outs = task.outs or [new() for new in allocators]
+        if 0 in task.shape:
+            return task.packed(outs)
+        inputs = [memory.unaliased(array, task.outs) for array in given]
+        if fuses(task.program, task.shape, inputs):
+            trusting, guarded = prepare(task.program, task.shape, [*inputs, *outs])
+        else:
+            trusting, guarded = staged(task.program, task.shape), None
+        trusting(*inputs, *outs)
+
+        if any(array is not original for array, original in zip(inputs, given)):
+            pass  # planned for a copy, whose layout a later call's arrays need not have
+        elif not task.outs:
+            task.replay = _allocating(trusting, allocators, task.formula.is_tuple)
+        elif not task.formula.is_tuple:
+            # The launch's own guard goes by extents, so it would turn away views that interleave.
+            near = any(
+                np.may_share_memory(array, outs[0]) and not memory.may_overlap(array, outs[0]) for array in inputs
+            )
+            task.replay = guarded if guarded and not near else _guarding(trusting)
+        return task.packed(outs)
+
+    def explain(self, call: Call) -> str:
+        task, machine = task_of(call), host()
+        lines = [f"machine: {machine.cpu}, {machine.register_bytes * 8}-bit vectors"]
+        if 0 in task.shape:
+            return "loop: none, as the result is empty"
+        if not fuses(task.program, task.shape, task.operands):
+            for stage in stages_of(task.program, task.shape):
+                lines.append(
+                    f"loop: a stage{f', then its {stage.reduction.op}' if stage.reduction else ''}:\n{stage.program}"
+                )
+            return "\n".join(lines)
+        outs = task.outs or [new() for new in _allocators(task)]
+        chosen = plan(task.program, task.shape, [*task.operands, *outs], machine)
+        ir = source(task.program, chosen.loop, machine)
+        return "\n".join([*lines, f"loop: {chosen}", f"LLVM IR:\n{ir}", f"assembly:\n{jit.assembly(ir, machine)}"])
+
+
+def _allocators(task: Task) -> list[Callable[[], Any]]:
+    if task.outs:
+        return []
+    axes = memory.axis_order(task.shape, task.order, task.arrays)
+    return [memory.allocator(np.empty, task.shape, axes, types.numpy_dtype(node.type)) for node in task.program.outputs]
+
+
+def _allocating(launch: Callable[..., Any], allocators: list[Callable[[], Any]], is_tuple: bool) -> Callable[..., Any]:
+    def several(*inputs: Any) -> Any:
+        outs = tuple(new() for new in allocators)
+        launch(*inputs, *outs)
+        return outs
+
+    new = allocators[0]
+    return several if is_tuple else lambda *inputs: launch(*inputs, new())
+
+
+def _guarding(launch: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(*arrays: Any) -> Any:
+        *inputs, out = arrays
+        if not out.flags.writeable or any(memory.clobbered(array, out) for array in inputs):
+            return NotImplemented
+        return launch(*arrays)
+
+    return guarded

@@ -1,0 +1,45 @@
+"""The processor that code is compiled for: the host, or the level that ACTKIT_CPU names."""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from actkit.approx import Target
+
+_V2 = ("sse2", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+LEVELS = {"x86-64": ("sse2",), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+
+
+class Machine(NamedTuple):
+    triple: str
+    cpu: str
+    features: str  # as LLVM takes them
+    register_bytes: int
+    target: Target
+
+
+def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Machine:
+    arm, avx512 = triple.startswith(("aarch64", "arm64")), present.issuperset(_V4)
+    native = {"floor", "ceil", "trunc", "round"} if arm or "sse4.1" in present else set()
+    native |= {"fma"} if arm or "fma" in present else set()
+    native |= {"float16"} if arm or "f16c" in present else set()
+    native |= {"scale", "rsqrt_estimate"} if avx512 else set()
+    return Machine(triple, cpu, features, 64 if avx512 else 32 if "avx2" in present else 16, Target(frozenset(native)))
+
+
+@cache
+def host() -> Machine:
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    present = {name for name, has in features.items() if has}
+    if not (level := os.environ.get("ACTKIT_CPU")):
+        return describe(triple, llvm.get_host_cpu_name(), present, features.flatten())
+    runnable = [name for name, needs in LEVELS.items() if triple.startswith("x86_64") and present.issuperset(needs)]
+    if level not in runnable:
+        raise ValueError(
+            f"ACTKIT_CPU is {level!r}, which this processor cannot run; unset it or choose from {runnable}"
+        )
+    return describe(triple, level, set(LEVELS[level]))

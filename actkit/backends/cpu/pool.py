@@ -1,0 +1,69 @@
+"""Worker threads. They claim a job's tiles beside the calling thread, and sleep when there is none.
+
+The caller never waits for a worker to start: one that comes late finds no tile left. So a busy pool, or one lost
+in a fork, only makes a call slower.
+"""
+
+import os
+import threading
+import time
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from actkit.backends.cpu.driver import TILES, driver
+from actkit.backends.threads import get_num_threads
+
+# A worker takes this long to wake and earn its keep; the unit is that of a plan's rough guess.
+NANOSECONDS_PER_THREAD = 100e3
+_NANOSECONDS_BETWEEN_SIGNALS = 5e6
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[tuple[Any, int, int]] = SimpleQueue()
+        self.workers = 0
+
+    def grow(self, wanted: int) -> int:
+        """How many of the wanted workers there are."""
+        while self.workers < wanted:
+            try:
+                threading.Thread(target=self._serve, name="actkit", daemon=True).start()
+            except RuntimeError:  # the system has no thread to give, or the interpreter is ending
+                break
+            self.workers += 1
+        return min(self.workers, wanted)
+
+    def _serve(self) -> None:
+        work = driver().work
+        while True:
+            _keeps_job_alive, job, scratch = self.jobs.get()
+            work(job, scratch, -1)
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+
+
+def run(table: Any, scratch_bytes: int, nanoseconds: float) -> None:
+    """Compute a job whose pointers are filled in. On any exit, no thread is still writing."""
+    _, work, close = driver()
+    job, tiles = table.ctypes.data, int(table[TILES])
+    worthwhile = min(int(nanoseconds / NANOSECONDS_PER_THREAD), tiles)
+    helpers = _pool.grow(min(get_num_threads(), worthwhile) - 1) if worthwhile > 1 else 0
+    scratch = pitch = 0
+    if scratch_bytes:
+        pitch = scratch_bytes + -scratch_bytes % 64
+        memory = np.empty(pitch * (helpers + 1) + 64, np.uint8)
+        scratch = (memory.ctypes.data + 63) & -64
+    budget = max(1, int(tiles * _NANOSECONDS_BETWEEN_SIGNALS / nanoseconds))
+    try:
+        for helper in range(1, helpers + 1):
+            _pool.jobs.put((table, job, scratch + helper * pitch))
+        while work(job, scratch, budget):  # Python handles Ctrl-C between these calls
+            pass
+    finally:
+        while helpers and close(job):
+            time.sleep(0)

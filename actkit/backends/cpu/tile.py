@@ -1,0 +1,159 @@
+"""The compiled function of a program, which computes one tile of rows and columns.
+
+void tile(char **pointers, int64 strides[3][arrays], int64 rows, int64 columns, char *scratch)
+
+The arrays are the inputs and then the outputs. The strides are those of channels, columns and rows, in bytes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from actkit.approx import expand
+from actkit.backends.cpu.access import Access, Memory, Span
+from actkit.backends.cpu.ir import Value, Writer
+from actkit.backends.cpu.machine import Machine
+from actkit.backends.cpu.vector import Values, Vectors
+from actkit.graph import types
+from actkit.graph.node import Node
+from actkit.graph.program import Program
+
+ROWS, COLUMNS, SCRATCH = "i64 %rows", "i64 %columns", "ptr %scratch"
+
+
+class Loop(NamedTuple):
+    """All that a tile function is compiled for, beside its program. No length or run-time stride is here."""
+
+    kind: str  # "elementwise"; or reducing "along" each row, or "across" rows
+    accesses: tuple[Access, ...]
+    channels: int = 1
+    keep: bool = True  # store costly values between a reduction's passes
+
+
+def lanes_for(program: Program, machine: Machine) -> int:
+    """A register's worth of the type that the arithmetic is in."""
+    computed = [node for node in program.nodes if node.op not in ("input", "astype", "constant") and node.args]
+    arithmetic = {node.args[-1].type for node in computed} - {"bool"} or {"float32"}
+    return machine.register_bytes * 8 // max(types.BITS[type] for type in arithmetic)
+
+
+def groups_for(program: Program, channels: int = 1) -> int:
+    """How many groups a turn works on. Long formulas have parallel work enough, and would compile slowly."""
+    return max(1, (4 if program.cost <= 128 else 2 if program.cost <= 512 else 1) // channels)
+
+
+class Tile:
+    def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
+        self.writer = writer = Writer()
+        self.lanes, self.groups = lanes_for(program, machine), groups_for(program, loop.channels)
+        self.vectors = Vectors(writer, machine, self.lanes)
+        self.inputs = program.inputs
+        arrays = [*program.inputs, *program.outputs]
+
+        def word(type: str, table: str, index: int) -> str:
+            return writer.load(type, writer.offset(f"ptr %{table}", index * 8))
+
+        self.origins = [word("ptr", "pointers", at) for at in range(len(arrays))]
+        self.memories = [
+            Memory(
+                self.vectors,
+                node.type,
+                access,
+                loop.channels,
+                [word("i64", "strides", axis * len(arrays) + at) for axis in range(3)],
+            )
+            for at, (node, access) in enumerate(zip(arrays, loop.accesses, strict=True))
+        ]
+        self.gaps = any(access.has_gaps(loop.channels) for access in loop.accesses)
+
+    def text(self) -> str:
+        return self.writer.module(f"@tile(ptr %pointers, ptr %strides, {ROWS}, {COLUMNS}, {SCRATCH})")
+
+    def row(self, index: Value) -> list[str]:
+        """Where each array's row begins."""
+        return [
+            self.writer.offset(origin, index, memory.row_stride) for origin, memory in zip(self.origins, self.memories)
+        ]
+
+    def uniform(self, row: list[str]) -> Values:
+        """The inputs that do not change along a row."""
+        inputs = zip(self.inputs, self.memories, row)
+        return {node: memory.load(at, Span(0, 1)) for node, memory, at in inputs if memory.access.step == 0}
+
+    def compute(self, roots: Sequence[Node], values: Values, row: list[str], span: Span) -> Values:
+        """`values`, with the roots added."""
+        values = dict(values)
+        self.vectors.evaluate(roots, values, lambda node: self.memories[node.attr].load(row[node.attr], span))
+        return values
+
+    def store(self, outputs: Sequence[Node], values: Values, row: list[str], span: Span) -> list[str]:
+        """Every input is read before any output is written, which makes writing in place safe."""
+        values = self.compute(outputs, values, row, span)
+        for at, node in enumerate(outputs, len(self.inputs)):
+            self.memories[at].store(row[at], span, values[node])
+        return []
+
+    def sweep(
+        self,
+        start: Value,
+        stop: Value,
+        carried: list[str],
+        visit: Callable[[Span, list[str]], list[str]],
+        head: str | None = None,
+    ) -> list[str]:
+        """Visit whole turns of columns, and the first `head` and the last few a masked group at a time."""
+        writer, turn = self.writer, self.lanes * self.groups
+        last_whole = writer.binary("sub", stop, turn - 1 + self.gaps)
+
+        def whole(start: Value, stop: Value, carried: list[str]) -> list[str]:
+            return writer.count(start, stop, turn, carried, lambda column, now: visit(Span(column, self.groups), now))
+
+        def masked(state: list[str], limit: Value) -> list[str]:
+            def group(state: list[str]) -> list[str]:
+                count = writer.least(writer.binary("sub", limit, state[0]), self.lanes)
+                following = visit(Span(state[0], 1, count), state[1:])
+                return [writer.binary("add", state[0], count), *following]
+
+            return writer.loop(state, lambda state: writer.compare("icmp slt", state[0], limit), group)
+
+        def unfinished(state: list[str]) -> str:
+            return writer.compare("icmp slt", state[0], stop)
+
+        def both(state: list[str]) -> list[str]:
+            """With a head, a second round runs the whole turns, so that neither body is written twice."""
+            column, *carried = state
+            early = writer.compare("icmp slt", column, head or 0)
+            limit = writer.select(early, head or 0, stop)
+            return masked(whole(column, writer.select(early, 0, last_whole), carried), limit)
+
+        return (
+            writer.loop([start, *carried], unfinished, both)
+            if head
+            else masked(whole(start, last_whole, carried), stop)
+        )[1:]
+
+
+def elementwise(program: Program, loop: Loop, machine: Machine) -> str:
+    tile = Tile(program, loop, machine)
+    writer, outputs = tile.writer, expand(program.outputs, machine.target)
+
+    def each_row(index: str, _: list[str]) -> list[str]:
+        row = tile.row(index)
+        values = tile.uniform(row)
+        tile.vectors.hoist(outputs, values)
+        head = _until_aligned(tile, row[len(program.inputs)]) if loop.channels == 1 else None
+        return tile.sweep(0, COLUMNS, [], lambda span, _: tile.store(outputs, values, row, span), head)
+
+    writer.count(0, ROWS, 1, [], each_row)
+    return tile.text()
+
+
+def _until_aligned(tile: Tile, out: str) -> str | None:
+    """How many columns to do first, so that no later store straddles two cache lines."""
+    writer, memory = tile.writer, tile.memories[len(tile.inputs)]
+    if memory.access.step != 1:
+        return None
+    past = writer.binary(
+        "and", writer.binary("lshr", writer.cast("ptrtoint", out, "i64"), memory.size.bit_length() - 1), tile.lanes - 1
+    )
+    worthwhile = writer.compare("icmp sgt", COLUMNS, 32 * tile.lanes)
+    return writer.select(worthwhile, writer.binary("and", writer.binary("sub", 0, past), tile.lanes - 1), 0)

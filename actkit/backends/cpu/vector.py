@@ -1,0 +1,160 @@
+"""The primitives of an expanded graph as vector instructions."""
+
+import struct
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from functools import reduce
+
+from actkit.approx import expand
+from actkit.backends.cpu.ir import Writer, suffix, type_of
+from actkit.backends.cpu.machine import Machine
+from actkit.graph import types
+from actkit.graph.node import Node, make, walk
+from actkit.graph.operations import REDUCTIONS
+
+# A value is several registers, worked on in turn to hide each instruction's latency. A shorter list repeats.
+Parts = list[str]
+Values = MutableMapping[Node, Parts]
+
+# For floats, signed integers and unsigned integers.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "subtract": ("fsub", "sub", "sub"),
+    "multiply": ("fmul", "mul", "mul"),
+    "divide": ("fdiv", "", ""),
+    "quotient": ("", "sdiv", "udiv"),
+    "shift_left": ("", "shl", "shl"),
+    "shift_right": ("", "ashr", "lshr"),
+    **{op: ("", op, op) for op in ("and", "or", "xor")},
+}
+_COMPARISONS = {
+    "less": ("fcmp olt", "icmp slt", "icmp ult"),
+    "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
+    "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
+}
+_INTRINSICS = {"abs": "fabs", "round": "roundeven", **{op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}}
+
+
+def element(type: str) -> str:
+    """16-bit floats travel as their bits."""
+    return {"float32": "float", "float64": "double", "bool": "i1"}.get(type) or f"i{types.BITS[type]}"
+
+
+def _kind(type: str) -> int:
+    return 0 if type in types.FLOATS else 1 if type.startswith("int") else 2
+
+
+def _needed(node: Node) -> Sequence[Node]:
+    return node.args[::2] if node.op == "rarely" else () if node.op in REDUCTIONS else node.args
+
+
+class Vectors:
+    def __init__(self, writer: Writer, machine: Machine, lanes: int) -> None:
+        self.writer, self.machine, self.lanes = writer, machine, lanes
+
+    def type(self, type: str) -> str:
+        return f"<{self.lanes} x {element(type)}>"
+
+    def constant(self, value: float, type: str) -> str:
+        if type in types.FLOATS:
+            text = "0x" + struct.pack(">d", value).hex()
+        else:
+            half = 1 << (types.BITS[type] - 1)
+            text = str(bool(value)).lower() if type == "bool" else str((int(value) + half) % (2 * half) - half)
+        return f"{self.type(type)} splat ({element(type)} {text})"
+
+    def evaluate(self, roots: Iterable[Node], values: Values, load: Callable[[Node], Parts]) -> None:
+        """Add to `values` the roots and all that they need."""
+        for node in walk(roots, values, _needed):
+            if node.op == "input":
+                values[node] = load(node)
+            elif node.op == "rarely":
+                values[node] = self._rarely(node, values, load)
+            else:
+                values[node] = self._each(node, [values[arg] for arg in node.args])
+
+    def hoist(self, roots: Iterable[Node], values: Values) -> None:
+        """Compute now whatever follows from `values` alone, so that a loop need not."""
+        for node in walk(roots, values, _needed):
+            if node.op not in ("input", "rarely", *REDUCTIONS) and all(arg in values for arg in node.args):
+                values[node] = self._each(node, [values[arg] for arg in node.args])
+
+    def call(self, formula: Callable[..., Node], type: str, *args: Parts) -> Parts:
+        """Compute a small formula over nodes on values that are already in registers."""
+        inputs = [make("input", type, attr=index) for index in range(len(args))]
+        (root,) = expand([formula(*inputs)], self.machine.target)
+        values: Values = {}
+        self.evaluate([root], values, lambda node: args[node.attr])
+        return values[root]
+
+    def _each(self, node: Node, args: list[Parts]) -> Parts:
+        count = max(map(len, args), default=1)
+        return [self._instruction(node, *(parts[at % len(parts)] for parts in args)) for at in range(count)]
+
+    def _rarely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
+        writer, (condition, slow, fast) = self.writer, node.args
+        flags = reduce(lambda a, b: writer.binary("or", a, b), values[condition])
+        some = writer.call("i1", f"llvm.vector.reduce.or.{suffix(type_of(flags))}", flags)
+        usual = values[fast] * max(1, len(values[condition]) // len(values[fast]))
+
+        def mend() -> Parts:
+            inside = ChainMap({}, values)
+            self.evaluate([slow], inside, load)
+            return self._each(make("where", node.type, *node.args), [values[condition], inside[slow], usual])
+
+        return writer.seldom(some, usual, mend)
+
+    def _instruction(self, node: Node, *args: str) -> str:
+        writer, op, type = self.writer, node.op, self.type(node.type)
+        if op in _BINARY:
+            return writer.binary(_BINARY[op][_kind(node.type)], *args)
+        if op in _COMPARISONS:
+            return writer.compare(_COMPARISONS[op][_kind(node.args[0].type)], *args)
+        if op in _INTRINSICS:
+            return writer.call(type, f"llvm.{_INTRINSICS[op]}.{suffix(type)}", *args)
+        match op:
+            case "constant":
+                return self.constant(node.attr, node.type)
+            case "where":
+                return writer.select(*args)
+            case "negative" if node.type in types.FLOATS:
+                return writer.let(type, f"fneg {args[0]}")
+            case "negative":
+                return writer.binary("sub", self.constant(0, node.type), args[0])
+            case "bitcast":
+                return writer.cast("bitcast", args[0], type)
+            case "convert":
+                return self._convert(args[0], node.args[0].type, node.type)
+            case "library" if node.attr == "fmod":
+                return writer.binary("frem", *args)
+            case "library":
+                return writer.call(type, f"llvm.{node.attr}.{suffix(type)}", *args)
+        return self._avx512(node, *args)
+
+    def _convert(self, value: str, source: str, type: str) -> str:
+        writer, halves, wider = self.writer, f"<{self.lanes} x half>", types.BITS[type] > types.BITS[source]
+        if source == "float16":
+            return writer.cast("fpext", writer.cast("bitcast", value, halves), self.type(type))
+        if type == "float16":
+            return writer.cast("bitcast", writer.cast("fptrunc", value, halves), self.type(type))
+        if source in types.FLOATS:
+            op = ("fpext" if wider else "fptrunc", "fptosi", "fptoui")[_kind(type)]
+        elif type in types.FLOATS:
+            op = ("", "sitofp", "uitofp")[_kind(source)]
+        else:
+            op = ("", "sext", "zext")[_kind(source)] if wider else "trunc"
+        return writer.cast(op, value, self.type(type))
+
+    def _avx512(self, node: Node, *args: str) -> str:
+        """These intrinsics take exactly one register, and float64 steps of a float32 loop fill two."""
+        writer, lanes = self.writer, 512 // types.BITS[node.type]
+        stem, rounding = {"scale": ("mask.scalef", ["i32 4"]), "rsqrt_estimate": ("rsqrt14", [])}[node.op]
+        name = f"llvm.x86.avx512.{stem}.{'ps' if lanes == 16 else 'pd'}.512"
+        type = f"<{lanes} x {element(node.type)}>"
+        pieces = []
+        for start in range(0, self.lanes, lanes):
+            wanted = [lane if lane < self.lanes else None for lane in range(start, start + lanes)]
+            registers = [writer.shuffle(arg, wanted) for arg in args]
+            pieces.append(writer.call(type, name, *registers, f"{type} poison", f"i{lanes} -1", *rounding))
+        return writer.shuffle(writer.join(pieces), range(self.lanes))
