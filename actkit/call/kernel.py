@@ -40,7 +40,7 @@ class Kernel(Generic[P]):
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> Any:
         # For a small array this method is most of the call, so it is written for speed.
-        key: list[Any] = [_forced() is None and registry.generation + 1, *keywords]
+        key: list[Any] = [id(_forced()), registry.generation, *keywords]
         arrays = []
         value: Any
         for value in (*args, *keywords.values()) if keywords else args:
@@ -65,7 +65,7 @@ class Kernel(Generic[P]):
             result = registry.run(prepared.task)
         if prepared.all_scalars:
             return tuple(each[()] for each in result) if isinstance(result, tuple) else result[()]
-        if signature[0] and (replay := shortcut(definition, prepared, args, keywords)):
+        if replay := shortcut(definition, prepared, args, keywords):
             if len(self._replays) >= _MAX_REPLAYS:
                 self._replays.clear()
             self._replays[signature] = replay

@@ -13,7 +13,7 @@ def abs(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """|x|. Exact; integers stay integers.
 
     >>> actkit.abs(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([2., 0., 1.], dtype=float32)
     """
     return xp.abs(x)
 
@@ -23,7 +23,7 @@ def negative(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """-x. Exact; integers stay integers.
 
     >>> actkit.negative(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([ 2., -0., -1.], dtype=float32)
     """
     return -x
 
@@ -33,7 +33,7 @@ def sign(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """-1, 0 or 1 as x is negative, zero or positive. Exact; integers stay integers.
 
     >>> actkit.sign(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-1.,  0.,  1.], dtype=float32)
     """
     return xp.sign(x)
 
@@ -43,7 +43,7 @@ def add(x1: Array, x2: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x1 + x2, within 0.5 ULP. Integers stay integers and wrap.
 
     >>> actkit.add(np.float32([1, 4]), 2)
-    OUTPUT
+    array([3., 6.], dtype=float32)
     """
     return x1 + x2
 
@@ -53,7 +53,7 @@ def subtract(x1: Array, x2: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x1 - x2, within 0.5 ULP. Integers stay integers and wrap.
 
     >>> actkit.subtract(np.float32([1, 4]), 2)
-    OUTPUT
+    array([-1.,  2.], dtype=float32)
     """
     return x1 - x2
 
@@ -63,7 +63,7 @@ def multiply(x1: Array, x2: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x1 * x2, within 0.5 ULP. Integers stay integers and wrap.
 
     >>> actkit.multiply(np.float32([1, 4]), 2)
-    OUTPUT
+    array([2., 8.], dtype=float32)
     """
     return x1 * x2
 
@@ -73,7 +73,7 @@ def divide(x1: Array, x2: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x1 / x2, within 0.5 ULP.
 
     >>> actkit.divide(np.float32([1, 4]), 2)
-    OUTPUT
+    array([0.5, 2. ], dtype=float32)
     """
     return x1 / x2
 
@@ -83,7 +83,7 @@ def minimum(x1: Array, x2: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """The lesser of x1 and x2, or NaN if either is. Integers stay integers.
 
     >>> actkit.minimum(np.float32([1, 4]), 2)
-    OUTPUT
+    array([1., 2.], dtype=float32)
     """
     return xp.minimum(x1, x2)
 
@@ -93,7 +93,7 @@ def maximum(x1: Array, x2: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """The greater of x1 and x2, or NaN if either is. Integers stay integers.
 
     >>> actkit.maximum(np.float32([1, 4]), 2)
-    OUTPUT
+    array([2., 4.], dtype=float32)
     """
     return xp.maximum(x1, x2)
 
@@ -103,7 +103,7 @@ def clip(x: Array, /, min: Array | None = None, max: Array | None = None, **call
     """x held from min to max; crossed bounds give max. Exact; integers stay integers.
 
     >>> actkit.clip(np.float32([-2, 0, 1]), -1, 0.5)
-    OUTPUT
+    array([-1. ,  0. ,  0.5], dtype=float32)
     """
     return xp.clip(x, min, max)
 
@@ -113,7 +113,7 @@ def clamp_min(x: Array, /, min: Array, **call: Unpack[CallKeywords]) -> Array:
     """x held at min or above. Exact; integers stay integers.
 
     >>> actkit.clamp_min(np.float32([-2, 0, 1]), -1)
-    OUTPUT
+    array([-1.,  0.,  1.], dtype=float32)
     """
     return xp.maximum(x, min)
 
@@ -123,7 +123,7 @@ def clamp_max(x: Array, /, max: Array, **call: Unpack[CallKeywords]) -> Array:
     """x held at max or below. Exact; integers stay integers.
 
     >>> actkit.clamp_max(np.float32([-2, 0, 1]), 0.5)
-    OUTPUT
+    array([-2. ,  0. ,  0.5], dtype=float32)
     """
     return xp.minimum(x, max)
 
@@ -133,7 +133,7 @@ def isnan(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """Whether x is NaN. With an integer `dtype=`, 1 or 0.
 
     >>> actkit.isnan(np.float32([np.nan, 1]))
-    OUTPUT
+    array([ True, False])
     """
     return xp.isnan(x)
 
@@ -143,7 +143,7 @@ def isinf(x: Array, /, *, positive: bool = True, negative: bool = True, **call: 
     """Whether x is an infinity of a chosen sign. With an integer `dtype=`, 1 or 0.
 
     >>> actkit.isinf(np.float32([-np.inf, 1, np.inf]), negative=False)
-    OUTPUT
+    array([False, False,  True])
     """
     if positive and negative:
         return xp.isinf(x)
@@ -155,6 +155,6 @@ def sqrt(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """The square root, within 0.5 ULP. NaN for a negative number.
 
     >>> actkit.sqrt(np.float32([0, 2, 4]))
-    OUTPUT
+    array([0.       , 1.4142135, 2.       ], dtype=float32)
     """
     return xp.sqrt(x)

@@ -12,7 +12,7 @@ def exp(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """e to the power x, within 1 ULP.
 
     >>> actkit.exp(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([0.13533528, 1.        , 2.7182817 ], dtype=float32)
     """
     return xp.exp(x)
 
@@ -22,7 +22,7 @@ def expm1(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """exp(x) - 1, within 2 ULP.
 
     >>> actkit.expm1(np.float32([1e-10, 1]))
-    OUTPUT
+    array([1.0000000e-10, 1.7182819e+00], dtype=float32)
     """
     return xp.expm1(x)
 
@@ -32,7 +32,7 @@ def log(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """The natural logarithm, within 2 ULP.
 
     >>> actkit.log(np.float32([0, 1, 2]))
-    OUTPUT
+    array([     -inf, 0.       , 0.6931472], dtype=float32)
     """
     return xp.log(x)
 
@@ -42,7 +42,7 @@ def log1p(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """log(1 + x), within 2 ULP.
 
     >>> actkit.log1p(np.float32([1e-10, 1]))
-    OUTPUT
+    array([1.000000e-10, 6.931472e-01], dtype=float32)
     """
     return xp.log1p(x)
 
@@ -52,7 +52,7 @@ def erf(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """The error function, within 4 ULP.
 
     >>> actkit.erf(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.9953223,  0.       ,  0.8427008], dtype=float32)
     """
     return xp.erf(x)
 
@@ -62,7 +62,7 @@ def sigmoid(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """1/(1 + exp(-x)), within 3 ULP and never outside [0, 1].
 
     >>> actkit.sigmoid(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([0.11920292, 0.5       , 0.7310586 ], dtype=float32)
     """
     return xp.expit(x)
 
@@ -72,7 +72,7 @@ def logit(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """log(x/(1 - x)), within 4 ULP.
 
     >>> actkit.logit(np.float32([0, 0.5, 0.75]))
-    OUTPUT
+    array([     -inf, 0.       , 1.0986123], dtype=float32)
     """
     low, tiny = x < 0.5, x < 2.0**-120  # scaling a tiny x keeps 1/x finite
     nearer = xp.where(low, xp.where(tiny, x * 2.0**60 + 0.0, x), 1 - x)
@@ -85,7 +85,7 @@ def tanh(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """The hyperbolic tangent, within 3 ULP and never outside [-1, 1].
 
     >>> actkit.tanh(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.9640276,  0.       ,  0.7615942], dtype=float32)
     """
     return xp.tanh(x)
 
@@ -97,7 +97,7 @@ def fast_tanh(x: Array, /, *, saturate: bool = True, **call: Unpack[CallKeywords
     `saturate=False` gives the bare formula, which leaves [-1, 1].
 
     >>> actkit.fast_tanh(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.984127 ,  0.       ,  0.7777778], dtype=float32)
     """
     if not saturate:
         return x * (27 + x * x) / (27 + 9 * x * x)
@@ -110,7 +110,7 @@ def softsign(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x/(1 + |x|), within 2 ULP.
 
     >>> actkit.softsign(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.6666667,  0.       ,  0.5      ], dtype=float32)
     """
     x = xp.clip(x, -(2.0**60), 2.0**60)
     return x / (1 + xp.abs(x))

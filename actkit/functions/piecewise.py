@@ -15,7 +15,7 @@ def relu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """max(x, 0). Exact; integers stay integers. The gradient at 0 is 0.
 
     >>> actkit.relu(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([0., 0., 1.], dtype=float32)
     """
     return xp.maximum(0, x)
 
@@ -25,7 +25,7 @@ def relu6(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """clip(x, 0, 6). Exact.
 
     >>> actkit.relu6(np.float32([-2, 1, 9]))
-    OUTPUT
+    array([0., 1., 6.], dtype=float32)
     """
     return xp.minimum(relu(x), 6)
 
@@ -35,7 +35,7 @@ def hardtanh(x: Array, /, min_val: Array = -1, max_val: Array = 1, **call: Unpac
     """clip(x, min_val, max_val). Exact.
 
     >>> actkit.hardtanh(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-1.,  0.,  1.], dtype=float32)
     """
     return xp.clip(x, min_val, max_val)
 
@@ -45,7 +45,7 @@ def threshold(x: Array, /, threshold: Array, value: Array, **call: Unpack[CallKe
     """x where it is above `threshold`, else `value`. Exact.
 
     >>> actkit.threshold(np.float32([-2, 0, 1]), 0.5, 7)
-    OUTPUT
+    array([7., 7., 1.], dtype=float32)
     """
     return xp.where(x <= threshold, value, xp.maximum(x, threshold))
 
@@ -55,7 +55,7 @@ def hardshrink(x: Array, /, lambd: Array = 0.5, **call: Unpack[CallKeywords]) ->
     """x where |x| > lambd, else 0. Exact.
 
     >>> actkit.hardshrink(np.float32([-2, 0.3, 1]))
-    OUTPUT
+    array([-2.,  0.,  1.], dtype=float32)
     """
     return xp.where(xp.abs(x) <= lambd, 0, xp.where(xp.isnan(lambd), lambd, x))
 
@@ -65,7 +65,7 @@ def softshrink(x: Array, /, lambd: Array = 0.5, **call: Unpack[CallKeywords]) ->
     """x moved toward 0 by lambd, and 0 where |x| <= lambd. Within 2 ULP.
 
     >>> actkit.softshrink(np.float32([-2, 0.3, 1]))
-    OUTPUT
+    array([-1.5,  0. ,  0.5], dtype=float32)
     """
     return x - xp.clip(x, -lambd, lambd)
 
@@ -75,7 +75,7 @@ def leaky_relu(x: Array, /, negative_slope: Array = 0.01, **call: Unpack[CallKey
     """x where it is positive, else negative_slope * x. Within 2 ULP.
 
     >>> actkit.leaky_relu(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.02,  0.  ,  1.  ], dtype=float32)
     """
     return xp.where(x > 0, x, times(x, negative_slope))
 
@@ -87,7 +87,8 @@ def prelu(x: Array, /, weight: Array, *, axis: int = 1, **call: Unpack[CallKeywo
     A 1-D weight lies along `axis`, or along the only axis of a 1-D x; any other broadcasts.
 
     >>> actkit.prelu(np.float32([[-2, -2], [1, -1]]), [0.5, 0.25])
-    OUTPUT
+    array([[-1.  , -0.5 ],
+           [ 1.  , -0.25]], dtype=float32)
     """
     return leaky_relu(x, weight if x.ndim < 2 and axis == 1 else xp.along(weight, x, axis))
 
@@ -97,7 +98,7 @@ def hardsigmoid(x: Array, /, *, alpha: Array = 1 / 6, beta: Array = 0.5, **call:
     """clip(alpha * x + beta, 0, 1), within an absolute error of 1 ULP of 1.
 
     >>> actkit.hardsigmoid(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([0.16666666, 0.5       , 0.6666667 ], dtype=float32)
     """
     return xp.clip(xp.fma(xp.where(alpha == 0, xp.clip(x, -1, 1), xp.flush(x)), alpha, beta), 0, 1)
 
@@ -107,7 +108,7 @@ def hardswish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x * clip(x + 3, 0, 6)/6, within 3 ULP.
 
     >>> actkit.hardswish(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.33333334,  0.        ,  0.6666667 ], dtype=float32)
     """
     x = xp.maximum(xp.flush(x), -3)
     return x * xp.minimum((x + 3) * (1 / 6), 1)

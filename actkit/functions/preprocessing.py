@@ -12,7 +12,8 @@ def normalize(
     """(x/divisor - mean)/std, step by step. A 1-D mean or std lies along `axis`; any other broadcasts.
 
     >>> actkit.normalize(np.uint8([[0, 255], [51, 102]]), mean=[0.5, 0.4], std=0.25, divisor=255)
-    OUTPUT
+    array([[-2. ,  2.4],
+           [-1.2,  0. ]], dtype=float32)
     """
     return (x / divisor - xp.along(mean, x, axis)) / xp.along(std, x, axis)
 
@@ -30,6 +31,6 @@ def nan_to_num(
     """Replace NaN and the infinities; the latter, by default, with the result type's largest finite values.
 
     >>> actkit.nan_to_num(np.float16([np.nan, 1, np.inf]))
-    OUTPUT
+    array([0.00e+00, 1.00e+00, 6.55e+04], dtype=float16)
     """
     return xp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)

@@ -12,7 +12,8 @@ def softmax(x: Array, /, axis: int = -1, **call: Unpack[CallKeywords]) -> Array:
     """exp(x) over its sum along `axis`. A row that is all -inf, or holds +inf or NaN, gives NaN.
 
     >>> actkit.softmax(np.float32([[1, 2, 3], [0, 0, 4]]))
-    OUTPUT
+    array([[0.09003057, 0.24472848, 0.66524094],
+           [0.01766842, 0.01766842, 0.9646632 ]], dtype=float32)
     """
     e = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
     return e / xp.sum(e, axis=axis, keepdims=True)
@@ -23,7 +24,8 @@ def log_softmax(x: Array, /, axis: int = -1, **call: Unpack[CallKeywords]) -> Ar
     """log(softmax(x)), without underflow.
 
     >>> actkit.log_softmax(np.float32([[1, 2, 3], [0, 0, 4]]))
-    OUTPUT
+    array([[-2.407606  , -1.407606  , -0.40760598],
+           [-4.0359764 , -4.0359764 , -0.03597625]], dtype=float32)
     """
     shifted = x - xp.max(x, axis=axis, keepdims=True)
     return shifted - xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True))
@@ -42,7 +44,8 @@ def layer_norm(
     """(x - mean)/sqrt(variance + eps) * weight + bias over the last axis, with the biased variance.
 
     >>> actkit.layer_norm(np.float32([[1, 2, 3], [0, 0, 4]]))
-    OUTPUT
+    array([[-1.2247356 ,  0.        ,  1.2247356 ],
+           [-0.70710576, -0.70710576,  1.4142115 ]], dtype=float32)
     """
     d = x - xp.mean(x, axis=-1, keepdims=True)
     drift = xp.mean(d, axis=-1, keepdims=True)  # the mean's rounding error, which matters beside a small spread
@@ -56,7 +59,8 @@ def rms_norm(x: Array, /, *, weight: Array | None = None, eps: Array = 1e-6, **c
     """x/sqrt(mean(x²) + eps) * weight over the last axis.
 
     >>> actkit.rms_norm(np.float32([[1, 2, 3], [0, 0, 4]]))
-    OUTPUT
+    array([[0.46291  , 0.92582  , 1.38873  ],
+           [0.       , 0.       , 1.7320507]], dtype=float32)
     """
     y = x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps)
     return y if weight is None else y * weight
@@ -67,7 +71,8 @@ def l2_normalize(x: Array, /, axis: int = -1, *, eps: Array = 1e-12, **call: Unp
     """x/max(‖x‖, eps) along `axis`.
 
     >>> actkit.l2_normalize(np.float32([[1, 2, 3], [0, 0, 4]]))
-    OUTPUT
+    array([[0.26726124, 0.5345225 , 0.8017837 ],
+           [0.        , 0.        , 1.        ]], dtype=float32)
     """
     squares = xp.sum(x * x, axis=axis, keepdims=True)
     norm = xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))  # a zero row's gradient stays finite

@@ -25,7 +25,7 @@ def elu(x: Array, /, alpha: Array = 1, **call: Unpack[CallKeywords]) -> Array:
     """x where it is positive, else alpha * (exp(x) - 1). Within 4 ULP.
 
     >>> actkit.elu(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.86466473,  0.        ,  1.        ], dtype=float32)
     """
     return xp.where(x >= 0, x, alpha * xp.expm1(xp.minimum(x, 0)))
 
@@ -35,7 +35,7 @@ def celu(x: Array, /, alpha: Array = 1, **call: Unpack[CallKeywords]) -> Array:
     """x where it is positive, else alpha * (exp(x/alpha) - 1). Within 4 ULP.
 
     >>> actkit.celu(np.float32([-2, 0, 1]), 0.5)
-    OUTPUT
+    array([-0.4908422,  0.       ,  1.       ], dtype=float32)
     """
     return xp.where(x >= 0, x, alpha * xp.expm1(xp.minimum(x, 0) / alpha))
 
@@ -45,7 +45,7 @@ def selu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """scale * elu(x, alpha), with scale = 1.0507... and alpha = 1.6732... Within 4 ULP.
 
     >>> actkit.selu(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-1.5201665,  0.       ,  1.050701 ], dtype=float32)
     """
     return xp.where(x >= 0, x * 1.0507009873554805, xp.expm1(xp.minimum(x, 0)) * 1.7580993408473768)
 
@@ -55,7 +55,7 @@ def silu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x * sigmoid(x), within 4 ULP.
 
     >>> actkit.silu(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.23840584,  0.        ,  0.7310586 ], dtype=float32)
     """
     x = _finite_below(x)
     return gated(x, x)
@@ -66,7 +66,7 @@ def softplus(x: Array, /, beta: Array = 1, **call: Unpack[CallKeywords]) -> Arra
     """log(1 + exp(beta * x))/beta, with no threshold. Within 4 ULP.
 
     >>> actkit.softplus(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([0.12692802, 0.6931472 , 1.3132617 ], dtype=float32)
     """
     t = x * beta
     return xp.where(t >= 0, x, 0) + xp.log1p(xp.exp(-xp.abs(t))) / beta
@@ -77,7 +77,7 @@ def log_sigmoid(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """log(sigmoid(x)), within 4 ULP.
 
     >>> actkit.log_sigmoid(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-2.126928 , -0.6931472, -0.3132617], dtype=float32)
     """
     return xp.minimum(x, 0) - xp.log1p(xp.exp(-xp.abs(x)))
 
@@ -87,7 +87,7 @@ def mish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x * tanh(softplus(x)), within 5 ULP.
 
     >>> actkit.mish(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.2525015 ,  0.        ,  0.86509836], dtype=float32)
     """
     x = _finite_below(x)
     e = xp.exp(xp.minimum(x, 20))
@@ -103,7 +103,7 @@ def gelu(x: Array, /, *, approximate: Approximation = "none", **call: Unpack[Cal
     within 4 + 3 max(0, -t) ULP.
 
     >>> actkit.gelu(np.float32([-6, 0, 1]))
-    OUTPUT
+    array([-5.9195253e-09,  0.0000000e+00,  8.4134477e-01], dtype=float32)
     """
     x = _finite_below(x)
     if approximate in ("none", False):
@@ -117,7 +117,7 @@ def quick_gelu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """x * sigmoid(t) with t = 1.702x, within 4 + 3 max(0, -t) ULP.
 
     >>> actkit.quick_gelu(np.float32([-2, 0, 1]))
-    OUTPUT
+    array([-0.06434137,  0.        ,  0.84579575], dtype=float32)
     """
     x = _finite_below(x)
     return gated(x, x * 1.702)
@@ -128,7 +128,7 @@ def swiglu(gate: Array, up: Array, /, **call: Unpack[CallKeywords]) -> Array:
     """silu(gate) * up, as one IEEE product of the two.
 
     >>> actkit.swiglu(np.float32([-2, 0, 1]), 2)
-    OUTPUT
+    array([-0.47681168,  0.        ,  1.4621172 ], dtype=float32)
     """
     return silu(gate) * up
 
@@ -138,6 +138,6 @@ def geglu(gate: Array, up: Array, /, *, approximate: Approximation = "none", **c
     """gelu(gate) * up, as one IEEE product of the two.
 
     >>> actkit.geglu(np.float32([-2, 0, 1]), 2)
-    OUTPUT
+    array([-0.09100053,  0.        ,  1.6826895 ], dtype=float32)
     """
     return gelu(gate, approximate=approximate) * up
