@@ -171,7 +171,7 @@ _DRIVER = {
 
 
 def replace_cuda_calls():
-    """Cython modules copy each other's function pointers out of capsules on import, so this edits the capsules first."""
+    """Cython modules copy each other's function pointers out of capsules on import, so this must come first."""
     from cupy_backends.cuda.api import driver, runtime
 
     for module, table in ((runtime, _RUNTIME), (driver, _DRIVER)):
@@ -181,7 +181,11 @@ def replace_cuda_calls():
             ctypes.pythonapi.Py_IncRef(py_object(callback))  # CuPy still calls it while the interpreter shuts down
             ctypes.pythonapi.PyCapsule_SetPointer(py_object(module.__pyx_capi__[name]), ctypes.cast(callback, c_void_p))
             if hasattr(module, name):  # CuPy's Python code does not go through the capsules
-                setattr(module, name, lambda *given, f=function, n=len(arguments): f(*given[:n]))
+                setattr(module, name, functools.partial(_call_with_leading, function, len(arguments)))
+
+
+def _call_with_leading(function, count, *arguments):
+    return function(*arguments[:count])
 
 
 def replace_compiler():
