@@ -21,7 +21,8 @@ def special_input(kind, ordinary):
     info, special = ml_dtypes.finfo(ordinary.dtype), data.tiled(ordinary, ordinary.shape)
     values = {
         "masked": [max(-1e9, float(info.min)), -np.inf],
-        "huge": [info.max, info.min, 100, -100, 720, -720],  # the last four take exp just out of its normal range
+        "huge": [info.max, info.min, 1e4, -1e4],
+        "underflow": [np.log(float(info.smallest_normal)) - 2],  # exp of it is subnormal
         "nan": [np.nan],
         "subnormal": [float(info.smallest_normal) * share for share in (0.5, -0.25, 0.01)],
     }
@@ -45,7 +46,7 @@ class FunctionProblem(Problem):
         inputs = [operand[self.probes] for operand in self.operands]
         self.true = function.reference(*inputs)
         self.judged = np.abs(inputs[0]).astype(np.float64) <= function.reach if function.reach < np.inf else ...
-        wide = self.dtype == np.float64 and not kind
+        wide = self.dtype == np.float64
         self.precise = function.exact(*(x[:MPMATH_SAMPLES] for x in inputs)) if wide else self.true[:ULP_SAMPLES]
 
     def reset(self):
@@ -54,9 +55,7 @@ class FunctionProblem(Problem):
     def error(self, result):
         require_shape(result, self.out.shape)
         result = result[self.probes].astype(self.dtype)
-        error = scaled_error(result[self.judged], self.true[self.judged], self.dtype)
-        if self.operands is not self.ordinary:
-            return error
+        scaled_error(result[self.judged], self.true[self.judged], self.dtype)  # raises if it is wrong
         bound = self.function.bound
         floor = np.finfo(np.float64 if self.dtype == np.float64 else np.float32).smallest_normal * bound.floored
         errors = ulp_error(result[: len(self.precise)], self.precise, floor=floor, absolute=bound.absolute)

@@ -46,18 +46,19 @@ def each(build, *texts):
 
 @np.errstate(all="ignore")
 def scaled_error(result, true, dtype):
-    """The greatest error, in ULP of the true value or of the mean true value if that is larger.
+    """The greatest error, in ULP of the true value, or of the mean true value (at most 1) if that is larger.
 
     A difference that comes out near zero cannot be judged against itself. An integer's ULP is 1.
     """
     result = result.astype(np.float64)
-    distance = np.where((result == true) | (np.isnan(result) & np.isnan(true)), 0.0, np.abs(result - true))
+    overflows = np.isinf(result) & (result == true.astype(dtype).astype(np.float64))
+    distance = np.where(overflows | (np.isnan(result) & np.isnan(true)), 0.0, np.abs(result - true))
     if dtype.kind in "biu":
         unit, limit = 1.0, 0.5 if dtype.kind == "b" else 1.001
     else:
         size = np.nan_to_num(np.abs(true), posinf=0.0)
         info = ml_dtypes.finfo(dtype)
-        scale = np.maximum(size, max((size / size.size).sum(), float(info.smallest_normal)))
+        scale = np.maximum(size, np.clip(size.mean(), float(info.smallest_normal), 1))
         unit, limit = 2.0 ** np.floor(np.log2(scale)) * float(info.eps), TOLERANCES[dtype.name] * scale
     if (wrong := np.flatnonzero(~(distance <= limit))).size:
         raise WrongResult(f"{result.flat[wrong[0]]:.9g} where {true.flat[wrong[0]]:.9g} is true")

@@ -12,7 +12,7 @@ K, M = 1 << 10, 1 << 20
 ALL = 0  # as a thread count: every core
 CORE = ("relu", "sigmoid", "exp", "sqrt", "tanh", "hardswish")
 TUNED = (*CORE, "gelu", "silu", "softplus", "mish", "elu", "log1p")
-SPECIAL_KINDS = ("masked", "huge", "nan", "subnormal")
+SPECIAL_KINDS = ("masked", "huge", "nan", "subnormal", "underflow")
 EVERYONE = (*OURS, *PEERS, "copy")
 # The array API path makes a temporary at every step. Past this size it runs only when it is asked for.
 ARRAY_API_LIMIT = 4 * M

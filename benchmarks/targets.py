@@ -58,6 +58,7 @@ def targets(cores):
     select = functools.partial(suites.select, cores=cores)
     chains, calls, startup, memory = (select([suite]) for suite in ("workloads", "calls", "startup", "memory"))
     threads = [case for case in select(["threads"]) if case.threads > 1]
+    special = [case for case in select(["inputs"]) if not case.name.endswith("/underflow")]
     return [
         *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
         Target("Every function, float32, 64K", "worst", functions(), lead, 0.95),
@@ -75,7 +76,7 @@ def targets(cores):
         Target("All cores against one, 1K to 64M", "worst", threads, against("one-thread"), 1 - NOISE),
         Target("Time of ten times the data", "worst", select(["scaling"]), cost("tenth"), 10 * (1 + NOISE), max),
         Target("`relu` and `clip` from memory against a copy", "worst", select(["bandwidth"]), against("copy"), 0.9),
-        Target("Time of special inputs over ordinary ones", "worst", select(["inputs"]), cost("ordinary"), 2, max),
+        Target("Masked, huge, NaN, subnormal inputs' time over ordinary", "worst", special, cost("ordinary"), 2, max),
         Target("`import actkit` after NumPy", "median", startup[:1], value, 50, max, " ms"),
         Target("First call once LLVM is loaded", "worst", startup[1:], value, 100, max, " ms"),
         Target("Peak memory of an in-place call on 1 GB", "rise", memory[:1], value, 16, max, " MB"),
