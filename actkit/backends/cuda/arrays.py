@@ -1,0 +1,60 @@
+"""Getting host values to the device, and telling whether device arrays overlap."""
+
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import cupy
+import numpy as np
+
+from actkit.graph import types
+
+_SMALL_BYTES = 1 << 18
+
+
+def resident(array: Any) -> Any:
+    """A device array as it is. A NumPy array as a scalar if it has one element, else as a copy on the device."""
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.size > 1 or array.size == 0:
+        return uploaded(array)
+    value = array.flat[0]
+    return value.view(np.uint16) if array.itemsize == 2 and types.name_of(array.dtype) in types.HALVES else value
+
+
+def uploaded(array: Any) -> Any:
+    """A small array is found again by its contents, so one that was changed meanwhile is never stale."""
+    if array.nbytes > _SMALL_BYTES:
+        return _upload(array)
+    place = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr  # only that stream waits for the copy
+    return _upload_once(array.tobytes(), array.dtype, array.shape, place)
+
+
+@lru_cache(maxsize=256)
+def _upload_once(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], place: tuple[int, int]) -> Any:
+    return _upload(np.frombuffer(data, dtype).reshape(shape))
+
+
+def _upload(array: Any) -> Any:
+    # The transfer is asynchronous, so it reads from a copy that the caller cannot change.
+    return cupy.asarray(np.array(array, array.dtype.newbyteorder("="), order="C"))
+
+
+class _Addresses(np.ndarray[Any, Any]):
+    def __repr__(self) -> str:  # a debugger must not print the elements
+        return f"<device addresses of shape {self.shape}>"
+
+    __str__ = __repr__
+
+
+def addresses(array: Any) -> Any:
+    """A NumPy array at a device array's addresses, for NumPy's exact overlap test. It must never be read."""
+    layout = {"data": (array.data.ptr, True), "shape": array.shape, "strides": array.strides}
+    interface = {**layout, "typestr": f"|V{array.itemsize}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_Addresses)
+
+
+def extent(array: Any) -> tuple[int, int]:
+    """The bytes from an array's pointer to its lowest one, and to just past its highest."""
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + array.itemsize
