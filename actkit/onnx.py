@@ -53,8 +53,7 @@ def _selu(x: Any, /, *, alpha: float = 1.67326319217681884765625, gamma: float =
 
 
 def _swish(x: Any, /, *, alpha: float = 1.0) -> Any:
-    t = piecewise.times(x, alpha)
-    return smooth.gated(xp.where(t < -800, 0, x), t)
+    return piecewise.times(x, xp.expit(piecewise.times(x, alpha)))
 
 
 def _gelu(x: Any, /, *, approximate: str | bytes = "none") -> Any:

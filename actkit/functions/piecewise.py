@@ -111,4 +111,4 @@ def hardswish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.33333334,  0.        ,  0.6666667 ], dtype=float32)
     """
     x = xp.maximum(xp.flush(x), -3)
-    return x * xp.minimum((x + 3) * (1 / 6), 1)
+    return x * (xp.minimum(x + 3, 6) * (1 / 6))

@@ -14,12 +14,6 @@ def _finite_below(x: Array) -> Array:
     return xp.maximum(xp.flush(x), -800)
 
 
-def gated(x: Array, t: Array) -> Array:
-    """x * sigmoid(t), for a finite x where t is very negative."""
-    e = xp.exp(-xp.abs(t))
-    return x * xp.where(t < 0, e, 1) / (1 + e)
-
-
 @built_in()
 def elu(x: Array, /, alpha: Array = 1, **call: Unpack[CallKeywords]) -> Array:
     """x where it is positive, else alpha * (exp(x) - 1). Within 4 ULP.
@@ -58,7 +52,7 @@ def silu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.23840584,  0.        ,  0.7310586 ], dtype=float32)
     """
     x = _finite_below(x)
-    return gated(x, x)
+    return x * xp.expit(x)
 
 
 @built_in(beta=NONZERO)
@@ -109,7 +103,7 @@ def gelu(x: Array, /, *, approximate: Approximation = "none", **call: Unpack[Cal
     if approximate in ("none", False):
         return x * xp.ndtr(x)
     held, scale = xp.minimum(x, 800), 2 * math.sqrt(2 / math.pi)
-    return gated(x, held * xp.fma(held * held, scale * 0.044715, scale))
+    return x * xp.expit(held * xp.fma(held * held, scale * 0.044715, scale))
 
 
 @built_in()
@@ -120,7 +114,7 @@ def quick_gelu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.06434137,  0.        ,  0.84579575], dtype=float32)
     """
     x = _finite_below(x)
-    return gated(x, x * 1.702)
+    return x * xp.expit(x * 1.702)
 
 
 @built_in()

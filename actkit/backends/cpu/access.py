@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
     column: Value
     groups: int
-    count: str | None = None  # if set, only this many columns of the one group exist
+    limit: str | None = None  # if set, only this many columns of the one group exist
 
 
 class Memory:
@@ -49,9 +49,9 @@ class Memory:
         parts = []
         for pointer in self._groups(row, span):
             if self._interleaved:
-                parts += self._read(pointer, self.channels, span.count)
+                parts += self._read(pointer, self.channels, span.limit)
             else:
-                planes = [self._read(plane, 1, span.count)[0] for plane in self._planes(pointer)]
+                planes = [self._read(plane, 1, span.limit)[0] for plane in self._planes(pointer)]
                 order = [channel * self.lanes + column for column, channel in self._positions(self.channels)]
                 parts += self._split(self.writer.join(planes), order)
         parts = [self._swap(part) for part in parts]
@@ -67,11 +67,11 @@ class Memory:
         for group, pointer in enumerate(self._groups(row, span)):
             whole = writer.join([parts[(group * channels + at) % len(parts)] for at in range(channels)])
             if self._interleaved:
-                self._write(pointer, channels, span.count, whole)
+                self._write(pointer, channels, span.limit, whole)
                 continue
             for channel, plane in enumerate(self._planes(pointer)):
                 self._write(
-                    plane, 1, span.count, writer.shuffle(whole, range(channel, channels * self.lanes, channels))
+                    plane, 1, span.limit, writer.shuffle(whole, range(channel, channels * self.lanes, channels))
                 )
 
     def mask(self, columns: list[int], count: str | None) -> str:

@@ -119,8 +119,8 @@ class _Rows:
             following = []
             for node, identity, sums in zip(reductions, identities, _chunks(flat, parts)):
                 value = values[node.args[0]]
-                if self.along and span.count:
-                    mask = self.tile.memories[0].mask(list(range(vectors.lanes)), span.count)
+                if self.along and span.limit:
+                    mask = self.tile.memories[0].mask(list(range(vectors.lanes)), span.limit)
                     value = [writer.select(mask, value[0], identity)]
                 following += combine(node, sums[: span.groups], value) + sums[span.groups :]
             return following

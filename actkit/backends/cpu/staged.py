@@ -1,5 +1,6 @@
 """Programs whose reductions do not share one loop: over the whole array, over several axes, or over a parameter."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def fuses(program: Program, shape: Shape, inputs: Sequence[Any]) -> bool:
 
 
 def stages_of(program: Program, shape: Shape) -> list[Stage]:
-    return split(program, program.reductions, keep=np.prod(shape) <= _MOST_KEPT)
+    return split(program, program.reductions, keep=math.prod(shape) <= _MOST_KEPT)
 
 
 def staged(program: Program, shape: Shape) -> Step:
