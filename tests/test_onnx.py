@@ -1,11 +1,11 @@
 """`actkit.onnx` beside ONNX Runtime and ONNX's reference evaluator."""
 
-import actkit.onnx
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
+import actkit.onnx
 from tests import samples
 from tests.machines import cupy_only_if
 
@@ -137,6 +137,8 @@ def test_integers_stay_integers(backend, op_type, dtype):
     inputs = [np.array([-100, -7, -6, -1, 0, 1, 6, 7, 100]).astype(dtype)]
     if op_type in BINARY:
         inputs.append(np.array([3, 2, -3, 5, 4, -1, 3, -2, 9]).astype(dtype))
+    if op_type == "Shrink" and dtype == "uint64":
+        inputs[0] %= 128  # the attributes are floats, so ONNX leaves the last bits of a huge integer open
     if op_type == "Clip":
         inputs += [np.array(1, dtype), np.array(6, dtype)]
     attributes = {"lambd": 1.5, "bias": 1.0} if op_type == "Shrink" else {}
