@@ -45,7 +45,7 @@ class Kernel(Generic[P]):
         value: Any
         for value in (*args, *keywords.values()) if keywords else args:
             if type(value) in ARRAYS:
-                key += value.shape, value.strides, value.dtype
+                key += type(value), value.shape, value.strides, value.dtype
                 arrays.append(value)
             else:
                 key.append(value_key(value))
