@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import statistics
 import subprocess
 import sys
@@ -27,8 +28,10 @@ print(time.perf_counter() - start)
 
 
 def seconds_in_fresh_process(program):
-    root = Path(__file__).parent.parent
-    return float(subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, check=True, cwd=root).stdout)
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+    return float(
+        subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[1], env=environment)
+    )
 
 
 def startup(case):

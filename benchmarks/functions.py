@@ -62,7 +62,10 @@ class FunctionProblem(Problem):
         return min(float(errors.max()), INFINITE_ERROR)
 
     def kernel_call(self, operands, out):
-        return functools.partial(self.function.kernel, *operands, out=out, **self.function.keywords)
+        kernel, (x, *others) = self.function.kernel, operands
+        if others or self.function.keywords:
+            return functools.partial(kernel, x, *others, out=out, **self.function.keywords)
+        return lambda: kernel(x, out=out)  # cheaper than a partial, which would blur the cost of a small call
 
     def enter_actkit(self):
         return Form(self.kernel_call(self.operands, self.out))
@@ -83,7 +86,8 @@ class FunctionProblem(Problem):
         return Form(self.kernel_call([operand[tenth] for operand in self.operands], self.out[tenth]))
 
     def enter_np_exp(self):
-        return Form(functools.partial(np.exp, self.operands[0], out=self.out))
+        exp, x, out = np.exp, self.operands[0], self.out
+        return Form(lambda: exp(x, out=out))
 
     def scratch(self):
         return data.empty(self.out.shape, self.input_type)

@@ -74,6 +74,7 @@ def speed_and_error(results):
         return None
     figure, grid = panels(list(rows), 4, 2.5, 2.2, "float32, 64K elements, one thread: up and to the left is better")
     figure.supxlabel("greatest error on ordinary inputs, in ULP")
+    rates = [rate(row, contestant) for row in rows.values() for contestant in row["results"]]
     for name, axes in grid.items():
         for contestant, style in STYLES.items():
             if (result := rows[name]["results"].get(contestant)) and result["error"] is not None:
@@ -82,5 +83,5 @@ def speed_and_error(results):
         axes.set_xscale("symlog", linthresh=1)
         axes.set_xlim(-0.3, 3 * ERROR_AXIS_END)
         axes.set_xticks([0, 1, 10, 100, ERROR_AXIS_END], ["0", "1", "10", "100", "≥10⁴"])
-        axes.set_ylim(0.02, 20)
+        axes.set_ylim(min(rates) / 1.5, max(rates) * 1.5)
     return figure

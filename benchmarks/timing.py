@@ -19,6 +19,9 @@ LONG_CALL_SECONDS = 0.015  # from here on, one call is a sample and needs no war
 PATIENCE_SECONDS = 1.0  # after this, only the contenders go on, and for fewer rounds
 CONTENDER_MARGIN = 1.5
 FEWEST_ROUNDS = 5
+# These compile and cache nothing in a first call, so one that is very long serves as their first sample.
+EAGER = ("numpy", "plain", "torch", "numexpr")
+VERY_LONG_CALL_SECONDS = 0.2
 
 
 @dataclass(eq=False)
@@ -40,12 +43,13 @@ class Unsupported(Exception):
 
 def measure(problem, contestants, rounds):
     """Results by contestant, each in its fastest right form, and the reason for each contestant that has none."""
-    owners, errors, reasons = {}, {}, {}
+    owners, errors, times, reasons = {}, {}, {}, {}
     for name in contestants:
         for build in problem.builders(name):
             try:
                 form = build()
-                errors[form] = check(problem, name, form)
+                errors[form], seconds = check(problem, name, form)
+                times[form] = [seconds] if name in EAGER and seconds > VERY_LONG_CALL_SECONDS else []
                 owners[form] = name
             except Unsupported as lack:
                 reasons[name] = str(lack)
@@ -55,7 +59,7 @@ def measure(problem, contestants, rounds):
     if "actkit" in reasons:
         return {}, reasons
 
-    times = race(owners, rounds, problem.reset if problem.consumes_input else None)
+    race(owners, times, rounds, problem.reset if problem.consumes_input else None)
     best = {}
     for form in sorted(times, key=lambda form: statistics.median(times[form])):
         best.setdefault(owners[form], form)
@@ -64,10 +68,14 @@ def measure(problem, contestants, rounds):
 
 
 def check(problem, name, form):
+    """The error of a first call's result, and the time that it took."""
     problem.reset()
+    wait_for_idle_threads()
     with form.context():
-        result = form.read(form.call())
-    return None if name in BASELINES else problem.error(result)
+        start = time.perf_counter()
+        result = form.call()
+        seconds = time.perf_counter() - start
+    return None if name in BASELINES else problem.error(form.read(result)), seconds
 
 
 def summarise(seconds, our_seconds, error):
@@ -77,9 +85,8 @@ def summarise(seconds, our_seconds, error):
     return {key: value and float(f"{value:.4g}") for key, value in figures.items()} | {"rounds": len(seconds)}
 
 
-def race(owners, rounds, reset):
-    """Seconds a call for each form, round by round."""
-    times = {form: [] for form in owners}
+def race(owners, times, rounds, reset):
+    """Adds to each form's list of seconds a call, round by round."""
     forms, deadline = list(owners), time.perf_counter() + PATIENCE_SECONDS
     gc.disable()
     try:
@@ -88,13 +95,12 @@ def race(owners, rounds, reset):
                 if done >= FEWEST_ROUNDS:
                     break
                 forms = contenders({form: owners[form] for form in forms}, times)
-            for form in np.random.default_rng(done).permutation(forms):
+            for form in np.random.default_rng(done).permutation([form for form in forms if len(times[form]) == done]):
                 wait_for_idle_threads()
                 with form.context():
                     times[form].append(take_turn(form.call, reset))
     finally:
         gc.enable()
-    return times
 
 
 def contenders(owners, times):
@@ -121,8 +127,9 @@ def take_turn(call, reset):
     cold = seconds_a_call(1)
     if cold > LONG_CALL_SECONDS:
         return cold
-    repeats = 1 + int(TURN_SECONDS / seconds_a_call(1))
-    return statistics.fmean(seconds_a_call(1) for _ in range(repeats)) if reset else seconds_a_call(repeats)
+    calls = 1 + int(TURN_SECONDS / seconds_a_call(1))
+    batch = 1 if reset else 1 + calls // 8  # the median of several batches ignores an interrupted one
+    return statistics.median(seconds_a_call(batch) for _ in range(calls // batch))
 
 
 def wait_for_idle_threads(limit=0.5):

@@ -57,7 +57,7 @@ def test_every_function_has_the_peers_spellings():
 def test_each_formula_computes_its_function(name):
     problem = FunctionProblem(name, "float32", 500)
     for build in [*problem.builders("plain"), *problem.builders("numpy")]:
-        assert timing.check(problem, "numpy", build()) >= 0
+        assert timing.check(problem, "numpy", build())[0] >= 0
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
@@ -65,7 +65,7 @@ def test_each_workload_is_right_in_actkit_and_numpy(name):
     problem = small(name)
     for contestant in ("actkit", "plain", "numpy"):
         for build in problem.builders(contestant):
-            assert timing.check(problem, contestant, build()) < 16
+            assert timing.check(problem, contestant, build())[0] < 16
 
 
 @pytest.mark.slow
