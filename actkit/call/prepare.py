@@ -27,6 +27,15 @@ class Prepared(NamedTuple):
     kinds: Types
     all_scalars: bool
 
+    def positions(self) -> list[tuple[int, int]]:
+        """For each of the task's arrays, its position among the arguments (-1 if captured), and its new axes."""
+        return [(source if isinstance(source, int) else -1, new_axes) for source, new_axes in self.traced.arrays]
+
+    def arrays_with(self, others: dict[int, Any]) -> list[Any]:
+        """The task's arrays, with `others` in place of the arguments at those positions."""
+        pairs = zip(self.positions(), self.task.arrays)
+        return [with_new_axes(others[at], new_axes) if at in others else array for (at, new_axes), array in pairs]
+
 
 @contextmanager
 def errors_naming(name: str) -> Iterator[None]:
@@ -34,7 +43,7 @@ def errors_naming(name: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        if type(error) in (TypeError, ValueError, TraceError) and len(error.args) == 1:
+        if (type(error) in (TypeError, ValueError) or isinstance(error, TraceError)) and len(error.args) == 1:
             error.args = (f"{name}: {error.args[0]}",)
         raise
 
@@ -114,6 +123,8 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
             value = argument.value if argument.kind == "static" else lift(argument.value)
         elif argument.name in definition.static:
             raise untraceable(f"{argument.name} is static, but was given a traced value", "make it static here too")
+        else:
+            value = value.copy()  # a formula's in-place operators never reach its caller's array
         values.append(
             with_precision(value, options.precision) if argument.operand and isinstance(value, Tracer) else value
         )

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.libraries import NUMPY, library_of
+from actkit.backends import registry
+from actkit.backends.libraries import LAYOUTS, NUMPY, library_of
 from actkit.call.arguments import Definition, bind
 from actkit.call.options import Options
 from actkit.call.prepare import Prepared, with_new_axes
@@ -22,8 +23,11 @@ class _Mark(int):
     """An array's position among a call's arrays."""
 
 
-def value_key(value: Any) -> Any:
-    """What identifies an argument that is not an array. A new object, which nothing equals, if that is unclear."""
+def value_key(value: Any, arrays: list[Any] | None = None) -> Any:
+    """What identifies an argument whose type is not in ARRAYS. A new object, which nothing equals, if that is unclear.
+
+    An array that a replay can take joins `arrays`.
+    """
     kind = type(value)
     if kind in _PLAIN or isinstance(value, np.dtype):
         return kind, value
@@ -34,28 +38,55 @@ def value_key(value: Any) -> Any:
     if kind in (list, tuple) and len(value) <= _LONGEST_LIST:
         keys = [value_key(item) for item in value]
         return (kind, *keys) if all(type(key) is not object for key in keys) else object()
+    if kind in LAYOUTS and arrays is not None and (layout := LAYOUTS[kind](value)):
+        arrays.append(value)
+        return layout
     return object()
+
+
+def _passed(args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+    """The call's values in their order, but with the arrays of a tuple `out` one by one, at the end."""
+    if type(out := keywords.get("out")) is tuple:
+        return [*args, *{**keywords, "out": len(out)}.values(), *out]
+    return [*args, *keywords.values()]
+
+
+def signature(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """What a call has in common with those that can replay it, and its arrays."""
+    key: list[Any] = [registry.generation, id(registry.forced.get()), *keywords]
+    arrays = []
+    for value in _passed(args, keywords):
+        if type(value) in ARRAYS:
+            key += type(value), value.shape, value.strides, value.dtype
+            arrays.append(value)
+        else:
+            key.append(value_key(value))
+    return tuple(key), arrays
 
 
 def shortcut(
     definition: Definition, prepared: Prepared, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Callable[..., Any] | None:
     """The task's replay as a function of the call's arrays, in the order in which they were passed."""
-    task, run, passed = prepared.task, prepared.task.replay, [*args, *keywords.values()]
+    task, run, passed = prepared.task, prepared.task.replay, _passed(args, keywords)
     if run is None or prepared.all_scalars:
         return None
     if task.library is not NUMPY:
-        ARRAYS.update(type(value) for value in passed if library_of(value) is task.library)
-    if any(type(value) not in ARRAYS and type(value_key(value)) is object for value in passed):
+        ARRAYS.update(
+            type(value) for value in passed if library_of(value) is task.library and type(value) not in LAYOUTS
+        )
+    if any(type(value) not in ARRAYS and type(value_key(value, [])) is object for value in passed):
         return None
 
     # Binding the arrays' positions in their stead shows where each goes, even one that was passed twice.
     count = itertools.count()
-    marks = [_Mark(next(count)) if type(value) in ARRAYS else None for value in passed]
+    marks = [_Mark(next(count)) if type(value) in ARRAYS or type(value) in LAYOUTS else None for value in passed]
     named = dict(zip(keywords, marks[len(args) :]))
     marked = bind(definition, tuple(marks[: len(args)]), {n: m for n, m in named.items() if n not in Options._fields})
     if any(isinstance(argument.given, list) or hasattr(argument.given, "shape") for argument in marked):
         return None  # a default that may change
+    if any(argument.name in definition.requires and isinstance(argument.given, _Mark) for argument in marked):
+        return None  # its values must be checked each time
 
     # Each of the replay's arguments is (which of the arrays, new axes for it), or (None, a fixed value).
     sources: list[tuple[int | None, Any]] = [(None, scalar) for scalar in task.scalars]
@@ -63,12 +94,18 @@ def shortcut(
         mark = marked[source].given if isinstance(source, int) else None
         sources.append((mark, new_axes) if isinstance(mark, _Mark) else (None, array))
     sources = [sources[index] for index in task.formula.operands]
-    if task.outs:
+    if type(keywords.get("out")) is tuple:
+        sources += [(mark, 0) for mark in marks[-len(task.outs) :]]
+    elif task.outs:
         sources.append((marked[0].given if keywords.get("inplace") else named["out"], 0))
+    return _arranged(run, sources, next(count))
 
-    fixed = len(sources) - next(count)
-    if fixed >= 0 and all(index is None for index, _ in sources[:fixed]):
-        rest = sources[fixed:]
-        if all(index == at and new_axes == 0 for at, (index, new_axes) in enumerate(rest)):
-            return partial(run, *(value for _, value in sources[:fixed]))
-    return lambda *now: run(*[v if at is None else with_new_axes(now[at], v) if v else now[at] for at, v in sources])
+
+def _arranged(run: Callable[..., Any], sources: list[tuple[int | None, Any]], count: int) -> Callable[..., Any]:
+    if any(at is not None and new_axes for at, new_axes in sources):
+        return lambda *now: run(*[value if at is None else with_new_axes(now[at], value) for at, value in sources])
+    fixed, following = tuple(value for at, value in sources if at is None), itertools.count()
+    places = [next(following) if at is None else len(fixed) + at for at, _ in sources]
+    if places == list(range(len(fixed) + count)):
+        return partial(run, *fixed)
+    return lambda *now: run(*map((fixed + now).__getitem__, places))

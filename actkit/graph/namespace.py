@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from actkit.graph import node, types
-from actkit.graph.errors import untraceable
+from actkit.graph.errors import unknown_function, untraceable, users_line
 from actkit.graph.operations import ELEMENTWISE, REDUCTIONS
-from actkit.graph.tracer import NUMBERS, Tracer, combine, current, lift, unknown_function, xp
+from actkit.graph.tracer import NUMBERS, Tracer, combine, current, lift, xp
 
 __all__ = ["xp"]
 
@@ -32,6 +32,19 @@ def where(condition: Any, a: Any = None, b: Any = None) -> Tracer:
     if a.node.type == b.node.type == "bool":
         return combine("logical_or", xp.logical_and(condition, a), xp.logical_and(xp.logical_not(condition), b))
     return combine("where", condition, a, b)
+
+
+@_define()
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        default = where(condition, choice, default)
+    return default
+
+
+@_define()
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    close = (xp.abs(xp.subtract(a, b)) <= atol + rtol * xp.abs(b)) & xp.isfinite(b) | xp.equal(a, b)
+    return close | xp.isnan(a) & xp.isnan(b) if equal_nan else close
 
 
 @_define()
@@ -82,8 +95,8 @@ def _round(x: Any, decimals: int = 0) -> Any:
 
 @_define()
 def expit(x: Any) -> Any:
-    e = xp.exp(-abs(lift(x)))
-    return where(x < 0, e, 1) / (1 + e)
+    e = xp.exp(xp.minimum(x, 40))  # from there on the result is 1
+    return e / (1 + e)
 
 
 @_define()
@@ -98,17 +111,18 @@ def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
 
 
 @_define("asarray", "copy")
-def _asarray(x: Any, dtype: Any = None, **_: Any) -> Tracer:
+def _asarray(x: Any, dtype: Any = None, **_: Any) -> Any:
     value = lift(x)
     return value.like(value.node, typed=value.typed) if dtype is None else astype(value, dtype)
 
 
 @_define()
-def full_like(x: Any, fill_value: Any, dtype: Any = None, **_: Any) -> Tracer:
+def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
     # Selecting on x keeps its shape; a compiler drops the selection.
-    truth = lift(x).node.type == "bool"
-    filled = where(xp.isnan(x), *[bool(fill_value) if truth else xp.positive(fill_value)] * 2)
-    return _asarray(filled, dtype)
+    x, fill = lift(x), xp.positive(fill_value)
+    if dtype is None and (x.typed or x.node.type == "bool"):
+        dtype = x.node.type
+    return _asarray(where(xp.isnan(x), fill, fill), dtype)
 
 
 def _bitwise(op: str, *operands: Any) -> Tracer:
@@ -140,6 +154,7 @@ def _reduce(op: str, x: Any, axis: Any = None, dtype: Any = None, *, keepdims: b
         raise unknown_function(f"{op}({next(iter(other))}=...)")
     value = xp.positive(x)
     axis = _reduced_axis(value, axis, keepdims)
+    current().last_reduction = users_line()
     if value.ndim:
         value = Tracer(node.make(op, value.node.type, value.node, attr=axis), value.ndim * keepdims, reduced=True)
     return _asarray(value, dtype)
@@ -185,6 +200,12 @@ def along(parameter: Any, x: Any, axis: Any) -> Tracer:
     return Tracer(node.rewrite([value.node], moved)[0], 1 + new_axes)
 
 
+def _for_promotion(value: Any) -> Any:
+    if not isinstance(value, Tracer):
+        return value
+    return 0.0 if value.scalar and not value.typed else value.dtype
+
+
 def _elementwise(op: str) -> Callable[..., Tracer]:
     def function(*operands: Any, **keywords: Any) -> Tracer:
         if keywords or len(operands) != len(ELEMENTWISE[op].takes):
@@ -201,8 +222,15 @@ _SPELLED_OUT: dict[str, Any] = {
     "square": lambda x: xp.multiply(x, x),
     "reciprocal": lambda x: xp.divide(1, x),
     "imag": lambda x: full_like(x, 0),
-    "zeros_like": partial(full_like, fill_value=0),
-    "ones_like": partial(full_like, fill_value=1),
+    "zeros_like": lambda x, dtype=None, device=None: full_like(x, 0, dtype),
+    "ones_like": lambda x, dtype=None, device=None: full_like(x, 1, dtype),
+    "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
+    "modf": lambda x: (xp.copysign(where(xp.isinf(x), 0, x - xp.trunc(x)), x), xp.trunc(x)),
+    "shape": lambda x: lift(x).shape,
+    "ndim": lambda x: lift(x).ndim,
+    "size": lambda x, axis=None: lift(x).size if axis is None else lift(x).shape[axis],
+    "result_type": lambda *args: np.result_type(*map(_for_promotion, args)),
+    "iscomplexobj": lambda x: False,
     "fmax": lambda a, b: where(xp.isnan(a) | xp.less(a, b), b, a),
     "fmin": lambda a, b: where(xp.isnan(a) | xp.less(b, a), b, a),
     "fmod": lambda a, b: xp.copysign(xp.remainder(xp.abs(a), xp.abs(b)), a),
@@ -224,7 +252,7 @@ _ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     **dict.fromkeys(("real", "conj", "conjugate"), "positive"),
     **dict.fromkeys(("absolute", "fabs"), "abs"),
-    **{"invert": "bitwise_invert", "amax": "max", "amin": "min", "fix": "trunc"},
+    **{"invert": "bitwise_invert", "amax": "max", "amin": "min", "fix": "trunc", "empty_like": "zeros_like"},
     **{"deg2rad": "radians", "rad2deg": "degrees"},
 }
 vars(xp).update({op: _elementwise(op) for op in ELEMENTWISE} | _SPELLED_OUT | vars(xp))

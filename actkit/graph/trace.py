@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from actkit.graph import types
-from actkit.graph.errors import TraceError
+from actkit.graph.errors import TraceError, untraceable
 from actkit.graph.namespace import xp
 from actkit.graph.node import Node, apply, astype, make, rewrite, walk
+from actkit.graph.operations import COARSE, HAS_COARSE_FORM, REDUCTIONS
 from actkit.graph.program import Program, Shape, broadcast, extract
 from actkit.graph.tracer import Recording, Tracer, lift, recording
 
@@ -27,6 +28,7 @@ class Types(NamedTuple):
     dtype: str | None
     outs: tuple[str, ...]
     precision: str | None
+    coarse: bool = False  # a built-in of one 16-bit operand, whose result is rounded to 16 bits again
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,15 @@ def trace(function: Callable[[list[Any]], Any], slots: Sequence[Slot], values: S
         outputs = [_stored(value, type, out, kinds) for value, type, out in zip(results, natural, outs)]
     finally:
         recording.reset(token)
+    if kinds.coarse and not any(node.op in REDUCTIONS for node in walk(outputs)):
+        outputs = list(rewrite(outputs, {}, _coarsened))
     formula, arrays = _divide(outputs, operands, numbers, active, isinstance(returned, tuple))
     return Trace(formula, arrays, natural)
+
+
+def _coarsened(node: Node) -> Node | None:
+    wanted = node.op in HAS_COARSE_FORM and node.attr is None and node.type == "float32"
+    return make(node.op, node.type, *node.args, attr=COARSE) if wanted else None
 
 
 def with_precision(value: Tracer, precision: str | None) -> Tracer:
@@ -112,12 +121,13 @@ def converted(node: Node, type: str) -> Node:
 
 def _result(value: Any) -> Tracer:
     if value is None or isinstance(value, list | dict | tuple):
-        raise TraceError(f"the formula returned {type(value).__name__}: return an array, or a tuple of arrays")
+        raise untraceable(f"the formula returned {type(value).__name__}", "return an array, or a tuple of arrays")
     result = lift(value)
     if result.reduced:
         raise TraceError(
             "the formula returns a reduction: a kernel's result has the full shape, as in "
             "x - x.max(axis=-1, keepdims=True); to get the reduction itself, call it outside the kernel"
+            + result.owner.last_reduction
         )
     return result
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from actkit.graph import types
-from actkit.graph.errors import untraceable, users_line
+from actkit.graph.errors import UnknownAttribute, unknown_function, untraceable, users_line
 from actkit.graph.node import Node, apply, astype, constant, make
 from actkit.graph.operations import ELEMENTWISE
 
@@ -20,6 +20,7 @@ MAX_OPERATIONS = 10_000
 MAX_ARRAYS = 64
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Recording:
     arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
     originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)
     operations: int = 0
+    last_reduction: str = ""  # the user's line
 
     def array(self, source: Any, type: str) -> Node:
         if len(self.arrays) == MAX_ARRAYS:
@@ -58,7 +60,7 @@ class _Namespace(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise unknown_function(name)
+        raise unknown_function(name, UnknownAttribute)
 
 
 xp: Any = _Namespace("actkit.traced")  # namespace.py fills it
@@ -70,7 +72,15 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
     def forward(a: Any, b: Any) -> Any:
         return getattr(xp, name)(a, b)
 
-    return forward, lambda a, b: forward(b, a), lambda a, b: a.become(forward(a, b))
+    def in_place(a: Tracer, b: Any) -> Any:
+        immutable = a.reduced and not a.ndim  # NumPy has a scalar here
+        return forward(a, b) if immutable else a.become(forward(a, b))
+
+    return forward, lambda a, b: forward(b, a), in_place
+
+
+def _equality(name: str) -> Any:
+    return lambda a, b: NotImplemented if isinstance(b, str | None) else getattr(xp, name)(a, b)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -107,8 +117,12 @@ class Tracer:
         """Assign in place, so that other names for this array see the change, as they would in NumPy."""
         if self.scalar:
             return value
-        if self.typed and self.node.type in types.FLOATS:
+        if self.typed:
             value = value.astype(self.node.type)
+        elif value.node.type == "bool" != self.node.type:
+            value = +value
+        if value.ndim < self.ndim or (value.reduced and not self.reduced):
+            value = xp.full_like(self, value, value.node.type if value.typed else None)
         self.node, self.ndim, self.reduced, self.typed = value.node, value.ndim, value.reduced, value.typed
         return self
 
@@ -139,7 +153,7 @@ class Tracer:
         return Tracer(make("count", "float64", self.node, attr=axis), scalar=True)
 
     device = None
-    real = property(lambda self: self)
+    real, imag = property(lambda self: self), property(_method("imag"))
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -148,15 +162,19 @@ class Tracer:
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
     __pow__, __rpow__, __ipow__ = _operators("power")
+    __divmod__, __rdivmod__ = _operators("divmod")[:2]
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lt__, __le__, __gt__, __ge__ = map(_method, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = _operators("equal")[0], _operators("not_equal")[0]
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
     astype, clip, round, copy, conj = map(_method, ("astype", "clip", "round", "copy", "conj"))
     sum, mean, var, std, min, max = map(_method, ("sum", "mean", "var", "std", "min", "max"))
-    __round__ = round
+    __round__, __copy__ = round, copy
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy()
 
     __bool__ = _refuse(
         "`if`, `and`, `or`, `not`, min() and max() need a value that is not known while tracing",
@@ -167,20 +185,25 @@ class Tracer:
         "a traced value is not a Python number",
         "use NumPy's functions, such as np.exp for math.exp, or name the number in @actkit.kernel(static=[...])",
     )
-    __getitem__ = __iter__ = __len__ = _refuse(
+    __hash__ = _refuse("a traced value cannot be a key", "name the number in @actkit.kernel(static=[...])")
+    __len__ = _refuse("len() must give a Python number", "write x.shape[0]")
+    __getitem__ = __iter__ = _refuse(
         "indexing cannot be fused", "slice or reshape before the call, or select with np.where(condition, a, b)"
     )
     __setitem__ = _refuse("assignment to an index cannot be fused", "write x = np.where(condition, value, x)")
-    __array__ = _refuse("a traced value cannot become a NumPy array", "use it as it is, or call x.astype(dtype)")
+    __array__ = _refuse(
+        "a traced value cannot become a NumPy array, or index one",
+        "drop np.asarray(x), write x.astype(dtype) for a conversion, and call other code outside the kernel",
+    )
     __matmul__ = __rmatmul__ = _refuse("`@` is not element-wise", "multiply the matrices outside the kernel")
     __lshift__ = __rshift__ = __rlshift__ = __rrshift__ = _refuse(
         "arithmetic in a kernel is floating, so there are no shifts", "multiply or floor-divide by a power of two"
     )
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"a traced array has no attribute {name!r}")
-        raise unknown_function(f".{name}")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise unknown_function(f".{name}", UnknownAttribute)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return xp
@@ -188,34 +211,41 @@ class Tracer:
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
         if method != "__call__":
             raise unknown_function(f"{ufunc.__name__}.{method}")
-        dtype = keywords.pop("dtype", None)
-        result = call_numpy_style(ufunc.__name__, args, keywords)
-        return result if dtype is None else result.astype(dtype)
+        if all(getattr(sys.modules.get(home), ufunc.__name__, None) is not ufunc for home in _UFUNC_HOMES):
+            raise unknown_function(f"the custom ufunc {ufunc.__name__}")
+        return call_numpy_style(ufunc.__name__, args, keywords)
 
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
+        if function.__module__ == "numpy.lib.scimath":  # the usual names, but complex results
+            raise unknown_function(f"emath.{function.__name__}")
         return call_numpy_style(function.__name__, args, dict(keywords))
 
     def __repr__(self) -> str:
         return f"<traced {self.node.type} {'number' if self.scalar else 'array'}>"
 
 
-def unknown_function(name: str) -> Exception:
-    return untraceable(
-        f"{name} cannot be fused",
-        "do it outside the kernel, which takes element-wise functions, and sum, mean, var, std, min and max "
-        "over one axis with keepdims=True or over the whole array",
-    )
-
-
 def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    out = keywords.pop("out", None)
-    out = out[0] if isinstance(out, tuple) else out
-    if keywords.pop("where", True) is not True:
+    """Call a function of `xp`, seeing to the keywords that NumPy's functions have in common."""
+    if name not in vars(xp):
+        raise unknown_function(name)
+    function, outs, mask = vars(xp)[name], keywords.pop("out", None), keywords.pop("where", True)
+    out = outs[0] if isinstance(outs, tuple) else outs
+    dtype = None if name == "astype" or name.endswith("_like") else keywords.pop("dtype", None)
+    if mask is not True and (out is None or name in ("sum", "mean", "var", "std", "min", "max", "amin", "amax")):
         raise untraceable(f"{name}(where=...) cannot be fused", "write np.where(condition, new, old)")
     if not isinstance(out, Tracer | None):
         raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
-    result = getattr(xp, name)(*args, **keywords)
-    return result if out is None else out.become(result)
+    try:
+        result = function(*args, **{k: v for k, v in keywords.items() if k not in ("casting", "order", "subok")})
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside, not from binding
+            raise
+        remedy = "pass the arrays by position and the options by keyword, and leave out the others"
+        raise untraceable(f"{name} was given arguments that cannot be fused", remedy) from None
+    if isinstance(result, tuple) and (out is not None or dtype is not None):
+        raise untraceable(f"{name} cannot be fused with out= or dtype=", "assign its results")
+    result = result if dtype is None else result.astype(dtype)
+    return result if out is None else out.become(result if mask is True else xp.where(mask, result, out))
 
 
 def lift(value: Any) -> Tracer:
@@ -229,7 +259,9 @@ def lift(value: Any) -> Tracer:
         return Tracer(constant(bool(value), "bool"), scalar=True)
     if isinstance(value, NUMBERS):
         return Tracer(constant(float(value), "float64"), scalar=True)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
+        if (held := types.foreign_item(value)) and held != Tracer.__name__:
+            raise untraceable(f"a list would reduce the {held} in it to its values", "stack it and pass it as an argument")
         value = np.asarray(value)
     type = types.name_of(getattr(value, "dtype", None))
     if type not in types.BITS:
