@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import ml_dtypes
@@ -106,11 +107,10 @@ def test_float64_against_mpmath(backend, function, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("level", LOWER_LEVELS)
-def test_lower_x86_levels(level, dtype):
+def test_lower_x86_levels(level):
     with machine_at(level) as machine:
-        assert_no_faults([fault for function in FUNCTIONS for fault in faults_of(machine, function, dtype)])
+        assert_no_faults([fault for case in product(FUNCTIONS, FLOATS) for fault in faults_of(machine, *case)])
 
 
 @pytest.mark.parametrize(("function", "dtype"), grid(UNARY, FLOATS[2:3]))
