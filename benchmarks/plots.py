@@ -77,7 +77,7 @@ def speed_and_error(results):
     rates = [rate(row, contestant) for row in rows.values() for contestant in row["results"]]
     for name, axes in grid.items():
         for contestant, style in STYLES.items():
-            if (result := rows[name]["results"].get(contestant)) and result["error"] is not None:
+            if contestant != "copy" and (result := rows[name]["results"].get(contestant)):
                 point = min(result["error"], ERROR_AXIS_END), rate(rows[name], contestant)
                 axes.plot(*point, label=contestant, linestyle="", **style)
         axes.set_xscale("symlog", linthresh=1)

@@ -84,7 +84,9 @@ def test_each_peer_is_checked_and_timed_in_a_process_of_its_own(peer, tmp_path):
 def run(*arguments):
     pytest.importorskip("tqdm")
     command = [sys.executable, "-m", "benchmarks", *arguments, "--rounds", "1"]
-    return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
 
 
 @pytest.mark.slow
