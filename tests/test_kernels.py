@@ -119,7 +119,7 @@ IDIOMS = {
         changing_a_reduction, filling_with_a_reduction, cleaning_in_place,
     ]},
     "reflected": lambda x: (1 - x) * (3 / x) + 7 // x + 7 % x,
-    "captured on the left": lambda x: np.where(STD < x, MEAN - x, MEAN.clip(x, 5)),
+    "captured on the left": lambda x: np.where(STD.__lt__(x), MEAN - x, MEAN.clip(x, 5)),
     "unary": lambda x: abs(-x) * +x + x.real + x.imag,
     "methods": lambda x: x.clip(-2, 3) + x.clip(max=1) + x.clip(0) + (x / 3).round(1) + x.round(-1),
     "clip": lambda x: np.clip(x, None, 1) + np.clip(x, a_min=0, a_max=None) + np.clip(x, 2, 1, dtype=np.float32),

@@ -142,7 +142,8 @@ def _axis(x: Tracer, axis: Any) -> int:
 
 def _reduced_axis(x: Tracer, axis: Any, keepdims: bool) -> int | None:
     axes = range(-x.ndim, 0) if axis is None else [_axis(x, a) for a in (axis if isinstance(axis, tuple) else [axis])]
-    if len(axes) == 1 and (keepdims or x.ndim == 1):
+    # All of a 1-D array is one row, which fuses better; the axis that this keeps would only show in a 0-d result.
+    if len(axes) == 1 and (keepdims or (x.ndim == 1 and current().has_axes)):
         return axes[0]
     if sorted(axes) == list(range(-x.ndim, 0)):
         return None

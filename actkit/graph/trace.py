@@ -72,7 +72,8 @@ def trace(function: Callable[[list[Any]], Any], slots: Sequence[Slot], values: S
         None if kinds.dtype or kinds.outs else kinds.natural,
     ]
     largest = min((types.LARGEST[type] for type in stored if type in types.LARGEST), default=0.0)
-    active = Recording(kinds.work, kinds.natural, largest)
+    has_axes = all(slot.ndim for slot in slots if slot.operand and slot.kind == "array")
+    active = Recording(kinds.work, kinds.natural, largest, has_axes)
     token = recording.set(active)
     try:
         arguments, operands, numbers = [], [], list[Node]()

@@ -30,6 +30,7 @@ class Recording:
     work: str
     result: str  # the float type of the operands
     largest: float  # the largest finite value that the result can be stored with
+    has_axes: bool  # whether every operand array has an axis
     arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
     originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)
     operations: int = 0
@@ -261,7 +262,9 @@ def lift(value: Any) -> Tracer:
         return Tracer(constant(float(value), "float64"), scalar=True)
     if isinstance(value, list | tuple | range):
         if (held := types.foreign_item(value)) and held != Tracer.__name__:
-            raise untraceable(f"a list would reduce the {held} in it to its values", "stack it and pass it as an argument")
+            raise untraceable(
+                f"a list would reduce the {held} in it to its values", "stack it and pass it as an argument"
+            )
         value = np.asarray(value)
     type = types.name_of(getattr(value, "dtype", None))
     if type not in types.BITS:
