@@ -42,6 +42,10 @@ def odd_fit(function, high, terms):
     return Fit(lambda z: odd_rest(function, z), 0, high**2, terms, lambda z: z / (1 + z * odd_rest(function, z)))
 
 
+def tanh_ratio(z):
+    return mp.tanh(mp.sqrt(z)) / mp.sqrt(z)
+
+
 def tail_fit(c, factor, high, terms):
     def ratio(a):
         return factor * mp.erfc(a * mp.sqrt(c)) * mp.exp(a * a * c)
@@ -57,7 +61,16 @@ def fits(type):
         erf = Fit(lambda a: -mp.log(mp.erfc(a)) / a - 1, 0, 4, 9, lambda a: a * mp.erfc(a) / mp.erf(a))
     else:
         erf = Fit(lambda z: z * odd_rest(mp.erf, z), 0, 1, 12, lambda z: 1)
-    return {
+    # For results of 16 bits, whose bound leaves a relative error of 5e-6 in all.
+    coarse = {
+        "exp_coarse": Fit(lambda r: mp.expm1(r) / r, -0.3467, 0.3467, 4, lambda r: r / mp.exp(r)),
+        "expm1_coarse": Fit(exp_rest, -0.3467, 0.3467, 4, lambda r: r**2 / mp.expm1(r)),
+        "log1p_coarse": log1p_fit(type, 0.5, 6),
+        "log1p_unit_coarse": log1p_fit(type, 1, 6),
+        "tanh_coarse": Fit(tanh_ratio, 0, 4.7**2, 3, lambda z: 1 / tanh_ratio(z), 3),
+        "ndtr_coarse": tail_fit(0.5, 0.5, 13.5, 4),
+    }
+    return by_type(coarse, {}) | {
         "exp": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 10), lambda r: r**2 / mp.exp(r)),
         "expm1": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 11), lambda r: r**2 / mp.expm1(r)),
         "log1p": log1p_fit(type, 0.5, by_type(9, 8)),
@@ -116,9 +129,10 @@ def solve(fit, bits):
 
 
 def split(value, *widths):
+    """Parts of one sign, so that their products with infinity do not add up to NaN."""
     parts = []
     for bits in widths:
-        parts.append(rounded(value - mp.fsum(parts), bits))
+        parts.append(mp.fsub(value, mp.fsum(parts), prec=bits, rounding="d"))
     return parts
 
 

@@ -17,6 +17,7 @@ from collections.abc import Iterable
 from actkit.approx import arithmetic, conversions, exponential, gaussian, logarithm, trigonometric
 from actkit.approx.tools import EXPANSIONS, Target
 from actkit.graph.node import Node, rewrite
+from actkit.graph.operations import COARSE
 
 __all__ = ["Target", "arithmetic", "conversions", "expand", "exponential", "gaussian", "logarithm", "trigonometric"]
 
@@ -26,7 +27,7 @@ def expand(roots: Iterable[Node], target: Target) -> tuple[Node, ...]:
         if node.op == "astype":
             return conversions.astype(target, node.args[0], node.type)
         if node.op in EXPANSIONS and node.op not in target.native:
-            return EXPANSIONS[node.op](target, *node.args)
+            return EXPANSIONS[node.op](target._replace(coarse=node.attr == COARSE), *node.args)
         return None
 
     return rewrite(roots, {}, rule)

@@ -13,6 +13,7 @@ from actkit.approx.tools import (
     fma,
     from_bits,
     library,
+    may_be_subnormal,
     where,
     with_sign_of,
 )
@@ -49,7 +50,7 @@ def fma_(target: Target, a: Node, b: Node, c: Node) -> Node:
 
 @expansion
 def flush(target: Target, x: Node) -> Node:
-    return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x)
+    return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x) if may_be_subnormal(x) else x
 
 
 @expansion

@@ -10,8 +10,10 @@ from actkit.approx.tools import (
     at_most,
     expansion,
     fma,
+    nudged,
     polynomial,
     power_of_two,
+    rational,
     where,
     with_sign_of,
 )
@@ -35,8 +37,10 @@ def lowest_exponent(type: str) -> int:
     return -(FORMATS[type].bias + FORMATS[type].fraction + 1)
 
 
-def exp_reduced(r: Node) -> Node:
-    return polynomial(r, (1, 1, *COEFFICIENTS["exp", r.type]))
+def exp_reduced(target: Target, r: Node, rate: float = 1) -> Node:
+    """exp(rate * r), where the rate is a power of two or minus one."""
+    fit = COEFFICIENTS["exp_coarse", r.type] if target.coarse else (1, *COEFFICIENTS["exp", r.type])
+    return polynomial(r, [value * rate**power for power, value in enumerate((1, *fit))])
 
 
 def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
@@ -52,12 +56,6 @@ def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
     return p * power_of_two(half) * power_of_two(n - half)
 
 
-def _may_be_subnormal(x: Node) -> bool:
-    while x.op in ("abs", "negative") or (x.op in ("minimum", "maximum") and x.args[1].op == "constant"):
-        x = x.args[0]
-    return x.op != "flush"
-
-
 def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0) -> Node:
     unit = 1 if base_two else LN2
     low, high = lowest_exponent(x.type) * unit, (FORMATS[x.type].bias + 2 - shift) * unit
@@ -65,11 +63,16 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0) -> 
     if "scale" not in target.native:
         y = at_least(y, low)
     exponents = max(y.low, low) / unit - 1 + shift, y.high / unit + 1
-    if _may_be_subnormal(x):
-        y = y + FORMATS[x.type].nudge
+    y = nudged(y)
     n = nearest_whole(y, 1 / unit)
-    ln2_high, ln2_low = ln2_parts(x.type)
-    p = exp_reduced((y - n) * LN2 if base_two else fma(n, -ln2_low, fma(n, -ln2_high, y)))
+    if base_two:
+        r = (y - n) * LN2
+    elif target.coarse and "fma" in target.native:
+        r = fma(n, -LN2, y)
+    else:
+        ln2_high, ln2_low = ln2_parts(x.type)
+        r = fma(n, -ln2_low, fma(n, -ln2_high, y))
+    p = exp_reduced(target, r)
     if x.low < low:
         p = where(x < low, 0, p)  # scaling a zero is quick, where underflowing to one stalls
     return scale(target, p, n + shift if shift else n, *exponents)
@@ -85,26 +88,33 @@ def exp2(target: Target, x: Node) -> Node:
     return _exp(target, x, base_two=True)
 
 
-def expm1_within(target: Target, x: Node, *, overflows: bool = False) -> Node:
-    """exp(x) - 1, for x from -40 to where exp overflows. If it may come near that, say so."""
-    n = nearest_whole(x, 1 / LN2)
-    ln2_high, ln2_low = ln2_parts(x.type)
-    head, tail = fma(n, -ln2_high, x), n * -ln2_low
-    r = head + tail
-    p = head + fma(r, r * polynomial(r, COEFFICIENTS["expm1", x.type]), tail)
+def _expm1(target: Target, x: Node, rate: float = 1, *, levels_off: bool, overflows: bool = False) -> Node:
+    """(exp(rate * x) - 1)/rate, for a rate of 1 or 2 and an exponent from -40 to where exp overflows.
+
+    Where the final result `levels_off` as n grows, the error of a one-part ln 2 does not show.
+    """
+    n = nearest_whole(x, rate / LN2)
+    fit = COEFFICIENTS["expm1_coarse" if target.coarse else "expm1", x.type]
+    rest = [value * rate ** (power + 1) for power, value in enumerate(fit)]
+    if levels_off and "fma" in target.native:
+        r = fma(n, -LN2 / rate, x)
+        p = fma(r, r * polynomial(r, rest), r)
+    else:
+        ln2_high, ln2_low = ln2_parts(x.type)
+        head, tail = fma(n, -ln2_high / rate, x), n * (-ln2_low / rate)
+        p = head + fma(head + tail, (head + tail) * polynomial(head + tail, rest), tail)
     if overflows:
         half = power_of_two(n, -1)
         return fma(half, p, half - 0.5) * 2
     power = apply("scale", 1, n) if "scale" in target.native else power_of_two(n)
-    return fma(power, p, power - 1)
+    return fma(power, p, power - 1 if rate == 1 else fma(power, 0.5, -0.5))
 
 
 @expansion
 def expm1(target: Target, x: Node) -> Node:
-    format = FORMATS[x.type]
-    high = (format.bias + 1.25) * LN2
-    y = at_most(at_least(x, -40), high) - format.nudge
-    result = expm1_within(target, y, overflows=x.high > high - 1)
+    high = (FORMATS[x.type].bias + 1.25) * LN2
+    y = nudged(at_most(at_least(x, -40), high), -1)
+    result = _expm1(target, y, levels_off=x.high <= 0, overflows=x.high > high - 1)
     return where(result < x, x, result)  # exp(x) - 1 is never below x, so this undoes the nudge
 
 
@@ -115,9 +125,12 @@ def _saturation(type: str) -> float:
 
 @expansion
 def tanh(target: Target, x: Node) -> Node:
+    if target.coarse:
+        held = at_most(at_least(x, -4.7), 4.7)
+        return held * rational(held * held, "tanh_coarse")
     a = at_most(abs(x), _saturation(x.type))
-    q = expm1_within(target, a + (a + FORMATS[x.type].nudge))
-    result = q / (q + 2)
+    q = _expm1(target, nudged(a), 2, levels_off=True)
+    result = q / (q + 1)
     return with_sign_of(x, where(a < result, a, result))  # tanh(a) is never above a, so this undoes the nudge
 
 

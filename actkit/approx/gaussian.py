@@ -10,7 +10,7 @@ from functools import partial
 
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_whole, scale
-from actkit.approx.tools import Target, at_most, expansion, fma, polynomial, product_error, where
+from actkit.approx.tools import FORMATS, Target, at_most, expansion, fma, polynomial, rational, where
 from actkit.graph.node import Node, apply
 
 Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * factor
@@ -18,8 +18,7 @@ Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * fa
 
 def _tail(bell: Bell, x: Node, fit: str, c: float) -> Node:
     a = at_most(abs(x), _end(x.type, c))
-    numerator, denominator = (polynomial(a, COEFFICIENTS[f"{fit}_{part}", x.type]) for part in ("above", "below"))
-    return bell(a, c, numerator / denominator)
+    return bell(a, c, rational(a, fit))
 
 
 def _end(type: str, c: float) -> float:
@@ -29,16 +28,22 @@ def _end(type: str, c: float) -> float:
 
 def _bell(target: Target, a: Node, c: float, factor: Node) -> Node:
     # An error in a*a grows a hundredfold in the result, so carry what its rounding lost.
-    b = a * -c
-    n = nearest_whole(a * b, 1 / LN2)
+    n = nearest_whole(a * a, -c / LN2)
     ln2_high, ln2_low = ln2_parts(a.type)
-    head = fma(a, b, n * -ln2_high) if "fma" in target.native else a * b - n * ln2_high + product_error(target, a, b)
-    p = where(a >= _end(a.type, c), 0, exp_reduced(fma(n, -ln2_low, head)) * factor)
+    if "fma" not in target.native:
+        scaled = a * (2.0 ** (FORMATS[a.type].fraction // 2 + 1) + 1)
+        high = scaled - (scaled - a)  # the first half of a's digits, whose square is exact
+        r = high * high + n * (ln2_high / c) + ((a - high) * (a + high) + n * (ln2_low / c))
+    elif target.coarse:  # the square of a 16-bit float is exact
+        r = fma(n, LN2 / c, a * a)
+    else:
+        r = fma(n, ln2_low / c, fma(a, a, n * (ln2_high / c)))
+    p = where(a >= _end(a.type, c), 0, exp_reduced(target, r, -c) * factor)
     return scale(target, p, n, lowest_exponent(a.type) - 8, 0)
 
 
-def ndtr_from(bell: Bell, x: Node) -> Node:
-    tail = _tail(bell, x, "ndtr", 0.5)
+def ndtr_from(bell: Bell, x: Node, fit: str = "ndtr") -> Node:
+    tail = _tail(bell, x, fit, 0.5)
     return where(x < 0, tail, 1 - tail)
 
 
@@ -59,7 +64,7 @@ def erf_from(bell: Bell, x: Node) -> Node:
 
 @expansion
 def ndtr(target: Target, x: Node) -> Node:
-    return ndtr_from(partial(_bell, target), x)
+    return ndtr_from(partial(_bell, target), x, "ndtr_coarse" if target.coarse else "ndtr")
 
 
 @expansion

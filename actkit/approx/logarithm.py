@@ -17,6 +17,7 @@ from actkit.approx.tools import (
     fma,
     from_bits,
     library,
+    nudged,
     polynomial,
     where,
     with_sign_of,
@@ -25,9 +26,9 @@ from actkit.graph import types
 from actkit.graph.node import Node, apply, constant
 
 
-def _log1p_reduced(f: Node, fit: str = "log1p") -> Node:
+def _log1p_reduced(target: Target, f: Node, fit: str = "log1p") -> Node:
     if f.type == "float32":
-        return fma(f, f * polynomial(f, COEFFICIENTS[fit, f.type]), f)
+        return fma(f, f * polynomial(f, COEFFICIENTS[fit + "_coarse" * target.coarse, f.type]), f)
     s = f / (f + 2)  # log(1 + f) is 2 atanh(s), whose series is short, and 2s is f - sf
     return fma(s, fma(s * s, polynomial(s * s, COEFFICIENTS[fit, f.type]), -f), f)
 
@@ -44,18 +45,29 @@ def _exponent(x: Node) -> tuple[Node, Node]:
 
 
 def _natural(k: Node, p: Node) -> Node:
+    if k.type == "float32":  # ln 2 happens to be within a thirtieth of an ULP of a float32
+        return fma(k, LN2, p)
     ln2_high, ln2_low = ln2_parts(k.type)
     return fma(k, ln2_high, fma(k, ln2_low, p))
 
 
-def _log(x: Node, finish: Callable[[Node, Node], Node]) -> Node:
+def _split(x: Node) -> tuple[Node, Node]:
+    """k and 1 + f by native operations. For 0, infinity and what has no logarithm, k is the logarithm."""
+    mantissa = apply("mantissa", x)
+    return apply("exponent", x) - apply("exponent", mantissa), mantissa
+
+
+def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
+    if "mantissa" in target.native:
+        k, mantissa = _split(x)
+        return finish(k, _log1p_reduced(target, mantissa - 1))
     format = FORMATS[x.type]
     subnormal = x < format.smallest
     # Under the exponent of 1, a subnormal's bits spell 1 + x/smallest. Multiplying instead would stall.
     normal = where(subnormal, from_bits(bits(x) | bits_of(1, x)) - 1, x)
     field, k = _exponent(normal)
-    result = finish(where(subnormal, k + (1 - format.bias), k), _log1p_reduced(from_bits(bits(normal) - field) - 1))
-    return _at_the_edges(x, 0, result)
+    p = _log1p_reduced(target, from_bits(bits(normal) - field) - 1)
+    return _at_the_edges(x, 0, finish(where(subnormal, k + (1 - format.bias), k), p))
 
 
 def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
@@ -67,30 +79,36 @@ def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
 
 @expansion
 def log(target: Target, x: Node) -> Node:
-    return _log(x, _natural)
+    return _log(target, x, _natural)
 
 
 @expansion
 def log2(target: Target, x: Node) -> Node:
-    return _log(x, lambda k, p: fma(p, 1 / LN2, k))
+    return _log(target, x, lambda k, p: fma(p, 1 / LN2, k))
 
 
 @expansion
 def log10(target: Target, x: Node) -> Node:
     high, low = COEFFICIENTS["log10_2", x.type]
-    return _log(x, lambda k, p: fma(k, high, fma(k, low, p * math.log10(math.e))))
+    return _log(target, x, lambda k, p: fma(k, high, fma(k, low, p * math.log10(math.e))))
 
 
 @expansion
 def log1p(target: Target, x: Node) -> Node:
     if x.low >= 0 and x.high <= 1:
-        return _log1p_reduced(x, "log1p_unit")
-    y = x + FORMATS[x.type].nudge
-    field, k = _exponent(y + 1)
-    # f is y/2**k + (1/2**k - 1), with no rounding of 1 + y. The 4 keeps 1/2**k normal.
-    f = from_bits(bits(y) - field) + fma(from_bits(bits_of(4, x) - field), 0.25, -1)
-    result = _natural(k, _log1p_reduced(f))
-    return _at_the_edges(x, -1, where(x < result, x, result))  # log1p(x) is never above x, so this undoes the nudge
+        return _log1p_reduced(target, x, "log1p_unit")
+    # f is y/2**k + (1/2**k - 1), with no rounding of 1 + y.
+    y, native = nudged(x), "mantissa" in target.native
+    if native:
+        k, _ = _split(y + 1)
+        inverse = apply("scale", 1, -k)
+        f = fma(y, inverse, inverse - 1)
+    else:
+        field, k = _exponent(y + 1)
+        f = from_bits(bits(y) - field) + fma(from_bits(bits_of(4, x) - field), 0.25, -1)  # 4/2**k is normal
+    result = _natural(k, _log1p_reduced(target, f))
+    result = where(x < result, x, result)  # log1p(x) is never above x, so this undoes the nudge
+    return where(apply("isnan", f), k, result) if native else _at_the_edges(x, -1, result)
 
 
 def _log1p_or_log2x(x: Node, argument: Node) -> Node:

@@ -15,7 +15,7 @@ def _bell(a: Node, c: float, factor: Node) -> Node:
 
 def _cbrt(x: Node) -> Node:
     root = apply("pow", abs(x), 1 / 3)
-    return where(x < 0, -root, root)
+    return where(x < 0, -root, where(x > 0, root, x))
 
 
 _FORMS: dict[str, Callable[..., Node]] = {

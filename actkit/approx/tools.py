@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+from actkit.approx.coefficients import COEFFICIENTS
 from actkit.graph import types
 from actkit.graph.node import Node, apply, constant, make
 
@@ -11,11 +12,13 @@ class Target(NamedTuple):
     """What a backend prints itself, beyond the primitives.
 
     `native` may hold "fma"; "scale", which is p * 2**n rounded once for any whole float n; the roundings "floor",
-    "ceil", "trunc" and "round"; "float16" and "bfloat16", for `convert` between that type and float32; and
-    "rsqrt_estimate", a float32 1/sqrt(x) that is good to 14 bits.
+    "ceil", "trunc" and "round"; "float16" and "bfloat16", for `convert` between that type and float32; "exponent",
+    which is floor(log2|x|) as a float; and "mantissa", which is x over the power of two that brings it from 3/4 to
+    3/2, with 1 for 0 and infinity, and NaN for a negative x.
     """
 
     native: frozenset[str]
+    coarse: bool = False  # the value being expanded needs only the precision of a 16-bit result
 
 
 class Format(NamedTuple):
@@ -32,14 +35,6 @@ class Format(NamedTuple):
     def magic(self) -> float:
         """Adding this rounds a small number to a whole one, and leaves it in the lowest bits of the sum."""
         return 1.5 * 2.0**self.fraction
-
-    @property
-    def nudge(self) -> float:
-        """Adding this changes only numbers whose square is negligible, and makes that square normal or zero.
-
-        Some CPUs take a hundred times longer to multiply subnormal numbers, but add them at full speed.
-        """
-        return 2.0 ** -(self.bias // 2 - 3)
 
 
 FORMATS = {"float32": Format(23, 127, "int32"), "float64": Format(52, 1023, "int64")}
@@ -101,6 +96,20 @@ def power_of_two(n: Node, shift: int = 0) -> Node:
     return from_bits(bits(n + (format.magic + format.bias + shift)) << format.fraction)
 
 
+def may_be_subnormal(x: Node) -> bool:
+    while x.op in ("abs", "negative") or (x.op in ("minimum", "maximum") and x.args[1].op == "constant"):
+        x = x.args[0]
+    return x.op != "flush" and (x.op != "astype" or x.args[0].type in ("bfloat16", "float32", "float64"))
+
+
+def nudged(x: Node, direction: int = 1) -> Node:
+    """x, changed only where its square is negligible, so that this square is normal or zero.
+
+    Some CPUs take a hundred times longer to multiply subnormal numbers, but add them at full speed.
+    """
+    return x + direction * 2.0 ** -(FORMATS[x.type].bias // 2 - 3) if may_be_subnormal(x) else x
+
+
 def library(name: str, *args: Node) -> Node:
     return make("library", args[0].type, *args, attr=name)
 
@@ -113,15 +122,5 @@ def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     return value
 
 
-def product_error(target: Target, a: Node, b: Node) -> Node:
-    """Exactly what rounding took from a * b, barring overflow and underflow."""
-    if "fma" in target.native:
-        return fma(a, b, -(a * b))
-
-    def split(x: Node) -> tuple[Node, Node]:
-        scaled = x * (2.0 ** (FORMATS[x.type].fraction // 2 + 1) + 1)
-        high = scaled - (scaled - x)
-        return high, x - high
-
-    (a_high, a_low), (b_high, b_low) = split(a), split(b)
-    return a_high * b_high - a * b + a_high * b_low + a_low * b_high + a_low * b_low
+def rational(x: Node, fit: str) -> Node:
+    return polynomial(x, COEFFICIENTS[f"{fit}_above", x.type]) / polynomial(x, COEFFICIENTS[f"{fit}_below", x.type])

@@ -1,5 +1,7 @@
 """Which library an array belongs to. NumPy's arrays are known without importing array-api-compat, which is slow."""
 
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,10 @@ class Library(NamedTuple):
 
 NUMPY = Library("numpy", np)
 _libraries: dict[type, Library] = {np.ndarray: NUMPY}
+_CONTAINERS = {"pandas": ("Series", "DataFrame"), "xarray": ("DataArray",), "scipy.sparse": ("sparray", "spmatrix")}
+
+# For a type whose arrays have no `strides`: what tells one from another in a replay, as `value_key` does.
+LAYOUTS: dict[type, Callable[[Any], Any]] = {}
 
 
 def namespace_name(namespace: Any) -> str:
@@ -37,6 +43,30 @@ def library_of(array: Any) -> Library | None:
         except TypeError:
             return None
     return _libraries.setdefault(type(array), Library(namespace_name(xp), xp))
+
+
+def container_of(value: Any) -> str | None:
+    """The module of an array that carries more than its values, such as labels; "numpy" for a subclass of its array."""
+    if type(value) in _libraries or isinstance(value, int | float | np.memmap | None):
+        return None
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    return next((module for module, names in _CONTAINERS.items() if _is_one_of(value, module, names)), None)
+
+
+def is_masked(value: Any) -> bool:
+    return _is_one_of(value, "numpy.ma", ("MaskedArray",))
+
+
+def _is_one_of(value: Any, module: str, names: tuple[str, ...]) -> bool:
+    """It imports nothing: there is no instance of a class that the user has not loaded."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(value, getattr(loaded, name, ())) for name in names)
+
+
+def has_own_arithmetic(value: Any) -> bool:
+    """Whether a subclass of NumPy's array gives operations a meaning of its own, as one with units does."""
+    return isinstance(value, np.ndarray) and type(value).__array_ufunc__ is not np.ndarray.__array_ufunc__
 
 
 def device_of(array: Any) -> Any:

@@ -21,8 +21,6 @@ from actkit.graph.trace import Formula
 class Backend(Protocol):
     """Runs kernels on one library's arrays. Any object with these two members is one."""
 
-    __module__ = "actkit"
-
     name: str
 
     def run(self, call: Call) -> Any:
@@ -30,6 +28,9 @@ class Backend(Protocol):
 
         A result other than `call.out` is copied into it.
         """
+
+
+Backend.__module__ = "actkit"
 
 
 @dataclass
@@ -76,6 +77,9 @@ class Task:
 
     def packed(self, results: Sequence[Any]) -> Any:
         return tuple(results) if self.formula.is_tuple else results[0]
+
+    def unpacked(self, result: Any) -> tuple[Any, ...]:
+        return tuple(result) if self.formula.is_tuple else (result,)
 
     def evaluate(self, xp: Any, arrays: Sequence[Any], shape: Shape) -> list[Any]:
         """New arrays of the full shape and the results' types."""
@@ -156,7 +160,7 @@ class Call:
     def apply(self) -> Callable[..., Any]:
         """A picklable function that runs the kernel on other arrays, like `inputs` in number, types and layout."""
         task = self._task
-        return _Apply(task.name, task.formula, tuple(task.numbers), task.order)
+        return _Apply(task.name, task.formula, tuple(task.numbers), len(task.arrays), task.order)
 
 
 def task_of(call: Call) -> Task:
@@ -168,15 +172,20 @@ class _Apply:
     name: str
     formula: Formula
     numbers: tuple[Any, ...]
+    count: int
     order: str
 
     def __call__(self, *inputs: Any) -> Any:
         from actkit.backends.registry import run
 
         arrays = [np.asarray(array) if isinstance(array, np.generic) else array for array in inputs]
+        libraries = {found and found.name: found for found in map(library_of, arrays) if found is not NUMPY}
+        if None in libraries or len(libraries) > 1 or len(arrays) != self.count:
+            given = ", ".join(type(array).__name__ for array in arrays)
+            raise TypeError(f"{self.name}: the inputs are ({given}); pass {self.count} dense arrays of one library")
         for node in self.formula.measured.inputs:
-            if (type := types.name_of(arrays[node.attr].dtype)) != node.type:
-                raise TypeError(f"{self.name}: input {node.attr} is {type}; convert it to {node.type}, as in the call")
-        library = next((found for found in map(library_of, arrays) if found not in (None, NUMPY)), None) or NUMPY
+            if (held := types.name_of(arrays[node.attr].dtype)) != node.type:
+                raise TypeError(f"{self.name}: input {node.attr} is {held}; convert it to {node.type}, as in the call")
+        library = next(iter(libraries.values()), None) or NUMPY
         shape = self.formula.shape([tuple(array.shape) for array in arrays])
         return run(Task(self.name, self.formula, self.numbers, arrays, library, shape, order=self.order))

@@ -1,14 +1,16 @@
 """Which backend runs a call: the one forced, else the latest registered for the array's namespace."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from actkit.backends.libraries import NUMPY, Library, library_of, namespace_name
+from actkit.backends import masked
+from actkit.backends.libraries import NUMPY, Library, container_of, is_masked, library_of, namespace_name
 from actkit.backends.lock import LOCK
 from actkit.backends.protocol import Backend, Call, Task
 
@@ -22,6 +24,7 @@ _BUILT_IN = {
 
 forced: ContextVar[Backend | None] = ContextVar("forced", default=None)
 generation = 0  # grows when a registration may have changed a choice
+recall: Callable[..., Any] | None = None  # the NumPy backend lends its compiled search for an earlier call here
 _registered: list[tuple[str, Backend]] = []
 _chosen: dict[str, Backend] = {}
 _plug_ins_loaded = False
@@ -43,10 +46,11 @@ def register_backend(namespace: ModuleType | str, backend: Backend) -> None:
 
 def backend_for(x: Any) -> Backend:
     """The backend that a call on `x` would use here."""
-    library = library_of(x)
-    if library is None and not isinstance(x, int | float | list | tuple) and not hasattr(x, "__array__"):
+    x = x.data if container_of(x) == "xarray" else x
+    library = NUMPY if container_of(x) or isinstance(x, int | float | list | tuple | range) else library_of(x)
+    if library is None:
         raise TypeError(f"backend_for: x is {type(x).__name__}; pass an array")
-    return choose(library or NUMPY)
+    return choose(library, [x])
 
 
 @contextmanager
@@ -65,12 +69,18 @@ def use_backend(name: str) -> Iterator[None]:
         forced.reset(token)
 
 
-def choose(library: Library) -> Backend:
-    if (backend := forced.get()) is not None:
-        _, serves = _BUILT_IN.get(backend.name, (None, None))
-        if serves not in (None, library.name) and backend is _built_in(backend.name):
-            raise TypeError(f"the forced {backend.name} backend cannot run {library.name} arrays; force 'array-api'")
-        return backend
+def choose(library: Library, arrays: Sequence[Any]) -> Backend:
+    backend = forced.get() or _default(library)
+    if library.name == "torch" and backend is _built_in("numpy" if forced.get() else "array-api"):
+        tensors = _load("tensors")
+        backend = tensors if tensors.takes(arrays) else backend  # type: ignore[attr-defined]
+    _, serves = _BUILT_IN.get(backend.name, (None, None))
+    if serves not in (None, library.name) and backend is forced.get() and backend is _built_in(backend.name):
+        raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
+    return backend
+
+
+def _default(library: Library) -> Backend:
     if (backend := _chosen.get(library.name)) is None:
         with LOCK:
             _load_plug_ins()
@@ -82,8 +92,10 @@ def choose(library: Library) -> Backend:
 
 
 def run(task: Task) -> Any:
-    call = Call(task)
-    result = choose(task.library).run(call)
+    call, arrays = Call(task), [*task.arrays, *task.outs]
+    if task.library.name != "dask.array" and any(map(is_masked, arrays)):  # Dask hands the masks on to its blocks
+        return masked.run(task, run)
+    result = choose(task.library, arrays).run(call)
     if result is NotImplemented:
         result = _built_in("array-api").run(call)
     if not task.outs:
@@ -95,8 +107,13 @@ def run(task: Task) -> Any:
 
 
 def _built_in(name: str) -> Backend:
+    return _load(_BUILT_IN[name][0])
+
+
+@cache
+def _load(module: str) -> Backend:
     with LOCK:
-        backend: Backend = import_module(f"actkit.backends.{_BUILT_IN[name][0]}").BACKEND
+        backend: Backend = import_module(f"actkit.backends.{module}").BACKEND
     return backend
 
 

@@ -5,9 +5,11 @@ import operator
 import os
 import sys
 import warnings
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
+alone = ContextVar("alone", default=False)  # set where a scheduler already has a task on every core
 _chosen: int | None = None
 
 
@@ -22,12 +24,19 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The number set; else ACTKIT_NUM_THREADS, else OMP_NUM_THREADS, else the cores that this process may use."""
+    """The number set; else ACTKIT_NUM_THREADS, else OMP_NUM_THREADS, else the cores that this process may use.
+
+    In a process that `multiprocessing` started, the last is 1, as its siblings want the other cores.
+    """
+    if alone.get():
+        return 1
     if _chosen is not None:
         return _chosen
     for name in ("ACTKIT_NUM_THREADS", "OMP_NUM_THREADS"):
         if (text := os.environ.get(name)) and (count := _parse(name, text)):
             return count
+    if getattr(sys.modules.get("multiprocessing.process"), "parent_process", lambda: None)():
+        return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(min(cores, _quota())))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.backends.libraries import NUMPY, Library, library_of
+from actkit.backends.libraries import NUMPY, Library, has_own_arithmetic, is_masked, library_of
 from actkit.graph import types
 
 _STATIC = (str, bytes, bool, np.bool_, type(None))
@@ -90,7 +90,11 @@ def classify(definition: Definition, argument: Argument) -> None:
 
 def _classify_array(argument: Argument) -> None:
     name, value = argument.name, argument.value
+    if has_own_arithmetic(value) or is_masked(value):
+        raise TypeError(f"{name} is a {type(value).__name__}, whose meaning would be lost here; pass its plain values")
     if isinstance(value, list | tuple | range):
+        if held := types.foreign_item(value):
+            raise TypeError(f"{name} holds a {held}, which a list would reduce to its values; stack the items first")
         try:
             value = np.asarray(value)
         except ValueError:
@@ -109,7 +113,8 @@ def _classify_array(argument: Argument) -> None:
 def common_library(arguments: list[Argument]) -> Library:
     """The operands choose it. NumPy parameters go with any library, and Dask takes NumPy operands too."""
     operands = [argument for argument in arguments if argument.operand and argument.library]
-    chooser = next((argument for argument in operands if argument.library is not NUMPY), None)
+    lazy = [argument for argument in arguments if argument.library and argument.library.name == "dask.array"]
+    chooser = next((argument for argument in (*operands, *lazy) if argument.library is not NUMPY), None)
     library = (chooser and chooser.library) or NUMPY
     for argument in arguments:
         travels = argument.library is NUMPY and (not argument.operand or library.name == "dask.array")

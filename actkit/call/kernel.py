@@ -9,17 +9,22 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from actkit.backends import registry
+from actkit.backends.libraries import container_of
+from actkit.backends.lock import LOCK
 from actkit.backends.protocol import Call
-from actkit.call.arguments import Definition, bind
+from actkit.call.arguments import Argument, Definition, bind
 from actkit.call.options import Options, take_options
+from actkit.call.outputs import outs_of
 from actkit.call.prepare import errors_naming, inline, prepare
-from actkit.call.replay import ARRAYS, shortcut, value_key
+from actkit.call.replay import Replays, shortcut, signature
 from actkit.graph.trace import Trace
 from actkit.graph.tracer import Tracer
 
+if TYPE_CHECKING:
+    from actkit.call.containers.request import Plan
+
 P = ParamSpec("P")
 
-_MAX_REPLAYS = 256
 _forced = registry.forced.get
 
 
@@ -33,50 +38,54 @@ class Kernel(Generic[P]):
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self._traces: dict[Any, Trace] = {}
-        self._replays: dict[Any, Callable[..., Any]] = {}
+        self._replays = Replays()
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = definition.name
         self.__qualname__ = getattr(self, "__qualname__", definition.name).removesuffix(".__wrapped__")
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> Any:
-        # For a small array this method is most of the call, so it is written for speed.
-        key: list[Any] = [id(_forced()), registry.generation, *keywords]
-        arrays = []
-        value: Any
-        for value in (*args, *keywords.values()) if keywords else args:
-            if type(value) in ARRAYS:
-                key += type(value), value.shape, value.strides, value.dtype
-                arrays.append(value)
-            else:
-                key.append(value_key(value))
-        replay = self._replays.get(signature := tuple(key))
-        if replay is not None and (result := replay(*arrays)) is not NotImplemented:
-            return result
-        return self._run(args, keywords, signature)
+        replays = self._replays
+        found = replays.recall(replays.by_identity, args, keywords, _forced(), registry.generation)
+        if type(found) is not bytes:
+            return found
+        key, arrays = signature(args, keywords)
+        if (replay := replays.by_value.get(key)) is None or (result := replay(*arrays)) is NotImplemented:
+            return self._run(args, keywords, key)
+        replays.add_by_identity(found, replay, args, keywords)
+        return result
 
-    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any], signature: tuple[Any, ...]) -> Any:
+    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any], key: tuple[Any, ...]) -> Any:
         definition, parameters = self._definition, dict(keywords)
         with errors_naming(definition.name):
             options = take_options(parameters)
             arguments = bind(definition, args, parameters)
             if any(isinstance(argument.given, Tracer) for argument in arguments):
                 return inline(definition, arguments, options)
+            if plan := self._plan_for_containers(arguments, options):
+                return plan.run()
             prepared = prepare(definition, self._traces, arguments, options)
             result = registry.run(prepared.task)
         if prepared.all_scalars:
             return tuple(each[()] for each in result) if isinstance(result, tuple) else result[()]
         if replay := shortcut(definition, prepared, args, keywords):
-            if len(self._replays) >= _MAX_REPLAYS:
-                self._replays.clear()
-            self._replays[signature] = replay
+            self._replays.add(key, replay)
         return result
+
+    def _plan_for_containers(self, arguments: list[Argument], options: Options) -> Plan | None:
+        if not any(map(container_of, (*(argument.given for argument in arguments), *outs_of(arguments, options)))):
+            return None
+        with LOCK:
+            from actkit.call.containers import Request, plan
+        return plan(Request(self._definition, self._traces, arguments, options))
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:
         """Describe how this call would run, without running it. The text may change between releases."""
         with errors_naming(self.__name__):
             options = take_options(keywords)
-            task, _, kinds, _ = prepare(self._definition, self._traces, bind(self._definition, args, keywords), options)
-            backend, call = registry.choose(task.library), Call(task)
+            arguments = bind(self._definition, args, keywords)
+            plan = self._plan_for_containers(arguments, options)
+            task, _, kinds, _ = plan.prepared if plan else prepare(self._definition, self._traces, arguments, options)
+            backend, call = registry.choose(task.library, [*task.arrays, *task.outs]), Call(task)
         lines = [
             f"kernel: {self.__name__}",
             f"backend: {backend.name}",
@@ -92,7 +101,7 @@ class Kernel(Generic[P]):
             found = getattr(found, part, None)
         if found is self:
             if self.__module__ != "__main__":
-                return self.__qualname__
+                return str(self.__qualname__)
             # Another process has another __main__. Under this name pickle finds the function, and cloudpickle sends it.
             self.__wrapped__.__qualname__ = f"{self.__qualname__}.__wrapped__"
         return functools.partial(kernel, static=sorted(self._definition.static)), (self.__wrapped__,)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import memory
-from actkit.backends.libraries import NUMPY, Library, device_of, library_of
+from actkit.backends.libraries import NUMPY, Library, device_of, has_own_arithmetic, library_of
 from actkit.call.arguments import Argument
 from actkit.call.options import Options
 from actkit.graph import types
@@ -19,18 +19,21 @@ def label(options: Options) -> str:
     return "the first argument, which inplace=True writes to," if options.inplace else "out"
 
 
+def outs_of(arguments: list[Argument], options: Options) -> tuple[Any, ...]:
+    if options.out is None:
+        return (arguments[0].given,) if options.inplace else ()
+    return options.out if isinstance(options.out, tuple) else (options.out,)
+
+
 def writable_outs(arguments: list[Argument], library: Library, options: Options) -> tuple[Any, ...]:
-    if options.out is None and not options.inplace:
+    if not (outs := outs_of(arguments, options)):
         return ()
-    outs = (
-        (arguments[0].given,) if options.inplace else options.out if isinstance(options.out, tuple) else (options.out,)
-    )
     name = label(options)
     for out in outs:
-        found = None if isinstance(out, np.generic) else library_of(out)
+        found = None if isinstance(out, np.generic) or has_own_arithmetic(out) else library_of(out)
         if found is None or found.name != library.name:
             raise TypeError(
-                f"{name} is of type {type(out).__name__}; pass a {library.name} array, or take a new result"
+                f"{name} is of type {type(out).__name__}; pass a plain {library.name} array, or take a new result"
             )
         if types.name_of(out.dtype) not in types.BITS:
             raise TypeError(f"{name} holds {types.name_of(out.dtype)} data; pass a float array")

@@ -25,11 +25,14 @@ def settle_types(
         if work:
             narrower = work.replace("64", "32")
             return Types(narrower, narrower, options.dtype, outs, None)
-    natural = _float_type([argument for argument in arguments if argument.operand and argument.kind != "static"])
+    operands = [argument for argument in arguments if argument.operand and argument.kind != "static"]
+    natural = _float_type(operands)
     if natural == "float64" and not has_type(library, example, natural):
         natural = "float32"
     work = "float64" if "float64" in (natural, *asked) else "float32"
-    return Types(work, natural, options.dtype, outs, options.precision)
+    halves = bool(options.precision) or (natural in types.HALVES and set(asked) <= {None, natural})
+    coarse = definition.built_in and len(operands) == 1 and halves
+    return Types(work, natural, options.dtype, outs, options.precision, coarse)
 
 
 def _float_type(operands: list[Argument]) -> str:

@@ -17,17 +17,50 @@ from actkit.call.prepare import Prepared, with_new_axes
 ARRAYS: set[type] = {np.ndarray, np.memmap}
 _PLAIN = frozenset({int, bool, str, bytes, type(None), type})
 _LONGEST_LIST = 64
+_MOST_REPLAYS = 256
+
+
+class Replays:
+    """One kernel's. `by_value` knows every call. `by_identity` knows fewer, but compiled code can search it."""
+
+    def __init__(self) -> None:
+        self.by_value: dict[Any, Callable[..., Any]] = {}
+        self.by_identity: dict[bytes, tuple[Any, ...]] = {}
+        self.recall: Callable[..., Any] = _no_recall
+
+    def add(self, key: Any, replay: Callable[..., Any]) -> None:
+        if len(self.by_value) >= _MOST_REPLAYS:
+            self.by_value.clear()
+        self.by_value[key] = replay
+
+    def add_by_identity(self, key: bytes, replay: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        values = (*args, *keywords.values())
+        if not key:
+            self.recall = registry.recall or _no_recall
+        elif all(type(value) is np.ndarray or _cannot_change(value) for value in values):
+            if len(self.by_identity) >= _MOST_REPLAYS:
+                self.by_identity.clear()
+            # The key holds these objects' addresses, which no others may get while it is in use.
+            held = [value.dtype if type(value) is np.ndarray else value for value in values]
+            self.by_identity[key] = replay, registry.generation, *keywords, *held
+
+
+def _no_recall(*_: Any) -> bytes:
+    return b""
+
+
+def _cannot_change(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_cannot_change, value))
+    return type(value) in _PLAIN or isinstance(value, float | np.number | np.dtype)
 
 
 class _Mark(int):
     """An array's position among a call's arrays."""
 
 
-def value_key(value: Any, arrays: list[Any] | None = None) -> Any:
-    """What identifies an argument whose type is not in ARRAYS. A new object, which nothing equals, if that is unclear.
-
-    An array that a replay can take joins `arrays`.
-    """
+def value_key(value: Any) -> Any:
+    """What identifies an argument that is not an array. A new object, which nothing equals, if that is unclear."""
     kind = type(value)
     if kind in _PLAIN or isinstance(value, np.dtype):
         return kind, value
@@ -38,9 +71,6 @@ def value_key(value: Any, arrays: list[Any] | None = None) -> Any:
     if kind in (list, tuple) and len(value) <= _LONGEST_LIST:
         keys = [value_key(item) for item in value]
         return (kind, *keys) if all(type(key) is not object for key in keys) else object()
-    if kind in LAYOUTS and arrays is not None and (layout := LAYOUTS[kind](value)):
-        arrays.append(value)
-        return layout
     return object()
 
 
@@ -59,6 +89,9 @@ def signature(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[An
         if type(value) in ARRAYS:
             key += type(value), value.shape, value.strides, value.dtype
             arrays.append(value)
+        elif type(value) in LAYOUTS:
+            key.append(LAYOUTS[type(value)](value))
+            arrays.append(value)
         else:
             key.append(value_key(value))
     return tuple(key), arrays
@@ -75,7 +108,8 @@ def shortcut(
         ARRAYS.update(
             type(value) for value in passed if library_of(value) is task.library and type(value) not in LAYOUTS
         )
-    if any(type(value) not in ARRAYS and type(value_key(value, [])) is object for value in passed):
+    keys = [LAYOUTS.get(type(value), value_key)(value) for value in passed if type(value) not in ARRAYS]
+    if any(type(key) is object for key in keys):
         return None
 
     # Binding the arrays' positions in their stead shows where each goes, even one that was passed twice.

@@ -100,7 +100,7 @@ def fast_tanh(x: Array, /, *, saturate: bool = True, **call: Unpack[CallKeywords
     array([-0.984127 ,  0.       ,  0.7777778], dtype=float32)
     """
     if not saturate:
-        return x * (27 + x * x) / (27 + 9 * x * x)
+        return x * (27 + x * x) / (27 + 9 * (x * x))
     x = xp.clip(xp.flush(x), -3, 3)
     return xp.clip(x * xp.fma(x, x, 27) / xp.fma(x * x, 9, 27), -1, 1)
 

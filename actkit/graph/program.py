@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
-from actkit.graph.node import Node, make, rewrite, walk
+from actkit.graph.node import INTERNING, Node, make, rewrite, walk
 from actkit.graph.operations import REDUCTIONS, cost
 
 Shape = tuple[int, ...]
@@ -26,16 +25,14 @@ class Program:
         self.nodes = walk(outputs)
         self.inputs = sorted((node for node in self.nodes if node.op == "input"), key=lambda node: node.attr)
         self.reductions = [node for node in self.nodes if node.op in REDUCTIONS]
+        self.cost = sum(cost(node.op) for node in self.nodes)
         self.cache: dict[Any, Any] = {}
 
     @staticmethod
     def of(outputs: Iterable[Node]) -> Program:
         key = tuple(outputs)
-        return _programs.get(key) or _programs.setdefault(key, Program(key))
-
-    @cached_property
-    def cost(self) -> int:
-        return sum(cost(node.op) for node in self.nodes)
+        with INTERNING:
+            return _programs.get(key) or _programs.setdefault(key, Program(key))
 
     def shapes(self, inputs: Sequence[Shape]) -> dict[Node, Shape]:
         """Every node's shape, as NumPy would have it."""

@@ -50,6 +50,19 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
+def foreign_item(nested: Any) -> str | None:
+    """The type of an array in a nested list that may have a mask, labels or a gradient, which `np.asarray` drops."""
+    for _ in range(64):  # no array has more axes
+        kinds = set(map(type, nested))
+        for kind in kinds - {np.ndarray, np.memmap}:
+            if hasattr(kind, "shape") and not issubclass(kind, np.generic):
+                return kind.__name__
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        nested = [item for row in nested if isinstance(row, list | tuple) for item in row]
+    return None
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
         return np.dtype(name)
@@ -57,4 +70,5 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise TypeError("a NumPy array of bfloat16 needs the ml_dtypes package; install it") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype

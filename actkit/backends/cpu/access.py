@@ -11,6 +11,7 @@ from actkit.backends.cpu.vector import Parts, Vectors, element
 from actkit.graph import types
 
 _NEVER = 1 << 30
+_LINE, _PREFETCH_DISTANCE = 64, 1024  # bytes
 _ONE = {"float32": "1.0", "float64": "1.0", "float16": "15360", "bfloat16": "16256"}
 
 
@@ -20,6 +21,8 @@ class Access(NamedTuple):
     step: int | None  # from a column to the next
     channel_step: int | None = None
     swapped: bool = False  # the other byte order
+    turned: int = 0  # if set, each tile is transposed through a buffer, this many rows at a time
+    streams: bool = False  # whole vectors are aligned, and stored past the cache
 
     def has_gaps(self, channels: int) -> bool:
         """Whether a load reads between elements, and so a little way toward the column after its last."""
@@ -74,11 +77,27 @@ class Memory:
                     plane, 1, span.limit, writer.shuffle(whole, range(channel, channels * self.lanes, channels))
                 )
 
-    def mask(self, columns: list[int], count: str | None) -> str:
-        if count is None:
-            return f"<{len(columns)} x i1> splat (i1 true)"
+    def prefetch(self, row: str, span: Span, *, writes: bool) -> None:
+        """Ask early for the lines of a later turn. A prefetch never faults, so it may point past the array."""
+        step = (self.access.step or 0) * self.size
+        if step and not self.access.streams:
+            ahead = self.writer.offset(self._groups(row, span)[0], _PREFETCH_DISTANCE * (1 if step > 0 else -1))
+            for start in range(0, abs(step) * self.lanes * span.groups, _LINE):
+                hints = f"i32 {int(writes)}", "i32 3", "i32 1"
+                self.writer.call("void", "llvm.prefetch.p0", self.writer.offset(ahead, start), *hints)
+
+    def mask(self, columns: list[int], count: str) -> str:
         limit = self.writer.splat(self.writer.cast("trunc", count, "i32"), len(columns))
         return self.writer.compare("icmp slt", integers("i32", columns), limit)
+
+    def columns_from(self, pointer: str, count: str | None) -> list[str]:
+        """A pointer for each lane. Those past `count` repeat the last, so store through them in reverse order."""
+        pointers = [pointer]
+        for lane in range(1, self.lanes):
+            exists = count and self.writer.compare("icmp slt", lane, count)
+            stride = self.writer.select(exists, self.stride, 0) if exists else self.stride
+            pointers.append(self.writer.offset(pointers[-1], stride))
+        return pointers
 
     def _groups(self, row: str, span: Span) -> list[str]:
         first = self.writer.offset(row, span.column, self.stride)
@@ -111,19 +130,13 @@ class Memory:
         """What lanes that do not exist hold: an ordinary number, which takes no slow path."""
         return f"<{lanes} x {self.element}> splat ({self.element} {_ONE.get(self.type, 1)})"
 
-    def _addresses(self, pointer: str) -> str:
-        writer = self.writer
-        offsets = writer.binary("mul", writer.splat(str(self.stride), self.lanes), integers("i64", range(self.lanes)))
-        return writer.let(f"<{self.lanes} x ptr>", f"getelementptr i8, {pointer}, {offsets}")
-
     def _read(self, pointer: str, channels: int, count: str | None) -> Parts:
         writer, step, lanes = self.writer, self.access.step, self.lanes
         if step == 0:
             return [writer.splat(writer.load(self.element, pointer), lanes)]
         if step is None:
-            type, mask = type_of(self._filled(lanes)), self.mask(list(range(lanes)), count)
-            name = f"llvm.masked.gather.{suffix(type)}.v{lanes}p0"
-            return [writer.call(type, name, self._addresses(pointer), "i32 1", mask, self._filled(lanes))]
+            pieces = [writer.load(f"<{channels} x {self.element}>", at) for at in self.columns_from(pointer, count)]
+            return self._split(writer.join(pieces), list(range(lanes * channels)))
         start, places, columns = self._window(pointer, channels, step)
         filled = self._filled(len(columns))
         type = type_of(filled)
@@ -133,14 +146,17 @@ class Memory:
         return self._split(writer.call(type, name, start, "i32 1", self.mask(columns, count), filled), places)
 
     def _write(self, pointer: str, channels: int, count: str | None, whole: str) -> None:
-        writer, step, lanes = self.writer, self.access.step, self.lanes
+        writer, step = self.writer, self.access.step
         if not step:
-            name = f"llvm.masked.scatter.{suffix(type_of(whole))}.v{lanes}p0"
-            writer.call("void", name, whole, self._addresses(pointer), "i32 1", self.mask(list(range(lanes)), count))
+            for column, at in reversed(list(enumerate(self.columns_from(pointer, count)))):
+                piece = writer.shuffle(whole, range(column * channels, (column + 1) * channels))
+                writer.do(f"store {piece}, {at}, align 1")
             return
         start, places, columns = self._window(pointer, channels, step)
         stored = writer.shuffle(whole, sorted(range(len(places)), key=places.__getitem__))
-        if count is None:
+        if count is None and self.access.streams:
+            writer.do(f"store {stored}, {start}, align {self.lanes * self.size}, !nontemporal !{{i32 1}}")
+        elif count is None:
             writer.do(f"store {stored}, {start}, align 1")
         else:
             name = f"llvm.masked.store.{suffix(type_of(stored))}.p0"

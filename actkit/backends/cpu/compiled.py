@@ -26,7 +26,7 @@ class CompiledBackend:
             return task.packed(outs)
         inputs = [memory.unaliased(array, task.outs) for array in given]
         if fuses(task.program, task.shape, inputs):
-            trusting, guarded = prepare(task.program, task.shape, [*inputs, *outs])
+            trusting, guarded = prepare(task.program, task.shape, [*inputs, *outs], fresh=not task.outs)
         else:
             trusting, guarded = staged(task.program, task.shape), None
         trusting(*inputs, *outs)
@@ -35,12 +35,10 @@ class CompiledBackend:
             pass  # planned for a copy, whose layout a later call's arrays need not have
         elif not task.outs:
             task.replay = _allocating(trusting, allocators, task.formula.is_tuple)
-        elif not task.formula.is_tuple:
-            # The launch's own guard goes by extents, so it would turn away views that interleave.
-            near = any(
-                np.may_share_memory(array, outs[0]) and not memory.may_overlap(array, outs[0]) for array in inputs
-            )
-            task.replay = guarded if guarded and not near else _guarding(trusting)
+        elif guarded and not task.formula.is_tuple and not any(_interleave(array, outs[0]) for array in inputs):
+            task.replay = guarded
+        else:
+            task.replay = _guarding(trusting, len(inputs), task.formula.is_tuple)
         return task.packed(outs)
 
     def explain(self, call: Call) -> str:
@@ -55,7 +53,7 @@ class CompiledBackend:
                 )
             return "\n".join(lines)
         outs = task.outs or [new() for new in _allocators(task)]
-        chosen = plan(task.program, task.shape, [*task.operands, *outs], machine)
+        chosen = plan(task.program, task.shape, [*task.operands, *outs], machine, fresh=not task.outs)
         ir = source(task.program, chosen.loop, machine)
         return "\n".join([*lines, f"loop: {chosen}", f"LLVM IR:\n{ir}", f"assembly:\n{jit.assembly(ir, machine)}"])
 
@@ -77,11 +75,20 @@ def _allocating(launch: Callable[..., Any], allocators: list[Callable[[], Any]],
     return several if is_tuple else lambda *inputs: launch(*inputs, new())
 
 
-def _guarding(launch: Callable[..., Any]) -> Callable[..., Any]:
+def _interleave(a: Any, b: Any) -> bool:
+    """A launch's own guard goes by extents, so it turns such views away."""
+    return bool(np.may_share_memory(a, b)) and not memory.may_overlap(a, b)
+
+
+def _guarding(launch: Callable[..., Any], count: int, is_tuple: bool) -> Callable[..., Any]:
     def guarded(*arrays: Any) -> Any:
-        *inputs, out = arrays
-        if not out.flags.writeable or any(memory.clobbered(array, out) for array in inputs):
-            return NotImplemented
-        return launch(*arrays)
+        inputs, outs = arrays[:count], arrays[count:]
+        for at, out in enumerate(outs):
+            if not out.flags.writeable or any(memory.may_overlap(other, out) for other in outs[:at]):
+                return NotImplemented
+            if any(memory.clobbered(array, out) for array in inputs):
+                return NotImplemented
+        launch(*arrays)
+        return outs if is_tuple else outs[0]
 
     return guarded

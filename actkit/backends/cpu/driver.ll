@@ -186,13 +186,13 @@ holding:
   %held = call i64 @work(ptr %job, ptr %scratch, i64 -1)
   br label %return
 releasing:
-  %thread = call ptr inttoptr (i64 $PyEval_SaveThread to ptr)()
+  %thread = call ptr $PyEval_SaveThread()
   %released = call i64 @work(ptr %job, ptr %scratch, i64 -1)
-  call void inttoptr (i64 $PyEval_RestoreThread to ptr)(ptr %thread)
+  call void $PyEval_RestoreThread(ptr %thread)
   br label %return
 return:
   %result = phi ptr [%self, %output], [%self, %compare], [%object, %run], [%object, %holding], [%object, %releasing]
-  call void inttoptr (i64 $Py_IncRef to ptr)(ptr %result)
+  call void $Py_IncRef(ptr %result)
   ret ptr %result
 }
 

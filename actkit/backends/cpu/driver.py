@@ -1,7 +1,8 @@
-"""The Python side of driver.ll: its functions, and the job tables that they read."""
+"""The Python side of driver.ll and recall.ll: their functions, and the job tables that they read."""
 
 import ctypes
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,7 @@ class Driver(NamedTuple):
     launch: Callable[..., Any]
     work: Callable[[int, int, int], int]
     close: Callable[[int], int]
+    recall: Callable[..., Any]
 
 
 class _PyMethodDef(ctypes.Structure):
@@ -33,26 +35,31 @@ class _PyMethodDef(ctypes.Structure):
 
 @cache
 def driver() -> Driver:
-    """`launch` is made a true built-in function, since a call through ctypes costs more than a small kernel."""
-    api = {name: getattr(ctypes.pythonapi, name) for name in ("PyEval_SaveThread", "PyEval_RestoreThread", "Py_IncRef")}
-    # The fields of NumPy's array struct are part of its stable ABI: data, nd, dimensions, strides, base, descr, flags.
-    data = object.__basicsize__
-    text = Template(Path(__file__).with_suffix(".ll").read_text()).safe_substitute(
-        {name: ctypes.cast(function, _POINTER).value for name, function in api.items()},
-        data_offset=data,
-        flags_offset=data + 48,
-    )
-    code = Code(text, host())
-    method = _PyMethodDef(b"launch", code.address("launch"), _METH_FASTCALL, None)
-    new = ctypes.PYFUNCTYPE(ctypes.py_object, _POINTER, ctypes.py_object, _POINTER)(
-        ("PyCFunction_NewEx", ctypes.pythonapi)
-    )
-    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))((code, method))  # never freed
+    text = "".join(Path(__file__).with_name(name).read_text() for name in ("driver.ll", "recall.ll"))
+    addresses = {
+        name: ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value for name in re.findall(r"\$(Py\w+)", text)
+    }
+    pointers = {
+        name: f"inttoptr (i64 {address} to ptr)" for name, address in (addresses | {"ndarray": id(np.ndarray)}).items()
+    }
+    # The fields of NumPy's array struct are part of its stable ABI: data, nd, shape, strides, base, dtype, flags.
+    header = object.__basicsize__
+    offsets = {"header_bytes": header, "type_offset": header - 8, "data_offset": header, "flags_offset": header + 48}
+    code = Code(Template(text).safe_substitute(pointers | offsets), host())
     return Driver(
-        new(ctypes.addressof(method), NotImplemented, None),
+        _built_in_function(code, "launch"),
         ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, _POINTER, ctypes.c_int64)(code.address("work")),
         ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER)(code.address("close")),
+        _built_in_function(code, "recall"),
     )
+
+
+def _built_in_function(code: Code, name: str) -> Any:
+    """A call through ctypes would cost more than a small kernel. The function's `self` is NotImplemented."""
+    method = _PyMethodDef(name.encode(), code.address(name), _METH_FASTCALL, None)
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))((code, method))  # never to be freed
+    new = ctypes.PYFUNCTYPE(ctypes.py_object, _POINTER, ctypes.py_object, _POINTER)
+    return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(method), NotImplemented, None)
 
 
 def job_table(plan: Plan, function: int, arrays: Sequence[Any], inputs: int, mode: int) -> Any:

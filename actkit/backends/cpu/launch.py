@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from actkit.backends import registry
 from actkit.backends.cpu import jit, pool
 from actkit.backends.cpu.driver import BIND_ONLY, CHECKED, HOLD_GIL, RELEASE_GIL, driver, job_table
 from actkit.backends.cpu.machine import Machine, host
@@ -15,7 +16,7 @@ from actkit.backends.cpu.tile import Loop, elementwise
 from actkit.backends.lock import LOCK
 from actkit.graph.program import Program, Shape
 
-_MOST_STACK_SCRATCH = 1 << 15  # bytes
+_MOST_STACK_SCRATCH = 3 << 14  # bytes
 _NANOSECONDS_HOLDING_GIL = 10e3
 
 
@@ -30,11 +31,11 @@ def source(program: Program, loop: Loop, machine: Machine) -> str:
     return (elementwise if loop.kind == "elementwise" else reducing)(program, loop, machine)
 
 
-def prepare(program: Program, shape: Shape, arrays: Sequence[Any]) -> Launch:
-    chosen = plan(program, shape, arrays, host())
+def prepare(program: Program, shape: Shape, arrays: Sequence[Any], *, fresh: bool = True) -> Launch:
+    chosen = plan(program, shape, arrays, host(), fresh=fresh)
     if chosen.loop not in program.cache:
         with LOCK:
-            driver()
+            registry.recall = driver().recall
             if chosen.loop not in program.cache:
                 code = jit.Code(source(program, chosen.loop, host()), host())
                 program.cache[chosen.loop] = code, code.address("tile")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from actkit.approx import Target
+from actkit.backends.lock import LOCK
 
 _V2 = ("sse2", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -27,16 +28,17 @@ def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Ma
     native = {"floor", "ceil", "trunc", "round"} if arm or "sse4.1" in present else set()
     native |= {"fma"} if arm or "fma" in present else set()
     native |= {"float16"} if arm or "f16c" in present else set()
-    native |= {"scale", "rsqrt_estimate"} if avx512 else set()
+    native |= {"scale", "exponent", "mantissa"} if avx512 else set()
     return Machine(triple, cpu, features, 64 if avx512 else 32 if "avx2" in present else 16, Target(frozenset(native)))
 
 
 @cache
 def host() -> Machine:
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    with LOCK:  # llvmlite holds a lock of its own meanwhile, which a fork must not copy
+        triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     present = {name for name, has in features.items() if has}
     if not (level := os.environ.get("ACTKIT_CPU")):
-        return describe(triple, llvm.get_host_cpu_name(), present, features.flatten())
+        return describe(triple, cpu, present, features.flatten())
     runnable = [name for name, needs in LEVELS.items() if triple.startswith("x86_64") and present.issuperset(needs)]
     if level not in runnable:
         raise ValueError(

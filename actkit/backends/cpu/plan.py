@@ -4,17 +4,21 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from actkit.backends.cpu.access import Access
 from actkit.backends.cpu.machine import Machine
 from actkit.backends.cpu.rows import kept_values
-from actkit.backends.cpu.tile import Loop, groups_for, lanes_for
+from actkit.backends.cpu.tile import Loop, buffer_bytes, groups_for, lanes_for
+from actkit.backends.cpu.transpose import BUFFER_ELEMENTS
 from actkit.backends.memory import broadcast_strides
 from actkit.graph import types
 from actkit.graph.program import Program, Shape
 
 _MOST_CHANNELS = 4  # also the longest step that is loaded whole and shuffled, rather than gathered
 _SHORT_ROW = 16
-_MOST_SCRATCH_ACROSS = 1 << 20  # bytes; past this, costly values are computed again
+_LONGEST_KEPT_ACROSS = 4096  # each lane needs a row of scratch; past this, costly values are computed again
+_LEAST_STREAMED = 1 << 25  # bytes
 
 
 class Axis(NamedTuple):
@@ -31,58 +35,97 @@ class Plan(NamedTuple):
     nanoseconds: float  # a rough guess at the time on one thread
 
     def __str__(self) -> str:
-        steps = ", ".join("gathered" if access.step is None else str(access.step) for access in self.loop.accesses)
+        steps = ", ".join(
+            "turned" if access.turned else "gathered" if access.step is None else str(access.step)
+            for access in self.loop.accesses
+        )
         return (
             f"{self.loop.kind} over {' x '.join(str(axis.length) for axis in self.axes[::-1])}, "
             f"{self.loop.channels} channel(s), column steps {steps}, tiles of {self.tile[1]} x {self.tile[0]}"
         )
 
 
-def plan(program: Program, shape: Shape, arrays: Sequence[Any], machine: Machine) -> Plan:
-    """`arrays` are the inputs and then the outputs. Any reductions are over one axis."""
+def plan(program: Program, shape: Shape, arrays: Sequence[Any], machine: Machine, *, fresh: bool = False) -> Plan:
+    """`arrays` are the inputs and then the outputs, which may be `fresh` for each call. Reductions share one axis."""
     axes = list(map(Axis, shape, zip(*(broadcast_strides(array, len(shape)) for array in arrays))))
-    spare = Axis(1, (0,) * len(arrays))
     size, lanes = math.prod(shape), lanes_for(program, machine)
     traffic = sum(array.size * array.itemsize for array in arrays)
     nanoseconds = size * program.cost * 0.25 / lanes + traffic * 0.04
     # Many tiles balance the threads and let Ctrl-C in; large ones keep threads out of each other's pages.
     per_tile = max(1024, int(size * min(max(nanoseconds / 16, 20e3), 500e3) / nanoseconds))
+    spare = Axis(1, (0,) * len(arrays))
+    choose = _reducing if program.reductions else _elementwise
+    loop, (channel, columns, rows), tile = choose(program, axes, spare, arrays, per_tile)
+
+    loop = _with_turns(loop, columns, rows, arrays, lanes, machine)
+    scratch = sum(buffer_bytes(loop, array.itemsize) for array, way in zip(arrays, loop.accesses) if way.turned)
+    if scratch:
+        tile = BUFFER_ELEMENTS[loop.few_rows]
+    if program.reductions:
+        if (key := ("kept", loop)) not in program.cache:
+            program.cache[key] = sum(types.BITS[node.type] // 8 for node in kept_values(program, loop))
+        turn = lanes * groups_for(program, loop)
+        scratch += program.cache[key] * (columns.length + turn if loop.kind == "along" else rows.length * turn)
+    elif not fresh and not scratch and _should_stream(loop, columns, arrays, len(program.inputs)):
+        loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
+    return Plan(loop, channel, [columns, rows, *axes], tile, scratch, nanoseconds)
+
+
+_Choice = tuple[Loop, tuple[Axis, Axis, Axis], tuple[int, int]]  # its channels, columns and rows; and a tile's size
+
+
+def _elementwise(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[Any], per_tile: int) -> _Choice:
+    """Leaves in `axes` those that the tile function does not see."""
     inputs = len(program.inputs)
-
-    if not program.reductions:
-        axes = _merged(axes, inputs)
-        channel = axes.pop(0) if len(axes) > 1 and axes[0].length <= _MOST_CHANNELS else spare
-        columns = _take_columns(axes) or spare
-        accesses = _accesses(arrays, inputs, columns, channel)
-        rows, crossing = _take_rows(axes, columns, arrays)
-        rows = rows or spare
-        if not crossing:
-            tile = _tile(columns, per_tile // channel.length)
-        elif any(access.step is None for access in accesses):
-            tile = 64, max(1, min(per_tile // 64, 1024))  # a transposition: the lines gathered must stay in cache
-        else:
-            tile = 2048, rows.length
-        return Plan(
-            Loop("elementwise", accesses, channel.length), channel, [columns, rows, *axes], tile, 0, nanoseconds
-        )
-
-    reduced = axes.pop(program.reductions[0].attr)
-    lead = max(range(inputs), key=lambda at: arrays[at].size)
-    axes = _merged(axes, lead)
-    turn = lanes * groups_for(program)
-    contiguous = not axes or axes[0].length < 8 or abs(reduced.strides[lead]) <= abs(axes[0].strides[lead])
-    if reduced.length > _SHORT_ROW and (contiguous or not axes[0].strides[lead]):
-        columns, rows = reduced, axes.pop(0) if axes else spare
-        accesses = _accesses(arrays, inputs, columns, spare)
-        loop, places = Loop("along", accesses), reduced.length + turn
-        tile = reduced.length, max(1, per_tile // reduced.length)
+    axes[:] = _merged(axes, inputs)
+    channel = axes.pop(0) if len(axes) > 1 and axes[0].length <= _MOST_CHANNELS else spare
+    columns = _take_columns(axes) or spare
+    accesses = _accesses(arrays, inputs, columns, channel)
+    rows, crossing = _take_rows(axes, columns, arrays) if axes else (spare, False)
+    if not crossing:
+        tile = _tile(columns, per_tile // channel.length)
+    elif rows.length > _SHORT_ROW:
+        tile = 64, max(1, min(per_tile // 64, 1024))  # the lines that one row gathers from serve the next rows too
     else:
-        columns, rows, places = _take_columns(axes) or spare, reduced, reduced.length * turn
-        loop = Loop("across", _accesses(arrays, inputs, columns, spare), keep=places * 8 <= _MOST_SCRATCH_ACROSS)
-        tile = -(-per_tile // (reduced.length * turn)) * turn, reduced.length
-    if (key := ("kept", loop)) not in program.cache:
-        program.cache[key] = sum(types.BITS[node.type] // 8 for node in kept_values(program, loop))
-    return Plan(loop, spare, [columns, rows, *axes], tile, program.cache[key] * places, nanoseconds)
+        tile = 2048, rows.length
+    return Loop("elementwise", accesses, channel.length), (channel, columns, rows), tile
+
+
+def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[Any], per_tile: int) -> _Choice:
+    inputs, reduced = len(program.inputs), axes.pop(program.reductions[0].attr)
+    lead = max(range(inputs), key=lambda at: arrays[at].size)
+    axes[:] = _merged(axes, lead)
+    strided = axes and axes[0].length >= 8 and 0 < abs(axes[0].strides[lead]) < abs(reduced.strides[lead])
+    if reduced.length > _SHORT_ROW and not strided:
+        rows, loop = axes.pop(0) if axes else spare, Loop("along", _accesses(arrays, inputs, reduced, spare))
+        return loop, (spare, reduced, rows), (reduced.length, max(1, per_tile // reduced.length))
+    columns = _take_columns(axes) or spare
+    loop = Loop("across", _accesses(arrays, inputs, columns, spare), keep=reduced.length <= _LONGEST_KEPT_ACROSS)
+    return loop, (spare, columns, reduced), (-(-per_tile // (reduced.length * 64)) * 64, reduced.length)
+
+
+def _with_turns(loop: Loop, columns: Axis, rows: Axis, arrays: Sequence[Any], lanes: int, machine: Machine) -> Loop:
+    """Transpose, rather than gather, the arrays that are contiguous down the rows."""
+    few_rows = rows.length <= _SHORT_ROW
+    if loop.channels > 1 or lanes > 16 or loop.kind == "along" or (loop.kind == "across" and not few_rows):
+        return loop
+    accesses = tuple(
+        access._replace(turned=min(lanes, 1 << (rows.length - 1).bit_length()))
+        # Only AVX-512 has masked moves for narrower elements.
+        if access.step is None and stride == array.itemsize and (array.itemsize >= 4 or machine.register_bytes == 64)
+        else access
+        for access, array, stride in zip(loop.accesses, arrays, rows.strides)
+    )
+    return loop if accesses == loop.accesses else loop._replace(accesses=accesses, few_rows=few_rows)
+
+
+def _should_stream(loop: Loop, columns: Axis, arrays: Sequence[Any], inputs: int) -> bool:
+    """Storing past the cache saves reading the output first, which pays once it is too large to stay there."""
+    out = arrays[-1]
+    simple = len(arrays) == inputs + 1 and loop.channels == 1 and loop.accesses[-1].step == 1 and columns.length >= 4096
+    if not simple or out.nbytes < _LEAST_STREAMED or out.itemsize < 4 or not out.flags.aligned:
+        return False
+    return not any(np.may_share_memory(array, out) for array in arrays[:-1])
 
 
 def _merged(axes: list[Axis], lead: int) -> list[Axis]:
@@ -106,10 +149,8 @@ def _take_columns(axes: list[Axis]) -> Axis | None:
     return axes.pop(longest if axes[0].length <= _MOST_CHANNELS else 0)
 
 
-def _take_rows(axes: list[Axis], columns: Axis, arrays: Sequence[Any]) -> tuple[Axis | None, bool]:
+def _take_rows(axes: list[Axis], columns: Axis, arrays: Sequence[Any]) -> tuple[Axis, bool]:
     """The next axis; or, crossing the columns, the one on which an array that they stride through is denser."""
-    if not axes:
-        return None, False
     for at in sorted(range(len(arrays)), key=lambda at: -arrays[at].size):
         densest = min(range(len(axes)), key=lambda index: abs(axes[index].strides[at]) or math.inf)
         if 0 < abs(axes[densest].strides[at]) < abs(columns.strides[at]):
@@ -134,6 +175,8 @@ def _accesses(arrays: Sequence[Any], inputs: int, columns: Axis, channel: Axis) 
         channel_step = None
         if channel.length > 1 and abs(channel_stride) == size and step and abs(step) >= channel.length:
             channel_step = channel_stride // size if not is_output or abs(step) == channel.length else None
+        elif channel.length > 1 and channel_stride == size and step is None:
+            channel_step = 1
         elif channel.length > 1 and channel_stride == 0:
             channel_step = 0
         if is_output and not channel_step and step not in (1, -1, None):

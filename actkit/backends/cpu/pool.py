@@ -7,6 +7,7 @@ in a fork, only makes a call slower.
 import os
 import threading
 import time
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
@@ -49,7 +50,7 @@ if hasattr(os, "register_at_fork"):
 
 def run(table: Any, scratch_bytes: int, nanoseconds: float) -> None:
     """Compute a job whose pointers are filled in. On any exit, no thread is still writing."""
-    _, work, close = driver()
+    work, close = driver().work, driver().close
     job, tiles = table.ctypes.data, int(table[TILES])
     worthwhile = min(int(nanoseconds / NANOSECONDS_PER_THREAD), tiles)
     helpers = _pool.grow(min(get_num_threads(), worthwhile) - 1) if worthwhile > 1 else 0
@@ -65,5 +66,14 @@ def run(table: Any, scratch_bytes: int, nanoseconds: float) -> None:
         while work(job, scratch, budget):  # Python handles Ctrl-C between these calls
             pass
     finally:
-        while helpers and close(job):
+        if helpers:
+            _drain(close, job)
+
+
+def _drain(close: Callable[[int], int], job: int) -> None:
+    try:
+        while close(job):
             time.sleep(0)
+    except BaseException:  # a Ctrl-C here must wait too, or the arrays could be freed under the workers
+        _drain(close, job)
+        raise

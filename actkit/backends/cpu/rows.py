@@ -12,7 +12,7 @@ from actkit.approx import expand
 from actkit.backends.cpu.access import Span
 from actkit.backends.cpu.ir import Value
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.tile import COLUMNS, ROWS, SCRATCH, Loop, Tile
+from actkit.backends.cpu.tile import COLUMNS, ROWS, Loop, Tile
 from actkit.backends.cpu.vector import Parts, Values
 from actkit.backends.stages import worth_keeping
 from actkit.graph import types
@@ -39,7 +39,9 @@ def kept_values(program: Program, loop: Loop) -> list[Node]:
     """What goes to scratch memory: costly values, and inputs that are gathered an element at a time."""
     if not loop.keep:
         return []
-    gathered = [node for node, access in zip(program.inputs, loop.accesses) if access.step is None]
+    gathered = [
+        node for node, access in zip(program.inputs, loop.accesses) if access.step is None and not access.turned
+    ]
     needs = [[node.args[0] for node in group] for group in passes(program)] + [list(program.outputs)]
     kept = worth_keeping(needs, program.reductions, gathered)
     return [node for node in kept if node.type != "bool"]
@@ -161,7 +163,7 @@ class _Rows:
         """The kept values of one place lie together, so that no address depends on a row's length."""
         sizes = [types.BITS[kept.type] // 8 for kept in self.kept]
         lanes, before = self.vectors.lanes, sum(sizes[: self.kept.index(node)])
-        first = self.writer.offset(SCRATCH, place, sum(sizes))
+        first = self.writer.offset(self.tile.scratch, place, sum(sizes))
         return [self.writer.offset(first, (group * sum(sizes) + before) * lanes) for group in range(span.groups)]
 
     def _recall(self, stored: list[Node], known: Values, place: Value, span: Span) -> Values:

@@ -5,13 +5,16 @@ void tile(char **pointers, int64 strides[3][arrays], int64 rows, int64 columns, 
 The arrays are the inputs and then the outputs. The strides are those of channels, columns and rows, in bytes.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from actkit.approx import expand
 from actkit.backends.cpu.access import Access, Memory, Span
 from actkit.backends.cpu.ir import Value, Writer
 from actkit.backends.cpu.machine import Machine
+from actkit.backends.cpu.transpose import BUFFER_ELEMENTS, turn
 from actkit.backends.cpu.vector import Values, Vectors
 from actkit.graph import types
 from actkit.graph.node import Node
@@ -27,6 +30,7 @@ class Loop(NamedTuple):
     accesses: tuple[Access, ...]
     channels: int = 1
     keep: bool = True  # store costly values between a reduction's passes
+    few_rows: bool = False  # chooses the shape of the buffers of turned arrays
 
 
 def lanes_for(program: Program, machine: Machine) -> int:
@@ -36,37 +40,59 @@ def lanes_for(program: Program, machine: Machine) -> int:
     return machine.register_bytes * 8 // max(types.BITS[type] for type in arithmetic)
 
 
-def groups_for(program: Program, channels: int = 1) -> int:
+def groups_for(program: Program, loop: Loop) -> int:
     """How many groups a turn works on. Long formulas have parallel work enough, and would compile slowly."""
-    return max(1, (4 if program.cost <= 128 else 2 if program.cost <= 512 else 1) // channels)
+    gathers = any(access.step is None and not access.turned for access in loop.accesses)
+    return max(1, (1 if program.cost > 512 else 2 if program.cost > 128 or gathers else 4) // loop.channels)
+
+
+def buffer_bytes(loop: Loop, itemsize: int) -> int:
+    return math.prod(BUFFER_ELEMENTS[loop.few_rows]) * itemsize
 
 
 class Tile:
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
         self.writer = writer = Writer()
-        self.lanes, self.groups = lanes_for(program, machine), groups_for(program, loop.channels)
+        self.lanes, self.groups = lanes_for(program, machine), groups_for(program, loop)
         self.vectors = Vectors(writer, machine, self.lanes)
-        self.inputs = program.inputs
-        arrays = [*program.inputs, *program.outputs]
+        self.inputs, self.scratch = program.inputs, SCRATCH
+        self.gaps = any(access.has_gaps(loop.channels) for access in loop.accesses)
+        self.origins: list[str] = []
+        self.memories: list[Memory] = []
+        self._last_steps: list[Callable[[], None]] = []
 
         def word(type: str, table: str, index: int) -> str:
             return writer.load(type, writer.offset(f"ptr %{table}", index * 8))
 
-        self.origins = [word("ptr", "pointers", at) for at in range(len(arrays))]
-        self.memories = [
-            Memory(
-                self.vectors,
-                node.type,
-                access,
-                loop.channels,
-                [word("i64", "strides", axis * len(arrays) + at) for axis in range(3)],
+        arrays = [*program.inputs, *program.outputs]
+        for at, (node, access) in enumerate(zip(arrays, loop.accesses, strict=True)):
+            strides = [word("i64", "strides", axis * len(arrays) + at) for axis in range(3)]
+            origin, memory = (
+                word("ptr", "pointers", at),
+                Memory(self.vectors, node.type, access, loop.channels, strides),
             )
-            for at, (node, access) in enumerate(zip(arrays, loop.accesses, strict=True))
-        ]
-        self.gaps = any(access.has_gaps(loop.channels) for access in loop.accesses)
+            if access.turned:
+                pitch = BUFFER_ELEMENTS[loop.few_rows][0] * memory.size
+                step = partial(turn, memory, origin, self.scratch, pitch, ROWS, COLUMNS)
+                if at < len(program.inputs):
+                    step(back=False)
+                else:
+                    self._last_steps.append(partial(step, back=True))
+                memory = Memory(self.vectors, node.type, Access(1, swapped=access.swapped), 1, ["", "", f"i64 {pitch}"])
+                origin, self.scratch = self.scratch, writer.offset(self.scratch, buffer_bytes(loop, memory.size))
+            elif access.streams:
+                self._last_steps.append(partial(writer.do, "fence seq_cst"))
+            self.origins.append(origin)
+            self.memories.append(memory)
 
     def text(self) -> str:
+        for step in self._last_steps:
+            step()
         return self.writer.module(f"@tile(ptr %pointers, ptr %strides, {ROWS}, {COLUMNS}, {SCRATCH})")
+
+    def prefetch(self, row: list[str], span: Span) -> None:
+        for at, memory in enumerate(self.memories if span.limit is None else []):
+            memory.prefetch(row[at], span, writes=at >= len(self.inputs))
 
     def row(self, index: Value) -> list[str]:
         """Where each array's row begins."""
@@ -101,11 +127,11 @@ class Tile:
         head: str | None = None,
     ) -> list[str]:
         """Visit whole turns of columns, and the first `head` and the last few a masked group at a time."""
-        writer, turn = self.writer, self.lanes * self.groups
-        last_whole = writer.binary("sub", stop, turn - 1 + self.gaps)
+        writer, stride = self.writer, self.lanes * self.groups
+        last_whole = writer.binary("sub", stop, stride - 1 + self.gaps)
 
         def whole(start: Value, stop: Value, carried: list[str]) -> list[str]:
-            return writer.count(start, stop, turn, carried, lambda column, now: visit(Span(column, self.groups), now))
+            return writer.count(start, stop, stride, carried, lambda column, now: visit(Span(column, self.groups), now))
 
         def masked(state: list[str], limit: Value) -> list[str]:
             def group(state: list[str]) -> list[str]:
@@ -125,11 +151,9 @@ class Tile:
             limit = writer.select(early, head or 0, stop)
             return masked(whole(column, writer.select(early, 0, last_whole), carried), limit)
 
-        return (
-            writer.loop([start, *carried], unfinished, both)
-            if head
-            else masked(whole(start, last_whole, carried), stop)
-        )[1:]
+        if head:
+            return writer.loop([start, *carried], unfinished, both)[1:]
+        return masked(whole(start, last_whole, carried), stop)[1:]
 
 
 def elementwise(program: Program, loop: Loop, machine: Machine) -> str:
@@ -141,7 +165,12 @@ def elementwise(program: Program, loop: Loop, machine: Machine) -> str:
         values = tile.uniform(row)
         tile.vectors.hoist(outputs, values)
         head = _until_aligned(tile, row[len(program.inputs)]) if loop.channels == 1 else None
-        return tile.sweep(0, COLUMNS, [], lambda span, _: tile.store(outputs, values, row, span), head)
+
+        def visit(span: Span, _: list[str]) -> list[str]:
+            tile.prefetch(row, span)
+            return tile.store(outputs, values, row, span)
+
+        return tile.sweep(0, COLUMNS, [], visit, head)
 
     writer.count(0, ROWS, 1, [], each_row)
     return tile.text()
@@ -152,8 +181,10 @@ def _until_aligned(tile: Tile, out: str) -> str | None:
     writer, memory = tile.writer, tile.memories[len(tile.inputs)]
     if memory.access.step != 1:
         return None
-    past = writer.binary(
-        "and", writer.binary("lshr", writer.cast("ptrtoint", out, "i64"), memory.size.bit_length() - 1), tile.lanes - 1
-    )
-    worthwhile = writer.compare("icmp sgt", COLUMNS, 32 * tile.lanes)
-    return writer.select(worthwhile, writer.binary("and", writer.binary("sub", 0, past), tile.lanes - 1), 0)
+    address = writer.cast("ptrtoint", out, "i64")
+    index = writer.binary("lshr", address, memory.size.bit_length() - 1)
+    head = writer.binary("and", writer.binary("sub", 0, index), tile.lanes - 1)
+    if memory.access.streams:  # such a store faults unless it is aligned, which an unaligned array never is
+        never = writer.compare("icmp ne", writer.binary("and", address, memory.size - 1), 0)
+        return writer.select(never, COLUMNS, writer.least(head, COLUMNS))
+    return writer.select(writer.compare("icmp sgt", COLUMNS, 32 * tile.lanes), head, 0)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import reduce
 
 from actkit.approx import expand
+from actkit.backends.cpu import avx512
 from actkit.backends.cpu.ir import Writer, suffix, type_of
 from actkit.backends.cpu.machine import Machine
 from actkit.graph import types
@@ -90,6 +91,8 @@ class Vectors:
 
     def _each(self, node: Node, args: list[Parts]) -> Parts:
         count = max(map(len, args), default=1)
+        if node.op == "sqrt" and count > 1 and "mantissa" in self.machine.target.native:
+            return self.call(avx512.sqrt, node.type, *args)
         return [self._instruction(node, *(parts[at % len(parts)] for parts in args)) for at in range(count)]
 
     def _rarely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
@@ -130,7 +133,7 @@ class Vectors:
                 return writer.binary("frem", *args)
             case "library":
                 return writer.call(type, f"llvm.{node.attr}.{suffix(type)}", *args)
-        return self._avx512(node, *args)
+        return avx512.instruction(writer, op, *args)
 
     def _convert(self, value: str, source: str, type: str) -> str:
         writer, halves, wider = self.writer, f"<{self.lanes} x half>", types.BITS[type] > types.BITS[source]
@@ -145,16 +148,3 @@ class Vectors:
         else:
             op = ("", "sext", "zext")[_kind(source)] if wider else "trunc"
         return writer.cast(op, value, self.type(type))
-
-    def _avx512(self, node: Node, *args: str) -> str:
-        """These intrinsics take exactly one register, and float64 steps of a float32 loop fill two."""
-        writer, lanes = self.writer, 512 // types.BITS[node.type]
-        stem, rounding = {"scale": ("mask.scalef", ["i32 4"]), "rsqrt_estimate": ("rsqrt14", [])}[node.op]
-        name = f"llvm.x86.avx512.{stem}.{'ps' if lanes == 16 else 'pd'}.512"
-        type = f"<{lanes} x {element(node.type)}>"
-        pieces = []
-        for start in range(0, self.lanes, lanes):
-            wanted = [lane if lane < self.lanes else None for lane in range(start, start + lanes)]
-            registers = [writer.shuffle(arg, wanted) for arg in args]
-            pieces.append(writer.call(type, name, *registers, f"{type} poison", f"i{lanes} -1", *rounding))
-        return writer.shuffle(writer.join(pieces), range(self.lanes))

@@ -4,6 +4,7 @@ It runs on the arrays' device and the current stream, and never waits for either
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -28,8 +29,8 @@ class CudaBackend:
     name = "cupy"
 
     def run(self, call: Call) -> Any:
-        task = task_of(call)
-        with _device(task):
+        task, current = task_of(call), cupy.cuda.runtime.getDevice()
+        with _device(task) as device:
             allocators = _allocators(task)
             outs = task.outs or [new() for new in allocators]
             if 0 in task.shape:
@@ -38,11 +39,13 @@ class CudaBackend:
                 raise ValueError("two arrays in out overlap; give each result its own")
             given = _last_inputs(task.name, _stages(task), task.operands)
             inputs = [unaliased(value, task.outs) for value in given]
-            launch = prepare(task.name, _stages(task)[-1].program, task.shape, [*inputs, *outs], fresh=not task.outs)
+            program, fresh = _stages(task)[-1].program, not task.outs
+            launch = prepare(task.name, program, task.shape, [*inputs, *outs], fresh=fresh, fixed=_fixed(task))
             launch(*inputs, *outs)
         # A launch that was planned for a copy, or that never sees one of the arrays, cannot vouch for later calls.
         if all(a is b for a, b in zip(inputs, given)) and len(task.operands) == len(task.scalars) + len(task.arrays):
-            task.replay = _replay(task, launch, allocators)
+            replay = _replay(task, launch, allocators)
+            task.replay = replay if device.id == current else partial(_on_device, device.id, replay)
         return task.packed(outs)
 
     def explain(self, call: Call) -> str:
@@ -86,14 +89,19 @@ def _last_inputs(name: str, stages: list[Stage], operands: Sequence[Any]) -> lis
     return [resident(values[index]) for index in stages[-1].reads]
 
 
+def _fixed(task: Task) -> int:
+    """How many of the last pass's inputs are the call's numbers, which come first and are the same in a replay."""
+    return sum(index < len(task.scalars) for index in _stages(task)[-1].reads)
+
+
 def _replay(task: Task, launch: Replay, allocators: list[Callable[[], Any]]) -> Replay:
     """Each layer costs host time, so a call gets only those that it needs."""
     name, stages, count = task.name, _stages(task), len(task.operands)
-    device, current = _device(task), cupy.cuda.runtime.getDevice
-    device_id, on_host = device.id, [at for at, array in enumerate(task.operands) if isinstance(array, np.ndarray)]
+    on_host = [at for at in range(len(task.scalars), count) if isinstance(task.operands[at], np.ndarray)]
 
     def reducing(*arrays: Any) -> Any:
-        if any(not isinstance(array, np.ndarray) and array.data.device_id != device_id for array in arrays):
+        devices = {array.data.device_id for array in arrays if not isinstance(array, np.ndarray)}
+        if devices != {cupy.cuda.runtime.getDevice()}:
             return NotImplemented
         return launch(*_last_inputs(name, stages, arrays[:count]), *arrays[count:])
 
@@ -103,19 +111,19 @@ def _replay(task: Task, launch: Replay, allocators: list[Callable[[], Any]]) -> 
             values[at] = resident(values[at])
         return launch(*values)
 
-    run = reducing if len(stages) > 1 else uploading if on_host else launch
-    new, is_tuple = allocators[0] if allocators else None, task.formula.is_tuple
-
-    def replay(*arrays: Any) -> Any:
-        if current() != device_id:
-            with cupy.cuda.Device(device_id):
-                return replay(*arrays)
-        if not is_tuple:
-            return run(*arrays, new()) if new else run(*arrays)
+    def several(*arrays: Any) -> Any:
         outs = arrays[count:] or tuple(new() for new in allocators)
         return NotImplemented if run(*arrays[:count], *outs) is NotImplemented else outs
 
-    return replay
+    run = reducing if len(stages) > 1 else uploading if on_host else launch
+    if task.formula.is_tuple:
+        return several
+    return run if task.outs else lambda *inputs: run(*inputs, allocators[0]())
+
+
+def _on_device(device: int, replay: Replay, *arrays: Any) -> Any:
+    with cupy.cuda.Device(device):
+        return replay(*arrays)
 
 
 BACKEND = CudaBackend()

@@ -26,11 +26,14 @@ def kernel_name(name: str) -> str:
     return "actkit_" + re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
-def prepare(name: str, program: Program, shape: Shape, operands: Sequence[Any], *, fresh: bool) -> Callable[..., Any]:
+def prepare(
+    name: str, program: Program, shape: Shape, operands: Sequence[Any], *, fresh: bool, fixed: int = 0
+) -> Callable[..., Any]:
     """A function of inputs and outputs with the shapes, strides and types of `operands`, which it must be safe to run.
 
-    It launches the kernel and returns the last output. It returns `NotImplemented` instead if an array's device,
-    alignment or overlap is not as planned. `fresh` says that the outputs are always new, and so overlap nothing.
+    It launches the kernel and returns the last output. It returns `NotImplemented` instead if a device, an
+    alignment or an overlap is not as planned. `fresh` says that the outputs are always new, and so overlap nothing.
+    The first `fixed` inputs are numbers that keep their present values.
     """
     loop, starts, geometry, threads = plan(program, shape, operands)
     kernel, device = _kernel(name, program, loop), operands[-1].data.device_id
@@ -42,10 +45,16 @@ def prepare(name: str, program: Program, shape: Shape, operands: Sequence[Any], 
         for (a, _, start), (out, _, out_start) in pairs
         if a < out
     ]
-    constants = list(np.array(geometry, loop.index))
+    template = [*operands[:fixed], *[None] * (len(operands) - fixed), *geometry]
+    numbers = [at for at in range(fixed, len(operands)) if at not in arrays]
+    current_device = cupy.cuda.runtime.getDevice
 
     def launch(*given: Any) -> Any:
-        arguments = [*given, *constants]
+        if current_device() != device:  # CuPy would run on the current one
+            return NotImplemented
+        arguments = template.copy()
+        for at in numbers:
+            arguments[at] = given[at]
         for at, misalignment, start in pointers:
             data = given[at].data
             pointer = data.ptr

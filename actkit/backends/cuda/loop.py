@@ -40,18 +40,19 @@ class _Operand(NamedTuple):
         if self.access is Access.DENSE:
             return f"(({self.c_type}*){self.name} + {element})"
         offset = " + ".join(f"c{axis} * {self.name}_stride{axis}" for axis in range(self.ndim))
-        return f"((char*){self.name} + ({offset}))"
+        pointee = "char" if self.access is Access.UNALIGNED else self.c_type
+        return f"({pointee}*)({self.name} + ({offset}))"
 
     def load(self, variable: str, element: str) -> str:
         if self.access is Access.UNALIGNED:
             return f"copy_bytes<{self.c_type}>(&{variable}, {self.address(element)});"
-        value = self.name if self.access is Access.VALUE else f"*({self.c_type}*){self.address(element)}"
+        value = self.name if self.access is Access.VALUE else f"*{self.address(element)}"
         return f"{variable} = {value};"
 
     def store(self, variable: str, element: str) -> str:
         if self.access is Access.UNALIGNED:
             return f"copy_bytes<{self.c_type}>({self.address(element)}, &{variable});"
-        return f"*({self.c_type}*){self.address(element)} = {variable};"
+        return f"*{self.address(element)} = {variable};"
 
 
 def source(program: Program, loop: Loop) -> Source:
@@ -73,7 +74,7 @@ def source(program: Program, loop: Loop) -> Source:
             *block(f"if (count - first >= {loop.lanes})", _all_lanes(inputs, outputs, loop)),
             *block("else", ["#pragma unroll 1", *_tail(inputs, outputs, loop)]),
         ]
-    preamble = f"typedef {C_TYPES[loop.index]} Index;\n{_HELPERS}{function(program)}"
+    preamble = f"{function(program)}typedef {C_TYPES[loop.index]} Index;\n{_HELPERS}"
     return Source(", ".join(parameters), preamble, "\n".join(lines))
 
 

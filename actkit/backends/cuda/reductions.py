@@ -120,6 +120,6 @@ def _new_kernel(name: str, program: Program, op: str) -> Any:
         identity="start",
         name=kernel_name(f"{name}_{op}"),
         reduce_type=partial,
-        preamble="\n".join([f"typedef {C_TYPES[type]} Real;", function(program), *term, _SUM * (op == "sum")]),
+        preamble="\n".join([function(program), f"typedef {C_TYPES[type]} Real;", *term, _SUM * (op == "sum")]),
         options=OPTIONS,
     )

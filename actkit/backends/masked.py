@@ -1,0 +1,42 @@
+"""Tasks on masked arrays: the kernel runs on their data, and the result takes the union of their masks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from actkit.backends.libraries import NUMPY, is_masked
+from actkit.backends.protocol import Task
+
+CANNOT_REDUCE = "missing values would enter the kernel's reduction; fill them first, as in x.filled(0) or x.fillna(0)"
+
+
+def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:
+    masked = [array for array in task.arrays if is_masked(array)]
+    if task.library is not NUMPY:
+        raise TypeError(f"a {task.library.name} array cannot hold a masked array's mask; pass x.filled(...)")
+    if masked and not all(map(is_masked, task.outs)):
+        raise TypeError("out cannot hold the mask of missing values; pass one that can, or take a new result")
+    if any(np.ma.getmask(out).ndim and not out.mask.flags.writeable for out in task.outs):
+        raise ValueError("the mask of out is read-only; pass a writable copy, or take a new result")
+    masks = [array.mask for array in masked if array.mask is not np.ma.nomask]
+    if task.program.reductions and any(mask.any() for mask in masks):
+        raise ValueError(CANNOT_REDUCE)
+    union: Any = np.zeros(task.shape, bool) if masks else np.ma.nomask
+    for mask in masks:
+        union |= mask
+
+    result = run_plain(replace(task, arrays=[*map(np.asarray, task.arrays)], outs=(*map(np.asarray, task.outs),)))
+    for out in filter(is_masked, task.outs):
+        out.mask = union
+    if task.outs:
+        return task.packed(task.outs)
+    # NumPy works out a default fill value when that is first read, and fails to for bfloat16.
+    fills = {array.dtype: array._fill_value for array in masked[::-1]}
+    return task.packed(
+        [
+            np.ma.MaskedArray(data, union.copy() if at and masks else union, fill_value=fills.get(data.dtype))
+            for at, data in enumerate(task.unpacked(result))
+        ]
+    )

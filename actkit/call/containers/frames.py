@@ -1,0 +1,138 @@
+"""pandas' Series and DataFrames. A frame's columns run in groups of one type, and missing values as masks."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from actkit.backends import registry
+from actkit.backends.libraries import NUMPY, container_of, is_masked
+from actkit.backends.protocol import Call
+from actkit.call.containers.request import Plan, Request
+from actkit.call.prepare import Prepared
+
+Columns = list[int] | slice
+
+
+def plan(request: Request) -> Plan:
+    inputs = request.select(lambda value: container_of(value) == "pandas")
+    groups: dict[Any, list[int]] = {}
+    for column, dtypes in enumerate(zip(*(x.dtypes for x in (*inputs.values(), *request.outs) if x.ndim == 2))):
+        groups.setdefault(dtypes, []).append(column)
+    selections: list[Columns] = [*groups.values()] if len(groups) > 1 else [slice(None)]
+
+    def prepare(read: Columns, written: Columns) -> Prepared:
+        stand_ins = {at: np.asarray(x) for at, x in request.select(is_masked).items()}
+        stand_ins |= {at: _stand_in(x, read, request.arguments[at].name) for at, x in inputs.items()}
+        return request.prepare(stand_ins, [_stand_in(out, written, "out") for out in request.outs])
+
+    first = prepare(selections[0], selections[0])
+    if first.task.library is not NUMPY:
+        raise TypeError(f"a result of pandas cannot hold a {first.task.library.name} array; convert it to NumPy")
+    axes = _labels(request, inputs, first)
+    # A reduction across the columns needs them all at once, in one type.
+    across = len(axes) - 1 in Call(first.task).whole_axes
+    if across and not request.outs:
+        selections = [slice(None)]
+
+    def compute(columns: Columns) -> list[Any]:
+        read = slice(None) if across else columns
+        prepared = first if len(groups) < 2 else prepare(read, columns)
+        own = {at: _values(x, read) for at, x in inputs.items() if x.ndim == 2}
+        others = request.select(is_masked) | {at: _values(x, read) for at, x in inputs.items() if x.ndim == 1}
+        task, arrays = prepared.task, prepared.arrays_with(own | others)
+        if isinstance(read, list):
+            keep = [*own.values()]
+            arrays = [x if x.shape[-1:] in ((), (1,)) or any(x is y for y in keep) else x[..., read] for x in arrays]
+        part = replace(task, arrays=arrays, outs=(), shape=task.formula.shape([x.shape for x in arrays]))
+        results = task.unpacked(registry.run(part))
+        if any(np.ma.is_masked(x) and not _nullable(out, columns) for x, out in zip(results, request.outs)):
+            raise TypeError("out cannot hold missing values; give it a nullable dtype, or take a new result")
+        return [result[..., columns] if across else result for result in results]
+
+    def run() -> Any:
+        results = [_assembled(parts, selections, axes) for parts in zip(*map(compute, selections))]
+        for out, result in zip(request.outs, results):
+            _assign(out, result)
+        if request.outs:
+            return first.task.packed(request.outs)
+        for result in results:
+            result.attrs = next(iter(inputs.values())).attrs
+            if result.ndim == 1:
+                result.name = request.common_name(inputs)
+        return first.task.packed(results)
+
+    return Plan(first, run)
+
+
+def _dtypes(x: Any, columns: Columns) -> set[Any]:
+    return set(x.dtypes.iloc[columns]) if x.ndim == 2 else {x.dtype}
+
+
+def _nullable(x: Any, columns: Columns) -> bool:
+    return any(not isinstance(dtype, np.dtype) for dtype in _dtypes(x, columns))
+
+
+def _numpy_dtype(x: Any, columns: Columns, name: str = "") -> Any:
+    dtypes = {dtype: getattr(dtype, "numpy_dtype", dtype) for dtype in _dtypes(x, columns)}
+    for dtype, plain in dtypes.items():
+        if not isinstance(plain, np.dtype) or plain.kind not in "biufV":
+            raise TypeError(f"{name or 'a column'} holds {dtype} data; convert it to numbers, or use select_dtypes")
+    return np.result_type(*dtypes.values() or [float])
+
+
+def _stand_in(x: Any, columns: Columns, name: str) -> Any:
+    return np.empty(x.shape, _numpy_dtype(x, columns, name))  # never touched, so it takes no memory
+
+
+def _values(x: Any, columns: Columns) -> Any:
+    dtype, part = _numpy_dtype(x, columns), x.iloc[:, columns] if x.ndim == 2 else x
+    if not _nullable(x, columns):
+        return part.to_numpy(dtype)
+    return np.ma.MaskedArray(part.to_numpy(dtype, na_value=dtype.type(0)), part.isna().to_numpy())
+
+
+def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> list[Any]:
+    """Those of each of the result's axes. A Series lies where a 1-D array would: usually along the columns."""
+    shape, found = prepared.task.shape, dict[int, Any]()
+    placed = [(request.arguments[at].name, inputs[at], new) for at, new in prepared.positions() if at in inputs]
+    for name, x, new_axes in [*placed, *(("out", out, 0) for out in request.outs)]:
+        for axis, labels in enumerate(x.axes, len(shape) - new_axes - x.ndim):
+            if len(labels) != shape[axis] or not labels.equals(found.setdefault(axis, labels)):
+                raise ValueError(f"the labels of {name} differ from the others'; align them first, or pass .to_numpy()")
+    if len(found) != len(shape) or len(shape) not in (1, 2):
+        raise ValueError(f"the labels do not cover the result's shape, {shape}; pass .to_numpy() to drop them")
+    return [found[axis] for axis in range(len(shape))]
+
+
+def _assembled(parts: tuple[Any, ...], selections: list[Columns], axes: list[Any]) -> Any:
+    pd = sys.modules["pandas"]
+    if len(axes) == 1:
+        return pd.Series(_column(parts[0]), axes[0], copy=False)
+    frames = [
+        pd.DataFrame(dict(enumerate(map(_column, part.T))) if is_masked(part) else part, copy=False) for part in parts
+    ]
+    frame = frames[0] if len(frames) == 1 else pd.concat(frames, axis=1).iloc[:, np.argsort(np.hstack(selections))]  # type: ignore[arg-type]
+    frame.index, frame.columns = axes
+    return frame
+
+
+def _column(values: Any) -> Any:
+    if not is_masked(values):
+        return values
+    if values.dtype.name in ("float16", "bfloat16"):
+        raise TypeError(f"pandas has no nullable {values.dtype}; pass dtype='float32', or fill the missing values")
+    pd = sys.modules["pandas"]
+    column = pd.array(values.data)
+    column[np.ma.getmaskarray(values)] = pd.NA
+    return column
+
+
+def _assign(out: Any, result: Any) -> None:
+    """Through pandas, which may share the memory of `out` with other frames until it is written."""
+    if out.ndim == 1:
+        out.iloc[:] = result.astype(out.dtype).array
+    for at, dtype in enumerate(out.dtypes if out.ndim == 2 else ()):
+        out.iloc[:, at] = result.iloc[:, at].astype(dtype).array

@@ -1,0 +1,76 @@
+"""SciPy's sparse arrays and matrices. The kernel runs on the stored values, so it must map 0 to 0."""
+
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from actkit.backends import registry
+from actkit.backends.libraries import NUMPY, container_of
+from actkit.backends.protocol import Call
+from actkit.call.containers.request import Plan, Request
+
+_FLAT = ("csr", "csc", "coo")  # the formats whose `data` lists the stored values
+
+
+def plan(request: Request) -> Plan:
+    inputs = request.select(lambda value: container_of(value) == "scipy.sparse")
+    first: Any = next(iter(inputs.values()), None)
+    if any(out is not first or len(inputs) > 1 or out.format not in _FLAT for out in request.outs):
+        raise TypeError(f"a sparse out must be the only sparse argument, and one of {_FLAT}; take a new result")
+    zeros = {at: np.zeros((1,) * x.ndim, x.dtype) for at, x in inputs.items()}
+    prepared = request.prepare({at: np.broadcast_to(zeros[at], x.shape) for at, x in inputs.items()}, ())
+    task, call = prepared.task, Call(prepared.task)
+    if task.library is not NUMPY:
+        raise TypeError(f"a sparse result cannot hold a {task.library.name} array; convert it to NumPy")
+    if call.whole_axes or any(x.shape != task.shape for x in inputs.values()):
+        raise ValueError("a sparse array can be neither reduced nor broadcast; pass x.toarray()")
+    if request.outs and call.dtypes != (first.dtype.name,):
+        raise TypeError(f"out is {first.dtype}, but the result is {', '.join(call.dtypes)}; take a new result")
+    if request.outs and not first.data.flags.writeable:
+        raise ValueError("out is read-only; pass a writable copy, or take a new result")
+
+    def run() -> Any:
+        if any(result.any() for result in task.unpacked(call.apply(*prepared.arrays_with(zeros)))):
+            raise ValueError("the result is not 0 where the sparse array is, so it would be dense; pass x.toarray()")
+        pattern, values = _stored(list(inputs.values()), copy=not request.outs)
+        sources = dict(zip(inputs, values))
+        arrays = [
+            sources[at] if at in sources else _gathered(array, pattern)
+            for (at, _), array in zip(prepared.positions(), task.arrays)
+        ]
+        outs = (first.data,) if request.outs else ()
+        results = task.unpacked(registry.run(replace(task, arrays=arrays, shape=values[0].shape, outs=outs)))
+        if request.outs:
+            return first
+        return task.packed([_like(first, pattern.copy() if at else pattern, data) for at, data in enumerate(results)])
+
+    return Plan(prepared, run)
+
+
+def _stored(arrays: list[Any], copy: bool) -> tuple[Any, list[Any]]:
+    """A flat array that has an entry wherever any of these has, and each one's values there."""
+    flat = [x.asformat(x.format if x.format in _FLAT and len(arrays) == 1 else "coo", copy=copy) for x in arrays]
+    for x in flat:
+        x.sum_duplicates()
+    if len(flat) == 1:
+        return flat[0], [flat[0].data]
+    shape = flat[0].shape
+    places = [np.ravel_multi_index(x.coords, shape) for x in flat]
+    union = reduce(np.union1d, places)
+    values = [np.zeros(union.shape, x.dtype) for x in flat]
+    for x, own, spread in zip(flat, places, values):
+        spread[np.searchsorted(union, own)] = x.data
+    return type(flat[0])((values[0], np.unravel_index(union, shape)), shape), values
+
+
+def _gathered(dense: Any, pattern: Any) -> Any:
+    return dense.reshape(()) if dense.size == 1 else np.broadcast_to(dense, pattern.shape)[pattern.tocoo(False).coords]
+
+
+def _like(original: Any, pattern: Any, data: Any) -> Any:
+    if data.dtype.name in ("float16", "bfloat16"):
+        raise TypeError(f"SciPy has no sparse {data.dtype}; pass dtype='float32'")
+    pattern.data = data
+    return pattern.tobsr(original.blocksize) if original.format == "bsr" else pattern.asformat(original.format)
