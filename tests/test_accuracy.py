@@ -79,7 +79,7 @@ def faults_of(machine, function, dtype):
     assert result.dtype == (bool if function.boolean else dtype)
 
     low, high = np.array(function.range).astype(dtype)
-    outside = operands[0][(result < low) | (result > high)]
+    outside = operands[0][((result < low) | (result > high)) & machine.covers(*operands)]
     strays = [f"{dtype} {function.name}({float(x)!r}) is outside {function.range}" for x in outside[:1]]
     return strays + machine.faults(function.name, function.bound, operands, result, true)
 

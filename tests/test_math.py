@@ -326,3 +326,10 @@ def test_one_huge_angle_does_not_change_its_neighbours(dtype):
     mixed = np.where(np.arange(100) == 37, 1e30, x).astype(dtype)
     for name in ("sin", "cos", "tan"):
         assert_array_equal(np.delete(apply_alone(name, mixed), 37), np.delete(apply_alone(name, x), 37))
+
+
+@both_types
+def test_logaddexp_where_the_result_crosses_zero(dtype):
+    a = samples.uniform(dtype, 200, (-6, -0.01))
+    b = (np.log(-np.expm1(a.astype(np.float64))) * (1 + samples.logarithmic(np.float64, 200, -12, -2))).astype(dtype)
+    assert ulp_error(apply_alone("logaddexp", a, b), exactly(true_logaddexp, a, b)).max() <= 4
