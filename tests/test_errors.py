@@ -162,7 +162,7 @@ class TestWrongValue:
 
     @pytest.mark.parametrize(
         ("keyword", "value"),
-        [("order", "Z"), ("order", "A"), ("precision", "float32"), ("precision", "half"), ("precision", "int8")],
+        [("order", "Z"), ("order", "A"), ("precision", "float32"), ("precision", "fp16"), ("precision", "int8")],
     )
     def test_unknown_option(self, refused, x, keyword, value):
         with refused(ValueError, f"relu {keyword}", x):

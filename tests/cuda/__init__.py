@@ -24,7 +24,7 @@ def prepare():
     if wanted not in ("", "host", "gpu"):
         raise pytest.UsageError(f"ACTKIT_TEST_CUPY is {wanted!r}; it must be 'host', 'gpu' or unset")
     installed = importlib.util.find_spec("cupy") is not None
-    if installed and wanted != "host" and _has_gpu():
+    if installed and wanted != "host" and has_gpu():
         return "gpu"
     if wanted == "gpu":
         raise pytest.UsageError("ACTKIT_TEST_CUPY=gpu, but CuPy is missing or sees no GPU")
@@ -51,7 +51,7 @@ def load():
     return cupy
 
 
-def _has_gpu():
+def has_gpu():
     """Asks the driver, because asking CuPy would import it."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -65,8 +65,9 @@ class Kernel:
         from cupy.cuda import compiler
 
         def write(path):
+            shared_headers = ("--pch",) if compiler._get_nvrtc_version() >= (12, 8) else ()  # halves the time
             program = compiler._NVRTCProgram(self.source, "kernel.cu", method="ptx")
-            path.write_bytes(program.compile(self.options + NVRTC_FLAGS)[0])
+            path.write_bytes(program.compile((*self.options, *NVRTC_FLAGS, *shared_headers))[0])
 
         return _cached(_digest(self.source, self.options) + ".ptx", write).read_text()
 

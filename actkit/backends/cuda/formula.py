@@ -11,7 +11,7 @@ from actkit.graph import types
 from actkit.graph.node import Node, walk
 from actkit.graph.program import Program
 
-TARGET = Target(frozenset({"fma", "floor", "ceil", "trunc", "round", "flush", *types.HALVES}))
+_NATIVE = frozenset({"fma", "floor", "ceil", "trunc", "round", *types.HALVES})
 OPTIONS = ("--fmad=false",)  # only the graph's own fma may fuse, or the bits would not be the CPU's
 
 # The 16-bit floats are only ever converted, so they travel as their bits.
@@ -79,7 +79,8 @@ template <class To, class From> __device__ __forceinline__ To bit_cast(From from
 
 def function(program: Program) -> str:
     """Defines `formula(inputs..., outputs...)`, which takes its outputs by reference."""
-    outputs = expand(program.outputs, TARGET)
+    flushed = all(node.type != "float64" for node in program.nodes)  # CuPy has the hardware flush float32 subnormals
+    outputs = expand(program.outputs, Target(_NATIVE | {"flush"} if flushed else _NATIVE))
     names = ChainMap({node: f"x{node.attr}" for node in program.inputs})
     parameters = [f"{C_TYPES[node.type]} {names[node]}" for node in program.inputs]
     parameters += [f"{C_TYPES[node.type]}& y{number}" for number, node in enumerate(outputs)]

@@ -45,7 +45,7 @@ def prepare(
         for (a, _, start), (out, _, out_start) in pairs
         if a < out
     ]
-    template = [*operands[:fixed], *[None] * (len(operands) - fixed), *geometry]
+    template: list[Any] = [*operands[:fixed], *[None] * (len(operands) - fixed), *geometry]
     numbers = [at for at in range(fixed, len(operands)) if at not in arrays]
     current_device = cupy.cuda.runtime.getDevice
 

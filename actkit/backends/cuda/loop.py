@@ -64,7 +64,7 @@ def source(program: Program, loop: Loop) -> Source:
     parameters = [f"{parameter_type(o.type) if o.access is Access.VALUE else 'int64'} {o.name}" for o in operands]
     geometry = ["count", *(f"length{axis}" for axis in range(1, loop.ndim))]
     geometry += [f"{o.name}_stride{axis}" for o in operands if o.access.has_strides for axis in range(loop.ndim)]
-    parameters += [f"{loop.index} {name}" for name in geometry]
+    parameters += [f"{loop.index_type} {name}" for name in geometry]
 
     if loop.lanes == 1:
         lines = ["const Index element = i;", *_one_element(inputs, outputs, loop)]
@@ -74,14 +74,14 @@ def source(program: Program, loop: Loop) -> Source:
             *block(f"if (count - first >= {loop.lanes})", _all_lanes(inputs, outputs, loop)),
             *block("else", ["#pragma unroll 1", *_tail(inputs, outputs, loop)]),
         ]
-    preamble = f"{function(program)}typedef {C_TYPES[loop.index]} Index;\n{_HELPERS}"
+    preamble = f"{function(program)}typedef {C_TYPES[loop.index_type]} Index;\n{_HELPERS}"
     return Source(", ".join(parameters), preamble, "\n".join(lines))
 
 
 def _coordinates(element: str, loop: Loop) -> list[str]:
     if not any(access.has_strides for access in loop.accesses):
         return []
-    unsigned = C_TYPES[f"u{loop.index}"]  # whose division is cheaper
+    unsigned = C_TYPES[f"u{loop.index_type}"]  # whose division is cheaper
     lines = [f"Index c{loop.ndim - 1} = {element};"]
     for axis in reversed(range(1, loop.ndim)):
         lines += [f"Index c{axis - 1} = ({unsigned})c{axis} / length{axis};", f"c{axis} -= c{axis - 1} * length{axis};"]
@@ -104,7 +104,8 @@ def _tail(inputs: list[_Operand], outputs: list[_Operand], loop: Loop) -> list[s
 
 def _all_lanes(inputs: list[_Operand], outputs: list[_Operand], loop: Loop) -> list[str]:
     """Each element is read before it is written, and by the same thread, so an output may be an input."""
-    before, loads, arguments, stores, after = _coordinates("first", loop), [], [], [], []
+    before = _coordinates("first", loop)
+    loads, arguments, stores, after = (list[str]() for _ in range(4))
     for o in inputs + outputs:
         lanes, value = f"Lanes<{o.c_type}, {loop.lanes}>", f"{o.name}_value"
         if o.access.is_wide:

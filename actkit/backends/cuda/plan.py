@@ -38,7 +38,7 @@ class Loop(NamedTuple):
     lanes: int  # consecutive elements that one thread computes
     ndim: int
     straddles: bool  # whether a thread's lanes can run past the end of the innermost axis
-    index: str  # the type of counts and offsets; dividing 64-bit ones is several times slower
+    index_type: str  # the type of counts and offsets; dividing 64-bit ones is several times slower
 
 
 class Plan(NamedTuple):

@@ -1,0 +1,68 @@
+"""Every element-wise built-in, in every float type, gives on the GPU the bits that it gives on the CPU.
+
+The exceptions are a NaN's payload, a zero's sign, and what the GPU's flushing of float32 subnormals explains.
+"""
+
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from tests import cuda, samples
+from tests.arrays import FLOATS
+from tests.catalog import BY_NAME
+from tests.machines import FLUSH_FLOOR, cpu_has_fma
+
+REHEARSED = ("gelu", "swiglu")
+
+
+def operands(function, dtype, count):
+    ordinary = [samples.uniform(dtype, count, function.domain, seed) for seed in range(function.arity)]
+    if function.gate:  # a huge second operand would magnify a flushed gate
+        return ordinary
+    anything = [samples.whole_range(dtype, count, seed) for seed in range(function.arity)]
+    if dtype.itemsize == 2 and function.arity == 1:
+        anything = [samples.every_half(dtype)]
+    return [np.concatenate([samples.extremes(dtype), *pair]) for pair in zip(ordinary, anything)]
+
+
+@np.errstate(all="ignore")
+def difference(cupy, function, dtype, count):
+    """A line on the results that differ, or None."""
+    inputs = operands(function, dtype, count)
+    on_cpu = function.kernel(*inputs, **function.keywords).astype(np.float64)
+    on_gpu = function.kernel(*map(cupy.asarray, inputs), **function.keywords).get().astype(np.float64)
+    same = (on_cpu == on_gpu) | (np.isnan(on_cpu) & np.isnan(on_gpu))
+    if dtype != np.float64:
+        same |= np.abs(on_cpu - on_gpu) < FLUSH_FLOOR
+        for size in (np.abs(x.astype(np.float64)) for x in inputs):
+            same |= (size > 0) & (size < np.finfo(np.float32).smallest_normal)
+    if same.all():
+        return None
+    at = np.argmin(same)
+    return (
+        f"{function.name} in {dtype}: {np.sum(~same)} of {same.size} differ; at {[float(x[at]) for x in inputs]} "
+        f"the CPU gives {on_cpu[at]} and the GPU {on_gpu[at]}"
+    )
+
+
+def differences(names, count, dtype):
+    cupy = cuda.load()
+    return [line for name in names if (line := difference(cupy, BY_NAME[name], np.dtype(dtype), count))]
+
+
+def main():
+    if not cpu_has_fma():
+        print("bits: not compared, as this CPU has no FMA and so rounds differently")
+        return
+    names, count = (REHEARSED, 1 << 12) if "--rehearse" in sys.argv else (tuple(BY_NAME), 1 << 20)
+    with ProcessPoolExecutor(len(FLOATS), multiprocessing.get_context("spawn")) as pool:  # most of it is compiling
+        lines = [line for found in pool.map(partial(differences, names, count), FLOATS) for line in found]
+    print("", *lines, f"bits: {len(lines)} of {len(names) * len(FLOATS)} cases differ between CPU and GPU", sep="\n")
+    sys.exit(bool(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Every built-in compiles for an H100 with CuPy's own flags, to the instructions that it should. Nothing is run."""
+
+import re
+
+import numpy as np
+import pytest
+
+import actkit
+from tests.arrays import FLOATS
+from tests.catalog import FUNCTIONS
+
+# Every public kernel is checked: one that is not in the catalog gets one operand and these keywords.
+KEYWORDS = {"normalize": {"mean": [0.5] * 64, "std": 2.0}}
+CALLS = {function.name: (function.kernel, function.arity, function.keywords) for function in FUNCTIONS}
+CALLS |= {
+    name: (kernel, 1, KEYWORDS.get(name, {}))
+    for name in actkit.__all__
+    if isinstance(kernel := getattr(actkit, name), actkit.Kernel)
+    and all(kernel is not function.kernel for function in FUNCTIONS)
+}
+
+
+def access_bits(ptx, kind):
+    """The width of each global load ("ld") or store ("st") in PTX."""
+    accesses = re.findall(rf"\b{kind}(?:\.global)?(?:\.nc)?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
+    return [int(lanes or 1) * int(bits) for lanes, bits in accesses]
+
+
+@pytest.fixture
+def compiled(watch):
+    def ptx_of(kernel, *args, **keywords):
+        with watch(dry=True) as log:
+            kernel(*args, **keywords)
+        return [launch.kernel.ptx for launch in log.launches]
+
+    return ptx_of
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", CALLS)
+def test_built_in(cupy, compiled, name, dtype):
+    kernel, arity, keywords = CALLS[name]
+    passes = compiled(kernel, *(cupy.empty((8, 64), dtype) for _ in range(arity)), **keywords)
+    for ptx in passes:
+        assert ".target sm_90" in ptx
+        assert ".local" not in ptx, "lanes were spilled to memory"
+        assert dtype == "float64" or ".f64" not in ptx
+    assert access_bits(passes[-1], "ld").count(128) >= arity
+    assert 128 in access_bits(passes[-1], "st") or name in ("isnan", "isinf")  # a bool is narrower than its input
+
+
+def test_arithmetic_is_ieee_and_not_contracted(cupy, compiled):
+    x = cupy.empty(64, np.float32)
+    (ptx,) = compiled(actkit.kernel(lambda x: np.sqrt(x * x + x) / x), x)
+    assert {"mul.rn.ftz.f32", "add.rn.ftz.f32", "sqrt.rn.ftz.f32", "div.rn.ftz.f32"} <= set(ptx.split())
+    assert "fma." not in ptx
+
+
+# Each is (view of x, the other operand's shape, order of the result, wide loads wanted).
+WIDE = {
+    "F order": (lambda x: x.T, (40, 24, 8), "K", 1),
+    "permuted": (lambda x: x.transpose(1, 2, 0), (), "K", 1),
+    "bias": (lambda x: x, (40,), "K", 2),
+    "column": (lambda x: x, (8, 24, 1), "K", 1),
+    "channels last": (lambda x: x.reshape(-1, 3), (3,), "K", 1),
+    "channels first": (lambda x: x.reshape(-1, 3, 5), (3, 1), "K", 1),
+    "half of each row": (lambda x: x.reshape(-1, 80)[:, 40:], (), "K", 1),
+    "rows reversed": (lambda x: x[::-1], (), "K", 1),
+    "misaligned": (lambda x: x.ravel()[1:], (), "K", 0),
+    "to C order": (lambda x: x.T, (), "C", 0),
+}
+
+
+@pytest.mark.parametrize("case", WIDE)
+def test_layouts_keep_wide_accesses(cupy, compiled, case):
+    view, other, order, loads = WIDE[case]
+    (ptx,) = compiled(actkit.add, view(cupy.empty((8, 24, 40), "f4")), cupy.empty(other, "f4"), order=order)
+    assert access_bits(ptx, "ld").count(128) == loads
+    assert access_bits(ptx, "st").count(128) == 1
+
+
+def test_a_half_array_stays_wide_beside_a_float32_bias(cupy, compiled):
+    x = cupy.empty((8, 64), "f2")
+    (ptx,) = compiled(actkit.clamp_min, x, cupy.empty(64, "f4"))
+    assert access_bits(ptx, "ld").count(128) == 3
+    assert access_bits(ptx, "st").count(128) == 1
