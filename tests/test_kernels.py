@@ -123,7 +123,7 @@ IDIOMS = {
     "unary": lambda x: abs(-x) * +x + x.real + x.imag,
     "methods": lambda x: x.clip(-2, 3) + x.clip(max=1) + x.clip(0) + (x / 3).round(1) + x.round(-1),
     "clip": lambda x: np.clip(x, None, 1) + np.clip(x, a_min=0, a_max=None) + np.clip(x, 2, 1, dtype=np.float32),
-    "where": lambda x: np.where(x, 1 / x, 0) + np.where(True, x, 9),
+    "where": lambda x: np.where(x, 1 / x, 0) + np.where(True, x, 9) + np.where(False, 9, x),
     "bool where": lambda x: np.where(x > 0, x > 2, True) & ~(x == 1),
     "guarded division": lambda x: np.divide(1, x, out=np.zeros_like(x), where=x != 0),
     "select": lambda x: np.select([x < -1, x < 2], [0, x * x], default=-x),
@@ -172,6 +172,15 @@ def test_scipy_functions_are_traced(backend):
 
     x = noise(100)
     np.testing.assert_allclose(run(backend, formula, x), formula(np.float64(x)), rtol=2e-6)
+
+
+@no_cupy
+def test_functions_spelled_out_from_others(backend):
+    def formula(x):
+        return np.logaddexp2(x, [1, 2, 3]), np.deg2rad(x), np.degrees(x), x**3, np.reciprocal(x)
+
+    x = noise((30, 3))
+    np.testing.assert_allclose(run(backend, formula, x), formula(np.float64(x)), rtol=5e-7)
 
 
 def test_in_place_operators_leave_the_callers_array_alone(backend):

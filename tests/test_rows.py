@@ -301,6 +301,9 @@ FORMULAS = {
     "a count": lambda x, w, c: x / (x > 0).sum(-1, keepdims=True) + (x > c).mean(),
     "a condition on a row": lambda x, w, c: np.where(x.max(-1, keepdims=True) > 7.5, x, w),
     "degrees of freedom": lambda x, w, c: x / x.std(1, ddof=1, keepdims=True) + 9 / np.var(x, correction=2),
+    "a fixed condition": lambda x, w, c: (
+        x / np.where(True, abs(w), c).sum() + np.where(False, x, 1).mean(0, keepdims=True)
+    ),
     "two rounds": lambda x, w, c: softmax(softmax(x) * w),
 }
 
@@ -315,6 +318,13 @@ def test_reductions_combine(backend, formula):
     true = FORMULAS[formula](*map(np.float64, arrays))
     assert_close(backend.numpy(kernel(x, w, c)), true)
     assert_close(backend.numpy(kernel(x, w, c, inplace=True)), true)
+
+
+@no_cupy
+def test_a_parameter_that_is_only_measured_need_not_broadcast(backend):
+    kernel = actkit.kernel(lambda x, /, p: x / p.shape[1])
+    for length in (5, 7):
+        assert_same(backend.numpy(kernel(backend.array(sample(3)), sample((2, length)))), sample(3) / length)
 
 
 @no_cupy

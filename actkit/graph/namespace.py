@@ -25,10 +25,15 @@ def _define(*aliases: str) -> Callable[[Any], Any]:
 
 
 @_define()
-def where(condition: Any, a: Any = None, b: Any = None) -> Tracer:
+def where(condition: Any, a: Any = None, b: Any = None) -> Any:
     if a is None or b is None:
         raise untraceable("np.where(condition) gives indices", "write np.where(condition, a, b)")
-    a, b = lift(a), lift(b)
+    condition, a, b = lift(condition), lift(a), lift(b)
+    if condition.node.op == "constant":
+        a, unused = (a, b) if condition.node.attr else (b, a)
+        if not unused.scalar:  # it still shapes the result
+            return where(xp.isnan(unused), a, a)
+        condition, b = True, unused
     if a.node.type == b.node.type == "bool":
         return combine("logical_or", xp.logical_and(condition, a), xp.logical_and(xp.logical_not(condition), b))
     return combine("where", condition, a, b)
@@ -236,7 +241,7 @@ _SPELLED_OUT: dict[str, Any] = {
     "fmin": lambda a, b: where(xp.isnan(a) | xp.less(b, a), b, a),
     "fmod": lambda a, b: xp.copysign(xp.remainder(xp.abs(a), xp.abs(b)), a),
     "heaviside": lambda x, at_zero: where(xp.equal(x, 0), at_zero, xp.maximum(xp.sign(x), 0)),
-    "logaddexp2": lambda a, b: xp.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
+    "logaddexp2": lambda a, b: xp.logaddexp(lift(a) * math.log(2), lift(b) * math.log(2)) / math.log(2),
     "isposinf": lambda x: xp.equal(x, math.inf),
     "isneginf": lambda x: xp.equal(x, -math.inf),
     "radians": lambda x: xp.multiply(x, math.pi / 180),

@@ -44,7 +44,7 @@ class Formula:
     is_tuple: bool
 
     def shape(self, arrays: Sequence[Shape]) -> Shape:
-        if not self.measured.reductions:
+        if not self.measured.reductions and not self.counts:
             return broadcast(arrays)
         shapes = self.measured.shapes(arrays)
         return broadcast(shapes[node] for node in self.measured.outputs[len(self.counts) :])
