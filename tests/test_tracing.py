@@ -47,12 +47,13 @@ def test_a_new_number_or_shape_is_not_traced_or_compiled_again(backend, compiled
     assert len(compiled) == (backend.name == "numpy")
 
 
-def test_rows_of_every_length_share_a_few_loops(compiled):
+@pytest.mark.parametrize(("lengths", "loops"), [(range(1, 17), 6), (range(17, 300), 1)])
+def test_rows_of_every_length_share_a_few_loops(compiled, lengths, loops):
     centre = actkit.kernel(lambda x: x * x.shape[-1] - x.sum(-1, keepdims=True))
-    for length in range(1, 80):
+    for length in lengths:
         x = sample((length % 7 + 1, length))
         assert_same(centre(x), centre.__wrapped__(x))
-    assert len(compiled) <= 6
+    assert len(compiled) <= loops
 
 
 @pytest.mark.no_cupy
@@ -242,9 +243,9 @@ def test_a_deep_chain_of_numbers_alone():
 
 
 @pytest.mark.slow
-def test_a_long_chain_of_approximations():
+def test_five_thousand_operations_of_tanh_and_exp():
     def formula(x):
-        for _ in range(100):
+        for _ in range(1667):
             x = np.tanh(np.exp(-x))
         return x
 
