@@ -28,17 +28,19 @@ class DaskBackend:
         lengths = task.formula.lengths([array.shape for array in task.arrays])
         if any(math.isnan(length) for group in lengths for length in group):
             raise ValueError("the kernel needs a length that Dask does not know yet; call x.compute_chunk_sizes()")
-        # A reduction of a whole array is a pass of its own, since no block could hold that.
-        whole = [node for node in task.program.reductions if node.attr is None]
-        if whole and any(is_masked(_sample(array)) for array in task.arrays):
+        # A reduction of a whole array is a pass of its own, since no block may be able to hold that.
+        values = task.operands
+        shapes = task.program.shapes([value.shape for value in values])
+        whole = [node for node in task.program.reductions if node.attr is None or len(shapes[node.args[0]]) == 1]
+        if all(getattr(value, "npartitions", 1) == 1 for value in values):
+            whole = []
+        if whole and any(is_masked(_sample(value)) for value in values):
             raise ValueError(masked.CANNOT_REDUCE)
         *stages, last = split(task.program, whole, keep=False)
-        values = task.operands
         for stage, node in zip(stages, whole):
             (terms,) = _blockwise(task, stage.program, [values[index] for index in stage.reads])
-            values.append(
-                terms.sum(dtype="float64").astype(node.type) if node.op == "sum" else getattr(terms, node.op)()
-            )
+            total = terms.sum(dtype="float64") if node.op == "sum" else getattr(terms, node.op)()
+            values.append(total.astype(node.type))
         results = _blockwise(task, last.program, [values[index] for index in last.reads])
         return task.packed([_stretched(result, task) for result in results])
 

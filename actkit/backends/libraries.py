@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.backends.lock import LOCK
+from actkit.graph.lock import LOCK
 
 
 class Library(NamedTuple):

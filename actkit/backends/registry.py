@@ -11,8 +11,8 @@ from typing import Any
 
 from actkit.backends import masked
 from actkit.backends.libraries import NUMPY, Library, container_of, is_masked, library_of, namespace_name
-from actkit.backends.lock import LOCK
 from actkit.backends.protocol import Backend, Call, Task
+from actkit.graph.lock import LOCK
 
 # name: (module, the namespace that it serves). Each is imported when it is first needed.
 _BUILT_IN = {
@@ -95,7 +95,10 @@ def run(task: Task) -> Any:
     call, arrays = Call(task), [*task.arrays, *task.outs]
     if task.library.name != "dask.array" and any(map(is_masked, arrays)):  # Dask hands the masks on to its blocks
         return masked.run(task, run)
-    result = choose(task.library, arrays).run(call)
+    backend = choose(task.library, arrays)
+    result = backend.run(call)
+    if not type(backend).__module__.startswith("actkit."):
+        task.replay = None  # a plug-in that handed this call on must still see the next
     if result is NotImplemented:
         result = _built_in("array-api").run(call)
     if not task.outs:

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from actkit.backends import registry
 from actkit.backends.libraries import container_of
-from actkit.backends.lock import LOCK
 from actkit.backends.protocol import Call
+from actkit.call import dynamo
 from actkit.call.arguments import Argument, Definition, bind
 from actkit.call.options import Options, take_options
 from actkit.call.outputs import outs_of
 from actkit.call.prepare import errors_naming, inline, prepare
 from actkit.call.replay import Replays, shortcut, signature
+from actkit.graph.lock import LOCK
 from actkit.graph.trace import Trace
 from actkit.graph.tracer import Tracer
 
@@ -36,6 +37,7 @@ class Kernel(Generic[P]):
     __wrapped__: Callable[..., Any]
 
     def __init__(self, definition: Definition) -> None:
+        dynamo.hide(Kernel.__call__)
         self._definition = definition
         self._traces: dict[Any, Trace] = {}
         self._replays = Replays()
@@ -55,6 +57,8 @@ class Kernel(Generic[P]):
         return result
 
     def _run(self, args: tuple[Any, ...], keywords: dict[str, Any], key: tuple[Any, ...]) -> Any:
+        if dynamo.hide(Kernel.__call__):
+            return self(*args, **keywords)
         definition, parameters = self._definition, dict(keywords)
         with errors_naming(definition.name):
             options = take_options(parameters)

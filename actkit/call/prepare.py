@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends.libraries import NUMPY, library_of
-from actkit.backends.lock import LOCK
 from actkit.backends.protocol import Task
 from actkit.call import outputs
 from actkit.call.arguments import Argument, Definition, classify, common_library, invoke
@@ -15,6 +14,7 @@ from actkit.call.options import Options
 from actkit.call.promotion import number_for, settle_types
 from actkit.graph import types
 from actkit.graph.errors import TraceError, untraceable
+from actkit.graph.lock import LOCK
 from actkit.graph.trace import Slot, Trace, Types, converted, trace, with_precision
 from actkit.graph.tracer import Tracer, lift
 

@@ -1,5 +1,6 @@
 """Activations made of straight pieces."""
 
+import math
 from typing import Unpack
 
 from actkit.functions.define import NOT_NEGATIVE, Array, CallKeywords, built_in, xp
@@ -7,7 +8,7 @@ from actkit.functions.define import NOT_NEGATIVE, Array, CallKeywords, built_in,
 
 def times(x: Array, factor: Array) -> Array:
     """x * factor, with the limit 0 where x is infinite and the factor is 0."""
-    return xp.where(factor == 0, 0, x) * factor
+    return xp.where((factor == 0) & (xp.abs(x) == math.inf), 0, x) * factor
 
 
 @built_in(integer=True)
@@ -100,7 +101,7 @@ def hardsigmoid(x: Array, /, *, alpha: Array = 1 / 6, beta: Array = 0.5, **call:
     >>> actkit.hardsigmoid(np.float32([-2, 0, 1]))
     array([0.16666666, 0.5       , 0.6666667 ], dtype=float32)
     """
-    return xp.clip(xp.fma(xp.where(alpha == 0, xp.clip(x, -1, 1), xp.flush(x)), alpha, beta), 0, 1)
+    return xp.clip(xp.fma(xp.where(alpha == 0, xp.clip(x, -1e38, 1e38), xp.flush(x)), alpha, beta), 0, 1)
 
 
 @built_in()

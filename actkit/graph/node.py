@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import math
-import os
 import struct
-import threading
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
 from actkit.graph import types
+from actkit.graph.lock import LOCK
 from actkit.graph.operations import ELEMENTWISE
 
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
-INTERNING = threading.RLock()  # a weak dictionary's `setdefault` is not atomic
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=INTERNING._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Node, Node | float], Node]:
@@ -53,7 +49,7 @@ class Node:
 
 def make(op: str, type: str, *args: Node, attr: Any = None) -> Node:
     key = (op, type, args, attr.hex() if isinstance(attr, float) else attr)  # hex() tells -0 from 0 and matches NaN
-    with INTERNING:
+    with LOCK:  # a weak dictionary's `setdefault` is not atomic
         return _interned.get(key) or _interned.setdefault(key, Node(op, type, args, attr))
 
 

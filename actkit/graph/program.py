@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from actkit.graph.node import INTERNING, Node, make, rewrite, walk
+from actkit.graph.lock import LOCK
+from actkit.graph.node import Node, make, rewrite, walk
 from actkit.graph.operations import REDUCTIONS, cost
 
 Shape = tuple[int, ...]
@@ -31,7 +32,7 @@ class Program:
     @staticmethod
     def of(outputs: Iterable[Node]) -> Program:
         key = tuple(outputs)
-        with INTERNING:
+        with LOCK:
             return _programs.get(key) or _programs.setdefault(key, Program(key))
 
     def shapes(self, inputs: Sequence[Shape]) -> dict[Node, Shape]:

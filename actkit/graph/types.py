@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from actkit.graph.lock import LOCK
+
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -63,11 +65,13 @@ def foreign_item(nested: Any) -> str | None:
     return None
 
 
+@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
         return np.dtype(name)
     try:
-        import ml_dtypes
+        with LOCK:
+            import ml_dtypes
     except ImportError:
         raise TypeError("a NumPy array of bfloat16 needs the ml_dtypes package; install it") from None
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)

@@ -7,7 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.lock import LOCK
+from actkit.graph.lock import LOCK
 
 # Engines whose code is no longer used. The garbage collector may run in any thread, even during a fork, so they
 # wait here to be freed under the lock.

@@ -13,7 +13,7 @@ from actkit.backends.cpu.machine import Machine, host
 from actkit.backends.cpu.plan import Plan, plan
 from actkit.backends.cpu.rows import reducing
 from actkit.backends.cpu.tile import Loop, elementwise
-from actkit.backends.lock import LOCK
+from actkit.graph.lock import LOCK
 from actkit.graph.program import Program, Shape
 
 _MOST_STACK_SCRATCH = 3 << 14  # bytes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from actkit.approx import Target
-from actkit.backends.lock import LOCK
+from actkit.graph.lock import LOCK
 
 _V2 = ("sse2", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")

@@ -13,8 +13,8 @@ from actkit.backends.cuda.arrays import addresses, extent
 from actkit.backends.cuda.formula import OPTIONS
 from actkit.backends.cuda.loop import source
 from actkit.backends.cuda.plan import WIDE_BYTES, Loop, plan
-from actkit.backends.lock import LOCK
 from actkit.graph import types
+from actkit.graph.lock import LOCK
 from actkit.graph.node import make
 from actkit.graph.program import Program, Shape
 

@@ -1,0 +1,213 @@
+import threading
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import actkit
+from tests.interop.common import both, centred, run_python, softmax
+
+da = pytest.importorskip("dask.array")
+
+VALUES = np.random.default_rng(0).normal(size=(7, 10)).astype(np.float32)
+
+
+@pytest.fixture
+def x():
+    return da.from_array(VALUES, ((3, 1, 3), (4, 6)))
+
+
+def blocks_agree(y):
+    """Each block has the shape and type that the array declares."""
+    blocks = da.compute(*y.to_delayed().ravel())
+    shapes = [(rows, columns) for rows in y.chunks[0] for columns in y.chunks[1]]
+    return [(block.shape, block.dtype) for block in blocks] == [(shape, y.dtype) for shape in shapes]
+
+
+def test_a_kernel_adds_one_layer_and_computes_nothing(x):
+    def refuse(block):
+        raise AssertionError("computed")
+
+    source = x.map_blocks(refuse, meta=x._meta)
+    y = actkit.normalize(actkit.gelu(source), mean=1.5, std=np.float32([2]))
+    assert len(y.dask.layers) == len(source.dask.layers) + 2
+    assert y.chunks == x.chunks and actkit.backend_for(x).name == "dask"
+
+
+def test_blocks_give_the_bits_of_the_compiled_kernel(x):
+    assert_array_equal(actkit.gelu(x).compute(), actkit.gelu(VALUES))
+    for dtype in (np.float16, ml_dtypes.bfloat16, np.uint8):
+        y = actkit.exp(x, dtype=dtype)
+        assert blocks_agree(y) and y.compute().tobytes() == actkit.exp(VALUES, dtype=dtype).tobytes()
+
+
+def test_names_depend_on_the_work_and_on_nothing_else(x):
+    def names():
+        scaled = [actkit.kernel(lambda x, k=k: x * k)(x) for k in (2, 3)]
+        captured = [(lambda c: actkit.kernel(lambda x: x + c))(np.full(10, c))(x) for c in (1.0, 2.0)]
+        others = [actkit.elu(x), actkit.elu(x, 0.5), actkit.elu(x + 1), actkit.elu(x, dtype="float64"), centred(x)]
+        return [y.name for y in (*scaled, *captured, *others, *both(x), actkit.subtract(x, 1), actkit.subtract(1, x))]
+
+    assert names() == names() and len(set(names())) == len(names())
+
+
+def test_unequal_chunks_and_broadcasting(x):
+    others = [VALUES[::-1], VALUES[0], VALUES[:, :1], VALUES[0, 0, ...], np.stack([VALUES] * 2)]
+    for other in others:
+        for given in (other, da.from_array(other, 5)):
+            assert_array_equal(actkit.subtract(x, given).compute(), VALUES - other)
+            assert_array_equal(actkit.subtract(given, x).compute(), other - VALUES)
+    assert blocks_agree(actkit.add(x, da.from_array(VALUES, 5)))
+    assert_array_equal(actkit.add(x[:1], VALUES).compute(), VALUES[:1] + VALUES)
+    assert_array_equal(actkit.add(x[0], VALUES).compute(), VALUES[0] + VALUES)
+
+
+def test_parameters_of_either_library(x):
+    mean = np.arange(7, dtype=np.float32)
+    wanted = VALUES - mean[:, None]
+    lazy = [actkit.normalize(array, mean=mean, std=1, axis=0) for array in (x, x.rechunk(-1))]
+    mean[:] = 0  # too late to matter
+    for y in lazy:
+        assert_array_equal(y.compute(), wanted)
+    for array in (x, VALUES):
+        assert_array_equal(actkit.clip(array, max=x[0].max()).compute(), np.minimum(VALUES, VALUES[0].max()))
+    ignoring = actkit.kernel(lambda a, b: a * 2)
+    assert_array_equal(ignoring(VALUES[0], x).compute(), np.broadcast_to(VALUES[0] * 2, VALUES.shape))
+
+
+def test_empty_zero_dimensional_and_unknown_shapes(x):
+    assert actkit.relu(x[:0]).compute().shape == (0, 10)
+    assert actkit.abs(x[0, 1]).compute() == abs(VALUES[0, 1])
+    chosen = x.ravel()[x.ravel() > 0]
+    assert_array_equal(actkit.negative(chosen).compute(), -VALUES[VALUES > 0])
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        centred(chosen)
+
+
+def test_several_results(x):
+    double, positive = both(x)
+    assert blocks_agree(double) and blocks_agree(positive)
+    assert_array_equal(double.compute(), VALUES * 2)
+    assert_array_equal(positive.compute(), VALUES > 0)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_reduced_axis_is_gathered_into_one_block(x, axis):
+    y = actkit.softmax(x, axis)
+    assert y.numblocks[axis] == 1 and blocks_agree(y)
+    assert_allclose(y.compute(), softmax(VALUES, axis), rtol=1e-6)
+    whole = x.rechunk({axis: -1})
+    assert len(actkit.softmax(whole, axis).dask.layers) == len(whole.dask.layers) + 1
+
+
+def test_a_norm_with_weights(x):
+    weight, wide = np.linspace(1, 2, 10), VALUES.astype(float)
+    wanted = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * weight
+    for given in (weight, da.from_array(weight, 3)):
+        assert_allclose(actkit.layer_norm(x, weight=given).compute(), wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, w: (x - x.mean()) / x.std() * w,
+        lambda x, w: np.maximum(x, x.max() - 2) - x.min() + w.sum(),
+        lambda x, w: x * w - x.max(axis=1, keepdims=True).mean(),
+        lambda x, w: x * w / x.shape[-1],
+    ],
+)
+def test_a_reduction_of_the_whole_array_needs_no_giant_block(x, formula):
+    weight = np.linspace(1, 2, 10, dtype=np.float32)
+    y = actkit.kernel(formula)(x, weight)
+    assert y.chunks == x.chunks and blocks_agree(y)
+    assert_allclose(y.compute(), formula(VALUES.astype(float), weight), atol=4e-6)
+
+
+def test_one_long_row_needs_no_giant_block():
+    x = da.from_array(VALUES.ravel(), 30)
+    assert actkit.softmax(x).chunks == x.chunks
+    for given in (x, x.rechunk(-1)):
+        assert_allclose(actkit.softmax(given).compute(), softmax(VALUES.ravel()), rtol=1e-6)
+    assert_allclose(centred(da.from_array(VALUES)).compute(), VALUES - VALUES.mean(dtype=float), atol=1e-6)
+
+
+def test_masked_blocks_keep_their_masks(x):
+    y = actkit.relu(da.ma.masked_greater(x, 1))
+    assert isinstance(y._meta, np.ma.MaskedArray)
+    assert_array_equal(y.compute().mask, VALUES > 1)
+    assert_array_equal(actkit.add(x, np.ma.masked_greater(VALUES, 1)).compute().mask, VALUES > 1)
+    with pytest.raises(ValueError, match="missing values"):
+        centred(da.ma.masked_greater(x, 1))
+
+
+def test_blocks_that_are_not_what_was_declared_raise(x):
+    from scipy.sparse import csr_array
+
+    for convert in (np.float64, csr_array):
+        with pytest.raises(TypeError, match="relu: "):
+            actkit.relu(x.map_blocks(convert, meta=x._meta)).compute()
+
+
+def test_nothing_is_written_in_place(x):
+    for keywords in ({"inplace": True}, {"out": da.zeros_like(x)}, {"out": np.zeros(x.shape)}):
+        with pytest.raises(TypeError, match="relu: "):
+            actkit.relu(x, **keywords)
+
+
+@pytest.mark.parametrize("name", ["dask", "array-api"])
+def test_a_forced_backend(x, name):
+    with actkit.use_backend(name):
+        assert_allclose(actkit.softmax(x).compute(scheduler="sync"), softmax(VALUES), rtol=1e-6)
+
+
+def test_blocks_start_no_threads_of_their_own(monkeypatch):
+    from actkit.backends import threads
+    from actkit.backends.cpu import pool
+
+    monkeypatch.setattr(threads, "_chosen", 4)
+    asked, grow = [], pool._pool.grow
+    monkeypatch.setattr(pool._pool, "grow", lambda n: asked.append((threading.get_ident(), n)) or grow(n))
+    actkit.tanh(da.ones(1 << 22, chunks=1 << 21)).compute()
+    assert not any(n for _, n in asked)
+    actkit.tanh(np.ones(1 << 21))
+    assert asked[-1] == (threading.get_ident(), 3)
+
+
+@pytest.mark.slow
+def test_a_cluster_runs_lambdas_on_a_zarr_store_larger_than_its_memory(tmp_path):
+    pytest.importorskip("distributed")
+    pytest.importorskip("zarr")
+    program = """
+        import logging, dask, dask.array as da, numpy as np, zarr, actkit
+        from distributed import Client, LocalCluster
+
+        @actkit.kernel
+        def window(ct, /, lo, hi):
+            return (np.clip(ct - 1024, lo, hi) - lo) / (hi - lo)
+
+        if __name__ == "__main__":
+            shape, chunks = (1536, 512, 512), (8, 512, 512)  # a result of 3.2 GB, for two workers of 400 MB
+            source = zarr.create_array("in.zarr", shape=shape, chunks=chunks, dtype="int16", fill_value=1024)
+            source[::256] = 1124
+            with (
+                LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="400MB", host="127.0.0.1",
+                             dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+                             silence_logs=logging.ERROR, local_directory=".") as cluster,
+                Client(cluster) as client,
+            ):
+                workers = client.run(lambda: __import__("os").getpid())
+                window(da.from_zarr("in.zarr"), -100, 300, dtype="float64").to_zarr("out.zarr")
+                assert client.run(lambda: __import__("os").getpid()) == workers, "a worker ran out of memory"
+
+                values = np.arange(60.0).reshape(6, 10)
+                x, offset = da.from_array(values, (2, 3)), np.arange(10.0)
+                fused = actkit.kernel(lambda x: (x + offset - x.mean(), x > 7))
+                shifted, large = dask.compute(*fused(x))
+                assert (shifted == values + offset - 29.5).all() and (large == (values > 7)).all()
+                assert np.allclose(actkit.softmax(x, 0).sum(0).compute(), 1)
+                assert client.submit(window, np.int16([1124]), -100, 300).result() == 0.5
+            result = zarr.open_array("out.zarr")
+            print(np.unique(result[256]), np.unique(result[257]), np.unique(result[-1]))
+    """
+    assert run_python(tmp_path, program, limit=300) == "[0.5] [0.25] [0.25]"

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import actkit
+from tests.interop.common import both, centred, softmax
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]  # JAX compiles each operation
+
+VALUES = np.linspace(-3, 3, 12, dtype=np.float32).reshape(3, 4)
+
+
+@pytest.fixture
+def x():
+    return jnp.asarray(VALUES)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_type_is_kept(x, dtype):
+    y = actkit.leaky_relu(x.astype(dtype), 0.5)
+    assert isinstance(y, jax.Array) and y.dtype == dtype and actkit.backend_for(x).name == "array-api"
+    assert_array_equal(y, np.maximum(VALUES, VALUES / 2).astype(y.dtype))
+
+
+def test_jit_vmap_and_grad(x):
+    assert_allclose(jax.jit(actkit.softmax)(x), softmax(VALUES), rtol=1e-6)
+    assert_allclose(jax.jit(actkit.softmax, static_argnames="axis")(x, axis=0), softmax(VALUES, 0), rtol=1e-6)
+    assert_allclose(jax.jit(jax.vmap(centred))(x), VALUES - VALUES.mean(1, keepdims=True), atol=1e-6)
+    assert_array_equal(jax.jit(both)(x)[1], VALUES > 0)
+    slope = jax.jit(jax.grad(lambda alpha: actkit.leaky_relu(x, alpha).sum()))(0.1)
+    assert_allclose(slope, VALUES[VALUES < 0].sum(), rtol=1e-6)
+    assert jax.grad(jax.grad(actkit.softplus))(0.0) == 0.25
+
+
+def test_without_64_bit_types(x):
+    whole = jnp.arange(3)
+    assert (actkit.exp(whole).dtype, actkit.relu(whole).dtype) == ("float32", "int32")
+    assert actkit.add(whole, whole.astype("uint32")).dtype == "int32"
+    assert_array_equal(actkit.clip(whole, np.int64([1, 1, 1])), [1, 1, 2])
+    y = actkit.normalize(x, mean=np.arange(4.0), std=[2] * 4)
+    assert_array_equal(y, (VALUES - np.arange(4, dtype=np.float32)) / 2)
+    with pytest.raises(TypeError, match="32-bit"):
+        actkit.exp(x, dtype="float64")
+
+
+def test_with_64_bit_types():
+    with jax.enable_x64(True):
+        y = actkit.softplus(jnp.asarray([21]))
+        assert y.dtype == "float64" and abs(float(y[0]) - 21.000000000758256) < 1e-14
+
+
+def test_an_immutable_array_is_not_written(x):
+    for call in (actkit.relu, jax.jit(actkit.relu, static_argnames="inplace")):
+        with pytest.raises(TypeError, match="immutable"):
+            call(x, inplace=True)
+
+
+def test_the_gradient_of_a_captured_value_is_not_lost(x):
+    assert jax.grad(lambda k: actkit.kernel(lambda a: abs(a) * k)(x).max())(2.0) == 3

@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import actkit
+from tests.interop.common import both, centred, softmax
+
+pd = pytest.importorskip("pandas")
+assert_frame_equal, assert_series_equal = pd.testing.assert_frame_equal, pd.testing.assert_series_equal
+
+
+@pytest.fixture
+def series():
+    return pd.Series(np.float32([-1, 2, -3]), index=pd.Index(list("abc"), name="key"), name="level")
+
+
+@pytest.fixture
+def frame():
+    return pd.DataFrame([[-1, 2, 0], [3, -4, 1]], index=["r", "s"], columns=list("abc"), dtype=float)
+
+
+@pytest.fixture
+def mixed():
+    columns = {
+        "single": np.float32([-1, 2]),
+        "count": [2**60 + 1, -3],
+        "double": [0.5, -0.5],
+        "maybe": pd.array([None, -2], "Int16"),
+        "again": np.float32([4, -4]),
+    }
+    return pd.DataFrame(columns, index=[10, 20])
+
+
+def test_labels_name_and_attributes_are_kept(series, frame):
+    series.attrs["unit"] = "m"
+    assert_series_equal(actkit.relu(series), series.clip(lower=0))
+    assert actkit.relu(series).attrs == {"unit": "m"}
+    assert_frame_equal(actkit.tanh(frame), np.tanh(frame))
+    assert_series_equal(actkit.add(np.float32([1, 2, 3]), series), series + np.float32([1, 2, 3]))
+    assert actkit.add(series, series.rename("other")).name is None
+    for x in (series, frame):
+        assert actkit.backend_for(x).name == "numpy" and "backend: numpy" in actkit.relu.explain(x)
+
+
+def test_empty_repeated_and_nested_labels(frame):
+    nested = frame.set_axis(pd.MultiIndex.from_tuples([(1, "a"), (1, "a"), (2, "b")]), axis=1)
+    for x in (frame.iloc[:0], frame.iloc[:, :0], frame.set_axis(["a", "a"]), nested):
+        assert_frame_equal(actkit.negative(x), -x)
+
+
+def test_each_column_keeps_its_own_type(mixed):
+    assert_frame_equal(actkit.abs(mixed), mixed.abs(), check_exact=True)
+    assert list(map(str, actkit.sigmoid(mixed).dtypes)) == ["float32", "float64", "float64", "Float32", "float32"]
+
+
+def test_parameters_follow_the_columns_of_a_mixed_frame(mixed):
+    offsets = np.arange(5.0)
+    wanted = mixed.astype("Float64") - offsets
+    shift = actkit.kernel(lambda x: x - offsets)
+    labelled = pd.Series(offsets, mixed.columns)
+    for y in (shift(mixed), actkit.normalize(mixed, mean=labelled, std=1), actkit.subtract(mixed, offsets)):
+        assert_frame_equal(y.astype("Float64"), wanted)
+
+
+def test_a_series_lies_where_a_vector_would(frame):
+    assert_frame_equal(
+        actkit.normalize(frame, mean=frame.mean(), std=frame.std()), (frame - frame.mean()) / frame.std()
+    )
+    by_row = frame.mean(axis=1)
+    assert_frame_equal(actkit.normalize(frame, mean=by_row, std=1, axis=0), frame.sub(by_row, axis=0))
+
+
+def test_labels_that_differ_are_never_aligned_or_ignored(series, frame):
+    square = frame.iloc[:, :2]
+    pairs = [(series, series[::-1]), (frame, frame[::-1]), (frame, series[::-1]), (square, square["a"])]
+    pairs += [(series, series[:1]), (series, np.ones((2, 3))), (frame[:1], np.ones((2, 3)))]
+    for a, b in pairs:
+        with pytest.raises(ValueError, match=r"add: .*labels"):
+            actkit.add(a, b)
+    with pytest.raises(ValueError, match="labels of out"):
+        actkit.relu(series, out=series[::-1].copy())
+
+
+def test_missing_values_stay_missing():
+    x = pd.Series([-1, None, 2], dtype="Int32")
+    assert_series_equal(actkit.relu(x), pd.Series([0, None, 2], dtype="Int32"))
+    assert_series_equal(
+        actkit.add(x, pd.Series([None, 1, 0.5], dtype="Float32")), pd.Series([None, None, 2.5], dtype="Float32")
+    )
+    assert_series_equal(both(x)[1], pd.Series([False, None, True], dtype="boolean"))
+    assert_series_equal(actkit.abs(x.astype("Float64")[::2]), x.astype("Float64")[::2].abs())
+    assert actkit.add(pd.Series([1.0, 2]), np.ma.array([1, 1], mask=[1, 0])).isna().tolist() == [True, False]
+    with pytest.raises(ValueError, match="fillna"):
+        actkit.softmax(x)
+    with pytest.raises(TypeError, match="nullable float16"):
+        actkit.exp(x, dtype="float16")
+
+
+def test_reductions_see_the_whole_frame(frame):
+    for x in (frame, frame.astype({"a": "float32", "b": "int64"})):
+        for axis in (0, 1):
+            assert_allclose(actkit.softmax(x, axis), softmax(frame, axis), rtol=1e-6)
+        assert_frame_equal(centred(x), frame - frame.to_numpy().mean())
+    x = frame.astype({"a": "float32"})
+    assert actkit.softmax(x, inplace=True) is x and x["a"].dtype == np.float32
+    assert_allclose(x, softmax(frame), rtol=1e-6)
+
+
+def test_writing_does_not_reach_what_shares_the_memory(series, frame, mixed):
+    for x in (series, frame, mixed):
+        original, wanted, other = x.copy(), x.abs(), x[:]
+        assert actkit.abs(x, inplace=True) is x and x.equals(wanted)
+        assert other.equals(original)
+    outs = frame.astype("float32"), frame.astype(bool)
+    assert both(-frame, out=outs)[1] is outs[1]
+    assert_frame_equal(outs[0], -2 * frame.astype("float32"))
+    assert actkit.negative(np.ones(3), out=series).tolist() == [-1] * 3
+
+
+def test_a_refused_write_changes_no_column(mixed, series):
+    before = mixed.copy()
+    with pytest.raises(TypeError, match="cannot hold"):
+        actkit.exp(mixed, inplace=True)
+    assert_frame_equal(mixed, before)
+    with pytest.raises(TypeError, match="out must be of pandas"):
+        actkit.relu(series, out=np.zeros(3))
+    with pytest.raises(TypeError, match="missing"):
+        actkit.relu(pd.Series([1, None, 3], series.index, "Float64"), out=series)
+    assert series.tolist() == [-1, 2, -3]
+
+
+@pytest.mark.parametrize("column", [["a", "b"], pd.Categorical([1, 2]), pd.to_datetime([1, 2]), [1j, 2], [None, 1.0j]])
+def test_a_column_that_is_not_real_numbers_is_refused(column):
+    for x in (pd.Series(column), pd.DataFrame({"fine": [1.0, 2], "not": column})):
+        with pytest.raises(TypeError, match="relu: x holds"):
+            actkit.relu(x)
+
+
+def test_a_list_of_series_is_refused(series):
+    with pytest.raises(TypeError, match="Series"):
+        actkit.relu([series, series])

@@ -1,0 +1,90 @@
+"""The files in pickles/ were written by release 0.1.0. Every later one must load them: never write them again."""
+
+import copy
+import pickle
+import pickletools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import actkit
+from tests.interop.common import run_python
+
+X = np.float32([-2, 0, 3])
+
+
+@actkit.kernel
+def named(x, /, k=2):
+    return x * k
+
+
+def plain(x, /, times):
+    for _ in range(times):
+        x = x + x
+    return x
+
+
+class Owner:
+    @staticmethod
+    @actkit.kernel
+    def nested(x):
+        return -x
+
+
+KEPT = {
+    "built_in": (actkit.relu, (), [0, 0, 3]),
+    "operator": (actkit.onnx.lookup("LeakyRelu"), (), X * np.float32([0.01, 1, 1])),
+    "decorated": (named, (), [-4, 0, 6]),
+    "wrapped": (actkit.kernel(plain, static=["times"]), (2,), [-8, 0, 12]),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_pickle_of_the_first_release_loads(name):
+    kernel, args, wanted = KEPT[name]
+    for data in (Path(__file__).with_name("pickles").joinpath(f"{name}.pickle").read_bytes(), pickle.dumps(kernel, 4)):
+        assert pickle.loads(data)(X, *args).tolist() == list(wanted)
+        words = {word for _, word, _ in pickletools.genops(data) if isinstance(word, str)}
+        assert {word for word in words if word.startswith("actkit")} <= {"actkit", "actkit.onnx"}
+
+
+def test_every_public_kernel_comes_back_as_itself():
+    kernels = [value for value in vars(actkit).values() if isinstance(value, actkit.Kernel)]
+    for kernel in (*kernels, *actkit.onnx.OPERATORS.values(), named, Owner.nested):
+        assert pickle.loads(pickle.dumps(kernel)) is copy.copy(kernel) is copy.deepcopy(kernel) is kernel
+
+
+def test_a_lambda_and_what_it_captured_go_through_cloudpickle():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    offset = np.float32([1, 2, 3])
+    kernel = actkit.kernel(lambda x: actkit.relu(x) + offset)
+    kernel(X)
+    assert pickle.loads(cloudpickle.dumps(kernel))(X).tolist() == [1, 2, 6]
+
+
+@pytest.mark.slow
+def test_a_kernel_of_the_main_script(tmp_path):
+    pytest.importorskip("cloudpickle")
+    writer = """
+        import multiprocessing, pickle, cloudpickle, actkit
+
+        @actkit.kernel
+        def inner(x):
+            return x + 1
+
+        @actkit.kernel(static=["times"])
+        def outer(x, times=2):
+            return sum(inner(x) for _ in range(times))
+
+        if __name__ == "__main__":
+            assert pickle.loads(pickle.dumps(outer))(1.0) == 4 and outer.__qualname__ == "outer"
+            for method in multiprocessing.get_all_start_methods():
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    assert pool.map(outer, [1.0, 2.0]) == [4, 6]
+                    assert pool.apply(max, ([outer],))(1.0) == 4  # there and back
+            open("kernel.pickle", "wb").write(cloudpickle.dumps(outer))
+    """
+    run_python(tmp_path, writer)
+    reader = "import pickle; k = pickle.load(open('kernel.pickle', 'rb')); print(k.__name__, k(1.0, times=3))"
+    assert run_python(tmp_path, reader) == "outer 6.0"

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import actkit
+from tests.interop.common import both
+
+DENSE = np.float32([[0, -1, 0, 2], [3, 0, 0, -4]])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["array", "matrix"])
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "bsr", "dia", "lil", "dok"])
+def test_the_class_is_kept_and_the_input_left_alone(form, kind):
+    x = getattr(sparse, f"{form}_{kind}")(DENSE)
+    y = actkit.tanh(x)
+    assert (type(y), y.dtype) == (type(x), np.float32)
+    assert_allclose(y.toarray(), np.tanh(DENSE.astype(float)), rtol=4e-7)
+    assert_array_equal(x.toarray(), DENSE)
+    assert actkit.backend_for(x).name == "numpy" and "backend: numpy" in actkit.tanh.explain(x)
+
+
+def test_repeated_entries_are_summed_first():
+    x = sparse.coo_array(([3.0, -5, 1], ([0, 0, 1], [0, 0, 1])))
+    assert actkit.relu(x).toarray().tolist() == [[0, 0], [0, 1]]
+    assert x.nnz == 3
+    assert actkit.relu(x, inplace=True).toarray().tolist() == [[0, 0], [0, 1]]
+
+
+def test_an_array_too_large_to_be_dense():
+    x = sparse.coo_array(([-1, 2], ([5, 10**7 - 1], [7, 10**7 - 1])), (10**7, 10**7))
+    assert actkit.abs(x).data.tolist() == [1, 2]
+    assert actkit.add(x, x.T).sum() == 2
+    assert actkit.relu(x, inplace=True) is x and x.data.tolist() == [0, 2]
+
+
+def test_other_arrays_meet_the_stored_values():
+    x = sparse.csr_array(DENSE)
+    assert_array_equal(actkit.maximum(x, sparse.csc_array(DENSE[::-1])).toarray(), np.maximum(DENSE, DENSE[::-1]))
+    assert_array_equal(actkit.multiply(x, [1, 2, 3, 4]).toarray(), DENSE * [1, 2, 3, 4])
+    assert_array_equal(actkit.normalize(x.tocsc(), mean=0, std=[2, 4], axis=0).toarray(), DENSE / [[2], [4]])
+    assert_array_equal(actkit.relu(sparse.coo_array(DENSE[0])).toarray(), [0, 0, 0, 2])
+    assert actkit.relu(sparse.csr_array((2, 3))).nnz == 0
+
+
+def test_several_results_share_nothing():
+    x = sparse.csr_array(DENSE)
+    double, positive = both(x)
+    positive.eliminate_zeros()
+    assert_array_equal(positive.toarray(), DENSE > 0)
+    assert_array_equal(double.toarray(), 2 * DENSE)
+    assert_array_equal(x.toarray(), DENSE)
+
+
+def test_what_cannot_stay_sparse_raises():
+    x = sparse.csr_array(DENSE)
+    calls = [actkit.sigmoid, actkit.softmax, lambda x: actkit.add(x, [0, 0, 1, 0]), lambda x: actkit.divide(x, x)]
+    for call in (*calls, lambda x: actkit.multiply(x, x[:1]), lambda x: actkit.exp(x, inplace=True)):
+        with pytest.raises(ValueError, match="toarray"):
+            call(x)
+    for keywords in ({"out": np.zeros(x.shape)}, {"out": x.copy()}, {"dtype": "float16"}):
+        with pytest.raises(TypeError, match="tanh: "):
+            actkit.tanh(x, **keywords)
+    with pytest.raises(TypeError, match="int32"):
+        actkit.tanh(x.astype("int32"), inplace=True)
+    assert_array_equal(x.toarray(), DENSE)

@@ -1,0 +1,188 @@
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import actkit
+from tests.catalog import FUNCTIONS
+from tests.interop.common import both, centred, run_python, softmax
+
+torch = pytest.importorskip("torch")
+
+pytestmark = pytest.mark.slow  # importing torch takes seconds
+
+
+@pytest.fixture
+def x():
+    return torch.linspace(-3, 3, 24).reshape(4, 6)
+
+
+def words(tensor):
+    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64", "int16", "uint8", "bool"])
+def test_a_plain_tensor_gets_the_bits_of_the_compiled_kernel(x, name):
+    x = x.abs().to(getattr(torch, name))
+    array = x.double().numpy().astype(getattr(ml_dtypes, name, name))
+    assert actkit.backend_for(x).name == "numpy" and "loop:" in actkit.gelu.explain(x)
+    for _ in range(2):  # the second call is a replay
+        for kernel in (actkit.gelu, actkit.softmax, centred):
+            y, wanted = kernel(x), kernel(array)
+            assert (type(y), str(y.dtype), words(y)) == (torch.Tensor, f"torch.{wanted.dtype}", wanted.tobytes())
+
+
+def test_layouts_and_parameters(x):
+    for view in (x.T, x[::2, 1::2], x[0].expand(3, 6), x[1, 1], x[:0], torch._neg_view(x)):
+        for _ in range(2):
+            assert torch.equal(actkit.relu(view), view.clamp(min=0))
+    assert actkit.relu(x.T).stride() == x.T.stride() and actkit.relu(x.T, order="C").is_contiguous()
+    for mean in ([1, 2, 3, 4], np.arange(1.0, 5), torch.arange(1.0, 5), torch.arange(1.0, 5)):
+        assert torch.equal(actkit.normalize(x, mean=mean, std=2, axis=0), (x - torch.arange(1.0, 5)[:, None]) / 2)
+    with pytest.raises(TypeError, match="one library"):
+        actkit.add(x, x.numpy())
+
+
+def test_several_results(x):
+    outs = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+    for keywords in ({}, {}, {"out": outs}, {"out": outs}):
+        double, positive = both(x.neg_(), **keywords)
+        assert torch.equal(double, 2 * x) and torch.equal(positive, x > 0)
+    assert double is outs[0]
+
+
+def test_a_write_in_place_needs_no_memory_and_leaves_the_tensor_resizable():
+    x = torch.full((1 << 20,), -1.0)
+    address = x.data_ptr()
+    actkit.abs(-x, inplace=True)
+    with torch.profiler.profile() as profile:
+        tracemalloc.start()
+        assert actkit.abs(x, inplace=True) is x
+        grown = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert not profile.events() and grown < x.nbytes / 8
+    assert x.data_ptr() == address and bool((x == 1).all())
+    assert actkit.relu(x).resize_(1 << 21).shape == x.resize_(1 << 21).shape
+
+
+def test_overlap_is_as_if_the_input_were_copied():
+    for start in (0, 0, 1):
+        x = torch.arange(100.0)
+        actkit.negative(x[:99], out=x[start : start + 99])
+        assert torch.equal(x[start : start + 99], -torch.arange(99.0))
+    with pytest.raises(ValueError, match="overlap"):
+        actkit.relu(torch.ones(1).expand(3), inplace=True)
+
+
+def test_autograd_sees_a_write(x):
+    weight = torch.ones(6, requires_grad=True)
+    for _ in range(2):
+        for write in (lambda: actkit.relu(x[1:], inplace=True), lambda: actkit.relu(x + 1, out=x)):
+            loss = (weight * x).sum()
+            write()
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+    loss = (weight * x).sum()
+    actkit.relu(x)
+    loss.backward()
+
+
+def test_a_gradient_is_never_dropped(x):
+    weight = torch.nn.Parameter(torch.full((6,), 0.5))
+    with torch.no_grad():
+        assert actkit.backend_for(weight).name == "numpy" and not actkit.prelu(x, weight).requires_grad
+        actkit.abs(weight, inplace=True)
+    assert actkit.backend_for(weight).name == "array-api"
+    actkit.prelu(x, weight).sum().backward()
+    assert torch.allclose(weight.grad, x.clamp(max=0).sum(0))
+    for call in (lambda: actkit.abs(weight, inplace=True), lambda: actkit.prelu(x, weight, out=x.clone())):
+        with pytest.raises(ValueError, match="gradients"):
+            call()
+    calls = [lambda: actkit.relu([weight, weight]), lambda: actkit.prelu(x, list(weight))]
+    for call in (*calls, lambda: actkit.prelu(x.numpy(), weight), lambda: actkit.kernel(lambda a: a * weight)(x)):
+        with pytest.raises(TypeError):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+def test_torch_transforms_see_the_operations(x):
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    actkit.tanh(x)  # there is a replay for this layout, which none of these may take
+    slope = 1 - torch.tanh(x) ** 2
+    with forward_ad.dual_level():
+        dual = actkit.tanh(forward_ad.make_dual(x, torch.ones_like(x)))
+        assert torch.allclose(forward_ad.unpack_dual(dual).tangent, slope)
+    assert torch.allclose(torch.func.jvp(actkit.tanh, (x,), (torch.ones_like(x),))[1], slope)
+    assert torch.allclose(torch.func.grad(lambda a: actkit.tanh(a).sum())(x), slope)
+    assert_allclose(torch.vmap(actkit.softmax, 1)(x), softmax(x.numpy().T), rtol=1e-6)
+    assert torch.allclose(torch.func.functionalize(actkit.tanh)(x), torch.tanh(x))
+    for recorded in (make_fx(lambda a: actkit.tanh(a))(x), torch.jit.trace(lambda a: actkit.tanh(a), x)):
+        assert torch.allclose(recorded(x + 1), torch.tanh(x + 1))
+    with torch.inference_mode():
+        assert torch.equal(actkit.relu(x + 1, inplace=True), (x + 1).relu())
+    assert actkit.gelu(x.to("meta")).is_meta
+
+
+def test_a_subclass_comes_back_as_itself(x):
+    class Image(torch.Tensor):
+        pass
+
+    assert type(actkit.relu(x.as_subclass(Image))) is Image
+
+
+def test_torch_functions_run_when_forced(x):
+    points = np.float32([-np.inf, -30, -6, -1, 0, 0.25, 0.5, 3, 30, np.inf, np.nan])
+    with actkit.use_backend("array-api"):
+        assert actkit.backend_for(x).name == "array-api"
+        with torch.profiler.profile() as profile:
+            actkit.tanh(x)
+        assert "aten::tanh" in {event.name for event in profile.events()}
+        for function in FUNCTIONS:
+            operands = [points[1:-2] if function.reach < np.inf else points, np.float32([2])][: function.arity]
+            y = function.kernel(*map(torch.tensor, operands), **function.keywords)
+            assert_allclose(y, function.reference(*operands), rtol=3e-5, atol=2.0**-118, err_msg=function.name)
+        assert_array_equal(actkit.relu(x, inplace=True).min(), 0)
+    with actkit.use_backend("numpy"):
+        assert actkit.relu(x).min() == 0
+        with pytest.raises(TypeError, match="forced"):
+            actkit.relu(x.requires_grad_())
+
+
+def test_bfloat16_needs_no_other_package_and_loaders_and_the_compiler_work(tmp_path):
+    program = """
+        import sys
+        sys.modules["ml_dtypes"] = None
+        import torch, actkit
+
+        def load(index):
+            y = actkit.sigmoid(torch.zeros(1 << 20) * index)
+            return float(y.mean()), actkit.get_num_threads()
+
+        class Data:
+            __len__ = lambda self: 4
+            __getitem__ = staticmethod(load)
+
+        if __name__ == "__main__":
+            half = torch.tensor([-1, 0, 3], dtype=torch.bfloat16)
+            assert actkit.backend_for(half).name == "numpy"
+            assert actkit.relu(half).tolist() == actkit.relu(half.float(), dtype=torch.bfloat16).tolist() == [0, 0, 3]
+
+            load(0)
+            for method in ("fork", "spawn"):
+                loader = torch.utils.data.DataLoader(Data(), None, num_workers=1, multiprocessing_context=method)
+                assert list(loader) == [[0.5, 1]] * 4
+
+            scale = actkit.kernel(lambda x, k: x * k)
+            model = torch.compile(lambda x: scale(actkit.silu(x + 1), 3) - 1, backend="aot_eager")
+            for size, needs_gradient in [(4, False), (4, False), (5, True), (6, True)]:
+                x = torch.randn(size, requires_grad=needs_gradient)
+                y, wanted = model(x), torch.nn.functional.silu(x + 1) * 3 - 1
+                assert torch.allclose(y, wanted, atol=1e-5)
+                if needs_gradient:
+                    assert torch.allclose(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, wanted)), atol=1e-5)
+    """
+    run_python(tmp_path, program, limit=300)
