@@ -140,6 +140,8 @@ def tables(type):
     bits = PRECISION[type]
     exact = bits - (9 if type == "float32" else 12)  # leaves room for any exponent as a factor
     yield "ln2", split(mp.log(2), exact, bits), "as a sum"
+    if type == "float64":
+        yield "ln2_long", split(mp.log(2), exact, exact, bits), "as a sum"
     yield "log10_2", split(mp.log10(2), exact, bits), "as a sum"
     yield "half_pi", split(mp.pi / 2, *((24, 24, 24) if type == "float32" else (33, 33, 33, 53))), "as a sum"
     for name, fit in fits(type).items():

@@ -10,7 +10,7 @@ from functools import partial
 
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_whole, scale
-from actkit.approx.tools import FORMATS, Target, at_most, expansion, fma, polynomial, rational, where
+from actkit.approx.tools import Target, at_most, expansion, fma, halves, polynomial, rational, where
 from actkit.graph.node import Node, apply
 
 Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * factor
@@ -31,9 +31,8 @@ def _bell(target: Target, a: Node, c: float, factor: Node) -> Node:
     n = nearest_whole(a * a, -c / LN2)
     ln2_high, ln2_low = ln2_parts(a.type)
     if "fma" not in target.native:
-        scaled = a * (2.0 ** (FORMATS[a.type].fraction // 2 + 1) + 1)
-        high = scaled - (scaled - a)  # the first half of a's digits, whose square is exact
-        r = high * high + n * (ln2_high / c) + ((a - high) * (a + high) + n * (ln2_low / c))
+        high, low = halves(a)
+        r = high * high + n * (ln2_high / c) + (low * (a + high) + n * (ln2_low / c))
     elif target.coarse:  # the square of a 16-bit float is exact
         r = fma(n, LN2 / c, a * a)
     else:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from actkit.approx import pairs
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.exponential import LN2, ln2_parts
 from actkit.approx.tools import (
@@ -138,13 +139,14 @@ def atanh(target: Target, x: Node) -> Node:
 
 @expansion
 def logaddexp(target: Target, a: Node, b: Node) -> Node:
-    if a.type == "float32":  # the sum below can cancel
+    if a.type == "float32":  # high + rise can cancel, so it needs more digits
         return convert(apply("logaddexp", convert(a, "float64"), convert(b, "float64")), a.type)
     high, low = apply("maximum", a, b), apply("minimum", a, b)
-    gap = where(equal(a, b), 0, low - high)
-    lost = (low - (gap - (gap - low))) - (high + (gap - low))  # what that subtraction rounded away
-    e = apply("exp", at_most(gap, 0))
-    return high + apply("log1p", at_most(abs(where(abs(lost) < 1, fma(e, lost, e), e)), 1))
+    gap, lost = pairs.exact_sum(low, -high)
+    e = apply("exp", at_most(where(equal(a, b), 0, gap), 0))
+    rise = apply("log1p", at_most(abs(where(abs(lost) < 1, fma(e, lost, e), e)), 1))
+    excess, _ = pairs.add(pairs.exp(target, high, minus_one=True), pairs.exp(target, low))
+    return apply("rarely", abs(high + rise) < rise * 0.75, apply("log1p", excess), high + rise)
 
 
 @expansion

@@ -122,5 +122,12 @@ def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     return value
 
 
+def halves(x: Node) -> tuple[Node, Node]:
+    """x as the sum of its first and its last digits. The product of two such halves is exact."""
+    scaled = x * (2.0 ** (FORMATS[x.type].fraction // 2 + 1) + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
 def rational(x: Node, fit: str) -> Node:
     return polynomial(x, COEFFICIENTS[f"{fit}_above", x.type]) / polynomial(x, COEFFICIENTS[f"{fit}_below", x.type])

@@ -9,10 +9,11 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from actkit.approx.portable import standard_form
 from actkit.backends.libraries import NUMPY, Library, device_of, library_of
 from actkit.graph import types
 from actkit.graph.evaluate import dtype_in, evaluate
+from actkit.graph.lock import LOCK
+from actkit.graph.operations import BEYOND_STANDARD
 from actkit.graph.program import Program, Shape
 from actkit.graph.trace import Formula
 
@@ -59,7 +60,7 @@ class Task:
             inputs = [
                 np.array(known[at], node.type) for at, node in zip(formula.scalar_operands, formula.scalars.inputs)
             ]
-            values = evaluate(standard_form(formula.scalars), np, inputs)
+            values = evaluate(_standard(formula.scalars), np, inputs)
             self.scalars = [np.asarray(v, types.numpy_dtype(n.type)) for v, n in zip(values, formula.scalars.outputs)]
 
     @property
@@ -87,7 +88,7 @@ class Task:
         device = device_of(theirs[0]) if theirs else None
         operands = [_moved(xp, operand, device) for operand in self.operands_for(arrays)]
         results: list[Any] = []
-        for value, node in zip(evaluate(standard_form(self.program), xp, operands, device), self.program.outputs):
+        for value, node in zip(evaluate(_standard(self.program), xp, operands, device), self.program.outputs):
             value = xp.asarray(value) if isinstance(value, np.generic) else value
             shared = any(value is other for other in (*operands, *results))
             if tuple(value.shape) != shape and not any(map(_unknown, shape)):
@@ -96,6 +97,14 @@ class Task:
                 value = xp.astype(value, dtype_in(xp, node.type), copy=True)
             results.append(value)
         return results
+
+
+def _standard(program: Program) -> Program:
+    if not any(node.op in BEYOND_STANDARD for node in program.nodes):
+        return program
+    with LOCK:  # the approximations are a fifth of the package, which `import actkit` need not wait for
+        from actkit.approx.portable import standard_form
+    return standard_form(program)
 
 
 def _unknown(length: Any) -> bool:

@@ -7,7 +7,6 @@ import sys
 import warnings
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
 
 alone = ContextVar("alone", default=False)  # set where a scheduler already has a task on every core
 _chosen: int | None = None
@@ -51,24 +50,26 @@ def _parse(name: str, text: str) -> int | None:
 
 
 @cache
-def _quota(root: Path = Path("/")) -> float:
+def _quota(root: str = "") -> float:
     """The cores' worth of time that this process's control groups allow."""
     limits = [math.inf]
-    for line in _read(root / "proc/self/cgroup") if sys.platform == "linux" else []:
+    for line in _read(f"{root}/proc/self/cgroup") if sys.platform == "linux" else []:
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        for folder in (Path(group), *Path(group).parents):
-            at = root / "sys/fs/cgroup" / controllers / str(folder).lstrip("/")
-            words = " ".join(_read(at / "cpu.max") or _read(at / "cpu.cfs_quota_us") + _read(at / "cpu.cfs_period_us"))
+        names = group.rstrip("/").split("/")
+        for depth in range(len(names)):  # a limit on any enclosing group holds too
+            at = f"{root}/sys/fs/cgroup/{controllers}{'/'.join(names[: depth + 1])}/cpu"
+            words = " ".join(_read(f"{at}.max") or _read(f"{at}.cfs_quota_us") + _read(f"{at}.cfs_period_us"))
             quota, _, period = words.partition(" ")
             if quota.isdecimal() and period.isdecimal():
                 limits.append(int(quota) / int(period))
     return min(limits)
 
 
-def _read(path: Path) -> list[str]:
+def _read(path: str) -> list[str]:
     try:
-        return path.read_text().splitlines()
+        with open(path) as file:
+            return file.read().splitlines()
     except OSError:
         return []

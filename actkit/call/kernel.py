@@ -103,9 +103,9 @@ class Kernel(Generic[P]):
         found: Any = sys.modules.get(self.__module__)
         for part in self.__qualname__.split("."):
             found = getattr(found, part, None)
-        if found is self:
-            if self.__module__ != "__main__":
-                return str(self.__qualname__)
+        if found is self and self.__module__ != "__main__":
+            return str(self.__qualname__)
+        if isinstance(found, Kernel) and found.__wrapped__ is self.__wrapped__:
             # Another process has another __main__. Under this name pickle finds the function, and cloudpickle sends it.
             self.__wrapped__.__qualname__ = f"{self.__qualname__}.__wrapped__"
         return functools.partial(kernel, static=sorted(self._definition.static)), (self.__wrapped__,)

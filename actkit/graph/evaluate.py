@@ -71,6 +71,8 @@ def _operation(xp: Any, number: Callable[[float, Any], Any], node: Node, *args: 
             floor = a // divisor
             rounded_down = (floor * divisor != a) & ((a < 0) != (divisor < 0))
             return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
+        case "sum" if xp is np:  # NumPy adds pairwise only along the contiguous axis
+            return np.sum(a, node.attr, np.float64, keepdims=node.attr is not None).astype(a.dtype)
         case op if op in REDUCTIONS:
             return getattr(xp, op)(a, axis=node.attr, keepdims=node.attr is not None)
     return getattr(xp, node.op)(*args)

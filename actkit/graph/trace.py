@@ -42,12 +42,13 @@ class Formula:
     counts: list[tuple[int, int | None]]  # (which of `measured`'s results, which axis)
     measured: Program  # the graph over the arrays that shapes are read from
     is_tuple: bool
+    ndim: int = 0  # at least; a whole-array reduction keeps no axes in the graph
 
     def shape(self, arrays: Sequence[Shape]) -> Shape:
         if not self.measured.reductions and not self.counts:
             return broadcast(arrays)
         shapes = self.measured.shapes(arrays)
-        return broadcast(shapes[node] for node in self.measured.outputs[len(self.counts) :])
+        return broadcast([(1,) * self.ndim, *(shapes[node] for node in self.measured.outputs[len(self.counts) :])])
 
     def lengths(self, arrays: Sequence[Shape]) -> list[Shape]:
         """For each count, the lengths whose product it is."""
@@ -96,7 +97,9 @@ def trace(function: Callable[[list[Any]], Any], slots: Sequence[Slot], values: S
         recording.reset(token)
     if kinds.coarse and not any(node.op in REDUCTIONS for node in walk(outputs)):
         outputs = list(rewrite(outputs, {}, _coarsened))
-    formula, arrays = _divide(outputs, operands, numbers, active, isinstance(returned, tuple))
+    formula, arrays = _divide(
+        outputs, operands, numbers, active, isinstance(returned, tuple), max(r.ndim for r in results)
+    )
     return Trace(formula, arrays, natural)
 
 
@@ -147,7 +150,7 @@ def _stored(value: Tracer, natural: str, out: str | None, kinds: Types) -> Node:
 
 
 def _divide(
-    outputs: list[Node], operands: list[Node], numbers: list[Node], active: Recording, is_tuple: bool
+    outputs: list[Node], operands: list[Node], numbers: list[Node], active: Recording, is_tuple: bool, ndim: int
 ) -> tuple[Formula, list[tuple[Any, int]]]:
     nodes = walk(outputs)
     on_host: set[Node] = set()
@@ -172,5 +175,6 @@ def _divide(
         [(index, node.attr) for index, node in enumerate(counts)],
         Program.of(measured),
         is_tuple,
+        ndim,
     )
     return formula, [(active.arrays[node.attr[0]], node.attr[1]) for node in inputs]

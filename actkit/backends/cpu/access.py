@@ -11,7 +11,7 @@ from actkit.backends.cpu.vector import Parts, Vectors, element
 from actkit.graph import types
 
 _NEVER = 1 << 30
-_LINE, _PREFETCH_DISTANCE = 64, 1024  # bytes
+_LINE = 64  # bytes
 _ONE = {"float32": "1.0", "float64": "1.0", "float16": "15360", "bfloat16": "16256"}
 
 
@@ -77,14 +77,15 @@ class Memory:
                     plane, 1, span.limit, writer.shuffle(whole, range(channel, channels * self.lanes, channels))
                 )
 
-    def prefetch(self, row: str, span: Span, *, writes: bool) -> None:
+    def prefetch(self, row: str, span: Span, ahead: int) -> None:
         """Ask early for the lines of a later turn. A prefetch never faults, so it may point past the array."""
         step = (self.access.step or 0) * self.size
         if step and not self.access.streams:
-            ahead = self.writer.offset(self._groups(row, span)[0], _PREFETCH_DISTANCE * (1 if step > 0 else -1))
+            first = self.writer.offset(self._groups(row, span)[0], ahead if step > 0 else -ahead)
             for start in range(0, abs(step) * self.lanes * span.groups, _LINE):
-                hints = f"i32 {int(writes)}", "i32 3", "i32 1"
-                self.writer.call("void", "llvm.prefetch.p0", self.writer.offset(ahead, start), *hints)
+                self.writer.call(
+                    "void", "llvm.prefetch.p0", self.writer.offset(first, start), "i32 0", "i32 3", "i32 1"
+                )
 
     def mask(self, columns: list[int], count: str) -> str:
         limit = self.writer.splat(self.writer.cast("trunc", count, "i32"), len(columns))

@@ -35,14 +35,16 @@ Value = str | int  # an int is an i64
 class Writer:
     def __init__(self) -> None:
         self.lines = ["entry:"]
-        self.declarations: dict[str, None] = {}
+        self.others: dict[str, str] = {}  # the declarations and definitions of the functions called, by name
         self.block = "entry"
         self._numbers = itertools.count()
 
+    def function(self, header: str, result: str = "void") -> str:
+        return "\n".join([f"define {header} #0 {{", *self.lines, f"  ret {result}", "}"])
+
     def module(self, header: str) -> str:
-        body = [f"define void {header} #0 {{", *self.lines, "  ret void", "}"]
         attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
-        return "\n".join([*body, *self.declarations, attributes, ""])
+        return "\n".join([self.function(header), *self.others.values(), attributes, ""])
 
     def do(self, instruction: str) -> None:
         self.lines.append("  " + instruction)
@@ -70,7 +72,7 @@ class Writer:
         return value if type_of(value) == type else self.let(type, f"{op} {value} to {type}")
 
     def call(self, type: str, function: str, *args: str) -> str:
-        self.declarations[f"declare {type} @{function}({', '.join(map(type_of, args))})"] = None
+        self.others.setdefault(function, f"declare {type} @{function}({', '.join(map(type_of, args))})")
         text = f"call {type} @{function}({', '.join(args)})"
         if type != "void":
             return self.let(type, text)

@@ -4,11 +4,11 @@
 the tile's rows, and each lane has a reduction of its own, which suits short axes and those that are not contiguous.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from actkit.approx import expand
 from actkit.backends.cpu.access import Span
 from actkit.backends.cpu.ir import Value
 from actkit.backends.cpu.machine import Machine
@@ -20,7 +20,7 @@ from actkit.graph.node import Node, apply, walk
 from actkit.graph.program import Program
 
 _COMBINE = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
-_BLOCK = 16  # plain additions in a row, as in NumPy's pairwise sum; the blocks are then added without error
+_BLOCK = 16  # plain additions in a row, as in NumPy's pairwise sum; the blocks are then added with compensation
 
 # (each array's row, the columns, the place in scratch memory, accumulators) -> accumulators
 Visit = Callable[[list[str], Span, Value, list[str]], list[str]]
@@ -53,17 +53,27 @@ class _Rows:
         self.writer, self.vectors, self.along = self.tile.writer, self.tile.vectors, loop.kind == "along"
         self.reduced_result = program.outputs[0].op in _COMBINE
         groups = [*passes(program), list(program.outputs), kept_values(program, loop)]
-        *self.passes, self.outputs, self.kept = (expand(group, machine.target) for group in groups)
+        expanded = iter(self.tile.lowered([node for group in groups for node in group]))
+        *self.passes, self.outputs, self.kept = ([next(expanded) for _ in group] for group in groups)
         self.turn = self.tile.lanes * self.tile.groups
 
     def write(self) -> str:
         tile, writer = self.tile, self.writer
 
         def each_row(index: str, _: list[str]) -> list[str]:
-            row = tile.row(index)
+            row, following = tile.row(index), tile.row(writer.binary("add", index, 1))
+            passes = itertools.count()
 
             def traverse(start: Value, stop: Value, carried: list[str], visit: Visit) -> list[str]:
-                return tile.sweep(start, stop, carried, lambda span, now: visit(row, span, span.column, now))
+                number = next(passes)
+
+                def step(span: Span, now: list[str]) -> list[str]:
+                    # Later passes find the row in cache, so memory would stand idle during them.
+                    tile.prefetch(following, span, inputs=number == 1, outputs=False)
+                    tile.prefetch(row, span, inputs=False, outputs=number == len(self.passes) - 1)
+                    return visit(row, span, span.column, now)
+
+                return tile.sweep(start, stop, carried, step)
 
             return self._run(traverse, tile.uniform(row), row, Span(0, tile.groups))
 
@@ -91,7 +101,7 @@ class _Rows:
         self.vectors.hoist(self.outputs, known)
 
         def visit(row: list[str], span: Span, place: Value, _: list[str]) -> list[str]:
-            return tile.store(self.outputs, self._recall(stored, known, place, span), row, span)
+            return tile.store(self.outputs, self._recall(self.outputs, stored, known, place, span), row, span)
 
         return traverse(0, COLUMNS if self.along else ROWS, [], visit)
 
@@ -114,7 +124,9 @@ class _Rows:
             return vectors.call(partial(apply, _COMBINE[node.op][0]), type, a, b)
 
         def visit(row: list[str], span: Span, place: Value, flat: list[str]) -> list[str]:
-            values = self.tile.compute([*operands, *fresh], self._recall(stored, known, place, span), row, span)
+            values = self.tile.compute(
+                [*operands, *fresh], self._recall(operands, stored, known, place, span), row, span
+            )
             for node in fresh:
                 for at, pointer in enumerate(self._scratch(node, place, span)):
                     writer.do(f"store {values[node][at % len(values[node])]}, {pointer}, align 1")
@@ -136,17 +148,17 @@ class _Rows:
             for node, new, (total, lost) in zip(reductions, _chunks(sums, parts), _pairs(flat, width)):
                 while len(new) > width:
                     new = combine(node, new[::2], new[1::2])
-                following += combine(node, total, new)
-                following += vectors.call(_lost_in_adding, type, total, new, lost) if node.op == "sum" else lost
+                if node.op == "sum":  # Kahan's: what one addition loses joins the next
+                    new = combine(node, new, lost)
+                    lost = vectors.call(_lost_in_adding, type, total, new)
+                following += combine(node, total, new) + lost
             return following
 
         start = [value for identity in identities for value in [identity] * width + [vectors.constant(0, type)] * width]
         flat = writer.count(0, length, block, start, each_block)[1:]
         stored += fresh
         results: Values = {}
-        for node, (total, lost) in zip(reductions, _pairs(flat, width)):
-            if node.op == "sum":
-                total = vectors.call(lambda a, b: apply("where", apply("isfinite", b), a + b, a), type, total, lost)
+        for node, (total, _) in zip(reductions, _pairs(flat, width)):
             results[node] = self._over_lanes(partial(combine, node), total) if self.along else total
         return results
 
@@ -166,17 +178,17 @@ class _Rows:
         first = self.writer.offset(self.tile.scratch, place, sum(sizes))
         return [self.writer.offset(first, (group * sum(sizes) + before) * lanes) for group in range(span.groups)]
 
-    def _recall(self, stored: list[Node], known: Values, place: Value, span: Span) -> Values:
+    def _recall(self, roots: Sequence[Node], stored: list[Node], known: Values, place: Value, span: Span) -> Values:
         def load(node: Node) -> Parts:
             return [self.writer.load(self.vectors.type(node.type), at) for at in self._scratch(node, place, span)]
 
-        return {**known, **{node: load(node) for node in stored}}
+        read = {*roots, *(arg for node in walk(roots, {*known, *stored}) for arg in node.args)}
+        return {**known, **{node: load(node) for node in stored if node in read}}
 
 
-def _lost_in_adding(a: Node, b: Node, lost: Node) -> Node:
-    """`lost`, plus exactly what rounding took from a + b."""
-    taken = (a + b) - a
-    return lost + ((a - ((a + b) - taken)) + (b - taken))
+def _lost_in_adding(total: Node, new: Node) -> Node:
+    lost = new - ((total + new) - total)
+    return apply("where", apply("isfinite", lost), lost, 0)
 
 
 def _chunks(flat: list[str], size: int) -> list[Parts]:

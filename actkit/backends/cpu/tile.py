@@ -10,17 +10,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from actkit.approx import expand
+from actkit.approx import Target, expand
 from actkit.backends.cpu.access import Access, Memory, Span
+from actkit.backends.cpu.division import by_reciprocals
 from actkit.backends.cpu.ir import Value, Writer
 from actkit.backends.cpu.machine import Machine
 from actkit.backends.cpu.transpose import BUFFER_ELEMENTS, turn
 from actkit.backends.cpu.vector import Values, Vectors
 from actkit.graph import types
 from actkit.graph.node import Node
+from actkit.graph.operations import ELEMENTWISE, cost
 from actkit.graph.program import Program
 
 ROWS, COLUMNS, SCRATCH = "i64 %rows", "i64 %columns", "ptr %scratch"
+_PREFETCH_DISTANCE = 1024  # bytes
+_COSTLY = {op for op in ELEMENTWISE if cost(op) > 1} - {"divide", "sqrt"}
 
 
 class Loop(NamedTuple):
@@ -55,6 +59,8 @@ class Tile:
         self.writer = writer = Writer()
         self.lanes, self.groups = lanes_for(program, machine), groups_for(program, loop)
         self.vectors = Vectors(writer, machine, self.lanes)
+        # LLVM's time grows faster than a block's length, so a very long formula calls its costly operations.
+        self.target = Target(machine.target.native | (_COSTLY if program.cost > 1024 else set()))
         self.inputs, self.scratch = program.inputs, SCRATCH
         self.gaps = any(access.has_gaps(loop.channels) for access in loop.accesses)
         self.origins: list[str] = []
@@ -85,14 +91,23 @@ class Tile:
             self.origins.append(origin)
             self.memories.append(memory)
 
+    def lowered(self, roots: Sequence[Node]) -> tuple[Node, ...]:
+        if "fma" in self.target.native and self.groups * self.memories[0].channels > 1:
+            steady = [node for node, memory in zip(self.inputs, self.memories) if memory.access.step == 0]
+            roots = by_reciprocals(roots, steady)
+        return expand(roots, self.target)
+
     def text(self) -> str:
         for step in self._last_steps:
             step()
-        return self.writer.module(f"@tile(ptr %pointers, ptr %strides, {ROWS}, {COLUMNS}, {SCRATCH})")
+        return self.writer.module(f"void @tile(ptr %pointers, ptr %strides, {ROWS}, {COLUMNS}, {SCRATCH})")
 
-    def prefetch(self, row: list[str], span: Span) -> None:
+    def prefetch(
+        self, row: list[str], span: Span, *, inputs: bool = True, outputs: bool = True, ahead: int = 0
+    ) -> None:
         for at, memory in enumerate(self.memories if span.limit is None else []):
-            memory.prefetch(row[at], span, writes=at >= len(self.inputs))
+            if inputs if at < len(self.inputs) else outputs:
+                memory.prefetch(row[at], span, ahead)
 
     def row(self, index: Value) -> list[str]:
         """Where each array's row begins."""
@@ -158,7 +173,7 @@ class Tile:
 
 def elementwise(program: Program, loop: Loop, machine: Machine) -> str:
     tile = Tile(program, loop, machine)
-    writer, outputs = tile.writer, expand(program.outputs, machine.target)
+    writer, outputs = tile.writer, tile.lowered(program.outputs)
 
     def each_row(index: str, _: list[str]) -> list[str]:
         row = tile.row(index)
@@ -167,7 +182,7 @@ def elementwise(program: Program, loop: Loop, machine: Machine) -> str:
         head = _until_aligned(tile, row[len(program.inputs)]) if loop.channels == 1 else None
 
         def visit(span: Span, _: list[str]) -> list[str]:
-            tile.prefetch(row, span)
+            tile.prefetch(row, span, ahead=_PREFETCH_DISTANCE)
             return tile.store(outputs, values, row, span)
 
         return tile.sweep(0, COLUMNS, [], visit, head)

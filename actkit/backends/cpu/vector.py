@@ -3,14 +3,14 @@
 import struct
 from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from actkit.approx import expand
 from actkit.backends.cpu import avx512
 from actkit.backends.cpu.ir import Writer, suffix, type_of
 from actkit.backends.cpu.machine import Machine
 from actkit.graph import types
-from actkit.graph.node import Node, make, walk
+from actkit.graph.node import Node, apply, make, walk
 from actkit.graph.operations import REDUCTIONS
 
 # A value is several registers, worked on in turn to hide each instruction's latency. A shorter list repeats.
@@ -133,7 +133,20 @@ class Vectors:
                 return writer.binary("frem", *args)
             case "library":
                 return writer.call(type, f"llvm.{node.attr}.{suffix(type)}", *args)
-        return avx512.instruction(writer, op, *args)
+        return avx512.instruction(writer, op, *args) if op in avx512.INSTRUCTIONS else self._call_copy(node, *args)
+
+    def _call_copy(self, node: Node, *args: str) -> str:
+        """Call the module's one copy of an operation that was not expanded in place."""
+        name, type = f"actkit.{node.op}.{node.type}", self.type(node.type)
+        if name not in self.writer.others:
+            callee = Vectors(Writer(), self.machine, self.lanes)
+            callee.writer.others = self.writer.others
+            parameters = [f"{type} %a{at}" for at in range(len(args))]
+            (result,) = callee.call(partial(apply, node.op), node.type, *([each] for each in parameters))
+            self.writer.others[name] = callee.writer.function(
+                f"internal {type} @{name}({', '.join(parameters)})", result
+            )
+        return self.writer.call(type, name, *args)
 
     def _convert(self, value: str, source: str, type: str) -> str:
         writer, halves, wider = self.writer, f"<{self.lanes} x half>", types.BITS[type] > types.BITS[source]

@@ -1,0 +1,72 @@
+"""Division and the square root are correctly rounded, also where the CPU backend computes them by iteration.
+
+An iteration can go wrong only for a result that lies very near half way between two floats, so those are built here.
+"""
+
+import numpy as np
+import pytest
+
+import actkit
+
+TYPES = [np.float32, np.float64]
+
+
+def same_bits(a, b):
+    return np.array_equal(a, b, equal_nan=True) and np.array_equal(np.signbit(a[a == 0]), np.signbit(b[b == 0]))
+
+
+def roots_near_a_midpoint(precision, reach=4096):
+    """Whole numbers x of `precision` bits, times 2**shift, that differ from an odd square by less than `reach`."""
+    for shift in (precision + 1, precision + 2):
+        for residue in range(1 - reach, reach, 8):
+            root = 1
+            for bit in range(3, shift):  # lift a square root of the residue, one bit at a time
+                root += ((root * root - residue) >> bit & 1) << (bit - 1)
+            for candidate in range(0, 1 << (precision + 2), 1 << (shift - 1)):
+                for odd in (candidate + root, candidate - root):
+                    x = (odd * odd - residue) >> shift
+                    if odd.bit_length() == precision + 1 and x.bit_length() == precision:
+                        yield x * 2.0**shift
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_square_roots_near_a_midpoint(dtype):
+    x = np.array(list(roots_near_a_midpoint(np.finfo(dtype).nmant + 1)), dtype)
+    assert x.size > 500
+    x = np.tile(x, 2)  # so that each is in a whole turn of the loop at least once
+    assert same_bits(actkit.sqrt(x), np.sqrt(x))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_quotients_near_a_midpoint(dtype, count=600):
+    precision = np.finfo(dtype).nmant + 1
+    top = 1 << precision
+    random = np.random.default_rng(0).integers(top // 2, top, count) | 1
+    divisors = [*range(top - count + 1, top, 2), *map(int, random)]
+    rows = []
+    for b in divisors:  # a * 2**shift is within a few units of an odd multiple of b
+        inverses = [pow(2, -shift, b) for shift in (precision, precision + 1)]
+        rows.append([k * inverse % b + extra for inverse in inverses for k in range(-16, 16) for extra in (0, b)])
+    a, b = np.array(rows, dtype) / dtype(top), np.array(divisors, dtype)[:, None] / dtype(top)
+    assert same_bits(actkit.divide(a, b), a / b)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_division_by_a_number_over_the_whole_range(dtype):
+    info = np.finfo(dtype)
+    powers = np.ldexp(dtype(1.2345678), np.linspace(info.minexp - info.nmant, info.maxexp - 1, 277).astype(int))
+    values = np.concatenate([powers, -powers, np.array([0.0, -0.0, np.inf, -np.inf, np.nan, info.max], dtype)])
+    a, b = np.repeat(values, 64), values[::5, None]  # a turn holds one value, so none hides behind another's branch
+    with np.errstate(all="ignore"):
+        assert same_bits(actkit.divide(a, b), a / b)
+
+
+def test_chains_on_integers_with_extreme_parameters():
+    def chain(x, /, scale, mean, std):
+        return (x / scale - mean) / std
+
+    x = np.arange(-128, 128, dtype=np.int8)
+    extremes = np.float32([0, -0.0, 3, -7, 1e-7, 1e7, 1e-30, 1e30, 1e-42, np.inf, np.nan])
+    scale, mean, std = (axis[..., None] for axis in np.ix_(extremes, extremes, extremes))
+    with np.errstate(all="ignore"):
+        assert same_bits(actkit.kernel(chain)(x, scale, mean, std), chain(x.astype(np.float32), scale, mean, std))
