@@ -65,7 +65,7 @@ def _blockwise(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
     pairs = _paired(inputs, {node.attr for node in program.reductions})
 
     several = len(program.outputs) > 1
-    formula = Formula(program, list(range(len(inputs))), Program.of([]), [], [], program, several)
+    formula = Formula(program, list(range(len(inputs))), Program.of([]), [], [], program, several, len(shape))
     apply = Call(Task(task.name, formula, (), inputs, task.library, shape, order=task.order)).apply
     # Blocks are of the kind that the inputs' are, and masked if any of those is.
     samples = [_sample(array) for array in inputs]

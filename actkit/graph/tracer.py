@@ -278,6 +278,8 @@ def lift(value: Any) -> Tracer:
 def _capture(active: Recording, array: Any, type: str) -> Node:
     if any(hasattr(array, name) for name in ("mask", "index", "coords")) or getattr(array, "requires_grad", False):
         raise untraceable("capturing this array would lose its mask, labels or gradient", "pass it as an argument")
+    if isinstance(array, np.ndarray) and array.__class__.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+        raise untraceable(f"capturing a {array.__class__.__name__} would lose its meaning", "capture its plain values")
     if id(array) in active.originals:
         _, copy, node = active.originals[id(array)]
         if not isinstance(array, np.ndarray) or array.tobytes() == copy.tobytes():

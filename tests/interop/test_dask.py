@@ -43,9 +43,12 @@ def test_blocks_give_the_bits_of_the_compiled_kernel(x):
 
 
 def test_names_depend_on_the_work_and_on_nothing_else(x):
+    def adding(offsets):
+        return actkit.kernel(lambda x: x + offsets)
+
     def names():
         scaled = [actkit.kernel(lambda x, k=k: x * k)(x) for k in (2, 3)]
-        captured = [(lambda c: actkit.kernel(lambda x: x + c))(np.full(10, c))(x) for c in (1.0, 2.0)]
+        captured = [adding(np.full(10, offset))(x) for offset in (1.0, 2.0)]
         others = [actkit.elu(x), actkit.elu(x, 0.5), actkit.elu(x + 1), actkit.elu(x, dtype="float64"), centred(x)]
         return [y.name for y in (*scaled, *captured, *others, *both(x), actkit.subtract(x, 1), actkit.subtract(1, x))]
 
@@ -175,11 +178,11 @@ def test_blocks_start_no_threads_of_their_own(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_cluster_runs_lambdas_on_a_zarr_store_larger_than_its_memory(tmp_path):
+def test_a_cluster_of_processes_runs_lambdas_and_kernels_of_the_main_script(tmp_path):
+    """The job larger than the workers' memory is in docs/libraries.md, and runs with that page."""
     pytest.importorskip("distributed")
-    pytest.importorskip("zarr")
     program = """
-        import logging, dask, dask.array as da, numpy as np, zarr, actkit
+        import logging, dask, dask.array as da, numpy as np, actkit
         from distributed import Client, LocalCluster
 
         @actkit.kernel
@@ -187,27 +190,18 @@ def test_a_cluster_runs_lambdas_on_a_zarr_store_larger_than_its_memory(tmp_path)
             return (np.clip(ct - 1024, lo, hi) - lo) / (hi - lo)
 
         if __name__ == "__main__":
-            shape, chunks = (1536, 512, 512), (8, 512, 512)  # a result of 3.2 GB, for two workers of 400 MB
-            source = zarr.create_array("in.zarr", shape=shape, chunks=chunks, dtype="int16", fill_value=1024)
-            source[::256] = 1124
+            loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": "."}
             with (
-                LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="400MB", host="127.0.0.1",
-                             dashboard_address=None, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-                             silence_logs=logging.ERROR, local_directory=".") as cluster,
+                LocalCluster(n_workers=2, threads_per_worker=2, silence_logs=logging.ERROR, **loopback) as cluster,
                 Client(cluster) as client,
             ):
-                workers = client.run(lambda: __import__("os").getpid())
-                window(da.from_zarr("in.zarr"), -100, 300, dtype="float64").to_zarr("out.zarr")
-                assert client.run(lambda: __import__("os").getpid()) == workers, "a worker ran out of memory"
-
                 values = np.arange(60.0).reshape(6, 10)
                 x, offset = da.from_array(values, (2, 3)), np.arange(10.0)
                 fused = actkit.kernel(lambda x: (x + offset - x.mean(), x > 7))
                 shifted, large = dask.compute(*fused(x))
                 assert (shifted == values + offset - 29.5).all() and (large == (values > 7)).all()
                 assert np.allclose(actkit.softmax(x, 0).sum(0).compute(), 1)
+                assert (window(x + 1024, 0, 64).compute() == values / 64).all()
                 assert client.submit(window, np.int16([1124]), -100, 300).result() == 0.5
-            result = zarr.open_array("out.zarr")
-            print(np.unique(result[256]), np.unique(result[257]), np.unique(result[-1]))
     """
-    assert run_python(tmp_path, program, limit=300) == "[0.5] [0.25] [0.25]"
+    run_python(tmp_path, program, limit=300)

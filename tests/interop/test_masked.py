@@ -114,6 +114,7 @@ def test_a_subclass_with_arithmetic_of_its_own_is_refused():
             return NotImplemented
 
     length = np.ones(2).view(Metres)
-    for call in (lambda: actkit.exp(length), lambda: actkit.exp(np.zeros(2), out=length)):
+    captures = actkit.kernel(lambda x: x * length)
+    for call in (lambda: actkit.exp(length), lambda: actkit.exp(np.zeros(2), out=length), lambda: captures([1, 2])):
         with pytest.raises(TypeError, match="Metres"):
             call()

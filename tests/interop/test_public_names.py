@@ -13,7 +13,10 @@ KERNELS = """
     minimum mish mul multiply nan_to_num neg negative normalize prelu quick_gelu relu relu6 rms_norm selu sigmoid sign
     silu softmax softplus softshrink softsign sqrt sub subtract swiglu tanh threshold
 """
-OTHERS = "Backend Call Kernel TraceError backend_for get_num_threads kernel onnx register_backend set_num_threads use_backend"
+OTHERS = """
+    Backend Call Kernel TraceError backend_for get_num_threads kernel onnx register_backend
+    set_num_threads use_backend
+"""
 
 
 def members(value):

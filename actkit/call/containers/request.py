@@ -37,5 +37,6 @@ class Request:
 
     def common_name(self, containers: Mapping[int, Any]) -> Any:
         """The `name` that the operands share, if they do."""
-        first, *rest = [x for at, x in containers.items() if self.arguments[at].operand] or containers.values()
-        return first.name if all(other.name is first.name or other.name == first.name for other in rest) else None
+        operands = [x for at, x in containers.items() if self.arguments[at].operand]
+        names = {x.name for x in operands or containers.values()}
+        return names.pop() if len(names) == 1 else None
