@@ -37,6 +37,12 @@ def test_square_roots_near_a_midpoint(dtype):
     assert same_bits(actkit.sqrt(x), np.sqrt(x))
 
 
+def test_every_float16_square_root():
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        assert same_bits(actkit.sqrt(x), np.sqrt(x.astype(np.float64)).astype(np.float16))
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 def test_quotients_near_a_midpoint(dtype, count=600):
     precision = np.finfo(dtype).nmant + 1

@@ -19,6 +19,7 @@ from actkit.approx.tools import (
     from_bits,
     library,
     nudged,
+    over_smallest,
     polynomial,
     where,
     with_sign_of,
@@ -64,8 +65,7 @@ def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
         return finish(k, _log1p_reduced(target, mantissa - 1))
     format = FORMATS[x.type]
     subnormal = x < format.smallest
-    # Under the exponent of 1, a subnormal's bits spell 1 + x/smallest. Multiplying instead would stall.
-    normal = where(subnormal, from_bits(bits(x) | bits_of(1, x)) - 1, x)
+    normal = where(subnormal, over_smallest(x), x)
     field, k = _exponent(normal)
     p = _log1p_reduced(target, from_bits(bits(normal) - field) - 1)
     return _at_the_edges(x, 0, finish(where(subnormal, k + (1 - format.bias), k), p))

@@ -122,6 +122,14 @@ def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     return value
 
 
+def over_smallest(x: Node) -> Node:
+    """A positive subnormal over the smallest normal number, without the multiplication that would stall.
+
+    Under the exponent of 1, its bits spell 1 plus that.
+    """
+    return from_bits(bits(x) | bits_of(1, x)) - 1
+
+
 def halves(x: Node) -> tuple[Node, Node]:
     """x as the sum of its first and its last digits. The product of two such halves is exact."""
     scaled = x * (2.0 ** (FORMATS[x.type].fraction // 2 + 1) + 1)

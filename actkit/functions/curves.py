@@ -74,10 +74,10 @@ def logit(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     >>> actkit.logit(np.float32([0, 0.5, 0.75]))
     array([     -inf, 0.       , 1.0986123], dtype=float32)
     """
-    low, tiny = x < 0.5, xp.abs(x) < 2.0**-63  # scaling a tiny x keeps 1/x and its gradient finite
-    nearer = xp.where(low, xp.where(tiny, x * 2.0**63 + 0.0, x), 1 - x)
-    size = xp.log1p((1 - xp.where(tiny, nearer, 2 * nearer)) / nearer)
-    return xp.where(low, -xp.where(tiny, size + 63 * math.log(2), size), size)
+    odds, t = x / (1 - x), xp.fma(x, 2, -1)
+    # Near 1/2 the rounding of the odds is most of their logarithm. This is 0 but for that rounding.
+    residual = xp.fma(t, odds, 1 - odds + t)
+    return xp.where(xp.abs(t) < 0.25, xp.log(odds) + residual, xp.log(odds))
 
 
 @built_in()

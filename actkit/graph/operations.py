@@ -36,7 +36,7 @@ BEYOND_STANDARD = {
 ELEMENTWISE = STANDARD | BEYOND_STANDARD
 
 # The `attr` of one of these operations when 18 bits of it are enough, because the result has 11 at most.
-COARSE, HAS_COARSE_FORM = "coarse", ("exp", "expm1", "log", "log1p", "tanh", "ndtr")
+COARSE, HAS_COARSE_FORM = "coarse", ("exp", "expm1", "log", "log1p", "tanh", "ndtr", "sqrt")
 
 # A reduction's `attr` is an axis counted from the end, or None for the whole array. It keeps that axis.
 REDUCTIONS = ("sum", "max", "min")

@@ -1,8 +1,12 @@
 """AVX-512's instructions for the parts of a float. They take subnormals and special values at full speed."""
 
-from actkit.approx.tools import at_most, fma, with_sign_of
+import math
+from collections.abc import Callable
+
+from actkit.approx.tools import FORMATS, at_most, equal, fma, over_smallest, where, with_sign_of
 from actkit.backends.cpu.ir import Writer, shape_of
 from actkit.graph.node import Node, apply
+from actkit.graph.operations import COARSE
 
 _CURRENT_ROUNDING = "i32 4"
 # op: (intrinsic, arguments after the operands, arguments after the mask)
@@ -27,17 +31,38 @@ def instruction(writer: Writer, op: str, *args: str) -> str:
     return writer.shuffle(writer.join(pieces), range(total))
 
 
-def sqrt(x: Node) -> Node:
-    """Correctly rounded, like the hardware's, which is slower and stalls on subnormals.
+def sqrt_for(node: Node) -> Callable[[Node], Node]:
+    """The fastest way to a square root. Each gives the result the same bits as the plain instruction."""
+    (x,) = node.args
+    if node.attr == COARSE and x.op == "convert" and x.args[0].type == "float16":
+        return _sqrt_of_float16
+    return _sqrt_by_divider if node.type == "float32" else _sqrt_by_iteration
 
-    Goldschmidt's iteration brings the root g and h = 1/(2g) to full precision, and the exact residual rounds g.
-    """
+
+def _sqrt_by_iteration(x: Node) -> Node:
+    """Goldschmidt's iteration brings the root g and h = 1/(2g) to full precision, and the exact residual rounds g."""
     m = apply("root_mantissa", x)
-    estimate = apply("inverse_root", m)
-    g, h = m * estimate, estimate * 0.5
-    for _ in range(1 if x.type == "float32" else 2):
+    g, h = _roots(m, apply("inverse_root", m), 2)
+    exponent = at_most(apply("exponent", x), 4096)  # scaling by infinity would turn the NaN of -inf into a number
+    return with_sign_of(x, apply("scale", fma(fma(-g, g, m), h, g), fma(exponent, 0.5, 0.5)))  # it floors the power
+
+
+def _sqrt_by_divider(x: Node) -> Node:
+    """The instruction, kept from the subnormals that would stall it."""
+    smallest = FORMATS[x.type].smallest
+    subnormal = (x > 0) & (x < smallest)
+    root = apply("sqrt", where(subnormal, over_smallest(x), x))
+    return where(subnormal, root * smallest**0.5, root)
+
+
+def _sqrt_of_float16(x: Node) -> Node:
+    """Rounds to the same float16 as the true root, for every float16 x."""
+    return where(equal(x, math.inf), x, _roots(x, apply("inverse_root", x + 2.0**-100), 1)[0])
+
+
+def _roots(x: Node, estimate: Node, steps: int) -> tuple[Node, Node]:
+    g, h = x * estimate, estimate * 0.5
+    for _ in range(steps):
         error = fma(-g, h, 0.5)
         g, h = fma(g, error, g), fma(h, error, h)
-    root = fma(fma(-g, g, m), h, g)
-    exponent = at_most(apply("exponent", x), 4096)  # scaling by infinity would turn the NaN of -inf into a number
-    return with_sign_of(x, apply("scale", root, fma(exponent, 0.5, 0.5)))  # it floors the power
+    return g, h

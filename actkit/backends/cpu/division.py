@@ -4,9 +4,9 @@ With r the rounded 1/b, a * r corrected once by its exact residual is the correc
 method), so long as nothing overflows or underflows. A rarely taken branch divides wherever something might.
 """
 
-import math
 from collections.abc import Collection, Iterable
 from functools import reduce
+from operator import or_
 
 from actkit.approx.tools import FORMATS, bits, equal, fma
 from actkit.graph import types
@@ -37,11 +37,11 @@ def by_reciprocals(roots: Iterable[Node], constant_inputs: Collection[Node]) -> 
             a, b = (done[arg] for arg in node.args)
             inherited.append(b <= 0)
             checks = inherited if node.args[0] in exponents else [*inherited, _extreme(a)]
-            done[node] = apply("rarely", reduce(Node.__or__, checks), done[node], _quotient(a, b))
+            done[node] = apply("rarely", reduce(or_, checks), done[node], _quotient(a, b))
         if (divides or node.op != "divide") and (found := _exponents(node, exponents)):
             exponents[node] = found
             if inherited:
-                doubts[node] = reduce(Node.__or__, inherited)
+                doubts[node] = reduce(or_, inherited)
     return tuple(done[root] for root in roots)
 
 
@@ -67,11 +67,11 @@ def _exponents(node: Node, known: dict[Node, _Exponents]) -> _Exponents | None:
         return None
     (a_low, a_high), (b_low, b_high) = known[node.args[0]], known[node.args[-1]]
     low, high = min(a_low, b_low), max(a_high, b_high)
-    low, high = {
+    found = {
         **dict.fromkeys(("abs", "negative", "maximum", "minimum"), (low, high)),
         **dict.fromkeys(("add", "subtract"), (low - FORMATS[node.type].fraction - 1, high + 1)),
         "multiply": (a_low + b_low, a_high + b_high),
         "divide": (a_low - b_high, a_high - b_low),
-    }.get(node.op, (-math.inf, math.inf))
+    }.get(node.op)
     limit = FORMATS[node.type].bias - _MODEST - 3  # the residual and the quotient stay normal
-    return (int(low), int(high)) if low >= -limit and high <= limit else None
+    return found if found and found[0] >= -limit and found[1] <= limit else None

@@ -9,7 +9,7 @@ import numpy as np
 from actkit.backends.cpu.access import Access
 from actkit.backends.cpu.machine import Machine
 from actkit.backends.cpu.rows import kept_values
-from actkit.backends.cpu.tile import Loop, buffer_bytes, groups_for, lanes_for
+from actkit.backends.cpu.tile import Loop, buffer_bytes, groups_for, is_light, lanes_for
 from actkit.backends.cpu.transpose import BUFFER_ELEMENTS
 from actkit.backends.memory import broadcast_strides
 from actkit.graph import types
@@ -88,7 +88,9 @@ def _elementwise(program: Program, axes: list[Axis], spare: Axis, arrays: Sequen
         tile = 64, max(1, min(per_tile // 64, 1024))  # the lines that one row gathers from serve the next rows too
     else:
         tile = 2048, rows.length
-    return Loop("elementwise", accesses, channel.length), (channel, columns, rows), tile
+    plain = channel is spare and all(access.step in (0, 1) for access in accesses)
+    light = plain and (rows is spare or columns.length >= 256) and is_light(program)
+    return Loop("elementwise", accesses, channel.length, light=light), (channel, columns, rows), tile
 
 
 def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[Any], per_tile: int) -> _Choice:

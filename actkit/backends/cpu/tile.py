@@ -35,17 +35,30 @@ class Loop(NamedTuple):
     channels: int = 1
     keep: bool = True  # store costly values between a reduction's passes
     few_rows: bool = False  # chooses the shape of the buffers of turned arrays
+    light: bool = False  # a light program on long contiguous rows, which does best with more and narrower registers
 
 
-def lanes_for(program: Program, machine: Machine) -> int:
+def is_light(program: Program) -> bool:
+    """Whether the cache or the divider sets the pace. Wider registers help neither, and may lower the clock."""
+    if program.reductions or any(types.BITS[node.type] < 32 for node in (*program.inputs, *program.outputs)):
+        return False
+    steps = [node for node in program.nodes if any(arg.op != "constant" for arg in node.args)]
+    dividing = [node for node in steps if node.op == "divide" or (node.op, node.type) == ("sqrt", "float32")]
+    return all(node in dividing or cost(node.op) == 1 for node in steps) and len(steps) <= (7 if dividing else 4)
+
+
+def lanes_for(program: Program, machine: Machine, *, light: bool = False) -> int:
     """A register's worth of the type that the arithmetic is in."""
     computed = [node for node in program.nodes if node.op not in ("input", "astype", "constant") and node.args]
     arithmetic = {node.args[-1].type for node in computed} - {"bool"} or {"float32"}
-    return machine.register_bytes * 8 // max(types.BITS[type] for type in arithmetic)
+    register = min(machine.register_bytes, 32) if light else machine.register_bytes
+    return register * 8 // max(types.BITS[type] for type in arithmetic)
 
 
 def groups_for(program: Program, loop: Loop) -> int:
     """How many groups a turn works on. Long formulas have parallel work enough, and would compile slowly."""
+    if loop.light:
+        return 8
     gathers = any(access.step is None and not access.turned for access in loop.accesses)
     return max(1, (1 if program.cost > 512 else 2 if program.cost > 128 or gathers else 4) // loop.channels)
 
@@ -57,7 +70,7 @@ def buffer_bytes(loop: Loop, itemsize: int) -> int:
 class Tile:
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
         self.writer = writer = Writer()
-        self.lanes, self.groups = lanes_for(program, machine), groups_for(program, loop)
+        self.lanes, self.groups = lanes_for(program, machine, light=loop.light), groups_for(program, loop)
         self.vectors = Vectors(writer, machine, self.lanes)
         # LLVM's time grows faster than a block's length, so a very long formula calls its costly operations.
         self.target = Target(machine.target.native | (_COSTLY if program.cost > 1024 else set()))

@@ -92,7 +92,7 @@ class Vectors:
     def _each(self, node: Node, args: list[Parts]) -> Parts:
         count = max(map(len, args), default=1)
         if node.op == "sqrt" and count > 1 and "mantissa" in self.machine.target.native:
-            return self.call(avx512.sqrt, node.type, *args)
+            return self.call(avx512.sqrt_for(node), node.type, *args)
         return [self._instruction(node, *(parts[at % len(parts)] for parts in args)) for at in range(count)]
 
     def _rarely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
