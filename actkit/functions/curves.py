@@ -1,6 +1,5 @@
 """Exponentials, logarithms and the functions that saturate."""
 
-import math
 from typing import Unpack
 
 from actkit.functions.arithmetic import FLAG

@@ -96,7 +96,7 @@ def _simplified(op: str, a: Node, b: Node) -> Node | None:
     if op in ("multiply", "divide") and b.attr == 1:
         return a
     if op == "divide" and abs(math.frexp(b.attr)[0]) == 0.5 and 2.0**-126 <= abs(b.attr) <= 2.0**126:
-        return a * (1 / b.attr)
+        return apply("multiply", a, 1 / b.attr)
     if (op == "maximum" and a.low >= b.attr) or (op == "minimum" and a.high <= b.attr):
         return a
     return None

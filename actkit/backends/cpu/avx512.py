@@ -51,7 +51,7 @@ def _sqrt_by_divider(x: Node) -> Node:
     """The instruction, kept from the subnormals that would stall it."""
     smallest = FORMATS[x.type].smallest
     subnormal = (x > 0) & (x < smallest)
-    root = apply("sqrt", where(subnormal, over_smallest(x), x))
+    root = apply("plain_sqrt", where(subnormal, over_smallest(x), x))
     return where(subnormal, root * smallest**0.5, root)
 
 

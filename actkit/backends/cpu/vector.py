@@ -34,7 +34,8 @@ _COMPARISONS = {
     "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
     "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_INTRINSICS = {"abs": "fabs", "round": "roundeven", **{op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}}
+_INTRINSICS = {"abs": "fabs", "round": "roundeven", "plain_sqrt": "sqrt"}
+_INTRINSICS |= {op: op for op in ("sqrt", "fma", "floor", "ceil", "trunc")}
 
 
 def element(type: str) -> str:
