@@ -136,6 +136,14 @@ def test_a_column_that_is_not_real_numbers_is_refused(column):
             actkit.relu(x)
 
 
+def test_a_parameter_is_checked_on_its_own_values(mixed):
+    for x in (mixed, mixed["maybe"]):
+        assert actkit.hardshrink(x, x.abs()).max(axis=None) == 0
+        assert actkit.celu(x.abs(), x).isna().equals(x.isna())
+        with pytest.raises(ValueError, match="lambd"):
+            actkit.hardshrink(x, x)
+
+
 def test_a_list_of_series_is_refused(series):
     with pytest.raises(TypeError, match="Series"):
         actkit.relu([series, series])

@@ -26,6 +26,10 @@ def plan(request: Request) -> Plan:
     def prepare(read: Columns, written: Columns) -> Prepared:
         stand_ins = {at: np.asarray(x) for at, x in request.select(is_masked).items()}
         stand_ins |= {at: _stand_in(x, read, request.arguments[at].name) for at, x in inputs.items()}
+        for at in request.constrained & inputs.keys():  # the checks read these, and 1 passes them all
+            stand_ins[at][...] = 1
+            place = read if inputs[at].ndim == 2 else slice(None)
+            stand_ins[at][..., place] = np.ma.filled(_values(inputs[at], read), 1)
         return request.prepare(stand_ins, [_stand_in(out, written, "out") for out in request.outs])
 
     first = prepare(selections[0], selections[0])

@@ -23,6 +23,7 @@ class Request:
         self._definition, self._traces, self._options = definition, traces, options
         self.arguments, self.outs = arguments, outs_of(arguments, options)
         self.values = [None if argument.name in definition.static else argument.given for argument in arguments]
+        self.constrained = {at for at, argument in enumerate(arguments) if argument.name in definition.requires}
 
     def select(self, wanted: Callable[[Any], Any]) -> dict[int, Any]:
         """The values that are wanted, by their position among the arguments."""
