@@ -88,6 +88,17 @@ def test_the_checks_see_a_call():
         assert CALL.search(assembly(target, actkit.kernel(lambda x: x**x), np.ones(100)))
 
 
+@pytest.mark.parametrize("offset", [0, 4, 20, 1])
+def test_stores_past_the_cache_at_any_alignment(monkeypatch, offset):
+    monkeypatch.setattr(machine.Machine, "streams", True)
+    monkeypatch.setattr(plan, "_LEAST_STREAMED", 0)
+    doubled, x = actkit.kernel(lambda x: x + x), np.arange(5003, dtype=np.float32)
+    assert "nontemporal" in doubled.explain(x, out=np.empty_like(x))
+    doubled(x, out=np.empty_like(x))  # the next call reuses this one's launch
+    out = np.zeros(x.nbytes + offset, np.uint8)[offset:].view(np.float32)
+    assert np.array_equal(doubled(x, out=out), 2 * x)
+
+
 def with_level(level, *arguments):
     return subprocess.run(
         [sys.executable, *arguments], env=os.environ | {"ACTKIT_CPU": level}, capture_output=True, text=True

@@ -6,14 +6,12 @@ from actkit.approx.tools import (
     FORMATS,
     Target,
     bits,
-    bits_of,
     convert,
     equal,
     expansion,
     fma,
     from_bits,
     library,
-    may_be_subnormal,
     where,
     with_sign_of,
 )
@@ -46,11 +44,6 @@ def minimum(target: Target, a: Node, b: Node) -> Node:
 @expansion
 def fma_(target: Target, a: Node, b: Node, c: Node) -> Node:
     return a * b + c
-
-
-@expansion
-def flush(target: Target, x: Node) -> Node:
-    return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x) if may_be_subnormal(x) else x
 
 
 @expansion

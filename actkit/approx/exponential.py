@@ -8,8 +8,12 @@ from actkit.approx.tools import (
     Target,
     at_least,
     at_most,
+    bits,
+    bits_of,
+    equal,
     expansion,
     fma,
+    may_be_subnormal,
     nudged,
     polynomial,
     power_of_two,
@@ -18,6 +22,7 @@ from actkit.approx.tools import (
     with_sign_of,
 )
 from actkit.graph.node import Node, apply
+from actkit.graph.operations import COARSE
 
 LN2 = math.log(2)
 
@@ -56,9 +61,10 @@ def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
     return p * power_of_two(half) * power_of_two(n - half)
 
 
-def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0) -> Node:
+def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flushed: bool = False) -> Node:
     unit = 1 if base_two else LN2
     low, high = lowest_exponent(x.type) * unit, (FORMATS[x.type].bias + 2 - shift) * unit
+    low = math.log(FORMATS[x.type].smallest) if flushed else low
     y = at_most(x, high)
     if "scale" not in target.native:
         y = at_least(y, low)
@@ -74,13 +80,21 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0) -> 
         r = fma(n, -ln2_low, fma(n, -ln2_high, y))
     p = exp_reduced(target, r)
     if x.low < low:
-        p = where(x < low, 0, p)  # scaling a zero is quick, where underflowing to one stalls
+        # Scaling a zero is quick, where underflowing to one stalls.
+        p = where((y if "scale" in target.native else x) < low, 0, p)
     return scale(target, p, n + shift if shift else n, *exponents)
 
 
 @expansion
 def exp(target: Target, x: Node) -> Node:
     return _exp(target, x)
+
+
+@expansion
+def flush(target: Target, x: Node) -> Node:
+    if x.op == "exp":  # a subnormal that is never made cannot stall
+        return _exp(target._replace(coarse=x.attr == COARSE), x.args[0], flushed=True)
+    return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x) if may_be_subnormal(x) else x
 
 
 @expansion

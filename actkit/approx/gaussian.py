@@ -10,7 +10,7 @@ from functools import partial
 
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_whole, scale
-from actkit.approx.tools import Target, at_most, expansion, fma, halves, polynomial, rational, where
+from actkit.approx.tools import Target, at_least, at_most, expansion, fma, halves, polynomial, rational, where
 from actkit.graph.node import Node, apply
 
 Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * factor
@@ -54,7 +54,7 @@ def erfc_from(bell: Bell, x: Node) -> Node:
 def erf_from(bell: Bell, x: Node) -> Node:
     if x.type == "float32":
         a = at_most(abs(x), 4)
-        value = -apply("expm1", at_most(-fma(a, polynomial(a, COEFFICIENTS["erf", x.type]), a), 0))
+        value = -apply("expm1", -at_least(fma(a, polynomial(a, COEFFICIENTS["erf", x.type]), a), 0))
     else:
         a = at_most(abs(x), 1)
         value = where(a < 1, fma(a, polynomial(a * a, COEFFICIENTS["erf", x.type]), a), 1 - _tail(bell, x, "erfc", 1))

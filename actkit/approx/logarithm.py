@@ -56,7 +56,7 @@ def _natural(k: Node, p: Node) -> Node:
 def _split(x: Node) -> tuple[Node, Node]:
     """k and 1 + f by native operations. For 0, infinity and what has no logarithm, k is the logarithm."""
     mantissa = apply("mantissa", x)
-    return apply("exponent", x) - apply("exponent", mantissa), mantissa
+    return -(apply("exponent", mantissa) - apply("exponent", x)), mantissa
 
 
 def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
@@ -102,11 +102,11 @@ def log1p(target: Target, x: Node) -> Node:
     y, native = nudged(x), "mantissa" in target.native
     if native:
         k, _ = _split(y + 1)
-        inverse = apply("scale", 1, -k)
-        f = fma(y, inverse, inverse - 1)
+        scaled, four = apply("scale", y, -k), apply("scale", 4, -k)
     else:
         field, k = _exponent(y + 1)
-        f = from_bits(bits(y) - field) + fma(from_bits(bits_of(4, x) - field), 0.25, -1)  # 4/2**k is normal
+        scaled, four = from_bits(bits(y) - field), from_bits(bits_of(4, x) - field)
+    f = scaled + fma(four, 0.25, -1)  # 4/2**k is normal, where 1/2**k may not be
     result = _natural(k, _log1p_reduced(target, f))
     result = where(x < result, x, result)  # log1p(x) is never above x, so this undoes the nudge
     return where(apply("isnan", f), k, result) if native else _at_the_edges(x, -1, result)

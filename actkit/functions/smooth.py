@@ -14,6 +14,11 @@ def _finite_below(x: Array) -> Array:
     return xp.maximum(xp.flush(x), -800)
 
 
+def _soft_corner(x: Array) -> Array:
+    """What softplus adds to relu."""
+    return xp.log1p(xp.flush(xp.exp(-xp.abs(x))))
+
+
 @built_in()
 def elu(x: Array, /, alpha: Array = 1, **call: Unpack[CallKeywords]) -> Array:
     """x where it is positive, else alpha * (exp(x) - 1). Within 4 ULP.
@@ -63,7 +68,7 @@ def softplus(x: Array, /, beta: Array = 1, **call: Unpack[CallKeywords]) -> Arra
     array([0.12692802, 0.6931472 , 1.3132617 ], dtype=float32)
     """
     t = x * beta
-    return xp.where(t >= 0, x, 0) + xp.log1p(xp.exp(-xp.abs(t))) / beta
+    return xp.where(t >= 0, x, 0) + _soft_corner(t) / beta
 
 
 @built_in()
@@ -73,7 +78,7 @@ def log_sigmoid(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     >>> actkit.log_sigmoid(np.float32([-2, 0, 1]))
     array([-2.126928 , -0.6931472, -0.3132617], dtype=float32)
     """
-    return xp.minimum(x, 0) - xp.log1p(xp.exp(-xp.abs(x)))
+    return xp.minimum(x, 0) - _soft_corner(x)
 
 
 @built_in()

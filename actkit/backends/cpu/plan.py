@@ -66,7 +66,7 @@ def plan(program: Program, shape: Shape, arrays: Sequence[Any], machine: Machine
             program.cache[key] = sum(types.BITS[node.type] // 8 for node in kept_values(program, loop))
         turn = lanes * groups_for(program, loop)
         scratch += program.cache[key] * (columns.length + turn if loop.kind == "along" else rows.length * turn)
-    elif not fresh and not scratch and _should_stream(loop, columns, arrays, len(program.inputs)):
+    elif machine.streams and not fresh and not scratch and _should_stream(loop, columns, arrays, len(program.inputs)):
         loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
     return Plan(loop, channel, [columns, rows, *axes], tile, scratch, nanoseconds)
 
