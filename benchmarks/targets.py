@@ -11,6 +11,7 @@ from benchmarks.suites import CORE, TUNED
 from benchmarks.tables import describe_case
 
 # A median of a few rounds wanders by about this much, so "never slower" and "about ten" allow for it.
+LIBRARIES = ("numpy", "plain", "torch", "onnxruntime", "jax")
 NOISE = 0.05
 
 
@@ -61,6 +62,7 @@ def targets(cores):
     special = [case for case in select(["inputs"]) if not case.name.endswith("/underflow")]
     return [
         *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
+        *leads("The same, against libraries alone (no numba)", functions(CORE), 1.3, 0.95, against(*LIBRARIES)),
         Target("Every function, float32, 64K", "worst", functions(), lead, 0.95),
         Target("`silu`, float32, 64K", "lead", functions(["silu"]), lead, 2),
         Target("`softplus`, `elu`, `mish`, float32, 64K", "worst", functions(["softplus", "elu", "mish"]), lead, 4),

@@ -47,6 +47,7 @@ def measure(problem, contestants, rounds):
     for name in contestants:
         for build in problem.builders(name):
             try:
+                problem.reset()  # a form may copy the input, which the last check may have overwritten
                 form = build()
                 errors[form], seconds = check(problem, name, form)
                 times[form] = [seconds] if name in EAGER and seconds > VERY_LONG_CALL_SECONDS else []

@@ -32,7 +32,11 @@ def _truncate(x: Node, type: str) -> Node:
     # Past the float's precision, the greatest integer has no float; stop at the last float below it.
     spacing = 1 << max(0, high.bit_length() - 1 - FORMATS[x.type].fraction)
     last = high + 1 - spacing
+    rounds = x.op == "round" and types.BITS[type] < 32
+    x = x.args[0] if rounds else x
     inside = at_most(where(x > 0, x, 0) if low == 0 else at_least(where(apply("isnan", x), 0, x), low), last)
+    if rounds:  # one addition both rounds and converts
+        return convert(bits(inside + FORMATS[x.type].magic), type)
     whole = convert(convert(inside, "int32") if types.BITS[type] < 32 else inside, type)
     return whole if last == high else where(x > last, high, whole)
 

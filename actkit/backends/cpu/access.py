@@ -6,7 +6,7 @@ fills one register a channel, with the channels of a column side by side.
 
 from typing import NamedTuple
 
-from actkit.backends.cpu.ir import Value, integers, suffix, type_of
+from actkit.backends.cpu.ir import Value, integers, shape_of, suffix, type_of
 from actkit.backends.cpu.vector import Parts, Vectors, element
 from actkit.graph import types
 
@@ -23,6 +23,7 @@ class Access(NamedTuple):
     swapped: bool = False  # the other byte order
     turned: int = 0  # if set, each tile is transposed through a buffer, this many rows at a time
     streams: bool = False  # whole vectors are aligned, and stored past the cache
+    one_row: bool = False  # every row is the same memory; noted only for a loop that takes several at once
 
     def has_gaps(self, channels: int) -> bool:
         """Whether a load reads between elements, and so a little way toward the column after its last."""
@@ -34,7 +35,7 @@ class Span(NamedTuple):
 
     column: Value
     groups: int
-    limit: str | None = None  # if set, only this many columns of the one group exist
+    limit: str | None = None  # if set, only this many columns of a group exist
 
 
 class Memory:
@@ -47,6 +48,11 @@ class Memory:
         self.channel_stride, stride, self.row_stride = strides
         self.stride: Value = stride if access.step is None else access.step * self.size
         self._interleaved = channels == 1 or bool(access.channel_step)
+        self._rows: list[Value] = []
+
+    def take_abreast(self, rows: list[str]) -> None:
+        """From now on, the groups of a span lie on its own row and these further ones, not end to end."""
+        self._rows = [0] if self.access.one_row else [0, *(self.writer.binary("mul", r, self.row_stride) for r in rows)]
 
     def load(self, row: str, span: Span) -> Parts:
         parts = []
@@ -80,14 +86,17 @@ class Memory:
     def prefetch(self, row: str, span: Span, ahead: int) -> None:
         """Ask early for the lines of a later turn. A prefetch never faults, so it may point past the array."""
         step = (self.access.step or 0) * self.size
-        if step and not self.access.streams:
-            first = self.writer.offset(self._groups(row, span)[0], ahead if step > 0 else -ahead)
-            for start in range(0, abs(step) * self.lanes * span.groups, _LINE):
-                self.writer.call(
-                    "void", "llvm.prefetch.p0", self.writer.offset(first, start), "i32 0", "i32 3", "i32 1"
-                )
+        if not step or self.access.streams or self.access.one_row:
+            return
+        groups = self._groups(row, span)
+        for first in groups if self._rows else groups[:1]:
+            for start in range(0, abs(step) * self.lanes * (1 if self._rows else span.groups), _LINE):
+                line = self.writer.offset(first, start + (ahead if step > 0 else -ahead))
+                self.writer.call("void", "llvm.prefetch.p0", line, "i32 0", "i32 3", "i32 1")
 
     def mask(self, columns: list[int], count: str) -> str:
+        """Padded to a power of two of lanes, which LLVM handles far better."""
+        columns = columns + [_NEVER] * ((1 << (len(columns) - 1).bit_length()) - len(columns))
         limit = self.writer.splat(self.writer.cast("trunc", count, "i32"), len(columns))
         return self.writer.compare("icmp slt", integers("i32", columns), limit)
 
@@ -102,6 +111,8 @@ class Memory:
 
     def _groups(self, row: str, span: Span) -> list[str]:
         first = self.writer.offset(row, span.column, self.stride)
+        if self._rows:
+            return [self.writer.offset(first, distance) for distance in self._rows]
         groups = 1 if self.access.step == 0 else span.groups
         return [self.writer.offset(first, group * self.lanes, self.stride) for group in range(groups)]
 
@@ -139,12 +150,33 @@ class Memory:
             pieces = [writer.load(f"<{channels} x {self.element}>", at) for at in self.columns_from(pointer, count)]
             return self._split(writer.join(pieces), list(range(lanes * channels)))
         start, places, columns = self._window(pointer, channels, step)
-        filled = self._filled(len(columns))
-        type = type_of(filled)
         if count is None:
-            return self._split(writer.load(type, start), places)
-        name = f"llvm.masked.load.{suffix(type)}.p0"
-        return self._split(writer.call(type, name, start, "i32 1", self.mask(columns, count), filled), places)
+            window = writer.load(f"<{len(columns)} x {self.element}>", start)
+        else:
+            mask = self.mask(columns, count)
+            filled = self._filled(shape_of(mask)[0])
+            window = writer.call(type_of(filled), f"llvm.masked.load.{suffix(filled)}.p0", start, "i32 1", mask, filled)
+        if (
+            self.size == 1
+            and lanes * 4 == self.vectors.machine.register_bytes > 16
+            and places != list(range(len(columns)))
+        ):
+            return [self._pick_bytes(window, places[at : at + lanes]) for at in range(0, len(places), lanes)]
+        return self._split(window, places)
+
+    def _pick_bytes(self, window: str, places: list[int]) -> str:
+        """Shuffle bytes on their way to 32-bit lanes, in the two steps that x86 has an instruction each for.
+
+        First each 128 bits get the words that hold their four bytes; then the bytes move within those 128 bits.
+        """
+        writer, lanes, count = self.writer, self.lanes, shape_of(window)[0] // 4
+        firsts = [min(places[at : at + 4]) // 4 for at in range(0, lanes, 4)]
+        words = writer.cast("bitcast", window, f"<{count} x i32>")
+        words = writer.shuffle(words, [min(first + word, count - 1) for first in firsts for word in range(4)])
+        within = [byte for lane, place in enumerate(places) for byte in (place - firsts[lane // 4] * 4, -1, -1, -1)]
+        type, name = f"<{lanes * 4} x i8>", "avx512.pshuf.b.512" if lanes == 16 else "avx2.pshuf.b"
+        picked = writer.call(type, f"llvm.x86.{name}", writer.cast("bitcast", words, type), integers("i8", within))
+        return writer.cast("trunc", writer.cast("bitcast", picked, f"<{lanes} x i32>"), f"<{lanes} x i8>")
 
     def _write(self, pointer: str, channels: int, count: str | None, whole: str) -> None:
         writer, step = self.writer, self.access.step
@@ -160,8 +192,9 @@ class Memory:
         elif count is None:
             writer.do(f"store {stored}, {start}, align 1")
         else:
-            name = f"llvm.masked.store.{suffix(type_of(stored))}.p0"
-            writer.call("void", name, stored, start, "i32 1", self.mask(columns, count))
+            mask = self.mask(columns, count)
+            stored = writer.shuffle(stored, [at if at < len(columns) else None for at in range(shape_of(mask)[0])])
+            writer.call("void", f"llvm.masked.store.{suffix(stored)}.p0", stored, start, "i32 1", mask)
 
     def _swap(self, part: str) -> str:
         if not self.access.swapped:

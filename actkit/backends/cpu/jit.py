@@ -17,13 +17,13 @@ _retired: list[tuple[Any, Any]] = []
 class Code:
     """Machine code, which lives as long as this object."""
 
-    def __init__(self, ir: str, machine: Machine, *, optimise: bool = True) -> None:
+    def __init__(self, ir: str, machine: Machine) -> None:
         with LOCK:
             while _retired:
                 for resource in _retired.pop():
                     resource.close()
             context = llvm.create_context()
-            engine = llvm.create_mcjit_compiler(_parse(ir, machine, context), _target_machine(machine, optimise))
+            engine = llvm.create_mcjit_compiler(_parse(ir, machine, context), _target_machine(machine), use_lmm=True)
             engine.finalize_object()
         self._engine = engine
         weakref.finalize(self, _retired.append, (engine, context)).atexit = False
@@ -36,7 +36,7 @@ class Code:
 def assembly(ir: str, machine: Machine) -> str:
     with LOCK, llvm.create_context() as context, _parse(ir, machine, context) as module:
         module.verify()
-        with _target_machine(machine, True) as target:
+        with _target_machine(machine) as target:
             return str(target.emit_assembly(module))
 
 
@@ -55,6 +55,14 @@ def _parse(ir: str, machine: Machine, context: Any) -> Any:
     return module
 
 
-def _target_machine(machine: Machine, optimise: bool) -> Any:
-    target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, opt=2 if optimise else 0, jit=True)
+def _target_machine(machine: Machine) -> Any:
+    # The default model takes an instruction and a register for each constant's address. This one is safe because
+    # llvmlite's own memory manager keeps a module's code and constants together.
+    near = (
+        {"reloc": "pic", "codemodel": "small"}
+        if machine.triple.startswith("x86_64") and "linux" in machine.triple
+        else {}
+    )
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        machine.cpu, machine.features, jit=True, **near
+    )

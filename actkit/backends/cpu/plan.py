@@ -17,6 +17,7 @@ from actkit.graph.program import Program, Shape
 
 _MOST_CHANNELS = 4  # also the longest step that is loaded whole and shuffled, rather than gathered
 _SHORT_ROW = 16
+_LONGEST_ABREAST = 768  # so that the rows stay in the first-level cache
 _LONGEST_KEPT_ACROSS = 4096  # each lane needs a row of scratch; past this, costly values are computed again
 _LEAST_STREAMED = 1 << 25  # bytes
 
@@ -65,7 +66,8 @@ def plan(program: Program, shape: Shape, arrays: Sequence[Any], machine: Machine
         if (key := ("kept", loop)) not in program.cache:
             program.cache[key] = sum(types.BITS[node.type] // 8 for node in kept_values(program, loop))
         turn = lanes * groups_for(program, loop)
-        scratch += program.cache[key] * (columns.length + turn if loop.kind == "along" else rows.length * turn)
+        places = {"along": columns.length + turn, "abreast": (columns.length + lanes) * 4, "across": rows.length * turn}
+        scratch += program.cache[key] * places[loop.kind]
     elif machine.streams and not fresh and not scratch and _should_stream(loop, columns, arrays, len(program.inputs)):
         loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
     return Plan(loop, channel, [columns, rows, *axes], tile, scratch, nanoseconds)
@@ -99,8 +101,17 @@ def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[
     axes[:] = _merged(axes, lead)
     strided = axes and axes[0].length >= 8 and 0 < abs(axes[0].strides[lead]) < abs(reduced.strides[lead])
     if reduced.length > _SHORT_ROW and not strided:
-        rows, loop = axes.pop(0) if axes else spare, Loop("along", _accesses(arrays, inputs, reduced, spare))
-        return loop, (spare, reduced, rows), (reduced.length, max(1, per_tile // reduced.length))
+        rows, accesses = axes.pop(0) if axes else spare, _accesses(arrays, inputs, reduced, spare)
+        if reduced.length > _LONGEST_ABREAST:
+            return Loop("along", accesses), (spare, reduced, rows), (reduced.length, max(1, per_tile // reduced.length))
+        accesses = tuple(
+            access._replace(one_row=at < inputs and not rows.strides[at]) for at, access in enumerate(accesses)
+        )
+        return (
+            Loop("abreast", accesses),
+            (spare, reduced, rows),
+            (reduced.length, (per_tile // reduced.length + 4) & -4),
+        )
     columns = _take_columns(axes) or spare
     loop = Loop("across", _accesses(arrays, inputs, columns, spare), keep=reduced.length <= _LONGEST_KEPT_ACROSS)
     return loop, (spare, columns, reduced), (-(-per_tile // (reduced.length * 64)) * 64, reduced.length)
@@ -109,7 +120,7 @@ def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[
 def _with_turns(loop: Loop, columns: Axis, rows: Axis, arrays: Sequence[Any], lanes: int, machine: Machine) -> Loop:
     """Transpose, rather than gather, the arrays that are contiguous down the rows."""
     few_rows = rows.length <= _SHORT_ROW
-    if loop.channels > 1 or lanes > 16 or loop.kind == "along" or (loop.kind == "across" and not few_rows):
+    if loop.channels > 1 or lanes > 16 or not (loop.kind == "elementwise" or (loop.kind == "across" and few_rows)):
         return loop
     accesses = tuple(
         access._replace(turned=min(lanes, 1 << (rows.length - 1).bit_length()))

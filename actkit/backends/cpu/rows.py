@@ -1,7 +1,9 @@
 """Tile functions for programs that reduce one axis. Every pass over a row runs while that row is in cache.
 
-*Along*: a vector holds neighbours on the reduced axis, which is the tile's columns. *Across*: the reduced axis is
-the tile's rows, and each lane has a reduction of its own, which suits short axes and those that are not contiguous.
+- *Along*: a vector holds neighbours on the reduced axis, which is the tile's columns.
+- *Abreast*: the same, on several rows at once, which hides the long wait for each one's reductions.
+- *Across*: the reduced axis is the tile's rows, and each lane has a reduction of its own. This suits very short axes,
+  and those that are not contiguous.
 """
 
 import itertools
@@ -50,7 +52,7 @@ def kept_values(program: Program, loop: Loop) -> list[Node]:
 class _Rows:
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
         self.tile = Tile(program, loop, machine)
-        self.writer, self.vectors, self.along = self.tile.writer, self.tile.vectors, loop.kind == "along"
+        self.writer, self.vectors, self.along = self.tile.writer, self.tile.vectors, loop.kind != "across"
         self.reduced_result = program.outputs[0].op in _COMBINE
         groups = [*passes(program), list(program.outputs), kept_values(program, loop)]
         expanded = iter(self.tile.lowered([node for group in groups for node in group]))
@@ -61,7 +63,12 @@ class _Rows:
         tile, writer = self.tile, self.writer
 
         def each_row(index: str, _: list[str]) -> list[str]:
-            row, following = tile.row(index), tile.row(writer.binary("add", index, 1))
+            row, following = tile.row(index), tile.row(writer.binary("add", index, tile.abreast))
+            if tile.abreast > 1:
+                last = writer.binary("sub", writer.binary("sub", ROWS, index), 1)  # it stands in for rows past the end
+                further = [writer.least(at, last) for at in range(1, tile.abreast)]
+                for memory in tile.memories:
+                    memory.take_abreast(further)
             passes = itertools.count()
 
             def traverse(start: Value, stop: Value, carried: list[str], visit: Visit) -> list[str]:
@@ -71,7 +78,7 @@ class _Rows:
                     # Later passes find the row in cache, so memory would stand idle during them.
                     tile.prefetch(following, span, inputs=number == 1, outputs=False)
                     tile.prefetch(row, span, inputs=False, outputs=number == len(self.passes) - 1)
-                    return visit(row, span, span.column, now)
+                    return visit(row, span, writer.binary("mul", span.column, tile.abreast), now)
 
                 return tile.sweep(start, stop, carried, step)
 
@@ -87,7 +94,7 @@ class _Rows:
             return self._run(traverse, {}, tile.origins, span)
 
         if self.along:
-            writer.count(0, ROWS, 1, [], each_row)
+            writer.count(0, ROWS, tile.abreast, [], each_row)
         else:
             tile.sweep(0, COLUMNS, [], each_span)
         return tile.text()
@@ -97,7 +104,7 @@ class _Rows:
         for reductions in self.passes:
             known.update(self._reduce(traverse, reductions, known, stored, span.groups))
         if self.reduced_result:
-            return tile.store(self.outputs, known, first, Span(0, 1, "i64 1") if self.along else span)
+            return tile.store(self.outputs, known, first, Span(0, tile.abreast, "i64 1") if self.along else span)
         self.vectors.hoist(self.outputs, known)
 
         def visit(row: list[str], span: Span, place: Value, _: list[str]) -> list[str]:
@@ -135,11 +142,15 @@ class _Rows:
                 value = values[node.args[0]]
                 if self.along and span.limit:
                     mask = self.tile.memories[0].mask(list(range(vectors.lanes)), span.limit)
-                    value = [writer.select(mask, value[0], identity)]
+                    value = [writer.select(mask, part, identity) for part in value]
                 following += combine(node, sums[: span.groups], value) + sums[span.groups :]
             return following
 
-        length, block, width = (COLUMNS, _BLOCK * self.turn, 1) if self.along else (ROWS, _BLOCK, parts)
+        length, block, width = (
+            (COLUMNS, _BLOCK * self.turn // self.tile.abreast, self.tile.abreast)
+            if self.along
+            else (ROWS, _BLOCK, parts)
+        )
 
         def each_block(start: str, flat: list[str]) -> list[str]:
             stop = writer.least(writer.binary("add", start, block), length)
@@ -167,7 +178,8 @@ class _Rows:
         lanes = self.vectors.lanes
 
         def fold(value: Parts, bit: int) -> Parts:
-            return combine(value, [self.writer.shuffle(value[0], [lane ^ (1 << bit) for lane in range(lanes)])])
+            partners = [lane ^ (1 << bit) for lane in range(lanes)]
+            return combine(value, [self.writer.shuffle(part, partners) for part in value])
 
         return reduce(fold, range(lanes.bit_length() - 1), value)
 

@@ -30,7 +30,7 @@ _COSTLY = {op for op in ELEMENTWISE if cost(op) > 1} - {"divide", "sqrt"}
 class Loop(NamedTuple):
     """All that a tile function is compiled for, beside its program. No length or run-time stride is here."""
 
-    kind: str  # "elementwise"; or reducing "along" each row, or "across" rows
+    kind: str  # "elementwise"; or, reducing, "along", "abreast" or "across", which rows.py explains
     accesses: tuple[Access, ...]
     channels: int = 1
     keep: bool = True  # store costly values between a reduction's passes
@@ -71,6 +71,7 @@ class Tile:
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
         self.writer = writer = Writer()
         self.lanes, self.groups = lanes_for(program, machine, light=loop.light), groups_for(program, loop)
+        self.abreast = self.groups if loop.kind == "abreast" else 1
         self.vectors = Vectors(writer, machine, self.lanes)
         # LLVM's time grows faster than a block's length, so a very long formula calls its costly operations.
         self.target = Target(machine.target.native | (_COSTLY if program.cost > 1024 else set()))
@@ -86,10 +87,8 @@ class Tile:
         arrays = [*program.inputs, *program.outputs]
         for at, (node, access) in enumerate(zip(arrays, loop.accesses, strict=True)):
             strides = [word("i64", "strides", axis * len(arrays) + at) for axis in range(3)]
-            origin, memory = (
-                word("ptr", "pointers", at),
-                Memory(self.vectors, node.type, access, loop.channels, strides),
-            )
+            origin = word("ptr", "pointers", at)
+            memory = Memory(self.vectors, node.type, access, loop.channels, strides)
             if access.turned:
                 pitch = BUFFER_ELEMENTS[loop.few_rows][0] * memory.size
                 step = partial(turn, memory, origin, self.scratch, pitch, ROWS, COLUMNS)
@@ -155,7 +154,7 @@ class Tile:
         head: str | None = None,
     ) -> list[str]:
         """Visit whole turns of columns, and the first `head` and the last few a masked group at a time."""
-        writer, stride = self.writer, self.lanes * self.groups
+        writer, stride = self.writer, self.lanes * self.groups // self.abreast
         last_whole = writer.binary("sub", stop, stride - 1 + self.gaps)
 
         def whole(start: Value, stop: Value, carried: list[str]) -> list[str]:
@@ -164,7 +163,7 @@ class Tile:
         def masked(state: list[str], limit: Value) -> list[str]:
             def group(state: list[str]) -> list[str]:
                 count = writer.least(writer.binary("sub", limit, state[0]), self.lanes)
-                following = visit(Span(state[0], 1, count), state[1:])
+                following = visit(Span(state[0], self.abreast, count), state[1:])
                 return [writer.binary("add", state[0], count), *following]
 
             return writer.loop(state, lambda state: writer.compare("icmp slt", state[0], limit), group)

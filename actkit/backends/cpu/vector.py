@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from actkit.approx import expand
 from actkit.backends.cpu import avx512
-from actkit.backends.cpu.ir import Writer, suffix, type_of
+from actkit.backends.cpu.ir import Writer, suffix
 from actkit.backends.cpu.machine import Machine
 from actkit.graph import types
 from actkit.graph.node import Node, apply, make, walk
@@ -47,8 +47,14 @@ def _kind(type: str) -> int:
     return 0 if type in types.FLOATS else 1 if type.startswith("int") else 2
 
 
+def _reasons(rarely: Node) -> list[Node]:
+    """One flag for each reason to take the branch. Those that a loop does not change are then found outside it."""
+    condition = rarely.args[0]
+    return [make("any", "bool", reason) for reason in (condition.args if condition.op == "or" else [condition])]
+
+
 def _needed(node: Node) -> Sequence[Node]:
-    return node.args[::2] if node.op == "rarely" else () if node.op in REDUCTIONS else node.args
+    return [*_reasons(node), node.args[2]] if node.op == "rarely" else () if node.op in REDUCTIONS else node.args
 
 
 class Vectors:
@@ -92,22 +98,23 @@ class Vectors:
 
     def _each(self, node: Node, args: list[Parts]) -> Parts:
         count = max(map(len, args), default=1)
+        if node.op == "any":
+            flags = reduce(partial(self.writer.binary, "or"), args[0])
+            return [self.writer.call("i1", f"llvm.vector.reduce.or.{suffix(flags)}", flags)]
         if node.op == "sqrt" and count > 1 and "mantissa" in self.machine.target.native:
             return self.call(avx512.sqrt_for(node), node.type, *args)
         return [self._instruction(node, *(parts[at % len(parts)] for parts in args)) for at in range(count)]
 
     def _rarely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
         writer, (condition, slow, fast) = self.writer, node.args
-        flags = reduce(lambda a, b: writer.binary("or", a, b), values[condition])
-        some = writer.call("i1", f"llvm.vector.reduce.or.{suffix(type_of(flags))}", flags)
-        usual = values[fast] * max(1, len(values[condition]) // len(values[fast]))
+        some = reduce(partial(writer.binary, "or"), [values[reason][0] for reason in _reasons(node)])
 
         def mend() -> Parts:
             inside = ChainMap({}, values)
-            self.evaluate([slow], inside, load)
-            return self._each(make("where", node.type, *node.args), [values[condition], inside[slow], usual])
+            self.evaluate([condition, slow], inside, load)
+            return self._each(make("where", node.type, *node.args), [inside[condition], inside[slow], values[fast]])
 
-        return writer.seldom(some, usual, mend)
+        return writer.seldom(some, values[fast], mend)
 
     def _instruction(self, node: Node, *args: str) -> str:
         writer, op, type = self.writer, node.op, self.type(node.type)
