@@ -115,3 +115,7 @@ __all__ = [
     "threshold",
     "use_backend",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -101,3 +101,7 @@ _define("Sub", 7, lambda a, b, /: a - b, integer=True)
 _define("Swish", 24, _swish)
 _define("Tanh", 6, lambda x, /: curves.tanh(x))
 _define("ThresholdedRelu", 10, lambda x, /, *, alpha=1.0: piecewise.threshold(x, alpha, 0))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -449,3 +449,8 @@ def test_explain_describes_a_call_without_running_it(backend):
 @pytest.mark.parametrize("shape", [(0, 3), (), (5, 40)])
 def test_explain_covers_empty_arrays_and_reductions(shape):
     assert "loop: " in actkit.kernel(lambda x: x - x.max()).explain(sample(shape))
+
+
+def test_nan_to_num_stays_finite_through_every_rounding():
+    assert actkit.nan_to_num(np.float16([np.inf]), precision="bfloat16") == 65280
+    assert actkit.kernel(lambda x: actkit.nan_to_num(x, dtype="float16"))(np.float32([np.inf])) == 65504

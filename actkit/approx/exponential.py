@@ -98,6 +98,12 @@ def flush(target: Target, x: Node) -> Node:
 
 
 @expansion
+def expit(target: Target, x: Node) -> Node:
+    e = _exp(target, at_most(x, 40))  # from there on the result is 1
+    return e / (1 + e)
+
+
+@expansion
 def exp2(target: Target, x: Node) -> Node:
     return _exp(target, x, base_two=True)
 

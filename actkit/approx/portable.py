@@ -13,6 +13,11 @@ def _bell(a: Node, c: float, factor: Node) -> Node:
     return apply("exp", a * a * -c) * factor
 
 
+def _expit(x: Node) -> Node:
+    e = apply("exp", -abs(x))  # the gradient of exp(x)/(1 + exp(x)) cancels for a large x
+    return where(x < 0, e, 1) / (1 + e)
+
+
 def _cbrt(x: Node) -> Node:
     root = apply("pow", abs(x), 1 / 3)
     return where(x < 0, -root, where(x > 0, root, x))
@@ -22,6 +27,7 @@ _FORMS: dict[str, Callable[..., Node]] = {
     "fma": lambda a, b, c: a * b + c,
     "flush": lambda x: x,
     "exp2": lambda x: apply("pow", 2, x),
+    "expit": _expit,
     "cbrt": _cbrt,
     "erf": partial(gaussian.erf_from, _bell),
     "erfc": partial(gaussian.erfc_from, _bell),

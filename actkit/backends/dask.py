@@ -78,7 +78,7 @@ def _blockwise(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
         name=f"{task.name}-{tokenize(str(program), task.order, *pairs)}",
         meta=metas[0],
         new_axes={axis: shape[axis] for axis in axes if not any(axis in (index or ()) for index in pairs[1::2])},
-        adjust_chunks={axis: 1 for axis in axes if shape[axis] == 1 and program.reductions},
+        concatenate=True,
     )
     if not several:
         return [result]
@@ -98,11 +98,14 @@ def _paired(inputs: Sequence[Any], whole: set[int]) -> list[Any]:
     pairs = []
     for at, array in enumerate(inputs):
         axes = range(-array.ndim, 0)
+        # An axis that is reduced or broadcast is the input's own: it neither aligns with nor sizes the result's.
+        own = {axis for axis in axes if None in whole or axis in whole or array.shape[axis] == 1}
+        index = tuple(100 * (at + 1) + axis if axis in own else axis for axis in axes)
         if at in lazy:
-            pairs += [lazy[at], tuple(axes)]
+            pairs += [lazy[at], index]
         elif any(axis in cuts and array.shape[axis] != 1 for axis in axes):
             chunks = tuple(cuts.get(axis, -1) if array.shape[axis] != 1 else -1 for axis in axes)
-            pairs += [da.from_array(array, chunks, asarray=False), tuple(axes)]
+            pairs += [da.from_array(array, chunks, asarray=False), index]
         else:  # every block needs all of it
             pairs += [array.copy(), None]
     return pairs
@@ -116,7 +119,9 @@ def _stretched(result: Any, task: Task) -> Any:
     """An operand that the formula ignores still shapes the result."""
     if result.ndim == len(task.shape) and not any(a < b or a > b for a, b in zip(result.shape, task.shape)):
         return result
-    return da.broadcast_arrays(result, *task.arrays)[0]
+    if any(map(math.isnan, task.shape)):
+        return da.broadcast_arrays(result, *task.arrays)[0]
+    return da.broadcast_to(result, task.shape)
 
 
 BACKEND = DaskBackend()

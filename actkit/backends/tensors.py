@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,6 +69,8 @@ class TensorBackend:
         allocators = _allocators(task)
         outs = task.outs or [new() for new in allocators]
         viewed = _viewed(task, outs)
+        if any(memory.may_overlap(a, b) for a, b in combinations(viewed.outs, 2)):
+            raise ValueError("two arrays in out overlap; give each result its own")
         _mark_changed(task.outs)
         cpu.BACKEND.run(Call(viewed))
         if viewed.replay:

@@ -37,6 +37,8 @@ class Kernel(Generic[P]):
     __wrapped__: Callable[..., Any]
 
     def __init__(self, definition: Definition) -> None:
+        if not isinstance(definition, Definition):
+            raise TypeError("Kernel is for annotations and isinstance; make a kernel with actkit.kernel(function)")
         dynamo.hide(Kernel.__call__)
         self._definition = definition
         self._traces: dict[Any, Trace] = {}

@@ -21,7 +21,7 @@ def label(options: Options) -> str:
 
 def outs_of(arguments: list[Argument], options: Options) -> tuple[Any, ...]:
     if options.out is None:
-        return (arguments[0].given,) if options.inplace else ()
+        return (arguments[0].given if arguments else None,) if options.inplace else ()
     return options.out if isinstance(options.out, tuple) else (options.out,)
 
 

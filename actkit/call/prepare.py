@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from actkit.graph import types
 from actkit.graph.errors import TraceError, untraceable
 from actkit.graph.lock import LOCK
 from actkit.graph.trace import Slot, Trace, Types, converted, trace, with_precision
-from actkit.graph.tracer import Tracer, lift
+from actkit.graph.tracer import Tracer, current, lift
 
 _MAX_VARIANTS = 256
 
@@ -88,11 +89,13 @@ def _convert_host_values(arguments: list[Argument], kinds: Types) -> None:
             argument.value = number_for(argument, kinds.work)
             argument.type = kinds.work if kinds.work in types.INTEGERS else "float64"
             if argument.operand and no_array_operand:  # the first such stands in for the array
-                argument.kind, argument.value, no_array_operand = (
-                    "array",
-                    np.array(argument.value, argument.type),
-                    False,
-                )
+                argument.kind, argument.value = "array", np.array(argument.value, argument.type)
+                no_array_operand = False
+        elif argument.kind == "array" and kinds.work in types.INTEGERS and not types.holds(kinds.work, argument.type):
+            # The library lacks 64-bit integers, or this is one of JAX's traced Python numbers.
+            if isinstance(argument.value, np.ndarray):
+                fitted = [number_for(replace(argument, value=value), kinds.work) for value in argument.value.flat]
+                argument.value, argument.type = np.array(fitted, kinds.work).reshape(argument.value.shape), kinds.work
         elif argument.kind == "array" and not argument.library and argument.type != "bool" and not kinds.precision:
             with np.errstate(all="ignore"):
                 argument.value, argument.type = argument.value.astype(kinds.work), kinds.work
@@ -128,7 +131,10 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
         values.append(
             with_precision(value, options.precision) if argument.operand and isinstance(value, Tracer) else value
         )
+    active = current()
+    outer, active.stored = active.stored, (*active.stored, options.dtype, options.precision)
     returned = invoke(definition, arguments, values)
+    active.stored = outer
     results = [lift(result) for result in (returned if isinstance(returned, tuple) else [returned])]
     results = [with_precision(result, options.precision) for result in results]
     if options.dtype:

@@ -35,8 +35,14 @@ def settle_types(
     return Types(work, natural, options.dtype, outs, options.precision, coarse)
 
 
+def _strong(arguments: list[Argument]) -> list[Argument]:
+    """Under `jax.jit` a Python number becomes a weakly typed array, which widens nothing beside a true one."""
+    strong = [each for each in arguments if not getattr(each.value, "weak_type", False) or each.value.ndim]
+    return strong if any(each.library for each in strong) else arguments
+
+
 def _float_type(operands: list[Argument]) -> str:
-    arrays = {operand.type for operand in operands if operand.library}
+    arrays = {operand.type for operand in _strong(operands) if operand.library}
     numpy_scalars = {operand.type for operand in operands if operand.kind == "number"}
     floats = (arrays or numpy_scalars).intersection(types.FLOATS)
     if floats:
@@ -49,7 +55,7 @@ def _integer_type(arguments: list[Argument]) -> str | None:
     given = [argument for argument in arguments if argument.kind != "static"]
     if any(argument.type in types.FLOATS or isinstance(argument.value, float) for argument in given):
         return None
-    typed = [argument.type for argument in given if argument.type]
+    typed = [argument.type for argument in _strong(given) if argument.type]
     name = types.name_of(np.result_type(*typed, *[0] * (len(typed) < len(given))))
     return name if name in types.INTEGERS else None
 

@@ -62,7 +62,7 @@ def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: 
 @_define()
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = lift(x)
-    largest = min(current().largest, types.LARGEST.get(x.node.type, math.inf) if x.typed else math.inf)
+    largest = types.largest_in_all([*current().stored, x.node.type if x.typed else None])
     y = where(x == math.inf, largest if posinf is None else posinf, x)
     y = where(x == -math.inf, -largest if neginf is None else neginf, y)
     y = where(xp.isnan(x), nan, y)
@@ -96,12 +96,6 @@ def power(x: Any, y: Any) -> Any:
 def _round(x: Any, decimals: int = 0) -> Any:
     scale = 10.0 ** abs(operator.index(decimals))
     return combine("round", x * scale) / scale if decimals >= 0 else combine("round", x / scale) * scale
-
-
-@_define()
-def expit(x: Any) -> Any:
-    e = xp.exp(xp.minimum(x, 40))  # from there on the result is 1
-    return e / (1 + e)
 
 
 @_define()

@@ -29,14 +29,14 @@ STANDARD = {
     **_rows("bff", "f", 1, "where"),
 }
 BEYOND_STANDARD = {
-    **_rows("f", "f", 32, "exp2 cbrt erf erfc ndtr"),
+    **_rows("f", "f", 32, "expit exp2 cbrt erf erfc ndtr"),
     **_rows("f", "f", 1, "flush"),  # its argument, or 0 if that is subnormal and a backend is faster so
     **_rows("fff", "f", 1, "fma"),  # a * b + c, rounded once where the hardware can
 }
 ELEMENTWISE = STANDARD | BEYOND_STANDARD
 
 # The `attr` of one of these operations when 18 bits of it are enough, because the result has 11 at most.
-COARSE, HAS_COARSE_FORM = "coarse", ("exp", "expm1", "log", "log1p", "tanh", "ndtr", "sqrt")
+COARSE, HAS_COARSE_FORM = "coarse", ("exp", "expit", "expm1", "log", "log1p", "tanh", "ndtr", "sqrt")
 
 # A reduction's `attr` is an axis counted from the end, or None for the whole array. It keeps that axis.
 REDUCTIONS = ("sum", "max", "min")

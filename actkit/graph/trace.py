@@ -65,16 +65,9 @@ class Trace(NamedTuple):
 
 def trace(function: Callable[[list[Any]], Any], slots: Sequence[Slot], values: Sequence[Any], kinds: Types) -> Trace:
     """`function` takes the arguments as a list. Of `values`, only the static ones are read."""
-    stored = [
-        kinds.work,
-        kinds.precision,
-        kinds.dtype,
-        *kinds.outs,
-        None if kinds.dtype or kinds.outs else kinds.natural,
-    ]
-    largest = min((types.LARGEST[type] for type in stored if type in types.LARGEST), default=0.0)
+    stored = kinds.precision, kinds.dtype, *kinds.outs, None if kinds.dtype or kinds.outs else kinds.natural
     has_axes = all(slot.ndim for slot in slots if slot.operand and slot.kind == "array")
-    active = Recording(kinds.work, kinds.natural, largest, has_axes)
+    active = Recording(kinds.work, kinds.natural, (kinds.work, *stored), has_axes)
     token = recording.set(active)
     try:
         arguments, operands, numbers = [], [], list[Node]()

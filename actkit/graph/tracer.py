@@ -29,7 +29,7 @@ class Recording:
 
     work: str
     result: str  # the float type of the operands
-    largest: float  # the largest finite value that the result can be stored with
+    stored: tuple[str | None, ...]  # the types that the result passes through
     has_axes: bool  # whether every operand array has an axis
     arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
     originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)

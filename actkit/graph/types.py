@@ -1,6 +1,7 @@
 """Element types. They go by name, so that no array library is needed to speak of one."""
 
 import sys
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -25,6 +26,12 @@ def integer_range(name: str) -> tuple[int, int]:
         return 0, 1
     count = 1 << BITS[name]
     return (0, count - 1) if name.startswith("u") else (-count // 2, count // 2 - 1)
+
+
+def largest_in_all(names: Iterable[str | None]) -> float:
+    """The largest finite value that each float type among them holds."""
+    floats = set(names) & set(FLOATS)
+    return 65280.0 if floats.issuperset(HALVES) else min(LARGEST[name] for name in floats if name)
 
 
 def holds(wide: str, narrow: str) -> bool:

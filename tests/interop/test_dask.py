@@ -205,3 +205,19 @@ def test_a_cluster_of_processes_runs_lambdas_and_kernels_of_the_main_script(tmp_
                 assert client.submit(window, np.int16([1124]), -100, 300).result() == 0.5
     """
     run_python(tmp_path, program, limit=300)
+
+
+@pytest.mark.parametrize(
+    ("formula", "a", "b"),
+    [
+        (lambda a, b: a - (a * b).mean(0, keepdims=True), VALUES[:2, :1], VALUES[0, :3]),
+        (lambda a, b: a - b.mean(), VALUES[0, :3], VALUES[1, :5]),
+        (lambda a, b: a - b.mean(), VALUES[0, :3], VALUES[:2, :3]),
+    ],
+)
+@pytest.mark.parametrize("chunks", [1, -1])
+def test_a_reduced_array_need_not_have_the_result_s_shape(formula, a, b, chunks):
+    for other in (b, da.from_array(b, chunks)):
+        result = actkit.kernel(formula)(da.from_array(a, chunks), other)
+        assert result.shape == formula(a, b).shape
+        assert_allclose(result.compute(), formula(a, b), atol=1e-6)

@@ -60,3 +60,20 @@ def test_an_immutable_array_is_not_written(x):
 
 def test_the_gradient_of_a_captured_value_is_not_lost(x):
     assert jax.grad(lambda k: actkit.kernel(lambda a: abs(a) * k)(x).max())(2.0) == 3
+
+
+def test_a_traced_python_number_widens_nothing():
+    assert jax.jit(actkit.multiply)(jnp.ones(3, jnp.bfloat16), 0.1).dtype == jnp.bfloat16
+    assert jax.jit(actkit.add)(jnp.ones(3, jnp.int8), 1).dtype == jnp.int8
+
+
+def test_a_list_does_not_wrap_to_32_bits():
+    assert actkit.clip(jnp.array([5]), 0, [2**32]).tolist() == [5]
+    with pytest.raises(ValueError, match="cannot hold"):
+        actkit.add(jnp.array([5]), [2**32])
+
+
+def test_the_gradient_of_sigmoid_is_right_far_to_the_right():
+    x = np.linspace(5, 40, 50, dtype=np.float32)
+    e = np.exp(-x.astype(np.float64))
+    assert_allclose(jax.vmap(jax.grad(actkit.sigmoid))(x), e / (1 + e) ** 2, rtol=1e-5)

@@ -147,3 +147,17 @@ def test_a_parameter_is_checked_on_its_own_values(mixed):
 def test_a_list_of_series_is_refused(series):
     with pytest.raises(TypeError, match="Series"):
         actkit.relu([series, series])
+
+
+def test_a_read_only_column_is_refused_before_any_is_written():
+    fixed = np.arange(3.0)
+    fixed.flags.writeable = False
+    frame = pd.DataFrame({"free": np.arange(3.0), "fixed": fixed}, copy=False)
+    with pytest.raises(ValueError, match="read-only"):
+        actkit.exp(frame, inplace=True)
+    assert frame["free"].tolist() == [0, 1, 2]
+
+
+def test_one_frame_cannot_take_two_results(frame):
+    with pytest.raises(ValueError, match="overlap"):
+        actkit.kernel(lambda x: (x + 1, x + 2))(frame, out=(frame, frame))

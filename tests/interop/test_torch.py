@@ -186,3 +186,10 @@ def test_bfloat16_needs_no_other_package_and_loaders_and_the_compiler_work(tmp_p
                     assert torch.allclose(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, wanted)), atol=1e-5)
     """
     run_python(tmp_path, program, limit=300)
+
+
+def test_two_outs_must_not_overlap():
+    out = torch.zeros(5)
+    with pytest.raises(ValueError, match="overlap"):
+        actkit.kernel(lambda x: (x + 1, x + 2))(torch.ones(4), out=(out[:-1], out[1:]))
+    assert not out.any()

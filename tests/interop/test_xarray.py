@@ -77,3 +77,11 @@ def test_dask_data_stays_lazy(x):
     with pytest.raises(TypeError, match="lazy"):
         actkit.relu(lazy, inplace=True)
     assert lazy.chunks
+
+
+def test_an_axis_means_what_it_would_without_the_decorator(x):
+    w = x.isel(time=0, drop=True)
+    weighted = actkit.kernel(lambda w, x: actkit.softmax(x) * w / w.sum(axis=0, keepdims=True))
+    assert_allclose(weighted(w, x).transpose(*x.dims), softmax(x.data) * w.data / w.data.sum(), rtol=1e-6)
+    with pytest.raises(ValueError, match="counts axes"):
+        weighted(x.isel(band=0, drop=True), x)

@@ -23,7 +23,7 @@ class Code:
                 for resource in _retired.pop():
                     resource.close()
             context = llvm.create_context()
-            engine = llvm.create_mcjit_compiler(_parse(ir, machine, context), _target_machine(machine), use_lmm=True)
+            engine = llvm.create_mcjit_compiler(_parse(ir, machine, context), _target_machine(machine))
             engine.finalize_object()
         self._engine = engine
         weakref.finalize(self, _retired.append, (engine, context)).atexit = False
@@ -56,13 +56,4 @@ def _parse(ir: str, machine: Machine, context: Any) -> Any:
 
 
 def _target_machine(machine: Machine) -> Any:
-    # The default model takes an instruction and a register for each constant's address. This one is safe because
-    # llvmlite's own memory manager keeps a module's code and constants together.
-    near = (
-        {"reloc": "pic", "codemodel": "small"}
-        if machine.triple.startswith("x86_64") and "linux" in machine.triple
-        else {}
-    )
-    return llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.cpu, machine.features, jit=True, **near
-    )
+    return llvm.Target.from_triple(machine.triple).create_target_machine(machine.cpu, machine.features, jit=True)

@@ -18,6 +18,10 @@ Columns = list[int] | slice
 
 def plan(request: Request) -> Plan:
     inputs = request.select(lambda value: container_of(value) == "pandas")
+    if not all(map(_writable, request.outs)):
+        raise ValueError("the data to write to is read-only; pass a copy, or take a new result")
+    if len(set(map(id, request.outs))) < len(request.outs):
+        raise ValueError("two arrays in out overlap; give each result its own")
     groups: dict[Any, list[int]] = {}
     for column, dtypes in enumerate(zip(*(x.dtypes for x in (*inputs.values(), *request.outs) if x.ndim == 2))):
         groups.setdefault(dtypes, []).append(column)
@@ -59,7 +63,8 @@ def plan(request: Request) -> Plan:
     def run() -> Any:
         results = [_assembled(parts, selections, axes) for parts in zip(*map(compute, selections))]
         for out, result in zip(request.outs, results):
-            _assign(out, result)
+            with np.errstate(all="ignore"):
+                _assign(out, result)
         if request.outs:
             return first.task.packed(request.outs)
         for result in results:
@@ -69,6 +74,12 @@ def plan(request: Request) -> Plan:
         return first.task.packed(results)
 
     return Plan(first, run)
+
+
+def _writable(x: Any) -> bool:
+    """pandas' public views are all read-only, so only its blocks can tell."""
+    blocks = getattr(getattr(x, "_mgr", None), "blocks", ())
+    return all(block.values.flags.writeable for block in blocks if isinstance(block.values, np.ndarray))
 
 
 def _dtypes(x: Any, columns: Columns) -> set[Any]:

@@ -1,11 +1,13 @@
 """xarray's DataArrays, which broadcast by the names of their dimensions."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from actkit.backends import registry
 from actkit.backends.libraries import container_of
 from actkit.call.containers.request import Plan, Request
+from actkit.call.prepare import Prepared
 
 
 def plan(request: Request) -> Plan:
@@ -19,14 +21,22 @@ def plan(request: Request) -> Plan:
                 raise ValueError(f"the dimension {dim!r} has lengths {sizes[dim]} and {size}; use xarray.align first")
     coords = _united_coordinates(labelled, sizes)
 
-    def plain(array: Any) -> Any:
-        data = array.transpose(*(dim for dim in sizes if dim in array.dims)).data
-        missing = [dim not in array.dims for dim in sizes]
-        return data[tuple(None if new else slice(None) for new in missing)] if any(missing) else data
+    def prepare(plain: Callable[[Any], Any]) -> Prepared:
+        # A DataArray that is still in its file would give a copy to write to.
+        outs = [plain(out if out.chunks else out.load()) for out in request.outs]
+        return request.prepare({at: plain(array) for at, array in inputs.items()}, outs)
 
-    # A DataArray that is still in its file would give a copy to write to.
-    outs = [plain(out if out.chunks else out.load()) for out in request.outs]
-    prepared = request.prepare({at: plain(array) for at, array in inputs.items()}, outs)
+    prepared = prepare(lambda array: _laid_out(array, list(sizes)))
+    formula = prepared.task.formula
+    if any(node.attr for node in formula.program.reductions) or any(axis for _, axis in formula.counts):
+        # An axis number must mean what it would to the undecorated function, so no input's dimensions may move.
+        dims = max((array.dims for array in labelled), key=len)
+        if any(array.dims != dims[len(dims) - array.ndim :] for array in labelled):
+            raise ValueError(
+                f"the kernel counts axes, so each array's dimensions must be the last of {dims}; "
+                "transpose or use xarray.broadcast"
+            )
+        sizes, prepared = {dim: sizes[dim] for dim in dims}, prepare(lambda array: array.data)
     task = prepared.task
     if task.shape != tuple(sizes.values()):
         raise ValueError(f"the result's shape, {task.shape}, is not that of {sizes}; name every array's dimensions")
@@ -42,6 +52,12 @@ def plan(request: Request) -> Plan:
         return task.packed([xr.DataArray(data, coords, list(sizes), attrs=attrs).rename(name) for data in results])
 
     return Plan(prepared, run)
+
+
+def _laid_out(array: Any, dims: list[Any]) -> Any:
+    data = array.transpose(*(dim for dim in dims if dim in array.dims)).data
+    missing = [dim not in array.dims for dim in dims]
+    return data[tuple(None if new else slice(None) for new in missing)] if any(missing) else data
 
 
 def _united_coordinates(arrays: list[Any], sizes: dict[Any, int]) -> Any:
