@@ -34,7 +34,7 @@ class Backend(Protocol):
 Backend.__module__ = "actkit"
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Task:
     """The private side of a call, for the built-in backends."""
 
@@ -176,7 +176,7 @@ def task_of(call: Call) -> Task:
     return call._task
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class _Apply:
     name: str
     formula: Formula

@@ -18,7 +18,7 @@ class Requirement(NamedTuple):
     remedy: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Definition:
     """A formula, and how its arguments are to be treated."""
 
@@ -31,7 +31,7 @@ class Definition:
     requires: Mapping[str, Requirement] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Argument:
     name: str
     keyword: bool

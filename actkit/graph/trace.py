@@ -31,7 +31,7 @@ class Types(NamedTuple):
     coarse: bool = False  # a built-in of one 16-bit operand, whose result is rounded to 16 bits again
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Formula:
     """A traced kernel. It takes the kernel's numbers, and its arrays laid out to broadcast."""
 

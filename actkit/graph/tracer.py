@@ -23,7 +23,7 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Recording:
     """One run of a formula. An `input` node's `attr` is (index into `arrays`, new axes to append to it)."""
 

@@ -23,7 +23,7 @@ class Access(NamedTuple):
     swapped: bool = False  # the other byte order
     turned: int = 0  # if set, each tile is transposed through a buffer, this many rows at a time
     streams: bool = False  # whole vectors are aligned, and stored past the cache
-    one_row: bool = False  # every row is the same memory; noted only for a loop that takes several at once
+    one_row: bool = False  # every row is the same memory, so it stays in cache
 
     def has_gaps(self, channels: int) -> bool:
         """Whether a load reads between elements, and so a little way toward the column after its last."""
@@ -150,17 +150,20 @@ class Memory:
             pieces = [writer.load(f"<{channels} x {self.element}>", at) for at in self.columns_from(pointer, count)]
             return self._split(writer.join(pieces), list(range(lanes * channels)))
         start, places, columns = self._window(pointer, channels, step)
+        picks = self.size == 1 and lanes * 4 == self.vectors.machine.register_bytes > 16
+        picks &= places != list(range(len(columns)))
+        if picks and lanes == 16:  # LLVM would cut a plain load into pieces, and shuffle them together again
+            count = count or f"i64 {lanes}"
         if count is None:
             window = writer.load(f"<{len(columns)} x {self.element}>", start)
         else:
             mask = self.mask(columns, count)
             filled = self._filled(shape_of(mask)[0])
-            window = writer.call(type_of(filled), f"llvm.masked.load.{suffix(filled)}.p0", start, "i32 1", mask, filled)
-        if (
-            self.size == 1
-            and lanes * 4 == self.vectors.machine.register_bytes > 16
-            and places != list(range(len(columns)))
-        ):
+            name = f"llvm.masked.load.{suffix(filled)}.p0"
+            window = writer.call(
+                type_of(filled), name, start, "i32 1", mask, f"{type_of(filled)} zeroinitializer" if picks else filled
+            )
+        if picks:
             return [self._pick_bytes(window, places[at : at + lanes]) for at in range(0, len(places), lanes)]
         return self._split(window, places)
 

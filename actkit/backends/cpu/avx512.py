@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from actkit.approx.tools import FORMATS, at_most, equal, fma, over_smallest, where, with_sign_of
 from actkit.backends.cpu.ir import Writer, shape_of
-from actkit.graph.node import Node, apply
+from actkit.graph.node import Node, apply, make
 from actkit.graph.operations import COARSE
 
 _CURRENT_ROUNDING = "i32 4"
@@ -31,6 +31,11 @@ def instruction(writer: Writer, op: str, *args: str) -> str:
     return writer.shuffle(writer.join(pieces), range(total))
 
 
+def is_subnormal(writer: Writer, single: str) -> str:
+    lanes, _ = shape_of(single)
+    return writer.call(f"<{lanes} x i1>", f"llvm.x86.avx512.fpclass.ps.{lanes * 32}", single, "i32 32")
+
+
 def sqrt_for(node: Node) -> Callable[[Node], Node]:
     """The fastest way to a square root. Each gives the result the same bits as the plain instruction."""
     (x,) = node.args
@@ -49,10 +54,9 @@ def _sqrt_by_iteration(x: Node) -> Node:
 
 def _sqrt_by_divider(x: Node) -> Node:
     """The instruction, kept from the subnormals that would stall it."""
-    smallest = FORMATS[x.type].smallest
-    subnormal = (x > 0) & (x < smallest)
-    root = apply("plain_sqrt", where(subnormal, over_smallest(x), x))
-    return where(subnormal, root * smallest**0.5, root)
+    subnormal = make("subnormal", "bool", x)
+    root = apply("plain_sqrt", apply("rarely", subnormal, over_smallest(x), x))
+    return apply("rarely", subnormal, root * FORMATS[x.type].smallest ** 0.5, root)
 
 
 def _sqrt_of_float16(x: Node) -> Node:

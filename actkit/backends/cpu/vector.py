@@ -133,6 +133,8 @@ class Vectors:
                 return writer.let(type, f"fneg {args[0]}")
             case "negative":
                 return writer.binary("sub", self.constant(0, node.type), args[0])
+            case "subnormal":
+                return avx512.is_subnormal(writer, *args)
             case "bitcast":
                 return writer.cast("bitcast", args[0], type)
             case "convert":
