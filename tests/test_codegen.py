@@ -40,12 +40,13 @@ def assembly(target, kernel, *args, **keywords):
     with actkit.use_backend("capture"):
         out = kernel(*args, **keywords)
     task = CAPTURE.task
-    loop = plan.plan(task.program, task.shape, [*task.operands, out], MACHINES[target]).loop
+    CAPTURE.loop = loop = plan.plan(task.program, task.shape, [*task.operands, out], MACHINES[target]).loop
     return jit.assembly(launch.source(task.program, loop, MACHINES[target]), MACHINES[target])
 
 
 def assert_vector_code(target, text):
-    assert re.search(WIDEST_REGISTER.get(target, r"%xmm"), text)
+    narrowed = target == "x86-64-v4" and CAPTURE.loop.light  # such a loop is faster in 256-bit registers
+    assert re.search(r"%ymm" if narrowed else WIDEST_REGISTER.get(target, r"%xmm"), text)
     assert not CALL.search(text)
     assert not SCALAR_ARITHMETIC.search(text)
 

@@ -39,8 +39,20 @@ def l2_normalize(x, axis=-1, eps=1e-12):
 TRUE = {function.__name__: function for function in (softmax, log_softmax, layer_norm, rms_norm, l2_normalize)}
 WITH_AXIS = ["softmax", "log_softmax", "l2_normalize"]
 # The loops: along long rows, across very short ones, and across an axis that is not contiguous.
-LOOPS = {"long": lambda x: x, "short": lambda x: x[:, :10].copy(), "strided": np.asfortranarray}
+LOOPS = {
+    "long": lambda x: x,
+    "alone": lambda x: np.pad(x, [(0, 0), (0, 5)])[:, :-5],  # a layout of its own, for the fixture below
+    "short": lambda x: x[:, :10].copy(),
+    "strided": np.asfortranarray,
+}
 each_loop = pytest.mark.parametrize("loop", ["long", *(pytest.param(name, marks=no_cupy) for name in list(LOOPS)[1:])])
+
+
+@pytest.fixture(autouse=True)
+def rows_one_at_a_time(request, monkeypatch):
+    """Gives the loop for very long rows the same hard cases as the others, at their small size."""
+    if hasattr(request.node, "callspec") and request.node.callspec.params.get("loop") == "alone":
+        monkeypatch.setattr("actkit.backends.cpu.plan._LONGEST_ABREAST", 0)
 
 
 @contextmanager
@@ -396,6 +408,8 @@ def test_a_whole_array_reduction_of_a_large_array_makes_no_full_size_temporary()
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(("loop", "kind"), [("long", "along"), ("short", "across"), ("strided", "across")])
+@pytest.mark.parametrize(
+    ("loop", "kind"), [("long", "abreast"), ("alone", "along"), ("short", "across"), ("strided", "across")]
+)
 def test_each_shape_gets_its_own_loop(loop, kind):
     assert f"loop: {kind}" in actkit.softmax.explain(LOOPS[loop](noise((67, 131))))

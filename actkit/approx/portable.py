@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from actkit.approx import gaussian
-from actkit.approx.tools import where
+from actkit.approx.tools import at_most, where
 from actkit.graph.node import Node, apply, rewrite
 from actkit.graph.program import Program
 
@@ -14,7 +14,8 @@ def _bell(a: Node, c: float, factor: Node) -> Node:
 
 
 def _expit(x: Node) -> Node:
-    e = apply("exp", -abs(x))  # the gradient of exp(x)/(1 + exp(x)) cancels for a large x
+    """For gradients: that of exp(x)/(1 + exp(x)) cancels for a large x, and the limit stops infinity times 0."""
+    e = apply("exp", -at_most(abs(x), 800))
     return where(x < 0, e, 1) / (1 + e)
 
 

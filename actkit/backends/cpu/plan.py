@@ -90,7 +90,7 @@ def _elementwise(program: Program, axes: list[Axis], spare: Axis, arrays: Sequen
         tile = 64, max(1, min(per_tile // 64, 1024))  # the lines that one row gathers from serve the next rows too
     else:
         tile = 2048, rows.length
-    accesses = accesses if rows is spare else _noting_one_row(accesses, rows, inputs)
+    accesses = accesses if rows is spare else _noting_one_row(accesses, rows, arrays[:inputs])
     plain = channel is spare and all(access.step in (0, 1) for access in accesses)
     light = plain and (rows is spare or columns.length >= 256) and is_light(program)
     return Loop("elementwise", accesses, channel.length, light=light), (channel, columns, rows), tile
@@ -105,7 +105,7 @@ def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[
         rows, accesses = axes.pop(0) if axes else spare, _accesses(arrays, inputs, reduced, spare)
         if reduced.length > _LONGEST_ABREAST:
             return Loop("along", accesses), (spare, reduced, rows), (reduced.length, max(1, per_tile // reduced.length))
-        accesses = _noting_one_row(accesses, rows, inputs)
+        accesses = _noting_one_row(accesses, rows, arrays[:inputs])
         return (
             Loop("abreast", accesses),
             (spare, reduced, rows),
@@ -116,8 +116,10 @@ def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[
     return loop, (spare, columns, reduced), (-(-per_tile // (reduced.length * 64)) * 64, reduced.length)
 
 
-def _noting_one_row(accesses: tuple[Access, ...], rows: Axis, inputs: int) -> tuple[Access, ...]:
-    return tuple(access._replace(one_row=at < inputs and not rows.strides[at]) for at, access in enumerate(accesses))
+def _noting_one_row(accesses: tuple[Access, ...], rows: Axis, inputs: Sequence[Any]) -> tuple[Access, ...]:
+    largest = max((array.size for array in inputs), default=0)
+    repeated = [at for at, array in enumerate(inputs) if not rows.strides[at] and array.size < largest]
+    return tuple(access._replace(one_row=at in repeated) for at, access in enumerate(accesses))
 
 
 def _with_turns(loop: Loop, columns: Axis, rows: Axis, arrays: Sequence[Any], lanes: int, machine: Machine) -> Loop:
