@@ -10,7 +10,6 @@ import numpy as np
 from actkit.backends import memory
 from actkit.backends.libraries import NUMPY
 from actkit.backends.protocol import Call, task_of
-from actkit.graph import types
 from actkit.graph.program import Shape
 
 _BLOCK = 1 << 15  # elements; small enough that a formula's temporaries stay in cache
@@ -35,7 +34,7 @@ def _in_blocks(call: Call) -> Any:
     """On NumPy, block by block, so that even a call in place makes no full-size temporary."""
     task = task_of(call)
     axes = memory.axis_order(task.shape, task.order, task.arrays)
-    outs = task.outs or [memory.allocator(np.empty, task.shape, axes, types.numpy_dtype(t))() for t in call.dtypes]
+    outs = task.outs or [new() for new in task.allocators(np.empty)]
     arrays = [memory.unaliased(array, task.outs) for array in task.arrays]
     whole = call.whole_axes
     for block in _blocks(task.shape, [axis for axis in axes if axis not in whole]):

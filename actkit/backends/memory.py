@@ -8,6 +8,8 @@ import numpy as np
 
 from actkit.graph.program import Shape
 
+OUTS_OVERLAP = "two arrays in out overlap; give each result its own"
+
 
 def broadcast_strides(array: Any, ndim: int) -> list[int]:
     """In bytes, with 0 for each axis that the array lacks or has only one element on."""

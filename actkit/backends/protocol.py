@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from actkit.backends import memory
 from actkit.backends.libraries import NUMPY, Library, device_of, library_of
 from actkit.graph import types
 from actkit.graph.evaluate import dtype_in, evaluate
@@ -75,6 +76,13 @@ class Task:
     def operands_for(self, arrays: Sequence[Any]) -> list[Any]:
         known = [*self.scalars, *arrays]
         return [known[index] for index in self.formula.operands]
+
+    def allocators(self, empty: Any) -> list[Callable[[], Any]]:
+        """For each result, unless there are `outs`, a function that makes its array with one like `np.empty`."""
+        if self.outs:
+            return []
+        axes = memory.axis_order(self.shape, self.order, self.arrays)
+        return [memory.allocator(empty, self.shape, axes, types.numpy_dtype(n.type)) for n in self.program.outputs]
 
     def packed(self, results: Sequence[Any]) -> Any:
         return tuple(results) if self.formula.is_tuple else results[0]

@@ -70,7 +70,7 @@ class TensorBackend:
         outs = task.outs or [new() for new in allocators]
         viewed = _viewed(task, outs)
         if any(memory.may_overlap(a, b) for a, b in combinations(viewed.outs, 2)):
-            raise ValueError("two arrays in out overlap; give each result its own")
+            raise ValueError(memory.OUTS_OVERLAP)
         _mark_changed(task.outs)
         cpu.BACKEND.run(Call(viewed))
         if viewed.replay:

@@ -40,7 +40,7 @@ def writable_outs(arguments: list[Argument], library: Library, options: Options)
         _check_writable(name, out, library)
     for a, b in combinations(outs, 2):
         if a is b or (library is NUMPY and memory.may_overlap(a, b)):
-            raise ValueError("two arrays in out overlap; give each result its own")
+            raise ValueError(memory.OUTS_OVERLAP)
     if _records_gradients(library, [*outs, *(argument.value for argument in arguments)]):
         raise ValueError(f"{name} cannot be written where gradients are needed; take a new result, or detach")
     return outs

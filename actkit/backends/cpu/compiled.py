@@ -11,8 +11,7 @@ from actkit.backends.cpu.launch import prepare, source
 from actkit.backends.cpu.machine import host
 from actkit.backends.cpu.plan import plan
 from actkit.backends.cpu.staged import fuses, staged, stages_of
-from actkit.backends.protocol import Call, Task, task_of
-from actkit.graph import types
+from actkit.backends.protocol import Call, task_of
 
 
 class CompiledBackend:
@@ -20,7 +19,7 @@ class CompiledBackend:
 
     def run(self, call: Call) -> Any:
         task, given = task_of(call), task_of(call).operands
-        allocators = _allocators(task)
+        allocators = task.allocators(np.empty)
         outs = task.outs or [new() for new in allocators]
         if 0 in task.shape:
             return task.packed(outs)
@@ -52,17 +51,10 @@ class CompiledBackend:
                     f"loop: a stage{f', then its {stage.reduction.op}' if stage.reduction else ''}:\n{stage.program}"
                 )
             return "\n".join(lines)
-        outs = task.outs or [new() for new in _allocators(task)]
+        outs = task.outs or [new() for new in task.allocators(np.empty)]
         chosen = plan(task.program, task.shape, [*task.operands, *outs], machine, fresh=not task.outs)
         ir = source(task.program, chosen.loop, machine)
         return "\n".join([*lines, f"loop: {chosen}", f"LLVM IR:\n{ir}", f"assembly:\n{jit.assembly(ir, machine)}"])
-
-
-def _allocators(task: Task) -> list[Callable[[], Any]]:
-    if task.outs:
-        return []
-    axes = memory.axis_order(task.shape, task.order, task.arrays)
-    return [memory.allocator(np.empty, task.shape, axes, types.numpy_dtype(node.type)) for node in task.program.outputs]
 
 
 def _allocating(launch: Callable[..., Any], allocators: list[Callable[[], Any]], is_tuple: bool) -> Callable[..., Any]:

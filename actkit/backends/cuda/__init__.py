@@ -20,7 +20,6 @@ from actkit.backends.cuda.plan import plan
 from actkit.backends.cuda.reductions import reduce
 from actkit.backends.protocol import Call, Task, task_of
 from actkit.backends.stages import Stage, split
-from actkit.graph import types
 
 Replay = Callable[..., Any]
 
@@ -31,12 +30,12 @@ class CudaBackend:
     def run(self, call: Call) -> Any:
         task, current = task_of(call), cupy.cuda.runtime.getDevice()
         with _device(task) as device:
-            allocators = _allocators(task)
+            allocators = task.allocators(cupy.ndarray)
             outs = task.outs or [new() for new in allocators]
             if 0 in task.shape:
                 return task.packed(outs)
             if any(memory.may_overlap(addresses(a), addresses(b)) for a, b in combinations(task.outs, 2)):
-                raise ValueError("two arrays in out overlap; give each result its own")
+                raise ValueError(memory.OUTS_OVERLAP)
             given = _last_inputs(task.name, _stages(task), task.operands)
             inputs = [unaliased(value, task.outs) for value in given]
             program, fresh = _stages(task)[-1].program, not task.outs
@@ -58,7 +57,7 @@ class CudaBackend:
                 for stage in _stages(task)
             )
         with _device(task):
-            operands = [*map(resident, task.operands), *(task.outs or [new() for new in _allocators(task)])]
+            operands = [*map(resident, task.operands), *(task.outs or [new() for new in task.allocators(cupy.ndarray)])]
         loop = plan(task.program, task.shape, operands).loop
         parameters, preamble, operation = source(task.program, loop)
         accesses = "; ".join(access.value for access in loop.accesses)
@@ -72,12 +71,6 @@ def _device(task: Task) -> Any:
 
 def _stages(task: Task) -> list[Stage]:
     return split(task.program, task.program.reductions, keep=False)  # computing a value again beats storing it
-
-
-def _allocators(task: Task) -> list[Callable[[], Any]]:
-    axes = memory.axis_order(task.shape, task.order, task.arrays)
-    dtypes = [] if task.outs else [types.numpy_dtype(node.type) for node in task.program.outputs]
-    return [memory.allocator(cupy.ndarray, task.shape, axes, dtype) for dtype in dtypes]
 
 
 def _last_inputs(name: str, stages: list[Stage], operands: Sequence[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import registry
+from actkit.backends import memory, registry
 from actkit.backends.libraries import NUMPY, container_of, is_masked
 from actkit.backends.protocol import Call
 from actkit.call.containers.request import Plan, Request
@@ -21,7 +21,7 @@ def plan(request: Request) -> Plan:
     if not all(map(_writable, request.outs)):
         raise ValueError("the data to write to is read-only; pass a copy, or take a new result")
     if len(set(map(id, request.outs))) < len(request.outs):
-        raise ValueError("two arrays in out overlap; give each result its own")
+        raise ValueError(memory.OUTS_OVERLAP)
     groups: dict[Any, list[int]] = {}
     for column, dtypes in enumerate(zip(*(x.dtypes for x in (*inputs.values(), *request.outs) if x.ndim == 2))):
         groups.setdefault(dtypes, []).append(column)
