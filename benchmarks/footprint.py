@@ -13,7 +13,7 @@ import numpy as np
 import actkit
 from benchmarks import data
 from benchmarks.workloads import WORKLOADS
-from tests.catalog import BY_NAME
+from reference.catalog import BY_NAME
 
 IMPORT = "import time, numpy; start = time.perf_counter(); import actkit; print(time.perf_counter() - start)"
 FIRST_CALL = """

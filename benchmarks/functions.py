@@ -7,9 +7,9 @@ import numpy as np
 
 from benchmarks import data, expressions, peers
 from benchmarks.problem import Problem, each, require_shape, scaled_error
-from benchmarks.spellings import SPELLINGS, Spelling
 from benchmarks.timing import Form
-from tests.catalog import BY_NAME, ulp_error
+from reference.catalog import BY_NAME, ulp_error
+from reference.spellings import SPELLINGS, Spelling
 
 ULP_SAMPLES = 8192
 MPMATH_SAMPLES = 256  # float64 needs a wider reference, which is slow

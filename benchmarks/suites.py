@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.names import CORES, OURS, PEERS
 from benchmarks.workloads import CHAINS, ROWS, WORKLOADS
-from tests.catalog import BY_NAME
+from reference.catalog import BY_NAME
 
 K, M = 1 << 10, 1 << 20
 ALL = 0  # as a thread count: every core

@@ -18,9 +18,10 @@ import numpy as np
 
 import actkit
 from benchmarks.expressions import as_function
-from benchmarks.spellings import GELU, SPELLINGS
-from tests import cuda, samples
-from tests.catalog import BY_NAME, FUNCTIONS
+from reference import samples
+from reference.catalog import BY_NAME, FUNCTIONS
+from reference.spellings import GELU, SPELLINGS
+from tests import cuda
 
 REHEARSAL = "--rehearse" in sys.argv
 WIDTH = 3 << 10  # a row holds whole pixels

@@ -10,9 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from tests import cuda, samples
+from reference import samples
+from reference.catalog import BY_NAME
+from tests import cuda
 from tests.arrays import FLOATS
-from tests.catalog import BY_NAME
 from tests.machines import FLUSH_FLOOR, cpu_has_fma
 
 REHEARSED = ("gelu", "swiglu")

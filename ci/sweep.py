@@ -16,9 +16,9 @@ from llvmlite import binding
 from tqdm import tqdm
 
 import actkit
-from tests import samples
-from tests.catalog import BY_NAME, UNARY
-from tests.formulas import FLOAT64
+from reference import samples
+from reference.catalog import BY_NAME, UNARY
+from reference.formulas import FLOAT64
 from tests.machines import Machine, cpu_has_fma
 
 RECORDS = Path(__file__).parents[1] / "docs" / "accuracy.json"

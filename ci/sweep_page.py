@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ci.sweep_peers import libraries
-from tests import samples
-from tests.catalog import BY_NAME, UNARY, ulp_error
+from reference import samples
+from reference.catalog import BY_NAME, UNARY, ulp_error
 
 TEMPLATE = Path(__file__).with_name("sweep.md.in")
 SAMPLE_SIZE = 1_000_000

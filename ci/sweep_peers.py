@@ -6,7 +6,7 @@ from importlib import metadata
 
 import numpy as np
 
-from tests.catalog import UNARY
+from reference.catalog import UNARY
 
 ELEMENTARY = ("exp", "tanh", "log", "log1p", "expm1")
 

@@ -15,7 +15,7 @@ import pytest
 from llvmlite import binding
 
 import actkit
-from tests.ulp import ulp_error
+from reference.ulp import ulp_error
 
 LOWER_LEVELS = {
     "x86-64": ("sse2",),

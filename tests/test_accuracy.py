@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import actkit
-from tests import samples
-from tests.catalog import BINARY, BY_NAME, FUNCTIONS, UNARY
+from reference import samples
+from reference.catalog import BINARY, BY_NAME, FUNCTIONS, UNARY
 from tests.machines import LOWER_LEVELS, assert_no_faults, cupy_only_if, machine_at, machine_of
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import actkit
-from tests import catalog, samples
-from tests.catalog import BY_NAME
+from reference import catalog, samples
+from reference.catalog import BY_NAME
 from tests.machines import Machine, cpu_has_fma
 
 sweep = pytest.importorskip("ci.sweep", reason="the sweep needs tqdm")

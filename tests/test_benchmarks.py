@@ -12,9 +12,9 @@ import pytest
 
 from benchmarks import footprint, names, report, results, suites, tables, targets, timing
 from benchmarks.functions import FunctionProblem
-from benchmarks.spellings import SPELLINGS
 from benchmarks.workloads import WORKLOADS
-from tests.catalog import BY_NAME
+from reference.catalog import BY_NAME
+from reference.spellings import SPELLINGS
 
 ROOT = Path(__file__).parent.parent
 SMALL_SHAPES = {"image": (2, 8, 8, 3), "yolo/scores": (2, 2, 3, 85), "yolo/boxes": (1, 20, 85), "small/sigmoid": (100,)}

@@ -7,8 +7,8 @@ import pytest
 
 import actkit
 import actkit.onnx
+from reference.catalog import BY_NAME, ulp_error
 from tests.arrays import BFLOAT16, FLOATS, assert_same, compiled_only, noise, rounded, sample
-from tests.catalog import BY_NAME, ulp_error
 
 nan, inf = np.nan, np.inf
 

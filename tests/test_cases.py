@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
-from tests import samples
+from reference import samples
 from tests.machines import machine_of
 
 

@@ -12,7 +12,7 @@ import actkit
 from actkit.backends.cpu import jit, launch, machine, plan
 from actkit.backends.protocol import task_of
 from actkit.graph.types import numpy_dtype
-from tests.catalog import FUNCTIONS
+from reference.catalog import FUNCTIONS
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 MACHINES = {level: machine.describe(X86, level, set(features)) for level, features in machine.LEVELS.items()}

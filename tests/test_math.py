@@ -13,11 +13,11 @@ from numpy.testing import assert_array_equal
 from scipy import special
 
 import actkit
-from tests import samples
-from tests.catalog import EXP_SEAMS, LOG_SEAMS, Bound
-from tests.formulas import EXACT
+from reference import samples
+from reference.catalog import EXP_SEAMS, LOG_SEAMS, Bound
+from reference.formulas import EXACT
+from reference.ulp import exactly, mp, ulp_error
 from tests.machines import LOWER_LEVELS, assert_no_faults, machine_at, machine_of
-from tests.ulp import exactly, mp, ulp_error
 
 BEYOND_THE_STANDARD = {"exp2": np.exp2, "cbrt": np.cbrt}
 BEYOND_THE_STANDARD |= {name: getattr(special, name) for name in ("expit", "erf", "erfc", "ndtr")}

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
 import actkit.onnx
-from tests import samples
+from reference import samples
 from tests.machines import cupy_only_if
 
 onnx = pytest.importorskip("onnx", reason="the operators are compared with ONNX's own definitions")

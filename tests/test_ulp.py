@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests import samples
-from tests.catalog import UNARY
-from tests.ulp import mp, ulp_error
+from reference import samples
+from reference.catalog import UNARY
+from reference.ulp import mp, ulp_error
 
 LARGEST = float(np.finfo(np.float32).max)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import actkit
+from reference.catalog import FUNCTIONS
 from tests.arrays import FLOATS
-from tests.catalog import FUNCTIONS
 
 # Every public kernel is checked: one that is not in the catalog gets one operand and these keywords.
 KEYWORDS = {"normalize": {"mean": [0.5] * 64, "std": 2.0}}

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import actkit
-from tests.catalog import FUNCTIONS
+from reference.catalog import FUNCTIONS
 from tests.interop.common import softmax
 
 pytestmark = pytest.mark.slow  # the libraries take seconds to load

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
 from actkit.backends import threads
-from tests.catalog import FUNCTIONS
+from reference.catalog import FUNCTIONS
 from tests.interop.common import centred, softmax
 from tests.machines import Machine, assert_no_faults, cpu_has_fma
 

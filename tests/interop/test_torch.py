@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
-from tests.catalog import FUNCTIONS
+from reference.catalog import FUNCTIONS
 from tests.interop.common import both, centred, run_python, softmax
 
 torch = pytest.importorskip("torch")

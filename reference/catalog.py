@@ -8,9 +8,9 @@ from math import inf
 import numpy as np
 
 import actkit
-from tests import formulas
-from tests.formulas import EXACT, FLOAT64
-from tests.ulp import exactly, mp, ulp_error
+from reference import formulas
+from reference.formulas import EXACT, FLOAT64
+from reference.ulp import exactly, mp, ulp_error
 
 __all__ = ["BINARY", "BY_NAME", "FUNCTIONS", "UNARY", "Bound", "Function", "ulp_error"]
 
@@ -41,7 +41,7 @@ class Bound:
 @dataclass(frozen=True, eq=False)
 class Function:
     name: str
-    formula: Callable  # formula(m, *operands, **keywords); see tests.formulas
+    formula: Callable  # formula(m, *operands, **keywords); see reference.formulas
     bound: Bound
     method: str
     public_name: str = ""  # the name in actkit, for a row that is a variant

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 from scipy import special
 
-from tests.ulp import mp
+from reference.ulp import mp
 
 
 def _real_only(function, lowest):
