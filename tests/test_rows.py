@@ -409,7 +409,13 @@ def test_a_whole_array_reduction_of_a_large_array_makes_no_full_size_temporary()
 
 
 @pytest.mark.parametrize(
-    ("loop", "kind"), [("long", "abreast"), ("alone", "along"), ("short", "across"), ("strided", "across")]
+    ("loop", "kind"),
+    [
+        ("long", "the reduced axis, several rows at once, over"),
+        ("alone", "the reduced axis, over"),
+        ("short", "a batch axis"),
+        ("strided", "a batch axis"),
+    ],
 )
 def test_each_shape_gets_its_own_loop(loop, kind):
-    assert f"loop: {kind}" in actkit.softmax.explain(LOOPS[loop](noise((67, 131))))
+    assert f"loop: vectors along {kind}" in actkit.softmax.explain(LOOPS[loop](noise((67, 131))))

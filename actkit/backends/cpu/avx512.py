@@ -4,36 +4,36 @@ import math
 from collections.abc import Callable
 
 from actkit.approx.tools import FORMATS, at_most, equal, fma, over_smallest, where, with_sign_of
-from actkit.backends.cpu.ir import Writer, shape_of
+from actkit.backends.cpu.ir import Type, Value, Writer, i32, poison
 from actkit.graph.node import Node, apply, make
 from actkit.graph.operations import COARSE
 
-_CURRENT_ROUNDING = "i32 4"
+_CURRENT_ROUNDING = i32(4)
 # op: (intrinsic, arguments after the operands, arguments after the mask)
 INSTRUCTIONS = {
     "scale": ("mask.scalef", [], [_CURRENT_ROUNDING]),
     "exponent": ("mask.getexp", [], [_CURRENT_ROUNDING]),
-    "mantissa": ("mask.getmant", ["i32 15"], [_CURRENT_ROUNDING]),
-    "root_mantissa": ("mask.getmant", ["i32 13"], [_CURRENT_ROUNDING]),  # over an even power of two, from 1/2 to 2
+    "mantissa": ("mask.getmant", [i32(15)], [_CURRENT_ROUNDING]),
+    "root_mantissa": ("mask.getmant", [i32(13)], [_CURRENT_ROUNDING]),  # over an even power of two, from 1/2 to 2
     "inverse_root": ("rsqrt14", [], []),  # good to 14 bits
 }
 
 
-def instruction(writer: Writer, op: str, *args: str) -> str:
+def instruction(writer: Writer, op: str, *args: Value) -> Value:
     """Each takes exactly one register, and the float64 steps of a float32 loop fill two."""
-    (total, element), (stem, before, after) = shape_of(args[0]), INSTRUCTIONS[op]
+    (element, total), (stem, before, after) = args[0].type, INSTRUCTIONS[op]
     lanes, kind = (16, "ps") if element == "float" else (8, "pd")
-    type, pieces = f"<{lanes} x {element}>", []
+    type, every_lane, pieces = Type(element, lanes), Value(Type(f"i{lanes}"), "-1"), []
     for start in range(0, total, lanes):
         wanted = [lane if lane < total else None for lane in range(start, start + lanes)]
-        operands = [*(writer.shuffle(arg, wanted) for arg in args), *before, f"{type} poison", f"i{lanes} -1", *after]
+        operands = [*(writer.shuffle(arg, wanted) for arg in args), *before, poison(type), every_lane, *after]
         pieces.append(writer.call(type, f"llvm.x86.avx512.{stem}.{kind}.512", *operands))
     return writer.shuffle(writer.join(pieces), range(total))
 
 
-def is_subnormal(writer: Writer, single: str) -> str:
-    lanes, _ = shape_of(single)
-    return writer.call(f"<{lanes} x i1>", f"llvm.x86.avx512.fpclass.ps.{lanes * 32}", single, "i32 32")
+def is_subnormal(writer: Writer, single: Value) -> Value:
+    lanes = single.type.lanes
+    return writer.call(Type("i1", lanes), f"llvm.x86.avx512.fpclass.ps.{lanes * 32}", single, i32(32))
 
 
 def sqrt_for(node: Node) -> Callable[[Node], Node]:

@@ -1,7 +1,11 @@
-"""Division by a value that a loop does not change, with the same bits as the slow instruction gives.
+"""Division by a loop-invariant value, with the same bits as the slow instruction gives.
 
 With r the rounded 1/b, a * r corrected once by its exact residual is the correctly rounded a/b (Markstein's
 method), so long as nothing overflows or underflows. A rarely taken branch divides wherever something might.
+
+Testing each dividend for that costs instructions. They are saved where the dividend is computed from integers, as in
+(pixel - mean)/std: its exponent then has a known range, provided that the loop-invariant values are in a safe range.
+That condition is tested once, outside the loop.
 """
 
 from collections.abc import Collection, Iterable
@@ -13,26 +17,27 @@ from actkit.graph import types
 from actkit.graph.node import Node, apply, make, walk
 from actkit.graph.operations import REDUCTIONS
 
-_MODEST = 24  # values that do not change are checked once to be 0 or within 2 to plus or minus this power
+# A loop-invariant value is safe if it is 0 or within 2**±24. That covers ordinary scales and offsets, and leaves
+# room in float32's exponent for a few products and sums of them.
+_SAFE_EXPONENT = 24
 _Exponents = tuple[int, int]  # a value is 0, or its size lies between these powers of two
 
 
-def by_reciprocals(roots: Iterable[Node], constant_inputs: Collection[Node]) -> tuple[Node, ...]:
-    roots, steady, done = tuple(roots), set(constant_inputs), dict[Node, Node]()
-    # For a value made from integers, the range is known ahead, unless its doubt, a steady bool, is true.
+def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node]) -> tuple[Node, ...]:
+    roots, invariant, done = tuple(roots), set(invariant_inputs), dict[Node, Node]()
     exponents: dict[Node, _Exponents] = {}
-    doubts: dict[Node, Node] = {}
+    guards: dict[Node, Node] = {}  # for a node, the loop-invariant condition under which its `exponents` do not hold
     for node in walk(roots):
         done[node] = make(node.op, node.type, *(done[arg] for arg in node.args), attr=node.attr)
-        if node.op in REDUCTIONS or (node.op != "input" and all(arg in steady for arg in node.args)):
-            steady.add(node)
-        if node.type not in FORMATS:
+        if node.op in REDUCTIONS or (node.op != "input" and all(arg in invariant for arg in node.args)):
+            invariant.add(node)
+        if node.type not in ("float32", "float64"):
             continue
-        if node in steady:
-            exponents[node], doubts[node] = (-_MODEST, _MODEST), _immodest(done[node])
+        if node in invariant:
+            exponents[node], guards[node] = (-_SAFE_EXPONENT, _SAFE_EXPONENT), _out_of_safe_range(done[node])
             continue
-        divides = node.op == "divide" and node.args[1] in steady
-        inherited = [doubts[arg] for arg in node.args if arg in doubts]
+        divides = node.op == "divide" and node.args[1] in invariant
+        inherited = [guards[arg] for arg in node.args if arg in guards]
         if divides:
             a, b = (done[arg] for arg in node.args)
             inherited.append(b <= 0)
@@ -41,7 +46,7 @@ def by_reciprocals(roots: Iterable[Node], constant_inputs: Collection[Node]) -> 
         if (divides or node.op != "divide") and (found := _exponents(node, exponents)):
             exponents[node] = found
             if inherited:
-                doubts[node] = reduce(or_, inherited)
+                guards[node] = reduce(or_, inherited)
     return tuple(done[root] for root in roots)
 
 
@@ -50,8 +55,8 @@ def _quotient(a: Node, b: Node) -> Node:
     return fma(-fma(estimate, b, -a), 1 / b, estimate)  # with these signs, a zero keeps its own
 
 
-def _immodest(x: Node) -> Node:
-    return ~(equal(x, 0) | ((abs(x) >= 2.0**-_MODEST) & (abs(x) <= 2.0**_MODEST)))
+def _out_of_safe_range(x: Node) -> Node:
+    return ~(equal(x, 0) | ((abs(x) >= 2.0**-_SAFE_EXPONENT) & (abs(x) <= 2.0**_SAFE_EXPONENT)))
 
 
 def _extreme(x: Node) -> Node:
@@ -73,5 +78,5 @@ def _exponents(node: Node, known: dict[Node, _Exponents]) -> _Exponents | None:
         "multiply": (a_low + b_low, a_high + b_high),
         "divide": (a_low - b_high, a_high - b_low),
     }.get(node.op)
-    limit = FORMATS[node.type].bias - _MODEST - 3  # the residual and the quotient stay normal
+    limit = FORMATS[node.type].bias - _SAFE_EXPONENT - 3  # the residual and the quotient stay normal
     return found if found and found[0] >= -limit and found[1] <= limit else None

@@ -1,166 +1,252 @@
-"""A writer of LLVM IR text. A value is a string that holds its type and its name, such as "i64 %v3"."""
+"""A writer of LLVM IR text: typed values, and structured control flow as `with` blocks.
+
+This writes a function that adds up the numbers below `count`:
+
+    writer, count = Writer(), Value(I64, "%count")
+    total = writer.variable(0)
+    with writer.range(0, count, 1, total) as index:
+        total.set(writer.binary("add", total.value, index))
+    text = writer.function("sum", [count], total.value)
+
+No optimiser runs on the text, so variables become phi nodes here. That is why a block lists those that it changes.
+"""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 
-def type_of(value: str) -> str:
-    return value[: value.index(">") + 1] if value[0] == "<" else value.partition(" ")[0]
+class Type(NamedTuple):
+    element: str
+    lanes: int = 0  # 0 for a scalar
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
+
+    @property
+    def suffix(self) -> str:
+        """This type as the name of an intrinsic spells it."""
+        element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.element, self.element)
+        return f"v{self.lanes}{element}" if self.lanes else element
 
 
-def name_of(value: str) -> str:
-    return value[len(type_of(value)) + 1 :]
+VOID, I1, I32, I64, DOUBLE, POINTER = map(Type, ("void", "i1", "i32", "i64", "double", "ptr"))
 
 
-def shape_of(value: str) -> tuple[int, str]:
-    """A vector's lanes and element type."""
-    lanes, _, element = type_of(value)[1:-1].partition(" x ")
-    return int(lanes), element
+class Value(NamedTuple):
+    type: Type
+    name: str  # a register such as "%v3", or a constant
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
 
 
-def suffix(type: str) -> str:
-    """A vector type as the name of an intrinsic has it."""
-    lanes, element = shape_of(type)
-    return f"v{lanes}" + {"float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+Operand = Value | int  # an int is an i64 constant
+NULL = Value(POINTER, "null")
 
 
-def integers(element: str, values: Sequence[int | None]) -> str:
-    items = ", ".join(f"{element} {'poison' if value is None else value}" for value in values)
-    return f"<{len(values)} x {element}> <{items}>"
+def i32(number: int) -> Value:
+    return Value(I32, str(number))
 
 
-Value = str | int  # an int is an i64
+def pointer_to(address: int) -> Value:
+    return Value(POINTER, f"inttoptr (i64 {address} to ptr)")
+
+
+def poison(type: Type) -> Value:
+    return Value(type, "poison")
+
+
+def integers(element: str, numbers: Sequence[int | None]) -> Value:
+    """A constant vector. None stands for a lane whose value does not matter."""
+    items = ", ".join(f"{element} {'poison' if number is None else number}" for number in numbers)
+    return Value(Type(element, len(numbers)), f"<{items}>")
+
+
+def as_value(operand: Operand) -> Value:
+    return Value(I64, str(operand)) if isinstance(operand, int) else operand
+
+
+class Variable:
+    """A value that a loop or a branch may replace."""
+
+    def __init__(self, value: Value, blocks: list[Sequence["Variable"]]) -> None:
+        self.value, self._blocks, self._depth = value, blocks, len(blocks)
+
+    def set(self, value: Operand) -> None:
+        assert all(self in changed for changed in self._blocks[self._depth :]), "a block must list what it changes"
+        self.value = as_value(value)
 
 
 class Writer:
-    def __init__(self) -> None:
-        self.lines = ["entry:"]
-        self.others: dict[str, str] = {}  # the declarations and definitions of the functions called, by name
-        self.block = "entry"
+    """Writes the body of one function."""
+
+    def __init__(self, others: dict[str, str] | None = None) -> None:
+        self.others = {} if others is None else others  # the module's other functions, declared or defined, by name
+        self._lines, self._label = ["entry:"], "entry"
         self._numbers = itertools.count()
+        self._blocks: list[Sequence[Variable]] = []  # for each open `with` block, the variables that it changes
 
-    def function(self, header: str, result: str = "void") -> str:
-        return "\n".join([f"define {header} #0 {{", *self.lines, f"  ret {result}", "}"])
+    def function(self, name: str, parameters: Sequence[Value], result: Value | None = None, linkage: str = "") -> str:
+        header = f"define {linkage} {result.type if result else VOID} @{name}({', '.join(map(str, parameters))}) #0 {{"
+        return "\n".join([header, *self._lines, f"  ret {result or VOID}", "}"])
 
-    def module(self, header: str) -> str:
+    def module(self, *functions: str) -> str:
         attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
-        return "\n".join([self.function(header), *self.others.values(), attributes, ""])
+        return "\n".join([*functions, *self.others.values(), attributes, ""])
+
+    # Instructions
 
     def do(self, instruction: str) -> None:
-        self.lines.append("  " + instruction)
+        self._lines.append("  " + instruction)
 
-    def let(self, type: str, instruction: str) -> str:
+    def let(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"
-        self.lines.append(f"  {name} = {instruction}")
-        return f"{type} {name}"
+        self.do(f"{name} = {instruction}")
+        return Value(type, name)
 
-    def binary(self, op: str, a: Value, b: Value) -> str:
-        a, b = _typed(a), _typed(b)
-        return self.let(type_of(a), f"{op} {a}, {name_of(b)}")
+    def binary(self, op: str, a: Operand, b: Operand) -> Value:
+        a = as_value(a)
+        return self.let(a.type, f"{op} {a}, {as_value(b).name}")
 
-    def compare(self, op: str, a: Value, b: Value) -> str:
-        a, b = _typed(a), _typed(b)
-        return self.let(f"<{shape_of(a)[0]} x i1>" if a[0] == "<" else "i1", f"{op} {a}, {name_of(b)}")
+    def compare(self, op: str, a: Operand, b: Operand) -> Value:
+        a = as_value(a)
+        return self.let(Type("i1", a.type.lanes), f"{op} {a}, {as_value(b).name}")
 
-    def select(self, condition: str, a: Value, b: Value) -> str:
-        return self.let(type_of(_typed(a)), f"select {condition}, {_typed(a)}, {_typed(b)}")
+    def select(self, condition: Value, a: Operand, b: Operand) -> Value:
+        return self.let(as_value(a).type, f"select {condition}, {as_value(a)}, {as_value(b)}")
 
-    def least(self, a: Value, b: Value) -> str:
+    def minimum(self, a: Operand, b: Operand) -> Value:
         return self.select(self.compare("icmp slt", a, b), a, b)
 
-    def cast(self, op: str, value: str, type: str) -> str:
-        return value if type_of(value) == type else self.let(type, f"{op} {value} to {type}")
+    def cast(self, op: str, value: Value, type: Type) -> Value:
+        return value if value.type == type else self.let(type, f"{op} {value} to {type}")
 
-    def call(self, type: str, function: str, *args: str) -> str:
-        self.others.setdefault(function, f"declare {type} @{function}({', '.join(map(type_of, args))})")
-        text = f"call {type} @{function}({', '.join(args)})"
-        if type != "void":
+    def call(self, type: Type, function: str | Value, *operands: Operand) -> Value:
+        """Call a function by its name, or through a pointer."""
+        args = [*map(as_value, operands)]
+        if isinstance(function, str):
+            self.others.setdefault(function, f"declare {type} @{function}({', '.join(str(arg.type) for arg in args)})")
+            function = Value(POINTER, f"@{function}")
+        text = f"call {type} {function.name}({', '.join(map(str, args))})"
+        if type != VOID:
             return self.let(type, text)
         self.do(text)
-        return ""
+        return poison(VOID)
 
-    def offset(self, pointer: str, index: Value, scale: Value = 1) -> str:
+    def offset(self, pointer: Value, index: Operand, scale: Operand = 1) -> Value:
         """The pointer moved by index * scale bytes."""
         if index == 0 or scale == 0:
             return pointer
-        distance = _typed(index) if scale == 1 else self.binary("mul", index, scale)
-        return self.let("ptr", f"getelementptr i8, {pointer}, {distance}")
+        distance = as_value(index) if scale == 1 else self.binary("mul", index, scale)
+        return self.let(POINTER, f"getelementptr i8, {pointer}, {distance}")
 
-    def load(self, type: str, pointer: str) -> str:
+    def load(self, type: Type, pointer: Value) -> Value:
         return self.let(type, f"load {type}, {pointer}, align 1")
 
-    def shuffle(self, a: str, indices: Sequence[int | None], b: str | None = None) -> str:
-        lanes, element = shape_of(a)
-        if list(indices) == list(range(lanes)):
+    def store(self, value: Operand, pointer: Value) -> None:
+        self.do(f"store {as_value(value)}, {pointer}, align 1")
+
+    def load_word(self, table: Value, index: Operand, type: Type = I64) -> Value:
+        """An item of an array of 64-bit words."""
+        return self.load(type, self.offset(table, index, 8))
+
+    def store_word(self, value: Operand, table: Value, index: Operand) -> None:
+        self.store(value, self.offset(table, index, 8))
+
+    def stack_words(self, count: Operand) -> Value:
+        return self.let(POINTER, f"alloca i64, {as_value(count)}, align 16")
+
+    def shuffle(self, a: Value, indices: Sequence[int | None], b: Value | None = None) -> Value:
+        if list(indices) == list(range(a.type.lanes)):
             return a
-        other = b or f"{type_of(a)} poison"
-        return self.let(f"<{len(indices)} x {element}>", f"shufflevector {a}, {other}, {integers('i32', indices)}")
+        type = Type(a.type.element, len(indices))
+        return self.let(type, f"shufflevector {a}, {b or poison(a.type)}, {integers('i32', indices)}")
 
-    def splat(self, scalar: str, lanes: int) -> str:
-        one = f"<1 x {type_of(scalar)}>"
-        return self.shuffle(self.let(one, f"insertelement {one} poison, {scalar}, i32 0"), [0] * lanes)
+    def splat(self, scalar: Value, lanes: int) -> Value:
+        one = Type(scalar.type.element, 1)
+        return self.shuffle(self.let(one, f"insertelement {poison(one)}, {scalar}, i32 0"), [0] * lanes)
 
-    def join(self, vectors: Sequence[str]) -> str:
+    def join(self, vectors: Sequence[Value]) -> Value:
         """Vectors of one type end to end, padded to a power of two of them."""
         while len(vectors) > 1:
-            both = range(2 * shape_of(vectors[0])[0])
+            both = range(2 * vectors[0].type.lanes)
             vectors = [self.shuffle(a, both, b) for a, b in itertools.zip_longest(vectors[::2], vectors[1::2])]
         return vectors[0]
 
-    def loop(
-        self, start: Sequence[Value], goes_on: Callable[[list[str]], str], body: Callable[[list[str]], Sequence[str]]
-    ) -> list[str]:
-        """`while goes_on(state): state = body(state)`. Gives the last state."""
-        before, (head, inside, after) = self.block, self._labels(3)
-        first = [_typed(value) for value in start]
+    # Control flow
+
+    def variable(self, value: Operand) -> Variable:
+        return Variable(as_value(value), self._blocks)
+
+    @contextmanager
+    def while_(self, condition: Callable[[], Value], *changed: Variable) -> Iterator[None]:
+        before, (head, inside, after) = self._label, self._new_labels(3)
         self.do(f"br label %{head}")
         self._enter(head)
-        at = len(self.lines)
-        state = [self.let(type_of(value), "phi") for value in first]
-        self.do(f"br {goes_on(state)}, label %{inside}, label %{after}")
-        self._enter(inside)
-        for line, (old, new) in enumerate(zip(first, body(state), strict=True), at):
-            self.lines[line] += f" {type_of(old)} [{name_of(old)}, %{before}], [{name_of(new)}, %{self.block}]"
-        self.do(f"br label %{head}")
+        first_line, entering = len(self._lines), [variable.value for variable in changed]
+        phis = [self.let(value.type, "phi") for value in entering]  # completed below, once the body is known
+        for variable, phi in zip(changed, phis):
+            variable.set(phi)
+        self.do(f"br {condition()}, label %{inside}, label %{after}")
+        with self._block(inside, changed, then=head):
+            yield
+        for line, (variable, first, phi) in enumerate(zip(changed, entering, phis), first_line):
+            self._lines[line] += f" {phi.type} [{first.name}, %{before}], [{variable.value.name}, %{self._label}]"
+            variable.set(phi)
         self._enter(after)
-        return state
 
-    def count(
-        self,
-        start: Value,
-        stop: Value,
-        step: int,
-        carried: Sequence[str],
-        body: Callable[[str, list[str]], Sequence[str]],
-    ) -> list[str]:
-        """`for index in range(start, stop, step): carried = body(index, carried)`. Gives the last index too, first."""
+    @contextmanager
+    def range(self, start: Operand | Variable, stop: Operand, step: int, *changed: Variable) -> Iterator[Value]:
+        """A loop like Python's. A variable as `start` is itself the counter, and keeps its last value."""
+        index = start if isinstance(start, Variable) else self.variable(start)
+        with self.while_(lambda: self.compare("icmp slt", index.value, stop), index, *changed):
+            yield index.value
+            index.set(self.binary("add nsw", index.value, step))
 
-        def turn(state: list[str]) -> list[str]:
-            following = body(state[0], state[1:])
-            return [self.binary("add nsw", state[0], step), *following]
-
-        return self.loop([start, *carried], lambda state: self.compare("icmp slt", state[0], stop), turn)
-
-    def seldom(self, condition: str, usual: Sequence[str], body: Callable[[], Sequence[str]]) -> list[str]:
-        """`body() if condition else usual`."""
-        before, (inside, after) = self.block, self._labels(2)
-        self.do(f'br {condition}, label %{inside}, label %{after}, !prof !{{!"branch_weights", i32 1, i32 1000}}')
-        self._enter(inside)
-        others, last = body(), self.block
-        self.do(f"br label %{after}")
+    @contextmanager
+    def if_(self, condition: Value, *changed: Variable, rarely: bool = False) -> Iterator[None]:
+        before, (inside, after) = self._label, self._new_labels(2)
+        skipping = [variable.value for variable in changed]
+        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rarely else ""
+        self.do(f"br {condition}, label %{inside}, label %{after}{weights}")
+        with self._block(inside, changed, then=after):
+            yield
+        last = self._label
         self._enter(after)
-        return [
-            self.let(type_of(a), f"phi {type_of(a)} [{name_of(a)}, %{before}], [{name_of(b)}, %{last}]")
-            for a, b in zip(usual, others)
-        ]
+        for variable, old in zip(changed, skipping):
+            variable.set(
+                self.let(old.type, f"phi {old.type} [{old.name}, %{before}], [{variable.value.name}, %{last}]")
+            )
 
-    def _labels(self, count: int) -> list[str]:
-        return [f"b{next(self._numbers)}" for _ in range(count)]
+    def switch(self, selector: Value, count: int) -> Iterator[int]:
+        """Yields each case from 0 to count - 1 in turn, for its code to be written. No other value may occur."""
+        *cases, impossible, after = self._new_labels(count + 2)
+        table = " ".join(f"{selector.type} {number}, label %{label}" for number, label in enumerate(cases))
+        self.do(f"switch {selector}, label %{impossible} [{table}]")
+        for number, label in enumerate(cases):
+            with self._block(label, (), then=after):
+                yield number
+        self._enter(impossible)
+        self.do("unreachable")
+        self._enter(after)
+
+    def return_(self, value: Operand) -> None:
+        self.do(f"ret {as_value(value)}")
+        self._enter(*self._new_labels(1))  # never reached, but what is written next must belong to a block
+
+    @contextmanager
+    def _block(self, label: str, changed: Sequence[Variable], then: str) -> Iterator[None]:
+        self._enter(label)
+        self._blocks.append(changed)
+        yield
+        self._blocks.pop()
+        self.do(f"br label %{then}")
+
+    def _new_labels(self, count: int) -> list[str]:
+        return [f"b{number}" for number in itertools.islice(self._numbers, count)]
 
     def _enter(self, label: str) -> None:
-        self.lines.append(f"{label}:")
-        self.block = label
-
-
-def _typed(value: Value) -> str:
-    return f"i64 {value}" if isinstance(value, int) else value
+        self._lines.append(f"{label}:")
+        self._label = label

@@ -11,8 +11,7 @@ from actkit.backends.cpu import jit, pool
 from actkit.backends.cpu.driver import BIND_ONLY, CHECKED, HOLD_GIL, RELEASE_GIL, driver, job_table
 from actkit.backends.cpu.machine import Machine, host
 from actkit.backends.cpu.plan import Plan, plan
-from actkit.backends.cpu.rows import reducing
-from actkit.backends.cpu.tile import Loop, elementwise
+from actkit.backends.cpu.tile import Loop
 from actkit.graph.lock import LOCK
 from actkit.graph.program import Program, Shape
 
@@ -28,7 +27,7 @@ class Launch(NamedTuple):
 
 
 def source(program: Program, loop: Loop, machine: Machine) -> str:
-    return (elementwise if loop.kind == "elementwise" else reducing)(program, loop, machine)
+    return loop.strategy(program, loop, machine).source()
 
 
 def prepare(program: Program, shape: Shape, arrays: Sequence[Any], *, fresh: bool = True) -> Launch:

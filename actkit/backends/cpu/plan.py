@@ -8,11 +8,10 @@ import numpy as np
 
 from actkit.backends.cpu.access import Access
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.rows import kept_values
-from actkit.backends.cpu.tile import Loop, buffer_bytes, groups_for, is_light, lanes_for
-from actkit.backends.cpu.transpose import BUFFER_ELEMENTS
+from actkit.backends.cpu.rows import BatchAxisTile, InterleavedReducedAxisTile, ReducedAxisTile
+from actkit.backends.cpu.tile import ElementwiseTile, Loop, is_light, lanes_for
+from actkit.backends.cpu.transpose import tile_shape
 from actkit.backends.memory import broadcast_strides
-from actkit.graph import types
 from actkit.graph.program import Program, Shape
 
 _MOST_CHANNELS = 4  # also the longest step that is loaded whole and shuffled, rather than gathered
@@ -37,11 +36,11 @@ class Plan(NamedTuple):
 
     def __str__(self) -> str:
         steps = ", ".join(
-            "turned" if access.turned else "gathered" if access.step is None else str(access.step)
+            "transposed" if access.transposed else "gathered" if access.step is None else str(access.step)
             for access in self.loop.accesses
         )
         return (
-            f"{self.loop.kind} over {' x '.join(str(axis.length) for axis in self.axes[::-1])}, "
+            f"{self.loop.strategy.description}, over {' x '.join(str(axis.length) for axis in self.axes[::-1])}, "
             f"{self.loop.channels} channel(s), column steps {steps}, tiles of {self.tile[1]} x {self.tile[0]}"
         )
 
@@ -59,16 +58,15 @@ def plan(program: Program, shape: Shape, arrays: Sequence[Any], machine: Machine
     loop, (channel, columns, rows), tile = choose(program, axes, spare, arrays, per_tile)
 
     loop = _with_turns(loop, columns, rows, arrays, lanes, machine)
-    scratch = sum(buffer_bytes(loop, array.itemsize) for array, way in zip(arrays, loop.accesses) if way.turned)
-    if scratch:
-        tile = BUFFER_ELEMENTS[loop.few_rows]
-    if program.reductions:
-        if (key := ("kept", loop)) not in program.cache:
-            program.cache[key] = sum(types.BITS[node.type] // 8 for node in kept_values(program, loop))
-        turn = lanes * groups_for(program, loop)
-        places = {"along": columns.length + turn, "abreast": (columns.length + lanes) * 4, "across": rows.length * turn}
-        scratch += program.cache[key] * places[loop.kind]
-    elif machine.streams and not fresh and not scratch and _should_stream(loop, columns, arrays, len(program.inputs)):
+    scratch = loop.strategy.scratch_bytes(program, loop, machine, rows.length, columns.length)
+    if any(access.transposed for access in loop.accesses):
+        tile = tile_shape(loop.few_rows)
+    elif (
+        machine.streams
+        and not program.reductions
+        and not fresh
+        and _should_stream(loop, columns, arrays, len(program.inputs))
+    ):
         loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
     return Plan(loop, channel, [columns, rows, *axes], tile, scratch, nanoseconds)
 
@@ -93,7 +91,7 @@ def _elementwise(program: Program, axes: list[Axis], spare: Axis, arrays: Sequen
     accesses = accesses if rows is spare else _noting_one_row(accesses, rows, arrays[:inputs])
     plain = channel is spare and all(access.step in (0, 1) for access in accesses)
     light = plain and (rows is spare or columns.length >= 256) and is_light(program)
-    return Loop("elementwise", accesses, channel.length, light=light), (channel, columns, rows), tile
+    return Loop(ElementwiseTile, accesses, channel.length, light=light), (channel, columns, rows), tile
 
 
 def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[Any], per_tile: int) -> _Choice:
@@ -104,15 +102,19 @@ def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[
     if reduced.length > _SHORT_ROW and not strided:
         rows, accesses = axes.pop(0) if axes else spare, _accesses(arrays, inputs, reduced, spare)
         if reduced.length > _LONGEST_ABREAST:
-            return Loop("along", accesses), (spare, reduced, rows), (reduced.length, max(1, per_tile // reduced.length))
+            return (
+                Loop(ReducedAxisTile, accesses),
+                (spare, reduced, rows),
+                (reduced.length, max(1, per_tile // reduced.length)),
+            )
         accesses = _noting_one_row(accesses, rows, arrays[:inputs])
         return (
-            Loop("abreast", accesses),
+            Loop(InterleavedReducedAxisTile, accesses),
             (spare, reduced, rows),
             (reduced.length, (per_tile // reduced.length + 4) & -4),
         )
     columns = _take_columns(axes) or spare
-    loop = Loop("across", _accesses(arrays, inputs, columns, spare), keep=reduced.length <= _LONGEST_KEPT_ACROSS)
+    loop = Loop(BatchAxisTile, _accesses(arrays, inputs, columns, spare), saves=reduced.length <= _LONGEST_KEPT_ACROSS)
     return loop, (spare, columns, reduced), (-(-per_tile // (reduced.length * 64)) * 64, reduced.length)
 
 
@@ -125,10 +127,14 @@ def _noting_one_row(accesses: tuple[Access, ...], rows: Axis, inputs: Sequence[A
 def _with_turns(loop: Loop, columns: Axis, rows: Axis, arrays: Sequence[Any], lanes: int, machine: Machine) -> Loop:
     """Transpose, rather than gather, the arrays that are contiguous down the rows."""
     few_rows = rows.length <= _SHORT_ROW
-    if loop.channels > 1 or lanes > 16 or not (loop.kind == "elementwise" or (loop.kind == "across" and few_rows)):
+    if (
+        loop.channels > 1
+        or lanes > 16
+        or not (loop.strategy is ElementwiseTile or (loop.strategy is BatchAxisTile and few_rows))
+    ):
         return loop
     accesses = tuple(
-        access._replace(turned=min(lanes, 1 << (rows.length - 1).bit_length()))
+        access._replace(transposed=min(lanes, 1 << (rows.length - 1).bit_length()))
         # Only AVX-512 has masked moves for narrower elements.
         if access.step is None and stride == array.itemsize and (array.itemsize >= 4 or machine.register_bytes == 64)
         else access

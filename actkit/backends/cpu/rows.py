@@ -1,216 +1,227 @@
-"""Tile functions for programs that reduce one axis. Every pass over a row runs while that row is in cache.
+"""Tile functions for programs that reduce one axis. Here a *row* of data is all the elements of one reduction.
 
-- *Along*: a vector holds neighbours on the reduced axis, which is the tile's columns.
-- *Abreast*: the same, on several rows at once, which hides the long wait for each one's reductions.
-- *Across*: the reduced axis is the tile's rows, and each lane has a reduction of its own. This suits very short axes,
-  and those that are not contiguous.
+The reductions are grouped into passes, and every pass over a row runs while that row is in cache. Softmax has three:
+
+    pass 1    m = max(x)
+    pass 2    e = exp(x - m), which is saved in scratch memory;  s = sum(e)
+    last      e is reloaded, and e / s is stored
+
+`RowTile` writes those passes. Its three subclasses differ in which axis the vectors run along:
+
+| strategy                     | a vector's lanes hold      | for                                             |
+| ---------------------------- | -------------------------- | ----------------------------------------------- |
+| `ReducedAxisTile`            | neighbours in one row      | long contiguous rows                            |
+| `InterleavedReducedAxisTile` | the same, for several rows | contiguous rows of some dozens or hundreds      |
+| `BatchAxisTile`              | one element each of rows   | very short rows, and those that are strided     |
 """
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from actkit.backends.cpu.access import Span
-from actkit.backends.cpu.ir import Value
+from actkit.backends.cpu.accumulator import Accumulator
+from actkit.backends.cpu.ir import Operand, Value, Variable
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.tile import COLUMNS, ROWS, Loop, Tile
-from actkit.backends.cpu.vector import Parts, Values
-from actkit.backends.stages import worth_keeping
+from actkit.backends.cpu.tile import COLUMNS, ROWS, Loop, Tile, lanes_for, unroll_for
+from actkit.backends.cpu.vector import Values
 from actkit.graph import types
-from actkit.graph.node import Node, apply, walk
+from actkit.graph.node import Node, walk
+from actkit.graph.operations import REDUCTIONS, cost
 from actkit.graph.program import Program
-
-_COMBINE = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
-_BLOCK = 16  # plain additions in a row, as in NumPy's pairwise sum; the blocks are then added with compensation
-
-# (each array's row, the columns, the place in scratch memory, accumulators) -> accumulators
-Visit = Callable[[list[str], Span, Value, list[str]], list[str]]
 
 
 def passes(program: Program) -> list[list[Node]]:
     """The reductions, grouped so that each needs only earlier groups."""
     depth: dict[Node, int] = {}
     for node in program.nodes:
-        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in _COMBINE)
+        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
     levels = sorted({depth[node] for node in program.reductions})
     return [[node for node in program.reductions if depth[node] == level] for level in levels]
 
 
-def kept_values(program: Program, loop: Loop) -> list[Node]:
-    """What goes to scratch memory: costly values, and inputs that are gathered an element at a time."""
-    if not loop.keep:
+def saved_values(program: Program, loop: Loop) -> list[Node]:
+    """The topmost costly values that one pass computes and a later one needs. Gathering an input counts as costly."""
+    if not loop.saves:
         return []
-    gathered = [
-        node for node, access in zip(program.inputs, loop.accesses) if access.step is None and not access.turned
-    ]
-    needs = [[node.args[0] for node in group] for group in passes(program)] + [list(program.outputs)]
-    kept = worth_keeping(needs, program.reductions, gathered)
-    return [node for node in kept if node.type != "bool"]
+    gathered = {node for node, access in zip(program.inputs, loop.accesses) if access.is_gathered}
+    varying = set[Node]()  # along a row
+    for node in program.nodes:
+        if node.op == "input" or (node.op not in REDUCTIONS and any(arg in varying for arg in node.args)):
+            varying.add(node)
+    computed, saved = set[Node](), dict[Node, None]()
+    for roots in [*([node.args[0] for node in group] for group in passes(program)), program.outputs]:
+        nodes = walk(roots, {*program.reductions, *computed})
+        saved |= {node: None for node in (*roots, *(arg for n in nodes for arg in n.args)) if node in computed}
+        computed |= {node for node in nodes if node in varying and (cost(node.op) > 1 or node in gathered)}
+    return [node for node in saved if node.type != "bool"]
 
 
-class _Rows:
+class Step(NamedTuple):
+    """The elements that one iteration of a pass works on."""
+
+    pointers: list[Value]  # for each array, where the tile's current row begins
+    span: Span
+    place: Operand  # how many elements come before these in scratch memory
+
+
+class RowTile(Tile):
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
-        self.tile = Tile(program, loop, machine)
-        self.writer, self.vectors, self.along = self.tile.writer, self.tile.vectors, loop.kind != "across"
-        self.reduced_result = program.outputs[0].op in _COMBINE
-        groups = [*passes(program), list(program.outputs), kept_values(program, loop)]
-        expanded = iter(self.tile.lowered([node for group in groups for node in group]))
-        *self.passes, self.outputs, self.kept = ([next(expanded) for _ in group] for group in groups)
-        self.turn = self.tile.lanes * self.tile.groups
+        super().__init__(program, loop, machine)
+        groups = [*passes(program), list(program.outputs), saved_values(program, loop)]
+        lowered = iter(self.lowered([node for group in groups for node in group]))
+        *self.passes, self.outputs, self.saved = ([next(lowered) for _ in group] for group in groups)
 
-    def write(self) -> str:
-        tile, writer = self.tile, self.writer
+    @classmethod
+    def scratch_bytes(cls, program: Program, loop: Loop, machine: Machine, rows: int, columns: int) -> int:
+        each = sum(types.BITS[node.type] // 8 for node in saved_values(program, loop))
+        places = cls.scratch_places(lanes_for(program, machine), unroll_for(program, loop), rows, columns)
+        return super().scratch_bytes(program, loop, machine, rows, columns) + each * places
 
-        def each_row(index: str, _: list[str]) -> list[str]:
-            row, following = tile.row(index), tile.row(writer.binary("add", index, tile.abreast))
-            if tile.abreast > 1:
-                last = writer.binary("sub", writer.binary("sub", ROWS, index), 1)  # it stands in for rows past the end
-                further = [writer.least(at, last) for at in range(1, tile.abreast)]
-                for memory in tile.memories:
-                    memory.take_abreast(further)
-            passes = itertools.count()
+    # What a strategy supplies
 
-            def traverse(start: Value, stop: Value, carried: list[str], visit: Visit) -> list[str]:
-                number = next(passes)
+    length: Value  # of the reduced axis
 
-                def step(span: Span, now: list[str]) -> list[str]:
-                    # Later passes find the row in cache, so memory would stand idle during them.
-                    tile.prefetch(following, span, inputs=number == 1, outputs=False)
-                    tile.prefetch(row, span, inputs=False, outputs=number == len(self.passes) - 1)
-                    return visit(row, span, writer.binary("mul", span.column, tile.abreast), now)
+    @staticmethod
+    @abstractmethod
+    def scratch_places(lanes: int, unroll: int, rows: int, columns: int) -> int:
+        """How many elements of each saved value there must be room for."""
 
-                return tile.sweep(start, stop, carried, step)
+    @abstractmethod
+    def steps(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Step]:
+        """Write the loops of the pass of this number over a range of the reduced axis. Yields for each one's body."""
 
-            return self._run(traverse, tile.uniform(row), row, Span(0, tile.groups))
+    @abstractmethod
+    def accumulator(self, reduction: Node) -> Accumulator:
+        """A new one, sized for the rows that are being reduced together."""
 
-        def each_span(span: Span, _: list[str]) -> list[str]:
-            def traverse(start: Value, stop: Value, carried: list[str], visit: Visit) -> list[str]:
-                def step(index: str, now: list[str]) -> list[str]:
-                    return visit(tile.row(index), span, writer.binary("mul", index, self.turn), now)
+    # The passes
 
-                return writer.count(start, stop, 1, carried, step)[1:]
-
-            return self._run(traverse, {}, tile.origins, span)
-
-        if self.along:
-            writer.count(0, ROWS, tile.abreast, [], each_row)
-        else:
-            tile.sweep(0, COLUMNS, [], each_span)
-        return tile.text()
-
-    def _run(self, traverse: Callable[..., list[str]], known: Values, first: list[str], span: Span) -> list[str]:
-        tile, stored = self.tile, list[Node]()
-        for reductions in self.passes:
-            known.update(self._reduce(traverse, reductions, known, stored, span.groups))
-        if self.reduced_result:
-            return tile.store(self.outputs, known, first, Span(0, tile.abreast, "i64 1") if self.along else span)
+    def write_passes(self, known: Values, destination: list[Value], span: Span) -> None:
+        """`known` has the values that are the same along a row. If the outputs are reductions, they go to `span`."""
+        stored: list[Node] = []  # those of the saved values that an earlier pass has put in scratch memory
+        for number, reductions in enumerate(self.passes):
+            self._write_reducing_pass(number, reductions, known, stored)
+        if self.outputs[0].op in REDUCTIONS:
+            self.store(self.outputs, known, destination, span)
+            return
         self.vectors.hoist(self.outputs, known)
+        for step in self.steps(len(self.passes), 0, self.length):
+            self.store(self.outputs, self._reload(self.outputs, stored, known, step), step.pointers, step.span)
 
-        def visit(row: list[str], span: Span, place: Value, _: list[str]) -> list[str]:
-            return tile.store(self.outputs, self._recall(self.outputs, stored, known, place, span), row, span)
-
-        return traverse(0, COLUMNS if self.along else ROWS, [], visit)
-
-    def _reduce(
-        self,
-        traverse: Callable[..., list[str]],
-        reductions: Sequence[Node],
-        known: Values,
-        stored: list[Node],
-        parts: int,
-    ) -> Values:
-        writer, vectors, type = self.writer, self.vectors, reductions[0].type
-        operands = [node.args[0] for node in reductions]
-        vectors.hoist(operands, known)
+    def _write_reducing_pass(self, number: int, reductions: Sequence[Node], known: Values, stored: list[Node]) -> None:
+        """Adds the results to `known`, and what it saves to `stored`."""
+        writer, operands = self.writer, [node.args[0] for node in reductions]
+        self.vectors.hoist(operands, known)
         needed = set(walk(operands, {*known, *stored}))
-        fresh = [node for node in self.kept if node in needed]
-        identities = [vectors.constant(_COMBINE[node.op][1], type) for node in reductions]
+        saving = [node for node in self.saved if node in needed]
+        accumulators = [self.accumulator(node) for node in reductions]
+        block = accumulators[0].block_length
+        with writer.range(0, self.length, block, *(v for each in accumulators for v in each.totals)) as start:
+            stop = writer.minimum(writer.binary("add", start, block), self.length)
+            for step in self.steps(number, start, stop, *(v for each in accumulators for v in each.begin_block())):
+                values = self._reload(operands, stored, known, step)
+                values = self.compute([*operands, *saving], values, step.pointers, step.span)
+                for node in saving:
+                    for at, pointer in enumerate(self._in_scratch(node, step)):
+                        writer.store(values[node][at % len(values[node])], pointer)
+                for accumulator, operand in zip(accumulators, operands):
+                    accumulator.add(values[operand], step.span)
+            for accumulator in accumulators:
+                accumulator.end_block()
+        stored += saving
+        known.update({node: accumulator.result() for node, accumulator in zip(reductions, accumulators)})
 
-        def combine(node: Node, a: Parts, b: Parts) -> Parts:
-            return vectors.call(partial(apply, _COMBINE[node.op][0]), type, a, b)
+    def _in_scratch(self, node: Node, step: Step) -> list[Value]:
+        """A pointer for each group. The saved values of a group lie together, so no address depends on a length."""
+        sizes = [types.BITS[saved.type] // 8 for saved in self.saved]
+        before = sum(sizes[: self.saved.index(node)])
+        first = self.writer.offset(self.scratch, step.place, sum(sizes))
+        return [self.writer.offset(first, (at * sum(sizes) + before) * self.lanes) for at in range(step.span.groups)]
 
-        def visit(row: list[str], span: Span, place: Value, flat: list[str]) -> list[str]:
-            values = self.tile.compute(
-                [*operands, *fresh], self._recall(operands, stored, known, place, span), row, span
-            )
-            for node in fresh:
-                for at, pointer in enumerate(self._scratch(node, place, span)):
-                    writer.do(f"store {values[node][at % len(values[node])]}, {pointer}, align 1")
-            following = []
-            for node, identity, sums in zip(reductions, identities, _chunks(flat, parts)):
-                value = values[node.args[0]]
-                if self.along and span.limit:
-                    mask = self.tile.memories[0].mask(list(range(vectors.lanes)), span.limit)
-                    value = [writer.select(mask, part, identity) for part in value]
-                following += combine(node, sums[: span.groups], value) + sums[span.groups :]
-            return following
-
-        length, block, width = (
-            (COLUMNS, _BLOCK * self.turn // self.tile.abreast, self.tile.abreast)
-            if self.along
-            else (ROWS, _BLOCK, parts)
-        )
-
-        def each_block(start: str, flat: list[str]) -> list[str]:
-            stop = writer.least(writer.binary("add", start, block), length)
-            sums = traverse(start, stop, [identity for identity in identities for _ in range(parts)], visit)
-            following = []
-            for node, new, (total, lost) in zip(reductions, _chunks(sums, parts), _pairs(flat, width)):
-                while len(new) > width:
-                    new = combine(node, new[::2], new[1::2])
-                if node.op == "sum":  # Kahan's: what one addition loses joins the next
-                    new = combine(node, new, lost)
-                    lost = vectors.call(_lost_in_adding, type, total, new)
-                following += combine(node, total, new) + lost
-            return following
-
-        start = [value for identity in identities for value in [identity] * width + [vectors.constant(0, type)] * width]
-        flat = writer.count(0, length, block, start, each_block)[1:]
-        stored += fresh
-        results: Values = {}
-        for node, (total, _) in zip(reductions, _pairs(flat, width)):
-            results[node] = self._over_lanes(partial(combine, node), total) if self.along else total
-        return results
-
-    def _over_lanes(self, combine: Callable[[Parts, Parts], Parts], value: Parts) -> Parts:
-        """Every lane ends up with the whole reduction."""
-        lanes = self.vectors.lanes
-
-        def fold(value: Parts, bit: int) -> Parts:
-            partners = [lane ^ (1 << bit) for lane in range(lanes)]
-            return combine(value, [self.writer.shuffle(part, partners) for part in value])
-
-        return reduce(fold, range(lanes.bit_length() - 1), value)
-
-    def _scratch(self, node: Node, place: Value, span: Span) -> list[str]:
-        """The kept values of one place lie together, so that no address depends on a row's length."""
-        sizes = [types.BITS[kept.type] // 8 for kept in self.kept]
-        lanes, before = self.vectors.lanes, sum(sizes[: self.kept.index(node)])
-        first = self.writer.offset(self.tile.scratch, place, sum(sizes))
-        return [self.writer.offset(first, (group * sum(sizes) + before) * lanes) for group in range(span.groups)]
-
-    def _recall(self, roots: Sequence[Node], stored: list[Node], known: Values, place: Value, span: Span) -> Values:
-        def load(node: Node) -> Parts:
-            return [self.writer.load(self.vectors.type(node.type), at) for at in self._scratch(node, place, span)]
-
+    def _reload(self, roots: Sequence[Node], stored: list[Node], known: Values, step: Step) -> Values:
+        """A copy of `known`, with those of the stored values that the roots need."""
         read = {*roots, *(arg for node in walk(roots, {*known, *stored}) for arg in node.args)}
-        return {**known, **{node: load(node) for node in stored if node in read}}
+        values = dict(known)
+        for node in filter(read.__contains__, stored):
+            values[node] = [self.writer.load(self.vectors.type(node.type), at) for at in self._in_scratch(node, step)]
+        return values
 
 
-def _lost_in_adding(total: Node, new: Node) -> Node:
-    lost = new - ((total + new) - total)
-    return apply("where", apply("isfinite", lost), lost, 0)
+class ReducedAxisTile(RowTile):
+    """The reduced axis is the tile's columns. Each lane reduces a share of the row, and then the lanes are combined."""
+
+    description = "vectors along the reduced axis"
+    length = COLUMNS
+
+    @staticmethod
+    def scratch_places(lanes: int, unroll: int, rows: int, columns: int) -> int:
+        return columns + lanes  # the last, masked, vector is saved whole
+
+    def write_loops(self) -> None:
+        with self.writer.range(0, ROWS, self.rows_at_once) as index:
+            self._row, self._next_row = self.row(index), self.row(self.writer.binary("add", index, self.rows_at_once))
+            self.begin_rows(index)
+            one_element = Span(0, self.rows_at_once, limit=1)
+            self.write_passes(self.invariant_inputs(self._row), self._row, one_element)
+
+    def begin_rows(self, index: Value) -> None:
+        """Called before the passes over the rows from `index` on."""
+
+    def steps(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Step]:
+        first_output = len(self.program.inputs)
+        for span in self.spans(start, stop, *changed):
+            # Passes after the first find their row in cache, so memory is free to fetch what comes next.
+            if number == 1:
+                self.prefetch(slice(first_output), self._next_row, span)
+            if number == len(self.passes) - 1:
+                self.prefetch(slice(first_output, None), self._row, span)
+            yield Step(self._row, span, self.writer.binary("mul", span.column, self.rows_at_once))
+
+    def accumulator(self, reduction: Node) -> Accumulator:
+        return Accumulator(self.vectors, reduction, self.unroll, self.rows_at_once, lanes_share_a_row=True)
 
 
-def _chunks(flat: list[str], size: int) -> list[Parts]:
-    return [flat[at : at + size] for at in range(0, len(flat), size)]
+class InterleavedReducedAxisTile(ReducedAxisTile):
+    """Each unrolled group takes a row of its own. The waits for their reductions, long beside a short row, overlap."""
+
+    description = "vectors along the reduced axis, several rows at once"
+
+    def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
+        super().__init__(program, loop, machine)
+        self.rows_at_once = self.unroll
+
+    @staticmethod
+    def scratch_places(lanes: int, unroll: int, rows: int, columns: int) -> int:
+        return (columns + lanes) * unroll
+
+    def begin_rows(self, index: Value) -> None:
+        if self.rows_at_once > 1:
+            # Where the tile has too few rows left, its last row is computed in place of each that is missing.
+            last = self.writer.binary("sub", self.writer.binary("sub", ROWS, index), 1)
+            further = [self.writer.minimum(at, last) for at in range(1, self.rows_at_once)]
+            for memory in self.memories:
+                memory.interleave_rows(further)
 
 
-def _pairs(flat: list[str], size: int) -> list[tuple[Parts, Parts]]:
-    chunks = _chunks(flat, size)
-    return list(zip(chunks[::2], chunks[1::2]))
+class BatchAxisTile(RowTile):
+    """The reduced axis runs down the tile, so each column is a row of data, and each lane has a whole reduction."""
 
+    description = "vectors along a batch axis"
+    length = ROWS
 
-def reducing(program: Program, loop: Loop, machine: Machine) -> str:
-    return _Rows(program, loop, machine).write()
+    @staticmethod
+    def scratch_places(lanes: int, unroll: int, rows: int, columns: int) -> int:
+        return rows * lanes * unroll
+
+    def write_loops(self) -> None:
+        for span in self.spans(0, COLUMNS):
+            self._span = span
+            self.write_passes({}, self.origins, span)
+
+    def steps(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Step]:
+        with self.writer.range(start, stop, 1, *changed) as index:
+            yield Step(self.row(index), self._span, self.writer.binary("mul", index, self.lanes * self.unroll))
+
+    def accumulator(self, reduction: Node) -> Accumulator:
+        return Accumulator(self.vectors, reduction, self._span.groups, self._span.groups, lanes_share_a_row=False)

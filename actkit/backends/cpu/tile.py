@@ -1,40 +1,51 @@
-"""The compiled function of a program, which computes one tile of rows and columns.
+"""The compiled function of a program, which computes one tile of rows and columns:
 
-void tile(char **pointers, int64 strides[3][arrays], int64 rows, int64 columns, char *scratch)
+    void tile(char **pointers, int64 strides[3][arrays], int64 rows, int64 columns, char *scratch)
 
-The arrays are the inputs and then the outputs. The strides are those of channels, columns and rows, in bytes.
+The arrays are the program's inputs and then its outputs. `pointers` has each one's first element in the tile. The
+strides are in bytes: first every array's from channel to channel, then from column to column, then from row to row.
+
+Vectors always run along the columns. The planner decides which axis of the arrays that is.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
 
-from actkit.approx import Target, expand
+from actkit.approx import expand
+from actkit.backends.cpu import transpose
 from actkit.backends.cpu.access import Access, Memory, Span
 from actkit.backends.cpu.division import by_reciprocals
-from actkit.backends.cpu.ir import Value, Writer
+from actkit.backends.cpu.ir import I64, POINTER, Operand, Value, Variable, Writer
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.transpose import BUFFER_ELEMENTS, turn
 from actkit.backends.cpu.vector import Values, Vectors
 from actkit.graph import types
 from actkit.graph.node import Node
-from actkit.graph.operations import ELEMENTWISE, cost
+from actkit.graph.operations import cost
 from actkit.graph.program import Program
 
-ROWS, COLUMNS, SCRATCH = "i64 %rows", "i64 %columns", "ptr %scratch"
-_PREFETCH_DISTANCE = 1024  # bytes
-_COSTLY = {op for op in ELEMENTWISE if cost(op) > 1} - {"divide", "sqrt"}
+POINTERS, STRIDES, SCRATCH = (Value(POINTER, name) for name in ("%pointers", "%strides", "%scratch"))
+ROWS, COLUMNS = Value(I64, "%rows"), Value(I64, "%columns")
+
+# Unrolling hides each instruction's latency behind independent work. These factors were the fastest of those timed.
+_UNROLL, _LIGHT_UNROLL = 4, 8
+# A costlier formula has independent work of its own, and would compile slowly: it is unrolled twice, or not at all.
+_MOST_COST_FOR_FULL_UNROLL, _MOST_COST_FOR_ANY_UNROLL = 128, 512
+# How many simple instructions fit in the time of a load and a store from the second-level cache, or of a division.
+_MOST_LIGHT_STEPS, _MOST_LIGHT_STEPS_WITH_DIVISION = 4, 7
+_LIGHT_REGISTER_BYTES = 32
+_PREFETCH_BYTES = 1024  # 16 cache lines, about as many misses as a core can have under way
+_FEWEST_VECTORS_TO_ALIGN = 32  # in a shorter row, the extra masked step costs more than split stores do
 
 
 class Loop(NamedTuple):
     """All that a tile function is compiled for, beside its program. No length or run-time stride is here."""
 
-    kind: str  # "elementwise"; or, reducing, "along", "abreast" or "across", which rows.py explains
-    accesses: tuple[Access, ...]
-    channels: int = 1
-    keep: bool = True  # store costly values between a reduction's passes
-    few_rows: bool = False  # chooses the shape of the buffers of turned arrays
+    strategy: type["Tile"]
+    accesses: tuple[Access, ...]  # of the inputs, then of the outputs
+    channels: int = 1  # the length of a short innermost axis, which stays interleaved in the vectors
+    saves: bool = True  # whether a row's costly values go to scratch memory between passes, or are computed again
+    few_rows: bool = False  # chooses the shape of the buffers of transposed arrays
     light: bool = False  # a light program on long contiguous rows, which does best with more and narrower registers
 
 
@@ -44,174 +55,168 @@ def is_light(program: Program) -> bool:
         return False
     steps = [node for node in program.nodes if any(arg.op != "constant" for arg in node.args)]
     dividing = [node for node in steps if node.op == "divide" or (node.op, node.type) == ("sqrt", "float32")]
-    return all(node in dividing or cost(node.op) == 1 for node in steps) and len(steps) <= (7 if dividing else 4)
+    most = _MOST_LIGHT_STEPS_WITH_DIVISION if dividing else _MOST_LIGHT_STEPS
+    return all(node in dividing or cost(node.op) == 1 for node in steps) and len(steps) <= most
 
 
 def lanes_for(program: Program, machine: Machine, *, light: bool = False) -> int:
     """A register's worth of the type that the arithmetic is in."""
     computed = [node for node in program.nodes if node.op not in ("input", "astype", "constant") and node.args]
     arithmetic = {node.args[-1].type for node in computed} - {"bool"} or {"float32"}
-    register = min(machine.register_bytes, 32) if light else machine.register_bytes
+    register = min(machine.register_bytes, _LIGHT_REGISTER_BYTES) if light else machine.register_bytes
     return register * 8 // max(types.BITS[type] for type in arithmetic)
 
 
-def groups_for(program: Program, loop: Loop) -> int:
-    """How many groups a turn works on. Long formulas have parallel work enough, and would compile slowly."""
+def unroll_for(program: Program, loop: Loop) -> int:
+    """How many groups of columns one iteration of the inner loop works on."""
     if loop.light:
-        return 8
-    gathers = any(access.step is None and not access.turned for access in loop.accesses)
-    return max(1, (1 if program.cost > 512 else 2 if program.cost > 128 or gathers else 4) // loop.channels)
+        return _LIGHT_UNROLL
+    if program.cost > _MOST_COST_FOR_ANY_UNROLL:
+        return 1
+    halved = program.cost > _MOST_COST_FOR_FULL_UNROLL or any(access.is_gathered for access in loop.accesses)
+    return max(1, (_UNROLL // 2 if halved else _UNROLL) // loop.channels)
 
 
-def buffer_bytes(loop: Loop, itemsize: int) -> int:
-    return math.prod(BUFFER_ELEMENTS[loop.few_rows]) * itemsize
+class Tile(ABC):
+    """Writes a tile function. A subclass is one strategy: it says in what order the tile is visited."""
 
+    description: ClassVar[str]
 
-class Tile:
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
-        self.writer = writer = Writer()
-        self.lanes, self.groups = lanes_for(program, machine, light=loop.light), groups_for(program, loop)
-        self.abreast = self.groups if loop.kind == "abreast" else 1
-        self.vectors = Vectors(writer, machine, self.lanes)
-        # LLVM's time grows faster than a block's length, so a very long formula calls its costly operations.
-        self.target = Target(machine.target.native | (_COSTLY if program.cost > 1024 else set()))
-        self.inputs, self.scratch = program.inputs, SCRATCH
-        self.gaps = any(access.has_gaps(loop.channels) for access in loop.accesses)
-        self.origins: list[str] = []
+        self.program, self.loop, self.writer = program, loop, Writer()
+        self.lanes, self.unroll = lanes_for(program, machine, light=loop.light), unroll_for(program, loop)
+        self.vectors = Vectors(self.writer, machine, self.lanes)
+        self.rows_at_once = 1  # if more, the unrolled groups lie on that many rows instead of end to end
+        self.scratch = SCRATCH  # what is left of it after the transposition buffers
+        self.origins: list[Value] = []
         self.memories: list[Memory] = []
-        self._last_steps: list[Callable[[], None]] = []
+        self._buffers: dict[int, transpose.Buffer] = {}
+        for at, node in enumerate((*program.inputs, *program.outputs)):
+            self._add_array(at, node.type)
 
-        def word(type: str, table: str, index: int) -> str:
-            return writer.load(type, writer.offset(f"ptr %{table}", index * 8))
+    @classmethod
+    def scratch_bytes(cls, program: Program, loop: Loop, machine: Machine, rows: int, columns: int) -> int:
+        """The scratch memory that one thread needs for a tile of this size."""
+        arrays = zip((*program.inputs, *program.outputs), loop.accesses)
+        return sum(transpose.buffer_bytes(node.type, loop.few_rows) for node, access in arrays if access.transposed)
 
-        arrays = [*program.inputs, *program.outputs]
-        for at, (node, access) in enumerate(zip(arrays, loop.accesses, strict=True)):
-            strides = [word("i64", "strides", axis * len(arrays) + at) for axis in range(3)]
-            origin = word("ptr", "pointers", at)
-            memory = Memory(self.vectors, node.type, access, loop.channels, strides)
-            if access.turned:
-                pitch = BUFFER_ELEMENTS[loop.few_rows][0] * memory.size
-                step = partial(turn, memory, origin, self.scratch, pitch, ROWS, COLUMNS)
-                if at < len(program.inputs):
-                    step(back=False)
-                else:
-                    self._last_steps.append(partial(step, back=True))
-                memory = Memory(self.vectors, node.type, Access(1, swapped=access.swapped), 1, ["", "", f"i64 {pitch}"])
-                origin, self.scratch = self.scratch, writer.offset(self.scratch, buffer_bytes(loop, memory.size))
-            elif access.streams:
-                self._last_steps.append(partial(writer.do, "fence seq_cst"))
-            self.origins.append(origin)
-            self.memories.append(memory)
+    @abstractmethod
+    def write_loops(self) -> None:
+        """Write the code that visits the whole tile."""
+
+    def source(self) -> str:
+        first_output = len(self.program.inputs)
+        for at, buffer in self._buffers.items():
+            if at < first_output:
+                buffer.fill(ROWS, COLUMNS)
+        self.write_loops()
+        for at, buffer in self._buffers.items():
+            if at >= first_output:
+                buffer.drain(ROWS, COLUMNS)
+        if any(access.streams for access in self.loop.accesses):
+            self.writer.do("fence seq_cst")  # other threads need not see streamed stores without it
+        return self.writer.module(self.writer.function("tile", [POINTERS, STRIDES, ROWS, COLUMNS, SCRATCH]))
+
+    def _add_array(self, at: int, type: str) -> None:
+        writer, loop = self.writer, self.loop
+        strides = [writer.load_word(STRIDES, axis * len(loop.accesses) + at) for axis in range(3)]
+        origin = writer.load_word(POINTERS, at, POINTER)
+        memory = Memory(self.vectors, type, loop.accesses[at], loop.channels, *strides)
+        if memory.access.transposed:  # the loops then see only the buffer
+            self._buffers[at] = transpose.Buffer(memory, origin, self.scratch, loop.few_rows)
+            origin, memory = self.scratch, self._buffers[at].memory
+            self.scratch = writer.offset(self.scratch, transpose.buffer_bytes(type, loop.few_rows))
+        self.origins.append(origin)
+        self.memories.append(memory)
 
     def lowered(self, roots: Sequence[Node]) -> tuple[Node, ...]:
-        if "fma" in self.target.native and self.groups * self.memories[0].channels > 1:
-            steady = [node for node, memory in zip(self.inputs, self.memories) if memory.access.step == 0]
-            roots = by_reciprocals(roots, steady)
-        return expand(roots, self.target)
+        """The same values in primitives."""
+        target = self.vectors.target_for(self.program)
+        if "fma" in target.native and self.unroll * self.loop.channels > 1:
+            invariant = [node for node, access in zip(self.program.inputs, self.loop.accesses) if access.step == 0]
+            roots = by_reciprocals(roots, invariant)
+        return expand(roots, target)
 
-    def text(self) -> str:
-        for step in self._last_steps:
-            step()
-        return self.writer.module(f"void @tile(ptr %pointers, ptr %strides, {ROWS}, {COLUMNS}, {SCRATCH})")
-
-    def prefetch(
-        self, row: list[str], span: Span, *, inputs: bool = True, outputs: bool = True, ahead: int = 0
-    ) -> None:
-        for at, memory in enumerate(self.memories if span.limit is None else []):
-            if inputs if at < len(self.inputs) else outputs:
-                memory.prefetch(row[at], span, ahead)
-
-    def row(self, index: Value) -> list[str]:
+    def row(self, index: Operand) -> list[Value]:
         """Where each array's row begins."""
-        return [
-            self.writer.offset(origin, index, memory.row_stride) for origin, memory in zip(self.origins, self.memories)
-        ]
+        return [self.writer.offset(at, index, memory.row_stride) for at, memory in zip(self.origins, self.memories)]
 
-    def uniform(self, row: list[str]) -> Values:
-        """The inputs that do not change along a row."""
-        inputs = zip(self.inputs, self.memories, row)
+    def invariant_inputs(self, row: list[Value]) -> Values:
+        """Loads the inputs that do not change along a row."""
+        inputs = zip(self.program.inputs, self.memories, row)
         return {node: memory.load(at, Span(0, 1)) for node, memory, at in inputs if memory.access.step == 0}
 
-    def compute(self, roots: Sequence[Node], values: Values, row: list[str], span: Span) -> Values:
-        """`values`, with the roots added."""
+    def compute(self, roots: Sequence[Node], values: Values, row: list[Value], span: Span) -> Values:
+        """A copy of `values`, with the roots added."""
         values = dict(values)
         self.vectors.evaluate(roots, values, lambda node: self.memories[node.attr].load(row[node.attr], span))
         return values
 
-    def store(self, outputs: Sequence[Node], values: Values, row: list[str], span: Span) -> list[str]:
+    def store(self, outputs: Sequence[Node], values: Values, row: list[Value], span: Span) -> None:
         """Every input is read before any output is written, which makes writing in place safe."""
         values = self.compute(outputs, values, row, span)
-        for at, node in enumerate(outputs, len(self.inputs)):
+        for at, node in enumerate(outputs, len(self.program.inputs)):
             self.memories[at].store(row[at], span, values[node])
-        return []
 
-    def sweep(
-        self,
-        start: Value,
-        stop: Value,
-        carried: list[str],
-        visit: Callable[[Span, list[str]], list[str]],
-        head: str | None = None,
-    ) -> list[str]:
-        """Visit whole turns of columns, and the first `head` and the last few a masked group at a time."""
-        writer, stride = self.writer, self.lanes * self.groups // self.abreast
-        last_whole = writer.binary("sub", stop, stride - 1 + self.gaps)
+    def prefetch(self, arrays: slice, row: list[Value], span: Span, ahead: int = 0) -> None:
+        if span.limit is None:
+            for memory, start in zip(self.memories[arrays], row[arrays]):
+                memory.prefetch(start, span, ahead)
 
-        def whole(start: Value, stop: Value, carried: list[str]) -> list[str]:
-            return writer.count(start, stop, stride, carried, lambda column, now: visit(Span(column, self.groups), now))
+    def spans(self, start: Operand, stop: Operand, *changed: Variable, head: Value | None = None) -> Iterator[Span]:
+        """Write the loops over some columns. It yields twice, for the caller to write each loop's body.
 
-        def masked(state: list[str], limit: Value) -> list[str]:
-            def group(state: list[str]) -> list[str]:
-                count = writer.least(writer.binary("sub", limit, state[0]), self.lanes)
-                following = visit(Span(state[0], self.abreast, count), state[1:])
-                return [writer.binary("add", state[0], count), *following]
+        The first loop takes whole unrolled iterations. The second takes the remaining columns one masked group at a
+        time, and also the first `head` columns, if that is given.
+        """
+        writer, width = self.writer, self.lanes * self.unroll // self.rows_at_once
+        overreads = any(access.has_gaps(self.loop.channels) for access in self.loop.accesses)
+        unrolled_stop = writer.binary("sub", stop, width - 1 + overreads)
+        column = writer.variable(start)
 
-            return writer.loop(state, lambda state: writer.compare("icmp slt", state[0], limit), group)
+        def both_loops(unrolled_stop: Operand, stop: Operand) -> Iterator[Span]:
+            with writer.range(column, unrolled_stop, width, *changed):
+                yield Span(column.value, self.unroll)
+            with writer.while_(lambda: writer.compare("icmp slt", column.value, stop), column, *changed):
+                count = writer.minimum(writer.binary("sub", stop, column.value), self.lanes)
+                yield Span(column.value, self.rows_at_once, count)
+                column.set(writer.binary("add", column.value, count))
 
-        def unfinished(state: list[str]) -> str:
-            return writer.compare("icmp slt", state[0], stop)
-
-        def both(state: list[str]) -> list[str]:
-            """With a head, a second round runs the whole turns, so that neither body is written twice."""
-            column, *carried = state
-            early = writer.compare("icmp slt", column, head or 0)
-            limit = writer.select(early, head or 0, stop)
-            return masked(whole(column, writer.select(early, 0, last_whole), carried), limit)
-
-        if head:
-            return writer.loop([start, *carried], unfinished, both)[1:]
-        return masked(whole(start, last_whole, carried), stop)[1:]
+        if head is None:
+            yield from both_loops(unrolled_stop, stop)
+            return
+        # The pair runs twice, first on the head alone, so that the masked body need not be compiled a second time.
+        with writer.while_(lambda: writer.compare("icmp slt", column.value, stop), column, *changed):
+            in_head = writer.compare("icmp slt", column.value, head)
+            masked_stop = writer.select(in_head, head, stop)
+            yield from both_loops(writer.select(in_head, 0, unrolled_stop), masked_stop)
 
 
-def elementwise(program: Program, loop: Loop, machine: Machine) -> str:
-    tile = Tile(program, loop, machine)
-    writer, outputs = tile.writer, tile.lowered(program.outputs)
+class ElementwiseTile(Tile):
+    """For a program with no reduction: one pass over each row."""
 
-    def each_row(index: str, _: list[str]) -> list[str]:
-        row = tile.row(index)
-        values = tile.uniform(row)
-        tile.vectors.hoist(outputs, values)
-        head = _until_aligned(tile, row[len(program.inputs)]) if loop.channels == 1 else None
+    description = "element-wise"
 
-        def visit(span: Span, _: list[str]) -> list[str]:
-            tile.prefetch(row, span, ahead=_PREFETCH_DISTANCE)
-            return tile.store(outputs, values, row, span)
+    def write_loops(self) -> None:
+        outputs = self.lowered(self.program.outputs)
+        with self.writer.range(0, ROWS, 1) as index:
+            row = self.row(index)
+            values = self.invariant_inputs(row)
+            self.vectors.hoist(outputs, values)
+            for span in self.spans(0, COLUMNS, head=self._columns_until_aligned(row)):
+                self.prefetch(slice(None), row, span, _PREFETCH_BYTES)
+                self.store(outputs, values, row, span)
 
-        return tile.sweep(0, COLUMNS, [], visit, head)
-
-    writer.count(0, ROWS, 1, [], each_row)
-    return tile.text()
-
-
-def _until_aligned(tile: Tile, out: str) -> str | None:
-    """How many columns to do first, so that no later store straddles two cache lines."""
-    writer, memory = tile.writer, tile.memories[len(tile.inputs)]
-    if memory.access.step != 1:
-        return None
-    address = writer.cast("ptrtoint", out, "i64")
-    index = writer.binary("lshr", address, memory.size.bit_length() - 1)
-    head = writer.binary("and", writer.binary("sub", 0, index), tile.lanes - 1)
-    if memory.access.streams:  # such a store faults unless it is aligned, which an unaligned array never is
-        never = writer.compare("icmp ne", writer.binary("and", address, memory.size - 1), 0)
-        return writer.select(never, COLUMNS, writer.least(head, COLUMNS))
-    return writer.select(writer.compare("icmp sgt", COLUMNS, 32 * tile.lanes), head, 0)
+    def _columns_until_aligned(self, row: list[Value]) -> Value | None:
+        """How many columns to do first, so that no later store to the first output straddles two cache lines."""
+        writer, at = self.writer, len(self.program.inputs)
+        memory = self.memories[at]
+        if self.loop.channels > 1 or memory.access.step != 1:
+            return None
+        address = writer.cast("ptrtoint", row[at], I64)
+        index = writer.binary("lshr", address, memory.size.bit_length() - 1)
+        head = writer.binary("and", writer.binary("sub", 0, index), self.lanes - 1)
+        if memory.access.streams:  # such a store faults unless it is aligned, which an unaligned array never is
+            never = writer.compare("icmp ne", writer.binary("and", address, memory.size - 1), 0)
+            return writer.select(never, COLUMNS, writer.minimum(head, COLUMNS))
+        return writer.select(writer.compare("icmp sgt", COLUMNS, _FEWEST_VECTORS_TO_ALIGN * self.lanes), head, 0)

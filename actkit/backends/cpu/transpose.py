@@ -1,52 +1,68 @@
-"""Turn a tile of an array that is contiguous down its rows, so that a loop along its columns can use whole vectors.
+"""Transpose a tile of an array that is contiguous down its rows, so that a loop along its columns has whole vectors.
 
-Blocks of one vector each way go through registers, to or from a buffer in scratch memory. That takes a few
+Square blocks, one vector on a side, go through registers, to or from a buffer in scratch memory. That takes a few
 shuffles a vector, where gathering takes two instructions an element.
 """
 
+import math
+from collections.abc import Iterator
+
 from actkit.backends.cpu.access import Access, Memory, Span
-from actkit.backends.cpu.ir import Value, Writer
-
-BUFFER_ELEMENTS = {False: (64, 64), True: (128, 16)}  # a tile's columns and rows, by whether there are few rows
-
-
-def _exchange(writer: Writer, vectors: list[str], sizes: list[int]) -> list[str]:
-    """For each size, swap the two off-diagonal blocks of that size in every square of twice it."""
-    lanes = len(vectors)
-    for size in sizes:
-        low = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
-        high = [lane + lanes if lane & size else lane + size for lane in range(lanes)]
-        vectors = [
-            writer.shuffle(vectors[at & ~size], high if at & size else low, vectors[at | size]) for at in range(lanes)
-        ]
-    return vectors
+from actkit.backends.cpu.ir import Value, poison
+from actkit.graph import types
 
 
-def turn(array: Memory, origin: str, buffer: str, pitch: int, rows: str, columns: str, *, back: bool) -> None:
-    """Copy a tile into the buffer, whose rows are `pitch` bytes apart, or `back` out of it."""
-    writer, lanes, used = array.writer, array.lanes, array.access.turned
-    raw = f"int{array.size * 8}" if array.size < 4 else f"float{array.size * 8}"
-    line = Memory(array.vectors, raw, Access(1), 1, ["", "", ""])
-    sizes = [1 << bit for bit in range(lanes.bit_length() - 1)]
+def tile_shape(few_rows: bool) -> tuple[int, int]:
+    """The most columns and rows that a buffer holds. In float32 it takes a half or a quarter of a 32 KB cache."""
+    return (128, 16) if few_rows else (64, 64)
 
-    def each_block(column: str, row: Value) -> list[str]:
-        down = Span(row, 1, writer.least(writer.binary("sub", rows, row), lanes))
-        count = writer.binary("sub", columns, column)
-        outside = array.columns_from(writer.offset(origin, column, array.stride), count)
-        corner = writer.offset(writer.offset(buffer, row, pitch), column, array.size)
-        inside = [writer.offset(corner, at * pitch) for at in range(used)]
-        if back:
-            vectors = [line.load(pointer, Span(0, 1))[0] for pointer in inside]
-            vectors += [f"{array.vectors.type(raw)} poison"] * (lanes - used)
-            for pointer, vector in reversed(list(zip(outside, _exchange(writer, vectors, sizes)))):
-                line.store(pointer, down, [vector])
-        else:
-            vectors = [line.load(pointer, down)[0] for pointer in outside]
-            for pointer, vector in zip(inside, _exchange(writer, vectors, sizes[::-1])):
-                line.store(pointer, Span(0, 1), [vector])
-        return []
 
-    def each_strip(column: str, _: list[str]) -> list[str]:
-        return writer.count(0, rows, lanes, [], lambda row, _: each_block(column, row))[1:]
+def buffer_bytes(type: str, few_rows: bool) -> int:
+    return math.prod(tile_shape(few_rows)) * types.BITS[type] // 8
 
-    writer.count(0, columns, lanes, [], each_strip)
+
+class Buffer:
+    """The transposed copy, at `start`, of the tile of `array` that begins at `origin`."""
+
+    def __init__(self, array: Memory, origin: Value, start: Value, few_rows: bool) -> None:
+        self._array, self._origin, self._start, self._writer = array, origin, start, array.writer
+        self._pitch = tile_shape(few_rows)[0] * array.size
+        self.memory = Memory(array.vectors, array.type, Access(1, swapped=array.access.swapped), row_stride=self._pitch)
+        # The elements are only moved, so any type of their size will do.
+        self._raw_type = f"int{array.size * 8}" if array.size < 4 else f"float{array.size * 8}"
+        self._raw = Memory(array.vectors, self._raw_type, Access(1))
+        self._block_sizes = [1 << bit for bit in range(array.lanes.bit_length() - 1)]
+
+    def fill(self, rows: Value, columns: Value) -> None:
+        for in_array, down, in_buffer in self._blocks(rows, columns):
+            vectors = [self._raw.load(pointer, down)[0] for pointer in in_array]
+            for pointer, vector in zip(in_buffer, self._transposed(vectors, self._block_sizes[::-1])):
+                self._raw.store(pointer, Span(0, 1), [vector])
+
+    def drain(self, rows: Value, columns: Value) -> None:
+        for in_array, down, in_buffer in self._blocks(rows, columns):
+            vectors = [self._raw.load(pointer, Span(0, 1))[0] for pointer in in_buffer]
+            vectors += [poison(vectors[0].type)] * (len(in_array) - len(vectors))
+            for pointer, vector in reversed(list(zip(in_array, self._transposed(vectors, self._block_sizes)))):
+                self._raw.store(pointer, down, [vector])
+
+    def _blocks(self, rows: Value, columns: Value) -> Iterator[tuple[list[Value], Span, list[Value]]]:
+        """Write the loops over the blocks. Yields a block's columns in the array, their extent, and its buffer rows."""
+        writer, array = self._writer, self._array
+        with writer.range(0, columns, array.lanes) as column, writer.range(0, rows, array.lanes) as row:
+            down = Span(row, 1, writer.minimum(writer.binary("sub", rows, row), array.lanes))
+            count = writer.binary("sub", columns, column)
+            in_array = array.columns_from(writer.offset(self._origin, column, array.stride), count)
+            corner = writer.offset(writer.offset(self._start, row, self._pitch), column, array.size)
+            yield in_array, down, [writer.offset(corner, at * self._pitch) for at in range(array.access.transposed)]
+
+    def _transposed(self, vectors: list[Value], sizes: list[int]) -> list[Value]:
+        """For each size, swap the two off-diagonal blocks of that size in every square of twice it."""
+        lanes, shuffle = len(vectors), self._writer.shuffle
+        for size in sizes:
+            low = [lane + lanes - size if lane & size else lane for lane in range(lanes)]
+            high = [lane + lanes if lane & size else lane + size for lane in range(lanes)]
+            vectors = [
+                shuffle(vectors[at & ~size], high if at & size else low, vectors[at | size]) for at in range(lanes)
+            ]
+        return vectors

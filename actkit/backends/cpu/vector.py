@@ -5,17 +5,23 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial, reduce
 
-from actkit.approx import expand
+from actkit.approx import Target, expand
 from actkit.backends.cpu import avx512
-from actkit.backends.cpu.ir import Writer, suffix
+from actkit.backends.cpu.ir import I1, I32, Operand, Type, Value, Writer, as_value, integers
 from actkit.backends.cpu.machine import Machine
 from actkit.graph import types
 from actkit.graph.node import Node, apply, make, walk
-from actkit.graph.operations import REDUCTIONS
+from actkit.graph.operations import ELEMENTWISE, REDUCTIONS, cost
+from actkit.graph.program import Program
 
-# A value is several registers, worked on in turn to hide each instruction's latency. A shorter list repeats.
-Parts = list[str]
+# In an unrolled loop, a node's value is a register for each group. If there is just one, it serves every group.
+Parts = list[Value]
 Values = MutableMapping[Node, Parts]
+
+NO_COLUMN = 1 << 30  # the column of a lane that every mask leaves out
+# LLVM's time grows faster than a block's length, so a costlier formula calls one copy of each costly operation.
+_MOST_COST_INLINED = 1024
+_COSTLY = frozenset(op for op in ELEMENTWISE if cost(op) > 1) - {"divide", "sqrt"}
 
 # For floats, signed integers and unsigned integers.
 _BINARY = {
@@ -44,6 +50,7 @@ def element(type: str) -> str:
 
 
 def _kind(type: str) -> int:
+    """The place in the tables above of the instruction for this type."""
     return 0 if type in types.FLOATS else 1 if type.startswith("int") else 2
 
 
@@ -54,6 +61,7 @@ def _reasons(rarely: Node) -> list[Node]:
 
 
 def _needed(node: Node) -> Sequence[Node]:
+    """What must be computed before a node. A rare branch computes its slow side itself, and a reduction has a pass."""
     return [*_reasons(node), node.args[2]] if node.op == "rarely" else () if node.op in REDUCTIONS else node.args
 
 
@@ -61,16 +69,26 @@ class Vectors:
     def __init__(self, writer: Writer, machine: Machine, lanes: int) -> None:
         self.writer, self.machine, self.lanes = writer, machine, lanes
 
-    def type(self, type: str) -> str:
-        return f"<{self.lanes} x {element(type)}>"
+    def target_for(self, program: Program) -> Target:
+        """What to leave to this class when the program is expanded."""
+        return Target(self.machine.target.native | (_COSTLY if program.cost > _MOST_COST_INLINED else frozenset()))
 
-    def constant(self, value: float, type: str) -> str:
+    def type(self, type: str) -> Type:
+        return Type(element(type), self.lanes)
+
+    def mask(self, columns: list[int], count: Operand) -> Value:
+        """True in the lanes whose column is below `count`. Padded to a power of two, which suits LLVM."""
+        columns = columns + [NO_COLUMN] * ((1 << (len(columns) - 1).bit_length()) - len(columns))
+        limit = self.writer.splat(self.writer.cast("trunc", as_value(count), I32), len(columns))
+        return self.writer.compare("icmp slt", integers("i32", columns), limit)
+
+    def constant(self, value: float, type: str) -> Value:
         if type in types.FLOATS:
             text = "0x" + struct.pack(">d", value).hex()
         else:
             half = 1 << (types.BITS[type] - 1)
             text = str(bool(value)).lower() if type == "bool" else str((int(value) + half) % (2 * half) - half)
-        return f"{self.type(type)} splat ({element(type)} {text})"
+        return Value(self.type(type), f"splat ({element(type)} {text})")
 
     def evaluate(self, roots: Iterable[Node], values: Values, load: Callable[[Node], Parts]) -> None:
         """Add to `values` the roots and all that they need."""
@@ -100,7 +118,7 @@ class Vectors:
         count = max(map(len, args), default=1)
         if node.op == "any":
             flags = reduce(partial(self.writer.binary, "or"), args[0])
-            return [self.writer.call("i1", f"llvm.vector.reduce.or.{suffix(flags)}", flags)]
+            return [self.writer.call(I1, f"llvm.vector.reduce.or.{flags.type.suffix}", flags)]
         if node.op == "sqrt" and count > 1 and "mantissa" in self.machine.target.native:
             return self.call(avx512.sqrt_for(node), node.type, *args)
         return [self._instruction(node, *(parts[at % len(parts)] for parts in args)) for at in range(count)]
@@ -108,22 +126,23 @@ class Vectors:
     def _rarely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
         writer, (condition, slow, fast) = self.writer, node.args
         some = reduce(partial(writer.binary, "or"), [values[reason][0] for reason in _reasons(node)])
-
-        def mend() -> Parts:
-            inside = ChainMap({}, values)
+        results = [writer.variable(part) for part in values[fast]]
+        with writer.if_(some, *results, rarely=True):
+            inside = ChainMap({}, values)  # what is computed in the branch does not exist after it
             self.evaluate([condition, slow], inside, load)
-            return self._each(make("where", node.type, *node.args), [inside[condition], inside[slow], values[fast]])
+            mended = self._each(make("where", node.type, *node.args), [inside[condition], inside[slow], values[fast]])
+            for result, part in zip(results, mended):
+                result.set(part)
+        return [result.value for result in results]
 
-        return writer.seldom(some, values[fast], mend)
-
-    def _instruction(self, node: Node, *args: str) -> str:
+    def _instruction(self, node: Node, *args: Value) -> Value:
         writer, op, type = self.writer, node.op, self.type(node.type)
         if op in _BINARY:
             return writer.binary(_BINARY[op][_kind(node.type)], *args)
         if op in _COMPARISONS:
             return writer.compare(_COMPARISONS[op][_kind(node.args[0].type)], *args)
         if op in _INTRINSICS:
-            return writer.call(type, f"llvm.{_INTRINSICS[op]}.{suffix(type)}", *args)
+            return writer.call(type, f"llvm.{_INTRINSICS[op]}.{type.suffix}", *args)
         match op:
             case "constant":
                 return self.constant(node.attr, node.type)
@@ -142,24 +161,21 @@ class Vectors:
             case "library" if node.attr == "fmod":
                 return writer.binary("frem", *args)
             case "library":
-                return writer.call(type, f"llvm.{node.attr}.{suffix(type)}", *args)
+                return writer.call(type, f"llvm.{node.attr}.{type.suffix}", *args)
         return avx512.instruction(writer, op, *args) if op in avx512.INSTRUCTIONS else self._call_copy(node, *args)
 
-    def _call_copy(self, node: Node, *args: str) -> str:
+    def _call_copy(self, node: Node, *args: Value) -> Value:
         """Call the module's one copy of an operation that was not expanded in place."""
         name, type = f"actkit.{node.op}.{node.type}", self.type(node.type)
         if name not in self.writer.others:
-            callee = Vectors(Writer(), self.machine, self.lanes)
-            callee.writer.others = self.writer.others
-            parameters = [f"{type} %a{at}" for at in range(len(args))]
+            callee = Vectors(Writer(self.writer.others), self.machine, self.lanes)
+            parameters = [Value(type, f"%a{at}") for at in range(len(args))]
             (result,) = callee.call(partial(apply, node.op), node.type, *([each] for each in parameters))
-            self.writer.others[name] = callee.writer.function(
-                f"internal {type} @{name}({', '.join(parameters)})", result
-            )
+            self.writer.others[name] = callee.writer.function(name, parameters, result, "internal")
         return self.writer.call(type, name, *args)
 
-    def _convert(self, value: str, source: str, type: str) -> str:
-        writer, halves, wider = self.writer, f"<{self.lanes} x half>", types.BITS[type] > types.BITS[source]
+    def _convert(self, value: Value, source: str, type: str) -> Value:
+        writer, halves, wider = self.writer, Type("half", self.lanes), types.BITS[type] > types.BITS[source]
         if source == "float16":
             return writer.cast("fpext", writer.cast("bitcast", value, halves), self.type(type))
         if type == "float16":
