@@ -1,4 +1,4 @@
-"""Figures that are not a race: start-up time and peak memory."""
+"""Figures that are not a race: start-up time, peak memory, and the memory that a kernel keeps."""
 
 import ctypes
 import functools
@@ -25,9 +25,24 @@ start = time.perf_counter()
 actkit.{name}(*[x] * {arity}, **{keywords})
 print(time.perf_counter() - start)
 """
+LIVE_KERNELS = """
+import gc, mmap, pathlib, numpy, actkit
+x, kernels = numpy.ones(1000, "float32"), []
+
+def resident_after(count):
+    for _ in range(count):
+        c = len(kernels) + 2.5
+        kernels.append(actkit.kernel(eval(f"lambda x: x * {{c}} + 1")))  # a function of its own, with c as a literal
+        assert (kernels[-1](x) == c + 1).all()
+    gc.collect()
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+before = resident_after({warm_up})  # loads LLVM, and grows the heap to what one compilation needs
+print((resident_after({count}) - before) / {count})
+"""
 
 
-def seconds_in_fresh_process(program):
+def figure_from_fresh_process(program):
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
     return float(
         subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[1], env=environment)
@@ -36,7 +51,7 @@ def seconds_in_fresh_process(program):
 
 def startup(case):
     if case.name == "import":
-        seconds = statistics.median(seconds_in_fresh_process(IMPORT) for _ in range(5))
+        seconds = statistics.median(figure_from_fresh_process(IMPORT) for _ in range(5))
     else:
         function = BY_NAME[case.name]
         program = FIRST_CALL.format(
@@ -47,7 +62,7 @@ def startup(case):
             size=case.size,
             dtype=case.dtype,
         )
-        seconds = seconds_in_fresh_process(program)
+        seconds = figure_from_fresh_process(program)
     return {"value": round(seconds * 1e3, 1), "unit": "ms"}
 
 
@@ -63,6 +78,14 @@ def memory(case):
         call = functools.partial(function.kernel, *[x] * function.arity, inplace=True, **function.keywords)
     actkit.negative(np.ones(8))
     return {"value": round(peak_beyond_result(call) / 1e6, 1), "unit": "MB"}
+
+
+def kernels(case, warm_up=20, count=200):
+    """Kernels that have each been called once and are all still held."""
+    if not Path("/proc/self/statm").exists():
+        return {"skipped": {"all": "resident memory is read from Linux's /proc"}}
+    each = figure_from_fresh_process(LIVE_KERNELS.format(warm_up=warm_up, count=count))
+    return {"value": round(each / 1e3, 1), "unit": "KB"}
 
 
 def peak_beyond_result(call):

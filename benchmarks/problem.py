@@ -1,12 +1,13 @@
 """What the timer needs to know of a job: who can do it, and whether a result is right."""
 
 import functools
+import importlib.util
 
 import ml_dtypes
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.timing import WrongResult
+from benchmarks.timing import Unsupported, WrongResult
 
 # Wide enough for a peer that rounds at every step or is only accurate in absolute terms, too narrow for a mistake.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
@@ -16,7 +17,8 @@ class Problem:
     """A contestant is a method named `enter_<name>`, which builds a form. One with several has `forms_of_<name>`."""
 
     consumes_input = False  # if so, `reset` runs before every call, outside the time
-    traffic: int  # bytes that must be read and written
+    calls = 1  # kernel calls in one call of a form; times are reported for one of them
+    traffic: int  # bytes that a kernel call must read and write
     dtype: np.dtype  # of the result
 
     def builders(self, contestant):
@@ -68,3 +70,15 @@ def scaled_error(result, true, dtype):
 def require_shape(result, shape):
     if result.shape != shape:
         raise WrongResult(f"shape {result.shape} where {shape} is true")
+
+
+def require_type(result, expected):
+    if type(result) is not expected:
+        raise WrongResult(f"type {type(result).__name__} where {expected.__name__} is true")
+
+
+def require_library(name):
+    """The module, for a case whose input is one of that library's objects."""
+    if not importlib.util.find_spec(name):
+        raise Unsupported(f"{name} is not installed")
+    return importlib.import_module(name)

@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 from benchmarks.names import CORES, OURS, PEERS
+from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
 from benchmarks.workloads import CHAINS, ROWS, WORKLOADS
 from reference.catalog import BY_NAME
 
@@ -16,6 +17,7 @@ SPECIAL_KINDS = ("masked", "huge", "nan", "subnormal", "underflow")
 EVERYONE = (*OURS, *PEERS, "copy")
 # The array API path makes a temporary at every step. Past this size it runs only when it is asked for.
 ARRAY_API_LIMIT = 4 * M
+FIXED = ("import", "one_line", *OVERHEADS)  # cases that have no type or size to choose
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 
@@ -56,6 +58,17 @@ SUITES = {
     "workloads": Suite("Element-wise chains, with a new result each call", EVERYONE, [Grid(tuple(CHAINS))]),
     "rows": Suite("Softmax, norms and log-mel, with a new result each call", EVERYONE, [Grid(tuple(ROWS))]),
     "calls": Suite("The cost of a call", ("actkit", "torch", "np.exp"), [Grid(TUNED, sizes=(16,))]),
+    "changing": Suite(
+        "A new shape or number at every call, beside repeated calls",
+        ("actkit", "plain", "repeated"),
+        [Grid(tuple(CHANGING))],
+    ),
+    "arguments": Suite(
+        "Numbers, lists, empty arrays and tensors as arguments",
+        ("actkit", "plain", "torch", "small", "np.asarray"),
+        [Grid((*ARGUMENTS, *TENSORS))],
+    ),
+    "containers": Suite("`tanh` of pandas, xarray and masked arrays", ("actkit", "plain"), [Grid(tuple(CONTAINERS))]),
     "threads": Suite(
         "All cores beside one",
         ("actkit", "one-thread"),
@@ -80,6 +93,7 @@ SUITES = {
         (),
         [Grid(("sigmoid",), sizes=(256 * M,)), Grid(tuple(name for name in CHAINS if CHAINS[name].size >= 4 * M))],
     ),
+    "kernels": Suite("Resident memory for each live kernel", (), [Grid(("one_line",))]),
 }
 
 
@@ -113,7 +127,7 @@ def select(suites=(), only=(), dtypes=(), sizes=(), threads=(), cores=CORES):
                 if name in WORKLOADS:
                     cases.append(Case(suite, name, "", WORKLOADS[name].size, count or cores))
                 else:
-                    cases.append(Case(suite, name, *(("", 0) if name == "import" else (dtype, size)), count or cores))
+                    cases.append(Case(suite, name, *(("", 0) if name in FIXED else (dtype, size)), count or cores))
     return list(dict.fromkeys(cases))
 
 

@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from benchmarks import suites
+from benchmarks.overheads import ARGUMENTS, TENSORS
 from benchmarks.results import key, lead
 from benchmarks.suites import CORE, TUNED
 from benchmarks.tables import describe_case
@@ -47,6 +48,12 @@ def cost(yardstick):
     return lambda row: (ratio := lead(row, [yardstick])) and 1 / ratio
 
 
+def cost_beyond_conversion(row):
+    """actkit's time, less what `np.asarray` takes for the call's lists, over that of a repeated small call."""
+    small = lead(row, ["small"])
+    return small and (1 - (lead(row, ["np.asarray"]) or 0)) / small
+
+
 def value(row):
     return row.get("value")
 
@@ -60,6 +67,9 @@ def targets(cores):
     chains, calls, startup, memory = (select([suite]) for suite in ("workloads", "calls", "startup", "memory"))
     threads = [case for case in select(["threads"]) if case.threads > 1]
     special = [case for case in select(["inputs"]) if not case.name.endswith("/underflow")]
+    changing, containers, kernels = (select([suite]) for suite in ("changing", "containers", "kernels"))
+    short = [case for case in changing if case.name != "photos"]
+    odd, tensors = select(["arguments"], ARGUMENTS), select(["arguments"], TENSORS)
     return [
         *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
         *leads("The same, against libraries alone (no numba)", functions(CORE), 1.3, 0.95, against(*LIBRARIES)),
@@ -73,8 +83,13 @@ def targets(cores):
         *leads("Workloads", chains, 1.8, 0.95),
         Target("Workloads against plain NumPy", "geometric mean", chains, against("plain"), 8, geometric_mean),
         *leads("Rows against the faster of torch and JAX", select(["rows"]), 1.8, 1.1, against("torch", "jax")),
-        Target("Time of a 16-element call over `np.exp(x, out=y)`", "worst", calls, cost("np.exp"), 3, max),
+        Target("Time of a 16-element call over `np.exp(x, out=y)`", "worst", calls, cost("np.exp"), 1.5, max),
         Target("Time of a 16-element call over torch's", "worst", calls, cost("torch"), 1, max),
+        Target("Time with a new shape or number over a repeated call", "worst", short, cost("repeated"), 2, max),
+        Target("Changing calls against plain NumPy", "geometric mean", changing, against("plain"), 2, geometric_mean),
+        Target("Time with an unusual argument over a small call", "worst", odd, cost_beyond_conversion, 5, max),
+        Target("Time on a tensor of 100 over torch's", "worst", tensors, cost("torch"), 2, max),
+        Target("Time on a container over `np.tanh` of it", "worst", containers, cost("plain"), 1.5, max),
         Target("All cores against one, 1K to 64M", "worst", threads, against("one-thread"), 1 - NOISE),
         Target("Time of ten times the data", "worst", select(["scaling"]), cost("tenth"), 10 * (1 + NOISE), max),
         Target("`relu` and `clip` from memory against a copy", "worst", select(["bandwidth"]), against("copy"), 0.9),
@@ -83,6 +98,7 @@ def targets(cores):
         Target("First call once LLVM is loaded", "worst", startup[1:], value, 100, max, " ms"),
         Target("Peak memory of an in-place call on 1 GB", "rise", memory[:1], value, 16, max, " MB"),
         Target("Workloads' peak memory beyond the result", "worst", memory[1:], value, 16, max, " MB"),
+        Target("Resident memory for each live one-line kernel", "mean", kernels, value, 200, max, " KB"),
     ]
 
 

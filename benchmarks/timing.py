@@ -38,7 +38,7 @@ class WrongResult(Exception):
 
 
 class Unsupported(Exception):
-    """A peer lacks the type or the function."""
+    """A peer lacks the type or the function, or a case lacks its library."""
 
 
 def measure(problem, contestants, rounds):
@@ -61,6 +61,7 @@ def measure(problem, contestants, rounds):
         return {}, reasons
 
     race(owners, times, rounds, problem.reset if problem.consumes_input else None)
+    times = {form: [seconds / problem.calls for seconds in samples] for form, samples in times.items()}
     best = {}
     for form in sorted(times, key=lambda form: statistics.median(times[form])):
         best.setdefault(owners[form], form)

@@ -11,7 +11,8 @@ import numpy as np
 
 from benchmarks import footprint, suites
 from benchmarks.functions import FunctionProblem
-from benchmarks.timing import measure
+from benchmarks.overheads import OVERHEADS
+from benchmarks.timing import Unsupported, measure
 from benchmarks.workloads import WORKLOADS
 
 THREAD_VARIABLES = [f"{pool}_NUM_THREADS" for pool in ("ACTKIT", "OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR")]
@@ -40,12 +41,22 @@ def run_in_process(jobs, threads, rounds):
         raise SystemExit(f"The benchmark's process ended with status {process.returncode}.")
 
 
+def build_problem(case):
+    if case.name in OVERHEADS:
+        return OVERHEADS[case.name]()
+    if case.name in WORKLOADS:
+        return WORKLOADS[case.name].build()
+    return FunctionProblem(case.name, case.dtype, case.size)
+
+
 @np.errstate(all="ignore")
 def run_case(case, contestants, rounds):
     if not contestants:
         return case._asdict() | getattr(footprint, case.suite)(case)
-    workload = WORKLOADS.get(case.name)
-    problem = workload.build() if workload else FunctionProblem(case.name, case.dtype, case.size)
+    try:
+        problem = build_problem(case)
+    except Unsupported as lack:
+        return case._asdict() | {"skipped": {"all": str(lack)}}
     results, skipped = measure(problem, contestants, rounds)
     return case._asdict() | {"bytes": problem.traffic, "results": results, "skipped": skipped}
 

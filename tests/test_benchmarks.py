@@ -1,5 +1,6 @@
 """The benchmark's checks, files and text. Nothing here depends on how long anything takes."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -10,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import footprint, names, report, results, suites, tables, targets, timing
+from benchmarks import footprint, names, report, results, suites, tables, targets, timing, worker
 from benchmarks.functions import FunctionProblem
+from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
 from benchmarks.workloads import WORKLOADS
 from reference.catalog import BY_NAME
 from reference.spellings import SPELLINGS
@@ -130,6 +132,105 @@ def test_a_large_result_is_checked_at_its_end():
     result[-1] += 1
     with pytest.raises(timing.WrongResult):
         problem.error(result)
+
+
+def short(name):
+    """The case, with a loop cut to a few calls, as a new kind of shape may need compiling."""
+    try:
+        problem = OVERHEADS[name]()
+    except timing.Unsupported as lack:
+        pytest.skip(str(lack))
+    if name not in CONTAINERS:
+        problem.inputs = problem.inputs[:4]
+    return problem
+
+
+@pytest.mark.parametrize("case", suites.select(["changing", "arguments", "containers"]), ids=lambda case: case.name)
+def test_each_overhead_case_is_right_and_has_its_yardsticks(case):
+    problem = short(case.name)
+    if case.name in CHANGING:
+        problem.repeated_inputs = lambda: problem.inputs
+    figures, reasons = timing.measure(problem, suites.contestants(case, ()), rounds=1)
+    yardsticks = {"plain", "repeated"} if case.name in CHANGING else {"plain"}
+    if case.suite == "arguments":
+        yardsticks = {"torch"} if case.name in TENSORS else {"plain", "small"}
+    if case.name in ("list", "parameters/lists"):
+        yardsticks.add("np.asarray")
+    assert reasons == {}
+    assert figures.keys() == {"actkit", *yardsticks}
+    assert problem.traffic > 0 or case.name == "empty"
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_changing_calls_never_repeat_and_their_yardstick_does_the_same_work(name):
+    def signatures(inputs):
+        return [tuple(getattr(argument, "shape", argument) for argument in arguments) for arguments in inputs]
+
+    def elements(inputs):
+        return sum(x.size for x, *_ in inputs)
+
+    problem = CHANGING[name]()
+    repeated = problem.repeated_inputs()
+    assert len(set(signatures(problem.inputs))) == problem.calls == len(repeated) > 2000
+    assert len(list(itertools.groupby(signatures(repeated)))) < 0.02 * problem.calls
+    assert elements(repeated) == pytest.approx(elements(problem.inputs), rel=0.01)
+
+
+@pytest.mark.parametrize("name", CHANGING | ARGUMENTS | TENSORS)
+def test_one_wrong_or_missing_result_in_a_loop_is_caught(name):
+    problem = short(name)
+    *others, last = problem.results(problem.inputs)
+    for spoiled in ([*others, np.ones(1) if name == "empty" else last + 0.01], others):
+        with pytest.raises(timing.WrongResult):
+            problem.error(spoiled)
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_a_container_must_come_back_as_one_with_the_right_values(name):
+    problem = short(name)
+    right = np.tanh(problem.x)
+    for spoiled in (problem.x, np.asarray(right), right[::-1]):
+        with pytest.raises(timing.WrongResult):
+            problem.error(spoiled)
+
+
+def test_a_container_must_keep_its_labels_and_mask():
+    masked = short("masked_array/new")
+    with pytest.raises(timing.WrongResult):
+        masked.error(np.ma.array(np.tanh(masked.values)))
+    series = short("series/new")
+    with pytest.raises(timing.WrongResult, match="labels"):
+        series.error(np.tanh(series.x).rename("other"))
+
+
+def test_an_in_place_call_is_judged_by_its_input(monkeypatch):
+    monkeypatch.setattr("actkit.tanh", lambda x, inplace: np.tanh(x))
+    assert timing.measure(short("masked_array/inplace"), ["actkit"], rounds=1)[1]["actkit"].startswith("WrongResult")
+
+
+def test_a_case_without_its_library_is_skipped(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    (case,) = suites.select(["containers"], ["series/new"])
+    row = worker.run_case(case, ["actkit", "plain"], rounds=1)
+    assert row["skipped"] == {"all": "pandas is not installed"}
+    assert "pandas is not installed" in report.page(results.new({}) | {"rows": [row]})
+
+
+def test_a_loop_is_reported_for_one_call(monkeypatch):
+    monkeypatch.setattr(timing, "take_turn", lambda call, reset: 8.0)
+    assert timing.measure(short("augment"), ["actkit"], rounds=1)[0]["actkit"]["seconds"] == 2
+
+
+def test_numpys_conversion_is_taken_off_the_cost_of_a_list():
+    number, listed = suites.select(["arguments"], ["float", "list"])
+    assert targets.cost_beyond_conversion(race_row(number, small=0.25)) == 4
+    assert targets.cost_beyond_conversion(race_row(listed, small=0.125, **{"np.asarray": 0.75})) == 2
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="resident memory is read from Linux's /proc")
+def test_live_kernels_are_weighed():
+    (case,) = suites.select(["kernels"])
+    assert footprint.kernels(case, warm_up=1, count=2).keys() == {"value", "unit"}
 
 
 def test_ratios_are_taken_within_rounds():
