@@ -3,7 +3,6 @@
 import math
 
 from actkit.approx.tools import (
-    FORMATS,
     Target,
     bits,
     convert,
@@ -17,6 +16,7 @@ from actkit.approx.tools import (
 )
 from actkit.graph import types
 from actkit.graph.node import Node, apply, constant
+from actkit.graph.types import FORMATS
 
 
 def _never_nan(x: Node) -> bool:

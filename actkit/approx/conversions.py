@@ -2,10 +2,20 @@
 
 import math
 
-from actkit.approx.tools import FORMATS, Target, at_least, at_most, bits, convert, from_bits, where
+from actkit.approx.tools import Target, at_least, at_most, bits, convert, from_bits, where
 from actkit.graph import types
 from actkit.graph.node import Node, apply, constant, make
 from actkit.graph.node import astype as to
+from actkit.graph.types import FORMATS
+
+_HALF, _BFLOAT, _SINGLE = FORMATS["float16"], FORMATS["bfloat16"], FORMATS["float32"]
+_HALF_SHIFT = _SINGLE.fraction - _HALF.fraction  # the bits of a float32's fraction that a float16 lacks
+_BFLOAT_SHIFT = _SINGLE.fraction - _BFLOAT.fraction  # a bfloat16 is the upper half of a float32
+_REBIAS = (_SINGLE.bias - _HALF.bias) << _SINGLE.fraction  # added to a float16's shifted bits, it gives a float32's
+_SIGN_SHIFT = types.BITS["float32"] - types.BITS["float16"]
+_HALF_SIGN = 1 << (types.BITS["float16"] - 1)
+_HALF_TINIEST = 2.0 ** (_HALF.min_exponent - _HALF.fraction)  # the spacing of float16's subnormals
+_HALF_OVERFLOW = (_HALF.largest + 2.0 ** (_HALF.bias + 1)) / 2  # the least number that rounds to infinity
 
 
 def astype(target: Target, x: Node, type: str) -> Node:
@@ -50,23 +60,32 @@ def _round_to_odd(x: Node) -> Node:
 
 
 def _widen(x: Node) -> Node:
+    """A 16-bit float as a float32."""
     word = convert(make("bitcast", "uint16", x), "int32")
     if x.type == "bfloat16":
-        return from_bits(word << 16)
-    magnitude = word & 0x7FFF
-    normal = (magnitude << 13) + where(magnitude < 0x7C00, constant((127 - 15) << 23, "int32"), (255 - 31) << 23)
-    subnormal = bits(convert(magnitude, "float32") * 2.0**-24)
-    return from_bits(where(magnitude < 0x400, subnormal, normal) | ((word ^ magnitude) << 16))
+        return from_bits(word << _BFLOAT_SHIFT)
+    magnitude = word & (_HALF_SIGN - 1)
+    to_all_ones = _SINGLE.infinity_bits - (_HALF.infinity_bits << _HALF_SHIFT)  # the exponent of infinity and NaN
+    rebias = where(magnitude < _HALF.infinity_bits, constant(_REBIAS, "int32"), to_all_ones)
+    subnormal = bits(convert(magnitude, "float32") * _HALF_TINIEST)
+    unsigned = where(magnitude < (1 << _HALF.fraction), subnormal, (magnitude << _HALF_SHIFT) + rebias)
+    return from_bits(unsigned | ((word ^ magnitude) << _SIGN_SHIFT))
+
+
+def _shift_rounding(word: Node, shift: int, offset: int = 0) -> Node:
+    """(word + offset) >> shift, rounded to nearest even: add just under a half, and 1 more if the kept part is odd."""
+    return (word + ((1 << (shift - 1)) - 1 + offset) + ((word >> shift) & 1)) >> shift
 
 
 def _narrow(x: Node, type: str) -> Node:
     """The bits of x rounded to nearest even, in the low half of an int32."""
     if type == "bfloat16":
-        word = bits(x)
-        return where(apply("isnan", x), 0x7FC0, (word + 0x7FFF + ((word >> 16) & 1)) >> 16)
+        return where(apply("isnan", x), _BFLOAT.nan_bits, _shift_rounding(bits(x), _BFLOAT_SHIFT))
     a = abs(x)
-    word = bits(a)
-    normal = (word + (0xFFF - ((127 - 15) << 23)) + ((word >> 13) & 1)) >> 13
-    subnormal = bits(a + 0.5) & 0x7FF  # floats beside 0.5 are spaced as float16's subnormals are
-    huge = where(a <= math.inf, constant(0x7C00, "int32"), 0x7E00)
-    return where(a < 2.0**-14, subnormal, where(a < 65520, normal, huge)) | ((bits(x) >> 16) & 0x8000)
+    normal = _shift_rounding(bits(a), _HALF_SHIFT, -_REBIAS)
+    # From `anchor` up, float32s are spaced as float16's subnormals are, so the sum's low bits are the rounded result.
+    anchor = _HALF_TINIEST * 2.0**_SINGLE.fraction
+    subnormal = bits(a + anchor) & ((2 << _HALF.fraction) - 1)
+    huge = where(a <= math.inf, constant(_HALF.infinity_bits, "int32"), _HALF.nan_bits)
+    unsigned = where(a < _HALF.smallest, subnormal, where(a < _HALF_OVERFLOW, normal, huge))
+    return unsigned | ((bits(x) >> _SIGN_SHIFT) & _HALF_SIGN)

@@ -4,7 +4,6 @@ import math
 
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.tools import (
-    FORMATS,
     Target,
     at_least,
     at_most,
@@ -23,6 +22,7 @@ from actkit.approx.tools import (
 )
 from actkit.graph.node import Node, apply
 from actkit.graph.operations import COARSE
+from actkit.graph.types import FORMATS
 
 LN2 = math.log(2)
 

@@ -7,7 +7,6 @@ from actkit.approx import pairs
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.exponential import LN2, ln2_parts
 from actkit.approx.tools import (
-    FORMATS,
     Target,
     at_most,
     bits,
@@ -24,8 +23,8 @@ from actkit.approx.tools import (
     where,
     with_sign_of,
 )
-from actkit.graph import types
 from actkit.graph.node import Node, apply, constant
+from actkit.graph.types import FORMATS
 
 
 def _log1p_reduced(target: Target, f: Node, fit: str = "log1p") -> Node:
@@ -68,7 +67,7 @@ def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
     normal = where(subnormal, over_smallest(x), x)
     field, k = _exponent(normal)
     p = _log1p_reduced(target, from_bits(bits(normal) - field) - 1)
-    return _at_the_edges(x, 0, finish(where(subnormal, k + (1 - format.bias), k), p))
+    return _at_the_edges(x, 0, finish(where(subnormal, k + format.min_exponent, k), p))
 
 
 def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
@@ -154,7 +153,7 @@ def cbrt(target: Target, x: Node) -> Node:
     a = abs(x)
     guess = apply("exp2", apply("log2", a) * (1 / 3))
     root = fma(a / (guess * guess) - guess, 1 / 3, guess)  # one step of Newton's method
-    return where((a > 0) & (a <= types.LARGEST[x.type]), with_sign_of(x, root), x)
+    return where((a > 0) & (a <= FORMATS[x.type].largest), with_sign_of(x, root), x)
 
 
 @expansion

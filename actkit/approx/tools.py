@@ -1,4 +1,4 @@
-"""What the expansions share: the float formats, and short ways to build nodes."""
+"""What the expansions share: the target, the registry, and short ways to build nodes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.graph import types
 from actkit.graph.node import Node, apply, constant, make
+from actkit.graph.types import FORMATS
 
 
 class Target(NamedTuple):
@@ -20,24 +21,6 @@ class Target(NamedTuple):
     native: frozenset[str]
     coarse: bool = False  # the value being expanded needs only the precision of a 16-bit result
 
-
-class Format(NamedTuple):
-    fraction: int  # bits after the binary point
-    bias: int
-    integer: str  # the signed type of the same width
-
-    @property
-    def smallest(self) -> float:
-        """The smallest normal number."""
-        return 2.0 ** (1 - self.bias)
-
-    @property
-    def magic(self) -> float:
-        """Adding this rounds a small number to a whole one, and leaves it in the lowest bits of the sum."""
-        return 1.5 * 2.0**self.fraction
-
-
-FORMATS = {"float32": Format(23, 127, "int32"), "float64": Format(52, 1023, "int64")}
 
 _Expansion = TypeVar("_Expansion", bound=Callable[..., Node | None])
 EXPANSIONS: dict[str, Callable[..., Node | None]] = {}

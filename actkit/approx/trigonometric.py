@@ -6,7 +6,6 @@ from collections.abc import Callable
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.exponential import nearest_whole
 from actkit.approx.tools import (
-    FORMATS,
     Target,
     bits,
     convert,
@@ -19,6 +18,7 @@ from actkit.approx.tools import (
     with_sign_of,
 )
 from actkit.graph.node import Node, apply, constant
+from actkit.graph.types import FORMATS
 
 _HUGE_ANGLE = 2.0**20  # up to here the stored digits of pi/2 are enough, and products with them exact
 

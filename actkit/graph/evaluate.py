@@ -15,8 +15,6 @@ from actkit.graph.node import Node
 from actkit.graph.operations import REDUCTIONS
 from actkit.graph.program import Program
 
-_HALF_FORMATS = {"float16": (10, -14), "bfloat16": (7, -126)}  # fraction bits, and the lowest normal exponent
-
 
 def dtype_in(xp: Any, type: str) -> Any:
     if hasattr(xp, type):
@@ -99,8 +97,9 @@ def _astype(xp: Any, number: Callable[[float, Any], Any], x: Any, source: str, t
 
 def _round_to_half(xp: Any, number: Callable[[float, Any], Any], x: Any, type: str) -> Any:
     """The values of a 16-bit type that the library lacks, kept in the wider type of x."""
-    fraction, lowest = _HALF_FORMATS[type]
-    exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(lowest, x.dtype))
-    spacing = xp.pow(number(2, x.dtype), xp.minimum(exponent, number(127, x.dtype)) - fraction)
+    format = types.FORMATS[type]
+    highest = types.FORMATS["float32"].bias  # keeps the spacing finite where x is infinite
+    exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(format.min_exponent, x.dtype))
+    spacing = xp.pow(number(2, x.dtype), xp.minimum(exponent, number(highest, x.dtype)) - format.fraction)
     rounded = xp.round(x / spacing) * spacing
-    return xp.where(xp.abs(rounded) > types.LARGEST[type], x * math.inf, rounded)
+    return xp.where(xp.abs(rounded) > format.largest, x * math.inf, rounded)

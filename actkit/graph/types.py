@@ -1,24 +1,61 @@
 """Element types. They go by name, so that no array library is needed to speak of one."""
 
-import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from actkit.graph.lock import LOCK
 
-HALVES = ("float16", "bfloat16")
-FLOATS = (*HALVES, "float32", "float64")
+
+class Format(NamedTuple):
+    """A binary float format: a sign bit, a biased exponent and a fraction."""
+
+    fraction: int  # bits after the binary point
+    bias: int  # also the exponent of the largest finite number
+    integer: str  # the signed type of the same width
+
+    @property
+    def min_exponent(self) -> int:
+        """The exponent of the smallest normal number."""
+        return 1 - self.bias
+
+    @property
+    def smallest(self) -> float:
+        """The smallest normal number."""
+        return 2.0**self.min_exponent
+
+    @property
+    def largest(self) -> float:
+        """The largest finite number."""
+        return (2 - 2.0**-self.fraction) * 2.0**self.bias
+
+    @property
+    def magic(self) -> float:
+        """Adding this rounds a small number to a whole one, and leaves it in the lowest bits of the sum."""
+        return 1.5 * 2.0**self.fraction
+
+    @property
+    def infinity_bits(self) -> int:
+        return (2 * self.bias + 1) << self.fraction
+
+    @property
+    def nan_bits(self) -> int:
+        """The bits of the positive quiet NaN."""
+        return self.infinity_bits | 1 << (self.fraction - 1)
+
+
+FORMATS = {
+    "float16": Format(fraction=10, bias=15, integer="int16"),
+    "bfloat16": Format(fraction=7, bias=127, integer="int16"),
+    "float32": Format(fraction=23, bias=127, integer="int32"),
+    "float64": Format(fraction=52, bias=1023, integer="int64"),
+}
+FLOATS = tuple(FORMATS)
+HALVES = tuple(name for name, format in FORMATS.items() if format.integer == "int16")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 BITS = {"bool": 8} | {name: int(name.lstrip("bfloatuin")) for name in FLOATS + INTEGERS}
-LARGEST = {
-    "float16": 65504.0,
-    "bfloat16": (2 - 2.0**-7) * 2.0**127,
-    "float32": (2 - 2.0**-23) * 2.0**127,
-    "float64": sys.float_info.max,
-}
 
 
 def integer_range(name: str) -> tuple[int, int]:
@@ -30,8 +67,10 @@ def integer_range(name: str) -> tuple[int, int]:
 
 def largest_in_all(names: Iterable[str | None]) -> float:
     """The largest finite value that each float type among them holds."""
-    floats = set(names) & set(FLOATS)
-    return 65280.0 if floats.issuperset(HALVES) else min(LARGEST[name] for name in floats if name)
+    formats = [FORMATS[name] for name in names if name in FORMATS]
+    # float16 has the shorter range and bfloat16 the shorter fraction, so neither holds the other's largest value.
+    fraction, bias = min(format.fraction for format in formats), min(format.bias for format in formats)
+    return formats[0]._replace(fraction=fraction, bias=bias).largest
 
 
 def holds(wide: str, narrow: str) -> bool:

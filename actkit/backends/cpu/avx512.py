@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 
-from actkit.approx.tools import FORMATS, at_most, equal, fma, over_smallest, where, with_sign_of
+from actkit.approx.tools import at_most, equal, fma, over_smallest, where, with_sign_of
 from actkit.backends.cpu.ir import Writer, shape_of
 from actkit.graph.node import Node, apply, make
 from actkit.graph.operations import COARSE
+from actkit.graph.types import FORMATS
 
 _CURRENT_ROUNDING = "i32 4"
 # op: (intrinsic, arguments after the operands, arguments after the mask)

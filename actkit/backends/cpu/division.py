@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterable
 from functools import reduce
 from operator import or_
 
-from actkit.approx.tools import FORMATS, bits, equal, fma
+from actkit.approx.tools import bits, equal, fma
 from actkit.graph import types
 from actkit.graph.node import Node, apply, make, walk
 from actkit.graph.operations import REDUCTIONS
+from actkit.graph.types import FORMATS
 
 _MODEST = 24  # values that do not change are checked once to be 0 or within 2 to plus or minus this power
 _Exponents = tuple[int, int]  # a value is 0, or its size lies between these powers of two
@@ -26,7 +27,7 @@ def by_reciprocals(roots: Iterable[Node], constant_inputs: Collection[Node]) -> 
         done[node] = make(node.op, node.type, *(done[arg] for arg in node.args), attr=node.attr)
         if node.op in REDUCTIONS or (node.op != "input" and all(arg in steady for arg in node.args)):
             steady.add(node)
-        if node.type not in FORMATS:
+        if node.type not in ("float32", "float64"):
             continue
         if node in steady:
             exponents[node], doubts[node] = (-_MODEST, _MODEST), _immodest(done[node])
