@@ -10,6 +10,11 @@ After `expand`, a graph holds `input`, `constant`, the reductions, and:
 - bitcast, and convert, which is C's cast and is never given a float outside an integer type's range.
 - library: the function of the C math library named by `attr`, without its "f" suffix.
 - what the `Target` names as native.
+
+Each expansion opens with its types, its range and its error. There, "floats" are float32 and float64, since 16-bit
+data is computed in float32, and "any x" includes subnormals, infinities and NaN. A bound in ULP is the one that the
+tests enforce on a CPU with FMA; without FMA they allow 1 ULP more. docs/accuracy.md has the measured worst cases. A
+"coarse form" is a cheaper one for built-ins on 16-bit data, whose results are held to 0.51 ULP of their own type.
 """
 
 from collections.abc import Iterable

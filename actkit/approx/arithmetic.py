@@ -1,4 +1,4 @@
-"""Exact operations: comparisons, signs, rounding and remainders."""
+"""Operations that need no fitted polynomial: comparisons, signs, rounding, remainders and hypot."""
 
 import math
 
@@ -26,33 +26,38 @@ def _never_nan(x: Node) -> bool:
 def _extreme(op: str, a: Node, b: Node) -> Node:
     if _never_nan(a):
         a, b = b, a
-    # This is the form of x86's own instruction. It passes on a NaN in a, but not one in b.
+    # A compare and select in this order becomes one x86 instruction. It propagates a NaN in a, but not one in b.
     chosen = where(a < b if op == "maximum" else b < a, b, a)
     return chosen if _never_nan(b) else where(apply("isnan", b), b, chosen)
 
 
 @expansion
 def maximum(target: Target, a: Node, b: Node) -> Node:
+    """Floats and integers, any values. Exact; NaN if either is NaN."""
     return _extreme("maximum", a, b)
 
 
 @expansion
 def minimum(target: Target, a: Node, b: Node) -> Node:
+    """Floats and integers, any values. Exact; NaN if either is NaN."""
     return _extreme("minimum", a, b)
 
 
 @expansion
 def fma_(target: Target, a: Node, b: Node, c: Node) -> Node:
+    """Floats, any values. For a target without FMA: the product and the sum are each correctly rounded."""
     return a * b + c
 
 
 @expansion
 def abs_(target: Target, x: Node) -> Node | None:
+    """Integers, any x; on floats it is a primitive. Exact, except that a signed type's lowest value wraps to itself."""
     return None if x.type in types.FLOATS else where(x < 0, -x, x)
 
 
 @expansion
 def divide(target: Target, a: Node, b: Node) -> Node | None:
+    """Integers, any values; on floats it is a primitive. The exact quotient, truncated; it wraps, and a/0 is 0."""
     if a.type in types.FLOATS:
         return None
     # Dividing by 0, or the lowest integer by -1, would stop the process.
@@ -63,79 +68,94 @@ def divide(target: Target, a: Node, b: Node) -> Node | None:
 
 @expansion
 def sign(target: Target, x: Node) -> Node:
+    """Floats and integers, any x. Exact."""
     positive = where(x > 0, 1, x)
     return positive if x.type.startswith("uint") else where(x < 0, -1, positive)
 
 
 @expansion
 def signbit(target: Target, x: Node) -> Node:
+    """Floats, any x. Exact."""
     return bits(x) < 0
 
 
 @expansion
 def copysign(target: Target, a: Node, b: Node) -> Node:
+    """Floats, any values. Exact."""
     return with_sign_of(b, abs(a))
 
 
 @expansion
 def isnan(target: Target, x: Node) -> Node:
+    """Floats, any x. Exact."""
     return apply("not_equal", x, x)
 
 
 @expansion
 def isinf(target: Target, x: Node) -> Node:
+    """Floats, any x. Exact."""
     return equal(abs(x), math.inf)
 
 
 @expansion
 def isfinite(target: Target, x: Node) -> Node:
+    """Floats, any x. Exact."""
     return abs(x) < math.inf
 
 
 @expansion
 def logical_not(target: Target, a: Node) -> Node:
+    """Bools. Exact."""
     return a ^ True
 
 
 @expansion
 def logical_and(target: Target, a: Node, b: Node) -> Node:
+    """Bools. Exact."""
     return a & b
 
 
 @expansion
 def logical_or(target: Target, a: Node, b: Node) -> Node:
+    """Bools. Exact."""
     return a | b
 
 
 @expansion
 def logical_xor(target: Target, a: Node, b: Node) -> Node:
+    """Bools. Exact."""
     return a ^ b
 
 
 @expansion
 def round_(target: Target, x: Node) -> Node:
+    """Floats, any x. Exact, with ties to even."""
     whole = 2.0 ** FORMATS[x.type].fraction  # from here on, every float is whole
     return where(abs(x) < whole, with_sign_of(x, abs(x) + whole - whole), x)
 
 
 @expansion
 def floor(target: Target, x: Node) -> Node:
+    """Floats, any x. Exact."""
     nearest = apply("round", x)
     return where(nearest > x, nearest - 1, nearest)
 
 
 @expansion
 def ceil(target: Target, x: Node) -> Node:
+    """Floats, any x. Exact."""
     return -apply("floor", -x)
 
 
 @expansion
 def trunc(target: Target, x: Node) -> Node:
+    """Floats, any x. Exact."""
     return with_sign_of(x, apply("floor", abs(x)))
 
 
 @expansion
 def nextafter(target: Target, a: Node, b: Node) -> Node:
+    """Floats, any values. Exact."""
     one = constant(1, FORMATS[a.type].integer)
     stepped = from_bits(bits(a) + where((a < b) ^ (a < 0), one, -1))
     stepped = where(equal(a, 0), with_sign_of(b, from_bits(one)), stepped)
@@ -154,6 +174,7 @@ def _fmod(target: Target, a: Node, b: Node) -> Node:
     else:
         return library("fmod", a, b)
     rest = where(rest < 0, rest + y, rest)  # the division rounded up to a whole number
+    # The shortcut needs a finite divisor, and a quotient small enough to be off by 1 at most.
     hard = (quotient >= 2.0 ** FORMATS[a.type].fraction) | equal(y, math.inf)
     return apply("rarely", hard, library("fmod", a, b), with_sign_of(a, rest))
 
@@ -164,24 +185,31 @@ def _opposite_signs(rest: Node, b: Node) -> Node:
 
 @expansion
 def remainder(target: Target, a: Node, b: Node) -> Node:
+    """Floats, any values. Correctly rounded, with the sign of b: the exact `_fmod`, and at most one addition."""
     rest = _fmod(target, a, b)
     return apply("copysign", where(_opposite_signs(rest, b), rest + b, rest), b)
 
 
 @expansion
 def floor_divide(target: Target, a: Node, b: Node) -> Node:
-    """Python's and NumPy's: it agrees with `remainder`, where floor(a / b) may not."""
+    """Floats, any values. Within 4 ULP.
+
+    As in Python and NumPy, it agrees with `remainder`, where floor(a / b) may not.
+    """
     rest = _fmod(target, a, b)
     quotient = (a - rest) / b
     quotient = where(_opposite_signs(rest, b), quotient - 1, quotient)
     below = apply("floor", quotient)
-    whole = where(quotient - below > 0.5, below + 1, below)
+    whole = where(quotient - below > 0.5, below + 1, below)  # the division may have rounded to just off a whole number
     return where(equal(b, 0) | apply("isinf", a), a / b, apply("copysign", whole, a / b))
 
 
 @expansion
 def hypot(target: Target, a: Node, b: Node) -> Node:
+    """Floats, any values. Within 4 ULP, with no overflow or underflow in the squares."""
     x, y = abs(a), abs(b)
+    # Very large or very small operands are scaled by `step` first. With 3/4 of the largest exponent, the square of the
+    # greater operand is a normal number in each of the three cases, from the least subnormal to the largest float.
     step = 2.0 ** (FORMATS[a.type].bias * 3 // 4)
     large, small = (x > step**0.5) | (y > step**0.5), (x < step**-0.5) & (y < step**-0.5)
     one = constant(1, a.type)

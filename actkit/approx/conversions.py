@@ -19,6 +19,11 @@ _HALF_OVERFLOW = (_HALF.largest + 2.0 ** (_HALF.bias + 1)) / 2  # the least numb
 
 
 def astype(target: Target, x: Node, type: str) -> Node:
+    """Any types and values. To an integer type it truncates and saturates, with NaN to 0.
+
+    To a float type it is correctly rounded, except that an integer goes to bfloat16 through float32, so one of more
+    than 24 bits is rounded twice.
+    """
     if x.type in types.HALVES:
         return to(convert(x, "float32") if x.type in target.native else _widen(x), type)
     if type in types.HALVES:
@@ -38,8 +43,9 @@ def astype(target: Target, x: Node, type: str) -> Node:
 
 
 def _truncate(x: Node, type: str) -> Node:
+    """A float as an integer: truncated toward zero and saturated, with NaN to 0."""
     low, high = types.integer_range(type)
-    # Past the float's precision, the greatest integer has no float; stop at the last float below it.
+    # The float type may have too few digits to hold `high`, so clamp to `last`, the greatest whole float up to it.
     spacing = 1 << max(0, high.bit_length() - 1 - FORMATS[x.type].fraction)
     last = high + 1 - spacing
     rounds = x.op == "round" and types.BITS[type] < 32
@@ -52,7 +58,7 @@ def _truncate(x: Node, type: str) -> Node:
 
 
 def _round_to_odd(x: Node) -> Node:
-    """float64 to float32, marking lost digits in the last bit, so that a second rounding is as good as one."""
+    """float64 to float32, truncated, with the last bit set if inexact. Rounding that to 16 bits is then correct."""
     single = convert(x, "float32")
     back = convert(single, "float64")
     toward_zero = where(abs(back) > abs(x), bits(single) - 1, bits(single))

@@ -26,6 +26,19 @@ from actkit.graph.types import FORMATS
 
 LN2 = math.log(2)
 
+# From |x| = 54 ln 2 = 37.4 on, the lesser of 1 and exp(x) is under half a float64 ULP of the greater, so expit(x)
+# rounds to 1 and expm1(-x) to -1. This is a round number past that, whose exp is still far inside float32's range.
+_EXP_DWARFS_ONE = 40
+# tanh rounds to 1 in float16 from atanh(1 - 2**-12) = 4.51 on, and sooner in bfloat16. Here it is 0.34 ULP short of 1,
+# which leaves room for the error of the fit. The "tanh_coarse" fit in ci/fit.py ends at the same point.
+_COARSE_TANH_END = 4.7
+# In float32, expm1 overflows at 88.7 but sinh only at 89.4, so large inputs take exp(x)/2. That is accurate from 18.7
+# on, where exp(-2x) is 2**-54; a round number near the top of that interval keeps the branch rare.
+_SINH_BY_EXP = 80
+# `scale` multiplies by 2**(n + _LIFT) and then by 2**-_LIFT, so that the first factor is normal even where the result
+# is not. The lowest n of any caller is -1084, which is 62 below float64's lowest normal exponent.
+_LIFT = 64
+
 
 def ln2_parts(type: str) -> tuple[float, ...]:
     """ln 2 as a sum. The first part is short, so that its product with any exponent is exact."""
@@ -33,17 +46,18 @@ def ln2_parts(type: str) -> tuple[float, ...]:
 
 
 def nearest_whole(x: Node, factor: float) -> Node:
+    """x * factor, rounded to a whole float. The product must be under 2**(fraction - 1) in size."""
     magic = FORMATS[x.type].magic
     return fma(x, factor, magic) - magic
 
 
 def lowest_exponent(type: str) -> int:
-    """2 to this power, or a little more, rounds to zero."""
+    """The greatest n for which 2**n rounds to zero: that is half the least subnormal."""
     return -(FORMATS[type].bias + FORMATS[type].fraction + 1)
 
 
 def exp_reduced(target: Target, r: Node, rate: float = 1) -> Node:
-    """exp(rate * r), where the rate is a power of two or minus one."""
+    """exp(rate * r) for |rate * r| up to (ln 2)/2. The rate is ± a power of two, so it scales the fit exactly."""
     fit = COEFFICIENTS["exp_coarse", r.type] if target.coarse else (1, *COEFFICIENTS["exp", r.type])
     return polynomial(r, [value * rate**power for power, value in enumerate((1, *fit))])
 
@@ -55,14 +69,16 @@ def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
     bias = FORMATS[p.type].bias
     if low > 1 - bias and high < bias - 1:
         return p * power_of_two(n)
-    if high < bias - 66:
-        return p * power_of_two(n, 64) * 2.0**-64
-    half = nearest_whole(n, 0.5)
+    if high + _LIFT < bias - 2:  # the lifted product stays clear of overflow
+        return p * power_of_two(n, _LIFT) * 2.0**-_LIFT
+    half = nearest_whole(n, 0.5)  # n may be too low or too high for one normal factor, so use two
     return p * power_of_two(half) * power_of_two(n - half)
 
 
 def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flushed: bool = False) -> Node:
+    """exp(x), or 2**x with `base_two`, times 2**shift. With `flushed`, a result that would be subnormal is 0."""
     unit = 1 if base_two else LN2
+    # The result is 0 below `low`. It overflows from 2**(bias + 1) on, and `high` is a factor of 2 past that.
     low, high = lowest_exponent(x.type) * unit, (FORMATS[x.type].bias + 2 - shift) * unit
     low = math.log(FORMATS[x.type].smallest) if flushed else low
     y = at_most(x, high)
@@ -80,38 +96,43 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
         r = fma(n, -ln2_low, fma(n, -ln2_high, y))
     p = exp_reduced(target, r)
     if x.low < low:
-        # Scaling a zero is quick, where underflowing to one stalls.
+        # A multiplication that underflows is slow on some CPUs, so make p zero where the result will be.
         p = where((y if "scale" in target.native else x) < low, 0, p)
     return scale(target, p, n + shift if shift else n, *exponents)
 
 
 @expansion
 def exp(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 1 ULP. Has a coarse form."""
     return _exp(target, x)
 
 
 @expansion
 def flush(target: Target, x: Node) -> Node:
-    if x.op == "exp":  # a subnormal that is never made cannot stall
+    """Floats, any x. It adds no error, except that a subnormal becomes 0."""
+    if x.op == "exp":  # make exp itself return 0, which avoids the slow multiplication that gives a subnormal
         return _exp(target._replace(coarse=x.attr == COARSE), x.args[0], flushed=True)
     return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x) if may_be_subnormal(x) else x
 
 
 @expansion
 def expit(target: Target, x: Node) -> Node:
-    e = _exp(target, at_most(x, 40))  # from there on the result is 1
+    """Floats, any x. Within 3 ULP, and never outside [0, 1]. Has a coarse form."""
+    e = _exp(target, at_most(x, _EXP_DWARFS_ONE))
     return e / (1 + e)
 
 
 @expansion
 def exp2(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP."""
     return _exp(target, x, base_two=True)
 
 
 def _expm1(target: Target, x: Node, rate: float = 1, *, levels_off: bool, overflows: bool = False) -> Node:
-    """(exp(rate * x) - 1)/rate, for a rate of 1 or 2 and an exponent from -40 to where exp overflows.
+    """(exp(rate * x) - 1)/rate, for a rate of 1 or 2, and rate * x from -_EXP_DWARFS_ONE to where exp overflows.
 
-    Where the final result `levels_off` as n grows, the error of a one-part ln 2 does not show.
+    `levels_off` says that the caller's result tends to a constant as |n| grows. The error of n times a rounded ln 2
+    then does not show, which saves a step. `overflows` says that 2**n may be infinite; it needs a rate of 1.
     """
     n = nearest_whole(x, rate / LN2)
     fit = COEFFICIENTS["expm1_coarse" if target.coarse else "expm1", x.type]
@@ -132,21 +153,28 @@ def _expm1(target: Target, x: Node, rate: float = 1, *, levels_off: bool, overfl
 
 @expansion
 def expm1(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 2 ULP. Has a coarse form."""
+    # `high` is past the overflow at (bias + 1) ln 2, but short of (bias + 1.5) ln 2, where n would round up again.
     high = (FORMATS[x.type].bias + 1.25) * LN2
-    y = nudged(at_most(at_least(x, -40), high), -1)
-    result = _expm1(target, y, levels_off=x.high <= 0, overflows=x.high > high - 1)
+    y = nudged(at_most(at_least(x, -_EXP_DWARFS_ONE), high), -1)
+    overflows = x.high > high - 1  # n reaches bias + 1 at 0.75 ln 2 below `high`
+    result = _expm1(target, y, levels_off=x.high <= 0, overflows=overflows)
     return where(result < x, x, result)  # exp(x) - 1 is never below x, so this undoes the nudge
 
 
 def _saturation(type: str) -> float:
-    """From here on, exp(-2x) is lost beside 1."""
+    """An x from which tanh rounds to 1.
+
+    1 - tanh(x) is about 2 exp(-2x), which here is 2**-(fraction + 3): a quarter of the spacing of floats below 1.
+    """
     return (FORMATS[type].fraction + 4) * LN2 / 2
 
 
 @expansion
 def tanh(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 3 ULP, and never outside [-1, 1]. Has a coarse form."""
     if target.coarse:
-        held = at_most(at_least(x, -4.7), 4.7)
+        held = at_most(at_least(x, -_COARSE_TANH_END), _COARSE_TANH_END)
         return held * rational(held * held, "tanh_coarse")
     a = at_most(abs(x), _saturation(x.type))
     q = _expm1(target, nudged(a), 2, levels_off=True)
@@ -156,12 +184,14 @@ def tanh(target: Target, x: Node) -> Node:
 
 @expansion
 def sinh(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP."""
     a = abs(x)
-    q = apply("expm1", at_most(a, 80))
-    return with_sign_of(x, apply("rarely", a > 80, _exp(target, a, shift=-1), (q + q / (q + 1)) * 0.5))
+    q = apply("expm1", at_most(a, _SINH_BY_EXP))
+    return with_sign_of(x, apply("rarely", a > _SINH_BY_EXP, _exp(target, a, shift=-1), (q + q / (q + 1)) * 0.5))
 
 
 @expansion
 def cosh(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP."""
     half = _exp(target, abs(x), shift=-1)
     return half + 0.25 / half

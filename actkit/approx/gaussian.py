@@ -1,7 +1,7 @@
 """erf, erfc and the normal distribution function.
 
 A tail is exp(-a*a*c) times a rational function of a = |x|. Forming 1 + erf(x), or x/sqrt(2), would lose its digits.
-The forms that take `bell` hold only operations of the standard, so the array API backend uses them too.
+The functions that take `bell` otherwise use only the array API standard, so that backend shares them.
 """
 
 import math
@@ -15,6 +15,12 @@ from actkit.graph.node import Node, apply
 
 Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * factor
 
+# Where the "erf" fits in ci/fit.py end. In float32, erf rounds to 1 from 3.92 on. In float64, 1 - erfc takes over at
+# 1, where erfc is down to 0.16 and the subtraction loses no digits.
+_ERF_FIT_END = {"float32": 4, "float64": 1}
+# `_end` rounds up, which takes n as much as 6 below `lowest_exponent` (for erfc in float64).
+_EXPONENT_MARGIN = 8
+
 
 def _tail(bell: Bell, x: Node, fit: str, c: float) -> Node:
     a = at_most(abs(x), _end(x.type, c))
@@ -22,12 +28,13 @@ def _tail(bell: Bell, x: Node, fit: str, c: float) -> Node:
 
 
 def _end(type: str, c: float) -> float:
-    """Where the tail has vanished."""
+    """The a from which exp(-a*a*c) rounds to zero, rounded up to an eighth so that every float type holds it."""
     return math.ceil(math.sqrt(-lowest_exponent(type) * LN2 / c) * 8) / 8
 
 
 def _bell(target: Target, a: Node, c: float, factor: Node) -> Node:
-    # An error in a*a grows a hundredfold in the result, so carry what its rounding lost.
+    # A relative error in a*a is multiplied by a*a*c in the result, which is up to 104 in float32 and 745 in float64.
+    # So the reduced argument r is formed from the exact square.
     n = nearest_whole(a * a, -c / LN2)
     ln2_high, ln2_low = ln2_parts(a.type)
     if "fma" not in target.native:
@@ -38,7 +45,7 @@ def _bell(target: Target, a: Node, c: float, factor: Node) -> Node:
     else:
         r = fma(n, ln2_low / c, fma(a, a, n * (ln2_high / c)))
     p = where(a >= _end(a.type, c), 0, exp_reduced(target, r, -c) * factor)
-    return scale(target, p, n, lowest_exponent(a.type) - 8, 0)
+    return scale(target, p, n, lowest_exponent(a.type) - _EXPONENT_MARGIN, 0)
 
 
 def ndtr_from(bell: Bell, x: Node, fit: str = "ndtr") -> Node:
@@ -52,25 +59,29 @@ def erfc_from(bell: Bell, x: Node) -> Node:
 
 
 def erf_from(bell: Bell, x: Node) -> Node:
+    end, fit = _ERF_FIT_END[x.type], COEFFICIENTS["erf", x.type]
+    a = at_most(abs(x), end)
     if x.type == "float32":
-        a = at_most(abs(x), 4)
-        value = -apply("expm1", -at_least(fma(a, polynomial(a, COEFFICIENTS["erf", x.type]), a), 0))
+        # The polynomial is -log(erfc(a)). The clamp tells expm1 the sign of its argument, for a shorter expansion.
+        value = -apply("expm1", -at_least(fma(a, polynomial(a, fit), a), 0))
     else:
-        a = at_most(abs(x), 1)
-        value = where(a < 1, fma(a, polynomial(a * a, COEFFICIENTS["erf", x.type]), a), 1 - _tail(bell, x, "erfc", 1))
+        value = where(a < end, fma(a, polynomial(a * a, fit), a), 1 - _tail(bell, x, "erfc", 1))
     return where(x < 0, -value, value)
 
 
 @expansion
 def ndtr(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 8 ULP, in the lower tail too. Has a coarse form."""
     return ndtr_from(partial(_bell, target), x, "ndtr_coarse" if target.coarse else "ndtr")
 
 
 @expansion
 def erfc(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 8 ULP, in the upper tail too."""
     return erfc_from(partial(_bell, target), x)
 
 
 @expansion
 def erf(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP."""
     return erf_from(partial(_bell, target), x)

@@ -26,8 +26,17 @@ from actkit.approx.tools import (
 from actkit.graph.node import Node, apply, constant
 from actkit.graph.types import FORMATS
 
+_LOWEST_MANTISSA = 0.75  # 1 + f starts here, as it does for the native "mantissa" and the fits in ci/fit.py
+# log(2x) stands for asinh and acosh from 2**(fraction + this) on. It is computed as log1p(x) + ln 2, which is too
+# great by about 1/x: there, a sixteenth of an ULP of 1. Below that point x*x is far from overflow.
+_LARGE_MARGIN = 4
+# logaddexp's sum counts as cancelling when it is less than this share of `rise`. Until then, the relative error of
+# `rise` grows by 4/3 at most.
+_CANCELLATION = 0.75
+
 
 def _log1p_reduced(target: Target, f: Node, fit: str = "log1p") -> Node:
+    """log(1 + f), for f in the range of `fit`."""
     if f.type == "float32":
         return fma(f, f * polynomial(f, COEFFICIENTS[fit + "_coarse" * target.coarse, f.type]), f)
     s = f / (f + 2)  # log(1 + f) is 2 atanh(s), whose series is short, and 2s is f - sf
@@ -35,30 +44,34 @@ def _log1p_reduced(target: Target, f: Node, fit: str = "log1p") -> Node:
 
 
 def _exponent(x: Node) -> tuple[Node, Node]:
-    """k in the place of a float's exponent bits, and k as a float."""
+    """k twice: as an integer shifted to a float's exponent field, and as a float. x must be normal."""
     fraction = FORMATS[x.type].fraction
-    field = (bits(x) - bits_of(0.75, x)) & -(1 << fraction)
+    field = (bits(x) - bits_of(_LOWEST_MANTISSA, x)) & -(1 << fraction)
     if x.type == "float32":
         return field, convert(field, x.type) * 2.0**-fraction
-    # Only AVX-512 converts 64-bit integers, so build the float 2**52 + 1024 + k from its bits.
-    biased = from_bits(from_bits(field + (1024 << fraction), "uint64") >> fraction, "int64")
-    return field, from_bits(biased | bits_of(2.0**52, x)) - (2.0**52 + 1024)
+    # Of x86's vector units only AVX-512 converts 64-bit integers, so build the float `whole + offset + k` from bits.
+    whole = 2.0**fraction  # from here on, a float's lowest bits count in ones
+    offset = FORMATS[x.type].bias + 1  # makes k positive, so that it can be shifted as unsigned
+    biased = from_bits(from_bits(field + (offset << fraction), "uint64") >> fraction, "int64")
+    return field, from_bits(biased | bits_of(whole, x)) - (whole + offset)
 
 
 def _natural(k: Node, p: Node) -> Node:
-    if k.type == "float32":  # ln 2 happens to be within a thirtieth of an ULP of a float32
+    """k ln 2 + p."""
+    if k.type == "float32":  # ln 2 happens to be within a thirtieth of an ULP of a float32, so one part is enough
         return fma(k, LN2, p)
     ln2_high, ln2_low = ln2_parts(k.type)
     return fma(k, ln2_high, fma(k, ln2_low, p))
 
 
 def _split(x: Node) -> tuple[Node, Node]:
-    """k and 1 + f by native operations. For 0, infinity and what has no logarithm, k is the logarithm."""
+    """k and 1 + f by native operations. For 0, infinity, NaN and a negative x, k is already log(x)."""
     mantissa = apply("mantissa", x)
     return -(apply("exponent", mantissa) - apply("exponent", x)), mantissa
 
 
 def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
+    """A logarithm in any base. `finish` makes it from k and the natural log of 1 + f."""
     if "mantissa" in target.native:
         k, mantissa = _split(x)
         return finish(k, _log1p_reduced(target, mantissa - 1))
@@ -71,6 +84,7 @@ def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
 
 
 def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
+    """`result` with the special cases: -inf at the pole, NaN below it, and x itself for +inf and NaN."""
     result = where(x < math.inf, result, x)
     if x.low > pole:
         return result
@@ -79,23 +93,27 @@ def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
 
 @expansion
 def log(target: Target, x: Node) -> Node:
+    """Floats, any x; NaN below 0. Within 2 ULP. Has a coarse form."""
     return _log(target, x, _natural)
 
 
 @expansion
 def log2(target: Target, x: Node) -> Node:
+    """Floats, any x; NaN below 0. Within 4 ULP."""
     return _log(target, x, lambda k, p: fma(p, 1 / LN2, k))
 
 
 @expansion
 def log10(target: Target, x: Node) -> Node:
+    """Floats, any x; NaN below 0. Within 4 ULP."""
     high, low = COEFFICIENTS["log10_2", x.type]
     return _log(target, x, lambda k, p: fma(k, high, fma(k, low, p * math.log10(math.e))))
 
 
 @expansion
 def log1p(target: Target, x: Node) -> Node:
-    if x.low >= 0 and x.high <= 1:
+    """Floats, any x; NaN below -1. Within 2 ULP. Has a coarse form."""
+    if x.low >= 0 and x.high <= 1:  # one fit covers this range, so x need not be split
         return _log1p_reduced(target, x, "log1p_unit")
     # f is y/2**k + (1/2**k - 1), with no rounding of 1 + y.
     y, native = nudged(x), "mantissa" in target.native
@@ -112,44 +130,52 @@ def log1p(target: Target, x: Node) -> Node:
 
 
 def _log1p_or_log2x(x: Node, argument: Node) -> Node:
-    """log1p(argument), which is log(2x) once x is so large that `argument` may overflow."""
-    large = x > 2.0 ** (FORMATS[x.type].fraction + 4)
+    """log1p(argument), or log(2x) for a large x, where the two agree and `argument` may overflow."""
+    large = x > 2.0 ** (FORMATS[x.type].fraction + _LARGE_MARGIN)
     result = apply("log1p", where(large, x, argument))
     return where(large, result + LN2, result)
 
 
 @expansion
 def asinh(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP."""
     a = abs(x)
     return with_sign_of(x, _log1p_or_log2x(a, a + a * a / (1 + apply("sqrt", fma(a, a, 1)))))
 
 
 @expansion
 def acosh(target: Target, x: Node) -> Node:
+    """Floats, any x; NaN below 1. Within 4 ULP."""
     t = x - 1
     return where(x < 1, math.nan, _log1p_or_log2x(x, t + apply("sqrt", fma(t, t, t + t))))
 
 
 @expansion
 def atanh(target: Target, x: Node) -> Node:
+    """Floats, any x; NaN outside [-1, 1]. Within 4 ULP."""
     a = abs(x)
     return with_sign_of(x, apply("log1p", (a + a) / (1 - a)) * 0.5)
 
 
 @expansion
 def logaddexp(target: Target, a: Node, b: Node) -> Node:
+    """Floats, any values. Within 4 ULP, also where the result is near 0."""
     if a.type == "float32":  # high + rise can cancel, so it needs more digits
         return convert(apply("logaddexp", convert(a, "float64"), convert(b, "float64")), a.type)
     high, low = apply("maximum", a, b), apply("minimum", a, b)
     gap, lost = pairs.exact_sum(low, -high)
     e = apply("exp", at_most(where(equal(a, b), 0, gap), 0))
+    # e * (1 + lost) makes up for the rounding of the gap. Where the gap is huge or infinite, e is 0 and `lost` may be
+    # large or NaN. The clamps here and above tell exp and log1p their ranges, for shorter expansions.
     rise = apply("log1p", at_most(abs(where(abs(lost) < 1, fma(e, lost, e), e)), 1))
+    # Where the sum cancels, take log1p of exp(a) + exp(b) - 1, computed at twice the precision.
     excess, _ = pairs.add(pairs.exp(target, high, minus_one=True), pairs.exp(target, low))
-    return apply("rarely", abs(high + rise) < rise * 0.75, apply("log1p", excess), high + rise)
+    return apply("rarely", abs(high + rise) < rise * _CANCELLATION, apply("log1p", excess), high + rise)
 
 
 @expansion
 def cbrt(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP."""
     a = abs(x)
     guess = apply("exp2", apply("log2", a) * (1 / 3))
     root = fma(a / (guess * guess) - guess, 1 / 3, guess)  # one step of Newton's method
@@ -158,9 +184,10 @@ def cbrt(target: Target, x: Node) -> Node:
 
 @expansion
 def pow_(target: Target, x: Node, y: Node) -> Node:
+    """Floats, any values. Within 4 ULP. float64 calls the C library."""
     if x.type == "float64":
         return library("pow", x, y)
-    # y log2|x| needs eight more bits than the result has.
+    # y log2|x| has up to eight bits before the binary point and needs 24 after it, so it is computed in float64.
     power = convert(apply("exp2", convert(y, "float64") * apply("log2", convert(abs(x), "float64"))), x.type)
     power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & apply("isinf", y)), 1, power)
     if x.low > 0:

@@ -10,10 +10,15 @@ from actkit.graph.node import Node, constant
 
 Pair = tuple[Node, Node]
 
-_PAIRED_TERMS, _TERMS = 14, 24  # of exp's series; the later ones are so small that a float64 holds enough of them
+# Terms of exp's Taylor series, for |r| up to (ln 2)/2. Term 15 is under 2**-63, so from there on a single float64 is
+# right to 2**-116. Term 24, the first one left out, is about that size too. A pair holds 106 bits.
+_PAIRED_TERMS, _TERMS = 14, 24
+_EXP_IS_ZERO = -750  # a round number below -1075 ln 2 = -745.1, where exp rounds to zero
+_LOWEST_N = math.floor(_EXP_IS_ZERO / LN2) - 1  # a bound on n for such an x, with room to spare
 
 
 def exact_sum(a: Node, b: Node) -> Pair:
+    """The rounded a + b, and its rounding error (Knuth's two-sum)."""
     total = a + b
     taken = total - a
     return total, (a - (total - taken)) + (b - taken)
@@ -40,7 +45,7 @@ def _pair(value: Fraction) -> Pair:
 
 def exp(target: Target, x: Node, *, minus_one: bool = False) -> Pair:
     """exp(x), or exp(x) - 1, for x at most 0."""
-    x = at_least(x, -750)
+    x = at_least(x, _EXP_IS_ZERO)
     n = nearest_whole(x, 1 / LN2)
     first, second, third = COEFFICIENTS["ln2_long", x.type]
     high, low = exact_sum(x - n * first, n * -second)
@@ -49,7 +54,7 @@ def exp(target: Target, x: Node, *, minus_one: bool = False) -> Pair:
     for k in range(_PAIRED_TERMS, 0, -1):
         p = add(_multiply(target, p, r), _pair(Fraction(1, math.factorial(k))))
     p = _multiply(target, p, r)
-    high, low = (scale(target, part, n, -1084, 0) for part in add(p, _pair(Fraction(1))))
+    high, low = (scale(target, part, n, _LOWEST_N, 0) for part in add(p, _pair(Fraction(1))))
     if not minus_one:
         return high, low
     high, low = add((high, low), _pair(Fraction(-1)))

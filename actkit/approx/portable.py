@@ -8,14 +8,20 @@ from actkit.approx.tools import at_most, where
 from actkit.graph.node import Node, apply, rewrite
 from actkit.graph.program import Program
 
+_EXP_VANISHES = 800  # a round number past 1075 ln 2 = 745.1, from which exp(-x) is 0 even in float64
+
 
 def _bell(a: Node, c: float, factor: Node) -> Node:
     return apply("exp", a * a * -c) * factor
 
 
 def _expit(x: Node) -> Node:
-    """For gradients: that of exp(x)/(1 + exp(x)) cancels for a large x, and the limit stops infinity times 0."""
-    e = apply("exp", -at_most(abs(x), 800))
+    """A form that differentiates well.
+
+    The gradient of exp(x)/(1 + exp(x)) cancels for a large x, so this takes exp(-|x|). The clamp changes no value,
+    but keeps an infinite x from making infinity times 0 in a gradient.
+    """
+    e = apply("exp", -at_most(abs(x), _EXP_VANISHES))
     return where(x < 0, e, 1) / (1 + e)
 
 

@@ -1,5 +1,6 @@
 """What the expansions share: the target, the registry, and short ways to build nodes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -12,15 +13,22 @@ from actkit.graph.types import FORMATS
 class Target(NamedTuple):
     """What a backend prints itself, beyond the primitives.
 
-    `native` may hold "fma"; "scale", which is p * 2**n rounded once for any whole float n; the roundings "floor",
-    "ceil", "trunc" and "round"; "float16" and "bfloat16", for `convert` between that type and float32; "exponent",
-    which is floor(log2|x|) as a float; and "mantissa", which is x over the power of two that brings it from 3/4 to
-    3/2, with 1 for 0 and infinity, and NaN for a negative x.
+    `native` may hold:
+
+    - "fma", and the roundings "floor", "ceil", "trunc" and "round".
+    - "float16" and "bfloat16": `convert` between that type and float32.
+    - "scale": p * 2**n, rounded once, for any whole float n.
+    - "exponent": floor(log2|x|) as a float.
+    - "mantissa": x divided by the power of two that brings it between 3/4 and 3/2. It is 1 for 0 and infinity, and NaN
+      for a negative x.
+    - the name of any other operation that has an expansion, which `expand` then leaves as it is.
     """
 
     native: frozenset[str]
     coarse: bool = False  # the value being expanded needs only the precision of a 16-bit result
 
+
+_NUDGE_MARGIN = 8  # a nudge's square is 64 times the smallest normal number, so a 64th of it is still normal
 
 _Expansion = TypeVar("_Expansion", bound=Callable[..., Node | None])
 EXPANSIONS: dict[str, Callable[..., Node | None]] = {}
@@ -74,23 +82,26 @@ def with_sign_of(x: Node, magnitude: Node) -> Node:
 
 
 def power_of_two(n: Node, shift: int = 0) -> Node:
-    """2**(n + shift) for a whole float n, where that is normal."""
+    """2**(n + shift) for a whole float n. The result must be a normal number."""
     format = FORMATS[n.type]
     return from_bits(bits(n + (format.magic + format.bias + shift)) << format.fraction)
 
 
 def may_be_subnormal(x: Node) -> bool:
+    """False if x was flushed, or converted from float16 or an integer, perhaps with a sign change or clamp since."""
     while x.op in ("abs", "negative") or (x.op in ("minimum", "maximum") and x.args[1].op == "constant"):
         x = x.args[0]
     return x.op != "flush" and (x.op != "astype" or x.args[0].type in ("bfloat16", "float32", "float64"))
 
 
 def nudged(x: Node, direction: int = 1) -> Node:
-    """x, changed only where its square is negligible, so that this square is normal or zero.
+    """x plus a tiny offset, so that a polynomial in a tiny x does not multiply subnormal numbers.
 
-    Some CPUs take a hundred times longer to multiply subnormal numbers, but add them at full speed.
+    Some CPUs take a hundred times longer to multiply those, but add them at full speed. Rounding absorbs the offset
+    unless x is so small that its square is negligible beside it.
     """
-    return x + direction * 2.0 ** -(FORMATS[x.type].bias // 2 - 3) if may_be_subnormal(x) else x
+    offset = _NUDGE_MARGIN * math.sqrt(FORMATS[x.type].smallest)
+    return x + direction * offset if may_be_subnormal(x) else x
 
 
 def library(name: str, *args: Node) -> Node:
@@ -106,19 +117,20 @@ def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
 
 
 def over_smallest(x: Node) -> Node:
-    """A positive subnormal over the smallest normal number, without the multiplication that would stall.
+    """A positive subnormal x divided by the smallest normal number, without a slow subnormal multiplication.
 
-    Under the exponent of 1, its bits spell 1 plus that.
+    Giving x the exponent bits of 1.0 makes the float 1 + x/smallest.
     """
     return from_bits(bits(x) | bits_of(1, x)) - 1
 
 
 def halves(x: Node) -> tuple[Node, Node]:
-    """x as the sum of its first and its last digits. The product of two such halves is exact."""
+    """x as the sum of a high and a low part, each with half its digits (Veltkamp's split). Their products are exact."""
     scaled = x * (2.0 ** (FORMATS[x.type].fraction // 2 + 1) + 1)
     high = scaled - (scaled - x)
     return high, x - high
 
 
 def rational(x: Node, fit: str) -> Node:
+    """The ratio of the two polynomials that ci/fit.py made for `fit`."""
     return polynomial(x, COEFFICIENTS[f"{fit}_above", x.type]) / polynomial(x, COEFFICIENTS[f"{fit}_below", x.type])

@@ -20,15 +20,20 @@ from actkit.approx.tools import (
 from actkit.graph.node import Node, apply, constant
 from actkit.graph.types import FORMATS
 
-_HUGE_ANGLE = 2.0**20  # up to here the stored digits of pi/2 are enough, and products with them exact
+# Above this the C library takes over. Up to it, n has at most 20 bits, so its products with float64's 33-bit parts of
+# pi/2 are exact. float32 relies on FMA for that.
+_HUGE_ANGLE = 2.0**20
+# Where the "asin" fit in ci/fit.py ends. Above it, acos(a) = 2 asin(sqrt((1 - a)/2)) brings the argument back under.
+_ASIN_FIT_END = 0.5
 
 
 def _odd(x: Node, square: Node, fit: str) -> Node:
+    """An odd function of x: x + x**3 p(x*x), with p the polynomial of `fit`."""
     return fma(x * square, polynomial(square, COEFFICIENTS[fit, x.type]), x)
 
 
 def _periodic(target: Target, name: str, x: Node, pick: Callable[[Node, Node, Node], Node]) -> Node:
-    """Split |x| into n pi/2 + r, and give `pick` the low bits of n, sin r and cos r."""
+    """Split |x| into n pi/2 + r, and return pick(quadrant, sin r, cos r). The quadrant's low bits are those of n."""
     if x.type == "float32" and "fma" not in target.native:
         return convert(apply(name, convert(x, "float64")), x.type)
     r = a = abs(x)
@@ -41,22 +46,27 @@ def _periodic(target: Target, name: str, x: Node, pick: Callable[[Node, Node, No
 
 
 def _sine(n: Node, sine: Node, cosine: Node) -> Node:
+    """sin(n pi/2 + r), from sin r and cos r."""
     value = where(equal(n & 1, 0), sine, cosine)
     return where(equal(n & 2, 0), value, -value)
 
 
 @expansion
 def sin(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP. Beyond `_HUGE_ANGLE` it calls the C library."""
     return _periodic(target, "sin", x, lambda n, s, c: with_sign_of(x, _sine(n, s, c)))
 
 
 @expansion
 def cos(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP. Beyond `_HUGE_ANGLE` it calls the C library."""
     return _periodic(target, "cos", x, lambda n, s, c: _sine(n + 1, s, c))
 
 
 @expansion
 def tan(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP. Beyond `_HUGE_ANGLE` it calls the C library."""
+
     def pick(n: Node, sine: Node, cosine: Node) -> Node:
         even = equal(n & 1, 0)
         return with_sign_of(x, where(even, sine, -cosine) / where(even, cosine, sine))
@@ -66,6 +76,7 @@ def tan(target: Target, x: Node) -> Node:
 
 @expansion
 def atan(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP."""
     a = abs(x)
     t = where(a > 1, 1 / a, a)
     angle = _odd(t, t * t, "atan")
@@ -74,6 +85,7 @@ def atan(target: Target, x: Node) -> Node:
 
 @expansion
 def atan2(target: Target, y: Node, x: Node) -> Node:
+    """Floats, any values. Within 4 ULP."""
     a, b = abs(y), abs(x)
     steep = a > b
     t = where(steep, b, a) / where(steep, a, b)
@@ -84,20 +96,22 @@ def atan2(target: Target, y: Node, x: Node) -> Node:
 
 
 def _arcsine(x: Node) -> tuple[Node, Node]:
-    """Whether |x| is below 1/2; asin|x| if so, else half of acos|x|."""
+    """Whether |x| is below 1/2, and an angle: asin|x| if it is, else half of acos|x|."""
     a = abs(x)
-    small = a < 0.5
+    small = a < _ASIN_FIT_END
     square = where(small, a * a, fma(a, -0.5, 0.5))
     return small, _odd(where(small, a, apply("sqrt", square)), square, "asin")
 
 
 @expansion
 def asin(target: Target, x: Node) -> Node:
+    """Floats, any x; NaN outside [-1, 1]. Within 4 ULP."""
     small, angle = _arcsine(x)
     return with_sign_of(x, where(small, angle, fma(angle, -2, math.pi / 2)))
 
 
 @expansion
 def acos(target: Target, x: Node) -> Node:
+    """Floats, any x; NaN outside [-1, 1]. Within 4 ULP."""
     small, angle = _arcsine(x)
     return where(small, math.pi / 2 - with_sign_of(x, angle), where(x < 0, fma(angle, -2, math.pi), angle * 2))

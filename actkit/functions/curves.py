@@ -5,6 +5,13 @@ from typing import Unpack
 from actkit.functions.arithmetic import FLAG
 from actkit.functions.define import Array, CallKeywords, built_in, xp
 
+# logit corrects its logarithm where |2x - 1| is below this. Outside, the plain logarithm is within 2.3 ULP in float32;
+# with half this width it would reach 4, the whole of the bound.
+_LOGIT_NEAR_HALF = 0.25
+# softsign clamps here to avoid inf/inf. From 2**54 on, 1 + |x| rounds to |x| even in float64, so the result is ±1;
+# any larger number that float32 holds would do.
+_SOFTSIGN_SATURATES = 2.0**60
+
 
 @built_in()
 def exp(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
@@ -74,9 +81,10 @@ def logit(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([     -inf, 0.       , 1.0986123], dtype=float32)
     """
     odds, t = x / (1 - x), xp.fma(x, 2, -1)
-    # Near 1/2 the rounding of the odds is most of their logarithm. This is 0 but for that rounding.
+    # Near x = 1/2 the logarithm is tiny, so the rounding error of the odds is large beside it. The exact odds are
+    # (1 + t)/(1 - t), so the residual (1 + t) - odds (1 - t) is, for a small t, what that rounding took away.
     residual = xp.fma(t, odds, 1 - odds + t)
-    return xp.where(xp.abs(t) < 0.25, xp.log(odds) + residual, xp.log(odds))
+    return xp.where(xp.abs(t) < _LOGIT_NEAR_HALF, xp.log(odds) + residual, xp.log(odds))
 
 
 @built_in()
@@ -111,5 +119,5 @@ def softsign(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     >>> actkit.softsign(np.float32([-2, 0, 1]))
     array([-0.6666667,  0.       ,  0.5      ], dtype=float32)
     """
-    x = xp.clip(x, -(2.0**60), 2.0**60)
+    x = xp.clip(x, -_SOFTSIGN_SATURATES, _SOFTSIGN_SATURATES)
     return x / (1 + xp.abs(x))

@@ -5,6 +5,8 @@ from typing import Unpack
 
 from actkit.functions.define import NOT_NEGATIVE, Array, CallKeywords, built_in, xp
 
+_FINITE = 1e38  # stands in for infinity in a product with 0; any number that float32 holds (up to 3.4e38) would do
+
 
 def times(x: Array, factor: Array) -> Array:
     """x * factor, with the limit 0 where x is infinite and the factor is 0."""
@@ -101,7 +103,7 @@ def hardsigmoid(x: Array, /, *, alpha: Array = 1 / 6, beta: Array = 0.5, **call:
     >>> actkit.hardsigmoid(np.float32([-2, 0, 1]))
     array([0.16666666, 0.5       , 0.6666667 ], dtype=float32)
     """
-    return xp.clip(xp.fma(xp.where(alpha == 0, xp.clip(x, -1e38, 1e38), xp.flush(x)), alpha, beta), 0, 1)
+    return xp.clip(xp.fma(xp.where(alpha == 0, xp.clip(x, -_FINITE, _FINITE), xp.flush(x)), alpha, beta), 0, 1)
 
 
 @built_in()

@@ -48,7 +48,7 @@ def layer_norm(
            [-0.70710576, -0.70710576,  1.4142115 ]], dtype=float32)
     """
     d = x - xp.mean(x, axis=-1, keepdims=True)
-    drift = xp.mean(d, axis=-1, keepdims=True)  # the mean's rounding error, which matters beside a small spread
+    drift = xp.mean(d, axis=-1, keepdims=True)  # the mean's rounding error, which matters if the variance is small
     y = (d - drift) / xp.sqrt(xp.var(x, axis=-1, keepdims=True) + eps)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias

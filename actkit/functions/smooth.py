@@ -8,14 +8,21 @@ from actkit.functions.define import NONZERO, Array, CallKeywords, Requirement, b
 Approximation = Literal["none", "tanh"] | bool
 APPROXIMATION = Requirement(lambda value: value in ("none", "tanh", True, False), "pass 'none' or 'tanh'")
 
+# Every gate here is 0 below minus this, and 1 above it. The slowest to vanish is silu's: x exp(x) rounds to zero in
+# float64 from x = -751.8 down. This is a round number past that.
+_GATES_SATURATE = 800
+# tanh(softplus(x)) is about 1 - 2 exp(-2x), which rounds to 1 in float64 from 27.5 ln 2 = 19.1 on. The clamp keeps
+# exp(x)² finite; in float32 that overflows from 44.4.
+_MISH_SATURATES = 20
+
 
 def _finite_below(x: Array) -> Array:
-    """x, held where every gate here has vanished, so that -inf times 0 does not make NaN."""
-    return xp.maximum(xp.flush(x), -800)
+    """x, clamped from below where its gate is already 0, so that x times the gate is 0 at -inf and not NaN."""
+    return xp.maximum(xp.flush(x), -_GATES_SATURATE)
 
 
 def _soft_corner(x: Array) -> Array:
-    """What softplus adds to relu."""
+    """softplus(x) - relu(x), which is log(1 + exp(-|x|))."""
     return xp.log1p(xp.flush(xp.exp(-xp.abs(x))))
 
 
@@ -89,7 +96,7 @@ def mish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.2525015 ,  0.        ,  0.86509836], dtype=float32)
     """
     x = _finite_below(x)
-    e = xp.exp(xp.minimum(x, 20))
+    e = xp.exp(xp.minimum(x, _MISH_SATURATES))
     n = xp.fma(e, e, e + e)
     return x * (n / (n + 2))
 
@@ -107,7 +114,8 @@ def gelu(x: Array, /, *, approximate: Approximation = "none", **call: Unpack[Cal
     x = _finite_below(x)
     if approximate in ("none", False):
         return x * xp.ndtr(x)
-    held, scale = xp.minimum(x, 800), 2 * math.sqrt(2 / math.pi)
+    held = xp.minimum(x, _GATES_SATURATE)  # keeps the cube finite
+    scale = 2 * math.sqrt(2 / math.pi)
     return x * xp.expit(held * xp.fma(held * held, scale * 0.044715, scale))
 
 
