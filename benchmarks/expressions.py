@@ -101,7 +101,7 @@ def as_loop(text, variables, dtype):
     return scope["loop"]
 
 
-def as_onnx(text, arrays, dtype, constants):
+def as_onnx(text, arrays, dtype, constants, opset=23):
     """A serialised model. Names in capitals are ONNX's own operators, and a list is a tensor of indices."""
     from onnx import helper, numpy_helper
 
@@ -130,4 +130,4 @@ def as_onnx(text, arrays, dtype, constants):
         for name, array in arrays.items()
     ]
     graph = helper.make_graph(nodes, "formula", inputs, [output], tensors)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11).SerializeToString()
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=11).SerializeToString()

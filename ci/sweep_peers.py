@@ -6,13 +6,30 @@ from importlib import metadata
 
 import numpy as np
 
+from benchmarks import expressions, peers
 from reference.catalog import UNARY
+from reference.spellings import OWN_FUNCTIONS, SPELLINGS
 
-ELEMENTARY = ("exp", "tanh", "log", "log1p", "expm1")
+ONNX_OPSET = 24  # the first with Swish
 
 
-def _named(module, *same, **renamed):
-    return {ours: getattr(module, theirs) for ours, theirs in (dict(zip(same, same)) | renamed).items()}
+def own_spellings(peer):
+    """{function name: text} for each approximated function that `peer`, a field of `Spelling`, has as one call on x.
+
+    A formula of several calls is left out: its error would be that of our spelling, and not the peer's.
+    """
+    found = {}
+    for function in UNARY:
+        spelling = SPELLINGS[function.name]
+        text = OWN_FUNCTIONS.get((peer, function.name), getattr(spelling, peer) or spelling.formula)
+        text = text.format(**function.keywords)
+        if text and function.bound.ulp > 0.5 and expressions.parse(text).arguments == ["x"]:
+            found[function.name] = text
+    return found
+
+
+def _functions(peer, namespace):
+    return {name: expressions.as_function(text, ["x"], namespace) for name, text in own_spellings(peer).items()}
 
 
 def _actkit():
@@ -20,19 +37,14 @@ def _actkit():
 
 
 def _scipy():
-    from scipy import special
-
-    return _named(np, *ELEMENTARY) | _named(special, "erf", "logit", sigmoid="expit", log_sigmoid="log_expit")
+    return _functions("numpy", peers.numpy_names())
 
 
 def _torch():
     import torch
     from torch.nn import functional
 
-    table = _named(torch, *ELEMENTARY, "sigmoid", "erf", "logit")
-    table |= _named(functional, "hardswish", "hardsigmoid", "leaky_relu", "softshrink", "softsign", "elu", "celu")
-    table |= _named(functional, "selu", "silu", "softplus", "mish", "gelu", log_sigmoid="logsigmoid")
-    table["gelu_tanh"] = partial(functional.gelu, approximate="tanh")
+    table = _functions("torch", vars(torch) | vars(functional) | {"log_sigmoid": functional.logsigmoid})
     return {name: lambda x, f=f: f(torch.from_numpy(x)).numpy() for name, f in table.items()}
 
 
@@ -40,31 +52,19 @@ def _jax():
     import jax
     from jax.scipy import special
 
-    table = _named(jax.numpy, *ELEMENTARY) | _named(special, "erf", "logit")
-    table |= _named(jax.nn, "sigmoid", "leaky_relu", "elu", "celu", "selu", "silu", "softplus", "log_sigmoid", "mish")
-    table |= _named(jax.nn, hardswish="hard_swish", hardsigmoid="hard_sigmoid", softsign="soft_sign", gelu_tanh="gelu")
-    table["gelu"] = partial(jax.nn.gelu, approximate=False)
+    table = _functions("jax", vars(special) | vars(jax.nn) | vars(jax.numpy))
     return {name: lambda x, f=f: np.asarray(jax.jit(f)(x)) for name, f in table.items()}
 
 
 def _onnxruntime():
+    import onnx  # noqa: F401 - `as_onnx` needs it, and a missing peer must show here, where it is skipped
     import onnxruntime
-    from onnx import TensorProto, helper
 
-    def run(op_type, x, **attributes):
-        ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, [None])] for name in "xy")
-        graph = helper.make_graph([helper.make_node(op_type, ["x"], ["y"], **attributes)], op_type, *ends)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 24)], ir_version=10)
-        return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0]
+    def run(text, x):
+        model = expressions.as_onnx(text, {"x": x}, x.dtype, {}, ONNX_OPSET)
+        return onnxruntime.InferenceSession(model).run(None, {"x": x})[0]
 
-    same = "Exp Tanh Log Sigmoid Erf HardSwish Softsign Elu Celu Selu Softplus Mish Gelu"
-    return {op_type.lower(): partial(run, op_type) for op_type in same.split()} | {
-        "leaky_relu": partial(run, "LeakyRelu"),
-        "softshrink": partial(run, "Shrink", bias=0.5),
-        "hardsigmoid": partial(run, "HardSigmoid", alpha=1 / 6),
-        "silu": partial(run, "Swish"),
-        "gelu_tanh": partial(run, "Gelu", approximate="tanh"),
-    }
+    return {name: partial(run, text) for name, text in own_spellings("onnx").items()}
 
 
 def libraries():

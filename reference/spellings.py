@@ -96,3 +96,16 @@ SPELLINGS = {
     "swiglu": Spelling("x / (1 + exp(-x)) * y", "silu(x) * y", "silu(x) * y", "Sigmoid(x) * x * y"),
     "geglu": Spelling(f"{GELU} * y", "gelu(x) * y", "gelu(x, approximate=False) * y", "Gelu(x) * y"),
 }
+
+# The accuracy sweep compares the function that a peer itself offers under each name. It differs from the benchmark's
+# spelling only in these cases, by (field of `Spelling`, function). An empty text means that the peer has none.
+OWN_FUNCTIONS = {
+    # The benchmark needs `out=`, which these lack.
+    ("torch", "softsign"): "softsign(x)",
+    ("torch", "celu"): "celu(x)",
+    ("torch", "selu"): "selu(x)",
+    ("onnx", "silu"): "Swish(x)",  # new in opset 24
+    # The benchmark writes these out with Log and Exp.
+    ("onnx", "log1p"): "",
+    ("onnx", "expm1"): "",
+}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import actkit
+from ci.sweep_peers import own_spellings
 from reference import catalog, samples
 from reference.catalog import BY_NAME
 from tests.machines import Machine, cpu_has_fma
@@ -48,3 +49,10 @@ def test_the_sweep_notices_a_broken_function(monkeypatch, wrong, expected):
     monkeypatch.setattr(catalog, "actkit", SimpleNamespace(tanh=actkit.kernel(lambda x: wrong(actkit.tanh(x)))))
     record = record_of("tanh")
     assert {key: record[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(("column", "peer"), list(enumerate(["numpy", "torch", "jax", "onnx"], start=2)))
+def test_the_page_compares_each_function_that_a_peer_has(column, peer):
+    section = sweep.RECORDS.with_suffix(".md").read_text("utf-8").partition("## Beside other libraries")[2]
+    rows = [line.split("|")[1:] for line in section.splitlines() if line.startswith("| `")]
+    assert own_spellings(peer).keys() == {row[0].strip(" `") for row in rows if row[column].strip()}
