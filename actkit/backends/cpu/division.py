@@ -12,10 +12,11 @@ from collections.abc import Collection, Iterable
 from functools import reduce
 from operator import or_
 
-from actkit.approx.tools import FORMATS, bits, equal, fma
+from actkit.approx.tools import bits, equal, fma
 from actkit.graph import types
 from actkit.graph.node import Node, apply, make, walk
 from actkit.graph.operations import REDUCTIONS
+from actkit.graph.types import FORMATS
 
 # A loop-invariant value is safe if it is 0 or within 2**±24. That covers ordinary scales and offsets, and leaves
 # room in float32's exponent for a few products and sums of them.
