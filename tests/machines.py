@@ -104,11 +104,16 @@ def machine_of(backend):
     return Machine(run, backend.compiled, gpu=backend.name == "cupy", fma=backend.name != "numpy" or cpu_has_fma())
 
 
+def require_level(level):
+    """Only the processor's own features decide, so that a crash at this level fails the test."""
+    if not (_is_x86() and _host_has(*LOWER_LEVELS[level])):
+        pytest.skip(f"this CPU cannot run {level} code")
+
+
 @contextmanager
 def machine_at(level):
     """A fresh process that compiles for `level`. Only the calls go there; references are worked out here, once."""
-    if not (_is_x86() and _host_has(*LOWER_LEVELS[level])):
-        pytest.skip(f"this CPU cannot run {level} code")
+    require_level(level)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, ACTKIT_CPU=level):
             assert pool.submit(os.getenv, "ACTKIT_CPU").result() == level

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import actkit
-from actkit.backends.cpu import jit, launch, machine, plan
+from actkit.backends.cpu import jit, machine, plan
+from actkit.backends.memory import layout_of
 from actkit.backends.protocol import task_of
 from actkit.graph.types import numpy_dtype
 from reference.catalog import FUNCTIONS
+from tests.machines import require_level
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 MACHINES = {level: machine.describe(X86, level, set(features)) for level, features in machine.LEVELS.items()}
@@ -40,8 +42,9 @@ def assembly(target, kernel, *args, **keywords):
     with actkit.use_backend("capture"):
         out = kernel(*args, **keywords)
     task = CAPTURE.task
-    CAPTURE.loop = loop = plan.plan(task.program, task.shape, [*task.operands, out], MACHINES[target]).loop
-    return jit.assembly(launch.source(task.program, loop, MACHINES[target]), MACHINES[target])
+    arrays = [layout_of(array) for array in (*task.program_inputs(task.arrays), out)]
+    CAPTURE.loop = loop = plan.plan(task.program, task.domain, arrays, MACHINES[target]).loop
+    return jit.assembly(loop.source(task.program, MACHINES[target]), MACHINES[target])
 
 
 def assert_vector_code(target, text):
@@ -92,7 +95,7 @@ def test_the_checks_see_a_call():
 @pytest.mark.parametrize("offset", [0, 4, 20, 1])
 def test_stores_past_the_cache_at_any_alignment(monkeypatch, offset):
     monkeypatch.setattr(machine.Machine, "streams", True)
-    monkeypatch.setattr(plan, "_LEAST_STREAMED", 0)
+    monkeypatch.setattr(plan, "_FEWEST_STREAMED_BYTES", 0)
     doubled, x = actkit.kernel(lambda x: x + x), np.arange(5003, dtype=np.float32)
     assert "nontemporal" in doubled.explain(x, out=np.empty_like(x))
     doubled(x, out=np.empty_like(x))  # the next call reuses this one's launch
@@ -115,8 +118,7 @@ def test_a_level_that_cannot_run_is_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize("level", ["x86-64", "x86-64-v3"])
 def test_layouts_at_lower_levels(level):
-    if with_level(level, "-c", "import actkit; actkit.exp(1.0)").returncode:
-        pytest.skip(f"this processor cannot run {level}")
+    require_level(level)
     files = [f"tests/test_{name}.py" for name in ("layouts", "rounding", "real_layouts", "rows")]
     run = with_level(level, "-m", "pytest", "-q", "-x", "-k", "not cupy and not array-api", "-m", "not slow", *files)
     assert run.returncode == 0, run.stdout[-3000:]

@@ -44,7 +44,7 @@ def test_a_new_number_or_shape_is_not_traced_or_compiled_again(backend, compiled
         x = noise((length + 2, 7 * length + 1))
         assert_same(backend.numpy(affine(backend.array(x), scale)), x * float(scale) + 0.25 * 1.375)
     assert len(traces) == 1
-    assert len(compiled) == (backend.name == "numpy")
+    assert len(compiled) == 2 * (backend.name == "numpy")  # one loop, and the function of the numbers
 
 
 @pytest.mark.parametrize(("lengths", "loops"), [(range(1, 17), 6), (range(17, 300), 1)])

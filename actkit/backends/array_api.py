@@ -7,42 +7,49 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import memory
+from actkit.backends import layout, memory
 from actkit.backends.libraries import NUMPY
-from actkit.backends.protocol import Call, task_of
+from actkit.backends.protocol import BuiltInBackend
+from actkit.backends.task import Launch, Task
+from actkit.graph import types
 from actkit.graph.program import Shape
 
 _BLOCK = 1 << 15  # elements; small enough that a formula's temporaries stay in cache
 
 
-class ArrayApiBackend:
+class ArrayApiBackend(BuiltInBackend):
     name = "array-api"
 
-    def run(self, call: Call) -> Any:
-        task = task_of(call)
-        if task.library is NUMPY:
-            return _in_blocks(call)
-        xp = task.library.xp
-        if 0 in task.shape and task.program.reductions:  # most libraries refuse the maximum of an empty axis
-            like = next(array for array in task.arrays if not isinstance(array, np.ndarray))
-            empty = xp.broadcast_to(xp.sum(xp.astype(like, xp.float32)), task.shape)
-            return task.packed([xp.astype(empty, getattr(xp, type)) for type in call.dtypes])
-        return call.evaluate(xp)
+    def prepare(self, task: Task) -> Launch:
+        run = _in_blocks if task.library is NUMPY else _whole
+        return lambda *operands: run(task.with_operands(operands))
 
 
-def _in_blocks(call: Call) -> Any:
+def _whole(task: Task) -> Any:
+    xp = task.library.xp
+    if 0 in task.domain and task.program.reductions:  # most libraries refuse the maximum of an empty axis
+        like = next(array for array in task.arrays if not isinstance(array, np.ndarray))
+        empty = xp.broadcast_to(xp.sum(xp.astype(like, xp.float32)), task.domain)
+        return task.packed([xp.astype(empty, getattr(xp, type)) for type in task.dtypes])
+    return task.packed(task.evaluate(xp, task.arrays, task.shapes))
+
+
+def _in_blocks(task: Task) -> Any:
     """On NumPy, block by block, so that even a call in place makes no full-size temporary."""
-    task = task_of(call)
-    axes = memory.axis_order(task.shape, task.order, task.arrays)
-    outs = task.outs or [new() for new in task.allocators(np.empty)]
+    axes, whole = layout.axis_order(task.domain, task.order, task.arrays), task.whole_axes
+    outs = task.outs or [_empty(shape, axes, type) for shape, type in zip(task.shapes, task.dtypes)]
     arrays = [memory.unaliased(array, task.outs) for array in task.arrays]
-    whole = call.whole_axes
-    for block in _blocks(task.shape, [axis for axis in axes if axis not in whole]):
-        parts = [_part(array, block) for array in arrays]
+    for block in _blocks(task.domain, [axis for axis in axes if axis not in whole]):
+        parts, targets = [_part(array, block) for array in arrays], [out[(*block, ...)] for out in outs]
         with np.errstate(all="ignore"):
-            for out, value in zip(outs, task.evaluate(np, parts, outs[0][(*block, ...)].shape)):
-                out[(*block, ...)] = value
+            for target, value in zip(targets, task.evaluate(np, parts, [target.shape for target in targets])):
+                target[...] = value
     return task.packed(outs)
+
+
+def _empty(shape: Shape, axes: list[int], type: str) -> Any:
+    dtype = types.numpy_dtype(type)
+    return np.ndarray(shape, dtype, strides=layout.dense_strides(shape, axes, dtype.itemsize) if all(shape) else None)
 
 
 def _part(array: Any, block: tuple[slice, ...]) -> Any:

@@ -11,38 +11,53 @@ import dask.array as da
 import numpy as np
 from dask.base import tokenize
 
-from actkit.backends import masked, threads
+from actkit.backends import masked, registry, scheduler, threads
 from actkit.backends.libraries import is_masked
-from actkit.backends.protocol import Call, Task, task_of
-from actkit.backends.stages import split
+from actkit.backends.protocol import Apply, BuiltInBackend
+from actkit.backends.task import Launch, Task
 from actkit.graph import types
+from actkit.graph.formula import Formula
+from actkit.graph.node import Node
 from actkit.graph.program import Program, broadcast
-from actkit.graph.trace import Formula
+
+_PRICE_OF_STORING = 64  # in operations: Dask holds a stored value's blocks until their last use, or spills them
 
 
-class DaskBackend:
+class DaskBackend(BuiltInBackend):
     name = "dask"
 
-    def run(self, call: Call) -> Any:
-        task = task_of(call)
-        lengths = task.formula.lengths([array.shape for array in task.arrays])
-        if any(math.isnan(length) for group in lengths for length in group):
-            raise ValueError("the kernel needs a length that Dask does not know yet; call x.compute_chunk_sizes()")
-        # A reduction of a whole array is a pass of its own, since no block may be able to hold that.
-        values = task.operands
-        shapes = task.program.shapes([value.shape for value in values])
-        whole = [node for node in task.program.reductions if node.attr is None or len(shapes[node.args[0]]) == 1]
-        if all(getattr(value, "npartitions", 1) == 1 for value in values):
-            whole = []
-        if whole and any(is_masked(_sample(value)) for value in values):
-            raise ValueError(masked.CANNOT_REDUCE)
-        *stages, last = split(task.program, whole, keep=False)
-        for stage, node in zip(stages, whole):
-            (terms,) = _blockwise(task, stage.program, [values[index] for index in stage.reads])
-            total = terms.sum(dtype="float64") if node.op == "sum" else getattr(terms, node.op)()
-            values.append(total.astype(node.type))
-        results = _blockwise(task, last.program, [values[index] for index in last.reads])
-        return task.packed([_stretched(result, task) for result in results])
+    def prepare(self, task: Task) -> Launch:
+        return lambda *operands: _lazily(task.with_operands(operands))
+
+
+def _lazily(task: Task) -> Any:
+    if any(map(math.isnan, task.formula.counts([array.shape for array in task.arrays]))):
+        raise ValueError("the kernel needs a length that Dask does not know yet; call x.compute_chunk_sizes()")
+    inputs = task.program_inputs(task.arrays)
+    whole = _whole_reductions(task.program, inputs)
+    if whole and any(is_masked(_sample(value)) for value in inputs):
+        raise ValueError(masked.CANNOT_REDUCE)
+
+    def run_stage(stage: scheduler.Stage, inputs: list[Any]) -> list[Any]:
+        if not stage.reduces:
+            return _blockwise(task, stage.program, inputs)
+        (node,) = stage.program.outputs
+        (terms,) = _blockwise(task, stage.program.part(node.args), inputs)
+        total = terms.sum(dtype="float64") if node.op == "sum" else getattr(terms, node.op)()
+        return [total.astype(node.type)]
+
+    placements = {node: scheduler.Placement(group=number) for number, node in enumerate(whole)}
+    stages = scheduler.schedule(task.program, placements, _PRICE_OF_STORING)
+    results = _blockwise(task, stages[-1].program, scheduler.run_all_but_last(stages, inputs, run_stage))
+    return task.packed([_stretched(result, task) for result in results])
+
+
+def _whole_reductions(program: Program, inputs: list[Any]) -> list[Node]:
+    """Each of these is a stage of its own, since no block may be able to hold a whole array."""
+    if all(getattr(value, "npartitions", 1) == 1 for value in inputs):
+        return []
+    shapes = program.shapes([value.shape for value in inputs])
+    return [node for node in program.reductions if node.attr is None or len(shapes[node.args[0]]) == 1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +79,7 @@ def _blockwise(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
     axes = range(-len(shape), 0)
     pairs = _paired(inputs, {node.attr for node in program.reductions})
 
-    several = len(program.outputs) > 1
-    formula = Formula(program, list(range(len(inputs))), Program.of([]), [], [], program, several, len(shape))
-    apply = Call(Task(task.name, formula, (), inputs, task.library, shape, order=task.order)).apply
+    apply = Apply(registry.run, task.name, Formula.of_program(program, len(shape)), (), len(inputs), task.order)
     # Blocks are of the kind that the inputs' are, and masked if any of those is.
     samples = [_sample(array) for array in inputs]
     like = max(samples, key=lambda x: (is_masked(x), not isinstance(x, np.ndarray)), default=np.empty(0))
@@ -80,7 +93,7 @@ def _blockwise(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
         new_axes={axis: shape[axis] for axis in axes if not any(axis in (index or ()) for index in pairs[1::2])},
         concatenate=True,
     )
-    if not several:
+    if len(metas) == 1:
         return [result]
     return [result.map_blocks(operator.getitem, at, meta=meta) for at, meta in enumerate(metas)]
 
@@ -117,11 +130,11 @@ def _sample(array: Any) -> Any:
 
 def _stretched(result: Any, task: Task) -> Any:
     """An operand that the formula ignores still shapes the result."""
-    if result.ndim == len(task.shape) and not any(a < b or a > b for a, b in zip(result.shape, task.shape)):
+    if result.ndim == len(task.domain) and not any(a < b or a > b for a, b in zip(result.shape, task.domain)):
         return result
-    if any(map(math.isnan, task.shape)):
+    if any(map(math.isnan, task.domain)):
         return da.broadcast_arrays(result, *task.arrays)[0]
-    return da.broadcast_to(result, task.shape)
+    return da.broadcast_to(result, task.domain)
 
 
 BACKEND = DaskBackend()

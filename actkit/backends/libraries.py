@@ -1,7 +1,6 @@
 """Which library an array belongs to. NumPy's arrays are known without importing array-api-compat, which is slow."""
 
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,6 @@ class Library(NamedTuple):
 NUMPY = Library("numpy", np)
 _libraries: dict[type, Library] = {np.ndarray: NUMPY}
 _CONTAINERS = {"pandas": ("Series", "DataFrame"), "xarray": ("DataArray",), "scipy.sparse": ("sparray", "spmatrix")}
-
-# For a type whose arrays have no `strides`: what tells one from another in a replay, as `value_key` does.
-LAYOUTS: dict[type, Callable[[Any], Any]] = {}
 
 
 def namespace_name(namespace: Any) -> str:
@@ -43,6 +39,11 @@ def library_of(array: Any) -> Library | None:
         except TypeError:
             return None
     return _libraries.setdefault(type(array), Library(namespace_name(xp), xp))
+
+
+def library_seen_for(kind: type) -> Library | None:
+    """The library of a type of array that `library_of` has been given before. It runs none of that library's code."""
+    return _libraries.get(kind)
 
 
 def container_of(value: Any) -> str | None:

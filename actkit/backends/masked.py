@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from actkit.backends.libraries import NUMPY, is_masked
-from actkit.backends.protocol import Task
+from actkit.backends.task import Task
 
 CANNOT_REDUCE = "missing values would enter the kernel's reduction; fill them first, as in x.filled(0) or x.fillna(0)"
 
@@ -23,7 +23,7 @@ def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:
     masks = [array.mask for array in masked if array.mask is not np.ma.nomask]
     if task.program.reductions and any(mask.any() for mask in masks):
         raise ValueError(CANNOT_REDUCE)
-    union: Any = np.zeros(task.shape, bool) if masks else np.ma.nomask
+    union: Any = np.zeros(task.domain, bool) if masks else np.ma.nomask
     for mask in masks:
         union |= mask
 

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from actkit.backends import memory
-from actkit.backends.libraries import NUMPY, Library, device_of, library_of
+from actkit.backends.libraries import NUMPY, library_of
+from actkit.backends.task import Launch, Task
 from actkit.graph import types
-from actkit.graph.evaluate import dtype_in, evaluate
+from actkit.graph.formula import Formula
 from actkit.graph.lock import LOCK
-from actkit.graph.operations import BEYOND_STANDARD
-from actkit.graph.program import Program, Shape
-from actkit.graph.trace import Formula
+from actkit.graph.program import Shape
+
+# For one formula and set of types and ranks. They are tried in turn, and a loop seldom meets more than a few.
+MOST_LAYOUT_CLASSES = 64
 
 
 @runtime_checkable
@@ -35,96 +36,41 @@ class Backend(Protocol):
 Backend.__module__ = "actkit"
 
 
-@dataclass(eq=False, repr=False)
-class Task:
-    """The private side of a call, for the built-in backends."""
-
+class BuiltInBackend(ABC):
     name: str
-    formula: Formula
-    numbers: Sequence[Any]
-    arrays: Sequence[Any]  # laid out to broadcast; parameters and captured arrays may be NumPy's
-    library: Library
-    shape: Shape
-    outs: tuple[Any, ...] = ()
-    order: str = "K"
-    # A backend may set this to a function of (*operands, *outs) that does what `run` did. It then gets later calls
-    # with the same numbers, shapes, strides and types. It returns `NotImplemented` to send one back through the
-    # checks, as it must if an `out` is read-only or overlaps another array, or a device or alignment has changed.
-    replay: Callable[..., Any] | None = None
-    scalars: list[Any] = field(init=False)
+    # Whether its launches check their operands, and so can serve later calls. If not, each task gets a new one.
+    reuses_launches = False
 
-    def __post_init__(self) -> None:
-        formula, self.scalars = self.formula, []
-        if formula.scalars.outputs:
-            counts = [float(math.prod(lengths)) for lengths in formula.lengths([array.shape for array in self.arrays])]
-            known = [*counts, *self.numbers]
-            inputs = [
-                np.array(known[at], node.type) for at, node in zip(formula.scalar_operands, formula.scalars.inputs)
-            ]
-            values = evaluate(_standard(formula.scalars), np, inputs)
-            self.scalars = [np.asarray(v, types.numpy_dtype(n.type)) for v, n in zip(values, formula.scalars.outputs)]
+    @abstractmethod
+    def prepare(self, task: Task) -> Launch:
+        """Plan and compile for a task, and run nothing."""
 
-    @property
-    def program(self) -> Program:
-        return self.formula.program
+    def explain(self, task: Task) -> list[str]:
+        return []
 
-    @property
-    def operands(self) -> list[Any]:
-        """The program's inputs: first the scalars, as 0-d NumPy arrays, then the arrays."""
-        return self.operands_for(self.arrays)
+    def run(self, call: Call) -> Any:
+        return self.run_task(task_of(call))
 
-    def operands_for(self, arrays: Sequence[Any]) -> list[Any]:
-        known = [*self.scalars, *arrays]
-        return [known[index] for index in self.formula.operands]
+    def run_task(self, task: Task) -> Any:
+        operands = task.operands
+        for launch in self.launches(task):
+            if (result := launch(*operands)) is not NotImplemented:
+                return result
+        launch = self.prepare(task)
+        if self.reuses_launches:
+            with LOCK:
+                task.formula.launches[self._key(task)] = (launch, *self.launches(task))[:MOST_LAYOUT_CLASSES]
+        if (result := launch(*operands)) is NotImplemented:
+            raise RuntimeError(f"{task.name}: another thread changed an array's shape or flags during the call")
+        return result
 
-    def allocators(self, empty: Any) -> list[Callable[[], Any]]:
-        """For each result, unless there are `outs`, a function that makes its array with one like `np.empty`."""
-        if self.outs:
-            return []
-        axes = memory.axis_order(self.shape, self.order, self.arrays)
-        return [memory.allocator(empty, self.shape, axes, types.numpy_dtype(n.type)) for n in self.program.outputs]
+    def launches(self, task: Task) -> tuple[Launch, ...]:
+        """Those prepared so far for tasks that differ from this one only in layout and values, the latest first."""
+        return task.formula.launches.get(self._key(task), ()) if self.reuses_launches else ()
 
-    def packed(self, results: Sequence[Any]) -> Any:
-        return tuple(results) if self.formula.is_tuple else results[0]
-
-    def unpacked(self, result: Any) -> tuple[Any, ...]:
-        return tuple(result) if self.formula.is_tuple else (result,)
-
-    def evaluate(self, xp: Any, arrays: Sequence[Any], shape: Shape) -> list[Any]:
-        """New arrays of the full shape and the results' types."""
-        theirs = [array for array in arrays if not isinstance(array, np.ndarray)]
-        device = device_of(theirs[0]) if theirs else None
-        operands = [_moved(xp, operand, device) for operand in self.operands_for(arrays)]
-        results: list[Any] = []
-        for value, node in zip(evaluate(_standard(self.program), xp, operands, device), self.program.outputs):
-            value = xp.asarray(value) if isinstance(value, np.generic) else value
-            shared = any(value is other for other in (*operands, *results))
-            if tuple(value.shape) != shape and not any(map(_unknown, shape)):
-                value, shared = xp.broadcast_to(value, shape), True
-            if shared or types.name_of(value.dtype) != node.type:
-                value = xp.astype(value, dtype_in(xp, node.type), copy=True)
-            results.append(value)
-        return results
-
-
-def _standard(program: Program) -> Program:
-    if not any(node.op in BEYOND_STANDARD for node in program.nodes):
-        return program
-    with LOCK:  # the approximations are a fifth of the package, which `import actkit` need not wait for
-        from actkit.approx.portable import standard_form
-    return standard_form(program)
-
-
-def _unknown(length: Any) -> bool:
-    return length is None or length != length
-
-
-def _moved(xp: Any, array: Any, device: Any) -> Any:
-    if not isinstance(array, np.ndarray) or xp is np:
-        return array
-    if types.name_of(array.dtype) in types.HALVES:  # not every library takes these from NumPy
-        array = array.astype(np.float32)
-    return xp.asarray(np.array(array, array.dtype.newbyteorder("="), order="C"), device=device)
+    def _key(self, task: Task) -> tuple[Any, ...]:
+        arrays = [(isinstance(array, np.ndarray), array.dtype, array.ndim) for array in (*task.arrays, *task.outs)]
+        return self, task.order, len(task.numbers), len(task.outs), *arrays
 
 
 class Call:
@@ -132,8 +78,8 @@ class Call:
 
     __module__ = "actkit"
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task: Task, run: Callable[[Task], Any]) -> None:
+        self._task, self._run = task, run
 
     @property
     def name(self) -> str:
@@ -153,31 +99,29 @@ class Call:
     @property
     def shape(self) -> Shape:
         """The shape of every result."""
-        return self._task.shape
+        return self._task.shapes[0]
 
     @property
     def dtypes(self) -> tuple[str, ...]:
         """The name of each result's type."""
-        return tuple(node.type for node in self._task.program.outputs)
+        return self._task.dtypes
 
     @property
     def whole_axes(self) -> tuple[int, ...]:
         """The axes that the kernel reduces or measures. Cutting the inputs along one would change the result."""
-        formula, ndim = self._task.formula, len(self.shape)
-        axes = {node.attr for node in formula.program.reductions} | {axis for _, axis in formula.counts}
-        return tuple(axis for axis in range(ndim) if None in axes or axis - ndim in axes)
+        return self._task.whole_axes
 
     def evaluate(self, xp: Any, *inputs: Any) -> Any:
         """Compute the result with the functions of the namespace `xp`, from `inputs` or else the call's own."""
-        task = self._task
-        shape = task.formula.shape([array.shape for array in inputs]) if inputs else task.shape
-        return task.packed(task.evaluate(xp, inputs or task.arrays, shape))
+        task, arrays = self._task, inputs or self._task.arrays
+        shapes = task.formula.result_shapes(task.formula.domain([tuple(array.shape) for array in arrays]))
+        return task.packed(task.evaluate(xp, arrays, shapes))
 
     @property
     def apply(self) -> Callable[..., Any]:
         """A picklable function that runs the kernel on other arrays, like `inputs` in number, types and layout."""
         task = self._task
-        return _Apply(task.name, task.formula, tuple(task.numbers), len(task.arrays), task.order)
+        return Apply(self._run, task.name, task.formula, tuple(task.numbers), len(task.arrays), task.order)
 
 
 def task_of(call: Call) -> Task:
@@ -185,16 +129,17 @@ def task_of(call: Call) -> Task:
 
 
 @dataclass(eq=False, repr=False)
-class _Apply:
+class Apply:
+    """A formula with its numbers, as a function of its arrays."""
+
+    run: Callable[[Task], Any]
     name: str
     formula: Formula
     numbers: tuple[Any, ...]
-    count: int
+    count: int  # of arrays
     order: str
 
     def __call__(self, *inputs: Any) -> Any:
-        from actkit.backends.registry import run
-
         arrays = [np.asarray(array) if isinstance(array, np.generic) else array for array in inputs]
         libraries = {found and found.name: found for found in map(library_of, arrays) if found is not NUMPY}
         if None in libraries or len(libraries) > 1 or len(arrays) != self.count:
@@ -204,5 +149,4 @@ class _Apply:
             if (held := types.name_of(arrays[node.attr].dtype)) != node.type:
                 raise TypeError(f"{self.name}: input {node.attr} is {held}; convert it to {node.type}, as in the call")
         library = next(iter(libraries.values()), None) or NUMPY
-        shape = self.formula.shape([tuple(array.shape) for array in arrays])
-        return run(Task(self.name, self.formula, self.numbers, arrays, library, shape, order=self.order))
+        return self.run(Task(self.name, self.formula, self.numbers, arrays, library, order=self.order))

@@ -1,7 +1,8 @@
 """Which backend runs a call: the one forced, else the latest registered for the array's namespace."""
 
+import ctypes
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -11,7 +12,8 @@ from typing import Any
 
 from actkit.backends import masked
 from actkit.backends.libraries import NUMPY, Library, container_of, is_masked, library_of, namespace_name
-from actkit.backends.protocol import Backend, Call, Task
+from actkit.backends.protocol import Backend, BuiltInBackend, Call
+from actkit.backends.task import Task
 from actkit.graph.lock import LOCK
 
 # name: (module, the namespace that it serves). Each is imported when it is first needed.
@@ -22,9 +24,9 @@ _BUILT_IN = {
     "array-api": ("array_api", None),
 }
 
-forced: ContextVar[Backend | None] = ContextVar("forced", default=None)
-generation = 0  # grows when a registration may have changed a choice
-recall: Callable[..., Any] | None = None  # the NumPy backend lends its compiled search for an earlier call here
+# A call's signature includes these two, which are all that a choice depends on beside the arrays.
+forced: ContextVar[str | int | None] = ContextVar("forced", default=None)  # a built-in's name, or a plug-in's number
+generation = ctypes.c_int64()  # counts the registrations; compiled code reads it
 _registered: list[tuple[str, Backend]] = []
 _chosen: dict[str, Backend] = {}
 _plug_ins_loaded = False
@@ -32,7 +34,6 @@ _plug_ins_loaded = False
 
 def register_backend(namespace: ModuleType | str, backend: Backend) -> None:
     """Let `backend` run every call on the arrays of `namespace`, a module or its name. The latest wins."""
-    global generation
     if not isinstance(namespace, str) and not hasattr(namespace, "__name__"):
         raise TypeError(f"register_backend: namespace is {namespace!r}; pass a module or its name")
     if isinstance(backend, type) or not isinstance(backend, Backend):
@@ -41,7 +42,7 @@ def register_backend(namespace: ModuleType | str, backend: Backend) -> None:
         _load_plug_ins()
         _registered.append((namespace_name(namespace), backend))
         _chosen.clear()
-        generation += 1
+        generation.value += 1
 
 
 def backend_for(x: Any) -> Backend:
@@ -59,10 +60,12 @@ def use_backend(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f"use_backend: name is {name!r}; pass a backend's name")
     _load_plug_ins()
-    plugged_in = {backend.name: backend for _, backend in _registered}
+    plugged_in = {backend.name: number for number, (_, backend) in enumerate(_registered)}
     if name not in plugged_in and name not in _BUILT_IN:
         raise ValueError(f"use_backend: no backend has the name {name!r}; choose from {[*_BUILT_IN, *plugged_in]}")
-    token = forced.set(plugged_in[name] if name in plugged_in else _built_in(name))
+    if name not in plugged_in:
+        _built_in(name)  # an import that fails does so here, rather than in the first call
+    token = forced.set(plugged_in.get(name, name))
     try:
         yield
     finally:
@@ -70,12 +73,14 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def choose(library: Library, arrays: Sequence[Any]) -> Backend:
-    backend = forced.get() or _default(library)
-    if library.name == "torch" and backend is _built_in("numpy" if forced.get() else "array-api"):
-        tensors = _load("tensors")
-        backend = tensors if tensors.takes(arrays) else backend  # type: ignore[attr-defined]
-    _, serves = _BUILT_IN.get(backend.name, (None, None))
-    if serves not in (None, library.name) and backend is forced.get() and backend is _built_in(backend.name):
+    choice = forced.get()
+    if isinstance(choice, int):
+        return _registered[choice][1]
+    backend = _built_in(choice) if choice else _default(library)
+    may_compile = library.name == "torch" and (choice == "numpy" if choice else backend is _built_in("array-api"))
+    if may_compile and _built_in("numpy").name == "numpy" and _load("cpu.tensors").takes(arrays):  # type: ignore[attr-defined]
+        return _load("cpu.tensors")
+    if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
         raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
     return backend
 
@@ -92,31 +97,37 @@ def _default(library: Library) -> Backend:
 
 
 def run(task: Task) -> Any:
-    call, arrays = Call(task), [*task.arrays, *task.outs]
+    arrays = [*task.arrays, *task.outs]
     if task.library.name != "dask.array" and any(map(is_masked, arrays)):  # Dask hands the masks on to its blocks
         return masked.run(task, run)
-    backend = choose(task.library, arrays)
-    result = backend.run(call)
-    if not type(backend).__module__.startswith("actkit."):
-        task.replay = None  # a plug-in that handed this call on must still see the next
-    if result is NotImplemented:
-        result = _built_in("array-api").run(call)
+    return run_on(choose(task.library, arrays), task)
+
+
+def run_on(backend: Backend, task: Task) -> Any:
+    if (result := backend.run(Call(task, run))) is NotImplemented:
+        result = _built_in("array-api").run_task(task)
     if not task.outs:
         return result
     for out, value in zip(task.outs, result if isinstance(result, tuple) else [result]):
         if value is not out:
             out[...] = value
-    return call.out
+    return task.packed(task.outs)
 
 
-def _built_in(name: str) -> Backend:
+def explain(backend: Backend, task: Task) -> list[str]:
+    if isinstance(backend, BuiltInBackend):
+        return backend.explain(task)
+    return [backend.explain(Call(task, run))] if hasattr(backend, "explain") else []
+
+
+def _built_in(name: str) -> BuiltInBackend:
     return _load(_BUILT_IN[name][0])
 
 
 @cache
-def _load(module: str) -> Backend:
+def _load(module: str) -> BuiltInBackend:
     with LOCK:
-        backend: Backend = import_module(f"actkit.backends.{module}").BACKEND
+        backend: BuiltInBackend = import_module(f"actkit.backends.{module}").BACKEND
     return backend
 
 

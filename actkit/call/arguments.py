@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends.libraries import NUMPY, Library, has_own_arithmetic, is_masked, library_of
+from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
 
-_STATIC = (str, bytes, bool, np.bool_, type(None))
+STATIC_TYPES = (str, bytes, bool, np.bool_, type(None))
 
 
 class Requirement(NamedTuple):
     holds: Callable[[Any], Any]  # of a number, or of each element of a NumPy array
     remedy: str
+    kernel: Callable[[Any], Any] | None = None  # `holds`, fused: on a small array it takes a tenth of NumPy's time
 
 
 @dataclass(eq=False, repr=False)
@@ -30,12 +32,19 @@ class Definition:
     integer: bool = False  # it computes in integers when given only those
     requires: Mapping[str, Requirement] = field(default_factory=dict)
 
+    def positional_names(self, count: int) -> list[str]:
+        """The names of up to `count` positional arguments. That of `*args` repeats."""
+        parameters = [each for each in self.signature.parameters.values() if each.kind <= Parameter.VAR_POSITIONAL]
+        rest = [each.name for each in parameters if each.kind is Parameter.VAR_POSITIONAL] * count
+        return [*(each.name for each in parameters), *rest][:count]
+
 
 @dataclass(eq=False, repr=False)
 class Argument:
     name: str
     keyword: bool
     operand: bool
+    position: int | None  # among the call's values, which are its arguments and then its keywords; None for a default
     given: Any
     value: Any = None  # `given`, or the plain NumPy array made from it
     kind: str = "static"
@@ -43,19 +52,28 @@ class Argument:
     library: Library | None = None  # None for a number or a list, which go with any library and never widen a type
 
 
-def bind(definition: Definition, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Argument]:
-    bound = definition.signature.bind(*args, **keywords)
+class _Passed(NamedTuple):
+    position: int
+    value: Any
+
+
+def bind(definition: Definition, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> list[Argument]:
+    """The formula's arguments. The call keywords among `keywords` are left out."""
+    passed = [*map(_Passed._make, enumerate((*args, *keywords.values())))]
+    named = {name: each for name, each in zip(keywords, passed[len(args) :]) if name not in OPTION_NAMES}
+    bound = definition.signature.bind(*passed[: len(args)], **named)
     if not definition.built_in:
         bound.apply_defaults()
     parameters = definition.signature.parameters.values()
     operands = sum(parameter.kind is Parameter.POSITIONAL_ONLY for parameter in parameters)
-    names = [parameter.name for parameter in parameters if parameter.kind <= Parameter.VAR_POSITIONAL]
+
+    def argument(name: str, keyword: bool, operand: bool, value: Any) -> Argument:
+        return Argument(name, keyword, operand or not operands, *(value if type(value) is _Passed else (None, value)))
+
+    names = definition.positional_names(len(bound.args))
     return [
-        *(
-            Argument(names[min(at, len(names) - 1)], False, at < operands or not operands, value)
-            for at, value in enumerate(bound.args)
-        ),
-        *(Argument(name, True, not operands, value) for name, value in bound.kwargs.items()),
+        *(argument(name, False, at < operands, value) for at, (name, value) in enumerate(zip(names, bound.args))),
+        *(argument(name, True, False, value) for name, value in bound.kwargs.items()),
     ]
 
 
@@ -70,10 +88,10 @@ def classify(definition: Definition, argument: Argument) -> None:
     if definition.built_in and name not in definition.static:
         if isinstance(value, bool | np.bool_):
             value = int(value)
-        elif isinstance(value, _STATIC) and value is not definition.signature.parameters[name].default:
+        elif isinstance(value, STATIC_TYPES) and value is not definition.signature.parameters[name].default:
             raise TypeError(f"{name} is {value!r}; pass a number or an array of real numbers")
     argument.value = value
-    if name in definition.static or isinstance(value, _STATIC):
+    if name in definition.static or isinstance(value, STATIC_TYPES):
         try:
             hash(value)
         except TypeError:
@@ -83,7 +101,7 @@ def classify(definition: Definition, argument: Argument) -> None:
     else:
         _classify_array(argument)
     if name in definition.requires and (argument.kind != "array" or argument.library in (None, NUMPY)):
-        holds, remedy = definition.requires[name]
+        holds, remedy, _ = definition.requires[name]
         if not np.all(holds(argument.value)):
             raise ValueError(f"{name} is {value!r}; {remedy}")
 

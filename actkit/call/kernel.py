@@ -6,27 +6,22 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
-from actkit.backends import registry
-from actkit.backends.libraries import container_of
-from actkit.backends.protocol import Call
-from actkit.call import dynamo
-from actkit.call.arguments import Argument, Definition, bind
-from actkit.call.options import Options, take_options
-from actkit.call.outputs import outs_of
-from actkit.call.prepare import errors_naming, inline, prepare
-from actkit.call.replay import Replays, shortcut, signature
-from actkit.graph.lock import LOCK
-from actkit.graph.trace import Trace
-from actkit.graph.tracer import Tracer
-
-if TYPE_CHECKING:
-    from actkit.call.containers.request import Plan
+from actkit.backends import dynamo
+from actkit.call.arguments import Definition
+from actkit.call.dispatcher import Dispatcher
+from actkit.call.options import Options
 
 P = ParamSpec("P")
 
-_forced = registry.forced.get
+
+class _MethodOfEachInstance(property):
+    """Python looks for `__call__` on the class. This hands it the instance's own, and runs no Python to do so."""
+
+    def __call__(self, instance: Any, /, *args: Any, **keywords: Any) -> Any:
+        return instance(*args, **keywords)
 
 
 class Kernel(Generic[P]):
@@ -39,66 +34,30 @@ class Kernel(Generic[P]):
     def __init__(self, definition: Definition) -> None:
         if not isinstance(definition, Definition):
             raise TypeError("Kernel is for annotations and isinstance; make a kernel with actkit.kernel(function)")
-        dynamo.hide(Kernel.__call__)
-        self._definition = definition
-        self._traces: dict[Any, Trace] = {}
-        self._replays = Replays()
+        dynamo.mark()
+        self._definition, self._dispatcher = definition, Dispatcher(definition)
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = definition.name
         self.__qualname__ = getattr(self, "__qualname__", definition.name).removesuffix(".__wrapped__")
 
-    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> Any:
-        replays = self._replays
-        found = replays.recall(replays.by_identity, args, keywords, _forced(), registry.generation)
-        if type(found) is not bytes:
-            return found
-        key, arrays = signature(args, keywords)
-        if (replay := replays.by_value.get(key)) is None or (result := replay(*arrays)) is NotImplemented:
-            return self._run(args, keywords, key)
-        replays.add_by_identity(found, replay, args, keywords)
-        return result
+    if TYPE_CHECKING:
 
-    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any], key: tuple[Any, ...]) -> Any:
-        if dynamo.hide(Kernel.__call__):
-            return self(*args, **keywords)
-        definition, parameters = self._definition, dict(keywords)
-        with errors_naming(definition.name):
-            options = take_options(parameters)
-            arguments = bind(definition, args, parameters)
-            if any(isinstance(argument.given, Tracer) for argument in arguments):
-                return inline(definition, arguments, options)
-            if plan := self._plan_for_containers(arguments, options):
-                return plan.run()
-            prepared = prepare(definition, self._traces, arguments, options)
-            result = registry.run(prepared.task)
-        if prepared.all_scalars:
-            return tuple(each[()] for each in result) if isinstance(result, tuple) else result[()]
-        if replay := shortcut(definition, prepared, args, keywords):
-            self._replays.add(key, replay)
-        return result
+        def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> Any: ...
 
-    def _plan_for_containers(self, arguments: list[Argument], options: Options) -> Plan | None:
-        if not any(map(container_of, (*(argument.given for argument in arguments), *outs_of(arguments, options)))):
-            return None
-        with LOCK:
-            from actkit.call.containers import Request, plan
-        return plan(Request(self._definition, self._traces, arguments, options))
+    else:
+        __call__ = _MethodOfEachInstance(attrgetter("_call"))
+
+    @dynamo.opaque
+    def _call(self, /, *args: Any, **keywords: Any) -> Any:
+        """Once LLVM is in use, an attribute of the same name takes this method's place."""
+        result = self._dispatcher.call(args, keywords)
+        if self._dispatcher.uses_llvm:
+            vars(self)["_call"] = self._dispatcher.native_entry_point()
+        return result
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:
         """Describe how this call would run, without running it. The text may change between releases."""
-        with errors_naming(self.__name__):
-            options = take_options(keywords)
-            arguments = bind(self._definition, args, keywords)
-            plan = self._plan_for_containers(arguments, options)
-            task, _, kinds, _ = plan.prepared if plan else prepare(self._definition, self._traces, arguments, options)
-            backend, call = registry.choose(task.library, [*task.arrays, *task.outs]), Call(task)
-        lines = [
-            f"kernel: {self.__name__}",
-            f"backend: {backend.name}",
-            f"types: works in {kinds.work}, gives {', '.join(call.dtypes)} of shape {task.shape}",
-            f"graph:\n{task.program}",
-        ]
-        return "\n".join(lines + ([backend.explain(call)] if hasattr(backend, "explain") else []))
+        return self._dispatcher.explain(args, keywords)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By public names only, so that every later release can load it."""

@@ -1,5 +1,6 @@
 """The five keywords that every kernel takes."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
@@ -23,9 +24,14 @@ class Options(NamedTuple):
     precision: str | None = None
 
 
-def take_options(keywords: dict[str, Any]) -> Options:
-    """Remove them from `keywords`, check them, and turn the types into names."""
-    out, inplace, dtype, order, precision = Options(**{n: keywords.pop(n) for n in Options._fields if n in keywords})
+# A private sixth keyword, for a call on the data of a masked array. It is no identifier, so no argument has its name.
+HAS_MISSING_VALUES = "has missing values"
+OPTION_NAMES = frozenset({*Options._fields, HAS_MISSING_VALUES})
+
+
+def options_in(keywords: Mapping[str, Any]) -> Options:
+    """Check them, and turn the types into names."""
+    out, inplace, dtype, order, precision = Options(**{n: keywords[n] for n in Options._fields if n in keywords})
     if not isinstance(inplace, bool | np.bool_):
         raise TypeError(f"inplace is {inplace!r}; pass True or False")
     if inplace and out is not None:

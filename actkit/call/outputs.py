@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import memory
+from actkit.backends import layout, memory
 from actkit.backends.libraries import NUMPY, Library, device_of, has_own_arithmetic, library_of
 from actkit.call.arguments import Argument
 from actkit.call.options import Options
@@ -55,7 +55,7 @@ def _check_writable(name: str, out: Any, library: Library) -> None:
     elif not out.flags.writeable:
         raise ValueError(f"{name} is read-only; pass a writable copy, or take a new result")
     strides, itemsize = (out.stride(), 1) if hasattr(out, "stride") else (getattr(out, "strides", None), None)
-    if strides and memory.overlaps_itself(out.shape, strides, itemsize or out.dtype.itemsize):
+    if strides and layout.overlaps_itself(out.shape, strides, itemsize or out.dtype.itemsize):
         raise ValueError(f"{name} has elements that overlap in memory, as a broadcast view does; pass a copy")
 
 
@@ -64,7 +64,7 @@ def _records_gradients(library: Library, arrays: list[Any]) -> bool:
     return needed and getattr(library.xp, "is_grad_enabled", lambda: True)()
 
 
-def check_results(traced: Trace, shape: Shape, outs: Sequence[Any], options: Options) -> None:
+def check_results(traced: Trace, shapes: Sequence[Shape], outs: Sequence[Any], options: Options) -> None:
     name, dtype, results = label(options), options.dtype, traced.results
     if dtype == "bool" and set(results) != {"bool"}:
         raise TypeError("dtype is bool, but the result is a number; compare it with 0, or pass a numeric type")
@@ -74,7 +74,7 @@ def check_results(traced: Trace, shape: Shape, outs: Sequence[Any], options: Opt
         raise TypeError(f"the kernel returns a tuple, so out must be a tuple of {len(results)} arrays")
     if outs and len(outs) != len(results):
         raise ValueError(f"out holds {len(outs)} arrays; pass one for each of the {len(results)} results")
-    for out, result in zip(outs, results):
+    for out, result, shape in zip(outs, results, shapes):
         type, result = types.name_of(out.dtype), dtype or result
         if type not in types.FLOATS and (result in types.FLOATS or not types.holds(type, result)):
             raise TypeError(

@@ -2,31 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from actkit.backends.libraries import NUMPY, library_of
-from actkit.backends.protocol import Task
+from actkit.backends.task import Task
 from actkit.call import outputs
 from actkit.call.arguments import Argument, Definition, classify, common_library, invoke
+from actkit.call.cache import Cache
+from actkit.call.conversion import Conversion, conversions_for
 from actkit.call.options import Options
-from actkit.call.promotion import number_for, settle_types
+from actkit.call.promotion import settle_types
 from actkit.graph import types
-from actkit.graph.errors import TraceError, untraceable
-from actkit.graph.lock import LOCK
-from actkit.graph.trace import Slot, Trace, Types, converted, trace, with_precision
-from actkit.graph.tracer import Tracer, current, lift
-
-_MAX_VARIANTS = 256
+from actkit.graph.errors import TraceError
+from actkit.graph.trace import CallTypes, Slot, Trace, trace
 
 
 class Prepared(NamedTuple):
     task: Task
     traced: Trace
-    kinds: Types
-    all_scalars: bool
+    call_types: CallTypes
+    conversions: list[Conversion]  # one for each argument
+    gives_scalars: bool  # whether only numbers were passed, so that the 0-d results are to be unwrapped
 
     def positions(self) -> list[tuple[int, int]]:
         """For each of the task's arrays, its position among the arguments (-1 if captured), and its new axes."""
@@ -49,100 +45,51 @@ def errors_naming(name: str) -> Iterator[None]:
         raise
 
 
-def prepare(definition: Definition, traces: dict[Any, Trace], arguments: list[Argument], options: Options) -> Prepared:
+def prepare(definition: Definition, cache: Cache, arguments: list[Argument], options: Options) -> Prepared:
     for argument in arguments:
         classify(definition, argument)
     library = common_library(arguments)
     outs = outputs.writable_outs(arguments, library, options)
-    kinds = settle_types(definition, arguments, library, options, tuple(types.name_of(out.dtype) for out in outs))
-    all_scalars = not any(argument.kind == "array" for argument in arguments)
-    _convert_host_values(arguments, kinds)
+    call_types = settle_types(definition, arguments, library, options, tuple(types.name_of(out.dtype) for out in outs))
+    conversions = conversions_for(arguments, call_types)
+    values = [
+        each.convert(argument.value) if each.convert else argument.value
+        for argument, each in zip(arguments, conversions)
+    ]
 
-    traced = _traced(definition, traces, arguments, kinds)
+    traced = _traced(definition, cache, arguments, [each.slot for each in conversions], call_types)
     arrays, names = [], []
     for source, new_axes in traced.arrays:
-        array = arguments[source].value if isinstance(source, int) else source
+        array = values[source] if isinstance(source, int) else source
         if not isinstance(source, int) and library_of(array) not in (NUMPY, library):
             raise TypeError(f"the formula captured an array that is not of {library.name}; capture a NumPy array")
         arrays.append(with_new_axes(array, new_axes))
         names.append(arguments[source].name if isinstance(source, int) else "a captured array")
+    numbers = [value for value, each in zip(values, conversions) if each.slot.kind == "number"]
     try:
-        shape = traced.formula.shape([tuple(array.shape) for array in arrays])
+        task = Task(definition.name, traced.formula, numbers, arrays, library, outs, options.order)
     except ValueError:
         shapes = ", ".join(f"{name} {tuple(array.shape)}" for name, array in zip(names, arrays))
         raise ValueError(f"these shapes do not broadcast: {shapes}; reshape so that the last axes agree") from None
-    outputs.check_results(traced, shape, outs, options)
+    outputs.check_results(traced, task.shapes, outs, options)
     outputs.check_devices(library, [*arrays, *outs])
-    numbers = [argument.value for argument in arguments if argument.kind == "number"]
-    task = Task(definition.name, traced.formula, numbers, arrays, library, shape, outs, options.order)
-    return Prepared(task, traced, kinds, all_scalars and not outs)
+    gives_scalars = not outs and not any(argument.kind == "array" for argument in arguments)
+    return Prepared(task, traced, call_types, conversions, gives_scalars)
 
 
 def with_new_axes(array: Any, count: int) -> Any:
     return array[(..., *[None] * count)] if count else array
 
 
-def _convert_host_values(arguments: list[Argument], kinds: Types) -> None:
-    no_array_operand = not any(argument.operand and argument.kind == "array" for argument in arguments)
-    for argument in arguments:
-        if argument.kind == "number":
-            argument.value = number_for(argument, kinds.work)
-            argument.type = kinds.work if kinds.work in types.INTEGERS else "float64"
-            if argument.operand and no_array_operand:  # the first such stands in for the array
-                argument.kind, argument.value = "array", np.array(argument.value, argument.type)
-                no_array_operand = False
-        elif argument.kind == "array" and kinds.work in types.INTEGERS and not types.holds(kinds.work, argument.type):
-            # The library lacks 64-bit integers, or this is one of JAX's traced Python numbers.
-            if isinstance(argument.value, np.ndarray):
-                fitted = [number_for(replace(argument, value=value), kinds.work) for value in argument.value.flat]
-                argument.value, argument.type = np.array(fitted, kinds.work).reshape(argument.value.shape), kinds.work
-        elif argument.kind == "array" and not argument.library and argument.type != "bool" and not kinds.precision:
-            with np.errstate(all="ignore"):
-                argument.value, argument.type = argument.value.astype(kinds.work), kinds.work
-
-
-def _traced(definition: Definition, traces: dict[Any, Trace], arguments: list[Argument], kinds: Types) -> Trace:
-    slots = [Slot(a.kind, a.operand, a.type, a.value.ndim if a.kind == "array" else 0) for a in arguments]
+def _traced(
+    definition: Definition, cache: Cache, arguments: list[Argument], slots: list[Slot], call_types: CallTypes
+) -> Trace:
     # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
-    statics = [(a.value, repr(a.value)) for a in arguments if a.kind == "static"]
-    key = (kinds, *slots, *statics, *(argument.name for argument in arguments))
-    if (traced := traces.get(key)) is None:
+    statics = [(argument.value, repr(argument.value)) for argument in arguments if argument.kind == "static"]
+    key = (call_types, *slots, *statics, *(argument.name for argument in arguments))
+    if (traced := cache.traces.get(key)) is None:
         values = [argument.value for argument in arguments]
-        traced = trace(lambda tracers: invoke(definition, arguments, tracers), slots, values, kinds)
-        with LOCK:
-            if len(traces) >= _MAX_VARIANTS:
-                del traces[next(iter(traces))]
-            traced = traces.setdefault(key, traced)
-    return traced
-
-
-def inline(definition: Definition, arguments: list[Argument], options: Options) -> Any:
-    """A kernel called from another's formula becomes a part of it."""
-    values = []
-    for argument in arguments:
-        value = argument.given
-        if not isinstance(value, Tracer):
-            classify(definition, argument)
-            value = argument.value if argument.kind == "static" else lift(argument.value)
-        elif argument.name in definition.static:
-            raise untraceable(f"{argument.name} is static, but was given a traced value", "make it static here too")
-        else:
-            value = value.copy()  # a formula's in-place operators never reach its caller's array
-        values.append(
-            with_precision(value, options.precision) if argument.operand and isinstance(value, Tracer) else value
+        traced = cache.add_trace(
+            key, trace(lambda tracers: invoke(definition, arguments, tracers), slots, values, call_types)
         )
-    active = current()
-    outer, active.stored = active.stored, (*active.stored, options.dtype, options.precision)
-    returned = invoke(definition, arguments, values)
-    active.stored = outer
-    results = [lift(result) for result in (returned if isinstance(returned, tuple) else [returned])]
-    results = [with_precision(result, options.precision) for result in results]
-    if options.dtype:
-        nodes = [result.node if result.node.type == "bool" else result.as_number() for result in results]
-        results = [result.like(converted(node, options.dtype), typed=True) for result, node in zip(results, nodes)]
-    if (out := arguments[0].given if options.inplace else options.out) is not None:
-        outs = out if isinstance(out, tuple) else (out,)
-        if not all(isinstance(out, Tracer) for out in outs):
-            raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
-        results = [out.become(result) for out, result in zip(outs, results, strict=True)]
-    return tuple(results) if isinstance(returned, tuple) else results[0]
+    return traced

@@ -1,19 +1,17 @@
 """The type that a call computes in, and the type of its result."""
 
-from typing import Any
-
 import numpy as np
 
 from actkit.backends.libraries import Library, has_type
 from actkit.call.arguments import Argument, Definition
 from actkit.call.options import Options
 from actkit.graph import types
-from actkit.graph.trace import Types
+from actkit.graph.trace import CallTypes
 
 
 def settle_types(
     definition: Definition, arguments: list[Argument], library: Library, options: Options, outs: tuple[str, ...]
-) -> Types:
+) -> CallTypes:
     example = next((argument.value for argument in arguments if argument.library is library), None)
     asked = (options.dtype, *outs)
     if options.dtype and types.BITS[options.dtype] == 64 and not has_type(library, example, options.dtype):
@@ -21,10 +19,10 @@ def settle_types(
     if definition.integer and not any(type in types.FLOATS for type in asked):
         work = _integer_type(arguments)
         if work and (types.BITS[work] < 64 or has_type(library, example, work)):
-            return Types(work, work, options.dtype, outs, None)
+            return CallTypes(work, work, options.dtype, outs, None)
         if work:
             narrower = work.replace("64", "32")
-            return Types(narrower, narrower, options.dtype, outs, None)
+            return CallTypes(narrower, narrower, options.dtype, outs, None)
     operands = [argument for argument in arguments if argument.operand and argument.kind != "static"]
     natural = _float_type(operands)
     if natural == "float64" and not has_type(library, example, natural):
@@ -32,7 +30,7 @@ def settle_types(
     work = "float64" if "float64" in (natural, *asked) else "float32"
     halves = bool(options.precision) or (natural in types.HALVES and set(asked) <= {None, natural})
     coarse = definition.built_in and len(operands) == 1 and halves
-    return Types(work, natural, options.dtype, outs, options.precision, coarse)
+    return CallTypes(work, natural, options.dtype, outs, options.precision, coarse)
 
 
 def _strong(arguments: list[Argument]) -> list[Argument]:
@@ -58,18 +56,3 @@ def _integer_type(arguments: list[Argument]) -> str | None:
     typed = [argument.type for argument in _strong(given) if argument.type]
     name = types.name_of(np.result_type(*typed, *[0] * (len(typed) < len(given))))
     return name if name in types.INTEGERS else None
-
-
-def number_for(argument: Argument, work: str) -> Any:
-    """A number as a formula gets it: a float, or in an integer call an int that fits."""
-    if work in types.FLOATS:
-        try:
-            return float(argument.value)
-        except OverflowError:
-            raise ValueError(f"{argument.name} is too large for a float; pass a smaller number") from None
-    value, (low, high) = int(argument.value), types.integer_range(work)
-    if (argument.name == "min" and value < low) or (argument.name == "max" and value > high):
-        return min(max(value, low), high)  # a bound that cannot bind
-    if not low <= value <= high:
-        raise ValueError(f"{argument.name} is {value}, which {work} cannot hold; widen the array or pass a float dtype")
-    return value

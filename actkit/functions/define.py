@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
 from actkit.call.arguments import Definition, Requirement
-from actkit.call.kernel import Kernel
+from actkit.call.kernel import Kernel, kernel
 from actkit.call.options import CallKeywords, Options
 from actkit.graph.namespace import xp
 
@@ -15,8 +15,13 @@ __all__ = ["NONZERO", "NOT_NEGATIVE", "Array", "CallKeywords", "Requirement", "b
 P = ParamSpec("P")
 Array: TypeAlias = Any  # of any library, or a list or a number
 
-NONZERO = Requirement(lambda value: (value != 0) & (abs(value) != math.inf), "pass a finite number other than 0")
-NOT_NEGATIVE = Requirement(lambda value: (value >= 0) | (value != value), "pass 0 or more")
+
+def _of_each_element(holds: Callable[[Any], Any], remedy: str) -> Requirement:
+    return Requirement(holds, remedy, kernel(holds))
+
+
+NONZERO = _of_each_element(lambda value: (value != 0) & (abs(value) != math.inf), "pass a finite number other than 0")
+NOT_NEGATIVE = _of_each_element(lambda value: (value >= 0) | (value != value), "pass 0 or more")
 
 _KEYWORDS = [
     inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d) for n, d in Options._field_defaults.items()
@@ -33,9 +38,9 @@ def built_in(
         definition = Definition(
             formula.__name__, formula, inspect.Signature(own), frozenset(static), True, integer, requires
         )
-        kernel: Kernel[P] = made_by(definition)
-        kernel.__module__ = "actkit"
-        kernel.__signature__ = inspect.Signature(own + _KEYWORDS)  # type: ignore[attr-defined]
-        return kernel
+        made: Kernel[P] = made_by(definition)
+        made.__module__ = "actkit"
+        made.__signature__ = inspect.Signature(own + _KEYWORDS)  # type: ignore[attr-defined]
+        return made
 
     return define

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,8 +13,6 @@ from actkit.graph.operations import REDUCTIONS, cost
 Shape = tuple[int, ...]
 
 _programs: WeakValueDictionary[tuple[Node, ...], Program] = WeakValueDictionary()
-# A worker process unpickles a program for each task. Keeping the last few keeps their compiled code.
-_unpickled: deque[Program] = deque(maxlen=32)
 
 
 class Program:
@@ -34,6 +31,13 @@ class Program:
         key = tuple(outputs)
         with LOCK:
             return _programs.get(key) or _programs.setdefault(key, Program(key))
+
+    def part(self, outputs: Iterable[Node]) -> Program:
+        """Another program, which lives, with what is compiled for it, as long as this one."""
+        part = Program.of(outputs)
+        if part is not self:
+            self.cache["part", part] = None
+        return part
 
     def shapes(self, inputs: Sequence[Shape]) -> dict[Node, Shape]:
         """Every node's shape, as NumPy would have it."""
@@ -63,10 +67,7 @@ def _unpickle(rows: list[tuple[str, str, list[int], Any]], outputs: list[int]) -
     nodes: list[Node] = []
     for op, type, args, attr in rows:
         nodes.append(make(op, type, *(nodes[arg] for arg in args), attr=attr))
-    program = Program.of(nodes[output] for output in outputs)
-    if program not in _unpickled:
-        _unpickled.append(program)
-    return program
+    return Program.of(nodes[output] for output in outputs)
 
 
 def extract(outputs: Sequence[Node], leaves: Sequence[Node]) -> tuple[Program, list[int]]:
@@ -80,11 +81,17 @@ def extract(outputs: Sequence[Node], leaves: Sequence[Node]) -> tuple[Program, l
 def broadcast(shapes: Iterable[Shape]) -> Shape:
     result: Shape = ()
     for shape in shapes:
-        if shape != result:
-            short, long = sorted((shape, result), key=len)
-            pairs = list(zip((1,) * (len(long) - len(short)) + short, long))
-            # A lazy array's unknown length is NaN, which passes here.
-            if any(1 not in (a, b) and (a < b or a > b) for a, b in pairs):
-                raise ValueError(f"shapes {result} and {shape} do not broadcast")
-            result = tuple(b if a == 1 else a for a, b in pairs)
+        short, long = (shape, result) if len(shape) <= len(result) else (result, shape)
+        extra = len(long) - len(short)
+        result = (*long[:extra], *map(_broadcast_length, short, long[extra:])) if short and short is not long else long
     return result
+
+
+def _broadcast_length(a: int, b: int) -> int:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    if a < b or a > b:  # neither holds for a lazy array's unknown length, which is NaN
+        raise ValueError(f"the lengths {a} and {b} do not broadcast")
+    return a

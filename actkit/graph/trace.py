@@ -1,15 +1,15 @@
-"""Call a formula on tracers, and divide what it did between the host, for numbers, and a backend, for arrays."""
+"""Call a formula on tracers, and make a `Formula` of what it did."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from actkit.graph import types
 from actkit.graph.errors import TraceError, untraceable
+from actkit.graph.formula import Formula
 from actkit.graph.namespace import xp
 from actkit.graph.node import Node, apply, astype, make, rewrite, walk
 from actkit.graph.operations import COARSE, HAS_COARSE_FORM, REDUCTIONS
-from actkit.graph.program import Program, Shape, broadcast, extract
+from actkit.graph.program import Program, extract
 from actkit.graph.tracer import Recording, Tracer, lift, recording
 
 
@@ -22,7 +22,9 @@ class Slot(NamedTuple):
     ndim: int = 0
 
 
-class Types(NamedTuple):
+class CallTypes(NamedTuple):
+    """The types that a call has settled on."""
+
     work: str
     natural: str  # that of a numeric result, if neither `dtype` nor `outs` says otherwise
     dtype: str | None
@@ -31,43 +33,24 @@ class Types(NamedTuple):
     coarse: bool = False  # a built-in of one 16-bit operand, whose result is rounded to 16 bits again
 
 
-@dataclass(eq=False, repr=False)
-class Formula:
-    """A traced kernel. It takes the kernel's numbers, and its arrays laid out to broadcast."""
-
-    program: Program
-    operands: list[int]  # each of the program's inputs, as an index into the scalars followed by the arrays
-    scalars: Program  # what is computed from numbers alone
-    scalar_operands: list[int]  # each of its inputs, as an index into the counts followed by the numbers
-    counts: list[tuple[int, int | None]]  # (which of `measured`'s results, which axis)
-    measured: Program  # the graph over the arrays that shapes are read from
-    is_tuple: bool
-    ndim: int = 0  # at least; a whole-array reduction keeps no axes in the graph
-
-    def shape(self, arrays: Sequence[Shape]) -> Shape:
-        if not self.measured.reductions and not self.counts:
-            return broadcast(arrays)
-        shapes = self.measured.shapes(arrays)
-        return broadcast([(1,) * self.ndim, *(shapes[node] for node in self.measured.outputs[len(self.counts) :])])
-
-    def lengths(self, arrays: Sequence[Shape]) -> list[Shape]:
-        """For each count, the lengths whose product it is."""
-        shapes = self.measured.shapes(arrays) if self.counts else {}
-        found = [(shapes[self.measured.outputs[index]], axis) for index, axis in self.counts]
-        return [shape if axis is None else shape[axis:][:1] for shape, axis in found]
-
-
 class Trace(NamedTuple):
     formula: Formula
     arrays: list[tuple[Any, int]]  # (an argument's position or a captured array, new axes to append to it)
     results: list[str]  # each result's type before `dtype` and `outs`
 
 
-def trace(function: Callable[[list[Any]], Any], slots: Sequence[Slot], values: Sequence[Any], kinds: Types) -> Trace:
+def trace(
+    function: Callable[[list[Any]], Any], slots: Sequence[Slot], values: Sequence[Any], call_types: CallTypes
+) -> Trace:
     """`function` takes the arguments as a list. Of `values`, only the static ones are read."""
-    stored = kinds.precision, kinds.dtype, *kinds.outs, None if kinds.dtype or kinds.outs else kinds.natural
+    stored = (
+        call_types.precision,
+        call_types.dtype,
+        *call_types.outs,
+        None if call_types.dtype or call_types.outs else call_types.natural,
+    )
     has_axes = all(slot.ndim for slot in slots if slot.operand and slot.kind == "array")
-    active = Recording(kinds.work, kinds.natural, (kinds.work, *stored), has_axes)
+    active = Recording(call_types.work, call_types.natural, (call_types.work, *stored), has_axes)
     token = recording.set(active)
     try:
         arguments, operands, numbers = [], [], list[Node]()
@@ -79,18 +62,18 @@ def trace(function: Callable[[list[Any]], Any], slots: Sequence[Slot], values: S
                 numbers.append(make("number", slot.type, attr=len(numbers)))
                 value = Tracer(numbers[-1], scalar=True)
             arguments.append(
-                with_precision(value, kinds.precision) if slot.operand and slot.kind != "static" else value
+                with_precision(value, call_types.precision) if slot.operand and slot.kind != "static" else value
             )
         returned = function(arguments)
         results = [_result(value) for value in (returned if isinstance(returned, tuple) and returned else [returned])]
-        natural = [_natural_type(value, kinds) for value in results]
-        outs = kinds.outs if len(kinds.outs) == len(results) else [None] * len(results)
-        outputs = [_stored(value, type, out, kinds) for value, type, out in zip(results, natural, outs)]
+        natural = [_natural_type(value, call_types) for value in results]
+        outs = call_types.outs if len(call_types.outs) == len(results) else [None] * len(results)
+        outputs = [_stored(value, type, out, call_types) for value, type, out in zip(results, natural, outs)]
     finally:
         recording.reset(token)
-    if kinds.coarse and not any(node.op in REDUCTIONS for node in walk(outputs)):
+    if call_types.coarse and not any(node.op in REDUCTIONS for node in walk(outputs)):
         outputs = list(rewrite(outputs, {}, _coarsened))
-    formula, arrays = _divide(
+    formula, arrays = _partition(
         outputs, operands, numbers, active, isinstance(returned, tuple), max(r.ndim for r in results)
     )
     return Trace(formula, arrays, natural)
@@ -129,22 +112,23 @@ def _result(value: Any) -> Tracer:
     return result
 
 
-def _natural_type(value: Tracer, kinds: Types) -> str:
-    return value.node.type if value.typed or value.node.type == "bool" else kinds.natural
+def _natural_type(value: Tracer, call_types: CallTypes) -> str:
+    return value.node.type if value.typed or value.node.type == "bool" else call_types.natural
 
 
-def _stored(value: Tracer, natural: str, out: str | None, kinds: Types) -> Node:
-    if natural in types.FLOATS and kinds.precision:
-        value = with_precision(value if value.typed else xp.positive(value), kinds.precision)
+def _stored(value: Tracer, natural: str, out: str | None, call_types: CallTypes) -> Node:
+    if natural in types.FLOATS and call_types.precision:
+        value = with_precision(value if value.typed else xp.positive(value), call_types.precision)
     node = value.node if value.typed or natural == "bool" else value.as_number()
-    for type in [type for type in (kinds.dtype, out) if type] or [natural]:
+    for type in [type for type in (call_types.dtype, out) if type] or [natural]:
         node = converted(node, type)
     return node
 
 
-def _divide(
+def _partition(
     outputs: list[Node], operands: list[Node], numbers: list[Node], active: Recording, is_tuple: bool, ndim: int
 ) -> tuple[Formula, list[tuple[Any, int]]]:
+    """Split the graph into the steps on numbers alone, which run once a call, and those on arrays."""
     nodes = walk(outputs)
     on_host: set[Node] = set()
     for node in nodes:
@@ -162,10 +146,10 @@ def _divide(
     shapeless = {node: make("constant", node.type, attr=0) for node in on_host}
     numbered = {node: make("input", node.type, attr=index) for index, node in enumerate(inputs)}
     measured = rewrite([*(node.args[0] for node in counts), *outputs, *ignored], shapeless | numbered)
-    formula = Formula(
+    formula = Formula.of(
         *extract(outputs, [*scalars, *inputs]),
         *extract(scalars, [*counts, *numbers]),
-        [(index, node.attr) for index, node in enumerate(counts)],
+        [node.attr for node in counts],
         Program.of(measured),
         is_tuple,
         ndim,

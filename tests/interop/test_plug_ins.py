@@ -23,7 +23,7 @@ def _forget_registrations():
     yield
     registry._registered[:] = before
     registry._chosen.clear()
-    registry.generation += 1
+    registry.generation.value += 1
 
 
 def spy(namespace, name="spy", result=lambda call: NotImplemented):

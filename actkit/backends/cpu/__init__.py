@@ -4,16 +4,17 @@ import sys
 import warnings
 
 from actkit.backends.array_api import ArrayApiBackend
-from actkit.backends.protocol import Backend
+from actkit.backends.protocol import BuiltInBackend
 
 
-def _load() -> Backend:
+def _load() -> BuiltInBackend:
     try:
         if sys.maxsize < 1 << 32:
             raise OSError("a 64-bit Python is needed")
-        from actkit.backends.cpu import compiled, jit
+        from actkit.backends.cpu import abi, compiled, jit
 
         jit.start()
+        abi.check()
     except (ImportError, OSError, RuntimeError) as error:
         message = f"actkit: llvmlite cannot run ({error}), so NumPy arrays take the slower array API path"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -9,35 +9,40 @@ import llvmlite.binding as llvm
 from actkit.backends.cpu.machine import Machine
 from actkit.graph.lock import LOCK
 
-# Engines whose code is no longer used. The garbage collector may run in any thread, even during a fork, so they
-# wait here to be freed under the lock.
+# The loaders of code that is no longer used. The garbage collector may run in any thread, even during a fork, so
+# they wait here to be freed under the lock.
 _retired: list[tuple[Any, Any]] = []
 
 
 class Code:
-    """Machine code, which lives as long as this object."""
+    """Machine code, which lives as long as this object.
+
+    One code generator serves all, since its tables take 0.8 MB. Each `Code` has an execution engine only to load the
+    finished object file: that takes about 50 KB, and LLVM frees code no other way than a whole engine at a time.
+    """
 
     def __init__(self, ir: str, machine: Machine) -> None:
         with LOCK:
             while _retired:
                 for resource in _retired.pop():
                     resource.close()
+            with llvm.create_context() as context, _parse(ir, machine, context) as module:
+                self._object_file = _code_generator(machine).emit_object(module)  # the loader does not copy it
             context = llvm.create_context()
-            engine = llvm.create_mcjit_compiler(_parse(ir, machine, context), _target_machine(machine))
-            engine.finalize_object()
-        self._engine = engine
-        weakref.finalize(self, _retired.append, (engine, context)).atexit = False
+            self._loader = llvm.create_mcjit_compiler(_parse("", machine, context), _target_machine(machine))
+            self._loader.add_object_file(llvm.ObjectFileRef.from_data(self._object_file))
+            self._loader.finalize_object()
+        weakref.finalize(self, _retired.append, (self._loader, context)).atexit = False
 
     def address(self, function: str) -> int:
         with LOCK:
-            return int(self._engine.get_function_address(function))
+            return int(self._loader.get_function_address(function))
 
 
 def assembly(ir: str, machine: Machine) -> str:
     with LOCK, llvm.create_context() as context, _parse(ir, machine, context) as module:
         module.verify()
-        with _target_machine(machine) as target:
-            return str(target.emit_assembly(module))
+        return str(_code_generator(machine).emit_assembly(module))
 
 
 @cache
@@ -52,8 +57,12 @@ def _parse(ir: str, machine: Machine, context: Any) -> Any:
     start()
     module = llvm.parse_assembly(ir, context)
     module.triple = machine.triple
+    module.data_layout = str(_code_generator(machine).target_data)
     return module
 
 
 def _target_machine(machine: Machine) -> Any:
     return llvm.Target.from_triple(machine.triple).create_target_machine(machine.cpu, machine.features, jit=True)
+
+
+_code_generator = cache(_target_machine)

@@ -1,60 +1,93 @@
-"""Functions of arrays that run a program on one layout, compiled and planned ahead."""
+"""Record the script of a task: read its arrays, check them, make the results, and run a job for each stage."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from actkit.backends import registry
-from actkit.backends.cpu import jit, pool
-from actkit.backends.cpu.driver import BIND_ONLY, CHECKED, HOLD_GIL, RELEASE_GIL, driver, job_table
-from actkit.backends.cpu.machine import Machine, host
-from actkit.backends.cpu.plan import Plan, plan
-from actkit.backends.cpu.tile import Loop
-from actkit.graph.lock import LOCK
-from actkit.graph.program import Program, Shape
-
-_MOST_STACK_SCRATCH = 3 << 14  # bytes
-_NANOSECONDS_HOLDING_GIL = 10e3
+from actkit.backends import geometry, layout, memory
+from actkit.backends.cpu.arrays import Array, NumPyArrays
+from actkit.backends.cpu.running import Jobs
+from actkit.backends.cpu.stages import run_stages
+from actkit.backends.layout import Layout
+from actkit.backends.task import Task
+from actkit.graph import types
+from actkit.graph.formula import Formula
 
 
-class Launch(NamedTuple):
-    """Each takes the inputs and the outputs, and gives the last output."""
+def record(task: Task, arrays: NumPyArrays, jobs: Jobs) -> int:
+    """Gives the script's result."""
+    script, formula = arrays.script, task.formula
+    numbers, input_references, out_references = task.split(script.arguments)
+    given = _read(arrays, [*input_references, *out_references], [*task.arrays, *task.outs])
+    inputs, outs = given[: len(task.arrays)], given[len(task.arrays) :]
 
-    trusting: Callable[..., Any]
-    guarded: Callable[..., Any]  # gives NotImplemented for an output that is read-only or may overlap
+    # The example has passed most of these checks already. They are made again so that they become guards.
+    layouts = [array.layout for array in inputs]
+    domain = geometry.checked_domain(formula, layouts, [out.layout for out in outs])
+    for at, out in enumerate(outs):
+        geometry.require(arrays.is_writable(out))
+        if any(_overlap(arrays, out, other) for other in outs[:at]):
+            raise ValueError(memory.OUTS_OVERLAP)
+        arrays.note_write(out)
 
-
-def source(program: Program, loop: Loop, machine: Machine) -> str:
-    return loop.strategy(program, loop, machine).source()
-
-
-def prepare(program: Program, shape: Shape, arrays: Sequence[Any], *, fresh: bool = True) -> Launch:
-    chosen = plan(program, shape, arrays, host(), fresh=fresh)
-    if chosen.loop not in program.cache:
-        with LOCK:
-            registry.recall = driver().recall
-            if chosen.loop not in program.cache:
-                code = jit.Code(source(program, chosen.loop, host()), host())
-                program.cache[chosen.loop] = code, code.address("tile")
-    code, address = program.cache[chosen.loop]
-    if chosen.nanoseconds >= 2 * pool.NANOSECONDS_PER_THREAD or chosen.scratch > _MOST_STACK_SCRATCH:
-        mode = BIND_ONLY
-    else:
-        mode = HOLD_GIL if chosen.nanoseconds < _NANOSECONDS_HOLDING_GIL else RELEASE_GIL
-    guarded = job_table(chosen, address, arrays, len(program.inputs), mode)
-    trusting = guarded.copy()
-    trusting[CHECKED] = 1
-    runner = partial(_in_pool, chosen) if mode == BIND_ONLY else driver().launch
-    launches = partial(runner, trusting), partial(runner, guarded)
-    for launch in launches:
-        launch.code = code  # type: ignore[attr-defined]  # the table holds only its address
-    return Launch(*launches)
+    results = outs
+    if not outs:
+        axes = layout.axis_order(domain, task.order, layouts)
+        results = [
+            arrays.new_result(shape, axes, type) for shape, type in zip(formula.result_shapes(domain), task.dtypes)
+        ]
+    if 0 not in domain:
+        known = [*_scalars(formula, jobs, formula.counts([each.shape for each in layouts]), numbers), *inputs]
+        reads = [_unaliased(arrays, known[index], outs) for index in formula.program_inputs]
+        run_stages(formula.program, domain, reads, results, arrays, jobs)
+    references = [result.reference for result in results]
+    return script.new_tuple(references) if formula.is_tuple else references[0]
 
 
-def _in_pool(chosen: Plan, template: Any, *arrays: np.ndarray[Any, Any]) -> Any:
-    table = template.copy()
-    if (result := driver().launch(table, *arrays)) is not NotImplemented:
-        pool.run(table, chosen.scratch, chosen.nanoseconds)
-    return result
+def _read(arrays: NumPyArrays, references: Sequence[int], examples: Sequence[Any]) -> list[Array]:
+    """An array that the example has twice, as a call in place does, is read once."""
+    found: dict[int, Array] = {}
+    for reference, example in zip(references, examples):
+        if id(example) in found:
+            arrays.script.guard("equal", reference, found[id(example)].reference)
+        else:
+            found[id(example)] = arrays.read(reference, example)
+    return [found[id(example)] for example in examples]
+
+
+def _scalars(formula: Formula, jobs: Jobs, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
+    """The formula's scalars, as 0-d arrays in the script's frame."""
+    program, script, known = formula.scalars, jobs.script, [*counts, *numbers]
+    if not program.outputs:
+        return []
+    function = jobs.scalars_function(program, sum(index < len(counts) for index in formula.scalar_inputs))
+    words = script.words([0] * len(program.outputs))
+    script.call(function, script.words([known[index] for index in formula.scalar_inputs]), words)
+    return [
+        Array(Layout((), (), types.BITS[node.type] // 8, words + 8 * at)) for at, node in enumerate(program.outputs)
+    ]
+
+
+def _overlap(arrays: NumPyArrays, a: Array, b: Array) -> bool:
+    """Views whose extents meet may only interleave, as the two halves of each row do. NumPy can tell."""
+    if layout.lie_apart(a.layout, b.layout):
+        return False
+    question = _on_views(memory.may_overlap, arrays.view)
+    return arrays.script.ask(question, a.reference, b.reference, answer=question(a.example, b.example))
+
+
+def _unaliased(arrays: NumPyArrays, array: Array, outs: Sequence[Array]) -> Array:
+    """An input, or a copy of it if writing to `outs` could change an element before that is read."""
+    if array.example is None or all(
+        layout.coincide(array.layout, out.layout) or not _overlap(arrays, array, out) for out in outs
+    ):
+        return array
+    shape = array.layout.shape
+    copy = arrays.new_temporary(shape, layout.axis_order(shape, "K", [array.layout]), arrays.view(array.example).dtype)
+    arrays.script.call_python(_on_views(np.copyto, arrays.view), copy.reference, array.reference)
+    return copy
+
+
+def _on_views(function: Callable[[Any, Any], Any], view: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: function(view(a), view(b))

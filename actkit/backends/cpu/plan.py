@@ -1,38 +1,74 @@
-"""Choose a loop for the arrays' layouts, and cut the work into tiles."""
+"""Choose a loop for the arrays' layouts, and cut the work into tiles.
+
+The axes are sorted by stride and merged. A tile function then sees up to three: a short innermost one as *channels*,
+one that its vectors run along as *columns*, and one as *rows*. Any others are outer axes, with one index to a tile.
+
+Take (image - mean)/std on a uint8 image of (480, 640, 3), with a mean and a std for each channel. Height and width
+merge into one axis of 307,200. The last axis cannot join it, as the mean moves along that one alone. So there are 3
+channels, 307,200 columns and one row. From column to column the image and the result step by 3 elements, and the
+mean and std by 0. The tiles are runs of columns, each long enough to be worth a thread's claiming it.
+
+The lengths and strides here may be symbols, so each comparison becomes a guard: see `actkit.backends.symbolic`.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from actkit.backends.cpu import transpose
 from actkit.backends.cpu.access import Access
 from actkit.backends.cpu.machine import Machine
 from actkit.backends.cpu.rows import BatchAxisTile, InterleavedReducedAxisTile, ReducedAxisTile
-from actkit.backends.cpu.tile import ElementwiseTile, Loop, is_light, lanes_for
-from actkit.backends.cpu.transpose import tile_shape
-from actkit.backends.memory import broadcast_strides
+from actkit.backends.cpu.tile import UNROLL, ElementwiseTile, Loop, is_light, lanes_for
+from actkit.backends.layout import Axis, Layout, axes_of, merged, pace
+from actkit.backends.symbolic import always_equal, ceil_divide, maximum, minimum
 from actkit.graph.program import Program, Shape
 
-_MOST_CHANNELS = 4  # also the longest step that is loaded whole and shuffled, rather than gathered
-_SHORT_ROW = 16
-_LONGEST_ABREAST = 768  # so that the rows stay in the first-level cache
-_LONGEST_KEPT_ACROSS = 4096  # each lane needs a row of scratch; past this, costly values are computed again
-_LEAST_STREAMED = 1 << 25  # bytes
+# A rough model of time, fitted on a Skylake Xeon. It only sizes tiles and decides on threads.
+_PICOSECONDS_PER_INSTRUCTION, _PICOSECONDS_PER_BYTE = 250, 40
+MICROSECOND = 10**6  # in picoseconds
+# Many tiles balance the threads and let Ctrl-C in; large ones keep threads out of each other's pages.
+_TILES_WANTED = 16
+_SHORTEST_TILE, _LONGEST_TILE = 20 * MICROSECOND, 500 * MICROSECOND
+_FEWEST_TILE_ELEMENTS = 1024  # however costly the formula, so that the masked ends stay a small share
+_TILE_ALIGNMENT = 256  # columns: a multiple of any unrolled iteration, so that only a row's last tile has a masked end
+_BATCH_TILE_ALIGNMENT = 64  # the same for four vectors of float32
+
+_MOST_CHANNELS = 4  # as in RGBA; also the longest step that is loaded whole and shuffled, rather than gathered
+_SHORT_ROW = 16  # one AVX-512 vector of float32: combining its lanes would take longer than the row's own work
+_FEWEST_BATCH_LANES = 8  # with fewer rows side by side, half of a vector would be empty; the docs promise this figure
+_FEWEST_ROWS_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
+_LONGEST_INTERLEAVED = 768  # four such rows of float32, in, out and saved, about fill the first-level cache
+_LONGEST_SAVED_BY_LANE = 4096  # for 64 lanes of float32 that is 1 MB of scratch, the size of a second-level cache
+_LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
+_CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
+_CROSSING_COLUMNS_OF_FEW_ROWS = 2048  # 16 such rows of float32 stay in the second-level cache
+_FEWEST_STREAMED_BYTES = 1 << 25  # a Zen core's last-level cache: a smaller result may be found there again
+_FEWEST_STREAMED_COLUMNS = 4096  # a row's unaligned ends are stored as usual, and must be a small share
 
 
-class Axis(NamedTuple):
+class Cut(NamedTuple):
+    """How an axis is cut into tiles."""
+
     length: int
-    strides: tuple[int, ...]  # of each array, in bytes
+    tiles: int
 
 
 class Plan(NamedTuple):
     loop: Loop
     channel: Axis
-    axes: list[Axis]  # the columns, the rows, and then the rest
-    tile: tuple[int, int]  # columns and rows
+    axes: list[Axis]  # the columns, the rows, and then the outer axes
+    cuts: list[Cut]  # one for each of those
     scratch: int  # bytes for each thread
-    nanoseconds: float  # a rough guess at the time on one thread
+    picoseconds: int  # a rough guess at the time on one thread
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(cut.tiles for cut in self.cuts)
+
+    @property
+    def strides(self) -> list[int]:
+        return [stride for axis in (self.channel, *self.axes) for stride in axis.strides]
 
     def __str__(self) -> str:
         steps = ", ".join(
@@ -41,169 +77,215 @@ class Plan(NamedTuple):
         )
         return (
             f"{self.loop.strategy.description}, over {' x '.join(str(axis.length) for axis in self.axes[::-1])}, "
-            f"{self.loop.channels} channel(s), column steps {steps}, tiles of {self.tile[1]} x {self.tile[0]}"
+            f"{self.loop.channels} channel(s), column steps {steps}, "
+            f"tiles of {self.cuts[1].length} x {self.cuts[0].length}"
         )
 
 
-def plan(program: Program, shape: Shape, arrays: Sequence[Any], machine: Machine, *, fresh: bool = False) -> Plan:
-    """`arrays` are the inputs and then the outputs, which may be `fresh` for each call. Reductions share one axis."""
-    axes = list(map(Axis, shape, zip(*(broadcast_strides(array, len(shape)) for array in arrays))))
-    size, lanes = math.prod(shape), lanes_for(program, machine)
-    traffic = sum(array.size * array.itemsize for array in arrays)
-    nanoseconds = size * program.cost * 0.25 / lanes + traffic * 0.04
-    # Many tiles balance the threads and let Ctrl-C in; large ones keep threads out of each other's pages.
-    per_tile = max(1024, int(size * min(max(nanoseconds / 16, 20e3), 500e3) / nanoseconds))
-    spare = Axis(1, (0,) * len(arrays))
-    choose = _reducing if program.reductions else _elementwise
-    loop, (channel, columns, rows), tile = choose(program, axes, spare, arrays, per_tile)
+def plan(program: Program, domain: Shape, arrays: Sequence[Layout], machine: Machine, may_stream: bool = False) -> Plan:
+    """`arrays` are the inputs and then the outputs. The program's reductions, if it has any, share one axis.
 
-    loop = _with_turns(loop, columns, rows, arrays, lanes, machine)
-    scratch = loop.strategy.scratch_bytes(program, loop, machine, rows.length, columns.length)
-    if any(access.transposed for access in loop.accesses):
-        tile = tile_shape(loop.few_rows)
-    elif (
-        machine.streams
-        and not program.reductions
-        and not fresh
-        and _should_stream(loop, columns, arrays, len(program.inputs))
-    ):
-        loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
-    return Plan(loop, channel, [columns, rows, *axes], tile, scratch, nanoseconds)
+    `may_stream` says that the outputs are neither new nor also inputs: in both cases they would be in cache.
+    """
+    planner = _Planner(program, domain, arrays, machine)
+    return planner.reducing() if program.reductions else planner.elementwise(may_stream)
 
 
-_Choice = tuple[Loop, tuple[Axis, Axis, Axis], tuple[int, int]]  # its channels, columns and rows; and a tile's size
-
-
-def _elementwise(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[Any], per_tile: int) -> _Choice:
-    """Leaves in `axes` those that the tile function does not see."""
-    inputs = len(program.inputs)
-    axes[:] = _merged(axes, inputs)
-    channel = axes.pop(0) if len(axes) > 1 and axes[0].length <= _MOST_CHANNELS else spare
-    columns = _take_columns(axes) or spare
-    accesses = _accesses(arrays, inputs, columns, channel)
-    rows, crossing = _take_rows(axes, columns, arrays) if axes else (spare, False)
-    if not crossing:
-        tile = _tile(columns, per_tile // channel.length)
-    elif rows.length > _SHORT_ROW:
-        tile = 64, max(1, min(per_tile // 64, 1024))  # the lines that one row gathers from serve the next rows too
-    else:
-        tile = 2048, rows.length
-    accesses = accesses if rows is spare else _noting_one_row(accesses, rows, arrays[:inputs])
-    plain = channel is spare and all(access.step in (0, 1) for access in accesses)
-    light = plain and (rows is spare or columns.length >= 256) and is_light(program)
-    return Loop(ElementwiseTile, accesses, channel.length, light=light), (channel, columns, rows), tile
-
-
-def _reducing(program: Program, axes: list[Axis], spare: Axis, arrays: Sequence[Any], per_tile: int) -> _Choice:
-    inputs, reduced = len(program.inputs), axes.pop(program.reductions[0].attr)
-    lead = max(range(inputs), key=lambda at: arrays[at].size)
-    axes[:] = _merged(axes, lead)
-    strided = axes and axes[0].length >= 8 and 0 < abs(axes[0].strides[lead]) < abs(reduced.strides[lead])
-    if reduced.length > _SHORT_ROW and not strided:
-        rows, accesses = axes.pop(0) if axes else spare, _accesses(arrays, inputs, reduced, spare)
-        if reduced.length > _LONGEST_ABREAST:
-            return (
-                Loop(ReducedAxisTile, accesses),
-                (spare, reduced, rows),
-                (reduced.length, max(1, per_tile // reduced.length)),
-            )
-        accesses = _noting_one_row(accesses, rows, arrays[:inputs])
-        return (
-            Loop(InterleavedReducedAxisTile, accesses),
-            (spare, reduced, rows),
-            (reduced.length, (per_tile // reduced.length + 4) & -4),
+class _Planner:
+    def __init__(self, program: Program, domain: Shape, arrays: Sequence[Layout], machine: Machine) -> None:
+        self.program, self.arrays, self.machine = program, arrays, machine
+        self.inputs, self.lanes = arrays[: len(program.inputs)], lanes_for(program, machine)
+        self.outer = axes_of(domain, arrays)  # the axes that have no role yet
+        self.absent = Axis(1, (0,) * len(arrays))  # stands for a role that no axis has
+        self.size = math.prod(domain)
+        self.picoseconds = self.size * (program.cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
+        self.picoseconds += sum(
+            array.size * (array.itemsize * _PICOSECONDS_PER_BYTE) for array in arrays if array.shape
         )
-    columns = _take_columns(axes) or spare
-    loop = Loop(BatchAxisTile, _accesses(arrays, inputs, columns, spare), saves=reduced.length <= _LONGEST_KEPT_ACROSS)
-    return loop, (spare, columns, reduced), (-(-per_tile // (reduced.length * 64)) * 64, reduced.length)
+        self.is_small = self.picoseconds < _SHORTEST_TILE  # then its tiles are as large as they can be
 
+    def elementwise(self, may_stream: bool) -> Plan:
+        self.outer = merged(self.outer, lead=len(self.inputs))
+        has_channels = len(self.outer) > 1 and self.outer[0].length <= _MOST_CHANNELS
+        channel = self.outer.pop(0) if has_channels else self.absent
+        channels, columns = int(channel.length), self._take_columns()
+        rows, crossing = self._take_rows(columns)
 
-def _noting_one_row(accesses: tuple[Access, ...], rows: Axis, inputs: Sequence[Any]) -> tuple[Access, ...]:
-    largest = max((array.size for array in inputs), default=0)
-    repeated = [at for at, array in enumerate(inputs) if not rows.strides[at] and array.size < largest]
-    return tuple(access._replace(one_row=at in repeated) for at, access in enumerate(accesses))
+        accesses = self._accesses(columns, channel)
+        contiguous = not has_channels and all(access.step in (0, 1) for access in accesses)
+        light = contiguous and is_light(self.program) and (rows is self.absent or columns.length >= _LONG_RUN)
+        loop = Loop(ElementwiseTile, accesses, channels, light=light)
+        if rows is not self.absent:
+            loop = self._transposing(self._noting_repeated_rows(loop, rows), rows)
+        if may_stream and self._should_stream(loop, columns):
+            loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
 
+        if self.is_small:
+            return self._finished(loop, channel, columns, rows, columns.length, rows.length)
+        if crossing and rows.length <= _SHORT_ROW:
+            return self._finished(loop, channel, columns, rows, _CROSSING_COLUMNS_OF_FEW_ROWS, rows.length)
+        elements = self._tile_elements() // channels
+        if crossing:
+            tile_rows = minimum(elements // _CROSSING_COLUMNS, _MOST_CROSSING_ROWS)
+            return self._finished(loop, channel, columns, rows, _CROSSING_COLUMNS, tile_rows)
+        if columns.length > 2 * elements:
+            return self._finished(loop, channel, columns, rows, _rounded_up(elements, _TILE_ALIGNMENT), 1)
+        return self._finished(loop, channel, columns, rows, columns.length, maximum(1, elements // columns.length))
 
-def _with_turns(loop: Loop, columns: Axis, rows: Axis, arrays: Sequence[Any], lanes: int, machine: Machine) -> Loop:
-    """Transpose, rather than gather, the arrays that are contiguous down the rows."""
-    few_rows = rows.length <= _SHORT_ROW
-    if (
-        loop.channels > 1
-        or lanes > 16
-        or not (loop.strategy is ElementwiseTile or (loop.strategy is BatchAxisTile and few_rows))
-    ):
-        return loop
-    accesses = tuple(
-        access._replace(transposed=min(lanes, 1 << (rows.length - 1).bit_length()))
-        # Only AVX-512 has masked moves for narrower elements.
-        if access.step is None and stride == array.itemsize and (array.itemsize >= 4 or machine.register_bytes == 64)
-        else access
-        for access, array, stride in zip(loop.accesses, arrays, rows.strides)
-    )
-    return loop if accesses == loop.accesses else loop._replace(accesses=accesses, few_rows=few_rows)
+    def reducing(self) -> Plan:
+        reduced = self.outer.pop(self.program.reductions[0].attr)
+        lead = max(range(len(self.inputs)), key=lambda at: self.inputs[at].size if self.inputs[at].shape else 0)
+        self.outer = merged(self.outer, lead)
+        if reduced.length <= _SHORT_ROW:
+            return self._along_batch_axis(reduced)
+        batch = self.outer[0] if self.outer else self.absent
+        if 0 < abs(batch.strides[lead]) < abs(reduced.strides[lead]) and batch.length >= _FEWEST_BATCH_LANES:
+            return self._along_batch_axis(reduced)
+        return self._along_reduced_axis(reduced)
 
+    def _along_reduced_axis(self, reduced: Axis) -> Plan:
+        rows = self.outer.pop(0) if self.outer else self.absent
+        loop = Loop(ReducedAxisTile, self._accesses(reduced, self.absent))
+        tile_rows = rows.length if self.is_small else maximum(1, self._tile_elements() // reduced.length)
+        if reduced.length <= _LONGEST_INTERLEAVED:
+            loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
+            tile_rows = tile_rows if self.is_small else _rounded_up(tile_rows, UNROLL)
+        return self._finished(loop, self.absent, reduced, rows, reduced.length, tile_rows)
 
-def _should_stream(loop: Loop, columns: Axis, arrays: Sequence[Any], inputs: int) -> bool:
-    """Storing past the cache saves reading the output first, which pays once it is too large to stay there."""
-    out = arrays[-1]
-    simple = len(arrays) == inputs + 1 and loop.channels == 1 and loop.accesses[-1].step == 1 and columns.length >= 4096
-    if not simple or out.nbytes < _LEAST_STREAMED or out.itemsize < 4 or not out.flags.aligned:
-        return False
-    return not any(np.may_share_memory(array, out) for array in arrays[:-1])
-
-
-def _merged(axes: list[Axis], lead: int) -> list[Axis]:
-    """From the fastest in one array's memory to the slowest, joined wherever every array allows."""
-    merged: list[Axis] = []
-    for axis in sorted(
-        (axis for axis in axes[::-1] if axis.length > 1), key=lambda a: abs(a.strides[lead]) or math.inf
-    ):
-        if merged and all(a == b * merged[-1].length for a, b in zip(axis.strides, merged[-1].strides)):
-            merged[-1] = Axis(merged[-1].length * axis.length, merged[-1].strides)
+    def _along_batch_axis(self, reduced: Axis) -> Plan:
+        columns = self._take_columns()
+        saves = reduced.length <= _LONGEST_SAVED_BY_LANE
+        if reduced.length > _SHORT_ROW:
+            loop = Loop(BatchAxisTile, self._accesses(columns, self.absent), saves=saves)
+        elif columns.length >= _FEWEST_ROWS_TO_SPECIALISE or columns is self.absent:
+            loop = self._transposing(Loop(BatchAxisTile, self._accesses(columns, self.absent)), reduced)
         else:
-            merged.append(axis)
-    return merged
+            loop = self._for_any_short_length(columns, reduced)
+        width = columns.length
+        if not self.is_small:
+            width = _rounded_up(ceil_divide(self._tile_elements(), reduced.length), _BATCH_TILE_ALIGNMENT)
+        return self._finished(loop, self.absent, columns, reduced, width, reduced.length)
+
+    def _for_any_short_length(self, columns: Axis, reduced: Axis) -> Loop:
+        """One loop for a few rows of any length from 1 up, so that a growing length is not compiled at each step."""
+        accesses = []
+        for array, stride, row_stride in zip(self.arrays, columns.strides, reduced.strides):
+            step = 0 if stride == 0 else 1 if reduced.length > 1 and stride == array.itemsize else None
+            is_dense = step is None and (reduced.length == 1 or row_stride == array.itemsize)
+            transposed = self.lanes if is_dense and self._can_transpose(array) else 0
+            accesses.append(Access(step, swapped=array.swapped, transposed=transposed))
+        return Loop(BatchAxisTile, tuple(accesses), few_rows=True)
+
+    def _take_columns(self) -> Axis:
+        """The fastest axis, unless it would leave most lanes empty."""
+        if not self.outer:
+            return self.absent
+        too_short = len(self.outer) > 1 and self.outer[0].length <= _MOST_CHANNELS
+        return self.outer.pop(self._longest() if too_short else 0)
+
+    def _take_rows(self, columns: Axis) -> tuple[Axis, bool]:
+        """The next axis; or one that *crosses* the columns: an array that is strided along them is denser along it."""
+        if not self.outer:
+            return self.absent, False
+        strided = [at for at, array in enumerate(self.arrays) if abs(columns.strides[at]) > array.itemsize]
+        for at in sorted(strided, key=lambda at: self.arrays[at].size, reverse=True):
+            densest = min(range(len(self.outer)), key=lambda index: pace(self.outer[index].strides[at]))
+            if 0 < abs(self.outer[densest].strides[at]) < abs(columns.strides[at]):
+                return self.outer.pop(densest), True
+        too_few = len(self.outer) > 1 and columns.length * self.outer[0].length < _LONG_RUN
+        return self.outer.pop(self._longest() if too_few else 0), False
+
+    def _longest(self) -> int:
+        return max(range(len(self.outer)), key=lambda at: self.outer[at].length)
+
+    def _accesses(self, columns: Axis, channel: Axis) -> tuple[Access, ...]:
+        accesses = []
+        for at, (array, stride, channel_stride) in enumerate(zip(self.arrays, columns.strides, channel.strides)):
+            is_output = at >= len(self.inputs)
+            # With one column any step will do, and a step of 1 is the likeliest to be compiled already.
+            step = 1 if columns is self.absent and array.shape else _step(stride, array.itemsize)
+            channel_step = None
+            if channel is not self.absent:
+                channel_step = _channel_step(
+                    _step(channel_stride, array.itemsize), int(channel.length), step, is_output
+                )
+            if is_output and not channel_step and step not in (1, -1, None):
+                step = None if step else 1  # a store must not cover gaps; only a reduced result has no step
+            accesses.append(Access(step, channel_step, array.swapped))
+        return tuple(accesses)
+
+    def _noting_repeated_rows(self, loop: Loop, rows: Axis) -> Loop:
+        """Marks the inputs, such as a bias, whose one row serves all the rows of a larger input."""
+        largest = 0
+        for array in self.inputs:
+            largest = maximum(largest, array.size)
+        accesses = list(loop.accesses)
+        for at, array in enumerate(self.inputs):
+            accesses[at] = accesses[at]._replace(one_row=not rows.strides[at] and array.size < largest)
+        return loop._replace(accesses=tuple(accesses))
+
+    def _transposing(self, loop: Loop, rows: Axis) -> Loop:
+        """Transpose, rather than gather, the arrays that are contiguous down the rows."""
+        accesses = list(loop.accesses)
+        for at, (access, array) in enumerate(zip(loop.accesses, self.arrays) if loop.channels == 1 else ()):
+            if access.step is None and self._can_transpose(array) and rows.strides[at] == array.itemsize:
+                at_once = self.lanes
+                while at_once > 1 and rows.length <= at_once // 2:
+                    at_once //= 2
+                accesses[at] = access._replace(transposed=at_once)
+        if tuple(accesses) == loop.accesses:
+            return loop
+        return loop._replace(accesses=tuple(accesses), few_rows=rows.length <= _SHORT_ROW)
+
+    def _can_transpose(self, array: Layout) -> bool:
+        """A block must fit in a buffer of few rows. Only AVX-512 has masked moves for elements under 32 bits."""
+        return self.lanes <= _SHORT_ROW and (array.itemsize >= 4 or self.machine.register_bytes == 64)
+
+    def _should_stream(self, loop: Loop, columns: Axis) -> bool:
+        """Storing past the cache saves reading the output first, which pays once it is too large to stay there."""
+        out, one_output = self.arrays[-1], len(self.arrays) == len(self.inputs) + 1
+        simple = one_output and loop.channels == 1 and loop.accesses[-1].step == 1 and out.itemsize >= 4
+        return (
+            self.machine.streams
+            and simple
+            and not any(access.transposed for access in loop.accesses)
+            and columns.length >= _FEWEST_STREAMED_COLUMNS
+            and out.size >= _FEWEST_STREAMED_BYTES // out.itemsize
+            and out.address % out.itemsize == 0
+        )
+
+    def _tile_elements(self) -> int:
+        duration = minimum(maximum(self.picoseconds // _TILES_WANTED, _SHORTEST_TILE), _LONGEST_TILE)
+        return maximum(_FEWEST_TILE_ELEMENTS, duration // (self.picoseconds // self.size))
+
+    def _finished(self, loop: Loop, channel: Axis, columns: Axis, rows: Axis, width: int, height: int) -> Plan:
+        """The plan with tiles of up to `width` columns and `height` rows, or of what a transposition buffer holds."""
+        if any(access.transposed for access in loop.accesses):
+            width, height = transpose.tile_shape(loop.few_rows)
+        cuts = [self._cut(columns.length, width), self._cut(rows.length, height)]
+        cuts += [Cut(1, axis.length) for axis in self.outer]
+        scratch = loop.strategy.scratch_bytes(self.program, loop, self.machine, cuts[1].length, cuts[0].length)
+        return Plan(loop, channel, [columns, rows, *self.outer], cuts, scratch, self.picoseconds)
+
+    def _cut(self, length: int, most: int) -> Cut:
+        if always_equal(length, most) or (self.is_small and length <= most):  # a small call is spared the division
+            return Cut(length, 1)
+        return Cut(minimum(length, most), ceil_divide(length, most))
 
 
-def _take_columns(axes: list[Axis]) -> Axis | None:
-    """The fastest axis, unless it would leave most lanes empty."""
-    if not axes:
-        return None
-    longest = max(range(len(axes)), key=lambda at: axes[at].length)
-    return axes.pop(longest if axes[0].length <= _MOST_CHANNELS else 0)
+def _rounded_up(number: int, power_of_two: int) -> int:
+    return (number + (power_of_two - 1)) & -power_of_two
 
 
-def _take_rows(axes: list[Axis], columns: Axis, arrays: Sequence[Any]) -> tuple[Axis, bool]:
-    """The next axis; or, crossing the columns, the one on which an array that they stride through is denser."""
-    for at in sorted(range(len(arrays)), key=lambda at: -arrays[at].size):
-        densest = min(range(len(axes)), key=lambda index: abs(axes[index].strides[at]) or math.inf)
-        if 0 < abs(axes[densest].strides[at]) < abs(columns.strides[at]):
-            return axes.pop(densest), True
-    few = columns.length * axes[0].length < 256  # then finding each tile would take longer than computing it
-    return axes.pop(max(range(len(axes)), key=lambda at: axes[at].length) if few else 0), False
+def _step(stride: int, itemsize: int) -> int | None:
+    """A stride in elements, if it is short enough to be compiled into the loop."""
+    if stride == itemsize or (abs(stride) <= _MOST_CHANNELS * itemsize and stride % itemsize == 0):
+        return int(stride) // itemsize
+    return None
 
 
-def _tile(columns: Axis, elements: int) -> tuple[int, int]:
-    if columns.length > 2 * elements:
-        return -(-elements // 256) * 256, 1
-    return columns.length, max(1, elements // columns.length)
-
-
-def _accesses(arrays: Sequence[Any], inputs: int, columns: Axis, channel: Axis) -> tuple[Access, ...]:
-    accesses = []
-    for at, (array, stride, channel_stride) in enumerate(zip(arrays, columns.strides, channel.strides)):
-        size, is_output = array.itemsize, at >= inputs
-        step = stride // size if stride % size == 0 and abs(stride) <= _MOST_CHANNELS * size else None
-        if columns.length == 1 and array.ndim:
-            step = 1  # any will do, and this one is compiled already
-        channel_step = None
-        if channel.length > 1 and abs(channel_stride) == size and step and abs(step) >= channel.length:
-            channel_step = channel_stride // size if not is_output or abs(step) == channel.length else None
-        elif channel.length > 1 and channel_stride == size and step is None:
-            channel_step = 1
-        elif channel.length > 1 and channel_stride == 0:
-            channel_step = 0
-        if is_output and not channel_step and step not in (1, -1, None):
-            step = None if step else 1  # a store must not cover gaps; only a reduced result has no step
-        accesses.append(Access(step, channel_step, not array.dtype.isnative))
-    return tuple(accesses)
+def _channel_step(channel_step: int | None, channels: int, step: int | None, is_output: bool) -> int | None:
+    """The step between channels if a column's are moved together, 0 if they are all one element, or else None."""
+    if channel_step in (1, -1) and step and abs(step) >= channels:
+        return channel_step if not is_output or abs(step) == channels else None  # a store must not cover gaps
+    return channel_step if channel_step == 0 or (channel_step == 1 and step is None) else None

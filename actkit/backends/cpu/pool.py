@@ -4,6 +4,7 @@ The caller never waits for a worker to start: one that comes late finds no tile 
 in a fork, only makes a call slower.
 """
 
+import ctypes
 import os
 import threading
 import time
@@ -13,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.cpu.driver import TILES, driver
+from actkit.backends.cpu.job import UNLIMITED, Header, runner
+from actkit.backends.cpu.plan import MICROSECOND
 from actkit.backends.threads import get_num_threads
 
-# A worker takes this long to wake and earn its keep; the unit is that of a plan's rough guess.
-NANOSECONDS_PER_THREAD = 100e3
-_NANOSECONDS_BETWEEN_SIGNALS = 5e6
+# The least work, by a plan's rough guess, that pays for waking a worker. Lower figures were timed, and lost.
+PICOSECONDS_PER_THREAD = 100 * MICROSECOND
+_PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for switching threads
 
 
 class _Pool:
@@ -37,10 +39,10 @@ class _Pool:
         return min(self.workers, wanted)
 
     def _serve(self) -> None:
-        work = driver().work
+        work = runner().work
         while True:
             _keeps_job_alive, job, scratch = self.jobs.get()
-            work(job, scratch, -1)
+            work(job, scratch, UNLIMITED)
 
 
 _pool = _Pool()
@@ -48,18 +50,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
-def run(table: Any, scratch_bytes: int, nanoseconds: float) -> None:
-    """Compute a job whose pointers are filled in. On any exit, no thread is still writing."""
-    work, close = driver().work, driver().close
-    job, tiles = table.ctypes.data, int(table[TILES])
-    worthwhile = min(int(nanoseconds / NANOSECONDS_PER_THREAD), tiles)
+def run(table: bytearray, scratch_bytes: int, picoseconds: int) -> None:
+    """Compute a job. On any exit, no thread is still writing."""
+    work, close = runner().work, runner().close
+    job, tiles = ctypes.addressof(ctypes.c_char.from_buffer(table)), memoryview(table).cast("q")[Header.TILES]
+    worthwhile = min(picoseconds // PICOSECONDS_PER_THREAD, tiles)
     helpers = _pool.grow(min(get_num_threads(), worthwhile) - 1) if worthwhile > 1 else 0
     scratch = pitch = 0
     if scratch_bytes:
         pitch = scratch_bytes + -scratch_bytes % 64
         memory = np.empty(pitch * (helpers + 1) + 64, np.uint8)
         scratch = (memory.ctypes.data + 63) & -64
-    budget = max(1, int(tiles * _NANOSECONDS_BETWEEN_SIGNALS / nanoseconds))
+    budget = max(1, tiles * _PICOSECONDS_BETWEEN_SIGNALS // picoseconds)
     try:
         for helper in range(1, helpers + 1):
             _pool.jobs.put((table, job, scratch + helper * pitch))

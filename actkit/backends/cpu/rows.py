@@ -71,6 +71,7 @@ class RowTile(Tile):
         groups = [*passes(program), list(program.outputs), saved_values(program, loop)]
         lowered = iter(self.lowered([node for group in groups for node in group]))
         *self.passes, self.outputs, self.saved = ([next(lowered) for _ in group] for group in groups)
+        self.gives_reductions = not any(node.op == "input" for node in walk(program.outputs, set(program.reductions)))
 
     @classmethod
     def scratch_bytes(cls, program: Program, loop: Loop, machine: Machine, rows: int, columns: int) -> int:
@@ -102,7 +103,7 @@ class RowTile(Tile):
         stored: list[Node] = []  # those of the saved values that an earlier pass has put in scratch memory
         for number, reductions in enumerate(self.passes):
             self._write_reducing_pass(number, reductions, known, stored)
-        if self.outputs[0].op in REDUCTIONS:
+        if self.gives_reductions:
             self.store(self.outputs, known, destination, span)
             return
         self.vectors.hoist(self.outputs, known)

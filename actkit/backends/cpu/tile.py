@@ -28,7 +28,7 @@ POINTERS, STRIDES, SCRATCH = (Value(POINTER, name) for name in ("%pointers", "%s
 ROWS, COLUMNS = Value(I64, "%rows"), Value(I64, "%columns")
 
 # Unrolling hides each instruction's latency behind independent work. These factors were the fastest of those timed.
-_UNROLL, _LIGHT_UNROLL = 4, 8
+UNROLL, _LIGHT_UNROLL = 4, 8
 # A costlier formula has independent work of its own, and would compile slowly: it is unrolled twice, or not at all.
 _MOST_COST_FOR_FULL_UNROLL, _MOST_COST_FOR_ANY_UNROLL = 128, 512
 # How many simple instructions fit in the time of a load and a store from the second-level cache, or of a division.
@@ -47,6 +47,10 @@ class Loop(NamedTuple):
     saves: bool = True  # whether a row's costly values go to scratch memory between passes, or are computed again
     few_rows: bool = False  # chooses the shape of the buffers of transposed arrays
     light: bool = False  # a light program on long contiguous rows, which does best with more and narrower registers
+
+    def source(self, program: Program, machine: Machine) -> str:
+        """The LLVM IR of the tile function."""
+        return self.strategy(program, self, machine).source()
 
 
 def is_light(program: Program) -> bool:
@@ -74,7 +78,7 @@ def unroll_for(program: Program, loop: Loop) -> int:
     if program.cost > _MOST_COST_FOR_ANY_UNROLL:
         return 1
     halved = program.cost > _MOST_COST_FOR_FULL_UNROLL or any(access.is_gathered for access in loop.accesses)
-    return max(1, (_UNROLL // 2 if halved else _UNROLL) // loop.channels)
+    return max(1, (UNROLL // 2 if halved else UNROLL) // loop.channels)
 
 
 class Tile(ABC):

@@ -1,4 +1,4 @@
-"""Getting host values to the device, and telling whether device arrays overlap."""
+"""Making device arrays, from host values too, and telling whether they overlap."""
 
 from functools import lru_cache
 from types import SimpleNamespace
@@ -8,8 +8,9 @@ import cupy
 import numpy as np
 
 from actkit.graph import types
+from actkit.graph.program import Shape
 
-_SMALL_BYTES = 1 << 18
+_SMALL_BYTES = 1 << 18  # hashing this much takes about as long as uploading it
 
 
 def resident(array: Any) -> Any:
@@ -54,7 +55,10 @@ def addresses(array: Any) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_Addresses)
 
 
-def extent(array: Any) -> tuple[int, int]:
-    """The bytes from an array's pointer to its lowest one, and to just past its highest."""
-    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides)]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + array.itemsize
+def empty(shape: Shape, axes: list[int], dtype: Any) -> Any:
+    """A new array whose axes lie in memory in the given order."""
+    if len(axes) < 2 or axes == sorted(axes):
+        return cupy.ndarray(shape, dtype)
+    if axes == sorted(axes, reverse=True):
+        return cupy.ndarray(shape, dtype, order="F")
+    return cupy.ndarray([shape[axis] for axis in axes], dtype).transpose([*map(axes.index, range(len(axes)))])

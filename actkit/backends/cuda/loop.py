@@ -7,7 +7,7 @@ that come down to the same loop, and CuPy's `i` counts threads, not elements.
 from typing import NamedTuple
 
 from actkit.backends.cuda.formula import C_TYPES, block, function, parameter_type
-from actkit.backends.cuda.plan import WIDE_BYTES, Access, Loop
+from actkit.backends.cuda.plan import WIDE_BYTES, Access, ThreadLoop
 from actkit.graph.program import Program
 
 _HELPERS = f"""\
@@ -55,7 +55,7 @@ class _Operand(NamedTuple):
         return f"*{self.address(element)} = {variable};"
 
 
-def source(program: Program, loop: Loop) -> Source:
+def source(program: Program, loop: ThreadLoop) -> Source:
     nodes, split = [*program.inputs, *program.outputs], len(program.inputs)
     names = [f"in{at}" if at < split else f"out{at - split}" for at in range(len(nodes))]
     operands = [_Operand(name, node.type, access, loop.ndim) for name, node, access in zip(names, nodes, loop.accesses)]
@@ -78,7 +78,7 @@ def source(program: Program, loop: Loop) -> Source:
     return Source(", ".join(parameters), preamble, "\n".join(lines))
 
 
-def _coordinates(element: str, loop: Loop) -> list[str]:
+def _coordinates(element: str, loop: ThreadLoop) -> list[str]:
     if not any(access.has_strides for access in loop.accesses):
         return []
     unsigned = C_TYPES[f"u{loop.index_type}"]  # whose division is cheaper
@@ -88,7 +88,7 @@ def _coordinates(element: str, loop: Loop) -> list[str]:
     return lines
 
 
-def _one_element(inputs: list[_Operand], outputs: list[_Operand], loop: Loop) -> list[str]:
+def _one_element(inputs: list[_Operand], outputs: list[_Operand], loop: ThreadLoop) -> list[str]:
     return [
         *_coordinates("element", loop),
         *(f"{o.c_type} {o.name}_value;" for o in inputs + outputs),
@@ -98,11 +98,11 @@ def _one_element(inputs: list[_Operand], outputs: list[_Operand], loop: Loop) ->
     ]
 
 
-def _tail(inputs: list[_Operand], outputs: list[_Operand], loop: Loop) -> list[str]:
+def _tail(inputs: list[_Operand], outputs: list[_Operand], loop: ThreadLoop) -> list[str]:
     return block("for (Index element = first; element < count; ++element)", _one_element(inputs, outputs, loop))
 
 
-def _all_lanes(inputs: list[_Operand], outputs: list[_Operand], loop: Loop) -> list[str]:
+def _all_lanes(inputs: list[_Operand], outputs: list[_Operand], loop: ThreadLoop) -> list[str]:
     """Each element is read before it is written, and by the same thread, so an output may be an input."""
     before = _coordinates("first", loop)
     loads, arguments, stores, after = (list[str]() for _ in range(4))
@@ -124,7 +124,7 @@ def _all_lanes(inputs: list[_Operand], outputs: list[_Operand], loop: Loop) -> l
     return [*before, "#pragma unroll", *block(f"for (int lane = 0; lane < {loop.lanes}; ++lane)", body), *after]
 
 
-def _advance(loop: Loop) -> str:
+def _advance(loop: ThreadLoop) -> str:
     """Step the coordinates to the next element."""
     if not loop.straddles:
         return f"++c{loop.ndim - 1};"

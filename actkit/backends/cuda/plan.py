@@ -1,13 +1,12 @@
 """From the arrays' layouts to a loop: the order of the axes, and which arrays move 16 bytes at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from actkit.backends.memory import broadcast_strides
+from actkit.backends.layout import Axis, Layout, axes_of, merged
+from actkit.backends.symbolic import ceil_divide, maximum
 from actkit.graph.program import Program, Shape
 
 WIDE_BYTES = 16
@@ -31,7 +30,7 @@ class Access(Enum):
         return self not in (Access.VALUE, Access.DENSE)
 
 
-class Loop(NamedTuple):
+class ThreadLoop(NamedTuple):
     """All that the generated code depends on. Lengths and strides are run-time arguments."""
 
     accesses: tuple[Access, ...]  # the inputs', then the outputs'
@@ -41,9 +40,9 @@ class Loop(NamedTuple):
     index_type: str  # the type of counts and offsets; dividing 64-bit ones is several times slower
 
 
-class Plan(NamedTuple):
-    loop: Loop
-    starts: list[int]  # for each array, the bytes from its pointer to the loop's first element
+class Grid(NamedTuple):
+    loop: ThreadLoop
+    starts: dict[int, int]  # for each operand that is an array, the address of the loop's first element
     geometry: list[int]  # the element count, each length but the outermost, then the strides of those that have any
     threads: int
 
@@ -56,45 +55,37 @@ class _Walk(NamedTuple):
     strides: list[int]
 
 
-def plan(program: Program, shape: Shape, operands: Sequence[Any]) -> Plan:
-    """`operands` are the inputs, each a device array or a NumPy scalar, and then the outputs."""
-    arrays = {at: array for at, array in enumerate(operands) if not isinstance(array, np.generic)}
+def plan(program: Program, domain: Shape, arrays: Mapping[int, Layout]) -> Grid:
+    """`arrays` has those of the inputs and outputs that are not passed by value, by their position among all."""
     lead = len(program.inputs)
-    lengths, strides, starts = _arrange(shape, {at: broadcast_strides(a, len(shape)) for at, a in arrays.items()}, lead)
-    if not lengths:  # a single element
-        lengths, strides = [1], {at: [array.itemsize] for at, array in arrays.items()}
-    walks = {at: _Walk(array.data.ptr + starts[at], array.itemsize, strides[at]) for at, array in arrays.items()}
-
+    lengths, walks = _arranged(domain, arrays, lead)
     lanes = WIDE_BYTES // max(walk.itemsize for walk in walks.values() if all(walk.strides))
     if program.cost > _MOST_UNROLLED or not _access(walks[lead], lengths, lanes).is_wide:
         lanes = 1  # neighbouring threads then write neighbouring elements
-    accesses = [_access(walks[at], lengths, lanes) if at in walks else Access.VALUE for at in range(len(operands))]
+    operands = range(lead + len(program.outputs))
+    accesses = [_access(walks[at], lengths, lanes) if at in walks else Access.VALUE for at in operands]
 
-    count = math.prod(lengths)
-    extents = [sum(abs(stride) * length for stride, length in zip(walk.strides, lengths)) for walk in walks.values()]
-    index = "int32" if max(count, *extents) < 2**31 - WIDE_BYTES else "int64"
-    loop = Loop(tuple(accesses), lanes, len(lengths), _straddles(lengths, lanes), index)
-    steps = [stride for at, access in enumerate(accesses) if access.has_strides for stride in strides[at]]
-    return Plan(loop, list(starts.values()), [count, *lengths[1:], *steps], -(-count // lanes))
+    count = furthest = math.prod(lengths)
+    for walk in walks.values():
+        furthest = maximum(furthest, sum(abs(stride) * length for stride, length in zip(walk.strides, lengths)))
+    index = "int32" if furthest < 2**31 - WIDE_BYTES else "int64"
+    loop = ThreadLoop(tuple(accesses), lanes, len(lengths), _straddles(lengths, lanes), index)
+    steps = [stride for at, access in enumerate(accesses) if access.has_strides for stride in walks[at].strides]
+    starts = {at: walk.address for at, walk in walks.items()}
+    return Grid(loop, starts, [count, *lengths[1:], *steps], ceil_divide(count, lanes))
 
 
-def _arrange(
-    shape: Shape, given: dict[int, list[int]], lead: int
-) -> tuple[list[int], dict[int, list[int]], dict[int, int]]:
-    """Sort, flip and merge the axes, so that the loop runs forward through the lead array's memory in few of them."""
-    lengths: list[int] = []
-    strides: dict[int, list[int]] = {at: [] for at in given}
-    starts = dict.fromkeys(given, 0)
-    for axis in sorted((axis for axis, n in enumerate(shape) if n > 1), key=lambda axis: -abs(given[lead][axis])):
-        length, steps = shape[axis], {at: own[axis] for at, own in given.items()}
-        if steps[lead] < 0:
-            starts = {at: start + steps[at] * (length - 1) for at, start in starts.items()}
-            steps = {at: -step for at, step in steps.items()}
-        merges = bool(lengths) and all(strides[at][-1] == step * length for at, step in steps.items())
-        lengths.append(lengths.pop() * length if merges else length)
-        for at, step in steps.items():
-            strides[at] = [*(strides[at][:-1] if merges else strides[at]), step]
-    return lengths, strides, starts
+def _arranged(domain: Shape, arrays: Mapping[int, Layout], lead: int) -> tuple[list[int], dict[int, _Walk]]:
+    """Flip, sort and merge the axes, so that the loop runs forward through the lead array's memory in few of them."""
+    layouts, leader = list(arrays.values()), list(arrays).index(lead)
+    starts, axes = [array.address for array in layouts], axes_of(domain, layouts)
+    for at, (length, strides) in enumerate(axes):
+        if strides[leader] < 0:
+            starts = [start + stride * (length - 1) for start, stride in zip(starts, strides)]
+            axes[at] = Axis(length, tuple(-stride for stride in strides))
+    axes = merged(axes, leader)[::-1] or [Axis(1, tuple(array.itemsize for array in layouts))]  # or a single element
+    walks = map(_Walk, starts, (array.itemsize for array in layouts), map(list, zip(*(axis.strides for axis in axes))))
+    return [axis.length for axis in axes], dict(zip(arrays, walks))
 
 
 def _straddles(lengths: list[int], lanes: int) -> bool:

@@ -8,8 +8,8 @@ import cupy
 import numpy as np
 
 from actkit.backends.cuda.arrays import resident, uploaded
+from actkit.backends.cuda.elementwise import copied, identity, kernel_name
 from actkit.backends.cuda.formula import C_TYPES, OPTIONS, block, function, parameter_type
-from actkit.backends.cuda.launch import copied, identity, kernel_name
 from actkit.graph import types
 from actkit.graph.lock import LOCK
 from actkit.graph.node import Node

@@ -11,37 +11,42 @@ import numpy as np
 
 from actkit.backends import registry
 from actkit.backends.libraries import container_of, is_masked
+from actkit.call.arguments import Argument, Definition
+from actkit.call.cache import Cache
 from actkit.call.containers import frames, named, sparse
-from actkit.call.containers.request import Plan, Request
+from actkit.call.containers.request import ContainerCall, Request
+from actkit.call.containers.single import run_on_values
+from actkit.call.options import Options
 
-__all__ = ["Request", "plan"]
+__all__ = ["prepare_call", "run_on_values"]
 
 
-def plan(request: Request) -> Plan:
-    kinds = {container_of(value) for value in (*request.values, *request.outs)} - {None, "numpy"}
-    if not kinds:
+def prepare_call(definition: Definition, cache: Cache, arguments: list[Argument], options: Options) -> ContainerCall:
+    request = Request(definition, cache, arguments, options)
+    libraries = {container_of(value) for value in (*request.values, *request.outs)} - {None, "numpy"}
+    if not libraries:
         return _subclasses(request)
-    if len(kinds) > 1:
-        raise TypeError(f"the arguments mix {' and '.join(sorted(map(str, kinds)))}; convert them to one library")
-    (kind,) = kinds
+    if len(libraries) > 1:
+        raise TypeError(f"the arguments mix {' and '.join(sorted(map(str, libraries)))}; convert them to one library")
+    (kind,) = libraries
     if kind != "pandas" and any(map(is_masked, request.values)):
         raise TypeError(f"a result of {kind} cannot hold a masked array's mask; pass x.filled(...)")
     if any(container_of(out) != kind for out in request.outs):
         raise TypeError(f"out must be of {kind} too, to hold the whole result; pass one that is, or take a new result")
-    return {"pandas": frames, "xarray": named, "scipy.sparse": sparse}[str(kind)].plan(request)  # type: ignore[no-any-return]
+    return {"pandas": frames, "xarray": named, "scipy.sparse": sparse}[str(kind)].prepare_call(request)  # type: ignore[no-any-return]
 
 
-def _subclasses(request: Request) -> Plan:
+def _subclasses(request: Request) -> ContainerCall:
     """Masked arrays go on to the backends; any other subclass wraps the result, as it does that of a ufunc."""
     masked = request.select(is_masked)
     outs = [np.asarray(out) if is_masked(out) else out for out in request.outs]
     prepared = request.prepare({at: np.asarray(array) for at, array in masked.items()}, outs)
     task = replace(prepared.task, arrays=prepared.arrays_with(masked), outs=request.outs)
     if masked or request.outs or not all(isinstance(array, np.ndarray) for array in task.arrays):
-        return Plan(prepared, partial(registry.run, task))
+        return ContainerCall(prepared, partial(registry.run, task))
     first = next(iter(request.select(container_of).values()))
 
     def run() -> Any:
         return task.packed([first.__array_wrap__(result, None, False) for result in task.unpacked(registry.run(task))])
 
-    return Plan(prepared, run)
+    return ContainerCall(prepared, run)

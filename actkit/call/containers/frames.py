@@ -9,14 +9,13 @@ import numpy as np
 
 from actkit.backends import memory, registry
 from actkit.backends.libraries import NUMPY, container_of, is_masked
-from actkit.backends.protocol import Call
-from actkit.call.containers.request import Plan, Request
+from actkit.call.containers.request import ContainerCall, Request
 from actkit.call.prepare import Prepared
 
 Columns = list[int] | slice
 
 
-def plan(request: Request) -> Plan:
+def prepare_call(request: Request) -> ContainerCall:
     inputs = request.select(lambda value: container_of(value) == "pandas")
     if not all(map(_writable, request.outs)):
         raise ValueError("the data to write to is read-only; pass a copy, or take a new result")
@@ -41,7 +40,7 @@ def plan(request: Request) -> Plan:
         raise TypeError(f"a result of pandas cannot hold a {first.task.library.name} array; convert it to NumPy")
     axes = _labels(request, inputs, first)
     # A reduction across the columns needs them all at once, in one type.
-    across = len(axes) - 1 in Call(first.task).whole_axes
+    across = len(axes) - 1 in first.task.whole_axes
     if across and not request.outs:
         selections = [slice(None)]
 
@@ -54,7 +53,7 @@ def plan(request: Request) -> Plan:
         if isinstance(read, list):
             keep = [*own.values()]
             arrays = [x if x.shape[-1:] in ((), (1,)) or any(x is y for y in keep) else x[..., read] for x in arrays]
-        part = replace(task, arrays=arrays, outs=(), shape=task.formula.shape([x.shape for x in arrays]))
+        part = replace(task, arrays=arrays, outs=())
         results = task.unpacked(registry.run(part))
         if any(np.ma.is_masked(x) and not _nullable(out, columns) for x, out in zip(results, request.outs)):
             raise TypeError("out cannot hold missing values; give it a nullable dtype, or take a new result")
@@ -73,7 +72,7 @@ def plan(request: Request) -> Plan:
                 result.name = request.common_name(inputs)
         return first.task.packed(results)
 
-    return Plan(first, run)
+    return ContainerCall(first, run)
 
 
 def _writable(x: Any) -> bool:
@@ -111,7 +110,7 @@ def _values(x: Any, columns: Columns) -> Any:
 
 def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> list[Any]:
     """Those of each of the result's axes. A Series lies where a 1-D array would: usually along the columns."""
-    shape, found = prepared.task.shape, dict[int, Any]()
+    shape, found = prepared.task.domain, dict[int, Any]()
     placed = [(request.arguments[at].name, inputs[at], new) for at, new in prepared.positions() if at in inputs]
     for name, x, new_axes in [*placed, *(("out", out, 0) for out in request.outs)]:
         for axis, labels in enumerate(x.axes, len(shape) - new_axes - x.ndim):

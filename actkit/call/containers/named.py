@@ -6,11 +6,11 @@ from typing import Any
 
 from actkit.backends import registry
 from actkit.backends.libraries import container_of
-from actkit.call.containers.request import Plan, Request
+from actkit.call.containers.request import ContainerCall, Request
 from actkit.call.prepare import Prepared
 
 
-def plan(request: Request) -> Plan:
+def prepare_call(request: Request) -> ContainerCall:
     xr = sys.modules["xarray"]
     inputs = request.select(lambda value: container_of(value) == "xarray")
     labelled = [*inputs.values(), *request.outs]
@@ -28,7 +28,7 @@ def plan(request: Request) -> Plan:
 
     prepared = prepare(lambda array: _laid_out(array, list(sizes)))
     formula = prepared.task.formula
-    if any(node.attr for node in formula.program.reductions) or any(axis for _, axis in formula.counts):
+    if any(node.attr for node in formula.program.reductions) or any(formula.counted_axes):
         # An axis number must mean what it would to the undecorated function, so no input's dimensions may move.
         dims = max((array.dims for array in labelled), key=len)
         if any(array.dims != dims[len(dims) - array.ndim :] for array in labelled):
@@ -38,8 +38,8 @@ def plan(request: Request) -> Plan:
             )
         sizes, prepared = {dim: sizes[dim] for dim in dims}, prepare(lambda array: array.data)
     task = prepared.task
-    if task.shape != tuple(sizes.values()):
-        raise ValueError(f"the result's shape, {task.shape}, is not that of {sizes}; name every array's dimensions")
+    if task.domain != tuple(sizes.values()):
+        raise ValueError(f"the result's shape, {task.domain}, is not that of {sizes}; name every array's dimensions")
     if request.outs and not all(set(coords) <= set(out.coords) for out in request.outs):
         raise ValueError(f"out lacks one of the coordinates {list(coords)}; assign it, or take a new result")
 
@@ -51,7 +51,7 @@ def plan(request: Request) -> Plan:
         # Given no name, a DataArray would take that of a Dask array.
         return task.packed([xr.DataArray(data, coords, list(sizes), attrs=attrs).rename(name) for data in results])
 
-    return Plan(prepared, run)
+    return ContainerCall(prepared, run)
 
 
 def _laid_out(array: Any, dims: list[Any]) -> Any:

@@ -8,31 +8,32 @@ import numpy as np
 
 from actkit.backends import registry
 from actkit.backends.libraries import NUMPY, container_of
-from actkit.backends.protocol import Call
-from actkit.call.containers.request import Plan, Request
+from actkit.call.containers.request import ContainerCall, Request
 
 _FLAT = ("csr", "csc", "coo")  # the formats whose `data` lists the stored values
 
 
-def plan(request: Request) -> Plan:
+def prepare_call(request: Request) -> ContainerCall:
     inputs = request.select(lambda value: container_of(value) == "scipy.sparse")
     first: Any = next(iter(inputs.values()), None)
     if any(out is not first or len(inputs) > 1 or out.format not in _FLAT for out in request.outs):
         raise TypeError(f"a sparse out must be the only sparse argument, and one of {_FLAT}; take a new result")
     zeros = {at: np.zeros((1,) * x.ndim, x.dtype) for at, x in inputs.items()}
     prepared = request.prepare({at: np.broadcast_to(zeros[at], x.shape) for at, x in inputs.items()}, ())
-    task, call = prepared.task, Call(prepared.task)
+    task = prepared.task
     if task.library is not NUMPY:
         raise TypeError(f"a sparse result cannot hold a {task.library.name} array; convert it to NumPy")
-    if call.whole_axes or any(x.shape != task.shape for x in inputs.values()):
+    if task.whole_axes or any(x.shape != task.domain for x in inputs.values()):
         raise ValueError("a sparse array can be neither reduced nor broadcast; pass x.toarray()")
-    if request.outs and call.dtypes != (first.dtype.name,):
-        raise TypeError(f"out is {first.dtype}, but the result is {', '.join(call.dtypes)}; take a new result")
+    if request.outs and task.dtypes != (first.dtype.name,):
+        raise TypeError(f"out is {first.dtype}, but the result is {', '.join(task.dtypes)}; take a new result")
     if request.outs and not first.data.flags.writeable:
         raise ValueError("out is read-only; pass a writable copy, or take a new result")
 
     def run() -> Any:
-        if any(result.any() for result in task.unpacked(call.apply(*prepared.arrays_with(zeros)))):
+        if any(
+            result.any() for result in task.unpacked(registry.run(replace(task, arrays=prepared.arrays_with(zeros))))
+        ):
             raise ValueError("the result is not 0 where the sparse array is, so it would be dense; pass x.toarray()")
         pattern, values = _stored(list(inputs.values()), copy=not request.outs)
         sources = dict(zip(inputs, values))
@@ -41,12 +42,12 @@ def plan(request: Request) -> Plan:
             for (at, _), array in zip(prepared.positions(), task.arrays)
         ]
         outs = (first.data,) if request.outs else ()
-        results = task.unpacked(registry.run(replace(task, arrays=arrays, shape=values[0].shape, outs=outs)))
+        results = task.unpacked(registry.run(replace(task, arrays=arrays, outs=outs)))
         if request.outs:
             return first
         return task.packed([_like(first, pattern.copy() if at else pattern, data) for at, data in enumerate(results)])
 
-    return Plan(prepared, run)
+    return ContainerCall(prepared, run)
 
 
 def _stored(arrays: list[Any], copy: bool) -> tuple[Any, list[Any]]:

@@ -1,0 +1,107 @@
+"""The NumPy backend, on the memory of torch's CPU tensors. It is imported only once a tensor has been seen."""
+
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from actkit.backends import geometry, layout
+from actkit.backends.cpu.arrays import Array, NumPyArrays
+from actkit.backends.cpu.compiled import CompiledBackend
+from actkit.backends.layout import Layout
+from actkit.graph import types
+from actkit.graph.program import Shape
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# Compiled code takes its types from the graph, so bfloat16 can pass as 16-bit words, with no need for ml_dtypes.
+_STORAGE = {
+    getattr(torch, name): np.dtype(name.replace("bfloat", "uint")).str for name in types.BITS if hasattr(torch, name)
+}
+_C, _forward_ad = torch._C, torch.autograd.forward_ad
+
+
+def is_plain(x: Any) -> bool:
+    """Whether a tensor is no more than its memory, and nothing is recording the operations on it."""
+    try:
+        return bool(
+            type(x) in _PLAIN_TYPES
+            and x.is_cpu
+            and not (x.is_nested or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()))
+            and x.data_ptr()
+            and not (_C._is_tracing() or _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
+            and (_forward_ad._current_level < 0 or _forward_ad.unpack_dual(x)[1] is None)
+        )
+    except (RuntimeError, AttributeError):  # it has no memory of its own, or this torch cannot be asked
+        return False
+
+
+class Tensors(NumPyArrays):
+    """torch has no stable layout of its objects, so a script calls a tensor's own methods."""
+
+    _like: Array  # one of the call's tensors
+
+    def read(self, reference: int, example: Any) -> Array:
+        if isinstance(example, np.ndarray):
+            return super().read(reference, example)
+        script, itemsize = self.script, example.element_size()
+        geometry.require(script.ask(is_plain, reference, answer=is_plain(example)))
+        shape = script.call_for_object("PyObject_GetAttr", reference, script.constant("shape"), effect=False)
+        steps = script.call_python(torch.Tensor.stride, reference, effect=False)
+        found = Layout(
+            self._integers(shape, example.shape),
+            tuple(step * itemsize for step in self._integers(steps, example.stride())),
+            itemsize,
+            self._integer(script.call_python(torch.Tensor.data_ptr, reference, effect=False), example.data_ptr()),
+        )
+        self._like = Array(found, reference, example)
+        return self._like
+
+    def is_writable(self, out: Array) -> bool:
+        return True
+
+    def note_write(self, out: Array) -> None:
+        self.script.call_python(torch.autograd.graph.increment_version, out.reference)
+
+    @staticmethod
+    def view(array: Any) -> Any:
+        """Unlike `array.numpy()`, this leaves the tensor free to be resized."""
+        if isinstance(array, np.ndarray):
+            return array
+        interface = {
+            "data": (array.data_ptr(), False),
+            "shape": array.shape,
+            "strides": tuple(step * array.element_size() for step in array.stride()),
+            "typestr": _STORAGE[array.dtype],
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+    def new_result(self, shape: Shape, axes: Sequence[int], type: str) -> Array:
+        script, dtype, itemsize = self.script, getattr(torch, type), types.BITS[type] // 8
+        new = torch.Tensor.new_empty_strided  # torch takes a fifth longer if it is given a dtype
+        new = new if dtype == self._like.example.dtype else partial(new, dtype=dtype)
+        tuples = [
+            script.new_tuple([*map(script.new_int, each)]) for each in (shape, layout.dense_strides(shape, axes, 1))
+        ]
+        reference = script.call_python(new, self._like.reference, *tuples)
+        address = self._integer(script.call_python(torch.Tensor.data_ptr, reference))
+        return Array(Layout(shape, layout.dense_strides(shape, axes, itemsize), itemsize, address), reference)
+
+    def _integers(self, items: int, examples: Sequence[int]) -> tuple[int, ...]:
+        call = partial(self.script.call, "PyTuple_GetItem", items, effect=False)
+        return tuple(self._integer(call(at), example) for at, example in enumerate(examples))
+
+    def _integer(self, reference: int, example: int = 0) -> int:
+        return self.script.call("PyLong_AsSsize_t", reference, example=example, effect=False)
+
+
+class TensorBackend(CompiledBackend):
+    arrays = Tensors
+
+    def takes(self, arrays: Sequence[Any]) -> bool:
+        return all(isinstance(x, np.ndarray) or is_plain(x) for x in arrays)
+
+
+BACKEND = TensorBackend()

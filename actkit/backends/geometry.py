@@ -1,0 +1,23 @@
+"""The checks on a call that depend on lengths and strides, in the form in which a launch repeats them.
+
+The call's own checks have passed for the example, and give the messages. Made again on symbols, they become the
+guards that send a later call which would fail them back to those checks.
+"""
+
+from collections.abc import Sequence
+
+from actkit.backends.layout import Layout, overlaps_itself
+from actkit.graph.formula import Formula
+from actkit.graph.program import Shape
+
+
+def checked_domain(formula: Formula, inputs: Sequence[Layout], outs: Sequence[Layout]) -> Shape:
+    domain = formula.domain([array.shape for array in inputs])
+    for out, shape in zip(outs, formula.result_shapes(domain)):
+        require(out.shape == shape and not overlaps_itself(out.shape, out.strides, out.itemsize))
+    return domain
+
+
+def require(condition: bool) -> None:
+    if not condition:
+        raise RuntimeError("another thread changed an array's shape or flags during the call")

@@ -1,0 +1,176 @@
+"""Cut a program into stages, at the reductions that a backend cannot fuse with the rest, and run the stages in turn.
+
+The CPU, for one, fuses only reductions over one axis. So it runs softmax(x - x.mean(0, keepdims=True)) as
+
+    stage 1    s = sum(x, axis=0)
+    last       d = x - s/n;  e = exp(d - max(d, axis=-1));  e / sum(e, axis=-1)
+
+A later stage computes again whatever full-size values it needs, as memory is slower than a few operations. Only when
+those operations have added up to a backend's `price` is the value stored, by a stage of its own. That keeps the
+time of a long chain linear.
+"""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from actkit.graph.node import Node, walk
+from actkit.graph.operations import REDUCTIONS, cost
+from actkit.graph.program import Program, extract
+
+T = TypeVar("T")
+
+# A stored value larger than this would be a full-size temporary, rather than scratch memory that stays in cache.
+_MOST_ELEMENTS_STORED_APART = 1 << 18
+
+
+class Placement(NamedTuple):
+    """How a backend can run one reduction. One that has no placement is computed within any stage that needs it."""
+
+    group: Hashable  # reductions of one group can share a stage
+    nests: bool = False  # whether that holds even if one needs another's result
+    joins_last: bool = False  # whether the last stage can compute it, beside others over the same axis
+
+
+class Stage(NamedTuple):
+    """Values are numbered: first the whole program's inputs, then the outputs of each stage in turn."""
+
+    program: Program
+    reads: list[int]
+    makes: list[Node]  # its outputs, as nodes of the whole program
+    last_reads: list[int]  # the earlier stages' outputs that no later stage reads
+
+    @property
+    def reduces(self) -> bool:
+        """Whether its outputs are reductions, all over the same axis. If not, they have the shape of its domain."""
+        return self.program.outputs[0].op in REDUCTIONS
+
+
+def schedule(program: Program, placements: Mapping[Node, Placement], price: float = math.inf) -> list[Stage]:
+    if (key := ("stages", *placements.items(), price)) not in program.cache:
+        program.cache[key] = _stages(program, _grouped(program, placements), price)
+    stages: list[Stage] = program.cache[key]
+    return stages
+
+
+def schedule_in_bounded_memory(
+    program: Program, placements: Mapping[Node, Placement], price: float, size: int, fits: Callable[[Node], bool]
+) -> tuple[list[Stage], bool]:
+    """Stages that need no full-size temporary, and whether they are to store their values in the result's memory.
+
+    `size` is the number of elements in the domain, and `fits` tells whether that memory could hold a value.
+    """
+    stages = schedule(program, placements, price)
+    storing = [stage for stage in stages[:-1] if not stage.reduces]
+    if not storing:
+        return stages, False
+    if all(fits(stage.makes[0]) for stage in storing) and _store_one_at_a_time(stages, len(program.inputs)):
+        return stages, True
+    return stages if size <= _MOST_ELEMENTS_STORED_APART else schedule(program, placements), False
+
+
+def run_all_but_last(
+    stages: Sequence[Stage],
+    inputs: Sequence[T],
+    run_stage: Callable[[Stage, list[T]], Sequence[T]],
+    release: Callable[[T], None] = lambda value: None,
+) -> list[T]:
+    """Gives the last stage's inputs. `release` is told of each value that is no longer needed."""
+    values = dict(enumerate(inputs))
+    count = len(values)
+    for stage in stages[:-1]:
+        values.update(enumerate(run_stage(stage, [values[index] for index in stage.reads]), count))
+        count += len(stage.makes)
+        for index in stage.last_reads:
+            release(values.pop(index))
+    return [values[index] for index in stages[-1].reads]
+
+
+def _grouped(program: Program, placements: Mapping[Node, Placement]) -> list[list[Node]]:
+    """The reductions of each stage before the last. Each is in the earliest stage that can take it."""
+    in_last = _in_last_stage(program, placements)
+    groups: list[list[Node]] = []
+    latest: dict[Node, int] = {}  # for each node, the latest stage whose reductions it needs
+    for node in program.nodes:
+        latest[node] = max((latest[arg] for arg in node.args), default=-1)
+        if node in placements and node not in in_last:
+            group, nests, _ = placements[node]
+            possible = range(max(0, latest[node] + (not nests)), len(groups))
+            latest[node] = next((at for at in possible if placements[groups[at][0]].group == group), len(groups))
+            if latest[node] == len(groups):
+                groups.append([])
+            groups[latest[node]].append(node)
+    return groups
+
+
+def _in_last_stage(program: Program, placements: Mapping[Node, Placement]) -> set[Node]:
+    """The reductions over the same axis as the final one that can join, unless an earlier stage needs them."""
+    joining: list[Node] = []
+    needed_earlier = set[Node]()
+    for node in reversed(program.nodes):
+        if node in placements and node not in needed_earlier:
+            if placements[node].joins_last and (not joining or node.attr == joining[0].attr):
+                joining.append(node)
+            else:
+                needed_earlier.add(node)
+        if node in needed_earlier:
+            needed_earlier.update(node.args)
+    return set(joining)
+
+
+def _stages(program: Program, groups: list[list[Node]], price: float) -> list[Stage]:
+    if not groups:
+        return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [])]
+    final_use = _final_uses([*groups, list(program.outputs)])
+    known, parts = list(program.inputs), []
+    for at, reductions in enumerate(groups):
+        needed_later = {node for node in walk(reductions, set(known)) if final_use[node] > at}
+        stored = _worth_storing(reductions, set(known), needed_later, price)
+        for outputs in [*([node] for node in stored), reductions]:
+            parts.append((*extract(outputs, known), outputs))
+            known += outputs
+    parts.append((*extract(program.outputs, known), list(program.outputs)))
+    last_reader = {index: at for at, (_, reads, _) in enumerate(parts) for index in reads}
+    return [
+        Stage(part, reads, makes, [i for i in reads if last_reader[i] == at and i >= len(program.inputs)])
+        for at, (part, reads, makes) in enumerate(parts)
+    ]
+
+
+def _final_uses(stage_outputs: list[list[Node]]) -> dict[Node, int]:
+    """For each node, the last stage that is the first to compute something from it, or that has it as an output."""
+    final_use: dict[Node, int] = {}
+    for at, outputs in enumerate(stage_outputs):
+        for node in walk(outputs, final_use):
+            final_use.update(dict.fromkeys((node, *node.args), at))
+        final_use.update(dict.fromkeys(outputs, at))
+    return final_use
+
+
+def _worth_storing(
+    reductions: list[Node], known: Collection[Node], needed_later: Collection[Node], price: float
+) -> list[Node]:
+    """The values that can be computed before these reductions, and whose cost has reached the price."""
+    stored: list[Node] = []
+    too_late = set(reductions)
+    for node in walk(reductions, known) if price < math.inf else ():
+        if any(arg in too_late for arg in node.args):
+            too_late.add(node)
+        elif node in needed_later and node.op not in REDUCTIONS:
+            steps = [step for step in walk([node], {*known, *stored}) if step.args]
+            if sum(cost(step.op) for step in steps) >= price:
+                stored.append(node)
+    return stored
+
+
+def _store_one_at_a_time(stages: Sequence[Stage], inputs: int) -> bool:
+    """Whether each stored value is read for the last time no later than by the stage that stores the next."""
+    held, count = None, inputs
+    for stage in stages[:-1]:
+        held = None if held in stage.last_reads else held
+        if not stage.reduces:
+            if held is not None:
+                return False
+            held = count
+        count += len(stage.makes)
+    return True

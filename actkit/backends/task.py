@@ -1,0 +1,131 @@
+"""A checked call, as the built-in backends see it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from actkit.backends.libraries import Library, device_of
+from actkit.graph import types
+from actkit.graph.evaluate import dtype_in, evaluate
+from actkit.graph.formula import Formula
+from actkit.graph.lock import LOCK
+from actkit.graph.operations import BEYOND_STANDARD
+from actkit.graph.program import Program, Shape
+
+T = TypeVar("T")
+
+# A function of a task's operands, which gives its result. It is prepared for one task, and serves any other of the
+# same formula, types and ranks that it can. For the rest it gives NotImplemented, having written nothing: that is so
+# for another class of layout, and for all that the checks on a call would refuse.
+Launch = Callable[..., Any]
+
+
+@dataclass(eq=False, repr=False)
+class Task:
+    name: str
+    formula: Formula
+    numbers: Sequence[Any]  # Python floats, or ints in an integer call
+    arrays: Sequence[Any]  # laid out to broadcast; parameters and captured arrays may be NumPy's
+    library: Library
+    outs: tuple[Any, ...] = ()
+    order: str = "K"
+    domain: Shape = field(init=False)  # what is iterated over
+
+    def __post_init__(self) -> None:
+        self.domain = self.formula.domain([tuple(array.shape) for array in self.arrays])
+
+    @property
+    def program(self) -> Program:
+        return self.formula.program
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Each result's."""
+        return self.formula.result_shapes(self.domain)
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return tuple(node.type for node in self.program.outputs)
+
+    @property
+    def whole_axes(self) -> tuple[int, ...]:
+        """The axes of the domain that the formula reduces or counts."""
+        axes, ndim = {node.attr for node in self.program.reductions} | {*self.formula.counted_axes}, len(self.domain)
+        return tuple(axis for axis in range(ndim) if None in axes or axis - ndim in axes)
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """What a launch is given."""
+        return *self.numbers, *self.arrays, *self.outs
+
+    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The numbers, the arrays and the outs among operands like this task's."""
+        first_array, first_out = len(self.numbers), len(self.numbers) + len(self.arrays)
+        return operands[:first_array], operands[first_array:first_out], operands[first_out:]
+
+    def with_operands(self, operands: Sequence[Any]) -> "Task":
+        numbers, arrays, outs = self.split(operands)
+        return replace(self, numbers=numbers, arrays=arrays, outs=tuple(outs))
+
+    def packed(self, results: Sequence[Any]) -> Any:
+        return tuple(results) if self.formula.is_tuple else results[0]
+
+    def unpacked(self, result: Any) -> tuple[Any, ...]:
+        return tuple(result) if self.formula.is_tuple else (result,)
+
+    @cached_property
+    def scalars(self) -> list[Any]:
+        return evaluate_scalars(self.formula, self.formula.counts([x.shape for x in self.arrays]), self.numbers)
+
+    def program_inputs(self, arrays: Sequence[Any]) -> list[Any]:
+        known = [*self.scalars, *arrays]
+        return [known[index] for index in self.formula.program_inputs]
+
+    def evaluate(self, xp: Any, arrays: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
+        """The results as new arrays of these shapes, computed with the functions of the namespace `xp`."""
+        theirs = [array for array in arrays if not isinstance(array, np.ndarray)]
+        device = device_of(theirs[0]) if theirs else None
+        inputs = [_moved(xp, value, device) for value in self.program_inputs(arrays)]
+        results: list[Any] = []
+        for value, type, shape in zip(evaluate(_standard(self.program), xp, inputs, device), self.dtypes, shapes):
+            value = xp.asarray(value) if isinstance(value, np.generic) else value
+            shared = any(value is other for other in (*inputs, *results))
+            if tuple(value.shape) != shape and not any(map(_unknown, shape)):
+                value, shared = xp.broadcast_to(value, shape), True
+            if shared or types.name_of(value.dtype) != type:
+                value = xp.astype(value, dtype_in(xp, type), copy=True)
+            results.append(value)
+        return results
+
+
+def evaluate_scalars(formula: Formula, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
+    """The formula's scalars as 0-d NumPy arrays, for the backends that have no compiler on the host."""
+    program, known = formula.scalars, [*counts, *numbers]
+    if not program.outputs:
+        return []
+    inputs = [np.array(known[index], node.type) for index, node in zip(formula.scalar_inputs, program.inputs)]
+    values = evaluate(_standard(program), np, inputs)
+    return [np.asarray(value, types.numpy_dtype(node.type)) for value, node in zip(values, program.outputs)]
+
+
+def _standard(program: Program) -> Program:
+    if not any(node.op in BEYOND_STANDARD for node in program.nodes):
+        return program
+    with LOCK:  # the approximations are a fifth of the package, which `import actkit` need not wait for
+        from actkit.approx.portable import standard_form
+    return standard_form(program)
+
+
+def _unknown(length: Any) -> bool:
+    return length is None or length != length
+
+
+def _moved(xp: Any, array: Any, device: Any) -> Any:
+    if not isinstance(array, np.ndarray) or xp is np:
+        return array
+    if types.name_of(array.dtype) in types.HALVES:  # not every library takes these from NumPy
+        array = array.astype(np.float32)
+    return xp.asarray(np.array(array, array.dtype.newbyteorder("="), order="C"), device=device)

@@ -1,0 +1,111 @@
+"""Make the binding of a call that has passed its checks, and run later calls by it."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from actkit.backends.dynamo import opaque
+from actkit.backends.libraries import NUMPY
+from actkit.call.arguments import Argument, Definition, Requirement
+from actkit.call.cache import Binding, Source
+from actkit.call.conversion import Convert, then
+from actkit.call.prepare import Prepared
+from actkit.call.signature import Description, describe, describe_list
+
+
+def run_binding(binding: Binding, values: Sequence[Any]) -> Any:
+    """The result, or NotImplemented for a call that must be checked in full. native.py has the same, compiled."""
+    operands = []
+    for position, constant, convert in binding.sources:
+        value = constant if position is None else values[position]
+        try:
+            operands.append(value if convert is None else convert(value))
+        except Exception:  # the checks will raise it again, with the kernel's name
+            return NotImplemented
+    for launch in binding.launches:
+        if (result := launch(*operands)) is not NotImplemented:
+            return result if binding.finish is None else binding.finish(result)
+    return NotImplemented
+
+
+def input_sources(definition: Definition, arguments: list[Argument], prepared: Prepared) -> list[Source]:
+    """Those of the task's numbers and arrays."""
+    task = prepared.task
+
+    def source(at: int, operand: Any, new_axes: int = 0) -> Source:
+        if at < 0 or _is_constant(argument := arguments[at]):
+            return Source(None, operand, None)
+        convert = then(prepared.conversions[at].convert, itemgetter((..., *[None] * new_axes)) if new_axes else None)
+        if argument.name in definition.requires and argument.library in (None, NUMPY):
+            convert = then(_checking(definition.requires[argument.name], argument, task.library is NUMPY), convert)
+        if argument.position is None:
+            convert = then(_rereading(argument), convert)
+        return Source(
+            argument.position, argument.given if argument.position is None else None, convert and opaque(convert)
+        )
+
+    numbers = [at for at, conversion in enumerate(prepared.conversions) if conversion.slot.kind == "number"]
+    return [
+        *(source(at, number) for at, number in zip(numbers, task.numbers)),
+        *(source(at, array, new_axes) for (at, new_axes), array in zip(prepared.positions(), task.arrays)),
+    ]
+
+
+def output_sources(position: int, out: Any) -> list[Source]:
+    """Those of the outs, from the call's value at this position."""
+    if isinstance(out, tuple):
+        return [Source(position, None, itemgetter(at)) for at in range(len(out))]
+    return [Source(position, None, None)]
+
+
+def description_of(argument: Argument) -> Description | None:
+    """That of a list or an array as the checks saw it, whatever has become of it since."""
+    return describe_list(argument.value) if is_list(argument) else describe(argument.given, None)
+
+
+def is_list(argument: Argument) -> bool:
+    return argument.kind == "array" and type(argument.given) in (list, tuple, range)
+
+
+@opaque
+def unwrapped(result: Any) -> Any:
+    """NumPy scalars in place of 0-d arrays."""
+    return tuple(each[()] for each in result) if type(result) is tuple else result[()]
+
+
+def _is_constant(argument: Argument) -> bool:
+    """Whether it is a default that cannot change, or a bool, whose value is in the signature."""
+    given = argument.given
+    if argument.position is not None:
+        return isinstance(given, bool | np.bool_)
+    return argument.kind == "number" or (type(given) is tuple and all(isinstance(x, int | float) for x in given))
+
+
+def _rereading(default: Argument) -> Convert:
+    """A default that is a list or an array may have changed, and is no part of the signature."""
+    traced_for = (description_of(default) or (None,))[:2]
+
+    def reread(value: Any) -> Any:
+        if (found := describe(value, None)) is None or found[:2] != traced_for:
+            raise TypeError("the default has another type or rank now")
+        return found[2]
+
+    return reread
+
+
+def _checking(requirement: Requirement, argument: Argument, on_cpu: bool) -> Convert:
+    holds, remedy, kernel = requirement
+
+    def check_number(number: Any) -> Any:
+        if not holds(number):
+            raise ValueError(remedy)
+        return number
+
+    def check_array(array: Any) -> Any:
+        if b"\0" in (kernel if kernel and on_cpu else holds)(array).tobytes():  # far quicker than np.all
+            raise ValueError(remedy)
+        return array
+
+    return check_number if argument.kind == "number" else check_array

@@ -1,0 +1,130 @@
+"""The path of a call: by its binding if it has one, and otherwise through all the checks, which leave a binding."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from actkit.backends import dynamo, registry
+from actkit.backends.libraries import container_of
+from actkit.backends.protocol import BuiltInBackend
+from actkit.call import binding, signature
+from actkit.call.arguments import Argument, Definition, bind
+from actkit.call.cache import Binding, Cache
+from actkit.call.inline import inline
+from actkit.call.options import HAS_MISSING_VALUES, Options, options_in
+from actkit.call.outputs import outs_of
+from actkit.call.prepare import Prepared, errors_naming, prepare
+from actkit.graph.lock import LOCK
+from actkit.graph.tracer import Tracer
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+class Dispatcher:
+    """One kernel's. It has no reference to the kernel, so the two are freed as soon as that is dropped."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition, self.cache, self._roles = definition, Cache(), signature.roles_of(definition)
+        self.uses_llvm = False  # until a call has, `native_entry_point` could load it for nothing
+        self._native: Callable[[], Callable[..., Any] | None] = lambda: None  # weak, as that refers to this
+
+    def call(self, args: Arguments, keywords: Keywords) -> Any:
+        if described := signature.describe_all(self._roles, (*args, *keywords.values()), [*keywords]):
+            found = self.cache.bindings.get(signature.signature(signature.context(), keywords, described))
+            if found and (result := binding.run_binding(found, [each[2] for each in described])) is not NotImplemented:
+                return result
+        return self.check_in_full(args, keywords)
+
+    def native_entry_point(self) -> Callable[..., Any]:
+        """A compiled function of (*args, **keywords) that does what `call` does."""
+        with LOCK:
+            from actkit.call import native
+
+            entry = native.entry_point(self.cache, self._roles, self.check_in_full)
+        self._native = weakref.ref(entry)
+        return entry
+
+    @dynamo.opaque
+    def check_in_full(self, args: Arguments, keywords: Keywords) -> Any:
+        if dynamo.mark():  # this frame may be one that torch.compile has already taken over
+            return self.check_in_full(args, keywords)
+        if args and 0 not in self._roles and container_of(args[0]):
+            call = self._native() or (lambda *args, **keywords: self.call(args, keywords))
+            if (result := _containers().run_on_values(call, args, keywords)) is not NotImplemented:
+                return result
+        with errors_naming(self.definition.name):
+            options, arguments = options_in(keywords), bind(self.definition, args, keywords)
+            if any(isinstance(argument.given, Tracer) for argument in arguments):
+                return inline(self.definition, arguments, options)
+            if _has_containers(arguments, options):
+                return _containers().prepare_call(self.definition, self.cache, arguments, options).run()
+            context, prepared = signature.context(), prepare(self.definition, self.cache, arguments, options)
+            task = prepared.task
+            if HAS_MISSING_VALUES in keywords and task.program.reductions:
+                return NotImplemented
+            backend = registry.choose(task.library, [*task.arrays, *task.outs])
+            result = registry.run_on(backend, task)
+        if isinstance(backend, BuiltInBackend) and backend.reuses_launches:
+            self.uses_llvm |= backend.name == "numpy"
+            self._add_binding(context, args, keywords, arguments, prepared, backend)
+        return binding.unwrapped(result) if prepared.gives_scalars else result
+
+    def explain(self, args: Arguments, keywords: Keywords) -> str:
+        with errors_naming(self.definition.name):
+            options, arguments = options_in(keywords), bind(self.definition, args, keywords)
+            if _has_containers(arguments, options):
+                prepared = _containers().prepare_call(self.definition, self.cache, arguments, options).prepared
+            else:
+                prepared = prepare(self.definition, self.cache, arguments, options)
+            task = prepared.task
+            backend = registry.choose(task.library, [*task.arrays, *task.outs])
+        lines = [
+            f"kernel: {task.name}",
+            f"backend: {backend.name}",
+            f"types: works in {prepared.call_types.work}, gives {', '.join(task.dtypes)} of shape {task.shapes[0]}",
+            f"graph:\n{task.program}",
+        ]
+        return "\n".join(lines + registry.explain(backend, task))
+
+    def _add_binding(
+        self,
+        context: tuple[Any, ...],
+        args: Arguments,
+        keywords: Keywords,
+        arguments: list[Argument],
+        prepared: Prepared,
+        backend: BuiltInBackend,
+    ) -> None:
+        # Lists are described as the checks saw them, since converting one again is slow and might give another type.
+        values, lists = [*args, *keywords.values()], [each for each in arguments if binding.is_list(each)]
+        for argument in lists:
+            values = [None if at == argument.position else value for at, value in enumerate(values)]
+        if (described := signature.describe_all(self._roles, values, [*keywords])) is None:
+            return
+        for argument in lists:
+            if argument.position is not None:
+                described[argument.position] = signature.describe_list(argument.value)
+
+        sources = binding.input_sources(self.definition, arguments, prepared)
+        if prepared.task.outs:
+            is_given = keywords.get("out") is not None
+            if (position := len(args) + [*keywords].index("out") if is_given else arguments[0].position) is None:
+                return  # a default is written in place
+            sources += binding.output_sources(position, values[position])
+        finish = binding.unwrapped if prepared.gives_scalars else None
+        made = Binding(tuple(sources), backend.launches(prepared.task), finish, prepared.traced)
+        self.cache.add_binding(signature.signature(context, keywords, described), made)
+
+
+def _has_containers(arguments: list[Argument], options: Options) -> bool:
+    return any(map(container_of, (*(argument.given for argument in arguments), *outs_of(arguments, options))))
+
+
+@cache
+def _containers() -> ModuleType:
+    with LOCK:
+        return import_module("actkit.call.containers")

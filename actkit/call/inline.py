@@ -1,0 +1,40 @@
+"""A kernel that is called from another's formula becomes a part of it."""
+
+from typing import Any
+
+from actkit.call.arguments import Argument, Definition, classify, invoke
+from actkit.call.options import Options
+from actkit.graph.errors import untraceable
+from actkit.graph.trace import converted, with_precision
+from actkit.graph.tracer import Tracer, current, lift
+
+
+def inline(definition: Definition, arguments: list[Argument], options: Options) -> Any:
+    values = []
+    for argument in arguments:
+        value = argument.given
+        if not isinstance(value, Tracer):
+            classify(definition, argument)
+            value = argument.value if argument.kind == "static" else lift(argument.value)
+        elif argument.name in definition.static:
+            raise untraceable(f"{argument.name} is static, but was given a traced value", "make it static here too")
+        else:
+            value = value.copy()  # a formula's in-place operators never reach its caller's array
+        values.append(
+            with_precision(value, options.precision) if argument.operand and isinstance(value, Tracer) else value
+        )
+    active = current()
+    outer, active.stored = active.stored, (*active.stored, options.dtype, options.precision)
+    returned = invoke(definition, arguments, values)
+    active.stored = outer
+    results = [lift(result) for result in (returned if isinstance(returned, tuple) else [returned])]
+    results = [with_precision(result, options.precision) for result in results]
+    if options.dtype:
+        nodes = [result.node if result.node.type == "bool" else result.as_number() for result in results]
+        results = [result.like(converted(node, options.dtype), typed=True) for result, node in zip(results, nodes)]
+    if (out := arguments[0].given if options.inplace else options.out) is not None:
+        outs = out if isinstance(out, tuple) else (out,)
+        if not all(isinstance(out, Tracer) for out in outs):
+            raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
+        results = [out.become(result) for out, result in zip(outs, results, strict=True)]
+    return tuple(results) if isinstance(returned, tuple) else results[0]

@@ -1,0 +1,240 @@
+"""A kernel's `__call__` as compiled code. Merely entering a Python method would take most of the time of `np.exp`.
+
+    signature = ...                              as signature.py makes it
+    binding = bindings[signature]
+    result = run_binding(binding, values)        as binding.py does
+
+If there is no binding, or it declines the call, `check_in_full(args, keywords)` is called instead. The commonest
+kinds of value are described here, and all others by `signature.describe`.
+
+Every object that another thread could drop is held by a reference of the call's own. The borrowed ones belong to
+the call's arguments, to tuples that are so held, or to the roles, which never change.
+"""
+
+import ctypes
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from actkit.backends import registry
+from actkit.backends.cpu.abi import (
+    ARRAY_DTYPE,
+    ARRAY_NDIM,
+    POSITIONAL_AND_KEYWORDS,
+    ApiWriter,
+    NativeFunction,
+    immortal,
+)
+from actkit.backends.cpu.ir import I32, I64, NULL, POINTER, Operand, Value, i32, pointer_to
+from actkit.backends.cpu.jit import Code
+from actkit.backends.cpu.machine import host
+from actkit.call.cache import Binding, Cache, Source
+from actkit.call.signature import MOST_VALUES, Roles, describe
+
+
+class _State(IntEnum):
+    BINDINGS = 0
+    ROLES = 1
+    CHECK_IN_FULL = 2
+
+
+def entry_point(cache: Cache, roles: Roles, check_in_full: Callable[..., Any]) -> Callable[..., Any]:
+    entry: Callable[..., Any] = _compiled().bound_to((cache.bindings, roles, check_in_full))
+    return entry
+
+
+@cache
+def _compiled() -> NativeFunction:
+    writer = ApiWriter()
+    parts = [write(ApiWriter(writer.others)) for write in (_describe, _look_up, _run_binding)]
+    return NativeFunction(Code(writer.module(*parts, _call(writer)), host()), "call", POSITIONAL_AND_KEYWORDS)
+
+
+def _call(writer: ApiWriter) -> str:
+    state, args, keywords = _pointers("state", "args", "keywords")  # keywords may be null
+    pair = writer.stack_words(2)
+    positional, named = writer.api("PyTuple_Size", args), writer.variable(0)
+    with writer.if_(writer.compare("icmp ne", keywords, NULL), named):
+        named.set(writer.api("PyDict_Size", keywords))
+    count = writer.binary("add", positional, named.value)
+
+    with writer.if_(writer.compare("icmp sle", count, MOST_VALUES)):
+        values, owned = writer.stack_words(count), writer.stack_words(count)
+        with writer.range(0, count, 1) as at:
+            writer.store_word(NULL, owned, at)
+        binding = writer.call(POINTER, _function("look_up"), state, args, keywords, positional, count, values, owned)
+        result = writer.variable(NULL)
+        with writer.if_(writer.compare("icmp ne", binding, NULL), result):
+            result.set(writer.call(POINTER, _function("run_binding"), binding, values))
+            writer.api("Py_DecRef", binding)
+        writer.release_all(owned, count)
+        with writer.if_(writer.compare("icmp ne", result.value, NULL)):
+            writer.return_(result.value)
+        with writer.if_(writer.compare("icmp ne", writer.api("PyErr_Occurred"), NULL)):
+            writer.return_(NULL)
+
+    writer.store_word(args, pair, 0)
+    writer.store_word(writer.select(writer.is_null(keywords), immortal({}), keywords), pair, 1)
+    checked = writer.api("PyObject_Vectorcall", _item(writer, state, _State.CHECK_IN_FULL), pair, 2, NULL)
+    return writer.function("call", [state, args, keywords], checked)
+
+
+def _look_up(writer: ApiWriter) -> str:
+    """Gives a new reference to the binding, or null. Fills in `values`, and in `owned` whatever keeps each alive."""
+    state, args, keywords, values, owned = _pointers("state", "args", "keywords", "values", "owned")
+    positional, count = Value(I64, "%positional"), Value(I64, "%count")
+    cursor, name_at, forced_at = (writer.stack_words(1) for _ in range(3))
+    first_pair = writer.binary("add", writer.binary("sub", count, positional), 2)
+    signature = writer.api("PyTuple_New", writer.binary("add", first_pair, writer.binary("mul", count, 2)))
+    with writer.if_(writer.is_null(signature), rarely=True):
+        writer.return_(NULL)
+    writer.api("PyContextVar_Get", immortal(registry.forced), NULL, forced_at)
+    immortal(registry.generation)
+    generation = writer.load(I64, pointer_to(ctypes.addressof(registry.generation)))
+    writer.api("PyTuple_SetItem", signature, 0, writer.load(POINTER, forced_at))
+    writer.api("PyTuple_SetItem", signature, 1, writer.api("PyLong_FromSsize_t", generation))
+
+    writer.store(0, cursor)
+    with writer.range(0, count, 1) as at:
+        value_at, is_named = writer.offset(values, at, 8), writer.compare("icmp sge", at, positional)
+        with writer.if_(is_named):
+            writer.api("PyDict_Next", keywords, cursor, name_at, value_at)
+            place = writer.binary("add", writer.binary("sub", at, positional), 2)
+            writer.api("PyTuple_SetItem", signature, place, writer.new_reference(writer.load(POINTER, name_at)))
+        with writer.if_(writer.compare("icmp slt", at, positional)):
+            writer.store(writer.api("PyTuple_GetItem", args, at), value_at)
+            writer.store(writer.api("PyTuple_GetItem", immortal(tuple(range(MOST_VALUES))), at), name_at)
+        place = writer.binary("add", first_pair, writer.binary("mul", at, 2))
+        where = writer.load(POINTER, name_at), signature, place, value_at, writer.offset(owned, at, 8)
+        with writer.if_(writer.compare("icmp eq", writer.call(I64, _function("describe"), state, *where), 0)):
+            writer.api("Py_DecRef", signature)
+            _forget_exception(writer)
+            writer.return_(NULL)
+
+    binding = writer.api("PyObject_GetItem", _item(writer, state, _State.BINDINGS), signature)
+    writer.api("Py_DecRef", signature)
+    with writer.if_(writer.is_null(binding), rarely=True):
+        _forget_exception(writer)
+    return writer.function("look_up", [state, args, keywords, positional, count, values, owned], binding, "internal")
+
+
+def _describe(writer: ApiWriter) -> str:
+    """Puts a value's two items in the signature from `place` on, and gives 1; or 0 if no binding can take it."""
+    state, name, signature, value_at, owned_at = _pointers("state", "name", "signature", "value_at", "owned_at")
+    place, pair = Value(I64, "%place"), writer.stack_words(2)
+    value = writer.load(POINTER, value_at)
+    kind, none = writer.type_of(value), immortal(None)
+
+    def described(first: Value, second: Value) -> None:
+        writer.api("PyTuple_SetItem", signature, place, writer.new_reference(first))
+        writer.api("PyTuple_SetItem", signature, writer.binary("add", place, 1), writer.new_reference(second))
+        writer.return_(1)
+
+    def keep(reference: Value) -> None:
+        writer.store(reference, owned_at)
+        with writer.if_(writer.is_null(reference), rarely=True):
+            writer.return_(0)
+
+    with writer.if_(writer.is_one_of(kind, np.ndarray, np.memmap)):
+        ndim = writer.cast("sext", writer.load(I32, writer.offset(value, ARRAY_NDIM)), I64)
+        described(_dtype(writer, value), writer.api("PyTuple_GetItem", immortal(tuple(range(MOST_VALUES))), ndim))
+    with writer.if_(writer.is_one_of(kind, str, bool, type(None))):
+        described(kind, value)
+    role = writer.api("PyDict_GetItem", _item(writer, state, _State.ROLES), name)
+    has_role = writer.compare("icmp ne", role, NULL)
+    with writer.if_(writer.binary("and", has_role, writer.is_one_of(kind, int, type))):
+        described(kind, value)
+    with writer.if_(writer.is_null(role)):
+        with writer.if_(writer.is_one_of(kind, float, int, np.float64, np.float32)):
+            described(kind, none)
+        with writer.if_(writer.is_one_of(kind, list, tuple)):
+            keep(items := writer.api("PySequence_Tuple", value))  # a copy, which no other thread can change
+            with writer.if_(_holds_only_numbers(writer, items)):
+                array = writer.api("PyObject_Vectorcall", immortal(np.asarray), owned_at, 1, NULL)
+                writer.api("Py_DecRef", items)
+                keep(array)
+                writer.store(array, value_at)
+                described(immortal(list), _dtype(writer, array))
+            writer.api("Py_DecRef", items)
+
+    writer.store_word(value, pair, 0)
+    writer.store_word(writer.select(has_role, role, none), pair, 1)
+    keep(description := writer.api("PyObject_Vectorcall", immortal(describe), pair, 2, NULL))
+    with writer.if_(writer.compare("icmp ne", description, none)):
+        writer.store(_item(writer, description, 2), value_at)
+        described(_item(writer, description, 0), _item(writer, description, 1))
+    return writer.function("describe", [state, name, signature, place, value_at, owned_at], Value(I64, "0"), "internal")
+
+
+def _run_binding(writer: ApiWriter) -> str:
+    """Gives the result; or null, with no exception set if the call is to be checked in full."""
+    binding, values = _pointers("binding", "values")
+    argument, none = writer.stack_words(1), immortal(None)
+    sources, launches, finish = (_item(writer, binding, Binding._fields.index(name)) for name in Binding._fields[:3])
+    count = writer.api("PyTuple_Size", sources)
+    operands, converted = writer.stack_words(count), writer.stack_words(count)
+
+    with writer.range(0, count, 1) as at:
+        source = _item(writer, sources, at)
+        position, convert = (_item(writer, source, Source._fields.index(name)) for name in ("position", "convert"))
+        operand_at = writer.offset(operands, at, 8)
+        with writer.if_(writer.compare("icmp eq", position, none)):
+            writer.store(_item(writer, source, Source._fields.index("constant")), operand_at)
+        with writer.if_(writer.compare("icmp ne", position, none)):
+            writer.store(writer.load_word(values, writer.api("PyLong_AsSsize_t", position)), operand_at)
+        writer.store_word(NULL, converted, at)
+        with writer.if_(writer.compare("icmp ne", convert, none)):
+            operand = writer.api("PyObject_Vectorcall", convert, operand_at, 1, NULL)
+            with writer.if_(writer.is_null(operand), rarely=True):
+                writer.release_all(converted, at)
+                _forget_exception(writer)
+                writer.return_(NULL)
+            writer.store(operand, operand_at)
+            writer.store_word(operand, converted, at)
+
+    with writer.range(0, writer.api("PyTuple_Size", launches), 1) as at:
+        result = writer.api("PyObject_Vectorcall", _item(writer, launches, at), operands, count, NULL)
+        with writer.if_(writer.compare("icmp ne", result, immortal(NotImplemented))):
+            writer.release_all(converted, count)
+            with writer.if_(writer.binary("or", writer.is_null(result), writer.compare("icmp eq", finish, none))):
+                writer.return_(result)
+            writer.store(result, argument)
+            finished = writer.api("PyObject_Vectorcall", finish, argument, 1, NULL)
+            writer.api("Py_DecRef", result)
+            writer.return_(finished)
+        writer.api("Py_DecRef", result)
+    writer.release_all(converted, count)
+    return writer.function("run_binding", [binding, values], NULL, "internal")
+
+
+def _holds_only_numbers(writer: ApiWriter, items: Value) -> Value:
+    others = writer.variable(0)
+    with writer.range(0, writer.api("PyTuple_Size", items), 1, others) as at:
+        is_number = writer.is_one_of(writer.type_of(_item(writer, items, at)), float, int)
+        others.set(writer.select(is_number, others.value, 1))
+    return writer.compare("icmp eq", others.value, 0)
+
+
+def _forget_exception(writer: ApiWriter) -> None:
+    """The checks will raise it again if it matters. A KeyboardInterrupt or the like stays."""
+    with writer.if_(writer.compare("icmp ne", writer.api("PyErr_ExceptionMatches", immortal(Exception)), i32(0))):
+        writer.api("PyErr_Clear")
+
+
+def _item(writer: ApiWriter, items: Value, index: Operand) -> Value:
+    return writer.api("PyTuple_GetItem", items, int(index) if isinstance(index, int) else index)
+
+
+def _dtype(writer: ApiWriter, array: Value) -> Value:
+    return writer.load(POINTER, writer.offset(array, ARRAY_DTYPE))
+
+
+def _function(name: str) -> Value:
+    return Value(POINTER, f"@{name}")
+
+
+def _pointers(*names: str) -> list[Value]:
+    return [Value(POINTER, f"%{name}") for name in names]

@@ -1,0 +1,93 @@
+"""A call's *signature*: all that its binding depends on, as a tuple to look that up by.
+
+    (the forced backend, the registry's generation, *the keywords' names, *two items for each value)
+
+An array gives its type and rank, a number only its type, and a static value or a call keyword all of itself. So
+`softmax(x, 0, out=y)` has (None, 0, "out", float32, 2, int, 0, float32, 2). native.py builds the same tuple.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from actkit.backends import registry
+from actkit.backends.dynamo import opaque
+from actkit.backends.libraries import library_seen_for
+from actkit.call.arguments import STATIC_TYPES, Definition
+from actkit.call.options import OPTION_NAMES
+from actkit.graph import types
+
+MOST_VALUES = 256  # a call with more has no signature, and is checked in full each time
+STATIC, OUT = "static", "out"
+_HAVE_REUSABLE_LAUNCHES = ("torch", "cupy")
+
+Roles = Mapping[str | int, str]  # by keyword or by position, for the values that are not plain arguments
+
+
+Description = tuple[
+    Any, Any, Any
+]  # two items of the signature, then what the binding is to read: for a list, its array
+
+
+def roles_of(definition: Definition) -> Roles:
+    names = definition.positional_names(MOST_VALUES)
+    static: list[str | int] = [
+        *OPTION_NAMES,
+        *definition.static,
+        *(at for at, name in enumerate(names) if name in definition.static),
+    ]
+    return {**dict.fromkeys(static, STATIC), "out": OUT}
+
+
+def context() -> tuple[Any, ...]:
+    return registry.forced.get(), registry.generation.value
+
+
+def describe_all(roles: Roles, values: Sequence[Any], names: Sequence[str]) -> list[Description] | None:
+    """`values` are a call's arguments and then its keywords, which have these names."""
+    places = [*range(len(values) - len(names)), *names]
+    found = [describe(value, roles.get(place)) for value, place in zip(values, places)]
+    return None if None in found or len(values) > MOST_VALUES else found  # type: ignore[return-value]
+
+
+def signature(context: tuple[Any, ...], names: Iterable[str], values: Iterable[Description]) -> tuple[Any, ...]:
+    return *context, *names, *(item for value in values for item in value[:2])
+
+
+@opaque
+def describe(value: Any, role: str | None) -> Description | None:
+    """None for a value that no binding can take."""
+    kind = type(value)
+    if kind is np.ndarray or kind is np.memmap:
+        return value.dtype, value.ndim, value
+    if role is not STATIC and (library := library_seen_for(kind)):
+        return (kind, (value.dtype, value.ndim), value) if library.name in _HAVE_REUSABLE_LAUNCHES else None
+    if kind in (str, bool, type(None)) or (role is not None and kind in (int, type)):
+        return kind, value, value
+    if role is OUT:
+        outs = [describe(out, None) for out in value] if kind is tuple else [None]
+        return None if None in outs else (tuple, tuple(out[:2] for out in outs), value)  # type: ignore[index]
+    if role is STATIC or isinstance(value, STATIC_TYPES):
+        return _by_value(value)
+    if isinstance(value, int | float | np.generic):
+        return kind, None, value
+    if kind in (list, tuple, range) and not types.foreign_item(value):
+        try:
+            return describe_list(np.asarray(value))
+        except ValueError:  # it is ragged
+            return None
+    return None
+
+
+def describe_list(array: Any) -> Description:
+    return list, array.dtype if array.ndim == 1 else (array.dtype, array.ndim), array
+
+
+def _by_value(value: Any) -> Description | None:
+    try:
+        hash(value)
+    except TypeError:
+        return None
+    # repr tells 0.0 from -0.0, and (1,) from (1.0,). That of a dtype is slow, and equal ones mean the same.
+    return type(value), value if isinstance(value, np.dtype) else (value, repr(value)), value
