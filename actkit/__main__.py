@@ -67,16 +67,16 @@ def main() -> int:
     argparse.ArgumentParser(prog="python -m actkit", description=__doc__).parse_args()
     x = np.random.default_rng(0).normal(0, 2, (256, 256)).astype(np.float32)
     places, wrong = _places(), 0
-    print(f"{x.size:,} float32 values, a new result each call; the median of 9 turns\n")
+    print(f"{x.size:,} float32 values, a new result each call; the median of 9 rounds\n")
     print(f"{'backend':<11}{'kernel':<12}{'result':<8}{'actkit':>10}{'plain NumPy':>14}{'speed-up':>10}")
     for place in places:
         for name, (kernel, plain) in _CASES.items():
             with actkit.use_backend(place.backend):
                 placed = place.put(x)
                 right = np.allclose(place.fetch(kernel(placed)), plain(x.astype(np.float64)), rtol=3e-5, atol=1e-6)
-                turns = [(_seconds(kernel, placed, place.finish), _seconds(plain, x, np.asarray)) for _ in range(9)]
-            ours, theirs = (statistics.median(times) * 1e6 for times in zip(*turns))
-            ratio = statistics.median(b / a for a, b in turns)
+                rounds = [(_seconds(kernel, placed, place.finish), _seconds(plain, x, np.asarray)) for _ in range(9)]
+            ours, theirs = (statistics.median(times) * 1e6 for times in zip(*rounds))
+            ratio = statistics.median(b / a for a, b in rounds)
             verdict = "right" if right else "WRONG"
             print(f"{place.backend:<11}{name:<12}{verdict:<8}{ours:>7.0f} us{theirs:>11.0f} us{ratio:>9.2f}x")
             wrong += not right

@@ -1,7 +1,11 @@
-"""The `backend` fixture, which runs a test on every array library, and the fixtures for tests of CuPy alone."""
+"""The `backend` fixture, which runs a test on every array library, and the fixtures that watch what a call does."""
+
+from collections import Counter
 
 import pytest
 
+from actkit.backends.cpu import compiled, tile
+from actkit.call import dispatcher, prepare
 from tests import cuda
 from tests.backends import LIBRARIES
 from tests.cuda import compilers, host
@@ -53,3 +57,24 @@ def watch(cupy):
     if cuda.prepare() != "host":
         pytest.skip("launches are only visible on host memory: run again with ACTKIT_TEST_CUPY=host")
     return host.watch
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """How often calls have done each slow thing: "checks" of all arguments, "traces", "plans" and compiled "loops"."""
+    counted = Counter()
+
+    def count(name, owner, attribute):
+        original = getattr(owner, attribute)
+
+        def counting(*args, **keywords):
+            counted[name] += 1
+            return original(*args, **keywords)
+
+        monkeypatch.setattr(owner, attribute, counting)
+
+    count("checks", dispatcher, "bind")
+    count("traces", prepare, "trace")
+    count("plans", compiled.CompiledBackend, "prepare")
+    count("loops", tile.Loop, "source")
+    return counted

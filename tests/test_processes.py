@@ -152,6 +152,22 @@ def test_threads_race_to_fill_and_empty_the_caches(run):
     """)
 
 
+def test_threads_mix_repeated_and_computed_numbers(run):
+    """Without the GIL, a look-up that borrows a reference crashes here within seconds."""
+    run("""
+        from actkit.call import cache
+        cache.MOST_BINDINGS = 2  # so that entries are dropped while other threads use them
+        x = np.ones(16, np.float32)
+        def work(n):
+            for k in range(20_000):
+                number = 0.5 if k % 2 else k / 4
+                assert actkit.add(x, number)[0] == 1 + number
+                if k % 200 == n:
+                    assert actkit.add(x, [k] * 16, order="KCF"[k % 3])[0] == 1 + k
+        in_threads(8, work)
+    """)
+
+
 @posix
 @pytest.mark.parametrize("count", [1, 3])
 def test_ctrl_c_ends_a_long_call_with_no_worker_still_writing(run, count):
@@ -291,6 +307,10 @@ assert (x == 0.5).all()
 
 def test_without_llvmlite_there_is_one_warning(run):
     run(FALLS_BACK, "import sys; sys.modules['llvmlite'] = None")
+
+
+def test_with_objects_of_an_unknown_layout_there_is_one_warning(run):
+    run(FALLS_BACK, "import ctypes; ctypes.c_int32 = ctypes.c_int64.__ctype_be__  # misreads an array's rank")
 
 
 @linux

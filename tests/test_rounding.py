@@ -33,7 +33,7 @@ def roots_near_a_midpoint(precision, reach=4096):
 def test_square_roots_near_a_midpoint(dtype):
     x = np.array(list(roots_near_a_midpoint(np.finfo(dtype).nmant + 1)), dtype)
     assert x.size > 500
-    x = np.tile(x, 2)  # so that each is in a whole turn of the loop at least once
+    x = np.tile(x, 2)  # so that each is in a whole unrolled iteration at least once
     assert same_bits(actkit.sqrt(x), np.sqrt(x))
 
 
@@ -62,7 +62,7 @@ def test_division_by_a_number_over_the_whole_range(dtype):
     info = np.finfo(dtype)
     powers = np.ldexp(dtype(1.2345678), np.linspace(info.minexp - info.nmant, info.maxexp - 1, 277).astype(int))
     values = np.concatenate([powers, -powers, np.array([0.0, -0.0, np.inf, -np.inf, np.nan, info.max], dtype)])
-    a, b = np.repeat(values, 64), values[::5, None]  # a turn holds one value, so none hides behind another's branch
+    a, b = np.repeat(values, 64), values[::5, None]  # one value to an iteration, so none hides behind another's branch
     with np.errstate(all="ignore"):
         assert same_bits(actkit.divide(a, b), a / b)
 

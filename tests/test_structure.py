@@ -1,6 +1,7 @@
 """Imports run one way, importing is light, and the shipped coefficients are those of the fitting script."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -26,6 +27,17 @@ def test_a_layer_imports_none_above_it(layer):
     ours = {name for path in paths for name in imported_modules(path) if name.partition(".")[0] == "actkit"}
     assert ours
     assert {name.split(".")[1] for name in ours} <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_no_modules_import_each_other_even_inside_functions():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "actkit").rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imported_modules(path)} & paths.keys()
+        for module, path in paths.items()
+    }
+    assert "actkit.call.native" in graph["actkit.call.dispatcher"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises if there is a cycle
 
 
 def test_a_numpy_user_loads_no_other_array_library():

@@ -48,7 +48,9 @@ class Stage(NamedTuple):
 
 def schedule(program: Program, placements: Mapping[Node, Placement], price: float = math.inf) -> list[Stage]:
     if (key := ("stages", *placements.items(), price)) not in program.cache:
-        program.cache[key] = _stages(program, _grouped(program, placements), price)
+        if not (groups := _grouped(program, placements)):  # kept, this would make the program refer to itself
+            return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [])]
+        program.cache[key] = _stages(program, groups, price)
     stages: list[Stage] = program.cache[key]
     return stages
 
@@ -119,8 +121,6 @@ def _in_last_stage(program: Program, placements: Mapping[Node, Placement]) -> se
 
 
 def _stages(program: Program, groups: list[list[Node]], price: float) -> list[Stage]:
-    if not groups:
-        return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [])]
     final_use = _final_uses([*groups, list(program.outputs)])
     known, parts = list(program.inputs), []
     for at, reductions in enumerate(groups):

@@ -10,7 +10,7 @@ from typing import Any
 from actkit.backends import dynamo, registry
 from actkit.backends.libraries import container_of
 from actkit.backends.protocol import BuiltInBackend
-from actkit.call import binding, signature
+from actkit.call import binding, signature, single
 from actkit.call.arguments import Argument, Definition, bind
 from actkit.call.cache import Binding, Cache
 from actkit.call.inline import inline
@@ -52,9 +52,9 @@ class Dispatcher:
     def check_in_full(self, args: Arguments, keywords: Keywords) -> Any:
         if dynamo.mark():  # this frame may be one that torch.compile has already taken over
             return self.check_in_full(args, keywords)
-        if args and 0 not in self._roles and container_of(args[0]):
+        if args and 0 not in self._roles and (container := single.container_for(args[0].__class__)):
             call = self._native() or (lambda *args, **keywords: self.call(args, keywords))
-            if (result := _containers().run_on_values(call, args, keywords)) is not NotImplemented:
+            if (result := single.run_on_values(container, call, args, keywords)) is not NotImplemented:
                 return result
         with errors_naming(self.definition.name):
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)

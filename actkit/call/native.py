@@ -8,7 +8,7 @@ If there is no binding, or it declines the call, `check_in_full(args, keywords)`
 kinds of value are described here, and all others by `signature.describe`.
 
 Every object that another thread could drop is held by a reference of the call's own. The borrowed ones belong to
-the call's arguments, to tuples that are so held, or to the roles, which never change.
+the call's arguments, to tuples that are so held, or to two dicts that never lose an entry.
 """
 
 import ctypes
@@ -28,11 +28,11 @@ from actkit.backends.cpu.abi import (
     NativeFunction,
     immortal,
 )
-from actkit.backends.cpu.ir import I32, I64, NULL, POINTER, Operand, Value, i32, pointer_to
+from actkit.backends.cpu.ir import I32, I64, NULL, POINTER, Value, i32, pointer_to
 from actkit.backends.cpu.jit import Code
 from actkit.backends.cpu.machine import host
 from actkit.call.cache import Binding, Cache, Source
-from actkit.call.signature import MOST_VALUES, Roles, describe
+from actkit.call.signature import DETAILS_BY_TYPE, MOST_VALUES, Roles, describe
 
 
 class _State(IntEnum):
@@ -56,7 +56,7 @@ def _compiled() -> NativeFunction:
 def _call(writer: ApiWriter) -> str:
     state, args, keywords = _pointers("state", "args", "keywords")  # keywords may be null
     pair = writer.stack_words(2)
-    positional, named = writer.api("PyTuple_Size", args), writer.variable(0)
+    positional, named = writer.size_of(args), writer.variable(0)
     with writer.if_(writer.compare("icmp ne", keywords, NULL), named):
         named.set(writer.api("PyDict_Size", keywords))
     count = writer.binary("add", positional, named.value)
@@ -78,7 +78,7 @@ def _call(writer: ApiWriter) -> str:
 
     writer.store_word(args, pair, 0)
     writer.store_word(writer.select(writer.is_null(keywords), immortal({}), keywords), pair, 1)
-    checked = writer.api("PyObject_Vectorcall", _item(writer, state, _State.CHECK_IN_FULL), pair, 2, NULL)
+    checked = writer.api("PyObject_Vectorcall", writer.item(state, _State.CHECK_IN_FULL.value), pair, 2, NULL)
     return writer.function("call", [state, args, keywords], checked)
 
 
@@ -94,8 +94,8 @@ def _look_up(writer: ApiWriter) -> str:
     writer.api("PyContextVar_Get", immortal(registry.forced), NULL, forced_at)
     immortal(registry.generation)
     generation = writer.load(I64, pointer_to(ctypes.addressof(registry.generation)))
-    writer.api("PyTuple_SetItem", signature, 0, writer.load(POINTER, forced_at))
-    writer.api("PyTuple_SetItem", signature, 1, writer.api("PyLong_FromSsize_t", generation))
+    writer.fill(signature, 0, writer.load(POINTER, forced_at))
+    writer.fill(signature, 1, writer.api("PyLong_FromSsize_t", generation))
 
     writer.store(0, cursor)
     with writer.range(0, count, 1) as at:
@@ -103,10 +103,10 @@ def _look_up(writer: ApiWriter) -> str:
         with writer.if_(is_named):
             writer.api("PyDict_Next", keywords, cursor, name_at, value_at)
             place = writer.binary("add", writer.binary("sub", at, positional), 2)
-            writer.api("PyTuple_SetItem", signature, place, writer.new_reference(writer.load(POINTER, name_at)))
+            writer.fill(signature, place, writer.new_reference(writer.load(POINTER, name_at)))
         with writer.if_(writer.compare("icmp slt", at, positional)):
-            writer.store(writer.api("PyTuple_GetItem", args, at), value_at)
-            writer.store(writer.api("PyTuple_GetItem", immortal(tuple(range(MOST_VALUES))), at), name_at)
+            writer.store(writer.item(args, at), value_at)
+            writer.store(writer.item(immortal(tuple(range(MOST_VALUES))), at), name_at)
         place = writer.binary("add", first_pair, writer.binary("mul", at, 2))
         where = writer.load(POINTER, name_at), signature, place, value_at, writer.offset(owned, at, 8)
         with writer.if_(writer.compare("icmp eq", writer.call(I64, _function("describe"), state, *where), 0)):
@@ -114,7 +114,7 @@ def _look_up(writer: ApiWriter) -> str:
             _forget_exception(writer)
             writer.return_(NULL)
 
-    binding = writer.api("PyObject_GetItem", _item(writer, state, _State.BINDINGS), signature)
+    binding = writer.api("PyObject_GetItem", writer.item(state, _State.BINDINGS.value), signature)
     writer.api("Py_DecRef", signature)
     with writer.if_(writer.is_null(binding), rarely=True):
         _forget_exception(writer)
@@ -129,8 +129,8 @@ def _describe(writer: ApiWriter) -> str:
     kind, none = writer.type_of(value), immortal(None)
 
     def described(first: Value, second: Value) -> None:
-        writer.api("PyTuple_SetItem", signature, place, writer.new_reference(first))
-        writer.api("PyTuple_SetItem", signature, writer.binary("add", place, 1), writer.new_reference(second))
+        writer.fill(signature, place, writer.new_reference(first))
+        writer.fill(signature, writer.binary("add", place, 1), writer.new_reference(second))
         writer.return_(1)
 
     def keep(reference: Value) -> None:
@@ -140,10 +140,10 @@ def _describe(writer: ApiWriter) -> str:
 
     with writer.if_(writer.is_one_of(kind, np.ndarray, np.memmap)):
         ndim = writer.cast("sext", writer.load(I32, writer.offset(value, ARRAY_NDIM)), I64)
-        described(_dtype(writer, value), writer.api("PyTuple_GetItem", immortal(tuple(range(MOST_VALUES))), ndim))
+        described(_dtype(writer, value), writer.item(immortal(tuple(range(MOST_VALUES))), ndim))
     with writer.if_(writer.is_one_of(kind, str, bool, type(None))):
         described(kind, value)
-    role = writer.api("PyDict_GetItem", _item(writer, state, _State.ROLES), name)
+    role = writer.api("PyDict_GetItem", writer.item(state, _State.ROLES.value), name)
     has_role = writer.compare("icmp ne", role, NULL)
     with writer.if_(writer.binary("and", has_role, writer.is_one_of(kind, int, type))):
         described(kind, value)
@@ -159,13 +159,19 @@ def _describe(writer: ApiWriter) -> str:
                 writer.store(array, value_at)
                 described(immortal(list), _dtype(writer, array))
             writer.api("Py_DecRef", items)
+        details = writer.api("PyDict_GetItem", immortal(DETAILS_BY_TYPE), kind)
+        with writer.if_(writer.compare("icmp eq", details, none)):
+            writer.return_(0)
+        with writer.if_(writer.compare("icmp ne", details, NULL)):
+            keep(found := writer.api("PyObject_Vectorcall", details, value_at, 1, NULL))
+            described(kind, found)
 
     writer.store_word(value, pair, 0)
     writer.store_word(writer.select(has_role, role, none), pair, 1)
     keep(description := writer.api("PyObject_Vectorcall", immortal(describe), pair, 2, NULL))
     with writer.if_(writer.compare("icmp ne", description, none)):
-        writer.store(_item(writer, description, 2), value_at)
-        described(_item(writer, description, 0), _item(writer, description, 1))
+        writer.store(writer.item(description, 2), value_at)
+        described(writer.item(description, 0), writer.item(description, 1))
     return writer.function("describe", [state, name, signature, place, value_at, owned_at], Value(I64, "0"), "internal")
 
 
@@ -173,16 +179,16 @@ def _run_binding(writer: ApiWriter) -> str:
     """Gives the result; or null, with no exception set if the call is to be checked in full."""
     binding, values = _pointers("binding", "values")
     argument, none = writer.stack_words(1), immortal(None)
-    sources, launches, finish = (_item(writer, binding, Binding._fields.index(name)) for name in Binding._fields[:3])
-    count = writer.api("PyTuple_Size", sources)
+    sources, launches, finish = (writer.item(binding, Binding._fields.index(name)) for name in Binding._fields[:3])
+    count = writer.size_of(sources)
     operands, converted = writer.stack_words(count), writer.stack_words(count)
 
     with writer.range(0, count, 1) as at:
-        source = _item(writer, sources, at)
-        position, convert = (_item(writer, source, Source._fields.index(name)) for name in ("position", "convert"))
+        source = writer.item(sources, at)
+        position, convert = (writer.item(source, Source._fields.index(name)) for name in ("position", "convert"))
         operand_at = writer.offset(operands, at, 8)
         with writer.if_(writer.compare("icmp eq", position, none)):
-            writer.store(_item(writer, source, Source._fields.index("constant")), operand_at)
+            writer.store(writer.item(source, Source._fields.index("constant")), operand_at)
         with writer.if_(writer.compare("icmp ne", position, none)):
             writer.store(writer.load_word(values, writer.api("PyLong_AsSsize_t", position)), operand_at)
         writer.store_word(NULL, converted, at)
@@ -195,8 +201,8 @@ def _run_binding(writer: ApiWriter) -> str:
             writer.store(operand, operand_at)
             writer.store_word(operand, converted, at)
 
-    with writer.range(0, writer.api("PyTuple_Size", launches), 1) as at:
-        result = writer.api("PyObject_Vectorcall", _item(writer, launches, at), operands, count, NULL)
+    with writer.range(0, writer.size_of(launches), 1) as at:
+        result = writer.api("PyObject_Vectorcall", writer.item(launches, at), operands, count, NULL)
         with writer.if_(writer.compare("icmp ne", result, immortal(NotImplemented))):
             writer.release_all(converted, count)
             with writer.if_(writer.binary("or", writer.is_null(result), writer.compare("icmp eq", finish, none))):
@@ -212,8 +218,8 @@ def _run_binding(writer: ApiWriter) -> str:
 
 def _holds_only_numbers(writer: ApiWriter, items: Value) -> Value:
     others = writer.variable(0)
-    with writer.range(0, writer.api("PyTuple_Size", items), 1, others) as at:
-        is_number = writer.is_one_of(writer.type_of(_item(writer, items, at)), float, int)
+    with writer.range(0, writer.size_of(items), 1, others) as at:
+        is_number = writer.is_one_of(writer.type_of(writer.item(items, at)), float, int)
         others.set(writer.select(is_number, others.value, 1))
     return writer.compare("icmp eq", others.value, 0)
 
@@ -222,10 +228,6 @@ def _forget_exception(writer: ApiWriter) -> None:
     """The checks will raise it again if it matters. A KeyboardInterrupt or the like stays."""
     with writer.if_(writer.compare("icmp ne", writer.api("PyErr_ExceptionMatches", immortal(Exception)), i32(0))):
         writer.api("PyErr_Clear")
-
-
-def _item(writer: ApiWriter, items: Value, index: Operand) -> Value:
-    return writer.api("PyTuple_GetItem", items, int(index) if isinstance(index, int) else index)
 
 
 def _dtype(writer: ApiWriter, array: Value) -> Value:

@@ -6,14 +6,15 @@ An array gives its type and rank, a number only its type, and a static value or 
 `softmax(x, 0, out=y)` has (None, 0, "out", float32, 2, int, 0, float32, 2). native.py builds the same tuple.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from actkit.backends import registry
 from actkit.backends.dynamo import opaque
-from actkit.backends.libraries import library_seen_for
+from actkit.backends.libraries import container_of, library_seen_for
 from actkit.call.arguments import STATIC_TYPES, Definition
 from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
@@ -21,13 +22,13 @@ from actkit.graph import types
 MOST_VALUES = 256  # a call with more has no signature, and is checked in full each time
 STATIC, OUT = "static", "out"
 _HAVE_REUSABLE_LAUNCHES = ("torch", "cupy")
+_DTYPE_AND_RANK = attrgetter("dtype", "ndim")
+# For the other libraries' arrays and containers seen so far, what gives the second item; None if there is no binding.
+DETAILS_BY_TYPE: dict[type, Callable[[Any], Any] | None] = {}
 
 Roles = Mapping[str | int, str]  # by keyword or by position, for the values that are not plain arguments
-
-
-Description = tuple[
-    Any, Any, Any
-]  # two items of the signature, then what the binding is to read: for a list, its array
+# Two items of the signature, then what the binding is to read: the value itself, or for a list its array.
+Description = tuple[Any, Any, Any]
 
 
 def roles_of(definition: Definition) -> Roles:
@@ -61,22 +62,27 @@ def describe(value: Any, role: str | None) -> Description | None:
     kind = type(value)
     if kind is np.ndarray or kind is np.memmap:
         return value.dtype, value.ndim, value
-    if role is not STATIC and (library := library_seen_for(kind)):
-        return (kind, (value.dtype, value.ndim), value) if library.name in _HAVE_REUSABLE_LAUNCHES else None
     if kind in (str, bool, type(None)) or (role is not None and kind in (int, type)):
         return kind, value, value
-    if role is OUT:
-        outs = [describe(out, None) for out in value] if kind is tuple else [None]
+    if role is not STATIC and (details := DETAILS_BY_TYPE.get(kind)):
+        return kind, details(value), value
+    if role is OUT and kind is tuple:
+        outs = [describe(out, None) for out in value]
         return None if None in outs else (tuple, tuple(out[:2] for out in outs), value)  # type: ignore[index]
     if role is STATIC or isinstance(value, STATIC_TYPES):
         return _by_value(value)
     if isinstance(value, int | float | np.generic):
         return kind, None, value
-    if kind in (list, tuple, range) and not types.foreign_item(value):
+    if role is None and kind in (list, tuple, range) and not types.foreign_item(value):
         try:
             return describe_list(np.asarray(value))
         except ValueError:  # it is ragged
             return None
+    if library := library_seen_for(kind):
+        details = DETAILS_BY_TYPE.setdefault(kind, _DTYPE_AND_RANK if library.name in _HAVE_REUSABLE_LAUNCHES else None)
+        return details and (kind, details(value), value)
+    if container_of(value):
+        DETAILS_BY_TYPE.setdefault(kind, None)
     return None
 
 

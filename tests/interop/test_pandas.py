@@ -161,3 +161,21 @@ def test_a_read_only_column_is_refused_before_any_is_written():
 def test_one_frame_cannot_take_two_results(frame):
     with pytest.raises(ValueError, match="overlap"):
         actkit.kernel(lambda x: (x + 1, x + 2))(frame, out=(frame, frame))
+
+
+@pytest.mark.parametrize("kernel", [actkit.tanh, actkit.softmax])
+def test_a_container_of_one_type_is_checked_once(counts, kernel):
+    for n in range(20, 40):
+        series, frame = pd.Series(np.ones(n)), pd.DataFrame(np.ones((n, n)))
+        assert kernel(series).index.equals(series.index) and kernel(frame, inplace=True) is frame
+        assert_allclose(frame, kernel(np.ones((n, n))))
+    assert counts["checks"] <= 3
+
+
+def test_a_frame_that_was_built_column_by_column(frame):
+    built = pd.DataFrame(index=frame.index)
+    for name in "cab":
+        built[name] = frame[name]
+    assert_frame_equal(actkit.abs(built), built.abs())
+    assert actkit.abs(built, inplace=True) is built and frame["a"].tolist() == [-1, 3]
+    assert_frame_equal(built, frame.abs()[list("cab")])

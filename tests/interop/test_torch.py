@@ -28,7 +28,7 @@ def test_a_plain_tensor_gets_the_bits_of_the_compiled_kernel(x, name):
     x = x.abs().to(getattr(torch, name))
     array = x.double().numpy().astype(getattr(ml_dtypes, name, name))
     assert actkit.backend_for(x).name == "numpy" and "loop:" in actkit.gelu.explain(x)
-    for _ in range(2):  # the second call is a replay
+    for _ in range(2):  # the second call reuses the first one's launch
         for kernel in (actkit.gelu, actkit.softmax, centred):
             y, wanted = kernel(x), kernel(array)
             assert (type(y), str(y.dtype), words(y)) == (torch.Tensor, f"torch.{wanted.dtype}", wanted.tobytes())
@@ -111,7 +111,7 @@ def test_torch_transforms_see_the_operations(x):
     from torch.autograd import forward_ad
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    actkit.tanh(x)  # there is a replay for this layout, which none of these may take
+    actkit.tanh(x)  # there is a launch for this layout, which none of these may take
     slope = 1 - torch.tanh(x) ** 2
     with forward_ad.dual_level():
         dual = actkit.tanh(forward_ad.make_dual(x, torch.ones_like(x)))
@@ -193,3 +193,31 @@ def test_two_outs_must_not_overlap():
     with pytest.raises(ValueError, match="overlap"):
         actkit.kernel(lambda x: (x + 1, x + 2))(torch.ones(4), out=(out[:-1], out[1:]))
     assert not out.any()
+
+
+def test_a_new_length_or_number_is_not_checked_again(counts):
+    for n in range(20, 60):
+        assert actkit.add(torch.ones(n, n + 1), float(n)).equal(torch.full((n, n + 1), n + 1.0))
+    assert counts["checks"] <= 1
+
+
+def test_a_repeated_call_converts_its_parameters_as_the_first_did():
+    for _ in range(3):
+        assert actkit.clip(torch.full((4,), 9, dtype=torch.uint8), None, np.uint64([1, 2, 3, 4])).tolist() == [
+            1,
+            2,
+            3,
+            4,
+        ]
+
+
+def test_the_compiler_works_on_kernels_that_ran_before_torch_was_imported(tmp_path):
+    program = """
+        import numpy as np, actkit
+        for _ in range(2):
+            actkit.softplus(np.ones(4), [2.0])
+        import torch
+        model = torch.compile(lambda x: x * float(actkit.softplus(np.ones(4), [2.0])[0]), backend="eager")
+        assert torch.allclose(model(torch.ones(3)), torch.tensor(1.063464))
+    """
+    run_python(tmp_path, program, limit=300)

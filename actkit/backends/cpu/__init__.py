@@ -16,7 +16,9 @@ def _load() -> BuiltInBackend:
         jit.start()
         abi.check()
     except (ImportError, OSError, RuntimeError) as error:
-        message = f"actkit: llvmlite cannot run ({error}), so NumPy arrays take the slower array API path"
+        message = (
+            f"actkit: code from llvmlite cannot run here ({error}), so NumPy arrays take the slower array API path"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return ArrayApiBackend()
     return compiled.CompiledBackend()

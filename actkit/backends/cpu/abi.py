@@ -1,6 +1,6 @@
 """All that compiled code knows of CPython and NumPy: the offsets of a few fields, and some C functions.
 
-Each belongs to a stable ABI. `check` confirms the offsets all the same, since a wrong one would corrupt memory.
+`check` confirms the offsets when the backend loads, since a wrong one would corrupt memory.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ from actkit.backends.cpu.jit import Code
 
 _HEADER = object.__basicsize__  # larger in a free-threaded build
 TYPE = _HEADER - 8
+TUPLE_SIZE, TUPLE_ITEMS = _HEADER, tuple.__basicsize__
 ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS = range(_HEADER, _HEADER + 56, 8)
 WRITEABLE = 0x400  # among the flags
 
@@ -21,8 +22,8 @@ POSITIONAL, POSITIONAL_AND_KEYWORDS = 0x80, 0x03  # METH_FASTCALL, and METH_VARA
 _NUMPY_API_INDEX = {"PyArray_NewFromDescr": 94}
 _RESULT_TYPES = {
     **dict.fromkeys(("Py_IncRef", "Py_DecRef", "PyErr_Clear", "PyMem_RawFree"), VOID),
-    **dict.fromkeys(("PyContextVar_Get", "PyDict_Next", "PyErr_ExceptionMatches", "PyTuple_SetItem"), I32),
-    **dict.fromkeys(("PyDict_Size", "PyTuple_Size", "PyLong_AsSsize_t", "PyLong_AsUnsignedLongLongMask"), I64),
+    **dict.fromkeys(("PyContextVar_Get", "PyDict_Next", "PyErr_ExceptionMatches"), I32),
+    **dict.fromkeys(("PyDict_Size", "PyLong_AsSsize_t", "PyLong_AsUnsignedLongLongMask"), I64),
 }
 
 
@@ -32,11 +33,12 @@ def check() -> None:
 
     array = np.zeros((3, 5), np.int16)[::-1, 1:]
     frozen = np.broadcast_to(array, array.shape)
-    at = id(array)
+    at, pair = id(array), (array, frozen)
     # Each pointer is followed only once the fields around it have proved right.
     if not (
         [word(at + TYPE), word(at + ARRAY_DATA), word(at + ARRAY_DTYPE)]
         == [id(np.ndarray), array.ctypes.data, id(array.dtype)]
+        and [word(id(pair) + field) for field in (TUPLE_SIZE, TUPLE_ITEMS, TUPLE_ITEMS + 8)] == [2, at, id(frozen)]
         and ctypes.c_int32.from_address(at + ARRAY_NDIM).value == array.ndim
         and [word(id(each) + ARRAY_FLAGS) & WRITEABLE for each in (array, frozen)] == [WRITEABLE, 0]
         and tuple(word(word(at + field) + 8 * axis) for field in (ARRAY_SHAPE, ARRAY_STRIDES) for axis in (0, 1))
@@ -69,6 +71,18 @@ class ApiWriter(Writer):
 
     def type_of(self, value: Value) -> Value:
         return self.load(POINTER, self.offset(value, TYPE))
+
+    def size_of(self, items: Value) -> Value:
+        """Of a tuple."""
+        return self.load(I64, self.offset(items, TUPLE_SIZE))
+
+    def item(self, items: Value, index: Operand) -> Value:
+        """A borrowed reference to an item of a tuple."""
+        return self.load_word(self.offset(items, TUPLE_ITEMS), index, POINTER)
+
+    def fill(self, items: Value, index: Operand, reference: Value) -> None:
+        """Give a reference to a new tuple."""
+        self.store_word(reference, self.offset(items, TUPLE_ITEMS), index)
 
     def is_null(self, pointer: Value) -> Value:
         return self.compare("icmp eq", pointer, NULL)

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from actkit.backends import geometry, layout
+from actkit.backends.cpu import abi
 from actkit.backends.cpu.arrays import Array, NumPyArrays
 from actkit.backends.cpu.compiled import CompiledBackend
 from actkit.backends.layout import Layout
+from actkit.backends.symbolic import always_equal
 from actkit.graph import types
 from actkit.graph.program import Shape
 
@@ -79,19 +81,25 @@ class Tensors(NumPyArrays):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
     def new_result(self, shape: Shape, axes: Sequence[int], type: str) -> Array:
-        script, dtype, itemsize = self.script, getattr(torch, type), types.BITS[type] // 8
-        new = torch.Tensor.new_empty_strided  # torch takes a fifth longer if it is given a dtype
-        new = new if dtype == self._like.example.dtype else partial(new, dtype=dtype)
-        tuples = [
-            script.new_tuple([*map(script.new_int, each)]) for each in (shape, layout.dense_strides(shape, axes, 1))
-        ]
-        reference = script.call_python(new, self._like.reference, *tuples)
+        script, like, dtype, itemsize = self.script, self._like, getattr(torch, type), types.BITS[type] // 8
+        steps, strides = (layout.dense_strides(shape, axes, size) for size in (1, itemsize))
+        # Each argument that torch need not parse saves a tenth of its time.
+        keywords = {} if dtype == like.example.dtype else {"dtype": dtype}
+        same_shape = len(shape) == len(like.layout.shape) and all(map(always_equal, shape, like.layout.shape))
+        if same_shape and all(
+            stride == step * like.layout.itemsize for stride, step in zip(like.layout.strides, steps)
+        ):
+            new, arguments = torch.empty_like, []
+        else:
+            new = torch.Tensor.new_empty_strided
+            arguments = [script.new_tuple([*map(script.new_int, numbers)]) for numbers in (shape, steps)]
+        reference = script.call_python(partial(new, **keywords) if keywords else new, like.reference, *arguments)
         address = self._integer(script.call_python(torch.Tensor.data_ptr, reference))
-        return Array(Layout(shape, layout.dense_strides(shape, axes, itemsize), itemsize, address), reference)
+        return Array(Layout(shape, strides, itemsize, address), reference)
 
     def _integers(self, items: int, examples: Sequence[int]) -> tuple[int, ...]:
-        call = partial(self.script.call, "PyTuple_GetItem", items, effect=False)
-        return tuple(self._integer(call(at), example) for at, example in enumerate(examples))
+        references = (self.script.load(items, abi.TUPLE_ITEMS + 8 * at) for at in range(len(examples)))
+        return tuple(map(self._integer, references, examples))
 
     def _integer(self, reference: int, example: int = 0) -> int:
         return self.script.call("PyLong_AsSsize_t", reference, example=example, effect=False)

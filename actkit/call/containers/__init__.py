@@ -15,10 +15,9 @@ from actkit.call.arguments import Argument, Definition
 from actkit.call.cache import Cache
 from actkit.call.containers import frames, named, sparse
 from actkit.call.containers.request import ContainerCall, Request
-from actkit.call.containers.single import run_on_values
 from actkit.call.options import Options
 
-__all__ = ["prepare_call", "run_on_values"]
+__all__ = ["prepare_call"]
 
 
 def prepare_call(definition: Definition, cache: Cache, arguments: list[Argument], options: Options) -> ContainerCall:

@@ -1,12 +1,12 @@
 """The quick way for the commonest call: one container, as the first argument, beside plain values.
 
 There are then no labels to compare and no masks to unite. So the kernel is simply called on the container's values,
-as fast as on any array, and the result is wrapped. Whatever does not fit that is left to the general way.
+as fast as on any array, and the result is wrapped. Whatever does not fit that is left to `containers`.
 """
 
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +16,27 @@ from actkit.call.options import HAS_MISSING_VALUES
 _PLAIN = frozenset({float, int, bool, str, type(None), type, list, tuple, np.ndarray})
 
 
-class _Container(NamedTuple):
+class Container(NamedTuple):
     # Its values as a plain array, or None if it is not that simple. To be written to, they must be its very memory.
     values: Callable[[Any, bool], Any]
     wrap: Callable[[Any, Any], Any]  # a new one like the first argument, around the second
 
 
-def run_on_values(call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+@lru_cache(maxsize=64)
+def container_for(kind: Any) -> Container | None:
+    """Subclasses are left out. It imports nothing: a class that the user has not loaded has no instances."""
+    found = (each for module, name, each in _CONTAINERS if kind is getattr(sys.modules.get(module), name, None))
+    return next(found, None)
+
+
+def run_on_values(
+    container: Container, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
     """The result of `call(*args, **keywords)`, or NotImplemented with nothing written."""
-    x, out = args[0], keywords.get("out")
-    kind: Any = type(x)
-    if (container := _container(kind)) is None or (out is not None and out is not x):
+    x, others, out = args[0], args[1:], keywords.get("out")
+    if out is not None and out is not x:
         return NotImplemented
-    for value in (*args[1:], *keywords.values()) if out is None else (*args[1:], *{**keywords, "out": None}.values()):
+    for value in (*others, *(keywords if out is None else {**keywords, "out": None}).values()):
         if type(value) not in _PLAIN and not isinstance(value, np.generic | np.dtype):
             return NotImplemented
     in_place = out is x or keywords.get("inplace", False) is not False
@@ -39,21 +47,13 @@ def run_on_values(call: Callable[..., Any], args: tuple[Any, ...], keywords: dic
     if container is _MASKED and x._mask is not np.ma.nomask:
         keywords = {**keywords, HAS_MISSING_VALUES: True}
 
-    result = call(values, *args[1:], **keywords)
+    result = call(values, *others, **keywords)
     if result is values and in_place:
         return x
     results = result if type(result) is tuple else (result,)
     if any(type(each) is not np.ndarray or each.shape != values.shape for each in results):
         return NotImplemented
     return tuple(container.wrap(x, each) for each in result) if type(result) is tuple else container.wrap(x, result)
-
-
-@cache
-def _container(kind: Any) -> _Container | None:
-    for module, name, container in _CONTAINERS:
-        if kind is getattr(sys.modules.get(module), name, None):
-            return container
-    return None
 
 
 def _masked_values(x: Any, in_place: bool) -> Any:
@@ -106,10 +106,10 @@ def _xarray_like(x: Any, values: Any) -> Any:
     return result
 
 
-_MASKED = _Container(_masked_values, _masked_like)
+_MASKED = Container(_masked_values, _masked_like)
 _CONTAINERS = (
     ("numpy.ma", "MaskedArray", _MASKED),
-    ("pandas", "Series", _Container(_pandas_values, _series_like)),
-    ("pandas", "DataFrame", _Container(_pandas_values, _frame_like)),
-    ("xarray", "DataArray", _Container(_xarray_values, _xarray_like)),
+    ("pandas", "Series", Container(_pandas_values, _series_like)),
+    ("pandas", "DataFrame", Container(_pandas_values, _frame_like)),
+    ("xarray", "DataArray", Container(_xarray_values, _xarray_like)),
 )

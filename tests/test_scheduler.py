@@ -1,0 +1,48 @@
+"""How formulas with several reductions are cut into stages."""
+
+import numpy as np
+import pytest
+
+import actkit
+from tests.arrays import noise
+
+
+def stages(formula, *arrays, **keywords):
+    """The graph of each loop that the call would run."""
+    return actkit.kernel(formula).explain(*arrays, **keywords).split("\nloop: ")[1:]
+
+
+def alternating(steps):
+    def formula(x):
+        for step in range(steps):
+            x = np.tanh(x - x.mean(step % 2, keepdims=True))
+        return x
+
+    return formula
+
+
+def test_a_reduction_over_another_axis_does_not_unfuse_the_rest():
+    first, last = stages(lambda x: actkit.softmax(x - x.mean(0, keepdims=True)), noise((50, 60)))
+    assert first.count("= sum(") == 1 and last.count("= sum(") == last.count("= max(") == 1
+
+
+def test_reductions_over_one_axis_share_a_stage():
+    def formula(x):
+        return actkit.softmax((x - x.mean(0, keepdims=True)) / x.std(0, keepdims=True) + x.max(0, keepdims=True))
+
+    assert len(stages(formula, noise((50, 60)))) == 2
+
+
+@pytest.mark.parametrize("shape", [(50, 60), (1500, 1500)])
+def test_the_work_of_a_long_chain_is_linear_in_its_length(shape):
+    x = np.empty(shape, np.float32)
+    short, long = ("".join(stages(alternating(steps), x)).count("= tanh(") for steps in (10, 40))
+    assert short >= 10 and long <= 4.5 * short
+
+
+@pytest.mark.parametrize("keywords", [{}, {"inplace": True}, {"dtype": "float64"}])
+@pytest.mark.parametrize("shape", [(5, 7), (600, 500)])
+def test_a_long_chain_is_right_wherever_its_values_are_stored(backend, shape, keywords):
+    x, formula = noise(shape), alternating(5)
+    result = actkit.kernel(formula)(backend.array(x), **keywords)
+    np.testing.assert_allclose(backend.numpy(result), formula(x.astype(float)), atol=1e-5)
