@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 
+from actkit.backends import registry
 from actkit.backends.cpu import compiled, tile
+from actkit.backends.protocol import BuiltInBackend
 from actkit.call import dispatcher, prepare
 from tests import cuda
 from tests.backends import LIBRARIES
@@ -78,3 +80,13 @@ def counts(monkeypatch):
     count("plans", compiled.CompiledBackend, "prepare")
     count("loops", tile.Loop, "source")
     return counted
+
+
+@pytest.fixture
+def own_launches(monkeypatch):
+    """For a test that alters the planner: it neither takes another test's launches nor leaves its own."""
+    key, mark = BuiltInBackend._key, object()
+    monkeypatch.setattr(BuiltInBackend, "_key", lambda self, task: (mark, *key(self, task)))
+    registry.generation.value += 1  # which outdates every binding
+    yield
+    registry.generation.value += 1

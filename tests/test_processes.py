@@ -90,6 +90,7 @@ def test_fork_during_the_first_import_trace_and_compile_of_another_thread(run, b
 
 @posix
 @slow
+@pytest.mark.racing
 def test_fork_while_other_threads_compile_and_run(run):
     run("""
         actkit.set_num_threads(3)
@@ -139,6 +140,7 @@ def test_threads_race_from_the_first_call_on_while_the_count_changes(run):
 
 
 @slow
+@pytest.mark.racing
 def test_threads_race_to_fill_and_empty_the_caches(run):
     run("""
         sys.setswitchinterval(1e-6)

@@ -52,6 +52,7 @@ each_loop = pytest.mark.parametrize("loop", ["long", *(pytest.param(name, marks=
 def rows_one_at_a_time(request, monkeypatch):
     """Gives the loop for very long rows the same hard cases as the others, at their small size."""
     if hasattr(request.node, "callspec") and request.node.callspec.params.get("loop") == "alone":
+        request.getfixturevalue("own_launches")
         monkeypatch.setattr("actkit.backends.cpu.plan._LONGEST_INTERLEAVED", 0)
 
 

@@ -46,3 +46,13 @@ def test_a_long_chain_is_right_wherever_its_values_are_stored(backend, shape, ke
     x, formula = noise(shape), alternating(5)
     result = actkit.kernel(formula)(backend.array(x), **keywords)
     np.testing.assert_allclose(backend.numpy(result), formula(x.astype(float)), atol=1e-5)
+
+
+def test_a_stage_may_be_empty_when_the_result_is_not(backend):
+    @actkit.kernel
+    def shifted(x, /, w):
+        e = np.exp(w)
+        return x + (e / e.sum()).sum()
+
+    result = shifted(backend.array(np.ones(5, np.float32)), np.empty((0, 1_000_000), np.float32))
+    assert backend.numpy(result).tolist() == [1] * 5

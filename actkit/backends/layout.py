@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.backends.symbolic import maximum
+from actkit.backends.symbolic import example_of, maximum
 from actkit.graph.program import Shape
 
 
@@ -31,6 +31,13 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # of each array, in bytes
 
 
+def fix_unit_strides(array: Layout) -> None:
+    """Guard at once on a stride of one element, as a planner would in the end. The steps between then fold away."""
+    for length, stride in zip(array.shape, array.strides):
+        if example_of(length) > 1 and example_of(stride) == array.itemsize:
+            int(stride)
+
+
 def broadcast_strides(array: Any, ndim: int) -> list[int]:
     """In bytes, with 0 for each axis that the array lacks or has only one element on."""
     own = [stride if length > 1 else 0 for length, stride in zip(array.shape, array.strides)]
@@ -44,7 +51,7 @@ def axes_of(domain: Shape, arrays: Sequence[Layout]) -> list[Axis]:
 def merged(axes: Sequence[Axis], lead: int) -> list[Axis]:
     """The axes from the fastest in the memory of array number `lead` to the slowest, joined wherever all allow.
 
-    Those of length 1 are left out. So arrays that are contiguous in one order, whichever it is, have a single axis.
+    Those of length 1 are left out, and none may be empty. Arrays that are contiguous in one order have a single axis.
     """
     found: list[Axis] = []
     for axis in sorted((axis for axis in axes[::-1] if axis.length > 1), key=lambda axis: pace(axis.strides[lead])):

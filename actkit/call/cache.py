@@ -5,10 +5,10 @@
 | types, ranks or static values      | a trace                                 | `Cache.traces`     |
 | the way that the call is spelled   | a binding, from arguments to the trace  | `Cache.bindings`   |
 | the class of layout                | a launch                                | the trace's formula |
-| lengths, strides, data or numbers  | nothing                                 |                    |
+| lengths, strides, data or numbers  | nothing, within a class of layout       |                    |
 
-A binding holds its formula's launches, so a call needs just one look-up. Each table is bounded, and gives up its
-oldest entry when it is full.
+A binding has a copy of the list of its formula's launches, so a call needs just one look-up. A call that none of them
+takes is checked in full, which renews the binding. Each table is bounded, and gives up its oldest entry when full.
 """
 
 from collections.abc import Callable

@@ -29,8 +29,8 @@ class Dispatcher:
 
     def __init__(self, definition: Definition) -> None:
         self.definition, self.cache, self._roles = definition, Cache(), signature.roles_of(definition)
-        self.uses_llvm = False  # until a call has, `native_entry_point` could load it for nothing
-        self._native: Callable[[], Callable[..., Any] | None] = lambda: None  # weak, as that refers to this
+        self.uses_llvm = False  # set once a call has used it, so that the other backends never load it
+        self._native: Callable[[], Callable[..., Any] | None] = lambda: None  # weak: the entry point refers to this
 
     def call(self, args: Arguments, keywords: Keywords) -> Any:
         if described := signature.describe_all(self._roles, (*args, *keywords.values()), [*keywords]):
@@ -52,7 +52,8 @@ class Dispatcher:
     def check_in_full(self, args: Arguments, keywords: Keywords) -> Any:
         if dynamo.mark():  # this frame may be one that torch.compile has already taken over
             return self.check_in_full(args, keywords)
-        if args and 0 not in self._roles and (container := single.container_for(args[0].__class__)):
+        first_is_static = 0 in self._roles
+        if args and not first_is_static and (container := single.container_for(args[0].__class__)):
             call = self._native() or (lambda *args, **keywords: self.call(args, keywords))
             if (result := single.run_on_values(container, call, args, keywords)) is not NotImplemented:
                 return result
@@ -65,7 +66,7 @@ class Dispatcher:
             context, prepared = signature.context(), prepare(self.definition, self.cache, arguments, options)
             task = prepared.task
             if HAS_MISSING_VALUES in keywords and task.program.reductions:
-                return NotImplemented
+                return NotImplemented  # to `single`, which leaves the masks to be checked by `containers`
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
             result = registry.run_on(backend, task)
         if isinstance(backend, BuiltInBackend) and backend.reuses_launches:

@@ -159,6 +159,7 @@ def _describe(writer: ApiWriter) -> str:
                 writer.store(array, value_at)
                 described(immortal(list), _dtype(writer, array))
             writer.api("Py_DecRef", items)
+            writer.store(NULL, owned_at)
         details = writer.api("PyDict_GetItem", immortal(DETAILS_BY_TYPE), kind)
         with writer.if_(writer.compare("icmp eq", details, none)):
             writer.return_(0)

@@ -15,6 +15,7 @@ from actkit.backends.cpu.jit import Code
 _HEADER = object.__basicsize__  # larger in a free-threaded build
 TYPE = _HEADER - 8
 TUPLE_SIZE, TUPLE_ITEMS = _HEADER, tuple.__basicsize__
+BYTES_DATA = bytes.__basicsize__ - 1  # the size counts a closing zero
 ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS = range(_HEADER, _HEADER + 56, 8)
 WRITEABLE = 0x400  # among the flags
 
@@ -33,12 +34,13 @@ def check() -> None:
 
     array = np.zeros((3, 5), np.int16)[::-1, 1:]
     frozen = np.broadcast_to(array, array.shape)
-    at, pair = id(array), (array, frozen)
+    at, pair, text = id(array), (array, frozen), b"8 bytes."
     # Each pointer is followed only once the fields around it have proved right.
     if not (
         [word(at + TYPE), word(at + ARRAY_DATA), word(at + ARRAY_DTYPE)]
         == [id(np.ndarray), array.ctypes.data, id(array.dtype)]
         and [word(id(pair) + field) for field in (TUPLE_SIZE, TUPLE_ITEMS, TUPLE_ITEMS + 8)] == [2, at, id(frozen)]
+        and ctypes.string_at(id(text) + BYTES_DATA, len(text)) == text
         and ctypes.c_int32.from_address(at + ARRAY_NDIM).value == array.ndim
         and [word(id(each) + ARRAY_FLAGS) & WRITEABLE for each in (array, frozen)] == [WRITEABLE, 0]
         and tuple(word(word(at + field) + 8 * axis) for field in (ARRAY_SHAPE, ARRAY_STRIDES) for axis in (0, 1))

@@ -43,7 +43,7 @@ class Span(NamedTuple):
 
 
 class Memory:
-    """One array, as a tile function sees it. The strides are in bytes, and are read only where `access` has no step."""
+    """One array, as a tile function sees it. The strides are in bytes, and stand in for steps that are None."""
 
     def __init__(
         self,

@@ -13,21 +13,21 @@ _PLAIN_ADDITIONS = 16  # in each lane of a block; NumPy's pairwise sum does as m
 
 
 class Accumulator:
-    """A row is reduced in blocks. A block's terms are combined plainly, in `groups` vectors.
+    """A slice is reduced in blocks. A block's terms are combined plainly, in `groups` vectors.
 
     Each block's result then joins a total of `results` vectors. For a sum that step is Kahan's compensated addition,
-    so the error does not grow with the length. If `lanes_share_a_row`, the total's lanes are combined at the end.
+    so the error does not grow with the length. If `lanes_share_a_slice`, the total's lanes are combined at the end.
     """
 
-    def __init__(self, vectors: Vectors, reduction: Node, groups: int, results: int, lanes_share_a_row: bool) -> None:
+    def __init__(self, vectors: Vectors, reduction: Node, groups: int, results: int, lanes_share_a_slice: bool) -> None:
         self._vectors, self._writer, self._type = vectors, vectors.writer, reduction.type
         self._operation, identity = _OPERATION_AND_IDENTITY[reduction.op]
         self._identity, zero = vectors.constant(identity, self._type), vectors.constant(0, self._type)
-        self._groups, self._lanes_share_a_row = groups, lanes_share_a_row
+        self._groups, self._lanes_share_a_slice = groups, lanes_share_a_slice
         self._total = [self._writer.variable(self._identity) for _ in range(results)]
         self._lost = [self._writer.variable(zero) for _ in range(results if reduction.op == "sum" else 0)]
         self.totals = self._total + self._lost  # what the loop over blocks changes
-        self.block_length = _PLAIN_ADDITIONS * (vectors.lanes * groups // results if lanes_share_a_row else 1)
+        self.block_length = _PLAIN_ADDITIONS * (vectors.lanes * groups // results if lanes_share_a_slice else 1)
 
     def begin_block(self) -> list[Variable]:
         """Gives the variables that the loop within the block changes."""
@@ -35,7 +35,7 @@ class Accumulator:
         return self._block
 
     def add(self, terms: Parts, span: Span) -> None:
-        if self._lanes_share_a_row and span.limit is not None:
+        if self._lanes_share_a_slice and span.limit is not None:
             exists = self._vectors.mask(list(range(self._vectors.lanes)), span.limit)
             terms = [self._writer.select(exists, part, self._identity) for part in terms]
         used = self._block[: span.groups]
@@ -51,9 +51,9 @@ class Accumulator:
         _assign(self._total, self._combine(total, new))
 
     def result(self) -> Parts:
-        """Each lane holds the reduction of its row."""
+        """Each lane holds the reduction of its slice."""
         value, lanes = _values(self._total), self._vectors.lanes
-        for bit in range(lanes.bit_length() - 1 if self._lanes_share_a_row else 0):
+        for bit in range(lanes.bit_length() - 1 if self._lanes_share_a_slice else 0):
             partners = [lane ^ (1 << bit) for lane in range(lanes)]
             value = self._combine(value, [self._writer.shuffle(part, partners) for part in value])
         return value

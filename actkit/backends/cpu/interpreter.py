@@ -55,7 +55,7 @@ def _replay(writer: abi.ApiWriter) -> str:
     """Sets up a frame, executes the instructions, and drops what they own."""
     state, arguments, count = Value(POINTER, "%state"), Value(POINTER, "%arguments"), Value(I64, "%count")
     frame = writer.variable(on_stack := writer.stack_words(_MOST_STACK_WORDS))
-    script = writer.api("PyBytes_AsString", writer.item(state, 0))
+    script = writer.offset(writer.item(state, 0), abi.BYTES_DATA)
     words, argument_words, owned = (writer.load_word(script, field.value) for field in Header)
     with writer.if_(writer.compare("icmp sgt", words, _MOST_STACK_WORDS), frame, rarely=True):
         frame.set(writer.api("PyMem_RawMalloc", writer.binary("mul", words, 8)))

@@ -59,7 +59,7 @@ def runner() -> Runner:
 
 
 def _work(writer: Writer) -> str:
-    """`work(job, scratch, budget)` claims and computes up to `budget` tiles. It gives 1 if it did them all."""
+    """`work(job, scratch, budget)` claims and computes up to `budget` tiles. It gives 0 if none is left, else 1."""
     job, scratch, budget = Value(POINTER, "%job"), Value(POINTER, "%scratch"), Value(I64, "%budget")
 
     def add_atomically(field: Header, amount: int) -> Value:

@@ -15,44 +15,45 @@ from actkit.graph import types
 from actkit.graph.formula import Formula
 
 
-def record(task: Task, arrays: NumPyArrays, jobs: Jobs) -> int:
+def record(task: Task, library: NumPyArrays, jobs: Jobs) -> int:
     """Gives the script's result."""
-    script, formula = arrays.script, task.formula
+    script, formula = library.script, task.formula
     numbers, input_references, out_references = task.split(script.arguments)
-    given = _read(arrays, [*input_references, *out_references], [*task.arrays, *task.outs])
+    given = _read(library, [*input_references, *out_references], [*task.arrays, *task.outs])
     inputs, outs = given[: len(task.arrays)], given[len(task.arrays) :]
 
     # The example has passed most of these checks already. They are made again so that they become guards.
     layouts = [array.layout for array in inputs]
     domain = geometry.checked_domain(formula, layouts, [out.layout for out in outs])
     for at, out in enumerate(outs):
-        geometry.require(arrays.is_writable(out))
-        if any(_overlap(arrays, out, other) for other in outs[:at]):
+        geometry.require(library.is_writable(out))
+        if any(_overlap(library, out, other) for other in outs[:at]):
             raise ValueError(memory.OUTS_OVERLAP)
-        arrays.note_write(out)
+        library.note_write(out)
 
     results = outs
     if not outs:
         axes = layout.axis_order(domain, task.order, layouts)
         results = [
-            arrays.new_result(shape, axes, type) for shape, type in zip(formula.result_shapes(domain), task.dtypes)
+            library.new_result(shape, axes, type) for shape, type in zip(formula.result_shapes(domain), task.dtypes)
         ]
     if 0 not in domain:
         known = [*_scalars(formula, jobs, formula.counts([each.shape for each in layouts]), numbers), *inputs]
-        reads = [_unaliased(arrays, known[index], outs) for index in formula.program_inputs]
-        run_stages(formula.program, domain, reads, results, arrays, jobs)
+        reads = [_unaliased(library, known[index], outs) for index in formula.program_inputs]
+        run_stages(formula.program, domain, reads, results, library, jobs)
     references = [result.reference for result in results]
     return script.new_tuple(references) if formula.is_tuple else references[0]
 
 
-def _read(arrays: NumPyArrays, references: Sequence[int], examples: Sequence[Any]) -> list[Array]:
+def _read(library: NumPyArrays, references: Sequence[int], examples: Sequence[Any]) -> list[Array]:
     """An array that the example has twice, as a call in place does, is read once."""
     found: dict[int, Array] = {}
     for reference, example in zip(references, examples):
         if id(example) in found:
-            arrays.script.guard("equal", reference, found[id(example)].reference)
+            library.script.guard("equal", reference, found[id(example)].reference)
         else:
-            found[id(example)] = arrays.read(reference, example)
+            found[id(example)] = library.read(reference, example)
+            layout.fix_unit_strides(found[id(example)].layout)
     return [found[id(example)] for example in examples]
 
 
@@ -69,23 +70,25 @@ def _scalars(formula: Formula, jobs: Jobs, counts: Sequence[int], numbers: Seque
     ]
 
 
-def _overlap(arrays: NumPyArrays, a: Array, b: Array) -> bool:
+def _overlap(library: NumPyArrays, a: Array, b: Array) -> bool:
     """Views whose extents meet may only interleave, as the two halves of each row do. NumPy can tell."""
     if layout.lie_apart(a.layout, b.layout):
         return False
-    question = _on_views(memory.may_overlap, arrays.view)
-    return arrays.script.ask(question, a.reference, b.reference, answer=question(a.example, b.example))
+    question = _on_views(memory.may_overlap, library.view)
+    return library.script.ask(question, a.reference, b.reference, answer=question(a.example, b.example))
 
 
-def _unaliased(arrays: NumPyArrays, array: Array, outs: Sequence[Array]) -> Array:
+def _unaliased(library: NumPyArrays, array: Array, outs: Sequence[Array]) -> Array:
     """An input, or a copy of it if writing to `outs` could change an element before that is read."""
     if array.example is None or all(
-        layout.coincide(array.layout, out.layout) or not _overlap(arrays, array, out) for out in outs
+        layout.coincide(array.layout, out.layout) or not _overlap(library, array, out) for out in outs
     ):
         return array
     shape = array.layout.shape
-    copy = arrays.new_temporary(shape, layout.axis_order(shape, "K", [array.layout]), arrays.view(array.example).dtype)
-    arrays.script.call_python(_on_views(np.copyto, arrays.view), copy.reference, array.reference)
+    copy = library.new_temporary(
+        shape, layout.axis_order(shape, "K", [array.layout]), library.view(array.example).dtype
+    )
+    library.script.call_python(_on_views(np.copyto, library.view), copy.reference, array.reference)
     return copy
 
 

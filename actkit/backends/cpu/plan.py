@@ -35,10 +35,10 @@ _TILE_ALIGNMENT = 256  # columns: a multiple of any unrolled iteration, so that 
 _BATCH_TILE_ALIGNMENT = 64  # the same for four vectors of float32
 
 _MOST_CHANNELS = 4  # as in RGBA; also the longest step that is loaded whole and shuffled, rather than gathered
-_SHORT_ROW = 16  # one AVX-512 vector of float32: combining its lanes would take longer than the row's own work
-_FEWEST_BATCH_LANES = 8  # with fewer rows side by side, half of a vector would be empty; the docs promise this figure
-_FEWEST_ROWS_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
-_LONGEST_INTERLEAVED = 768  # four such rows of float32, in, out and saved, about fill the first-level cache
+_SHORT_AXIS = 16  # one AVX-512 vector of float32: combining its lanes would take longer than a slice's own work
+_FEWEST_BATCH_LANES = 8  # with fewer slices side by side, half of a vector would be empty; the docs promise this figure
+_FEWEST_SLICES_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
+_LONGEST_INTERLEAVED = 768  # four such slices of float32, in, out and saved, about fill the first-level cache
 _LONGEST_SAVED_BY_LANE = 4096  # for 64 lanes of float32 that is 1 MB of scratch, the size of a second-level cache
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
@@ -85,7 +85,7 @@ class Plan(NamedTuple):
 def plan(program: Program, domain: Shape, arrays: Sequence[Layout], machine: Machine, may_stream: bool = False) -> Plan:
     """`arrays` are the inputs and then the outputs. The program's reductions, if it has any, share one axis.
 
-    `may_stream` says that the outputs are neither new nor also inputs: in both cases they would be in cache.
+    `may_stream` allows stores that bypass the cache. Outputs that are new, or are also inputs, are likely in it.
     """
     planner = _Planner(program, domain, arrays, machine)
     return planner.reducing() if program.reductions else planner.elementwise(may_stream)
@@ -105,7 +105,7 @@ class _Planner:
         self.is_small = self.picoseconds < _SHORTEST_TILE  # then its tiles are as large as they can be
 
     def elementwise(self, may_stream: bool) -> Plan:
-        self.outer = merged(self.outer, lead=len(self.inputs))
+        self.outer = merged(self.outer, lead=len(self.inputs))  # the first output
         has_channels = len(self.outer) > 1 and self.outer[0].length <= _MOST_CHANNELS
         channel = self.outer.pop(0) if has_channels else self.absent
         channels, columns = int(channel.length), self._take_columns()
@@ -122,7 +122,7 @@ class _Planner:
 
         if self.is_small:
             return self._finished(loop, channel, columns, rows, columns.length, rows.length)
-        if crossing and rows.length <= _SHORT_ROW:
+        if crossing and rows.length <= _SHORT_AXIS:
             return self._finished(loop, channel, columns, rows, _CROSSING_COLUMNS_OF_FEW_ROWS, rows.length)
         elements = self._tile_elements() // channels
         if crossing:
@@ -136,7 +136,7 @@ class _Planner:
         reduced = self.outer.pop(self.program.reductions[0].attr)
         lead = max(range(len(self.inputs)), key=lambda at: self.inputs[at].size if self.inputs[at].shape else 0)
         self.outer = merged(self.outer, lead)
-        if reduced.length <= _SHORT_ROW:
+        if reduced.length <= _SHORT_AXIS:
             return self._along_batch_axis(reduced)
         batch = self.outer[0] if self.outer else self.absent
         if 0 < abs(batch.strides[lead]) < abs(reduced.strides[lead]) and batch.length >= _FEWEST_BATCH_LANES:
@@ -155,9 +155,9 @@ class _Planner:
     def _along_batch_axis(self, reduced: Axis) -> Plan:
         columns = self._take_columns()
         saves = reduced.length <= _LONGEST_SAVED_BY_LANE
-        if reduced.length > _SHORT_ROW:
+        if reduced.length > _SHORT_AXIS:
             loop = Loop(BatchAxisTile, self._accesses(columns, self.absent), saves=saves)
-        elif columns.length >= _FEWEST_ROWS_TO_SPECIALISE or columns is self.absent:
+        elif columns.length >= _FEWEST_SLICES_TO_SPECIALISE or columns is self.absent:
             loop = self._transposing(Loop(BatchAxisTile, self._accesses(columns, self.absent)), reduced)
         else:
             loop = self._for_any_short_length(columns, reduced)
@@ -167,7 +167,10 @@ class _Planner:
         return self._finished(loop, self.absent, columns, reduced, width, reduced.length)
 
     def _for_any_short_length(self, columns: Axis, reduced: Axis) -> Loop:
-        """One loop for a few rows of any length from 1 up, so that a growing length is not compiled at each step."""
+        """One loop for a few slices of any length from 1 up, so that a growing length is not compiled again and again.
+
+        Slices of length 1 happen to be contiguous along the columns too. They are treated as longer ones will be.
+        """
         accesses = []
         for array, stride, row_stride in zip(self.arrays, columns.strides, reduced.strides):
             step = 0 if stride == 0 else 1 if reduced.length > 1 and stride == array.itemsize else None
@@ -209,8 +212,10 @@ class _Planner:
                 channel_step = _channel_step(
                     _step(channel_stride, array.itemsize), int(channel.length), step, is_output
                 )
-            if is_output and not channel_step and step not in (1, -1, None):
-                step = None if step else 1  # a store must not cover gaps; only a reduced result has no step
+            if is_output and not channel_step and step == 0:
+                step = 1  # a reduced result, of which one element is stored
+            elif is_output and not channel_step and step not in (1, -1):
+                step = None  # a whole vector's store would cover the gaps
             accesses.append(Access(step, channel_step, array.swapped))
         return tuple(accesses)
 
@@ -235,11 +240,11 @@ class _Planner:
                 accesses[at] = access._replace(transposed=at_once)
         if tuple(accesses) == loop.accesses:
             return loop
-        return loop._replace(accesses=tuple(accesses), few_rows=rows.length <= _SHORT_ROW)
+        return loop._replace(accesses=tuple(accesses), few_rows=rows.length <= _SHORT_AXIS)
 
     def _can_transpose(self, array: Layout) -> bool:
         """A block must fit in a buffer of few rows. Only AVX-512 has masked moves for elements under 32 bits."""
-        return self.lanes <= _SHORT_ROW and (array.itemsize >= 4 or self.machine.register_bytes == 64)
+        return self.lanes <= _SHORT_AXIS and (array.itemsize >= 4 or self.machine.register_bytes == 64)
 
     def _should_stream(self, loop: Loop, columns: Axis) -> bool:
         """Storing past the cache saves reading the output first, which pays once it is too large to stay there."""

@@ -1,6 +1,7 @@
-"""Tile functions for programs that reduce one axis. Here a *row* of data is all the elements of one reduction.
+"""Tile functions for programs that reduce one axis. Here a *slice* is all the elements that give one result.
 
-The reductions are grouped into passes, and every pass over a row runs while that row is in cache. Softmax has three:
+The reductions are sorted into passes. All the passes over a slice run before the next, so one that fits in cache is
+read from memory once. Softmax has three:
 
     pass 1    m = max(x)
     pass 2    e = exp(x - m), which is saved in scratch memory;  s = sum(e)
@@ -10,9 +11,9 @@ The reductions are grouped into passes, and every pass over a row runs while tha
 
 | strategy                     | a vector's lanes hold      | for                                             |
 | ---------------------------- | -------------------------- | ----------------------------------------------- |
-| `ReducedAxisTile`            | neighbours in one row      | long contiguous rows                            |
-| `InterleavedReducedAxisTile` | the same, for several rows | contiguous rows of some dozens or hundreds      |
-| `BatchAxisTile`              | one element each of rows   | very short rows, and those that are strided     |
+| `ReducedAxisTile`            | neighbours in one slice    | long contiguous slices                          |
+| `InterleavedReducedAxisTile` | the same, several at once  | contiguous slices of some dozens or hundreds    |
+| `BatchAxisTile`              | one element each of slices | very short slices, and those that are strided   |
 """
 
 from abc import abstractmethod
@@ -32,7 +33,7 @@ from actkit.graph.program import Program
 
 
 def passes(program: Program) -> list[list[Node]]:
-    """The reductions, grouped so that each needs only earlier groups."""
+    """The reductions, in passes that each need only earlier ones."""
     depth: dict[Node, int] = {}
     for node in program.nodes:
         depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
@@ -45,19 +46,19 @@ def saved_values(program: Program, loop: Loop) -> list[Node]:
     if not loop.saves:
         return []
     gathered = {node for node, access in zip(program.inputs, loop.accesses) if access.is_gathered}
-    varying = set[Node]()  # along a row
+    varying = set[Node]()  # within a slice
     for node in program.nodes:
         if node.op == "input" or (node.op not in REDUCTIONS and any(arg in varying for arg in node.args)):
             varying.add(node)
     computed, saved = set[Node](), dict[Node, None]()
-    for roots in [*([node.args[0] for node in group] for group in passes(program)), program.outputs]:
+    for roots in [*([node.args[0] for node in reductions] for reductions in passes(program)), program.outputs]:
         nodes = walk(roots, {*program.reductions, *computed})
         saved |= {node: None for node in (*roots, *(arg for n in nodes for arg in n.args)) if node in computed}
         computed |= {node for node in nodes if node in varying and (cost(node.op) > 1 or node in gathered)}
     return [node for node in saved if node.type != "bool"]
 
 
-class Step(NamedTuple):
+class Iteration(NamedTuple):
     """The elements that one iteration of a pass works on."""
 
     pointers: list[Value]  # for each array, where the tile's current row begins
@@ -71,6 +72,7 @@ class RowTile(Tile):
         groups = [*passes(program), list(program.outputs), saved_values(program, loop)]
         lowered = iter(self.lowered([node for group in groups for node in group]))
         *self.passes, self.outputs, self.saved = ([next(lowered) for _ in group] for group in groups)
+        # True in a stage whose outputs have one value for each slice.
         self.gives_reductions = not any(node.op == "input" for node in walk(program.outputs, set(program.reductions)))
 
     @classmethod
@@ -89,17 +91,17 @@ class RowTile(Tile):
         """How many elements of each saved value there must be room for."""
 
     @abstractmethod
-    def steps(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Step]:
+    def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         """Write the loops of the pass of this number over a range of the reduced axis. Yields for each one's body."""
 
     @abstractmethod
     def accumulator(self, reduction: Node) -> Accumulator:
-        """A new one, sized for the rows that are being reduced together."""
+        """A new one, sized for the slices that are being reduced together."""
 
     # The passes
 
     def write_passes(self, known: Values, destination: list[Value], span: Span) -> None:
-        """`known` has the values that are the same along a row. If the outputs are reductions, they go to `span`."""
+        """`known` has the values that are constant in a slice. If the outputs are reductions, they go to `span`."""
         stored: list[Node] = []  # those of the saved values that an earlier pass has put in scratch memory
         for number, reductions in enumerate(self.passes):
             self._write_reducing_pass(number, reductions, known, stored)
@@ -107,8 +109,8 @@ class RowTile(Tile):
             self.store(self.outputs, known, destination, span)
             return
         self.vectors.hoist(self.outputs, known)
-        for step in self.steps(len(self.passes), 0, self.length):
-            self.store(self.outputs, self._reload(self.outputs, stored, known, step), step.pointers, step.span)
+        for each in self.iterations(len(self.passes), 0, self.length):
+            self.store(self.outputs, self._reload(self.outputs, stored, known, each), each.pointers, each.span)
 
     def _write_reducing_pass(self, number: int, reductions: Sequence[Node], known: Values, stored: list[Node]) -> None:
         """Adds the results to `known`, and what it saves to `stored`."""
@@ -118,39 +120,39 @@ class RowTile(Tile):
         saving = [node for node in self.saved if node in needed]
         accumulators = [self.accumulator(node) for node in reductions]
         block = accumulators[0].block_length
-        with writer.range(0, self.length, block, *(v for each in accumulators for v in each.totals)) as start:
+        with writer.range(0, self.length, block, *(v for one in accumulators for v in one.totals)) as start:
             stop = writer.minimum(writer.binary("add", start, block), self.length)
-            for step in self.steps(number, start, stop, *(v for each in accumulators for v in each.begin_block())):
-                values = self._reload(operands, stored, known, step)
-                values = self.compute([*operands, *saving], values, step.pointers, step.span)
+            for each in self.iterations(number, start, stop, *(v for one in accumulators for v in one.begin_block())):
+                values = self._reload(operands, stored, known, each)
+                values = self.compute([*operands, *saving], values, each.pointers, each.span)
                 for node in saving:
-                    for at, pointer in enumerate(self._in_scratch(node, step)):
+                    for at, pointer in enumerate(self._in_scratch(node, each)):
                         writer.store(values[node][at % len(values[node])], pointer)
                 for accumulator, operand in zip(accumulators, operands):
-                    accumulator.add(values[operand], step.span)
+                    accumulator.add(values[operand], each.span)
             for accumulator in accumulators:
                 accumulator.end_block()
         stored += saving
         known.update({node: accumulator.result() for node, accumulator in zip(reductions, accumulators)})
 
-    def _in_scratch(self, node: Node, step: Step) -> list[Value]:
+    def _in_scratch(self, node: Node, each: Iteration) -> list[Value]:
         """A pointer for each group. The saved values of a group lie together, so no address depends on a length."""
         sizes = [types.BITS[saved.type] // 8 for saved in self.saved]
         before = sum(sizes[: self.saved.index(node)])
-        first = self.writer.offset(self.scratch, step.place, sum(sizes))
-        return [self.writer.offset(first, (at * sum(sizes) + before) * self.lanes) for at in range(step.span.groups)]
+        first = self.writer.offset(self.scratch, each.place, sum(sizes))
+        return [self.writer.offset(first, (at * sum(sizes) + before) * self.lanes) for at in range(each.span.groups)]
 
-    def _reload(self, roots: Sequence[Node], stored: list[Node], known: Values, step: Step) -> Values:
+    def _reload(self, roots: Sequence[Node], stored: list[Node], known: Values, each: Iteration) -> Values:
         """A copy of `known`, with those of the stored values that the roots need."""
         read = {*roots, *(arg for node in walk(roots, {*known, *stored}) for arg in node.args)}
         values = dict(known)
         for node in filter(read.__contains__, stored):
-            values[node] = [self.writer.load(self.vectors.type(node.type), at) for at in self._in_scratch(node, step)]
+            values[node] = [self.writer.load(self.vectors.type(node.type), at) for at in self._in_scratch(node, each)]
         return values
 
 
 class ReducedAxisTile(RowTile):
-    """The reduced axis is the tile's columns. Each lane reduces a share of the row, and then the lanes are combined."""
+    """Each row of the tile is a slice. Each lane reduces a share of it, and then the lanes are combined."""
 
     description = "vectors along the reduced axis"
     length = COLUMNS
@@ -169,18 +171,19 @@ class ReducedAxisTile(RowTile):
     def begin_rows(self, index: Value) -> None:
         """Called before the passes over the rows from `index` on."""
 
-    def steps(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Step]:
+    def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         first_output = len(self.program.inputs)
         for span in self.spans(start, stop, *changed):
-            # Passes after the first find their row in cache, so memory is free to fetch what comes next.
+            # Only the first pass waits for memory. So the second prefetches the next row's inputs, and the last
+            # reducing one this row's outputs.
             if number == 1:
                 self.prefetch(slice(first_output), self._next_row, span)
             if number == len(self.passes) - 1:
                 self.prefetch(slice(first_output, None), self._row, span)
-            yield Step(self._row, span, self.writer.binary("mul", span.column, self.rows_at_once))
+            yield Iteration(self._row, span, self.writer.binary("mul", span.column, self.rows_at_once))
 
     def accumulator(self, reduction: Node) -> Accumulator:
-        return Accumulator(self.vectors, reduction, self.unroll, self.rows_at_once, lanes_share_a_row=True)
+        return Accumulator(self.vectors, reduction, self.unroll, self.rows_at_once, lanes_share_a_slice=True)
 
 
 class InterleavedReducedAxisTile(ReducedAxisTile):
@@ -206,7 +209,7 @@ class InterleavedReducedAxisTile(ReducedAxisTile):
 
 
 class BatchAxisTile(RowTile):
-    """The reduced axis runs down the tile, so each column is a row of data, and each lane has a whole reduction."""
+    """Each column of the tile is a slice, so each lane has a whole reduction to itself."""
 
     description = "vectors along a batch axis"
     length = ROWS
@@ -220,9 +223,9 @@ class BatchAxisTile(RowTile):
             self._span = span
             self.write_passes({}, self.origins, span)
 
-    def steps(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Step]:
+    def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         with self.writer.range(start, stop, 1, *changed) as index:
-            yield Step(self.row(index), self._span, self.writer.binary("mul", index, self.lanes * self.unroll))
+            yield Iteration(self.row(index), self._span, self.writer.binary("mul", index, self.lanes * self.unroll))
 
     def accumulator(self, reduction: Node) -> Accumulator:
-        return Accumulator(self.vectors, reduction, self._span.groups, self._span.groups, lanes_share_a_row=False)
+        return Accumulator(self.vectors, reduction, self._span.groups, self._span.groups, lanes_share_a_slice=False)

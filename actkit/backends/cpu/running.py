@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from actkit.backends.cpu import job, pool, scalars
+from actkit.backends.cpu import abi, job, pool, scalars
 from actkit.backends.cpu.arrays import Array
 from actkit.backends.cpu.jit import Code
 from actkit.backends.cpu.machine import host
@@ -23,6 +23,8 @@ class Jobs:
 
     def run(self, program: Program, domain: Shape, arrays: Sequence[Array], may_stream: bool = False) -> None:
         """`arrays` are the inputs and then the outputs."""
+        if 0 in domain:
+            return
         script, layouts = self.script, [array.layout for array in arrays]
         chosen = plan(program, domain, layouts, host(), may_stream)
         function, addresses = self.tile_function(program, chosen), [each.address for each in layouts]
@@ -53,7 +55,7 @@ class Jobs:
         script, scratch, owner = self.script, 0, None
         if not always_equal(chosen.scratch, 0):
             owner = script.call_for_object("PyBytes_FromStringAndSize", 0, chosen.scratch + _SCRATCH_ALIGNMENT)
-            scratch = (script.call("PyBytes_AsString", owner) + (_SCRATCH_ALIGNMENT - 1)) & -_SCRATCH_ALIGNMENT
+            scratch = (owner + (abi.BYTES_DATA + _SCRATCH_ALIGNMENT - 1)) & -_SCRATCH_ALIGNMENT
         thread = script.call("PyEval_SaveThread") if release_gil else 0
         if always_equal(chosen.tiles, 1):
             columns, rows = (axis.length for axis in chosen.axes[:2])

@@ -18,7 +18,7 @@ _LONG_ENOUGH_TO_REDUCE = 64  # four vectors; along a shorter axis, the partial r
 
 
 def run_stages(
-    program: Program, domain: Shape, inputs: list[Array], results: Sequence[Array], arrays: NumPyArrays, jobs: Jobs
+    program: Program, domain: Shape, inputs: list[Array], results: Sequence[Array], library: NumPyArrays, jobs: Jobs
 ) -> None:
     shapes = program.shapes([array.layout.shape for array in inputs]) if program.reductions else {}
     is_new = results[0].example is None
@@ -26,9 +26,9 @@ def run_stages(
 
     def run_stage(stage: Stage, inputs: list[Array]) -> Sequence[Array]:
         if stage.reduces:
-            return _reduce(stage.program, inputs, arrays, jobs)
+            return _reduce(stage.program, inputs, library, jobs)
         shape = broadcast(array.layout.shape for array in inputs)
-        stored = Array(results[0].layout) if stores_in_result else _new(arrays, shape, inputs, stage.makes[0])
+        stored = Array(results[0].layout) if stores_in_result else _new(library, shape, inputs, stage.makes[0])
         jobs.run(stage.program, shape, [*inputs, stored])
         return [stored]
 
@@ -73,15 +73,15 @@ def _same(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and a == b  # tuples of unlike lengths would be compared item by item first, making guards
 
 
-def _reduce(program: Program, inputs: list[Array], arrays: NumPyArrays, jobs: Jobs) -> list[Array]:
+def _reduce(program: Program, inputs: list[Array], library: NumPyArrays, jobs: Jobs) -> list[Array]:
     """The outputs of a program that are all reductions over one axis, or all over the whole array."""
     axis = program.outputs[0].attr
     domain = broadcast([(1,) * -(axis or -1), *(array.layout.shape for array in inputs)])
     if 0 in (domain if axis is None else [domain[axis]]):
         shape = () if axis is None else _without(domain, axis)
-        return [_of_nothing(arrays, shape, node) for node in program.outputs]
+        return [_of_nothing(library, shape, node) for node in program.outputs]
     if axis is not None:
-        return _reduce_along(program, domain, axis, inputs, arrays, jobs)
+        return _reduce_along(program, domain, axis, inputs, library, jobs)
 
     # Reduce one axis, and then the far fewer numbers that are left.
     axis = layout.axis_order(domain, "K", [array.layout for array in inputs])[-1]
@@ -90,31 +90,30 @@ def _reduce(program: Program, inputs: list[Array], arrays: NumPyArrays, jobs: Jo
     axis -= len(domain)
     first = program.part(make(node.op, node.type, *node.args, attr=axis) for node in program.outputs)
     results = []
-    for node, partial in zip(program.outputs, _reduce_along(first, domain, axis, inputs, arrays, jobs)):
+    for node, partial in zip(program.outputs, _reduce_along(first, domain, axis, inputs, library, jobs)):
         size, itemsize = partial.layout.size, partial.layout.itemsize
         flat = Array(partial.layout._replace(shape=(size,), strides=(itemsize,)))
         total = make(node.op, "float64", astype(make("input", node.type, attr=0), "float64"), attr=-1)
         second = program.part([astype(total, node.type)])
-        (result,) = _reduce_along(second, (size,), -1, [flat], arrays, jobs)
+        (result,) = _reduce_along(second, (size,), -1, [flat], library, jobs)
         jobs.script.release(partial.reference)
         results.append(result._replace(layout=result.layout._replace(shape=(), strides=())))
     return results
 
 
 def _reduce_along(
-    program: Program, domain: Shape, axis: int, inputs: list[Array], arrays: NumPyArrays, jobs: Jobs
+    program: Program, domain: Shape, axis: int, inputs: list[Array], library: NumPyArrays, jobs: Jobs
 ) -> list[Array]:
-    outputs = [_new(arrays, _without(domain, axis), inputs, node) for node in program.outputs]
-    if 0 not in domain:
-        jobs.run(program, domain, [*inputs, *outputs])
+    outputs = [_new(library, _without(domain, axis), inputs, node) for node in program.outputs]
+    jobs.run(program, domain, [*inputs, *outputs])
     return outputs
 
 
-def _of_nothing(arrays: NumPyArrays, shape: Shape, reduction: Node) -> Array:
+def _of_nothing(library: NumPyArrays, shape: Shape, reduction: Node) -> Array:
     if reduction.op != "sum":
         raise ValueError(f"an empty array has no {reduction.op}; pass one with elements")
-    zeros = _new(arrays, shape, [], reduction)
-    arrays.script.call_python(lambda array: array.fill(0), zeros.reference)
+    zeros = _new(library, shape, [], reduction)
+    library.script.call_python(lambda array: array.fill(0), zeros.reference)
     return zeros
 
 
@@ -123,6 +122,8 @@ def _without(domain: Shape, axis: int) -> Shape:
     return (*domain[:axis], 1, *domain[axis:][1:])
 
 
-def _new(arrays: NumPyArrays, shape: Shape, like: Sequence[Array], value: Node) -> Array:
+def _new(library: NumPyArrays, shape: Shape, like: Sequence[Array], value: Node) -> Array:
     axes = layout.axis_order(shape, "K", [array.layout for array in like])
-    return arrays.new_temporary(shape, axes, types.numpy_dtype(f"uint{types.BITS[value.type]}"))  # only the size counts
+    return library.new_temporary(
+        shape, axes, types.numpy_dtype(f"uint{types.BITS[value.type]}")
+    )  # only the size counts

@@ -1,7 +1,6 @@
 """The NumPy backend, on the memory of torch's CPU tensors. It is imported only once a tensor has been seen."""
 
 from collections.abc import Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +12,6 @@ from actkit.backends.cpu import abi
 from actkit.backends.cpu.arrays import Array, NumPyArrays
 from actkit.backends.cpu.compiled import CompiledBackend
 from actkit.backends.layout import Layout
-from actkit.backends.symbolic import always_equal
 from actkit.graph import types
 from actkit.graph.program import Shape
 
@@ -23,6 +21,12 @@ _STORAGE = {
     getattr(torch, name): np.dtype(name.replace("bfloat", "uint")).str for name in types.BITS if hasattr(torch, name)
 }
 _C, _forward_ad = torch._C, torch.autograd.forward_ad
+# The allocator of torch.compile's own kernels, since torch 2.3. The public one takes longer than a small call runs.
+_empty_strided = getattr(
+    _C._dynamo.guards,
+    "_empty_strided_cpu",
+    lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device="cpu"),
+)
 
 
 def is_plain(x: Any) -> bool:
@@ -43,8 +47,6 @@ def is_plain(x: Any) -> bool:
 class Tensors(NumPyArrays):
     """torch has no stable layout of its objects, so a script calls a tensor's own methods."""
 
-    _like: Array  # one of the call's tensors
-
     def read(self, reference: int, example: Any) -> Array:
         if isinstance(example, np.ndarray):
             return super().read(reference, example)
@@ -58,8 +60,7 @@ class Tensors(NumPyArrays):
             itemsize,
             self._integer(script.call_python(torch.Tensor.data_ptr, reference, effect=False), example.data_ptr()),
         )
-        self._like = Array(found, reference, example)
-        return self._like
+        return Array(found, reference, example)
 
     def is_writable(self, out: Array) -> bool:
         return True
@@ -81,19 +82,10 @@ class Tensors(NumPyArrays):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
     def new_result(self, shape: Shape, axes: Sequence[int], type: str) -> Array:
-        script, like, dtype, itemsize = self.script, self._like, getattr(torch, type), types.BITS[type] // 8
+        script, itemsize = self.script, types.BITS[type] // 8
         steps, strides = (layout.dense_strides(shape, axes, size) for size in (1, itemsize))
-        # Each argument that torch need not parse saves a tenth of its time.
-        keywords = {} if dtype == like.example.dtype else {"dtype": dtype}
-        same_shape = len(shape) == len(like.layout.shape) and all(map(always_equal, shape, like.layout.shape))
-        if same_shape and all(
-            stride == step * like.layout.itemsize for stride, step in zip(like.layout.strides, steps)
-        ):
-            new, arguments = torch.empty_like, []
-        else:
-            new = torch.Tensor.new_empty_strided
-            arguments = [script.new_tuple([*map(script.new_int, numbers)]) for numbers in (shape, steps)]
-        reference = script.call_python(partial(new, **keywords) if keywords else new, like.reference, *arguments)
+        arguments = [script.new_tuple([*map(script.new_int, numbers)]) for numbers in (shape, steps)]
+        reference = script.call_python(_empty_strided, *arguments, script.constant(getattr(torch, type)))
         address = self._integer(script.call_python(torch.Tensor.data_ptr, reference))
         return Array(Layout(shape, strides, itemsize, address), reference)
 

@@ -39,7 +39,7 @@ _FEWEST_VECTORS_TO_ALIGN = 32  # in a shorter row, the extra masked step costs m
 
 
 class Loop(NamedTuple):
-    """All that a tile function is compiled for, beside its program. No length or run-time stride is here."""
+    """All that a tile function is compiled for, beside its program. It holds no count of rows or columns."""
 
     strategy: type["Tile"]
     accesses: tuple[Access, ...]  # of the inputs, then of the outputs
