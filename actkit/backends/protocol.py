@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -58,15 +60,21 @@ class BuiltInBackend(ABC):
                 return result
         launch = self.prepare(task)
         if self.reuses_launches:
+            key, size = self._key(task), math.prod(task.domain)
             with LOCK:
-                task.formula.launches[self._key(task)] = (launch, *self.launches(task))[:MOST_LAYOUT_CLASSES]
+                earlier = task.formula.launches.get(key, [])
+                task.formula.launches[key] = [*earlier[1 - MOST_LAYOUT_CLASSES :], (size, launch)]
         if (result := launch(*operands)) is NotImplemented:
             raise RuntimeError(f"{task.name}: another thread changed an array's shape or flags during the call")
         return result
 
     def launches(self, task: Task) -> tuple[Launch, ...]:
-        """Those prepared so far for tasks that differ from this one only in layout and values, the latest first."""
-        return task.formula.launches.get(self._key(task), ()) if self.reuses_launches else ()
+        """Those prepared so far for tasks that differ from this one only in layout and values.
+
+        The ones for small arrays come first, as only a small call feels the time that others take to decline it.
+        """
+        kept = task.formula.launches.get(self._key(task), ()) if self.reuses_launches else ()
+        return tuple(launch for _, launch in sorted(kept, key=itemgetter(0)))
 
     def _key(self, task: Task) -> tuple[Any, ...]:
         arrays = [(isinstance(array, np.ndarray), array.dtype, array.ndim) for array in (*task.arrays, *task.outs)]

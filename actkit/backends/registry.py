@@ -24,8 +24,8 @@ _BUILT_IN = {
     "array-api": ("array_api", None),
 }
 
-# A call's signature includes these two, which are all that a choice depends on beside the arrays.
-forced: ContextVar[str | int | None] = ContextVar("forced", default=None)  # a built-in's name, or a plug-in's number
+# Beside the arrays, a choice depends only on what is forced, or if nothing is, on the generation.
+forced: ContextVar[str | tuple[int] | None] = ContextVar("forced", default=None)  # a built-in's name; a plug-in's index
 generation = ctypes.c_int64()  # counts the registrations; compiled code reads it
 _registered: list[tuple[str, Backend]] = []
 _chosen: dict[str, Backend] = {}
@@ -60,7 +60,7 @@ def use_backend(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f"use_backend: name is {name!r}; pass a backend's name")
     _load_plug_ins()
-    plugged_in = {backend.name: number for number, (_, backend) in enumerate(_registered)}
+    plugged_in = {backend.name: (number,) for number, (_, backend) in enumerate(_registered)}
     if name not in plugged_in and name not in _BUILT_IN:
         raise ValueError(f"use_backend: no backend has the name {name!r}; choose from {[*_BUILT_IN, *plugged_in]}")
     if name not in plugged_in:
@@ -74,8 +74,8 @@ def use_backend(name: str) -> Iterator[None]:
 
 def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     choice = forced.get()
-    if isinstance(choice, int):
-        return _registered[choice][1]
+    if isinstance(choice, tuple):
+        return _registered[choice[0]][1]
     backend = _built_in(choice) if choice else _default(library)
     may_compile = library.name == "torch" and (choice == "numpy" if choice else backend is _built_in("array-api"))
     if may_compile and _built_in("numpy").name == "numpy" and _load("cpu.tensors").takes(arrays):  # type: ignore[attr-defined]

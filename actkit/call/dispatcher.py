@@ -93,7 +93,7 @@ class Dispatcher:
 
     def _add_binding(
         self,
-        context: tuple[Any, ...],
+        context: Any,
         args: Arguments,
         keywords: Keywords,
         arguments: list[Argument],

@@ -87,22 +87,24 @@ def _look_up(writer: ApiWriter) -> str:
     state, args, keywords, values, owned = _pointers("state", "args", "keywords", "values", "owned")
     positional, count = Value(I64, "%positional"), Value(I64, "%count")
     cursor, name_at, forced_at = (writer.stack_words(1) for _ in range(3))
-    first_pair = writer.binary("add", writer.binary("sub", count, positional), 2)
+    first_pair = writer.binary("add", writer.binary("sub", count, positional), 1)
     signature = writer.api("PyTuple_New", writer.binary("add", first_pair, writer.binary("mul", count, 2)))
     with writer.if_(writer.is_null(signature), rarely=True):
         writer.return_(NULL)
     writer.api("PyContextVar_Get", immortal(registry.forced), NULL, forced_at)
-    immortal(registry.generation)
-    generation = writer.load(I64, pointer_to(ctypes.addressof(registry.generation)))
+    with writer.if_(writer.is_one_of(writer.load(POINTER, forced_at), None)):
+        writer.api("Py_DecRef", immortal(None))
+        immortal(registry.generation)
+        generation = writer.load(I64, pointer_to(ctypes.addressof(registry.generation)))
+        writer.store(writer.api("PyLong_FromSsize_t", generation), forced_at)
     writer.fill(signature, 0, writer.load(POINTER, forced_at))
-    writer.fill(signature, 1, writer.api("PyLong_FromSsize_t", generation))
 
     writer.store(0, cursor)
     with writer.range(0, count, 1) as at:
         value_at, is_named = writer.offset(values, at, 8), writer.compare("icmp sge", at, positional)
         with writer.if_(is_named):
             writer.api("PyDict_Next", keywords, cursor, name_at, value_at)
-            place = writer.binary("add", writer.binary("sub", at, positional), 2)
+            place = writer.binary("add", writer.binary("sub", at, positional), 1)
             writer.fill(signature, place, writer.new_reference(writer.load(POINTER, name_at)))
         with writer.if_(writer.compare("icmp slt", at, positional)):
             writer.store(writer.item(args, at), value_at)

@@ -1,9 +1,9 @@
 """A call's *signature*: all that its binding depends on, as a tuple to look that up by.
 
-    (the forced backend, the registry's generation, *the keywords' names, *two items for each value)
+    (the forced backend or else the registry's generation, *the keywords' names, *two items for each value)
 
 An array gives its type and rank, a number only its type, and a static value or a call keyword all of itself. So
-`softmax(x, 0, out=y)` has (None, 0, "out", float32, 2, int, 0, float32, 2). native.py builds the same tuple.
+`softmax(x, 0, out=y)` has (0, "out", float32, 2, int, 0, float32, 2). native.py builds the same tuple.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -41,8 +41,8 @@ def roles_of(definition: Definition) -> Roles:
     return {**dict.fromkeys(static, STATIC), "out": OUT}
 
 
-def context() -> tuple[Any, ...]:
-    return registry.forced.get(), registry.generation.value
+def context() -> Any:
+    return registry.forced.get() or registry.generation.value
 
 
 def describe_all(roles: Roles, values: Sequence[Any], names: Sequence[str]) -> list[Description] | None:
@@ -52,8 +52,8 @@ def describe_all(roles: Roles, values: Sequence[Any], names: Sequence[str]) -> l
     return None if None in found or len(values) > MOST_VALUES else found  # type: ignore[return-value]
 
 
-def signature(context: tuple[Any, ...], names: Iterable[str], values: Iterable[Description]) -> tuple[Any, ...]:
-    return *context, *names, *(item for value in values for item in value[:2])
+def signature(context: Any, names: Iterable[str], values: Iterable[Description]) -> tuple[Any, ...]:
+    return context, *names, *(item for value in values for item in value[:2])
 
 
 @opaque
