@@ -38,7 +38,7 @@ from actkit.functions.piecewise import (
 from actkit.functions.preprocessing import nan_to_num, normalize
 from actkit.functions.rows import l2_normalize, layer_norm, log_softmax, rms_norm, softmax
 from actkit.functions.smooth import celu, elu, geglu, gelu, log_sigmoid, mish, quick_gelu, selu, silu, softplus, swiglu
-from actkit.graph.errors import TraceError
+from actkit.graph.errors import TraceError, TraceWarning
 
 neg = negative
 sub = subtract
@@ -50,6 +50,7 @@ __all__ = [
     "Call",
     "Kernel",
     "TraceError",
+    "TraceWarning",
     "abs",
     "add",
     "backend_for",

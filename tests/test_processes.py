@@ -1,6 +1,7 @@
 """actkit must never hang or corrupt the program around it. Each case runs in a new process, under a time limit."""
 
 import os
+import platform
 import sys
 import textwrap
 
@@ -10,7 +11,7 @@ from actkit.backends import threads
 from tests.interop.common import run_python
 
 PRELUDE = """
-import os, signal, sys, threading, time, warnings
+import os, platform, signal, sys, threading, time, warnings
 import numpy as np
 import actkit
 
@@ -374,4 +375,73 @@ def test_an_allocation_or_a_thread_that_fails_does_no_harm(run):
         actkit.set_num_threads(4)
         check()
         assert workers() == 0
+    """)
+
+
+FLUSHING = """
+import contextlib
+from actkit.backends.cpu.float_register import control
+
+@contextlib.contextmanager
+def flushing():
+    mode = control().get()
+    control().set(mode | (0x8040 if platform.machine() == "x86_64" else 1 << 24))
+    assert sys.float_info.min / 2 == 0
+    yield
+    assert sys.float_info.min / 2 == 0
+    control().set(mode)
+"""
+known_processor = pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="sets a mode register")
+
+
+@known_processor
+def test_workers_follow_the_callers_flush_mode(run):
+    run(
+        FLUSHING
+        + textwrap.dedent("""
+        actkit.set_num_threads(4)
+        x = np.full(1 << 22, 1e-39, np.float32)
+        for _ in range(5):
+            assert actkit.multiply(x, 0.5).all()
+            with flushing():
+                flushed = actkit.multiply(x, 0.5)
+            assert not flushed.any() and workers() == 3
+    """)
+    )
+
+
+@known_processor
+@pytest.mark.parametrize("backend", ["numpy", "array-api"])
+def test_a_kernel_that_was_traced_while_flushing_keeps_its_constants(run, backend):
+    run(
+        FLUSHING
+        + textwrap.dedent(f"""
+        zero, x = np.zeros(1, np.float32), np.float32([-100])
+        cases = [
+            (actkit.kernel(lambda x: np.maximum(x, 1e-40)), zero, np.float32(1e-40)),
+            (actkit.kernel(lambda x: x + np.float32(1e-40)), zero, np.float32(1e-40)),
+            (actkit.kernel(lambda x: np.maximum(abs(x), 5e-324)), np.zeros(1), 5e-324),
+            (actkit.exp, x, np.exp(x)),
+        ]
+        with actkit.use_backend("{backend}"):
+            for kernel, x, true in cases:
+                with flushing():
+                    kernel(x)
+                assert kernel(x) == true
+    """)
+    )
+
+
+def test_a_thread_with_a_small_stack(run):
+    run("""
+        x = np.ones((2, 12000), np.float32)
+        calls = [(x, -1), (x, 0), (np.ones((4000, 70), np.float32), 0), (np.ones((70, 700)), 1), (x.T.copy(), 1)]
+        for x, axis in calls:
+            actkit.softmax(x, axis)
+        threading.stack_size(65536 if platform.machine() == "x86_64" else 131072)
+        def work(_):
+            for x, axis in calls:
+                assert np.allclose(actkit.softmax(x, axis), 1 / x.shape[axis])
+                assert np.allclose(actkit.log_softmax(x, axis), -np.log(x.shape[axis]))
+        in_threads(1, work)
     """)

@@ -12,7 +12,7 @@ from array_api_compat import array_namespace
 
 import actkit
 from actkit.backends.cpu import jit
-from actkit.graph.tracer import MAX_ARRAYS, MAX_OPERATIONS
+from actkit.graph.recording import MAX_ARRAYS, MAX_OPERATIONS
 from tests.arrays import assert_same, assert_same_bits, compiled_only, noise, sample
 
 TABLE = np.float32([1, 2, 3])
@@ -122,8 +122,7 @@ UNTRACEABLE = {
     "y = x if n > 1 else -x": "static=",
     "y = [x for _ in range(n)]": "static=",
     "y = {1: x}[n]": "static=",
-    "y = x - x.max(n, keepdims=True)": "static=",
-    "y = actkit.softmax(x, axis=n)": "static",
+    "y = actkit.gelu(x, approximate=n)": "static",
     "y = math.exp(x)": "np.exp",
     "y = float(x)": "NumPy's functions",
     "y = x / math.sqrt(x.shape[-1])": "NumPy's functions",
@@ -131,7 +130,12 @@ UNTRACEABLE = {
     "y = x[0]": "before the call",
     "y = x[x > 0]": "np.where",
     "y, z = x": "before the call",
-    "x[x < 0] = 0": "x = np.where",
+    "x[0] = 0": "x = np.where",
+    "x[x < 0] = x": "x = np.where",
+    "x[x < 0] = x[x > 0]": "x = np.where",
+    "y = x[x < 0] + x": "the same mask",
+    "y = x - x[x < 0].mean()": "assign it back",
+    "y = x * x[x < 0].size": "assign it back",
     "np.putmask(x, x < 0, 0)": "x = np.where",
     "y = np.where(x > 0)": "np.where(condition, a, b)",
     "y = np.log(x, where=x > 0)": "np.where",

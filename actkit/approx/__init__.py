@@ -3,7 +3,6 @@
 After `expand`, a graph holds `input`, `constant`, the reductions, and:
 
 - add, subtract, multiply and negative, which wrap on integers; divide, abs and sqrt, on floats only.
-- quotient: integer division that truncates, and is never given a divisor of 0 or -1.
 - less, less_equal, equal, not_equal and where(condition, a, b).
 - rarely(condition, slow, fast): a `where` whose `slow` side is worth skipping when no element needs it.
 - and, or and xor, on integers and bools; shift_left, and shift_right, which keeps a signed type's sign.
@@ -32,7 +31,8 @@ def expand(roots: Iterable[Node], target: Target) -> tuple[Node, ...]:
         if node.op == "astype":
             return conversions.astype(target, node.args[0], node.type)
         if node.op in EXPANSIONS and node.op not in target.native:
-            return EXPANSIONS[node.op](target._replace(coarse=node.attr == COARSE), *node.args)
+            digits = node.attr if isinstance(node.attr, int) else None
+            return EXPANSIONS[node.op](target._replace(coarse=node.attr == COARSE, digits=digits), *node.args)
         return None
 
     return rewrite(roots, {}, rule)

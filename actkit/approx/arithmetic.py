@@ -15,7 +15,7 @@ from actkit.approx.tools import (
     with_sign_of,
 )
 from actkit.graph import types
-from actkit.graph.node import Node, apply, constant
+from actkit.graph.node import Node, apply, constant, make
 from actkit.graph.types import FORMATS
 
 
@@ -64,6 +64,32 @@ def divide(target: Target, a: Node, b: Node) -> Node | None:
     zero = equal(b, 0)
     minus_one = equal(b, -1) if b.low < 0 else zero
     return where(zero, 0, where(minus_one, -a, apply("quotient", a, where(zero | minus_one, 1, b))))
+
+
+@expansion
+def quotient(target: Target, a: Node, b: Node) -> Node:
+    """Integers, where b is not 0 and the result fits. Exact and truncated. No processor has this as a vector step.
+
+    If a float holds the operands exactly, rounding their quotient cannot carry it past a whole number.
+    """
+    digits = target.digits or types.BITS[a.type]
+    for real in ("float32", "float64"):
+        if digits <= FORMATS[real].fraction + 1:
+            whole = "int32" if digits < 32 else "int64"
+            return convert(convert(convert(a, real) / convert(b, real), whole), a.type)
+    if a.type == "uint64":
+        return _unsigned_quotient(a, b)
+    magnitude = convert(_unsigned_quotient(convert(abs(a), "uint64"), convert(abs(b), "uint64")), a.type)
+    return where((a ^ b) < 0, -magnitude, magnitude)
+
+
+def _unsigned_quotient(a: Node, b: Node) -> Node:
+    """Two estimates, each a little low, take 48 bits apiece off what is left. Then at most 1 is missing."""
+    reciprocal = (1 - 2.0**-50) / convert(b, "float64")  # the margin covers the four roundings in an estimate
+    first = convert(convert(a, "float64") * reciprocal, "uint64")
+    rest = a - first * b
+    second = convert(convert(rest, "float64") * reciprocal, "uint64")
+    return where(rest - second * b < b, first + second, first + second + 1)
 
 
 @expansion
@@ -192,10 +218,13 @@ def remainder(target: Target, a: Node, b: Node) -> Node:
 
 @expansion
 def floor_divide(target: Target, a: Node, b: Node) -> Node:
-    """Floats, any values. Within 4 ULP.
+    """Floats, any values, within 4 ULP; and exactly, the signed integers that `quotient` takes.
 
     As in Python and NumPy, it agrees with `remainder`, where floor(a / b) may not.
     """
+    if a.type in types.INTEGERS:
+        truncated = make("quotient", a.type, a, b, attr=target.digits)
+        return where(_opposite_signs(a - truncated * b, b), truncated - 1, truncated)
     rest = _fmod(target, a, b)
     quotient = (a - rest) / b
     quotient = where(_opposite_signs(rest, b), quotient - 1, quotient)

@@ -19,14 +19,11 @@ _HALF_OVERFLOW = (_HALF.largest + 2.0 ** (_HALF.bias + 1)) / 2  # the least numb
 
 
 def astype(target: Target, x: Node, type: str) -> Node:
-    """Any types and values. To an integer type it truncates and saturates, with NaN to 0.
-
-    To a float type it is correctly rounded, except that an integer goes to bfloat16 through float32, so one of more
-    than 24 bits is rounded twice.
-    """
+    """Any types and values. Correctly rounded to a float type. To an integer, truncated and saturated; NaN is 0."""
     if x.type in types.HALVES:
         return to(convert(x, "float32") if x.type in target.native else _widen(x), type)
     if type in types.HALVES:
+        x = _double_rounded_to_odd(x) if type == "bfloat16" and x.type in types.INTEGERS and x.high > 1 << 24 else x
         single = _round_to_odd(x) if x.type == "float64" else to(x, "float32")
         return (
             convert(single, type) if type in target.native else from_bits(convert(_narrow(single, type), "int16"), type)
@@ -63,6 +60,16 @@ def _round_to_odd(x: Node) -> Node:
     back = convert(single, "float64")
     toward_zero = where(abs(back) > abs(x), bits(single) - 1, bits(single))
     return from_bits(where(apply("not_equal", back, x), toward_zero | 1, toward_zero))
+
+
+def _double_rounded_to_odd(x: Node) -> Node:
+    """An integer as a float64. If it has too many digits, the lowest eleven only set the last one that is kept."""
+    if types.BITS[x.type] < 64:
+        return convert(x, "float64")
+    low = (1 << (types.BITS[x.type] - FORMATS["float64"].fraction - 1)) - 1
+    sticky = ((x | ((x & low) + low)) | low) ^ low
+    double = convert(x, "float64")
+    return where(abs(double) < 2.0 ** (FORMATS["float64"].fraction + 1), double, convert(sticky, "float64"))
 
 
 def _widen(x: Node) -> Node:

@@ -26,6 +26,7 @@ class Target(NamedTuple):
 
     native: frozenset[str]
     coarse: bool = False  # the value being expanded needs only the precision of a 16-bit result
+    digits: int | None = None  # the magnitudes in the integer division being expanded have at most this many bits
 
 
 _NUDGE_MARGIN = 8  # a nudge's square is 64 times the smallest normal number, so a 64th of it is still normal

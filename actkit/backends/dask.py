@@ -43,7 +43,11 @@ def _lazily(task: Task) -> Any:
             return _blockwise(task, stage.program, inputs)
         (node,) = stage.program.outputs
         (terms,) = _blockwise(task, stage.program.part(node.args), inputs)
-        total = terms.sum(dtype="float64") if node.op == "sum" else getattr(terms, node.op)()
+        total = (
+            terms.sum(dtype="float64" if node.type in types.FLOATS else node.type)
+            if node.op == "sum"
+            else getattr(terms, node.op)()
+        )
         return [total.astype(node.type)]
 
     placements = {node: scheduler.Placement(group=number) for number, node in enumerate(whole)}

@@ -11,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from actkit.backends.float_mode import default_float_mode
 from actkit.backends.libraries import NUMPY, library_of
 from actkit.backends.task import Launch, Task
 from actkit.graph import types
@@ -58,7 +59,8 @@ class BuiltInBackend(ABC):
         for launch in self.launches(task):
             if (result := launch(*operands)) is not NotImplemented:
                 return result
-        launch = self.prepare(task)
+        with default_float_mode():
+            launch = self.prepare(task)
         if self.reuses_launches:
             key, size = self._key(task), math.prod(task.domain)
             with LOCK:

@@ -1,5 +1,6 @@
 """Sort a call's arguments into arrays, numbers and static values."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter, Signature
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.backends.libraries import NUMPY, Library, has_own_arithmetic, is_masked, library_of
+from actkit.backends.libraries import NUMPY, Library, container_of, has_own_arithmetic, is_masked, library_of
 from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
+from actkit.graph.tracer import Tracer
 
 STATIC_TYPES = (str, bytes, bool, np.bool_, type(None))
 
@@ -31,6 +33,10 @@ class Definition:
     built_in: bool = False  # its defaults are constants, and only its static arguments take text
     integer: bool = False  # it computes in integers when given only those
     requires: Mapping[str, Requirement] = field(default_factory=dict)
+
+    @property
+    def is_method(self) -> bool:
+        return next(iter(self.signature.parameters), None) == "self"
 
     def positional_names(self, count: int) -> list[str]:
         """The names of up to `count` positional arguments. That of `*args` repeats."""
@@ -66,6 +72,8 @@ def bind(definition: Definition, args: tuple[Any, ...], keywords: Mapping[str, A
         bound.apply_defaults()
     parameters = definition.signature.parameters.values()
     operands = sum(parameter.kind is Parameter.POSITIONAL_ONLY for parameter in parameters)
+    if operands == 1 and definition.is_method and args and is_instance(args[0]):  # as in (self, /, x)
+        operands = 0
 
     def argument(name: str, keyword: bool, operand: bool, value: Any) -> Argument:
         return Argument(name, keyword, operand or not operands, *(value if type(value) is _Passed else (None, value)))
@@ -75,6 +83,36 @@ def bind(definition: Definition, args: tuple[Any, ...], keywords: Mapping[str, A
         *(argument(name, False, at < operands, value) for at, (name, value) in enumerate(zip(names, bound.args))),
         *(argument(name, True, False, value) for name, value in bound.kwargs.items()),
     ]
+
+
+def first_argument(arguments: list[Argument]) -> Argument:
+    """The one that `inplace=True` writes to, which is not a method's `self`."""
+    first, *others = arguments
+    return others[0] if others and first.name == "self" and is_instance(first.given) else first
+
+
+def is_instance(value: Any) -> bool:
+    """Whether a value named `self` is a method's object, rather than data that happens to have that name."""
+    is_data = isinstance(value, (*STATIC_TYPES, int, float, list, range, Tracer)) or type(value) is tuple
+    return not (is_data or container_of(value) or library_of(value))
+
+
+class Identity:
+    """A key that equals only another for the very same object. If it can, it lets the object be freed."""
+
+    def __init__(self, value: Any) -> None:
+        self._id, self._get = id(value), weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self._get() is other._get() is not None
+
+
+def static_key(name: str, value: Any) -> Any:
+    """`repr` tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    return Identity(value) if name == "self" and is_instance(value) else (value, repr(value))
 
 
 def invoke(definition: Definition, arguments: list[Argument], values: list[Any]) -> Any:
@@ -91,6 +129,8 @@ def classify(definition: Definition, argument: Argument) -> None:
         elif isinstance(value, STATIC_TYPES) and value is not definition.signature.parameters[name].default:
             raise TypeError(f"{name} is {value!r}; pass a number or an array of real numbers")
     argument.value = value
+    if name == "self" and definition.is_method and is_instance(value):
+        return
     if name in definition.static or isinstance(value, STATIC_TYPES):
         try:
             hash(value)

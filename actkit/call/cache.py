@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from actkit.backends.task import Launch
 from actkit.graph.lock import LOCK
+from actkit.graph.recording import Question
 from actkit.graph.trace import Trace
 
 MOST_TRACES = 256  # the docs promise this figure
@@ -45,15 +46,26 @@ class Cache:
     def __init__(self) -> None:
         self.traces: dict[Any, Trace] = {}
         self.bindings: dict[Any, Binding] = {}
+        self._questionnaires: tuple[tuple[Question, ...], ...] = ()  # those of the traces, each once
+
+    def find_trace(self, key: Any, answer: Callable[[Question], Any]) -> Trace | None:
+        """One of this key, that got the answers which this call would give."""
+        for questions in self._questionnaires:
+            if traced := self.traces.get((key, *((question, answer(question)) for question in questions))):
+                return traced
+        return None
 
     def add_trace(self, key: Any, traced: Trace) -> Trace:
         """Gives the one that is kept, which is another thread's if that came first."""
+        key = key, *traced.answers.items()
         with LOCK:
             if key not in self.traces and len(self.traces) >= MOST_TRACES:
                 oldest = self.traces.pop(next(iter(self.traces)))
                 for signature in [each for each, binding in self.bindings.items() if binding.traced is oldest]:
                     del self.bindings[signature]
-            return self.traces.setdefault(key, traced)
+            traced = self.traces.setdefault(key, traced)
+            self._questionnaires = tuple(dict.fromkeys(tuple(each.answers) for each in self.traces.values()))
+        return traced
 
     def add_binding(self, signature: Any, binding: Binding) -> None:
         with LOCK:

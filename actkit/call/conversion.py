@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from actkit.backends.libraries import NUMPY
 from actkit.backends.quiet import quietly
 from actkit.call.arguments import Argument
 from actkit.graph import types
-from actkit.graph.trace import CallTypes, Slot
+from actkit.graph.recording import CallTypes, Slot, range_of
+from actkit.graph.trace import Trace
 
 Convert = Callable[[Any], Any]
 
@@ -26,9 +28,56 @@ def conversions_for(arguments: list[Argument], call_types: CallTypes) -> list[Co
     found = [_conversion(argument, call_types) for argument in arguments]
     operands = [at for at, argument in enumerate(arguments) if argument.operand and argument.kind != "static"]
     if operands and not any(arguments[at].kind == "array" for at in operands):  # the first stands in for the array
-        slot, convert = found[operands[0]]
-        found[operands[0]] = Conversion(slot._replace(kind="array"), then(convert, partial(np.array, dtype=slot.type)))
+        found[operands[0]] = _as_array(found[operands[0]], arguments[operands[0]].value)
     return found
+
+
+def fitted_to(
+    traced: Trace, conversions: list[Conversion], values: list[Any], call_types: CallTypes
+) -> list[Conversion]:
+    """The conversions, with what a trace adds: a check on each range that it depends on, and its types for lists."""
+    kept, widest = list(conversions), call_types.widest_integer
+    for (position, fact), bounds in traced.answers.items():
+        slot, convert = kept[position]
+        if fact == "range" and slot.kind == "number":
+            kept[position] = Conversion(slot, _in_range(values[position], bounds, widest, convert))
+        elif fact == "range" and bounds:
+            kept[position] = Conversion(slot, then(convert, partial(_still_small, widest)))
+    for position in traced.lists_in_work:
+        slot, convert = kept[position]
+        kept[position] = Conversion(slot, then(convert, lambda array: quietly(array.astype, call_types.work)))
+    return kept
+
+
+def _as_array(conversion: Conversion, number: Any) -> Conversion:
+    (slot, convert), bounds = conversion, range_of(number, "int64")
+    if slot.type in types.FLOATS:
+        slot = slot._replace(type=slot.type if bounds is None else "int64" if bounds[0] else "uint64")
+        convert = _in_range(number, bounds and types.integer_range(slot.type), "int64", convert)
+    return Conversion(slot._replace(kind="array", origin="number"), then(convert, partial(np.array, dtype=slot.type)))
+
+
+def _in_range(example: Any, bounds: tuple[int, int] | None, widest: str, to_float: Convert | None) -> Convert | None:
+    """For numbers of the example's class. A wide range takes the integers of a narrower one too."""
+    low, high = bounds or (0, 0)
+
+    def within(number: Any) -> int:
+        if low <= (value := int(number)) <= high:
+            return value
+        raise ValueError("the trace is for smaller integers")
+
+    def beyond(number: Any) -> Any:
+        if range_of(number, widest) is None:
+            return number
+        raise ValueError("the trace is for integers that no word holds")
+
+    return within if bounds else then(beyond, to_float) if isinstance(example, int | np.integer) else to_float
+
+
+def _still_small(widest: str, array: Any) -> Any:
+    if range_of(array, widest) is None:
+        raise ValueError("the trace is for a few small integers")
+    return array
 
 
 def then(first: Convert | None, second: Convert | None) -> Convert | None:
@@ -47,13 +96,14 @@ def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
         convert = None if type(argument.value) is float else partial(_to_float, name)
         return Conversion(Slot("number", operand, "float64"), convert)
 
-    as_given, as_work = (Slot("array", operand, type, argument.value.ndim) for type in (argument.type, work))
+    origin = "list" if not argument.library else "parameter" if argument.library is NUMPY and not operand else ""
+    as_given, as_work = (Slot("array", operand, type, argument.value.ndim, origin) for type in (argument.type, work))
     if work in types.INTEGERS and not types.holds(work, argument.type):
         # The library lacks 64-bit integers, or this is one of JAX's traced Python numbers.
         if isinstance(argument.value, np.ndarray):
             return Conversion(as_work, partial(_to_integers, _integer_conversion(name, work), work))
-    elif not argument.library and argument.type not in ("bool", work) and not call_types.precision:  # a list
-        return Conversion(as_work, lambda array: quietly(array.astype, work))
+    elif origin and (holder := types.holder_of(argument.value, call_types.widest_integer)) != argument.type:
+        return Conversion(as_given._replace(type=holder), lambda array: array.astype(holder))
     return Conversion(as_given)
 
 

@@ -10,11 +10,11 @@ from typing import Any
 from actkit.backends import dynamo, registry
 from actkit.backends.libraries import container_of
 from actkit.backends.protocol import BuiltInBackend
-from actkit.call import binding, signature, single
-from actkit.call.arguments import Argument, Definition, bind
+from actkit.call import binding, signature, single, traps
+from actkit.call.arguments import Argument, Definition, bind, first_argument
 from actkit.call.cache import Binding, Cache
 from actkit.call.inline import inline
-from actkit.call.options import HAS_MISSING_VALUES, Options, options_in
+from actkit.call.options import HAS_MISSING_VALUES, UNWRAPPED_FROM, Options, options_in
 from actkit.call.outputs import outs_of
 from actkit.call.prepare import Prepared, errors_naming, prepare
 from actkit.graph.lock import LOCK
@@ -52,21 +52,26 @@ class Dispatcher:
     def check_in_full(self, args: Arguments, keywords: Keywords) -> Any:
         if dynamo.mark():  # this frame may be one that torch.compile has already taken over
             return self.check_in_full(args, keywords)
-        first_is_static = 0 in self._roles
+        first_is_static = self._roles.get(0) is signature.STATIC
         if args and not first_is_static and (container := single.container_for(args[0].__class__)):
             call = self._native() or (lambda *args, **keywords: self.call(args, keywords))
-            if (result := single.run_on_values(container, call, args, keywords)) is not NotImplemented:
+            if (
+                result := single.run_on_values(container, call, args, keywords, self.definition.built_in)
+            ) is not NotImplemented:
                 return result
         with errors_naming(self.definition.name):
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
             if any(isinstance(argument.given, Tracer) for argument in arguments):
                 return inline(self.definition, arguments, options)
             if _has_containers(arguments, options):
-                return _containers().prepare_call(self.definition, self.cache, arguments, options).run()
+                call_on_containers = _containers().prepare_call(self.definition, self.cache, arguments, options)
+                traps.warn_of_defaults(self.definition, call_on_containers.prepared.traced, arguments)
+                return call_on_containers.run()
             context, prepared = signature.context(), prepare(self.definition, self.cache, arguments, options)
             task = prepared.task
             if HAS_MISSING_VALUES in keywords and task.program.reductions:
                 return NotImplemented  # to `single`, which leaves the masks to be checked by `containers`
+            traps.warn_of_defaults(self.definition, prepared.traced, arguments, keywords.get(UNWRAPPED_FROM))
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
             result = registry.run_on(backend, task)
         if isinstance(backend, BuiltInBackend) and backend.reuses_launches:
@@ -100,6 +105,10 @@ class Dispatcher:
         prepared: Prepared,
         backend: BuiltInBackend,
     ) -> None:
+        for asked, fact in prepared.traced.answers:  # an axis: from now on, its value is part of the signature
+            if fact == "value" and (at := arguments[asked].position) is not None:
+                self._roles.setdefault([*range(len(args)), *keywords][at], signature.STATIC)
+
         # Lists are described as the checks saw them, since converting one again is slow and might give another type.
         values, lists = [*args, *keywords.values()], [each for each in arguments if binding.is_list(each)]
         for argument in lists:
@@ -113,7 +122,9 @@ class Dispatcher:
         sources = binding.input_sources(self.definition, arguments, prepared)
         if prepared.task.outs:
             is_given = keywords.get("out") is not None
-            if (position := len(args) + [*keywords].index("out") if is_given else arguments[0].position) is None:
+            if (
+                position := len(args) + [*keywords].index("out") if is_given else first_argument(arguments).position
+            ) is None:
                 return  # a default is written in place
             sources += binding.output_sources(position, values[position])
         finish = binding.unwrapped if prepared.gives_scalars else None

@@ -2,16 +2,20 @@
 
 from typing import Any
 
-from actkit.call.arguments import Argument, Definition, classify, invoke
+from actkit.call.arguments import Argument, Definition, classify, first_argument, invoke
 from actkit.call.options import Options
 from actkit.graph.errors import untraceable
-from actkit.graph.trace import converted, with_precision
-from actkit.graph.tracer import Tracer, current, lift
+from actkit.graph.namespace import static_axis
+from actkit.graph.recording import current
+from actkit.graph.steps import convert, with_precision
+from actkit.graph.tracer import Tracer, lift
 
 
 def inline(definition: Definition, arguments: list[Argument], options: Options) -> Any:
     values = []
     for argument in arguments:
+        if argument.name == "axis" and argument.name in definition.static:
+            argument.given = static_axis(argument.given)
         value = argument.given
         if not isinstance(value, Tracer):
             classify(definition, argument)
@@ -20,9 +24,11 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
             raise untraceable(f"{argument.name} is static, but was given a traced value", "make it static here too")
         else:
             value = value.copy()  # a formula's in-place operators never reach its caller's array
-        values.append(
-            with_precision(value, options.precision) if argument.operand and isinstance(value, Tracer) else value
-        )
+        if argument.operand and isinstance(value, Tracer):
+            value = with_precision(value, options.precision)
+            if options.dtype == "float64" and value.is_surely_float:
+                value = convert(value, "float64").but(typed=False)
+        values.append(value)
     active = current()
     outer, active.stored = active.stored, (*active.stored, options.dtype, options.precision)
     returned = invoke(definition, arguments, values)
@@ -30,9 +36,8 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
     results = [lift(result) for result in (returned if isinstance(returned, tuple) else [returned])]
     results = [with_precision(result, options.precision) for result in results]
     if options.dtype:
-        nodes = [result.node if result.node.type == "bool" else result.as_number() for result in results]
-        results = [result.like(converted(node, options.dtype), typed=True) for result, node in zip(results, nodes)]
-    if (out := arguments[0].given if options.inplace else options.out) is not None:
+        results = [convert(result, options.dtype, rounds=True) for result in results]
+    if (out := first_argument(arguments).given if options.inplace else options.out) is not None:
         outs = out if isinstance(out, tuple) else (out,)
         if not all(isinstance(out, Tracer) for out in outs):
             raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")

@@ -7,7 +7,8 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, cast, overload
 
 from actkit.backends import dynamo
 from actkit.call.arguments import Definition
@@ -78,10 +79,34 @@ class Kernel(Generic[P]):
         return f"<actkit kernel {self.__name__}>"
 
 
+class _Method(Kernel[P]):
+    """A kernel whose first parameter is `self`."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else _BoundMethod(self, instance)
+
+
+class _BoundMethod(functools.partial[Any]):
+    """Python's own bound method would not pass the object on to `explain`."""
+
+    def explain(self, /, *args: Any, **keywords: Any) -> str:
+        return cast(Kernel[...], self.func).explain(*self.args, *args, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__self__"):
+            return getattr(MethodType(self.func, *self.args), name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (*self.args, self.__name__)
+
+
 if TYPE_CHECKING:
 
     class _UserKernel(Kernel[P]):
         """A ParamSpec cannot gain keywords, so a call that has one of the five is checked less closely."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> _UserKernel[...]: ...
 
         @overload  # type: ignore[no-overload-impl]
         def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> Any: ...
@@ -125,7 +150,8 @@ def kernel(function: Any = None, /, *, static: Iterable[str] = ()) -> Any:
         raise TypeError(f"{name}: the argument {taken[0]!r} has the name of a call keyword; rename it")
     if unknown := sorted(names - signature.parameters.keys()):
         raise ValueError(f"{name}: static names {unknown[0]!r}; choose from {list(signature.parameters)}")
-    return Kernel(Definition(name, function, signature, names))
+    definition = Definition(name, function, signature, names)
+    return _Method(definition) if definition.is_method else Kernel(definition)
 
 
 Kernel.__module__ = kernel.__module__ = "actkit"

@@ -24,9 +24,9 @@ class Options(NamedTuple):
     precision: str | None = None
 
 
-# A private sixth keyword, for a call on the data of a masked array. It is no identifier, so no argument has its name.
-HAS_MISSING_VALUES = "has missing values"
-OPTION_NAMES = frozenset({*Options._fields, HAS_MISSING_VALUES})
+# Two private keywords, for a call on the values of a container. They are no identifiers, so no argument has their name.
+HAS_MISSING_VALUES, UNWRAPPED_FROM = "has missing values", "unwrapped from"
+OPTION_NAMES = frozenset({*Options._fields, HAS_MISSING_VALUES, UNWRAPPED_FROM})
 
 
 def options_in(keywords: Mapping[str, Any]) -> Options:

@@ -8,7 +8,7 @@ import numpy as np
 
 from actkit.backends import layout, memory
 from actkit.backends.libraries import NUMPY, Library, device_of, has_own_arithmetic, library_of
-from actkit.call.arguments import Argument
+from actkit.call.arguments import Argument, first_argument
 from actkit.call.options import Options
 from actkit.graph import types
 from actkit.graph.program import Shape
@@ -21,7 +21,7 @@ def label(options: Options) -> str:
 
 def outs_of(arguments: list[Argument], options: Options) -> tuple[Any, ...]:
     if options.out is None:
-        return (arguments[0].given if arguments else None,) if options.inplace else ()
+        return (first_argument(arguments).given if arguments else None,) if options.inplace else ()
     return options.out if isinstance(options.out, tuple) else (options.out,)
 
 

@@ -4,17 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from actkit.backends.float_mode import default_float_mode
 from actkit.backends.libraries import NUMPY, library_of
 from actkit.backends.task import Task
-from actkit.call import outputs
-from actkit.call.arguments import Argument, Definition, classify, common_library, invoke
+from actkit.call import outputs, traps
+from actkit.call.arguments import Argument, Definition, classify, common_library, invoke, static_key
 from actkit.call.cache import Cache
-from actkit.call.conversion import Conversion, conversions_for
+from actkit.call.conversion import Conversion, conversions_for, fitted_to
 from actkit.call.options import Options
 from actkit.call.promotion import settle_types
 from actkit.graph import types
 from actkit.graph.errors import TraceError
-from actkit.graph.trace import CallTypes, Slot, Trace, trace
+from actkit.graph.recording import CallTypes, Slot
+from actkit.graph.trace import Trace, trace
 
 
 class Prepared(NamedTuple):
@@ -52,12 +54,11 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
     outs = outputs.writable_outs(arguments, library, options)
     call_types = settle_types(definition, arguments, library, options, tuple(types.name_of(out.dtype) for out in outs))
     conversions = conversions_for(arguments, call_types)
-    values = [
-        each.convert(argument.value) if each.convert else argument.value
-        for argument, each in zip(arguments, conversions)
-    ]
-
+    given = [argument.value for argument in arguments]
     traced = _traced(definition, cache, arguments, [each.slot for each in conversions], call_types)
+    conversions = fitted_to(traced, conversions, given, call_types)
+    values = [each.convert(value) if each.convert else value for value, each in zip(given, conversions)]
+
     arrays, names = [], []
     for source, new_axes in traced.arrays:
         array = values[source] if isinstance(source, int) else source
@@ -84,12 +85,11 @@ def with_new_axes(array: Any, count: int) -> Any:
 def _traced(
     definition: Definition, cache: Cache, arguments: list[Argument], slots: list[Slot], call_types: CallTypes
 ) -> Trace:
-    # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
-    statics = [(argument.value, repr(argument.value)) for argument in arguments if argument.kind == "static"]
+    values = [argument.value for argument in arguments]
+    statics = [static_key(argument.name, argument.value) for argument in arguments if argument.kind == "static"]
     key = (call_types, *slots, *statics, *(argument.name for argument in arguments))
-    if (traced := cache.traces.get(key)) is None:
-        values = [argument.value for argument in arguments]
-        traced = cache.add_trace(
-            key, trace(lambda tracers: invoke(definition, arguments, tracers), slots, values, call_types)
-        )
+    if (traced := cache.find_trace(key, lambda question: question.answer(values, call_types))) is None:
+        with default_float_mode(), traps.watching_for_draws(definition, arguments):
+            traced = trace(lambda tracers: invoke(definition, arguments, tracers), slots, values, call_types)
+        traced = cache.add_trace(key, traced)
     return traced

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from actkit.backends.libraries import Library, has_type
+from actkit.backends.libraries import NUMPY, Library, has_type
 from actkit.call.arguments import Argument, Definition
 from actkit.call.options import Options
 from actkit.graph import types
-from actkit.graph.trace import CallTypes
+from actkit.graph.recording import CallTypes
 
 
 def settle_types(
@@ -16,21 +16,28 @@ def settle_types(
     asked = (options.dtype, *outs)
     if options.dtype and types.BITS[options.dtype] == 64 and not has_type(library, example, options.dtype):
         raise TypeError(f"dtype is {options.dtype}, which {library.name} does not have here; pass a 32-bit type")
-    if definition.integer and not any(type in types.FLOATS for type in asked):
-        work = _integer_type(arguments)
-        if work and (types.BITS[work] < 64 or has_type(library, example, work)):
-            return CallTypes(work, work, options.dtype, outs, None)
-        if work:
-            narrower = work.replace("64", "32")
-            return CallTypes(narrower, narrower, options.dtype, outs, None)
+    widest_integer, widest_float = (
+        type if library is NUMPY or has_type(library, example, type) else type.replace("64", "32")
+        for type in ("int64", "float64")
+    )
+    if definition.integer and not any(type in types.FLOATS for type in asked) and (work := _integer_type(arguments)):
+        work = _widened(work, options.dtype)
+        work = work if widest_integer == "int64" else work.replace("64", "32")
+        return CallTypes(work, work, options.dtype, outs, None, False, widest_integer, widest_float)
     operands = [argument for argument in arguments if argument.operand and argument.kind != "static"]
     natural = _float_type(operands)
-    if natural == "float64" and not has_type(library, example, natural):
-        natural = "float32"
+    natural = widest_float if natural == "float64" else natural
     work = "float64" if "float64" in (natural, *asked) else "float32"
     halves = bool(options.precision) or (natural in types.HALVES and set(asked) <= {None, natural})
     coarse = definition.built_in and len(operands) == 1 and halves
-    return CallTypes(work, natural, options.dtype, outs, options.precision, coarse)
+    return CallTypes(work, natural, options.dtype, outs, options.precision, coarse, widest_integer, widest_float)
+
+
+def _widened(work: str, dtype: str | None) -> str:
+    """The type that an *int* function computes in. A wider `dtype` is that, unless it lacks the operands' sign."""
+    if dtype not in types.INTEGERS or types.BITS[dtype] <= types.BITS[work]:
+        return work
+    return dtype if types.holds(dtype, work) else "int64"
 
 
 def _strong(arguments: list[Argument]) -> list[Argument]:

@@ -6,7 +6,7 @@ An array gives its type and rank, a number only its type, and a static value or 
 `softmax(x, 0, out=y)` has (0, "out", float32, 2, int, 0, float32, 2). native.py builds the same tuple.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -15,18 +15,18 @@ import numpy as np
 from actkit.backends import registry
 from actkit.backends.dynamo import opaque
 from actkit.backends.libraries import container_of, library_seen_for
-from actkit.call.arguments import STATIC_TYPES, Definition
+from actkit.call.arguments import STATIC_TYPES, Definition, Identity, is_instance
 from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
 
 MOST_VALUES = 256  # a call with more has no signature, and is checked in full each time
-STATIC, OUT = "static", "out"
+STATIC, OUT, SELF = "static", "out", "self"
 _HAVE_REUSABLE_LAUNCHES = ("torch", "cupy")
 _DTYPE_AND_RANK = attrgetter("dtype", "ndim")
 # For the other libraries' arrays and containers seen so far, what gives the second item; None if there is no binding.
 DETAILS_BY_TYPE: dict[type, Callable[[Any], Any] | None] = {}
 
-Roles = Mapping[str | int, str]  # by keyword or by position, for the values that are not plain arguments
+Roles = dict[str | int, str]  # by keyword or by position, for the values that are not plain arguments
 # Two items of the signature, then what the binding is to read: the value itself, or for a list its array.
 Description = tuple[Any, Any, Any]
 
@@ -38,7 +38,7 @@ def roles_of(definition: Definition) -> Roles:
         *definition.static,
         *(at for at, name in enumerate(names) if name in definition.static),
     ]
-    return {**dict.fromkeys(static, STATIC), "out": OUT}
+    return {**dict.fromkeys(static, STATIC), **dict.fromkeys([0] * definition.is_method, SELF), "out": OUT}
 
 
 def context() -> Any:
@@ -64,6 +64,8 @@ def describe(value: Any, role: str | None) -> Description | None:
         return value.dtype, value.ndim, value
     if kind in (str, bool, type(None)) or (role is not None and kind in (int, type)):
         return kind, value, value
+    if role is SELF and is_instance(value):
+        return kind, Identity(value), value
     if role is not STATIC and (details := DETAILS_BY_TYPE.get(kind)):
         return kind, details(value), value
     if role is OUT and kind is tuple:

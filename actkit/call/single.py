@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.call.options import HAS_MISSING_VALUES
+from actkit.call.options import HAS_MISSING_VALUES, UNWRAPPED_FROM
 
 _PLAIN = frozenset({float, int, bool, str, type(None), type, list, tuple, np.ndarray})
 
@@ -30,7 +30,7 @@ def container_for(kind: Any) -> Container | None:
 
 
 def run_on_values(
-    container: Container, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+    container: Container, call: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], built_in: bool
 ) -> Any:
     """The result of `call(*args, **keywords)`, or NotImplemented with nothing written."""
     x, others, out = args[0], args[1:], keywords.get("out")
@@ -46,6 +46,8 @@ def run_on_values(
         keywords = {**keywords, "out": values}
     if container is _MASKED and x._mask is not np.ma.nomask:
         keywords = {**keywords, HAS_MISSING_VALUES: True}
+    if not built_in:  # a user's formula may need a warning about this container's own defaults
+        keywords = {**keywords, UNWRAPPED_FROM: type(x)}
 
     result = call(values, *others, **keywords)
     if result is values and in_place:

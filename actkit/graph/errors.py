@@ -1,10 +1,12 @@
-"""Errors that point at the line of the user's formula which cannot be traced."""
+"""Errors and warnings that point at a line of the user's formula."""
 
 import linecache
 import sys
+import warnings
 from types import FrameType
+from typing import Any, NamedTuple
 
-_NOT_THE_USER = ("actkit", "numpy", "scipy", "array_api_compat")
+NOT_THE_USER = ("actkit", "numpy", "scipy", "array_api_compat")
 
 _REMEDIES = {
     name: remedy
@@ -21,6 +23,7 @@ _REMEDIES = {
     }.items()
     for name in names.split()
 }
+_INSTEAD_OF_SCIPY = {name: f"write actkit.{name}(x, axis=...)" for name in ("softmax", "log_softmax")}
 _GENERAL_REMEDY = (
     "do it outside the kernel, which takes NumPy's element-wise functions, and sum, mean, var, std, min and max "
     "over one axis with keepdims=True or over the whole array"
@@ -33,24 +36,64 @@ class TraceError(TypeError):
     __module__ = "actkit"
 
 
+class TraceWarning(UserWarning):
+    """A kernel's formula can be fused, but then does not do what the plain function does."""
+
+    __module__ = "actkit"
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+    globals: dict[str, Any]
+
+
 class UnknownAttribute(TraceError, AttributeError):
     """Both, so that a formula which asks `hasattr` gets an answer."""
 
 
 def unknown_function(name: str, kind: type[TraceError] = TraceError) -> TraceError:
-    return kind(f"{name} cannot be fused: {_REMEDIES.get(name.lstrip('.'), _GENERAL_REMEDY)}{users_line()}")
+    return untraceable(f"{name} cannot be fused", _REMEDIES.get(name.lstrip("."), _GENERAL_REMEDY), kind)
 
 
-def untraceable(what: str, remedy: str) -> TraceError:
-    return TraceError(f"{what}: {remedy}{users_line()}")
+def untraceable(what: str, remedy: str, kind: type[TraceError] = TraceError) -> TraceError:
+    if name := _scipy_function():  # the user cannot change what that does inside
+        what, remedy = f"SciPy's {name} cannot be fused", _INSTEAD_OF_SCIPY.get(name, "call it outside the kernel")
+    return kind(f"{what}: {remedy}{users_line()}")
+
+
+def _library_frames() -> list[FrameType]:
+    """The running frames, from the innermost to the last before the user's."""
+    frames = [sys._getframe()]
+    while (caller := frames[-1].f_back) and _package(caller) in NOT_THE_USER:
+        frames.append(caller)
+    return frames
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _scipy_function() -> str | None:
+    """The name of the one that the user's line has called, if it has, past the decorators that wrap it."""
+    names = [frame.f_code.co_name for frame in _library_frames()[::-1] if _package(frame) == "scipy"]
+    return next((name for name in names if "wrap" not in name and not name.startswith("_")), None)
+
+
+def users_place() -> Place | None:
+    """The innermost line that is running, outside actkit and the libraries that pass traced values on to it."""
+    frame = _library_frames()[-1].f_back
+    return frame and Place(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, frame.f_globals)
 
 
 def users_line() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USER:
-        frame = frame.f_back
-    if frame is None:
+    if (place := users_place()) is None:
         return ""
-    file, number = frame.f_code.co_filename, frame.f_lineno
-    source = linecache.getline(file, number).strip()
-    return f'\n  File "{file}", line {number}, in {frame.f_code.co_name}\n    {source}'.rstrip()
+    source = linecache.getline(place.file, place.line).strip()
+    return f'\n  File "{place.file}", line {place.line}, in {place.function}\n    {source}'.rstrip()
+
+
+def warn(message: str, place: Place) -> None:
+    module, shown = place.globals.get("__name__", "<string>"), place.globals.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, TraceWarning, place.file, place.line, module, shown)

@@ -15,6 +15,11 @@ from actkit.graph.node import Node
 from actkit.graph.operations import REDUCTIONS
 from actkit.graph.program import Program
 
+_STANDARD_NAMES = {
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{f"shift_{side}": f"bitwise_{side}_shift" for side in ("left", "right")},
+}
+
 
 def dtype_in(xp: Any, type: str) -> Any:
     if hasattr(xp, type):
@@ -59,7 +64,7 @@ def _operation(xp: Any, number: Callable[[float, Any], Any], node: Node, *args: 
             return xp.where(a < 0, -a, a + 0.0)
         case "maximum" | "minimum":
             take_b = a < b if node.op == "maximum" else a >= b
-            if node.args[1].op != "constant" or math.isnan(node.args[1].attr):
+            if node.type in types.FLOATS and (node.args[1].op != "constant" or math.isnan(node.args[1].attr)):
                 take_b = take_b | (b != b)
             return xp.where(take_b, b, a)
         case "sign" if node.type in types.FLOATS:
@@ -69,11 +74,15 @@ def _operation(xp: Any, number: Callable[[float, Any], Any], node: Node, *args: 
             floor = a // divisor
             rounded_down = (floor * divisor != a) & ((a < 0) != (divisor < 0))
             return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
+        case "convert":
+            return xp.astype(xp.asarray(a) if isinstance(a, np.generic) else a, dtype_in(xp, node.type))
+        case "sum" if node.type in types.INTEGERS:
+            return xp.sum(a, axis=node.attr, dtype=a.dtype, keepdims=node.attr is not None)
         case "sum" if xp is np:  # NumPy adds pairwise only along the contiguous axis
             return np.sum(a, node.attr, np.float64, keepdims=node.attr is not None).astype(a.dtype)
         case op if op in REDUCTIONS:
             return getattr(xp, op)(a, axis=node.attr, keepdims=node.attr is not None)
-    return getattr(xp, node.op)(*args)
+    return getattr(xp, _STANDARD_NAMES.get(node.op, node.op))(*args)
 
 
 def _astype(xp: Any, number: Callable[[float, Any], Any], x: Any, source: str, type: str) -> Any:

@@ -8,10 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from actkit.graph import node, types
+from actkit.graph import indexing, steps, types
 from actkit.graph.errors import unknown_function, untraceable, users_line
+from actkit.graph.evaluate import evaluate
+from actkit.graph.node import constant, rewrite, walk
 from actkit.graph.operations import ELEMENTWISE, REDUCTIONS
-from actkit.graph.tracer import NUMBERS, Tracer, combine, current, lift, xp
+from actkit.graph.program import Program
+from actkit.graph.recording import current
+from actkit.graph.steps import combine
+from actkit.graph.tracer import NUMBERS, Tracer, lift, xp
 
 __all__ = ["xp"]
 
@@ -62,6 +67,8 @@ def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: 
 @_define()
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = lift(x)
+    if not x.scalar and (exact := x.integer()) and exact.lost is None:
+        return +x if copy else x
     largest = types.largest_in_all([*current().stored, x.node.type if x.typed else None])
     y = where(x == math.inf, largest if posinf is None else posinf, x)
     y = where(x == -math.inf, -largest if neginf is None else neginf, y)
@@ -94,75 +101,106 @@ def power(x: Any, y: Any) -> Any:
 
 @_define("round", "around", "rint")
 def _round(x: Any, decimals: int = 0) -> Any:
+    if operator.index(decimals) >= 0 and not lift(x).scalar and lift(x).integer():
+        return xp.positive(x)
     scale = 10.0 ** abs(operator.index(decimals))
     return combine("round", x * scale) / scale if decimals >= 0 else combine("round", x / scale) * scale
 
 
 @_define()
 def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
-    value, type = lift(x), types.name_of(dtype)
-    if type not in types.BITS:
+    if (type := types.name_of(dtype)) not in types.BITS:
         raise untraceable(f"a kernel cannot convert to {type}", "use a float, integer or bool type")
-    if type == "bool":
-        return value.like(value.as_bool())
-    integers = value.node.type not in types.FLOATS and type in types.INTEGERS
-    return value.like(node.astype(value.node if integers else xp.positive(value).node, type), typed=True)
+    return steps.convert(lift(x), type)
 
 
 @_define("asarray", "copy")
 def _asarray(x: Any, dtype: Any = None, **_: Any) -> Any:
-    value = lift(x)
-    return value.like(value.node, typed=value.typed) if dtype is None else astype(value, dtype)
+    return lift(x).but() if dtype is None else astype(x, dtype)
+
+
+@_define()
+def broadcast_like(value: Any, x: Any) -> Any:
+    # Selecting on x keeps its shape; a compiler drops the selection.
+    value = lift(value)
+    return _asarray(where(xp.isnan(x), value, value), value.node.type if value.typed else None)
 
 
 @_define()
 def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
-    # Selecting on x keeps its shape; a compiler drops the selection.
-    x, fill = lift(x), xp.positive(fill_value)
+    x, fill = lift(x), lift(fill_value)
     if dtype is None and (x.typed or x.node.type == "bool"):
         dtype = x.node.type
-    return _asarray(where(xp.isnan(x), fill, fill), dtype)
+    if dtype is not None:
+        return broadcast_like(astype(fill, dtype), x)
+    if x.is_surely_float:
+        fill = fill.like(fill.as_number("float64" if x.wide else None), wide=x.wide or fill.wide)
+    return broadcast_like(xp.positive(fill), x)
 
 
-def _bitwise(op: str, *operands: Any) -> Tracer:
-    if any(lift(operand).node.type != "bool" for operand in operands):
-        raise untraceable("`&`, `|`, `^` and `~` take bools only", "compare first, as in (mask != 0) & (x > 0)")
-    return combine(op, *operands)
+@_define()
+def bitwise_invert(x: Any) -> Tracer:
+    if lift(x).node.type != "bool":
+        raise untraceable("`~` takes bools only", "compare first, as in ~(mask != 0), or flip bits with x ^ 0xFF")
+    return combine("logical_not", x)
+
+
+@_define()
+def fmod(a: Any, b: Any) -> Any:
+    rest = xp.remainder(xp.abs(a), xp.abs(b))
+    return where(xp.less(a, 0), -rest, rest) if rest.is_computed_integer else xp.copysign(rest, a)
+
+
+def static_axis(axis: Any) -> Any:
+    """The value of an axis that was passed as a number. The trace then serves only that value."""
+    exact = axis.integer() if isinstance(axis, Tracer) and axis.scalar else None
+    if exact is None or any(node.op == "count" for node in walk([exact.word])):
+        return axis
+    numbers = [node for node in walk([exact.word]) if node.op == "number"]
+    known = {node: constant(current().ask(node, "value"), node.type) for node in numbers}
+    return int(evaluate(Program.of(rewrite([exact.word], known)), np, [])[0])
 
 
 def _axis(x: Tracer, axis: Any) -> int:
     """Counted from the end, which broadcasting does not change."""
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer | Tracer):
+    axis = static_axis(axis)
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
         raise TypeError(f"axis is {axis!r}; pass an integer")
-    if not -x.ndim <= operator.index(axis) < x.ndim:
+    if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis {axis} is out of range; the array has {x.ndim} dimensions")
-    return operator.index(axis) % x.ndim - x.ndim
+    return int(axis) % x.ndim - x.ndim
 
 
 def _reduced_axis(x: Tracer, axis: Any, keepdims: bool) -> int | None:
     axes = range(-x.ndim, 0) if axis is None else [_axis(x, a) for a in (axis if isinstance(axis, tuple) else [axis])]
     # All of a 1-D array is one row, which fuses better; the axis that this keeps would only show in a 0-d result.
-    if len(axes) == 1 and (keepdims or (x.ndim == 1 and current().has_axes)):
+    has_axes = all(slot.ndim for slot in current().slots if slot.operand and slot.kind == "array")
+    if len(axes) == 1 and (keepdims or (x.ndim == 1 and has_axes)):
         return axes[0]
     if sorted(axes) == list(range(-x.ndim, 0)):
         return None
     raise untraceable("this reduction cannot be fused", "reduce one axis with keepdims=True, or the whole array")
 
 
+def _terms(x: Any, dtype: Any) -> Tracer:
+    """The operand of a reduction that was given this `dtype`."""
+    value = lift(x)
+    value.require_whole()
+    return astype(value, dtype) if dtype is not None and types.name_of(dtype) == "float64" else value
+
+
 def _reduce(op: str, x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **other: Any) -> Any:
     if other:
         raise unknown_function(f"{op}({next(iter(other))}=...)")
-    value = xp.positive(x)
+    value = xp.positive(_terms(x, dtype))
     axis = _reduced_axis(value, axis, keepdims)
     current().last_reduction = users_line()
-    if value.ndim:
-        value = Tracer(node.make(op, value.node.type, value.node, attr=axis), value.ndim * keepdims, reduced=True)
-    return _asarray(value, dtype)
+    return _asarray(steps.reduce(op, value, axis, value.ndim * keepdims) if value.ndim else value, dtype)
 
 
 @_define()
 def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **other: Any) -> Any:
-    x = lift(x)
+    x = _terms(x, dtype)
     return _asarray(xp.sum(x, axis, keepdims=keepdims, **other) / x.count(_reduced_axis(x, axis, keepdims)), dtype)
 
 
@@ -177,8 +215,8 @@ def var(
     keepdims: bool = False,
     **other: Any,
 ) -> Any:
-    x = lift(x)
-    count = x.count(_reduced_axis(x, axis, keepdims))
+    x = _terms(x, dtype)
+    count = x.count(_reduced_axis(x, axis, keepdims)) + 0.0  # as a float, so that `ddof` may be any number
     d = x - mean(x, axis, keepdims=keepdims, **other)
     # The sum of d is the mean's rounding error, which matters beside a small spread.
     squares, drift = xp.sum(d * d, axis, keepdims=keepdims), xp.sum(d, axis, keepdims=keepdims)
@@ -190,14 +228,7 @@ def var(
 def along(parameter: Any, x: Any, axis: Any) -> Tracer:
     """Lay a 1-D parameter along an axis of x. Any other is left to broadcast."""
     value = lift(parameter)
-    if value.ndim != 1:
-        return value
-    new_axes = -1 - _axis(lift(x), axis)
-    below = node.walk([value.node])
-    if new_axes and any(n.op in (*REDUCTIONS, "count") for n in below):
-        raise untraceable("a reduced 1-D parameter cannot be laid along an axis", "compute it outside the kernel")
-    moved = {n: node.make("input", n.type, attr=(n.attr[0], n.attr[1] + new_axes)) for n in below if n.op == "input"}
-    return Tracer(node.rewrite([value.node], moved)[0], 1 + new_axes)
+    return indexing.with_new_axes(value, -1 - _axis(lift(x), axis)) if value.ndim == 1 else value
 
 
 def _for_promotion(value: Any) -> Any:
@@ -233,7 +264,6 @@ _SPELLED_OUT: dict[str, Any] = {
     "iscomplexobj": lambda x: False,
     "fmax": lambda a, b: where(xp.isnan(a) | xp.less(a, b), b, a),
     "fmin": lambda a, b: where(xp.isnan(a) | xp.less(b, a), b, a),
-    "fmod": lambda a, b: xp.copysign(xp.remainder(xp.abs(a), xp.abs(b)), a),
     "heaviside": lambda x, at_zero: where(xp.equal(x, 0), at_zero, xp.maximum(xp.sign(x), 0)),
     "logaddexp2": lambda a, b: xp.logaddexp(lift(a) * math.log(2), lift(b) * math.log(2)) / math.log(2),
     "isposinf": lambda x: xp.equal(x, math.inf),
@@ -241,8 +271,9 @@ _SPELLED_OUT: dict[str, Any] = {
     "radians": lambda x: xp.multiply(x, math.pi / 180),
     "degrees": lambda x: xp.multiply(x, 180 / math.pi),
     "std": lambda *args, **keywords: xp.sqrt(var(*args, **keywords)),
-    "bitwise_invert": partial(_bitwise, "logical_not"),
-    **{f"bitwise_{name}": partial(_bitwise, f"logical_{name}") for name in ("and", "or", "xor")},
+    "_get_item": indexing.get_item,
+    "_set_item": indexing.set_item,
+    **{f"bitwise_{name}": partial(steps.bitwise, name) for name in ("and", "or", "xor", "left_shift", "right_shift")},
     **{op: partial(_reduce, op) for op in REDUCTIONS},
     **{name: getattr(np, name) for name in ("e", "pi", "inf", "nan", "finfo", "iinfo", "isdtype")},
     **{name: getattr(np, name, name) for name in types.BITS},
@@ -254,6 +285,7 @@ _ALIASES = {
     **dict.fromkeys(("absolute", "fabs"), "abs"),
     **{"invert": "bitwise_invert", "amax": "max", "amin": "min", "fix": "trunc", "empty_like": "zeros_like"},
     **{"deg2rad": "radians", "rad2deg": "degrees"},
+    **{f"{side}_shift": f"bitwise_{side}_shift" for side in ("left", "right")},
 }
 vars(xp).update({op: _elementwise(op) for op in ELEMENTWISE} | _SPELLED_OUT | vars(xp))
 vars(xp).update({alias: getattr(xp, name) for alias, name in _ALIASES.items()})

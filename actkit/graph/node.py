@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -58,9 +57,13 @@ def constant(value: float, type: str) -> Node:
 
 
 def rounded(value: float, type: str) -> float:
-    """`value` in float32 if `type` is that, else in float64."""
+    """To the nearest value of a float type. The processor's own conversion may be set to flush a subnormal one."""
+    format = types.FORMATS[type]
     try:
-        return struct.unpack("f", struct.pack("f", value))[0] if type == "float32" else float(value)
+        if type != "float64" and math.isfinite(value):
+            unit = max(math.frexp(value)[1] - 1, format.min_exponent) - format.fraction
+            value = math.copysign(math.ldexp(round(math.ldexp(value, -unit)), unit), value)
+        return float(value) * math.inf if abs(float(value)) > format.largest else float(value)
     except OverflowError:
         return math.inf if value > 0 else -math.inf
 
@@ -84,6 +87,14 @@ def astype(x: Node, type: str) -> Node:
     if x.op == "constant" and (type in ("float32", "float64") or (type in types.INTEGERS and x.attr in (0, 1))):
         return constant(x.attr, type)
     return make("astype", type, x)
+
+
+def wrapped(x: Node, type: str) -> Node:
+    """An integer or a bool in another integer type, keeping its low bits."""
+    if x.type in (type, "bool"):
+        return astype(x, type)
+    low, high = types.integer_range(type)
+    return constant((x.attr - low) % (high - low + 1) + low, type) if x.op == "constant" else make("convert", type, x)
 
 
 def _simplified(op: str, a: Node, b: Node) -> Node | None:

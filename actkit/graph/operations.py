@@ -1,10 +1,14 @@
-"""The one table of operations that a traced graph may hold, beside `input`, `constant`, `astype` and `count`."""
+"""The one table of operations that a traced graph may hold, beside `input`, `constant`, `astype` and `count`.
+
+Steps on integers also use `convert`, which wraps, and the operations on bits that `Node`'s operators make. An integer
+`floor_divide` is never given a divisor of 0, and its `attr` may bound the bits of its operands' magnitudes.
+"""
 
 from typing import NamedTuple
 
 
 class Operation(NamedTuple):
-    takes: str  # a letter an argument: "f" for a number of the working type, "b" for a bool
+    takes: str  # a letter an argument: "f" for a number, "b" for a bool
     gives: str
     cost: int  # about how many vector instructions it takes
 

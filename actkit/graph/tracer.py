@@ -4,57 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
 from actkit.graph import types
-from actkit.graph.errors import UnknownAttribute, unknown_function, untraceable, users_line
-from actkit.graph.node import Node, apply, astype, constant, make
-from actkit.graph.operations import ELEMENTWISE
-
-MAX_OPERATIONS = 10_000
-MAX_ARRAYS = 64
+from actkit.graph.errors import TraceError, UnknownAttribute, unknown_function, untraceable, users_place
+from actkit.graph.integers import Arithmetic, Integer
+from actkit.graph.node import Node, astype, constant, make, walk
+from actkit.graph.recording import SMALL, ForeignDefault, Recording, current
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
-
-
-@dataclass(eq=False, repr=False)
-class Recording:
-    """One run of a formula. An `input` node's `attr` is (index into `arrays`, new axes to append to it)."""
-
-    work: str
-    result: str  # the float type of the operands
-    stored: tuple[str | None, ...]  # the types that the result passes through
-    has_axes: bool  # whether every operand array has an axis
-    arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
-    originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)
-    operations: int = 0
-    last_reduction: str = ""  # the user's line
-
-    def array(self, source: Any, type: str) -> Node:
-        if len(self.arrays) == MAX_ARRAYS:
-            raise ValueError(f"a kernel takes at most {MAX_ARRAYS} arrays; split it{users_line()}")
-        self.arrays.append(source)
-        return make("input", type, attr=(len(self.arrays) - 1, 0))
-
-    def count_operation(self) -> None:
-        self.operations += 1
-        if self.operations > MAX_OPERATIONS:
-            raise ValueError(f"a kernel holds at most {MAX_OPERATIONS} operations; split it{users_line()}")
-
-
-recording: ContextVar[Recording] = ContextVar("recording")
-
-
-def current() -> Recording:
-    if (active := recording.get(None)) is None:
-        raise untraceable("a traced value was used outside its kernel", "return it from the kernel instead")
-    return active
+_FRAME, _SERIES, _TENSOR = ("pandas", "DataFrame"), ("pandas", "Series"), ("torch", "Tensor")
+_KNOW_TRACERS = ("actkit", "array_api_compat")  # a number's stand-in does not pose as a number to these
 
 
 class _Namespace(ModuleType):
@@ -88,6 +53,26 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **keywords: call_numpy_style(name, (self, *args), keywords)
 
 
+def _reduction(name: str) -> Callable[..., Any]:
+    def method(self: Tracer, *args: Any, **keywords: Any) -> Any:
+        if not args and "axis" not in keywords and self.ndim == 2:
+            advice = f".{name}() takes the whole table here, but each column in pandas"
+            _note_default(self, (_FRAME,), f"{advice}; write .{name}(axis=0, keepdims=True), or .{name}(axis=None)")
+        if name in ("var", "std") and not {"ddof", "correction"} & keywords.keys():
+            advice = f".{name}() divides by n here, but by n - 1 in pandas and torch"
+            _note_default(self, (_FRAME, _SERIES, _TENSOR), f"{advice}; pass ddof=0 or ddof=1")
+        return call_numpy_style(name, (self, *args), keywords)
+
+    return method
+
+
+def _note_default(x: Tracer, classes: tuple[tuple[str, str], ...], advice: str) -> None:
+    active = current()
+    positions = frozenset(at for node in walk([x.node]) if (at := active.position_of(node)) is not None)
+    if place := users_place():
+        active.foreign_defaults.append(ForeignDefault(classes, positions, advice, place))
+
+
 def _refuse(what: str, remedy: str) -> Callable[..., NoReturn]:
     def method(*args: Any, **keywords: Any) -> NoReturn:
         raise untraceable(what, remedy)
@@ -95,50 +80,127 @@ def _refuse(what: str, remedy: str) -> Callable[..., NoReturn]:
     return method
 
 
+def _needs_value(what: str, remedy: str) -> Callable[..., NoReturn]:
+    """Making an argument static is advised only where it would help."""
+
+    def method(self: Tracer, *args: Any) -> NoReturn:
+        leaves = {node.op for node in walk([self.node]) if not node.args}
+        if self.scalar and "input" not in leaves:
+            raise untraceable(what, f"{remedy}; or name the number in @actkit.kernel(static=[...])")
+        length = "; or pass the length as an argument that is named in static=[...]"
+        raise untraceable(what, remedy + length * self.scalar)
+
+    return method
+
+
+class Selection(NamedTuple):
+    """Marks x[mask]. It is computed for all of x, and can only be assigned back through the same mask."""
+
+    mask: Node
+    line: str  # the user's
+
+
+@dataclass(eq=False, repr=False)
 class Tracer:
-    """A value in a formula.
+    """A value in a formula. steps.py has the rules by which one is made from others."""
 
-    `node` has the type that the value is stored in; `as_number` gives it in the working type. A `scalar` depends
-    on no array and is kept in float64. A `reduced` value depends on arrays only through reductions. `typed` marks
-    the result of `.astype`, which sets a result's type when it is returned.
-    """
+    node: Node  # in the type that it is stored in; for an integer that has been computed, as a float
+    ndim: int = 0
+    _: KW_ONLY
+    exact: Integer | None = None  # see `integer`, which also finds those that need not be stored here
+    scalar: bool = False  # it depends on no array
+    reduced: bool = False  # it depends on arrays only through reductions
+    typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
+    wide: bool = False  # it depends on an explicit float64
+    is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
+    selection: Selection | None = None
+    owner: Recording = field(default_factory=current)
 
-    __slots__ = ("ndim", "node", "owner", "reduced", "scalar", "typed")
+    def but(self, **changes: Any) -> Tracer:
+        """A copy. `dataclasses.replace` would be misled by `__class__`."""
+        return Tracer(**vars(self) | changes)
 
-    def __init__(
-        self, node: Node, ndim: int = 0, *, scalar: bool = False, reduced: bool = False, typed: bool = False
-    ) -> None:
-        self.node, self.ndim, self.scalar, self.reduced, self.typed = node, ndim, scalar, reduced, typed
-        self.owner = current()
-
-    def like(self, node: Node, *, typed: bool = False) -> Tracer:
-        return Tracer(node, self.ndim, scalar=self.scalar, reduced=self.reduced, typed=typed)
+    def like(self, node: Node, *, typed: bool = False, wide: bool = False, exact: Integer | None = None) -> Tracer:
+        is_python_number = self.is_python_number and not typed
+        return self.but(node=node, typed=typed, wide=wide, exact=exact, is_python_number=is_python_number)
 
     def become(self, value: Tracer) -> Tracer:
         """Assign in place, so that other names for this array see the change, as they would in NumPy."""
         if self.scalar:
             return value
+        if value.selection and not self.selection:
+            value.require_whole()
         if self.typed:
             value = value.astype(self.node.type)
         elif value.node.type == "bool" != self.node.type:
             value = +value
-        if value.ndim < self.ndim or (value.reduced and not self.reduced):
-            value = xp.full_like(self, value, value.node.type if value.typed else None)
-        self.node, self.ndim, self.reduced, self.typed = value.node, value.ndim, value.reduced, value.typed
+        if value.ndim < self.ndim or value.scalar or (value.reduced and not self.reduced):
+            value = xp.broadcast_like(value, self)
+        vars(self).update(vars(value))
         return self
 
-    def as_number(self, type: str | None = None) -> Node:
-        return astype(self.node, type or current().work)
+    def require_whole(self) -> None:
+        if self.selection:
+            raise TraceError(
+                "x[mask] has a length that depends on the data: assign it back, as in y[mask] = f(x[mask]), "
+                "or write np.where(mask, x, 0)" + self.selection.line
+            )
 
-    def as_bool(self) -> Node:
-        if self.node.op == "constant":
-            return constant(bool(self.node.attr), "bool")
-        return self.node if self.node.type == "bool" else apply("not_equal", combine("positive", self).node, 0)
+    @property
+    def nodes(self) -> list[Node]:
+        """All that the value is made of."""
+        exact = self.exact
+        parts = (exact.word, exact.above, exact.lost, exact.fallback) if exact else ()
+        return [self.node, *(part for part in parts if part)]
+
+    @property
+    def is_computed_integer(self) -> bool:
+        return self.exact is not None
+
+    @property
+    def is_surely_float(self) -> bool:
+        return self.exact is None and self.node.type in types.FLOATS and self.node.op not in ("number", "count")
+
+    def integer(self) -> Integer | None:
+        """None for a float. For a number that was passed in, the trace depends on the answer from now on."""
+        node, active = self.node, self.owner
+        if self.is_surely_float or (self.typed and node.type in types.FLOATS) or active.types.work in types.INTEGERS:
+            return None
+        arithmetic = Arithmetic(widest := active.types.widest_integer, "float64")
+        if self.exact is not None or node.op == "count":
+            return self.exact or arithmetic.length(node)
+        if node.op != "number":
+            return arithmetic.of(node, active.bounds_of(node) if node.op == "input" else None)
+        if (bounds := active.ask(node, "range")) is None:
+            return None
+        type = "int32" if bounds == SMALL else widest if bounds[0] else f"u{widest}"
+        return arithmetic.of(make("number", type, attr=node.attr), bounds)
+
+    def as_number(self, type: str | None = None) -> Node:
+        """By default, in the type that its next step would be in."""
+        type = type or ("float64" if self.wide or self.scalar else self.owner.types.work)
+        return astype(self.node, type) if self.exact is None else self.exact.converted(type)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """`isinstance` falls back on this, so a number answers a type test as itself."""
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in _KNOW_TRACERS:
+            return Tracer
+        if self.owner.origin_of(self.node) == "number" and not self.typed:
+            given: type[Any] = self.owner.ask(self.node, "class")
+            return given
+        if not self.scalar:
+            return Tracer
+        return bool if self.node.type == "bool" else float if self.integer() is None else int
 
     @property
     def dtype(self) -> Any:
-        stored = self.typed or self.node.op == "input" or self.node.type == "bool"
-        name = self.node.type if stored else current().result
+        name, call_types = self.node.type, self.owner.types
+        if not self.typed and name != "bool":
+            origins = {"list": name if call_types.precision else call_types.work, "number": "float64"}
+            is_input, origin = self.node.op == "input", self.owner.origin_of(self.node)
+            name = origins.get(origin, name) if is_input else call_types.natural
+            name = self.node.type if is_input and call_types.work in types.INTEGERS else name
         return name if name == "bfloat16" and "ml_dtypes" not in sys.modules else types.numpy_dtype(name)
 
     @property
@@ -151,7 +213,8 @@ class Tracer:
 
     def count(self, axis: int | None) -> Tracer:
         """The length of an axis, as a run-time number."""
-        return Tracer(make("count", "float64", self.node, attr=axis), scalar=True)
+        self.require_whole()
+        return Tracer(make("count", "float64", self.node, attr=axis), scalar=True, is_python_number=True)
 
     device = None
     real, imag = property(lambda self: self), property(_method("imag"))
@@ -167,39 +230,34 @@ class Tracer:
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __getitem__, __setitem__ = _method("_get_item"), _method("_set_item")
     __lt__, __le__, __gt__, __ge__ = map(_method, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
     astype, clip, round, copy, conj = map(_method, ("astype", "clip", "round", "copy", "conj"))
-    sum, mean, var, std, min, max = map(_method, ("sum", "mean", "var", "std", "min", "max"))
+    sum, mean, var, std, min, max = map(_reduction, ("sum", "mean", "var", "std", "min", "max"))
     __round__, __copy__ = round, copy
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.copy()
 
-    __bool__ = _refuse(
+    __bool__ = _needs_value(
         "`if`, `and`, `or`, `not`, min() and max() need a value that is not known while tracing",
-        "use np.where(condition, a, b), `&`, `|`, `~`, np.minimum or np.maximum; "
-        "to branch on a number, name it in @actkit.kernel(static=[...])",
+        "use np.where(condition, a, b), `&`, `|`, `~`, np.minimum or np.maximum, and check the data before the call",
     )
-    __float__ = __int__ = __index__ = __complex__ = __floor__ = __ceil__ = __trunc__ = _refuse(
-        "a traced value is not a Python number",
-        "use NumPy's functions, such as np.exp for math.exp, or name the number in @actkit.kernel(static=[...])",
+    __float__ = __int__ = __index__ = __complex__ = __floor__ = __ceil__ = __trunc__ = _needs_value(
+        "a traced value is not a Python number", "use NumPy's functions, such as np.exp for math.exp"
     )
-    __hash__ = _refuse("a traced value cannot be a key", "name the number in @actkit.kernel(static=[...])")
+    __hash__ = _needs_value("a traced value cannot be a key", "choose with np.where(condition, a, b) or np.select")
     __len__ = _refuse("len() must give a Python number", "write x.shape[0]")
-    __getitem__ = __iter__ = _refuse(
-        "indexing cannot be fused", "slice or reshape before the call, or select with np.where(condition, a, b)"
-    )
-    __setitem__ = _refuse("assignment to an index cannot be fused", "write x = np.where(condition, value, x)")
+    __iter__ = _refuse("a traced value cannot be unpacked or looped over", "slice it before the call")
     __array__ = _refuse(
         "a traced value cannot become a NumPy array, or index one",
         "drop np.asarray(x), write x.astype(dtype) for a conversion, and call other code outside the kernel",
     )
     __matmul__ = __rmatmul__ = _refuse("`@` is not element-wise", "multiply the matrices outside the kernel")
-    __lshift__ = __rshift__ = __rlshift__ = __rrshift__ = _refuse(
-        "arithmetic in a kernel is floating, so there are no shifts", "multiply or floor-divide by a power of two"
-    )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -236,6 +294,8 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any])
         raise untraceable(f"{name}(where=...) cannot be fused", "write np.where(condition, new, old)")
     if not isinstance(out, Tracer | None):
         raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
+    if dtype is not None and types.name_of(dtype) == "float64":
+        args = tuple(arg.astype(dtype) if isinstance(arg, Tracer) else arg for arg in args)
     try:
         result = function(*args, **{k: v for k, v in keywords.items() if k not in ("casting", "order", "subok")})
     except TypeError as error:
@@ -257,9 +317,14 @@ def lift(value: Any) -> Tracer:
             raise untraceable("a traced value of another kernel was captured", "pass it as an argument")
         return value
     if isinstance(value, bool | np.bool_):
-        return Tracer(constant(bool(value), "bool"), scalar=True)
+        return Tracer(constant(bool(value), "bool"), scalar=True, is_python_number=value is True or value is False)
     if isinstance(value, NUMBERS):
-        return Tracer(constant(float(value), "float64"), scalar=True)
+        is_exact = isinstance(value, int | np.integer) and active.types.work in types.FLOATS
+        exact = Arithmetic(active.types.widest_integer, "float64").literal(int(value)) if is_exact else None
+        is_python_number = not isinstance(value, np.generic)
+        return Tracer(
+            constant(cast(float, value), "float64"), exact=exact, scalar=True, is_python_number=is_python_number
+        )
     if isinstance(value, list | tuple | range):
         if (held := types.foreign_item(value)) and held != Tracer.__name__:
             raise untraceable(
@@ -271,7 +336,7 @@ def lift(value: Any) -> Tracer:
         kind = f"{type} data" if hasattr(value, "dtype") else value.__class__.__name__
         raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers and arrays of them")
     if isinstance(value, np.generic):
-        return lift(float(value))
+        return lift(np.float64(value))
     return Tracer(_capture(active, value, type), value.ndim)
 
 
@@ -286,25 +351,11 @@ def _capture(active: Recording, array: Any, type: str) -> Node:
             return node
     if isinstance(array, np.ndarray):
         copy = np.array(array)
+        type = types.holder_of(copy, active.types.widest_integer)
     else:
         from array_api_compat import array_namespace
 
         copy = array_namespace(array).asarray(array, copy=True)
-    node = active.array(copy, type)
+    node = active.array(copy if types.name_of(copy.dtype) == type else copy.astype(type), type)
     active.originals[id(array)] = array, copy, node  # holding the original keeps its id from being reused
     return node
-
-
-def combine(op: str, *operands: Any) -> Tracer:
-    """Record an element-wise operation of the table, or `positive`, which only converts to the working type."""
-    active, values = current(), [lift(operand) for operand in operands]
-    active.count_operation()
-    scalar = all(value.scalar for value in values)
-    type = "float64" if scalar else active.work
-    if op == "positive":
-        node = values[0].as_number(type)
-    else:
-        takes = ELEMENTWISE[op].takes
-        node = apply(op, *(v.as_bool() if kind == "b" else v.as_number(type) for kind, v in zip(takes, values)))
-    reduced = not scalar and all(value.scalar or value.reduced for value in values)
-    return Tracer(node, max(value.ndim for value in values), scalar=scalar, reduced=reduced)

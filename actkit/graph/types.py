@@ -79,6 +79,15 @@ def holds(wide: str, narrow: str) -> bool:
     return low <= narrow_low and narrow_high <= high
 
 
+def holder_of(array: Any, widest_integer: str) -> str:
+    """The type in which a NumPy array's values can reach a library that may lack 64-bit integers, without wrapping."""
+    type = name_of(array.dtype)
+    if type not in INTEGERS or BITS[type] <= BITS[widest_integer]:
+        return type
+    low, high = integer_range(widest_integer)
+    return widest_integer if low <= int(array.min(initial=0)) and int(array.max(initial=0)) <= high else "float64"
+
+
 def name_of(dtype: Any) -> str:
     """The name of any library's dtype, which may not be one of ours."""
     if isinstance(dtype, np.dtype):

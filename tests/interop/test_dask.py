@@ -221,3 +221,10 @@ def test_a_reduced_array_need_not_have_the_result_s_shape(formula, a, b, chunks)
         result = actkit.kernel(formula)(da.from_array(a, chunks), other)
         assert result.shape == formula(a, b).shape
         assert_allclose(result.compute(), formula(a, b), atol=1e-6)
+
+
+def test_reductions_of_integers_are_exact():
+    t = da.from_array(2**55 + np.arange(10), 3)
+    assert actkit.kernel(lambda t: t - t.min() + t.sum() % 1000)(t).compute().tolist() == [
+        n + (10 * 2**55 + 45) % 1000 for n in range(10)
+    ]

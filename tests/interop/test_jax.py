@@ -77,3 +77,20 @@ def test_the_gradient_of_sigmoid_is_right_far_to_the_right():
     x = np.linspace(5, 40, 50, dtype=np.float32)
     e = np.exp(-x.astype(np.float64))
     assert_allclose(jax.vmap(jax.grad(actkit.sigmoid))(x), e / (1 + e) ** 2, rtol=1e-5)
+
+
+def test_integers_are_exact_as_far_as_32_bits_go():
+    v, t = jnp.ones(2), jnp.array([1750000001, 1750000060])
+    for call in (lambda kernel: kernel, jax.jit):
+        assert call(actkit.kernel(lambda v, t: v * (t - 1_750_000_000)))(v, t).tolist() == [1, 60]
+        assert call(actkit.kernel(lambda t: (t + t) % 1000))(t).tolist() == [2, 120]
+        assert call(actkit.kernel(lambda t: (t - t.min()).astype(int)))(t).tolist() == [0, 59]
+        assert np.allclose(call(actkit.kernel(lambda t: t * t - t.sum() + 2**40))(t), 1.75e9**2, rtol=1e-6)
+
+
+def test_a_64_bit_parameter_does_not_wrap_on_its_way_to_jax():
+    large, x = np.int64([2**40, 1]), jnp.ones(2)
+    for parameter in (large, large.tolist()):
+        assert actkit.kernel(lambda x, /, n: x * n)(x, parameter).tolist() == [2**40, 1]
+    assert actkit.kernel(lambda x: x * large)(x).tolist() == [2**40, 1]
+    assert actkit.kernel(lambda x, /, n: x.astype(int) * n)(x, 2**40).tolist() == [2**40] * 2

@@ -221,3 +221,12 @@ def test_the_compiler_works_on_kernels_that_ran_before_torch_was_imported(tmp_pa
         assert torch.allclose(model(torch.ones(3)), torch.tensor(1.063464))
     """
     run_python(tmp_path, program, limit=300)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "uint32", "uint8"])
+def test_integers_are_exact_in_torchs_own_functions(dtype):
+    values = [1, 100, np.iinfo(dtype).max]
+    x, n = torch.ones(3, requires_grad=True), torch.tensor(values, dtype=getattr(torch, dtype))
+    y = actkit.kernel(lambda x, n: x * ((n - n.min() + 3) % 10 + (n >> 1 & 1)))(x, n)
+    y.sum().backward()
+    assert y.tolist() == x.grad.tolist() == [(value + 2) % 10 + (value >> 1 & 1) for value in values]

@@ -6,6 +6,7 @@ from functools import partial
 from actkit.backends.cpu.access import Span
 from actkit.backends.cpu.ir import Variable
 from actkit.backends.cpu.vector import Parts, Vectors
+from actkit.graph import types
 from actkit.graph.node import Node, apply
 
 _OPERATION_AND_IDENTITY = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
@@ -15,17 +16,21 @@ _PLAIN_ADDITIONS = 16  # in each lane of a block; NumPy's pairwise sum does as m
 class Accumulator:
     """A slice is reduced in blocks. A block's terms are combined plainly, in `groups` vectors.
 
-    Each block's result then joins a total of `results` vectors. For a sum that step is Kahan's compensated addition,
-    so the error does not grow with the length. If `lanes_share_a_slice`, the total's lanes are combined at the end.
+    Each block's result then joins a total of `results` vectors. For a sum of floats that step is Kahan's compensated
+    addition, so the error does not grow with the length. If `lanes_share_a_slice`, the total's lanes are combined at
+    the end.
     """
 
     def __init__(self, vectors: Vectors, reduction: Node, groups: int, results: int, lanes_share_a_slice: bool) -> None:
         self._vectors, self._writer, self._type = vectors, vectors.writer, reduction.type
         self._operation, identity = _OPERATION_AND_IDENTITY[reduction.op]
+        if self._type in types.INTEGERS:
+            identity = min(max(identity, reduction.low), reduction.high)
         self._identity, zero = vectors.constant(identity, self._type), vectors.constant(0, self._type)
         self._groups, self._lanes_share_a_slice = groups, lanes_share_a_slice
         self._total = [self._writer.variable(self._identity) for _ in range(results)]
-        self._lost = [self._writer.variable(zero) for _ in range(results if reduction.op == "sum" else 0)]
+        is_compensated = reduction.op == "sum" and self._type in types.FLOATS
+        self._lost = [self._writer.variable(zero) for _ in range(results if is_compensated else 0)]
         self.totals = self._total + self._lost  # what the loop over blocks changes
         self.block_length = _PLAIN_ADDITIONS * (vectors.lanes * groups // results if lanes_share_a_slice else 1)
 

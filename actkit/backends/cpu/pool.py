@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from actkit.backends.cpu import float_register
 from actkit.backends.cpu.job import UNLIMITED, Header, runner
 from actkit.backends.cpu.plan import MICROSECOND
 from actkit.backends.threads import get_num_threads
@@ -25,7 +26,7 @@ _PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for s
 
 class _Pool:
     def __init__(self) -> None:
-        self.jobs: SimpleQueue[tuple[Any, int, int]] = SimpleQueue()
+        self.jobs: SimpleQueue[tuple[Any, int, int, int]] = SimpleQueue()
         self.workers = 0
 
     def grow(self, wanted: int) -> int:
@@ -41,7 +42,8 @@ class _Pool:
     def _serve(self) -> None:
         work = runner().work
         while True:
-            _keeps_job_alive, job, scratch = self.jobs.get()
+            _keeps_job_alive, job, scratch, mode = self.jobs.get()
+            float_register.control().set(mode)  # the caller's, so that no result depends on which thread took its tile
             work(job, scratch, UNLIMITED)
 
 
@@ -64,7 +66,7 @@ def run(table: bytearray, scratch_bytes: int, picoseconds: int) -> None:
     budget = max(1, tiles * _PICOSECONDS_BETWEEN_SIGNALS // picoseconds)
     try:
         for helper in range(1, helpers + 1):
-            _pool.jobs.put((table, job, scratch + helper * pitch))
+            _pool.jobs.put((table, job, scratch + helper * pitch, float_register.control().get()))
         while work(job, scratch, budget):  # Python handles Ctrl-C between these calls
             pass
     finally:

@@ -93,7 +93,8 @@ def _reduce(program: Program, inputs: list[Array], library: NumPyArrays, jobs: J
     for node, partial in zip(program.outputs, _reduce_along(first, domain, axis, inputs, library, jobs)):
         size, itemsize = partial.layout.size, partial.layout.itemsize
         flat = Array(partial.layout._replace(shape=(size,), strides=(itemsize,)))
-        total = make(node.op, "float64", astype(make("input", node.type, attr=0), "float64"), attr=-1)
+        wide = "float64" if node.type in types.FLOATS else node.type
+        total = make(node.op, wide, astype(make("input", node.type, attr=0), wide), attr=-1)
         second = program.part([astype(total, node.type)])
         (result,) = _reduce_along(second, (size,), -1, [flat], library, jobs)
         jobs.script.release(partial.reference)

@@ -9,6 +9,7 @@ Vectors always run along the columns. The planner decides which axis of the arra
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -64,11 +65,13 @@ def is_light(program: Program) -> bool:
 
 
 def lanes_for(program: Program, machine: Machine, *, light: bool = False) -> int:
-    """A register's worth of the type that the arithmetic is in."""
-    computed = [node for node in program.nodes if node.op not in ("input", "astype", "constant") and node.args]
-    arithmetic = {node.args[-1].type for node in computed} - {"bool"} or {"float32"}
+    """A register's worth of the type that most of the arithmetic is in. Wider values take several registers."""
+    costs = Counter[int]()
+    for node in program.nodes:
+        if node.args and node.op not in ("astype", "convert") and (type := node.args[-1].type) != "bool":
+            costs[types.BITS[type]] += cost(node.op)
     register = min(machine.register_bytes, _LIGHT_REGISTER_BYTES) if light else machine.register_bytes
-    return register * 8 // max(types.BITS[type] for type in arithmetic)
+    return register * 8 // max(sorted(costs), key=costs.__getitem__, default=32)
 
 
 def unroll_for(program: Program, loop: Loop) -> int:

@@ -29,7 +29,6 @@ _BINARY = {
     "subtract": ("fsub", "sub", "sub"),
     "multiply": ("fmul", "mul", "mul"),
     "divide": ("fdiv", "", ""),
-    "quotient": ("", "sdiv", "udiv"),
     "shift_left": ("", "shl", "shl"),
     "shift_right": ("", "ashr", "lshr"),
     **{op: ("", op, op) for op in ("and", "or", "xor")},

@@ -11,7 +11,7 @@ from actkit.graph import types
 from actkit.graph.node import Node, walk
 from actkit.graph.program import Program
 
-_NATIVE = frozenset({"fma", "floor", "ceil", "trunc", "round", *types.HALVES})
+_NATIVE = frozenset({"fma", "floor", "ceil", "trunc", "round", "quotient", *types.HALVES})
 OPTIONS = ("--fmad=false",)  # only the graph's own fma may fuse, or the bits would not be the CPU's
 
 # The 16-bit floats are only ever converted, so they travel as their bits.

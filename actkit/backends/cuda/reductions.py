@@ -16,7 +16,6 @@ from actkit.graph.node import Node
 from actkit.graph.program import Program, broadcast
 
 _LONGEST = 1 << 14  # CuPy gives each result one block at most, so a longer axis is reduced in pieces
-_START = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 # CuPy's threads each add their share in sequence. Carrying the rounding errors along makes up for that.
 _SUM = """\
@@ -32,6 +31,7 @@ __device__ __forceinline__ Partial combine(Partial a, Partial b) {
 """
 _EXPRESSIONS = {  # the type of a partial result, two of them combined, and its value
     "sum": ("Partial", "combine(a, b)", "a.value()"),
+    "integer sum": ("Real", "(Real)((unsigned long long)a + (unsigned long long)b)", "a"),  # only these may wrap
     "max": ("Real", "a > b || a != a ? a : b", "a"),
     "min": ("Real", "a < b || a != a ? a : b", "a"),
 }
@@ -68,7 +68,8 @@ def _ready(inputs: Sequence[Any]) -> list[Any]:
 
 def _along(name: str, program: Program, op: str, values: list[Any], shape: tuple[int, ...], axis: int) -> Any:
     type = program.outputs[0].type
-    kernel, start = _kernel(name, program, op), np.dtype(type).type(_START[op])
+    low, high = types.integer_range(type) if type in types.INTEGERS else (-math.inf, math.inf)
+    kernel, start = _kernel(name, program, op), np.dtype(type).type({"sum": 0, "max": low, "min": high}[op])
     if shape[axis] <= _LONGEST:
         return kernel(*values, start, axis=axis, keepdims=True)
     whole, rest = divmod(shape[axis], _LONGEST)
@@ -109,7 +110,7 @@ def _new_kernel(name: str, program: Program, op: str) -> Any:
         f"__device__ __forceinline__ Real term({', '.join(f'{C_TYPES[t]} {x}' for x, t in inputs.items())})",
         ["Real y;", f"formula({', '.join([*inputs, 'y'])});", "return y;"],
     )
-    partial, combined, value = _EXPRESSIONS[op]
+    partial, combined, value = _EXPRESSIONS["integer sum" if op == "sum" and type in types.INTEGERS else op]
     # `start` is an argument because CuPy hands kernels of one input to CUB, a path that cannot be tested off a GPU.
     return cupy.ReductionKernel(
         ", ".join([*(f"{parameter_type(t)} {x}" for x, t in inputs.items()), f"{type} start"]),
@@ -120,6 +121,6 @@ def _new_kernel(name: str, program: Program, op: str) -> Any:
         identity="start",
         name=kernel_name(f"{name}_{op}"),
         reduce_type=partial,
-        preamble="\n".join([function(program), f"typedef {C_TYPES[type]} Real;", *term, _SUM * (op == "sum")]),
+        preamble="\n".join([function(program), f"typedef {C_TYPES[type]} Real;", *term, _SUM * (partial == "Partial")]),
         options=OPTIONS,
     )

@@ -1,0 +1,39 @@
+"""Read and set the register that holds a thread's rounding and flush modes."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from actkit.backends.cpu.abi import immortal
+from actkit.backends.cpu.ir import I32, I64, VOID, Value, Writer
+from actkit.backends.cpu.jit import Code
+from actkit.backends.cpu.machine import host
+
+_DEFAULT_MXCSR = 0x1F80  # every exception masked, rounding to nearest, and no flushing
+
+
+class Control(NamedTuple):
+    get: Callable[[], int]
+    set: Callable[[int], None]
+    default: int
+
+
+@cache
+def control() -> Control:
+    """On a processor other than x86-64 and AArch64, its functions do nothing."""
+    getter, triple = Writer(), host().triple
+    setter, mode, found = Writer(getter.others), Value(I64, "%mode"), Value(I64, "0")
+    if triple.startswith("x86_64"):
+        getter.call(VOID, "llvm.x86.sse.stmxcsr", word := getter.stack_words(1))
+        found = getter.cast("zext", getter.load(I32, word), I64)
+        setter.store(mode, word := setter.stack_words(1))
+        setter.call(VOID, "llvm.x86.sse.ldmxcsr", word)
+    elif triple.startswith(("aarch64", "arm64")):
+        found = getter.call(I64, "llvm.aarch64.get.fpcr")
+        setter.call(VOID, "llvm.aarch64.set.fpcr", mode)
+    code = Code(getter.module(getter.function("get", [], found), setter.function("set", [mode])), host())
+    immortal(code)
+    get = ctypes.PYFUNCTYPE(ctypes.c_int64)(code.address("get"))
+    set = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(code.address("set"))
+    return Control(get, set, _DEFAULT_MXCSR if triple.startswith("x86_64") else 0)

@@ -1,0 +1,137 @@
+"""The state of one run of a formula, and the facts about its arguments on which that run has come to depend."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from actkit.graph import types
+from actkit.graph.errors import Place, untraceable, users_line
+from actkit.graph.node import Node, make
+
+MAX_OPERATIONS = 10_000
+MAX_ARRAYS = 64
+
+# Most integer arguments lie here. Their sums with 16-bit data, and products with 8-bit data, then fit an int32.
+SMALL = -(1 << 23), (1 << 23) - 1
+_MOST_ELEMENTS_MEASURED = 64  # each call reads them in Python, which is worth it for a mean for each channel
+
+
+class Slot(NamedTuple):
+    """What tracing knows of an argument without asking."""
+
+    kind: str  # "array", "number" or "static"
+    operand: bool
+    type: str = ""
+    ndim: int = 0
+    origin: str = ""  # of an array: "list", "number", or "parameter" for one of NumPy's that is no operand
+
+
+class CallTypes(NamedTuple):
+    """The types that a call has settled on."""
+
+    work: str
+    natural: str  # that of a numeric result, if neither `dtype` nor `outs` says otherwise
+    dtype: str | None
+    outs: tuple[str, ...]
+    precision: str | None
+    coarse: bool = False  # a built-in of one 16-bit operand, whose result is rounded to 16 bits again
+    widest_integer: str = "int64"  # that the arrays' library has
+    widest_float: str = "float64"
+
+
+class Question(NamedTuple):
+    """What a trace may ask of a number or a small array. It then serves only the calls that give the same answer.
+
+    `x * a` on floats asks nothing, so it serves any number. On integers it asks for the range of a.
+    """
+
+    position: int
+    fact: Literal["class", "range", "value"]
+
+    def answer(self, values: Sequence[Any], call_types: CallTypes) -> Any:
+        value = values[self.position]
+        if self.fact == "range":
+            return range_of(value, call_types.widest_integer)
+        return type(value) if self.fact == "class" else value
+
+
+def range_of(value: Any, widest: str) -> tuple[int, int] | None:
+    """The first of a few ranges that holds an integer, or all of a small integer array; else None."""
+    if isinstance(value, np.ndarray):
+        items = value.ravel().tolist() if value.size <= _MOST_ELEMENTS_MEASURED else None
+        return SMALL if items and SMALL[0] <= min(items) and max(items) <= SMALL[1] else None
+    ranges = SMALL, types.integer_range(widest), types.integer_range(f"u{widest}")
+    is_integer = isinstance(value, int | np.integer)
+    return next((each for each in ranges if is_integer and each[0] <= int(value) <= each[1]), None)
+
+
+class ForeignDefault(NamedTuple):
+    """A reduction method was called with a default that means something else on some libraries' arrays."""
+
+    classes: tuple[tuple[str, str], ...]  # of those arrays, each as its package and its name
+    positions: frozenset[int]  # of the arguments that its operand comes from
+    advice: str
+    place: Place
+
+
+@dataclass(eq=False, repr=False)
+class Recording:
+    """An `input` node's `attr` is (index into `arrays`, new axes to append to it). A `number` node's is a position."""
+
+    types: CallTypes
+    slots: Sequence[Slot]
+    values: Sequence[Any]
+    stored: tuple[str | None, ...]  # the types that the result passes through
+    arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
+    originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)
+    answers: dict[Question, Any] = field(default_factory=dict)
+    foreign_defaults: list[ForeignDefault] = field(default_factory=list)
+    operations: int = 0
+    last_reduction: str = ""  # the user's line
+
+    def array(self, source: Any, type: str) -> Node:
+        if len(self.arrays) == MAX_ARRAYS:
+            raise ValueError(f"a kernel takes at most {MAX_ARRAYS} arrays; split it{users_line()}")
+        self.arrays.append(source)
+        return make("input", type, attr=(len(self.arrays) - 1, 0))
+
+    def position_of(self, node: Node) -> int | None:
+        """That of the argument which a node stands for, if it does."""
+        source = node.attr if node.op == "number" else self.arrays[node.attr[0]] if node.op == "input" else None
+        return source if isinstance(source, int) else None
+
+    def origin_of(self, node: Node) -> str:
+        position = self.position_of(node)
+        return "" if position is None else "number" if node.op == "number" else self.slots[position].origin
+
+    def ask(self, node: Node, fact: Literal["class", "range", "value"]) -> Any:
+        position = self.position_of(node)
+        assert position is not None
+        question = Question(position, fact)
+        return self.answers.setdefault(question, question.answer(self.values, self.types))
+
+    def bounds_of(self, array: Node) -> tuple[int, int] | None:
+        """Of an integer input whose values are at hand, and whose type alone would call for a 64-bit word."""
+        source = self.arrays[array.attr[0]]
+        if types.BITS[array.type] < 32:
+            return None
+        if isinstance(source, np.ndarray) and source.size:
+            return int(source.min()), int(source.max())
+        return self.ask(array, "range") if self.origin_of(array) in ("list", "parameter") else None
+
+    def count_operation(self) -> None:
+        self.operations += 1
+        if self.operations > MAX_OPERATIONS:
+            raise ValueError(f"a kernel holds at most {MAX_OPERATIONS} operations; split it{users_line()}")
+
+
+recording: ContextVar[Recording] = ContextVar("recording")
+
+
+def current() -> Recording:
+    if (active := recording.get(None)) is None:
+        raise untraceable("a traced value was used outside its kernel", "return it from the kernel instead")
+    return active

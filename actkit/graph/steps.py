@@ -1,0 +1,161 @@
+"""A kernel's type rules: which type each step on traced values is computed in.
+
+A step on integers alone is exact. Any other is in the working type, or in float64 if it is on numbers alone or
+depends on an explicit float64. A call of an *int* function on integers is apart from all that: its working type is
+an integer type, and it wraps.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from actkit.graph import types
+from actkit.graph.errors import untraceable
+from actkit.graph.integers import Arithmetic, Integer
+from actkit.graph.node import Node, apply, astype, constant, make, rounded, walk
+from actkit.graph.operations import ELEMENTWISE
+from actkit.graph.recording import current
+from actkit.graph.tracer import Tracer, lift
+
+_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+_ARITHMETIC = ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "abs", "sign")
+_EXACT = (*_ARITHMETIC, *_COMPARISONS, "minimum", "maximum", "where")
+_CHANGE_NO_INTEGER = ("positive", "floor", "ceil", "trunc", "round")
+
+
+def combine(op: str, *operands: Any) -> Tracer:
+    """Record an element-wise operation of the table, or `positive`, which only makes a number of its operand."""
+    values = [lift(operand) for operand in operands]
+    takes = "f" if op == "positive" else ELEMENTWISE[op].takes
+    conditions = [as_bool(value) for kind, value in zip(takes, values) if kind == "b"]
+    numbers = values[len(conditions) :]
+    type = _float_type(values, numbers)
+    if op in (*_EXACT, *_CHANGE_NO_INTEGER) and (exact := _integers(numbers)):
+        result = exact[0] if op in _CHANGE_NO_INTEGER else getattr(_arithmetic(type), op)(*conditions, *exact)
+    elif op in _COMPARISONS and (stored := _in_stored_type(*numbers)):
+        result = apply(op, *stored)
+    else:
+        nodes = [value.as_number(type) for value in numbers]
+        result = nodes[0] if op == "positive" else apply(op, *conditions, *nodes)
+    return _result(result, type, values, numbers)
+
+
+def bitwise(op: str, a: Any, b: Any) -> Tracer:
+    """`op` is "and", "or", "xor", "left_shift" or "right_shift"."""
+    values = [lift(a), lift(b)]
+    if all(value.node.type == "bool" for value in values) and not op.endswith("shift"):
+        return combine(f"logical_{op}", *values)
+    if not (exact := _integers(values)):
+        remedy = "compare first, as in (mask != 0) & (x > 0), or convert with .astype(np.int64)"
+        remedy = "multiply or floor-divide by a power of two" if op.endswith("shift") else remedy
+        raise untraceable("`&`, `|`, `^`, `<<` and `>>` take integers and bools only", remedy)
+    type = _float_type(values, values)
+    return _result(getattr(_arithmetic(type), f"bitwise_{op}")(*exact), type, values, values)
+
+
+def reduce(op: str, x: Tracer, axis: int | None, ndim: int) -> Tracer:
+    """`ndim` is the result's."""
+
+    def over(op: str, terms: Node) -> Node:
+        return make(op, terms.type, terms, attr=axis)
+
+    type, exact = _float_type([x], [x]), x.integer()
+    if exact is None:
+        return Tracer(over(op, x.as_number(type)), ndim, reduced=True, wide=x.wide)
+    arithmetic, precise = _arithmetic(type), current().types.widest_float
+    exact = arithmetic.sum(exact, over, precise) if op == "sum" else arithmetic.extreme(op, exact, over)
+    return Tracer(exact.converted(type), ndim, reduced=True, exact=exact)
+
+
+def convert(x: Tracer, type: str, *, rounds: bool = False) -> Tracer:
+    """To an integer type it saturates. `.astype` truncates on the way, where a call's `dtype=` rounds."""
+    if type == "bool":
+        return x.like(as_bool(x))
+    call_types, from_float = current().types, rounded_to if rounds else astype
+    if type in types.INTEGERS and types.BITS[type] > types.BITS[call_types.widest_integer]:
+        type = type.replace("64", "32")
+    # A float64 parameter is rounded to the working type by any other step, but not on its way to an explicit float64.
+    if type == "float64" and not x.is_computed_integer:
+        return x.like(astype(x.node, type), typed=True, wide=True)
+    exact = x.integer() if type in types.INTEGERS else x.exact
+    if exact is None:
+        node = from_float(x.as_number() if x.node.type in types.FLOATS else x.node, type)
+        return x.like(node, typed=True)
+    node = exact.converted(type, from_float)
+    if type in types.FLOATS or exact.lost is not None:
+        return x.like(node, typed=True, wide=type == "float64")
+    least, greatest = types.integer_range(type)
+    bounds = min(max(exact.low, least), greatest), max(min(exact.high, greatest), least)
+    return x.like(node, typed=True, exact=_arithmetic(call_types.work).of(node, bounds))
+
+
+def rounded_to(node: Node, type: str) -> Node:
+    if node.type in types.FLOATS and type in types.INTEGERS:
+        node = apply("round", astype(node, "float32") if node.type in types.HALVES else node)
+    return astype(node, type)
+
+
+def with_precision(x: Tracer, precision: str | None) -> Tracer:
+    if precision is None or x.node.type == "bool" or current().types.work in types.INTEGERS:
+        return x
+    half = astype(x.node, precision) if x.exact is None else x.exact.converted(precision)
+    return x.like(astype(half, _float_type([x], [x])), wide=x.wide)
+
+
+def as_bool(x: Tracer) -> Node:
+    if x.node.op == "constant":
+        return constant(bool(x.node.attr), "bool")
+    return x.node if x.node.type == "bool" else combine("not_equal", x, 0 if x.is_computed_integer else 0.0).node
+
+
+def _float_type(values: Sequence[Tracer], numbers: Sequence[Tracer]) -> str:
+    is_wide = all(value.scalar for value in values) or any(number.wide for number in numbers)
+    return "float64" if is_wide else current().types.work
+
+
+def _arithmetic(real: str) -> Arithmetic:
+    return Arithmetic(current().types.widest_integer, real)
+
+
+def _integers(values: Sequence[Tracer]) -> list[Integer] | None:
+    """None unless all are integers. Numbers come last, as the trace depends on each one that it asks about."""
+    if any(value.integer() is None for value in sorted(values, key=lambda value: not value.is_surely_float)):
+        return None
+    return [exact for value in values if (exact := value.integer())]
+
+
+def _in_stored_type(*pair: Tracer) -> list[Node] | None:
+    """Stored floats and a Python number, which is rounded to their type. Only then is a sentinel equal to itself."""
+    data, number = pair if pair[1].scalar else pair[::-1]
+    type, active = data.node.type, current()
+    is_stored = type in types.FLOATS and (data.typed or data.node.op == "input")
+    if not is_stored or not number.is_python_number or type == _float_type(pair, pair):
+        return None
+    if any(active.ask(node, "class") not in (int, float) for node in walk([number.node]) if node.op == "number"):
+        return None
+    compared, exact = "float32" if type in types.HALVES else type, number.as_number()
+    near = constant(rounded(exact.attr, type), compared) if exact.op == "constant" else astype(exact, type)
+    return [astype(near if value is number else data.node, compared) for value in pair]
+
+
+def _result(result: Node | Integer, type: str, values: Sequence[Tracer], numbers: Sequence[Tracer]) -> Tracer:
+    current().count_operation()
+    exact, node = (result, result.converted(type)) if isinstance(result, Integer) else (None, result)
+    scalar = all(value.scalar for value in values)
+    return Tracer(
+        node,
+        max(value.ndim for value in values),
+        exact=exact,
+        scalar=scalar,
+        reduced=not scalar and all(value.scalar or value.reduced for value in values),
+        wide=node.type == "float64" and any(number.wide for number in numbers),
+        is_python_number=all(value.is_python_number for value in values),
+        selection=_common_selection(values),
+    )
+
+
+def _common_selection(values: Sequence[Tracer]) -> Any:
+    selection = next((value.selection for value in values if value.selection), None)
+    if selection and any(value.ndim and (value.selection or [None])[0] is not selection.mask for value in values):
+        remedy = "index every array with the same mask, or write np.where(mask, new, old)"
+        raise untraceable("x[mask] can only be combined with numbers and with others of its mask", remedy)
+    return selection
