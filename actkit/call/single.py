@@ -6,6 +6,7 @@ as fast as on any array, and the result is wrapped. Whatever does not fit that i
 
 import sys
 from collections.abc import Callable
+from copy import deepcopy
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -82,14 +83,17 @@ def _pandas_values(x: Any, in_place: bool) -> Any:
 
 
 def _series_like(x: Any, values: Any) -> Any:
-    result = type(x)(values, x.index.view(), name=x.name, copy=False)
-    result.attrs = x.attrs
-    return result
+    return with_attrs_of(x, type(x)(values, x.index.view(), name=x.name, copy=False))
 
 
 def _frame_like(x: Any, values: Any) -> Any:
-    result = type(x)(values, x.index.view(), x.columns.view(), copy=False)
-    result.attrs = x.attrs
+    return with_attrs_of(x, type(x)(values, x.index.view(), x.columns.view(), copy=False))
+
+
+def with_attrs_of(x: Any, result: Any) -> Any:
+    """pandas' own functions copy them deeply too, so that changing a list in them does not reach the input."""
+    if x.attrs:
+        result.attrs = deepcopy(x.attrs)
     return result
 
 

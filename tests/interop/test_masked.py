@@ -118,3 +118,9 @@ def test_a_subclass_with_arithmetic_of_its_own_is_refused():
     for call in (lambda: actkit.exp(length), lambda: actkit.exp(np.zeros(2), out=length), lambda: captures([1, 2])):
         with pytest.raises(TypeError, match="Metres"):
             call()
+
+
+def test_results_share_no_mask_or_fill_value(x):
+    for changed, other in (both(x), actkit.kernel(lambda a, b: (a + b, a - b))(x, x)):
+        changed[0, 0], changed.fill_value = np.ma.masked, 5
+        assert not x.mask[0, 0] and not other.mask[0, 0] and 5 not in (x.fill_value, other.fill_value)

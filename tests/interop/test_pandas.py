@@ -179,3 +179,59 @@ def test_a_frame_that_was_built_column_by_column(frame):
     assert_frame_equal(actkit.abs(built), built.abs())
     assert actkit.abs(built, inplace=True) is built and frame["a"].tolist() == [-1, 3]
     assert_frame_equal(built, frame.abs()[list("cab")])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("call", [both, lambda x: actkit.kernel(lambda a, b: (a + b, a - b))(x, x)], ids=["1", "2"])
+def test_a_result_has_labels_and_attributes_of_its_own(series, frame, mixed, call, nested):
+    for x in (series, series.astype("Float32"), frame, mixed):
+        for axis, labels in enumerate(x.axes if nested else ()):
+            x = x.set_axis(pd.MultiIndex.from_arrays([labels, labels], names=["outer", "inner"]), axis=axis)
+        x.attrs["history"] = ["read"]
+        names, (changed, other) = [list(labels.names) for labels in x.axes], call(x)
+        for labels in changed.axes:
+            labels.names = ["new", "newer"][: labels.nlevels]
+        changed.attrs["history"].append("changed")
+        for untouched in (x, other):
+            assert [list(labels.names) for labels in untouched.axes] == names
+            assert untouched.attrs == {"history": ["read"]}
+
+
+def test_a_result_has_a_mask_of_its_own():
+    x = pd.Series([1, None], dtype="Float64")
+    changed, other = both(x)
+    changed.iloc[0] = pd.NA
+    assert x.isna().tolist() == other.isna().tolist() == [False, True]
+
+
+def with_nan(dtype=np.float64, missing=True):
+    """NaN, pd.NA and -4. The public constructors would make the first pd.NA too."""
+    return pd.Series(pd.arrays.FloatingArray(np.array([np.nan, 1, -4], dtype), np.array([False, missing, False])))
+
+
+def texts(x):
+    return [texts(column) for _, column in x.items()] if x.ndim == 2 else [*map(str, x)]
+
+
+def test_nan_in_a_nullable_column_is_not_missing():
+    x, wanted = with_nan(), ["nan", "<NA>", "4.0"]
+    assert texts(actkit.abs(x)) == wanted
+    assert texts(actkit.sqrt(x)) == ["nan", "<NA>", "nan"]
+    assert texts(actkit.isnan(x)) == ["True", "<NA>", "False"]
+    assert texts(actkit.add(pd.Series([np.nan, 1, 3]), np.ma.array([1, 1, 1], mask=[0, 1, 0]))) == wanted
+    for table in (pd.DataFrame({"a": x}), pd.DataFrame({"a": x, "b": with_nan(np.float32), "c": x})):
+        assert texts(actkit.abs(table)) == [wanted] * table.shape[1]
+        assert texts(actkit.abs(table, inplace=True)) == [wanted] * table.shape[1]
+    assert texts(actkit.abs(x, inplace=True)) == wanted
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "Float64"])
+def test_nan_written_to_a_nullable_out_is_not_missing(dtype):
+    x, out = pd.Series([-1, 4], dtype=dtype), pd.Series([0, None], dtype="Float32")
+    assert texts(actkit.sqrt(x.to_frame(), out=out.to_frame())) == [["nan", "2.0"]]
+    assert texts(actkit.sqrt(x, out=out)) == ["nan", "2.0"] and out.dtype == "Float32"
+
+
+def test_nan_spreads_through_a_reduction_of_nullable_columns():
+    table = pd.DataFrame({"nullable": with_nan(missing=False), "plain": [0, np.nan, -4]})
+    assert texts(actkit.softmax(table)) == [["nan", "nan", "0.5"]] * 2

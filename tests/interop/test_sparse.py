@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -65,3 +67,27 @@ def test_what_cannot_stay_sparse_raises():
     with pytest.raises(TypeError, match="int32"):
         actkit.tanh(x.astype("int32"), inplace=True)
     assert_array_equal(x.toarray(), DENSE)
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "bsr"])
+def test_a_result_has_index_arrays_of_its_own(form):
+    x = sparse.coo_array(DENSE).asformat(form)
+    arrays = [x, *both(x), actkit.add(x, x)]
+    indices = [part for y in arrays for part in (y.coords if form == "coo" else (y.indices, y.indptr))]
+    assert not any(np.shares_memory(a, b) for a, b in combinations(indices, 2))
+
+
+@pytest.mark.parametrize("n", [2**31, 2**32, 2**62])
+def test_an_array_with_more_elements_than_numpy_can_count(n):
+    def entries(y):
+        return dict(zip(zip(*y.coords), y.data))
+
+    x = sparse.coo_array(([-1.0, 2], ([5, n - 1], [7, n - 1])), (n, n))
+    assert entries(actkit.abs(x)) == {(5, 7): 1, (n - 1, n - 1): 2} and actkit.abs(x).shape == (n, n)
+    assert entries(actkit.subtract(x, x.T)) == {(5, 7): -1, (7, 5): 1, (n - 1, n - 1): 0}
+    assert actkit.relu(x, inplace=True) is x and x.data.tolist() == [0, 2]
+    tall = sparse.coo_array(([-1.0, 2], ([5, n - 1], [0, 2])), (n, 3))
+    assert entries(actkit.multiply(tall, [2, 3, 4])) == {(5, 0): -2, (n - 1, 2): 8}
+    for other in (tall, [1, 2, 3], np.ones((1, 1, 1))):
+        with pytest.raises(ValueError, match="broadcast"):
+            actkit.multiply(x, other)

@@ -85,3 +85,14 @@ def test_an_axis_means_what_it_would_without_the_decorator(x):
     assert_allclose(weighted(w, x).transpose(*x.dims), softmax(x.data) * w.data / w.data.sum(), rtol=1e-6)
     with pytest.raises(ValueError, match="counts axes"):
         weighted(x.isel(band=0, drop=True), x)
+
+
+@pytest.mark.parametrize("call", [both, lambda x: actkit.kernel(lambda a, b: (a + b, a - b))(x, x)], ids=["1", "2"])
+def test_a_result_has_coordinates_and_attributes_of_its_own(x, call):
+    before, (changed, other) = x.copy(deep=True), call(x)
+    for part in (changed, *changed.coords.values()):
+        part.attrs["note"] = part.encoding["note"] = "changed"
+    changed.coords["time"] = [0, 1]
+    for untouched in (x, other):
+        assert_identical(untouched.copy(data=before.data), before)
+        assert not any(part.encoding for part in (untouched, *untouched.coords.values()))

@@ -11,6 +11,7 @@ from actkit.backends import memory, registry
 from actkit.backends.libraries import NUMPY, container_of, is_masked
 from actkit.call.containers.request import ContainerCall, Request
 from actkit.call.prepare import Prepared
+from actkit.call.single import with_attrs_of
 
 Columns = list[int] | slice
 
@@ -67,7 +68,7 @@ def prepare_call(request: Request) -> ContainerCall:
         if request.outs:
             return first.task.packed(request.outs)
         for result in results:
-            result.attrs = next(iter(inputs.values())).attrs
+            with_attrs_of(next(iter(inputs.values())), result)
             if result.ndim == 1:
                 result.name = request.common_name(inputs)
         return first.task.packed(results)
@@ -105,7 +106,10 @@ def _values(x: Any, columns: Columns) -> Any:
     dtype, part = _numpy_dtype(x, columns), x.iloc[:, columns] if x.ndim == 2 else x
     if not _nullable(x, columns):
         return part.to_numpy(dtype)
-    return np.ma.MaskedArray(part.to_numpy(dtype, na_value=dtype.type(0)), part.isna().to_numpy())
+    if x.ndim == 1:
+        return np.ma.MaskedArray(x.to_numpy(dtype, na_value=dtype.type(0)), x.isna().to_numpy())
+    # A frame's own `to_numpy` and `isna` would take NaN for a missing value.
+    return np.ma.stack([_values(column, columns).astype(dtype, copy=False) for _, column in part.items()]).T
 
 
 def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> list[Any]:
@@ -123,6 +127,7 @@ def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> 
 
 def _assembled(parts: tuple[Any, ...], selections: list[Columns], axes: list[Any]) -> Any:
     pd = sys.modules["pandas"]
+    axes = [labels.view() for labels in axes]  # an Index can be renamed in place, so each result needs its own
     if len(axes) == 1:
         return pd.Series(_column(parts[0]), axes[0], copy=False)
     frames = [
@@ -138,15 +143,22 @@ def _column(values: Any) -> Any:
         return values
     if values.dtype.name in ("float16", "bfloat16"):
         raise TypeError(f"pandas has no nullable {values.dtype}; pass dtype='float32', or fill the missing values")
-    pd = sys.modules["pandas"]
-    column = pd.array(values.data)
-    column[np.ma.getmaskarray(values)] = pd.NA
-    return column
+    # `pd.array` would make each NaN a missing value.
+    arrays = sys.modules["pandas"].arrays
+    nullable = {"f": arrays.FloatingArray, "b": arrays.BooleanArray}.get(values.dtype.kind, arrays.IntegerArray)
+    return nullable(np.ascontiguousarray(values.data), np.ascontiguousarray(np.ma.getmaskarray(values)))
 
 
 def _assign(out: Any, result: Any) -> None:
     """Through pandas, which may share the memory of `out` with other frames until it is written."""
     if out.ndim == 1:
-        out.iloc[:] = result.astype(out.dtype).array
+        out.iloc[:] = _converted(result, out.dtype)
     for at, dtype in enumerate(out.dtypes if out.ndim == 2 else ()):
-        out.iloc[:, at] = result.iloc[:, at].astype(dtype).array
+        out.iloc[:, at] = _converted(result.iloc[:, at], dtype)
+
+
+def _converted(column: Any, dtype: Any) -> Any:
+    """`astype` from a plain type to a nullable one would make each NaN a missing value."""
+    if dtype.kind == "f" and not isinstance(dtype, np.dtype) and isinstance(column.dtype, np.dtype):
+        return _column(np.ma.MaskedArray(column.to_numpy(np.float64))).astype(dtype)
+    return column.astype(dtype).array

@@ -1,7 +1,7 @@
 """SciPy's sparse arrays and matrices. The kernel runs on the stored values, so it must map 0 to 0."""
 
+import math
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from actkit.backends.libraries import NUMPY, container_of
 from actkit.call.containers.request import ContainerCall, Request
 
 _FLAT = ("csr", "csc", "coo")  # the formats whose `data` lists the stored values
+_LARGEST_SIZE = np.iinfo(np.intp).max
 
 
 def prepare_call(request: Request) -> ContainerCall:
@@ -19,11 +20,12 @@ def prepare_call(request: Request) -> ContainerCall:
     if any(out is not first or len(inputs) > 1 or out.format not in _FLAT for out in request.outs):
         raise TypeError(f"a sparse out must be the only sparse argument, and one of {_FLAT}; take a new result")
     zeros = {at: np.zeros((1,) * x.ndim, x.dtype) for at, x in inputs.items()}
-    prepared = request.prepare({at: np.broadcast_to(zeros[at], x.shape) for at, x in inputs.items()}, ())
+    prepared = request.prepare({at: _stand_in(zeros[at], x.shape) for at, x in inputs.items()}, ())
     task = prepared.task
     if task.library is not NUMPY:
         raise TypeError(f"a sparse result cannot hold a {task.library.name} array; convert it to NumPy")
-    if task.whole_axes or any(x.shape != task.domain for x in inputs.values()):
+    fits = len(task.domain) == first.ndim and all(n in (1, own) for n, own in zip(task.domain, first.shape))
+    if task.whole_axes or not fits or any(x.shape != first.shape for x in inputs.values()):
         raise ValueError("a sparse array can be neither reduced nor broadcast; pass x.toarray()")
     if request.outs and task.dtypes != (first.dtype.name,):
         raise TypeError(f"out is {first.dtype}, but the result is {', '.join(task.dtypes)}; take a new result")
@@ -50,6 +52,11 @@ def prepare_call(request: Request) -> ContainerCall:
     return ContainerCall(prepared, run)
 
 
+def _stand_in(zero: Any, shape: tuple[int, ...]) -> Any:
+    """NumPy refuses even a broadcast view whose size in bytes overflows, so one element stands for such an array."""
+    return np.broadcast_to(zero, shape) if math.prod(shape) * zero.itemsize <= _LARGEST_SIZE else zero
+
+
 def _stored(arrays: list[Any], copy: bool) -> tuple[Any, list[Any]]:
     """A flat array that has an entry wherever any of these has, and each one's values there."""
     flat = [x.asformat(x.format if x.format in _FLAT and len(arrays) == 1 else "coo", copy=copy) for x in arrays]
@@ -58,16 +65,27 @@ def _stored(arrays: list[Any], copy: bool) -> tuple[Any, list[Any]]:
     if len(flat) == 1:
         return flat[0], [flat[0].data]
     shape = flat[0].shape
-    places = [np.ravel_multi_index(x.coords, shape) for x in flat]
-    union = reduce(np.union1d, places)
-    values = [np.zeros(union.shape, x.dtype) for x in flat]
-    for x, own, spread in zip(flat, places, values):
-        spread[np.searchsorted(union, own)] = x.data
-    return type(flat[0])((values[0], np.unravel_index(union, shape)), shape), values
+    coords, places = _distinct(np.hstack([x.coords for x in flat]), shape)
+    values = [np.zeros(len(coords[0]), x.dtype) for x in flat]
+    for x, own, spread in zip(flat, np.split(places, np.cumsum([x.nnz for x in flat])), values):
+        spread[own] = x.data
+    return type(flat[0])((values[0], coords), shape), values
+
+
+def _distinct(coords: Any, shape: tuple[int, ...]) -> tuple[tuple[Any, ...], Any]:
+    """The distinct columns of `coords` in order, and the place of each column among them."""
+    if math.prod(shape) > _LARGEST_SIZE:  # a flat index, which sorts far faster, would overflow
+        distinct, places = np.unique(coords, axis=1, return_inverse=True)
+        return tuple(distinct), places.ravel()
+    distinct, places = np.unique(np.ravel_multi_index(coords, shape), return_inverse=True)
+    return np.unravel_index(distinct, shape), places
 
 
 def _gathered(dense: Any, pattern: Any) -> Any:
-    return dense.reshape(()) if dense.size == 1 else np.broadcast_to(dense, pattern.shape)[pattern.tocoo(False).coords]
+    if dense.size == 1:
+        return dense.reshape(())
+    coords = pattern.tocoo(False).coords[-dense.ndim :]
+    return dense[tuple(0 if length == 1 else along for length, along in zip(dense.shape, coords))]
 
 
 def _like(original: Any, pattern: Any, data: Any) -> Any:
