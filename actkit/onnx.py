@@ -29,23 +29,43 @@ def lookup(op_type: str, *, opset: int | None = None) -> Kernel[...] | None:
         raise TypeError(f"lookup: op_type is {op_type!r}; pass an operator's name, such as 'Relu'")
     if opset is not None and not hasattr(opset, "__index__"):
         raise TypeError(f"lookup: opset is {opset!r}; pass an integer or None")
+    if op_type == "Erf" and opset is not None and 9 <= opset < 13:
+        return _ERF_9
     return None if opset is not None and opset < _first_opset.get(op_type, 0) else _operators.get(op_type)
 
 
 class _Operator(Kernel[...]):
     def __reduce__(self) -> tuple[Any, ...]:
-        return lookup, (self.__name__,)
+        return functools.partial(lookup, opset=9) if self is _ERF_9 else lookup, (self.__name__,)
+
+
+def _operator(name: str, opsets: str, formula: Callable[..., Any], **traits: Any) -> Kernel[...]:
+    formula.__name__ = formula.__qualname__ = name
+    formula.__doc__ = f"ONNX's {name}, {opsets}."
+    return built_in(made_by=_Operator, **traits)(formula)
 
 
 def _define(name: str, opset: int, formula: Callable[..., Any], **traits: Any) -> None:
-    formula.__name__ = formula.__qualname__ = name
-    formula.__doc__ = f"ONNX's {name}, from opset {opset} on."
-    _operators[name], _first_opset[name] = built_in(made_by=_Operator, **traits)(formula), opset
+    _operators[name], _first_opset[name] = _operator(name, f"from opset {opset} on", formula, **traits), opset
+
+
+def _is_integer(x: Any) -> bool:
+    return getattr(x.dtype, "kind", "") in ("i", "u")
+
+
+def _erf_9(x: Any, /) -> Any:
+    # ONNX's reference evaluator truncates a float32 result, which is ±1 from |x| = 4 on.
+    return xp.clip(x / 4, -1, 1).astype(x.dtype) if _is_integer(x) else curves.erf(x)
+
+
+def _leaky(x: Any, slope: Any) -> Any:
+    """Unlike `leaky_relu`, ONNX leaves 0 alone even where the slope is infinite or NaN."""
+    return xp.where(x < 0, piecewise.times(x, slope), x)
 
 
 def _shrink(input: Any, /, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
-    shrunk = xp.where(input < -lambd, input + bias, xp.where(input <= lambd, 0, input - bias))
-    return shrunk.astype(input.dtype) if getattr(input.dtype, "kind", "") in ("i", "u") else shrunk
+    shrunk = xp.where(input < -lambd, input + bias, xp.where(input > lambd, input - bias, 0))
+    return shrunk.astype(input.dtype) if _is_integer(input) else shrunk
 
 
 def _selu(x: Any, /, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Any:
@@ -79,7 +99,7 @@ _define("HardSigmoid", 6, lambda x, /, *, alpha=0.2, beta=0.5: piecewise.hardsig
 _define("HardSwish", 14, lambda x, /: piecewise.hardswish(x))
 _define("IsInf", 10, _isinf, static=("detect_negative", "detect_positive"))
 _define("IsNaN", 9, lambda x, /: arithmetic.isnan(x))
-_define("LeakyRelu", 6, lambda x, /, *, alpha=0.01: piecewise.leaky_relu(x, alpha))
+_define("LeakyRelu", 6, lambda x, /, *, alpha=0.01: _leaky(x, alpha))
 _define("Log", 6, lambda x, /: curves.log(x))
 _define("LogSoftmax", 13, lambda x, /, *, axis=-1: rows.log_softmax(x, axis), static=("axis",))
 _define("Max", 6, lambda first, *rest: functools.reduce(xp.maximum, rest, +first), integer=True)
@@ -87,7 +107,7 @@ _define("Min", 6, lambda first, *rest: functools.reduce(xp.minimum, rest, +first
 _define("Mish", 18, lambda x, /: smooth.mish(x))
 _define("Mul", 7, lambda a, b, /: a * b, integer=True)
 _define("Neg", 6, lambda x, /: -x, integer=True)
-_define("PRelu", 7, lambda x, /, slope: piecewise.leaky_relu(x, slope), integer=True)
+_define("PRelu", 7, lambda x, /, slope: _leaky(x, slope), integer=True)
 _define("Relu", 6, lambda x, /: piecewise.relu(x), integer=True)
 _define("Selu", 6, _selu)
 _define("Shrink", 9, _shrink)
@@ -100,7 +120,9 @@ _define("Sqrt", 6, lambda x, /: arithmetic.sqrt(x))
 _define("Sub", 7, lambda a, b, /: a - b, integer=True)
 _define("Swish", 24, _swish)
 _define("Tanh", 6, lambda x, /: curves.tanh(x))
-_define("ThresholdedRelu", 10, lambda x, /, *, alpha=1.0: piecewise.threshold(x, alpha, 0))
+_define("ThresholdedRelu", 10, lambda x, /, *, alpha=1.0: xp.where(x > alpha, x, 0))
+
+_ERF_9 = _operator("Erf", "in opsets 9 to 12, which allow integers", _erf_9)
 
 
 def __dir__() -> list[str]:

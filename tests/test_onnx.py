@@ -1,5 +1,7 @@
 """`actkit.onnx` beside ONNX Runtime and ONNX's reference evaluator."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -221,3 +223,52 @@ def test_an_operator_is_found_only_in_opsets_that_have_it(op_type):
         found = actkit.onnx.lookup(op_type, opset=opset) is not None
         if opset >= 13 or found:
             assert found == onnx.defs.has(op_type, opset), f"opset {opset}"
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("op_type", UNARY + BINARY)
+def test_nan_gives_what_it_does_in_onnx_runtime(backend, op_type):
+    inputs = [np.float32([np.nan, 1, -1, 0, np.nan]), np.float32([1, np.nan, np.nan, np.nan, np.nan])]
+    inputs = inputs[: 1 + (op_type in BINARY)]
+    assert_agrees(by_actkit(backend, op_type, inputs, {}), by_runtime(op_type, inputs, {}))
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("op_type", "name"), [("LeakyRelu", "alpha"), ("Shrink", "lambd"), ("ThresholdedRelu", "alpha")]
+)
+def test_an_attribute_that_is_not_finite_reaches_only_its_own_branch(backend, op_type, name, value):
+    inputs, attributes = [np.float32([-2, 0, 2])], {name: value}
+    assert_agrees(by_actkit(backend, op_type, inputs, attributes), by_runtime(op_type, inputs, attributes))
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_erf_keeps_integers_in_the_opsets_that_allow_them(backend, dtype):
+    x = np.array([-128, -6, -4, -3, -1, 0, 1, 3, 4, 6, 127]).astype(dtype)
+    for opset in (9, 12):
+        result = backend.numpy(actkit.onnx.lookup("Erf", opset=opset)(backend.array(x)))
+        assert_agrees(result, by_reference("Erf", [x], {}, opset))
+
+
+def test_the_older_erf_differs_only_on_integers():
+    older, x = pickle.loads(pickle.dumps(actkit.onnx.lookup("Erf", opset=9))), np.float32([-1, 0.5])
+    assert older is actkit.onnx.lookup("Erf", opset=12)
+    assert_array_equal(older(x), actkit.erf(x), strict=True)
+    for opset in (13, None):
+        assert actkit.onnx.lookup("Erf", opset=opset)(np.int32([1])) == actkit.erf(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op_type", sorted(actkit.onnx.OPERATORS))
+def test_every_type_of_every_opset_gives_the_type_of_the_schema(op_type):
+    for opset in range(1, onnx.defs.onnx_opset_version() + 1):
+        if (operator := actkit.onnx.lookup(op_type, opset=opset)) is None:
+            continue
+        for allowed in onnx.defs.get_schema(op_type, opset).type_constraints[0].allowed_type_strs:
+            if "float8" not in allowed:
+                code = getattr(onnx.TensorProto, allowed.removeprefix("tensor(").removesuffix(")").upper())
+                x = np.ones(0, onnx.helper.tensor_dtype_to_np_dtype(code))
+                result = operator(*[x] * (1 + (op_type in BINARY)))
+                assert result.dtype == (bool if op_type in ("IsInf", "IsNaN") else x.dtype), (opset, allowed)
