@@ -259,6 +259,8 @@ def test_affinity_and_the_environment_set_the_default(run):
         ("0::/pod/box", {"pod/cpu.max": "250000 100000", "pod/box/cpu.max": "800000 100000"}, 2),
         ("0::/not/mounted/here", {"cpu.max": "400000 100000"}, 4),
         ("3:cpu,cpuacct:/a", {"cpu,cpuacct/a/cpu.cfs_quota_us": "3000", "cpu,cpuacct/a/cpu.cfs_period_us": "1000"}, 3),
+        ("3:cpuacct,cpu:/", {"cpu,cpuacct/cpu.cfs_quota_us": "3000", "cpu,cpuacct/cpu.cfs_period_us": "1000"}, 3),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "3000", "cpu/cpu.cfs_period_us": "1000"}, 3),
         ("2:memory:/\n1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, 64),
     ],
 )

@@ -7,6 +7,7 @@ import sys
 import warnings
 from contextvars import ContextVar
 from functools import cache
+from itertools import product
 
 alone = ContextVar("alone", default=False)  # set where a scheduler already has a task on every core
 _chosen: int | None = None
@@ -58,8 +59,10 @@ def _quota(root: str = "") -> float:
         if controllers and "cpu" not in controllers.split(","):
             continue
         names = group.rstrip("/").split("/")
-        for depth in range(len(names)):  # a limit on any enclosing group holds too
-            at = f"{root}/sys/fs/cgroup/{controllers}{'/'.join(names[: depth + 1])}/cpu"
+        # Version 1 may list its controllers in another order than the mount's name does, or mount "cpu" by that name.
+        mounts = {controllers, "cpu,cpuacct", "cpu"} if controllers else {""}
+        for mount, depth in product(mounts, range(len(names))):  # a limit on any enclosing group holds too
+            at = f"{root}/sys/fs/cgroup/{mount}{'/'.join(names[: depth + 1])}/cpu"
             words = " ".join(_read(f"{at}.max") or _read(f"{at}.cfs_quota_us") + _read(f"{at}.cfs_period_us"))
             quota, _, period = words.partition(" ")
             if quota.isdecimal() and period.isdecimal():
