@@ -70,6 +70,11 @@ def has_own_arithmetic(value: Any) -> bool:
     return isinstance(value, np.ndarray) and type(value).__array_ufunc__ is not np.ndarray.__array_ufunc__
 
 
+def torch_forbids_writing(tensor: Any) -> bool:
+    """An inference tensor has no version counter, so autograd could not notice a write outside inference mode."""
+    return bool(tensor.is_inference()) and not sys.modules["torch"].is_inference_mode_enabled()
+
+
 def device_of(array: Any) -> Any:
     if isinstance(array, np.ndarray | np.generic):
         return None
@@ -80,6 +85,7 @@ def device_of(array: Any) -> Any:
 
 def has_type(library: Library, array: Any, type: str) -> bool:
     """For the standard's types. JAX, for one, leaves out the 64-bit ones unless asked."""
-    if library is NUMPY or not hasattr(library.xp, "__array_namespace_info__"):
+    unlisted = (library.name, type) == ("torch", "uint64")  # torch stores it, but has few functions for it
+    if library is NUMPY or unlisted or not hasattr(library.xp, "__array_namespace_info__"):
         return hasattr(library.xp, type)
     return type in library.xp.__array_namespace_info__().dtypes(device=device_of(array))

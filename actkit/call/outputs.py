@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import layout, memory
-from actkit.backends.libraries import NUMPY, Library, device_of, has_own_arithmetic, library_of
+from actkit.backends.libraries import NUMPY, Library, device_of, has_own_arithmetic, library_of, torch_forbids_writing
 from actkit.call.arguments import Argument
 from actkit.call.options import Options
 from actkit.graph import types
@@ -52,6 +52,8 @@ def _check_writable(name: str, out: Any, library: Library) -> None:
 
         if library.name == "dask.array" or not array_api_compat.is_writeable_array(out):
             raise TypeError(f"{name} is a {library.name} array, which is lazy or immutable; take a new result")
+        if library.name == "torch" and torch_forbids_writing(out):
+            raise ValueError(f"{name} is an inference tensor; write to it in inference mode, or pass a clone")
     elif not out.flags.writeable:
         raise ValueError(f"{name} is read-only; pass a writable copy, or take a new result")
     strides, itemsize = (out.stride(), 1) if hasattr(out, "stride") else (getattr(out, "strides", None), None)

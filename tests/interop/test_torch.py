@@ -221,3 +221,39 @@ def test_the_compiler_works_on_kernels_that_ran_before_torch_was_imported(tmp_pa
         assert torch.allclose(model(torch.ones(3)), torch.tensor(1.063464))
     """
     run_python(tmp_path, program, limit=300)
+
+
+@pytest.mark.parametrize(("name", "value"), [("uint16", 2**16 - 2), ("uint32", 2**32 - 2), ("uint64", 2**63 + 2**40)])
+def test_wide_unsigned_types_are_kept(name, value):
+    dtype = getattr(torch, name)
+    x = torch.tensor([value], dtype=dtype)
+    for _ in range(2):
+        for y in (actkit.add(x, 1), actkit.add(x, 1, dtype=name), actkit.add(x, 1, out=torch.empty_like(x))):
+            assert (y.dtype, y.tolist()) == (dtype, [value + 1])
+    for backend in ("numpy", "array-api"):
+        with actkit.use_backend(backend):
+            y = actkit.relu(torch.tensor([-1.0, 7, 1e30]), dtype=name)
+        assert (y.dtype, y.tolist()) == (dtype, [0, 7, np.iinfo(name).max])
+
+
+@pytest.mark.parametrize("backend", ["numpy", "array-api"])
+def test_an_inference_tensor_is_written_only_in_inference_mode(backend):
+    x, flags = torch.ones(3), torch.zeros(3, dtype=torch.bool)
+    with torch.inference_mode():
+        frozen, frozen_flags = x.clone(), flags.clone()
+    calls = [
+        lambda: actkit.negative(frozen, inplace=True),
+        lambda: actkit.negative(x, out=frozen[:]),
+        lambda: both(x, out=(x, frozen_flags)),
+    ]
+    with actkit.use_backend(backend):
+        for _ in range(2):  # the second time, the calls in inference mode have left their launches
+            before = [each.tolist() for each in (x, frozen, frozen_flags)]
+            for call in calls:
+                with pytest.raises(ValueError, match=r"inference tensor.*clone"):
+                    call()
+            assert [each.tolist() for each in (x, frozen, frozen_flags)] == before
+            with torch.inference_mode():
+                for call in calls:
+                    call()
+        assert actkit.negative(frozen.clone(), inplace=True).tolist() == actkit.negative(frozen).tolist() == [2] * 3

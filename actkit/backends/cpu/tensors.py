@@ -12,6 +12,7 @@ from actkit.backends.cpu import abi
 from actkit.backends.cpu.arrays import Array, NumPyArrays
 from actkit.backends.cpu.compiled import CompiledBackend
 from actkit.backends.layout import Layout
+from actkit.backends.libraries import torch_forbids_writing
 from actkit.graph import types
 from actkit.graph.program import Shape
 
@@ -63,7 +64,7 @@ class Tensors(NumPyArrays):
         return Array(found, reference, example)
 
     def is_writable(self, out: Array) -> bool:
-        return True
+        return not self.script.ask(torch_forbids_writing, out.reference, answer=torch_forbids_writing(out.example))
 
     def note_write(self, out: Array) -> None:
         self.script.call_python(torch.autograd.graph.increment_version, out.reference)
