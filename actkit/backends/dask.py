@@ -9,7 +9,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.base import tokenize
 
 from actkit.backends import masked, registry, scheduler, threads
 from actkit.backends.libraries import is_masked
@@ -18,7 +17,7 @@ from actkit.backends.task import Launch, Task
 from actkit.graph import types
 from actkit.graph.formula import Formula
 from actkit.graph.node import Node
-from actkit.graph.program import Program, broadcast
+from actkit.graph.program import Program, Shape, broadcast
 
 _PRICE_OF_STORING = 64  # in operations: Dask holds a stored value's blocks until their last use, or spills them
 
@@ -54,7 +53,7 @@ def _lazily(task: Task) -> Any:
 
 def _whole_reductions(program: Program, inputs: list[Any]) -> list[Node]:
     """Each of these is a stage of its own, since no block may be able to hold a whole array."""
-    if all(getattr(value, "npartitions", 1) == 1 for value in inputs):
+    if all(math.prod(getattr(value, "numblocks", ())) == 1 for value in inputs):
         return []
     shapes = program.shapes([value.shape for value in inputs])
     return [node for node in program.reductions if node.attr is None or len(shapes[node.args[0]]) == 1]
@@ -65,6 +64,11 @@ class _OnOneThread:
     """Dask keeps every core busy already."""
 
     function: Callable[..., Any]
+    description: str  # of all that the function's results depend on, beside the blocks
+
+    def __dask_tokenize__(self) -> str:
+        """Dask would otherwise hash the formula's compiled code, which changes as it runs."""
+        return self.description
 
     def __call__(self, *blocks: Any) -> Any:
         context = contextvars.Context()  # an empty one, so that no backend is forced
@@ -85,12 +89,12 @@ def _blockwise(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
     like = max(samples, key=lambda x: (is_masked(x), not isinstance(x, np.ndarray)), default=np.empty(0))
     metas = [da.utils.meta_from_array(like, len(shape), types.numpy_dtype(node.type)) for node in program.outputs]
     result = da.blockwise(
-        _OnOneThread(apply),
+        _OnOneThread(apply, f"{task.order} {program}"),
         tuple(axes),
         *pairs,
-        name=f"{task.name}-{tokenize(str(program), task.order, *pairs)}",
+        token=task.name,  # not `name`: query planning rewrites a layer's inputs only if its name changes with them
         meta=metas[0],
-        new_axes={axis: shape[axis] for axis in axes if not any(axis in (index or ()) for index in pairs[1::2])},
+        new_axes=_new_axes(shape, pairs),
         concatenate=True,
     )
     if len(metas) == 1:
@@ -104,16 +108,24 @@ def _paired(inputs: Sequence[Any], whole: set[int]) -> list[Any]:
     for at, array in enumerate(inputs):
         if isinstance(array, da.Array):
             axes = range(-array.ndim, 0)
-            if any(array.numblocks[axis] > 1 for axis in axes if axis in whole):
+            # Unknown chunks cannot be rechunked, so `blockwise` is left to join those along a whole axis.
+            if any(array.numblocks[axis] > 1 for axis in axes if axis in whole) and not math.isnan(array.size):
                 array = array.rechunk(tuple(-1 if axis in whole else "auto" for axis in axes))
             lazy[at] = array
-    cuts = {axis: x.chunks[axis] for x in lazy.values() for axis in range(-x.ndim, 0) if x.numblocks[axis] > 1}
+    cut = [(axis, x) for x in lazy.values() for axis in range(-x.ndim, 0) if x.numblocks[axis] > 1]
+    cuts = {axis: x.chunks[axis] for axis, x in cut if axis not in whole}
+    unknown = {axis for axis, x in cut if axis not in whole and math.isnan(x.shape[axis])}
     pairs = []
     for at, array in enumerate(inputs):
         axes = range(-array.ndim, 0)
         # An axis that is reduced or broadcast is the input's own: it neither aligns with nor sizes the result's.
         own = {axis for axis in axes if None in whole or axis in whole or array.shape[axis] == 1}
         index = tuple(100 * (at + 1) + axis if axis in own else axis for axis in axes)
+        if lengths := [array.shape[axis] for axis in axes if axis in unknown and array.shape[axis] > 1]:
+            raise ValueError(
+                f"an axis of length {lengths[0]} must be cut to match chunks whose sizes Dask does not know yet; "
+                "call x.compute_chunk_sizes()"
+            )
         if at in lazy:
             pairs += [lazy[at], index]
         elif any(axis in cuts and array.shape[axis] != 1 for axis in axes):
@@ -122,6 +134,12 @@ def _paired(inputs: Sequence[Any], whole: set[int]) -> list[Any]:
         else:  # every block needs all of it
             pairs += [array.copy(), None]
     return pairs
+
+
+def _new_axes(shape: Shape, pairs: list[Any]) -> dict[int, int]:
+    """The lengths of the result's axes along which no input is cut."""
+    indices = {axis for index in pairs[1::2] for axis in index or ()}
+    return {axis: shape[axis] for axis in range(-len(shape), 0) if axis not in indices}
 
 
 def _sample(array: Any) -> Any:
@@ -133,8 +151,22 @@ def _stretched(result: Any, task: Task) -> Any:
     if result.ndim == len(task.domain) and not any(a < b or a > b for a, b in zip(result.shape, task.domain)):
         return result
     if any(map(math.isnan, task.domain)):
-        return da.broadcast_arrays(result, *task.arrays)[0]
-    return da.broadcast_to(result, task.domain)
+        others = task.arrays
+    else:
+        own = [(1,)] * (len(task.domain) - result.ndim) + [*result.chunks]
+        chunks = tuple(cuts if sum(cuts) == length else (length,) for cuts, length in zip(own, task.domain))
+        others = [da.empty(task.domain, dtype=bool, chunks=chunks)]
+    # `da.broadcast_to` drops masks, refuses unknown lengths, and is missing under query planning.
+    pairs, axes = _paired([result, *others], set()), range(-len(task.domain), 0)
+    meta = da.utils.meta_from_array(result._meta, len(axes))
+    new_axes = _new_axes(task.domain, pairs)
+    return da.blockwise(_stretched_block, tuple(axes), *pairs, meta=meta, new_axes=new_axes, concatenate=True)
+
+
+def _stretched_block(block: Any, *others: Any) -> Any:
+    shape = np.broadcast_shapes(block.shape, *(other.shape for other in others))
+    data = np.broadcast_to(block, shape)
+    return np.ma.MaskedArray(data, np.broadcast_to(np.ma.getmask(block), shape)) if is_masked(block) else data
 
 
 BACKEND = DaskBackend()

@@ -221,3 +221,71 @@ def test_a_reduced_array_need_not_have_the_result_s_shape(formula, a, b, chunks)
         result = actkit.kernel(formula)(da.from_array(a, chunks), other)
         assert result.shape == formula(a, b).shape
         assert_allclose(result.compute(), formula(a, b), atol=1e-6)
+
+
+KEPT = VALUES[:, 0] > -0.6
+
+
+@pytest.fixture
+def filtered(x):
+    """Its rows are in several chunks of unknown lengths."""
+    return x[da.from_array(KEPT, x.chunks[:1])]
+
+
+def test_unknown_chunks_cannot_be_matched_with_a_known_length(filtered):
+    rows = VALUES[KEPT]
+    others = [rows, rows[:, :1], rows.tolist(), da.from_array(rows), da.from_array(rows, 2)]
+    for other in others:
+        for pair in ((filtered, other), (other, filtered)):
+            with pytest.raises(ValueError, match=r"add: .*does not know.*compute_chunk_sizes"):
+                actkit.add(*pair)
+    filtered.compute_chunk_sizes()
+    for other in others:
+        assert_array_equal(actkit.add(filtered, other).compute(), rows + np.float32(other))
+
+
+def test_unknown_chunks_serve_wherever_no_length_is_needed(filtered):
+    rows, weight = VALUES[KEPT], VALUES[KEPT, :1]
+    assert_array_equal(actkit.add(filtered, VALUES[0]).compute(), rows + VALUES[0])
+    for axis in (0, 1):
+        assert_allclose(actkit.softmax(filtered, axis).compute(), softmax(rows, axis), rtol=1e-6)
+    weighted = actkit.kernel(lambda x, w: (x - x.max(axis=0, keepdims=True)) * w)
+    assert_array_equal(weighted(filtered, weight).compute(), weighted(rows, weight))
+    ignoring = actkit.kernel(lambda a, b: a * 2)
+    for given, values in ((filtered[:, :1], weight), (VALUES[0], VALUES[0])):
+        assert_array_equal(ignoring(given, filtered).compute(), ignoring(values, rows), strict=True)
+
+
+def test_a_result_that_is_broadcast_keeps_its_mask(x):
+    y = actkit.kernel(lambda a, b: a * 2)(da.ma.masked_greater(x[0], 0), x)
+    assert blocks_agree(y)
+    assert_array_equal(np.ma.getmaskarray(y.compute()), np.broadcast_to(VALUES[0] > 0, VALUES.shape))
+
+
+def test_query_planning(tmp_path):
+    """Dask reads the setting once, on import."""
+    program = """
+        import dask
+        dask.config.set({"array.query-planning": True})
+        import dask.array as da, numpy as np, actkit
+
+        values = np.random.default_rng(0).normal(size=(6, 4))
+        x, row = da.from_array(values, 2), values[0]
+        centred = actkit.kernel(lambda x: x - x.mean())
+        calls = [
+            actkit.softmax,
+            lambda x: actkit.softmax(x, 0),
+            lambda x: actkit.softmax(x[0]),
+            lambda x: actkit.layer_norm(x, weight=row),
+            lambda x: actkit.add(actkit.relu(x), row),
+            lambda x: actkit.add(x, x[:1]),
+            lambda x: actkit.kernel(lambda x: (x + 1, x * 2))(x)[1],
+            lambda x: actkit.kernel(lambda a, b: a * 2)(x[0], x),
+            centred,
+        ]
+        for call in calls:
+            np.testing.assert_allclose(call(x).compute(), call(values), atol=1e-14, strict=True)
+        assert (actkit.add(x, da.from_array(values, 3)).compute() == 2 * values).all()
+        assert centred(x).chunks == x.chunks
+    """
+    run_python(tmp_path, program)
