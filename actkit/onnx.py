@@ -29,23 +29,38 @@ def lookup(op_type: str, *, opset: int | None = None) -> Kernel[...] | None:
         raise TypeError(f"lookup: op_type is {op_type!r}; pass an operator's name, such as 'Relu'")
     if opset is not None and not hasattr(opset, "__index__"):
         raise TypeError(f"lookup: opset is {opset!r}; pass an integer or None")
+    if op_type == "Erf" and opset is not None and 9 <= opset < 13:
+        return _ERF_9
     return None if opset is not None and opset < _first_opset.get(op_type, 0) else _operators.get(op_type)
 
 
 class _Operator(Kernel[...]):
     def __reduce__(self) -> tuple[Any, ...]:
-        return lookup, (self.__name__,)
+        return functools.partial(lookup, opset=9) if self is _ERF_9 else lookup, (self.__name__,)
+
+
+def _operator(name: str, opsets: str, formula: Callable[..., Any], **traits: Any) -> Kernel[...]:
+    formula.__name__ = formula.__qualname__ = name
+    formula.__doc__ = f"ONNX's {name}, {opsets}."
+    return built_in(made_by=_Operator, **traits)(formula)
 
 
 def _define(name: str, opset: int, formula: Callable[..., Any], **traits: Any) -> None:
-    formula.__name__ = formula.__qualname__ = name
-    formula.__doc__ = f"ONNX's {name}, from opset {opset} on."
-    _operators[name], _first_opset[name] = built_in(made_by=_Operator, **traits)(formula), opset
+    _operators[name], _first_opset[name] = _operator(name, f"from opset {opset} on", formula, **traits), opset
+
+
+def _is_integer(x: Any) -> bool:
+    return getattr(x.dtype, "kind", "") in ("i", "u")
+
+
+def _erf_9(x: Any, /) -> Any:
+    # ONNX's reference evaluator truncates a float32 result, which is ±1 from |x| = 4 on.
+    return xp.clip(x / 4, -1, 1).astype(x.dtype) if _is_integer(x) else curves.erf(x)
 
 
 def _shrink(input: Any, /, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
-    shrunk = xp.where(input < -lambd, input + bias, xp.where(input <= lambd, 0, input - bias))
-    return shrunk.astype(input.dtype) if getattr(input.dtype, "kind", "") in ("i", "u") else shrunk
+    shrunk = xp.where(input < -lambd, input + bias, xp.where(input > lambd, input - bias, 0))
+    return shrunk.astype(input.dtype) if _is_integer(input) else shrunk
 
 
 def _selu(x: Any, /, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Any:
@@ -100,7 +115,9 @@ _define("Sqrt", 6, lambda x, /: arithmetic.sqrt(x))
 _define("Sub", 7, lambda a, b, /: a - b, integer=True)
 _define("Swish", 24, _swish)
 _define("Tanh", 6, lambda x, /: curves.tanh(x))
-_define("ThresholdedRelu", 10, lambda x, /, *, alpha=1.0: piecewise.threshold(x, alpha, 0))
+_define("ThresholdedRelu", 10, lambda x, /, *, alpha=1.0: xp.where(x > alpha, x, 0))
+
+_ERF_9 = _operator("Erf", "in opsets 9 to 12, which allow integers", _erf_9)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The files in pickles/ were written by release 0.1.0. Every later one must load them: never write them again."""
+"""Each file in pickles/ is as old as its kind of object. Every later release must load it: never write it again."""
 
 import copy
 import pickle
@@ -31,17 +31,26 @@ class Owner:
     def nested(x):
         return -x
 
+    def __init__(self, factor):
+        self.factor = factor
+
+    @actkit.kernel
+    def method(self, x):
+        return x * self.factor
+
 
 KEPT = {
     "built_in": (actkit.relu, (), [0, 0, 3]),
     "operator": (actkit.onnx.lookup("LeakyRelu"), (), X * np.float32([0.01, 1, 1])),
     "decorated": (named, (), [-4, 0, 6]),
     "wrapped": (actkit.kernel(plain, static=["times"]), (2,), [-8, 0, 12]),
+    "bound_method": (Owner(3).method, (), [-6, 0, 9]),
+    "older_operator": (actkit.onnx.lookup("Erf", opset=9), (), actkit.erf(X)),
 }
 
 
 @pytest.mark.parametrize("name", KEPT)
-def test_a_pickle_of_the_first_release_loads(name):
+def test_a_stored_pickle_loads(name):
     kernel, args, wanted = KEPT[name]
     for data in (Path(__file__).with_name("pickles").joinpath(f"{name}.pickle").read_bytes(), pickle.dumps(kernel, 4)):
         assert pickle.loads(data)(X, *args).tolist() == list(wanted)

@@ -14,7 +14,7 @@ KERNELS = """
     silu softmax softplus softshrink softsign sqrt sub subtract swiglu tanh threshold
 """
 OTHERS = """
-    Backend Call Kernel TraceError backend_for get_num_threads kernel onnx register_backend
+    Backend Call Kernel TraceError TraceWarning backend_for get_num_threads kernel onnx register_backend
     set_num_threads use_backend
 """
 
