@@ -46,11 +46,11 @@ class Cache:
     def __init__(self) -> None:
         self.traces: dict[Any, Trace] = {}
         self.bindings: dict[Any, Binding] = {}
-        self._questionnaires: tuple[tuple[Question, ...], ...] = ()  # those of the traces, each once
+        self._asked: dict[Any, set[tuple[Question, ...]]] = {}  # for each key, the questions of each of its traces
 
     def find_trace(self, key: Any, answer: Callable[[Question], Any]) -> Trace | None:
         """One of this key, that got the answers which this call would give."""
-        for questions in self._questionnaires:
+        for questions in self._asked.get(key, ()):
             if traced := self.traces.get((key, *((question, answer(question)) for question in questions))):
                 return traced
         return None
@@ -64,7 +64,10 @@ class Cache:
                 for signature in [each for each, binding in self.bindings.items() if binding.traced is oldest]:
                     del self.bindings[signature]
             traced = self.traces.setdefault(key, traced)
-            self._questionnaires = tuple(dict.fromkeys(tuple(each.answers) for each in self.traces.values()))
+            asked: dict[Any, set[tuple[Question, ...]]] = {}
+            for full_key, each in self.traces.items():
+                asked.setdefault(full_key[0], set()).add(tuple(each.answers))
+            self._asked = asked
         return traced
 
     def add_binding(self, signature: Any, binding: Binding) -> None:

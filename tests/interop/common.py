@@ -21,7 +21,7 @@ def both(x):
 
 @actkit.kernel
 def centred(x):
-    return x - x.mean()
+    return x - x.mean(axis=None)
 
 
 def softmax(x, axis=-1):

@@ -227,9 +227,9 @@ def test_the_compiler_works_on_kernels_that_ran_before_torch_was_imported(tmp_pa
 def test_integers_are_exact_in_torchs_own_functions(dtype):
     values = [1, 100, np.iinfo(dtype).max]
     x, n = torch.ones(3, requires_grad=True), torch.tensor(values, dtype=getattr(torch, dtype))
-    y = actkit.kernel(lambda x, n: x * ((n - n.min() + 3) % 10 + (n >> 1 & 1)))(x, n)
+    y = actkit.kernel(lambda x, n: x * ((n - n.min()) % 10 + (n >> 1 & 1)))(x, n)
     y.sum().backward()
-    assert y.tolist() == x.grad.tolist() == [(value + 2) % 10 + (value >> 1 & 1) for value in values]
+    assert y.tolist() == x.grad.tolist() == [(value - 1) % 10 + (value >> 1 & 1) for value in values]
 
 
 @pytest.mark.parametrize(("name", "value"), [("uint16", 2**16 - 2), ("uint32", 2**32 - 2), ("uint64", 2**63 + 2**40)])

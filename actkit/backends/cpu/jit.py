@@ -1,6 +1,8 @@
 """From LLVM IR text to machine code in this process. The IR is already vector code, so no optimiser runs."""
 
+import threading
 import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,6 +14,7 @@ from actkit.graph.lock import LOCK
 # The loaders of code that is no longer used. The garbage collector may run in any thread, even during a fork, so
 # they wait here to be freed under the lock.
 _retired: list[tuple[Any, Any]] = []
+_STACK_BYTES = 8 << 20  # what a main thread has on Linux, which LLVM is made for
 
 
 class Code:
@@ -27,7 +30,8 @@ class Code:
                 for resource in _retired.pop():
                     resource.close()
             with llvm.create_context() as context, _parse(ir, machine, context) as module:
-                self._object_file = _code_generator(machine).emit_object(module)  # the loader does not copy it
+                # The loader does not copy this.
+                self._object_file = _on_a_large_stack(_code_generator(machine).emit_object, module)
             context = llvm.create_context()
             self._loader = llvm.create_mcjit_compiler(_parse("", machine, context), _target_machine(machine))
             self._loader.add_object_file(llvm.ObjectFileRef.from_data(self._object_file))
@@ -42,7 +46,7 @@ class Code:
 def assembly(ir: str, machine: Machine) -> str:
     with LOCK, llvm.create_context() as context, _parse(ir, machine, context) as module:
         module.verify()
-        return str(_code_generator(machine).emit_assembly(module))
+        return str(_on_a_large_stack(_code_generator(machine).emit_assembly, module))
 
 
 @cache
@@ -51,6 +55,23 @@ def start() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.check_jit_execution()
+
+
+def _on_a_large_stack(generate: Callable[[Any], Any], module: Any) -> Any:
+    """LLVM recurses deeply, and would overflow the stack of a thread that was given a small one."""
+    if threading.current_thread() is threading.main_thread():
+        return generate(module)
+    results: list[Any] = []
+    thread = threading.Thread(target=lambda: results.append(generate(module)), name="actkit compiler")
+    size = threading.stack_size(_STACK_BYTES)
+    try:
+        thread.start()
+    except RuntimeError:  # the system has no thread to give, or the interpreter is ending
+        return generate(module)
+    finally:
+        threading.stack_size(size)
+    thread.join()
+    return results[0]
 
 
 def _parse(ir: str, machine: Machine, context: Any) -> Any:
