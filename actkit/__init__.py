@@ -35,8 +35,18 @@ from actkit.functions.piecewise import (
     softshrink,
     threshold,
 )
-from actkit.functions.preprocessing import nan_to_num, normalize
-from actkit.functions.rows import l2_normalize, layer_norm, log_softmax, rms_norm, softmax
+from actkit.functions.preprocessing import dequantize, nan_to_num, normalize, quantize
+from actkit.functions.rows import (
+    l2_normalize,
+    layer_norm,
+    log_softmax,
+    logsumexp,
+    minmax,
+    moments,
+    rms_norm,
+    softmax,
+    standardize,
+)
 from actkit.functions.smooth import celu, elu, geglu, gelu, log_sigmoid, mish, quick_gelu, selu, silu, softplus, swiglu
 from actkit.graph.errors import TraceError, TraceWarning
 
@@ -59,6 +69,7 @@ __all__ = [
     "clamp_max",
     "clamp_min",
     "clip",
+    "dequantize",
     "divide",
     "elu",
     "erf",
@@ -83,9 +94,12 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logit",
+    "logsumexp",
     "maximum",
     "minimum",
+    "minmax",
     "mish",
+    "moments",
     "mul",
     "multiply",
     "nan_to_num",
@@ -94,6 +108,7 @@ __all__ = [
     "normalize",
     "onnx",
     "prelu",
+    "quantize",
     "quick_gelu",
     "register_backend",
     "relu",
@@ -109,6 +124,7 @@ __all__ = [
     "softshrink",
     "softsign",
     "sqrt",
+    "standardize",
     "sub",
     "subtract",
     "swiglu",

@@ -246,7 +246,14 @@ def test_a_single_row_of_ten_million(name):
 @pytest.mark.parametrize("name", WITH_AXIS)
 @pytest.mark.parametrize(
     ("axis", "error"),
-    [(2, ValueError), (-3, ValueError), (None, ValueError), ((0, 1), ValueError), (1.0, TypeError), ("1", TypeError)],
+    [
+        (2, ValueError),
+        (-3, ValueError),
+        ((0, 2), ValueError),
+        ((0, -2), ValueError),
+        (1.0, TypeError),
+        ("1", TypeError),
+    ],
 )
 def test_a_bad_axis(backend, name, axis, error):
     x = backend.array(sample((2, 3)))
@@ -255,10 +262,11 @@ def test_a_bad_axis(backend, name, axis, error):
     assert_same(backend.numpy(x), sample((2, 3)))
 
 
+@no_cupy
 @pytest.mark.parametrize("name", TRUE)
-def test_a_0d_array_has_no_rows(name):
-    with pytest.raises(ValueError, match="0 dimensions"):
-        getattr(actkit, name)(np.array(1.0))
+def test_a_0d_array_is_a_row_of_one(backend, name):
+    result = backend.numpy(getattr(actkit, name)(backend.array(np.float32(-3))))
+    assert_close(result, TRUE[name](np.float64([-3]))[0])
 
 
 @no_cupy

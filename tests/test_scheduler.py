@@ -23,7 +23,7 @@ def alternating(steps):
 
 def test_a_reduction_over_another_axis_does_not_unfuse_the_rest():
     first, last = stages(lambda x: actkit.softmax(x - x.mean(0, keepdims=True)), noise((50, 60)))
-    assert first.count("= sum(") == 1 and last.count("= sum(") == last.count("= max(") == 1
+    assert first.count("= sum(") == 1 and last.count("= sum(") == last.count("= max") == 1
 
 
 def test_reductions_over_one_axis_share_a_stage():

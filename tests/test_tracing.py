@@ -163,16 +163,11 @@ UNTRACEABLE = {
     "y = x + None": "real numbers",
     "y = x.astype(complex)": "float, integer or bool",
     "y = x * np.ma.array(TABLE)": "as an argument",
-    "y = x - x.mean(axis=0)": "keepdims=True",
-    "y = x - x.max(axis=(0, 1), keepdims=True)": "one axis",
-    "y = x - x.sum(where=x > 0)": "np.where",
-    "y = x - x.max(initial=0)": "whole array",
+    "y = x - x.max(where=x > 0)": "initial=",
     "y = x - np.median(x)": "sum, mean, var, std, min and max",
-    "y = x - x.prod()": "sum, mean, var, std, min and max",
     "y = x - np.add.reduce(x)": "sum, mean, var, std, min and max",
-    "y = x / np.linalg.norm(x)": "np.sqrt(",
-    "y = x.sum()": "full shape",
-    "y = 2 * x.max(axis=-1, keepdims=True)": "full shape",
+    "y = x / np.linalg.norm(x, 3, -1, True)": "1, 2 or np.inf",
+    "y = x / np.linalg.norm(x, 1, (0, 1))": "name one axis",
 }
 
 

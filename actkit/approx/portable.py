@@ -7,6 +7,7 @@ from actkit.approx import gaussian
 from actkit.approx.tools import at_most, where
 from actkit.graph.node import Node, apply, rewrite
 from actkit.graph.program import Program
+from actkit.graph.rewrites import plain_node
 
 _EXP_VANISHES = 800  # a round number past 1075 ln 2 = 745.1, from which exp(-x) is 0 even in float64
 
@@ -44,6 +45,8 @@ _FORMS: dict[str, Callable[..., Node]] = {
 
 def standard_form(program: Program) -> Program:
     if "standard" not in program.cache:
-        outputs = rewrite(program.outputs, {}, lambda node: _FORMS[node.op](*node.args) if node.op in _FORMS else None)
+        outputs = rewrite(
+            program.outputs, {}, lambda node: _FORMS[node.op](*node.args) if node.op in _FORMS else plain_node(node)
+        )
         program.cache["standard"] = None if outputs == program.outputs else Program.of(outputs)
     return program.cache["standard"] or program

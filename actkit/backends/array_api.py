@@ -21,17 +21,12 @@ class ArrayApiBackend(BuiltInBackend):
     name = "array-api"
 
     def prepare(self, task: Task) -> Launch:
-        run = _in_blocks if task.library is NUMPY else _whole
+        run = _in_blocks if task.library is NUMPY and not task.formula.returns_reductions else _whole
         return lambda *operands: run(task.with_operands(operands))
 
 
 def _whole(task: Task) -> Any:
-    xp = task.library.xp
-    if 0 in task.domain and task.program.reductions:  # most libraries refuse the maximum of an empty axis
-        like = next(array for array in task.arrays if not isinstance(array, np.ndarray))
-        empty = xp.broadcast_to(xp.sum(xp.astype(like, xp.float32)), task.domain)
-        return task.packed([xp.astype(empty, getattr(xp, type)) for type in task.dtypes])
-    return task.packed(task.evaluate(xp, task.arrays, task.shapes))
+    return task.packed(task.evaluate(task.library.xp, task.arrays))
 
 
 def _in_blocks(task: Task) -> Any:
@@ -42,7 +37,7 @@ def _in_blocks(task: Task) -> Any:
     for block in _blocks(task.domain, [axis for axis in axes if axis not in whole]):
         parts, targets = [_part(array, block) for array in arrays], [out[(*block, ...)] for out in outs]
         with np.errstate(all="ignore"):
-            for target, value in zip(targets, task.evaluate(np, parts, [target.shape for target in targets])):
+            for target, value in zip(targets, task.evaluate(np, parts)):
                 target[...] = value
     return task.packed(outs)
 

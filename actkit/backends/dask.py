@@ -13,12 +13,15 @@ import numpy as np
 from actkit.backends import masked, registry, scheduler, threads
 from actkit.backends.libraries import is_masked
 from actkit.backends.protocol import Apply, BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Launch, Task, without_dropped_axes
 from actkit.graph import types
 from actkit.graph.formula import Formula
-from actkit.graph.node import Node
-from actkit.graph.program import Program, Shape, broadcast
+from actkit.graph.node import Node, walk
+from actkit.graph.operations import POSITIONS, REDUCTIONS
+from actkit.graph.program import Program, Shape, broadcast, laid_out, last_axes
+from actkit.graph.rewrites import simplified
 
+_UNKNOWN_LENGTH = "the kernel needs a length that Dask does not know yet; call x.compute_chunk_sizes()"
 _PRICE_OF_STORING = 64  # in operations: Dask holds a stored value's blocks until their last use, or spills them
 
 
@@ -30,37 +33,68 @@ class DaskBackend(BuiltInBackend):
 
 
 def _lazily(task: Task) -> Any:
-    if any(map(math.isnan, task.formula.counts([array.shape for array in task.arrays]))):
-        raise ValueError("the kernel needs a length that Dask does not know yet; call x.compute_chunk_sizes()")
-    inputs = task.program_inputs(task.arrays)
-    whole = _whole_reductions(task.program, inputs)
-    if whole and any(is_masked(_sample(value)) for value in inputs):
-        raise ValueError(masked.CANNOT_REDUCE)
+    formula, shapes = task.formula, [array.shape for array in task.arrays]
+    counts, in_graph = formula.counts(shapes), formula.shapes(shapes).in_graph
+    if any(math.isnan(counts[index]) for index in formula.scalar_inputs if index < len(counts)):
+        raise ValueError(_UNKNOWN_LENGTH)
+    program, inputs = task.program, task.program_inputs(task.arrays)
+    if in_trees := _reduced_in_trees(program, inputs, formula.returns_reductions):
+        if any(is_masked(_sample(value)) for value in inputs):
+            raise ValueError(masked.CANNOT_REDUCE)
+        rewritten = simplified(program, ["shortcut"], [node for node in in_trees if node.op in POSITIONS])
+        inputs = rewritten.inputs(inputs, program.shapes([value.shape for value in inputs]), _multiples)
+        in_trees = _reduced_in_trees(program := rewritten.program, inputs, formula.returns_reductions)
+    results: dict[int, Any] = {}
 
     def run_stage(stage: scheduler.Stage, inputs: list[Any]) -> list[Any]:
-        if not stage.reduces:
-            return _blockwise(task, stage.program, inputs)
-        (node,) = stage.program.outputs
-        (terms,) = _blockwise(task, stage.program.part(node.args), inputs)
-        total = (
-            terms.sum(dtype="float64" if node.type in types.FLOATS else node.type)
-            if node.op == "sum"
-            else getattr(terms, node.op)()
-        )
-        return [total.astype(node.type)]
+        if stage.reduces:
+            return _in_a_tree(task, stage.program, inputs)
+        values = _blockwise(task, stage.program, inputs)
+        results.update(zip(stage.results, values))
+        return values
 
-    placements = {node: scheduler.Placement(group=number) for number, node in enumerate(whole)}
-    stages = scheduler.schedule(task.program, placements, _PRICE_OF_STORING)
-    results = _blockwise(task, stages[-1].program, scheduler.run_all_but_last(stages, inputs, run_stage))
-    return task.packed([_stretched(result, task) for result in results])
+    # Reductions share a stage, and so a pass over the blocks, if their operands have the same inputs and axes.
+    placements = {node: scheduler.Placement((node.attr, _arrays_in(node, inputs))) for node in in_trees}
+    full = tuple(at for at, result in enumerate(formula.results) if not result.is_reduced)
+    finals = (*((at,) for at in range(len(formula.results)) if at not in full), *[full] * bool(full))
+    scheduler.run(scheduler.schedule(program, placements, finals, _PRICE_OF_STORING), inputs, run_stage)
+    stretched = [_stretched(results[at], shape, task) for at, shape in enumerate(in_graph)]
+    return task.packed([*map(without_dropped_axes, stretched, formula.results)])
 
 
-def _whole_reductions(program: Program, inputs: list[Any]) -> list[Node]:
-    """Each of these is a stage of its own, since no block may be able to hold a whole array."""
+def _reduced_in_trees(program: Program, inputs: list[Any], returns_reductions: bool) -> list[Node]:
+    """The reductions that are combined from each block's. For the others, a block gets all of their axes.
+
+    That would gather a whole array if it has no other axes, and is never needed for a result that is reduced.
+    """
     if all(math.prod(getattr(value, "numblocks", ())) == 1 for value in inputs):
         return []
     shapes = program.shapes([value.shape for value in inputs])
-    return [node for node in program.reductions if node.attr is None or len(shapes[node.args[0]]) == 1]
+    return [node for node in program.reductions if returns_reductions or len(node.attr) == len(shapes[node.args[0]])]
+
+
+def _arrays_in(reduction: Node, inputs: list[Any]) -> frozenset[Node]:
+    """The inputs that give a reduction's operand its shape, and the reductions beneath it that may."""
+    nodes = walk(reduction.args, args=lambda node: () if node.op in REDUCTIONS else node.args)
+    arrays = frozenset(node for node in nodes if node.op == "input" and inputs[node.attr].ndim)
+    return arrays | {node for node in nodes if node.op in REDUCTIONS and (node.attr != reduction.attr or not arrays)}
+
+
+def _in_a_tree(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
+    """The outputs of a program that are all reductions over the same axes."""
+    results = []
+    for node, partial in zip(program.outputs, _blockwise(task, program, inputs, per_block=program.outputs)):
+        op = REDUCTIONS[node.op].of_partials
+        keywords = {"dtype": "float64" if node.type in types.FLOATS else node.type} if op in ("sum", "prod") else {}
+        axes = tuple(axis + partial.ndim for axis in node.attr)
+        results.append(getattr(partial, op)(axis=axes, keepdims=True, **keywords).astype(node.type))
+    return results
+
+
+def _multiples(shape: Shape, step: int, type: str) -> Any:
+    if math.isnan(shape[0] * step):
+        raise ValueError(_UNKNOWN_LENGTH)
+    return (da.arange(shape[0], dtype=type) * step)[(slice(None), *[None] * (len(shape) - 1))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +114,13 @@ class _OnOneThread:
         return context.run(self.function, *blocks)
 
 
-def _blockwise(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
-    """The program's results, as Dask arrays."""
+def _blockwise(task: Task, program: Program, inputs: list[Any], per_block: Sequence[Node] = ()) -> list[Any]:
+    """The program's results, as Dask arrays. The reductions `per_block` give one value for each block."""
     shapes = program.shapes([array.shape for array in inputs])
     shape = broadcast(shapes[node] for node in program.outputs)
     axes = range(-len(shape), 0)
-    pairs = _paired(inputs, {node.attr for node in program.reductions})
+    pairs = _paired(inputs, {axis for node in program.reductions if node not in per_block for axis in node.attr})
+    new_axes = _new_axes(shape, pairs)
 
     apply = Apply(registry.run, task.name, Formula.of_program(program, len(shape)), (), len(inputs), task.order)
     # Blocks are of the kind that the inputs' are, and masked if any of those is.
@@ -98,7 +133,8 @@ def _blockwise(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
         *pairs,
         token=task.name,  # not `name`: query planning rewrites a layer's inputs only if its name changes with them
         meta=metas[0],
-        new_axes=_new_axes(shape, pairs),
+        new_axes=new_axes,
+        adjust_chunks={axis: 1 for node in per_block for axis in node.attr if axis not in new_axes} or None,
         concatenate=True,
     )
     if len(metas) == 1:
@@ -123,7 +159,7 @@ def _paired(inputs: Sequence[Any], whole: set[int]) -> list[Any]:
     for at, array in enumerate(inputs):
         axes = range(-array.ndim, 0)
         # An axis that is reduced or broadcast is the input's own: it neither aligns with nor sizes the result's.
-        own = {axis for axis in axes if None in whole or axis in whole or array.shape[axis] == 1}
+        own = {axis for axis in axes if axis in whole or array.shape[axis] == 1}
         index = tuple(100 * (at + 1) + axis if axis in own else axis for axis in axes)
         if lengths := [array.shape[axis] for axis in axes if axis in unknown and array.shape[axis] > 1]:
             raise ValueError(
@@ -150,20 +186,20 @@ def _sample(array: Any) -> Any:
     return array._meta if isinstance(array, da.Array) else array
 
 
-def _stretched(result: Any, task: Task) -> Any:
+def _stretched(result: Any, shape: Shape, task: Task) -> Any:
     """An operand that the formula ignores still shapes the result."""
-    if result.ndim == len(task.domain) and not any(a < b or a > b for a, b in zip(result.shape, task.domain)):
+    result = laid_out(result, last_axes(result.ndim), len(shape))
+    if not any(a < b or a > b for a, b in zip(result.shape, shape)):
         return result
-    if any(map(math.isnan, task.domain)):
+    if any(map(math.isnan, shape)):
         others = task.arrays
     else:
-        own = [(1,)] * (len(task.domain) - result.ndim) + [*result.chunks]
-        chunks = tuple(cuts if sum(cuts) == length else (length,) for cuts, length in zip(own, task.domain))
-        others = [da.empty(task.domain, dtype=bool, chunks=chunks)]
+        chunks = tuple(cuts if sum(cuts) == length else (length,) for cuts, length in zip(result.chunks, shape))
+        others = [da.empty(shape, dtype=bool, chunks=chunks)]
     # `da.broadcast_to` drops masks, refuses unknown lengths, and is missing under query planning.
-    pairs, axes = _paired([result, *others], set()), range(-len(task.domain), 0)
+    pairs, axes = _paired([result, *others], set()), range(-len(shape), 0)
     meta = da.utils.meta_from_array(result._meta, len(axes))
-    new_axes = _new_axes(task.domain, pairs)
+    new_axes = _new_axes(shape, pairs)
     return da.blockwise(_stretched_block, tuple(axes), *pairs, meta=meta, new_axes=new_axes, concatenate=True)
 
 

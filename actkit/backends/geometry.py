@@ -7,15 +7,14 @@ guards that send a later call which would fail them back to those checks.
 from collections.abc import Sequence
 
 from actkit.backends.layout import Layout, overlaps_itself
-from actkit.graph.formula import Formula
-from actkit.graph.program import Shape
+from actkit.graph.formula import Formula, Shapes
 
 
-def checked_domain(formula: Formula, inputs: Sequence[Layout], outs: Sequence[Layout]) -> Shape:
-    domain = formula.domain([array.shape for array in inputs])
-    for out, shape in zip(outs, formula.result_shapes(domain)):
+def checked_shapes(formula: Formula, inputs: Sequence[Layout], outs: Sequence[Layout]) -> Shapes:
+    shapes = formula.shapes([array.shape for array in inputs])
+    for out, shape in zip(outs, shapes.results):
         require(out.shape == shape and not overlaps_itself(out.shape, out.strides, out.itemsize))
-    return domain
+    return shapes
 
 
 def require(condition: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends.symbolic import example_of, maximum
-from actkit.graph.program import Shape
+from actkit.graph.program import Axes, Shape
 
 
 class Layout(NamedTuple):
@@ -72,9 +72,22 @@ def axis_order(shape: Shape, order: str, inputs: Sequence[Any]) -> list[int]:
     axes = list(range(len(shape)))
     if order != "K" or len(shape) < 2 or not inputs:
         return axes[::-1] if order == "F" else axes
-    strides = broadcast_strides(max(inputs, key=lambda array: array.size), len(shape))
+    strides = broadcast_strides(max(inputs, key=lambda array: array.size), len(shape))[-len(shape) :]
     moving = iter(sorted((axis for axis in axes if strides[axis]), key=lambda axis: abs(strides[axis]), reverse=True))
     return [next(moving) if strides[axis] else axis for axis in axes]
+
+
+def result_order(in_graph: Shape, axes: Axes, order: str, inputs: Sequence[Any]) -> list[int]:
+    """The same for a result that has these axes of its shape in the graph."""
+    positions = (axis - len(in_graph) for axis in axis_order(in_graph, order, inputs))
+    return [axes.index(position) for position in positions if position in axes]
+
+
+def placed(array: Layout, axes: Axes, rank: int) -> Layout:
+    """The same memory with its axes at these positions among `rank`, and a length of 1 at the others."""
+    own = dict(zip(axes, zip(array.shape, array.strides)))
+    pairs = [own.get(position, (1, 0)) for position in range(-rank, 0)]
+    return array._replace(shape=tuple(length for length, _ in pairs), strides=tuple(stride for _, stride in pairs))
 
 
 def dense_strides(shape: Shape, axes: Sequence[int], itemsize: int) -> tuple[int, ...]:

@@ -21,22 +21,25 @@ def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:
     if any(np.ma.getmask(out).ndim and not out.mask.flags.writeable for out in task.outs):
         raise ValueError("the mask of out is read-only; pass a writable copy, or take a new result")
     masks = [array.mask for array in masked if array.mask is not np.ma.nomask]
-    if task.program.reductions and any(mask.any() for mask in masks):
+    reduces = task.program.reductions or task.formula.returns_reductions
+    if reduces and any(mask.any() for mask in masks):
         raise ValueError(CANNOT_REDUCE)
     union: Any = np.zeros(task.domain, bool) if masks else np.ma.nomask
-    for mask in masks:
+    for mask in [] if reduces else masks:
         union |= mask
 
     result = run_plain(replace(task, arrays=[*map(np.asarray, task.arrays)], outs=(*map(np.asarray, task.outs),)))
-    for out in filter(is_masked, task.outs):
-        out.mask = union
+    unions = [np.ma.nomask if each.is_reduced else union for each in task.formula.results]
+    for out, mask in zip(task.outs, unions):
+        if is_masked(out):
+            out.mask = mask
     if task.outs:
         return task.packed(task.outs)
     # NumPy works out a default fill value when that is first read, and fails to for bfloat16.
     fills = {array.dtype: array._fill_value for array in masked[::-1]}
     return task.packed(
         [
-            np.ma.MaskedArray(data, union.copy() if at and masks else union, fill_value=fills.get(data.dtype))
-            for at, data in enumerate(task.unpacked(result))
+            np.ma.MaskedArray(data, mask.copy() if at else mask, fill_value=fills.get(data.dtype))
+            for at, (data, mask) in enumerate(zip(task.unpacked(result), unions))
         ]
     )

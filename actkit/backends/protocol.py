@@ -62,7 +62,7 @@ class BuiltInBackend(ABC):
         with default_float_mode():
             launch = self.prepare(task)
         if self.reuses_launches:
-            key, size = self._key(task), math.prod(task.domain)
+            key, size = self._key(task), max((math.prod(array.shape) for array in task.arrays), default=0)
             with LOCK:
                 earlier = task.formula.launches.get(key, [])
                 task.formula.launches[key] = [*earlier[1 - MOST_LAYOUT_CLASSES :], (size, launch)]
@@ -108,8 +108,13 @@ class Call:
 
     @property
     def shape(self) -> Shape:
-        """The shape of every result."""
+        """The shape of the first result."""
         return self._task.shapes[0]
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        """The shape of each result."""
+        return tuple(self._task.shapes)
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -123,9 +128,7 @@ class Call:
 
     def evaluate(self, xp: Any, *inputs: Any) -> Any:
         """Compute the result with the functions of the namespace `xp`, from `inputs` or else the call's own."""
-        task, arrays = self._task, inputs or self._task.arrays
-        shapes = task.formula.result_shapes(task.formula.domain([tuple(array.shape) for array in arrays]))
-        return task.packed(task.evaluate(xp, arrays, shapes))
+        return self._task.packed(self._task.evaluate(xp, inputs or self._task.arrays))
 
     @property
     def apply(self) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ The CPU, for one, fuses only reductions over one axis. So it runs softmax(x - x.
 
 A later stage computes again whatever full-size values it needs, as memory is slower than a few operations. Only when
 those operations have added up to a backend's `price` is the value stored, by a stage of its own. That keeps the
-time of a long chain linear.
+time of a long chain linear. The *final* stages give the results: there is one, unless those differ in shape.
 """
 
 import math
@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from actkit.graph.node import Node, walk
 from actkit.graph.operations import REDUCTIONS, cost
-from actkit.graph.program import Program, extract
+from actkit.graph.program import Program, Shape, extract, length_at
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 
     group: Hashable  # reductions of one group can share a stage
     nests: bool = False  # whether that holds even if one needs another's result
-    joins_last: bool = False  # whether the last stage can compute it, beside others over the same axis
+    joins_last: bool = False  # whether the last stage can compute it, beside others of its group
 
 
 class Stage(NamedTuple):
@@ -39,58 +39,86 @@ class Stage(NamedTuple):
     reads: list[int]
     makes: list[Node]  # its outputs, as nodes of the whole program
     last_reads: list[int]  # the earlier stages' outputs that no later stage reads
+    results: Sequence[int] = ()  # in a final stage, which of the whole program's outputs those are
 
     @property
     def reduces(self) -> bool:
-        """Whether its outputs are reductions, all over the same axis. If not, they have the shape of its domain."""
-        return self.program.outputs[0].op in REDUCTIONS
+        """Whether it comes before the final ones, and its outputs are reductions, all over the same axes."""
+        return not self.results and self.makes[0].op in REDUCTIONS
 
 
-def schedule(program: Program, placements: Mapping[Node, Placement], price: float = math.inf) -> list[Stage]:
-    if (key := ("stages", *placements.items(), price)) not in program.cache:
-        if not (groups := _grouped(program, placements)):  # kept, this would make the program refer to itself
-            return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [])]
-        program.cache[key] = _stages(program, groups, price)
+Finals = tuple[tuple[int, ...], ...]  # the outputs of each final stage
+
+
+def by_shape(shapes: Sequence[Shape]) -> Finals:
+    """A final stage for each shape among the results'. The largest comes last, as only that one fuses reductions."""
+    groups: list[list[int]] = []
+    for at, shape in enumerate(shapes):
+        if (group := next((each for each in groups if same_shape(shapes[each[0]], shape)), None)) is None:
+            groups.append(group := [])
+        group.append(at)
+    return tuple(map(tuple, sorted(groups, key=lambda group: math.prod(shapes[group[0]]))))
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    """But for leading axes of length 1."""
+    return all(length_at(a, axis) == length_at(b, axis) for axis in range(-max(len(a), len(b)), 0))
+
+
+def schedule(
+    program: Program, placements: Mapping[Node, Placement], finals: Finals, price: float = math.inf
+) -> list[Stage]:
+    if (key := ("stages", *placements.items(), finals, price)) not in program.cache:
+        groups = _grouped(program, placements, finals)
+        if not groups and len(finals) == 1:  # kept, this would make the program refer to itself
+            everything = range(len(program.outputs))
+            return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [], everything)]
+        program.cache[key] = _stages(program, groups, finals, price)
     stages: list[Stage] = program.cache[key]
     return stages
 
 
 def schedule_in_bounded_memory(
-    program: Program, placements: Mapping[Node, Placement], price: float, size: int, fits: Callable[[Node], bool]
+    program: Program,
+    placements: Mapping[Node, Placement],
+    finals: Finals,
+    price: float,
+    size: int,
+    fits: Callable[[Node], bool],
 ) -> tuple[list[Stage], bool]:
-    """Stages that need no full-size temporary, and whether they are to store their values in the result's memory.
+    """Stages that need no full-size temporary, and whether they are to store their values in a result's memory.
 
-    `size` is the number of elements in the domain, and `fits` tells whether that memory could hold a value.
+    That result is the last stage's first. `fits` tells whether it could hold a value, and `size` is the number of
+    elements in the largest value.
     """
-    stages = schedule(program, placements, price)
-    storing = [stage for stage in stages[:-1] if not stage.reduces]
+    stages = schedule(program, placements, finals, price)
+    storing = [stage for stage in stages if not stage.reduces and not stage.results]
     if not storing:
         return stages, False
     if all(fits(stage.makes[0]) for stage in storing) and _store_one_at_a_time(stages, len(program.inputs)):
         return stages, True
-    return stages if size <= _MOST_ELEMENTS_STORED_APART else schedule(program, placements), False
+    return stages if size <= _MOST_ELEMENTS_STORED_APART else schedule(program, placements, finals), False
 
 
-def run_all_but_last(
+def run(
     stages: Sequence[Stage],
     inputs: Sequence[T],
     run_stage: Callable[[Stage, list[T]], Sequence[T]],
     release: Callable[[T], None] = lambda value: None,
-) -> list[T]:
-    """Gives the last stage's inputs. `release` is told of each value that is no longer needed."""
+) -> None:
+    """`run_stage` gives a stage's outputs, unless it is final. `release` is told of each that is no longer needed."""
     values = dict(enumerate(inputs))
     count = len(values)
-    for stage in stages[:-1]:
+    for stage in stages:
         values.update(enumerate(run_stage(stage, [values[index] for index in stage.reads]), count))
         count += len(stage.makes)
         for index in stage.last_reads:
             release(values.pop(index))
-    return [values[index] for index in stages[-1].reads]
 
 
-def _grouped(program: Program, placements: Mapping[Node, Placement]) -> list[list[Node]]:
-    """The reductions of each stage before the last. Each is in the earliest stage that can take it."""
-    in_last = _in_last_stage(program, placements)
+def _grouped(program: Program, placements: Mapping[Node, Placement], finals: Finals) -> list[list[Node]]:
+    """The reductions of each stage before the final ones. Each is in the earliest stage that can take it."""
+    in_last = _in_last_stage(program, placements, finals)
     groups: list[list[Node]] = []
     latest: dict[Node, int] = {}  # for each node, the latest stage whose reductions it needs
     for node in program.nodes:
@@ -105,13 +133,13 @@ def _grouped(program: Program, placements: Mapping[Node, Placement]) -> list[lis
     return groups
 
 
-def _in_last_stage(program: Program, placements: Mapping[Node, Placement]) -> set[Node]:
-    """The reductions over the same axis as the final one that can join, unless an earlier stage needs them."""
+def _in_last_stage(program: Program, placements: Mapping[Node, Placement], finals: Finals) -> set[Node]:
+    """The reductions in the group of the final one that can join, unless an earlier stage needs them."""
     joining: list[Node] = []
-    needed_earlier = set[Node]()
+    needed_earlier = {program.outputs[at] for results in finals[:-1] for at in results}
     for node in reversed(program.nodes):
         if node in placements and node not in needed_earlier:
-            if placements[node].joins_last and (not joining or node.attr == joining[0].attr):
+            if placements[node].joins_last and (not joining or placements[node].group == placements[joining[0]].group):
                 joining.append(node)
             else:
                 needed_earlier.add(node)
@@ -120,20 +148,22 @@ def _in_last_stage(program: Program, placements: Mapping[Node, Placement]) -> se
     return set(joining)
 
 
-def _stages(program: Program, groups: list[list[Node]], price: float) -> list[Stage]:
+def _stages(program: Program, groups: list[list[Node]], finals: Finals, price: float) -> list[Stage]:
     final_use = _final_uses([*groups, list(program.outputs)])
-    known, parts = list(program.inputs), []
+    known, parts = list(program.inputs), list[tuple[Program, list[int], list[Node], Sequence[int]]]()
     for at, reductions in enumerate(groups):
         needed_later = {node for node in walk(reductions, set(known)) if final_use[node] > at}
         stored = _worth_storing(reductions, set(known), needed_later, price)
         for outputs in [*([node] for node in stored), reductions]:
-            parts.append((*extract(outputs, known), outputs))
+            parts.append((*extract(outputs, known), outputs, ()))
             known += outputs
-    parts.append((*extract(program.outputs, known), list(program.outputs)))
-    last_reader = {index: at for at, (_, reads, _) in enumerate(parts) for index in reads}
+    for results in finals:
+        outputs = [program.outputs[at] for at in results]
+        parts.append((*extract(outputs, known), outputs, results))
+    last_reader = {index: at for at, (_, reads, _, _) in enumerate(parts) for index in reads}
     return [
-        Stage(part, reads, makes, [i for i in reads if last_reader[i] == at and i >= len(program.inputs)])
-        for at, (part, reads, makes) in enumerate(parts)
+        Stage(part, reads, makes, [i for i in reads if last_reader[i] == at and i >= len(program.inputs)], results)
+        for at, (part, reads, makes, results) in enumerate(parts)
     ]
 
 
@@ -166,9 +196,9 @@ def _worth_storing(
 def _store_one_at_a_time(stages: Sequence[Stage], inputs: int) -> bool:
     """Whether each stored value is read for the last time no later than by the stage that stores the next."""
     held, count = None, inputs
-    for stage in stages[:-1]:
+    for stage in stages:
         held = None if held in stage.last_reads else held
-        if not stage.reduces:
+        if not stage.reduces and not stage.results:
             if held is not None:
                 return False
             held = count

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,9 +11,9 @@ import numpy as np
 from actkit.backends.libraries import Library, device_of
 from actkit.graph import types
 from actkit.graph.evaluate import dtype_in, evaluate
-from actkit.graph.formula import Formula
+from actkit.graph.formula import Formula, Result
 from actkit.graph.lock import LOCK
-from actkit.graph.operations import BEYOND_STANDARD
+from actkit.graph.operations import BEYOND_STANDARD, HINTS
 from actkit.graph.program import Program, Shape
 
 T = TypeVar("T")
@@ -32,19 +33,15 @@ class Task:
     library: Library
     outs: tuple[Any, ...] = ()
     order: str = "K"
-    domain: Shape = field(init=False)  # what is iterated over
+    domain: Shape = field(init=False)  # the shape of the results that are not reduced
+    shapes: list[Shape] = field(init=False)  # each result's
 
     def __post_init__(self) -> None:
-        self.domain = self.formula.domain([tuple(array.shape) for array in self.arrays])
+        self.domain, _, self.shapes = self.formula.shapes([tuple(array.shape) for array in self.arrays])
 
     @property
     def program(self) -> Program:
         return self.formula.program
-
-    @property
-    def shapes(self) -> list[Shape]:
-        """Each result's."""
-        return self.formula.result_shapes(self.domain)
 
     @property
     def dtypes(self) -> tuple[str, ...]:
@@ -52,9 +49,10 @@ class Task:
 
     @property
     def whole_axes(self) -> tuple[int, ...]:
-        """The axes of the domain that the formula reduces or counts."""
-        axes, ndim = {node.attr for node in self.program.reductions} | {*self.formula.counted_axes}, len(self.domain)
-        return tuple(axis for axis in range(ndim) if None in axes or axis - ndim in axes)
+        """The axes that the formula reduces or counts: of the domain, or if a result is reduced, of the inputs."""
+        axes = {*chain(*(node.attr for node in self.program.reductions), *self.formula.counted_axes)}
+        ndim = max(x.ndim for x in self.arrays) if self.formula.returns_reductions else len(self.domain)
+        return tuple(axis for axis in range(ndim) if axis - ndim in axes)
 
     @property
     def operands(self) -> tuple[Any, ...]:
@@ -84,13 +82,17 @@ class Task:
         known = [*self.scalars, *arrays]
         return [known[index] for index in self.formula.program_inputs]
 
-    def evaluate(self, xp: Any, arrays: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
-        """The results as new arrays of these shapes, computed with the functions of the namespace `xp`."""
+    def evaluate(self, xp: Any, arrays: Sequence[Any]) -> list[Any]:
+        """The results for these arrays, computed with the functions of the namespace `xp`."""
         theirs = [array for array in arrays if not isinstance(array, np.ndarray)]
         device = device_of(theirs[0]) if theirs else None
         inputs = [_moved(xp, value, device) for value in self.program_inputs(arrays)]
         results: list[Any] = []
-        for value, type, shape in zip(evaluate(_standard(self.program), xp, inputs, device), self.dtypes, shapes):
+        values, shapes = (
+            evaluate(_standard(self.program), xp, inputs, device),
+            self.formula.shapes([tuple(x.shape) for x in arrays]),
+        )
+        for value, type, shape in zip(values, self.dtypes, shapes.in_graph):
             value = xp.asarray(value) if isinstance(value, np.generic) else value
             shared = any(value is other for other in (*inputs, *results))
             if tuple(value.shape) != shape and not any(map(_unknown, shape)):
@@ -98,7 +100,14 @@ class Task:
             if shared or types.name_of(value.dtype) != type:
                 value = xp.astype(value, dtype_in(xp, type), copy=True)
             results.append(value)
-        return results
+        return [*map(without_dropped_axes, results, self.formula.results)]
+
+
+def without_dropped_axes(value: Any, result: Result) -> Any:
+    """A view of a result that has its shape in the graph."""
+    if value.ndim == len(result.axes):
+        return value
+    return value[(*(slice(None) if axis in result.axes else 0 for axis in range(-value.ndim, 0)), ...)]
 
 
 def evaluate_scalars(formula: Formula, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
@@ -112,7 +121,7 @@ def evaluate_scalars(formula: Formula, counts: Sequence[int], numbers: Sequence[
 
 
 def _standard(program: Program) -> Program:
-    if not any(node.op in BEYOND_STANDARD for node in program.nodes):
+    if not any(node.op in BEYOND_STANDARD or node.op in HINTS for node in program.nodes):
         return program
     with LOCK:  # the approximations are a fifth of the package, which `import actkit` need not wait for
         from actkit.approx.portable import standard_form

@@ -1,6 +1,6 @@
 """Make the binding of a call that has passed its checks, and run later calls by it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +13,7 @@ from actkit.call.cache import Binding, Source
 from actkit.call.conversion import Convert, then
 from actkit.call.prepare import Prepared
 from actkit.call.signature import Description, describe, describe_list
+from actkit.graph.program import Axes, layout_index
 
 
 def run_binding(binding: Binding, values: Sequence[Any]) -> Any:
@@ -34,10 +35,10 @@ def input_sources(definition: Definition, arguments: list[Argument], prepared: P
     """Those of the task's numbers and arrays."""
     task = prepared.task
 
-    def source(at: int, operand: Any, new_axes: int = 0) -> Source:
+    def source(at: int, operand: Any, axes: Axes = ()) -> Source:
         if at < 0 or _is_constant(argument := arguments[at]):
             return Source(None, operand, None)
-        convert = then(prepared.conversions[at].convert, itemgetter((..., *[None] * new_axes)) if new_axes else None)
+        convert = then(prepared.conversions[at].convert, itemgetter(index) if (index := layout_index(axes)) else None)
         if argument.name in definition.requires and argument.library in (None, NUMPY):
             convert = then(_checking(definition.requires[argument.name], argument, task.library is NUMPY), convert)
         if argument.position is None:
@@ -49,7 +50,7 @@ def input_sources(definition: Definition, arguments: list[Argument], prepared: P
     numbers = [at for at, conversion in enumerate(prepared.conversions) if conversion.slot.kind == "number"]
     return [
         *(source(at, number) for at, number in zip(numbers, task.numbers)),
-        *(source(at, array, new_axes) for (at, new_axes), array in zip(prepared.positions(), task.arrays)),
+        *(source(at, array, axes) for (at, axes), array in zip(prepared.positions(), task.arrays)),
     ]
 
 
@@ -69,10 +70,14 @@ def is_list(argument: Argument) -> bool:
     return argument.kind == "array" and type(argument.given) in (list, tuple, range)
 
 
-@opaque
-def unwrapped(result: Any) -> Any:
-    """NumPy scalars in place of 0-d arrays."""
-    return tuple(each[()] for each in result) if type(result) is tuple else result[()]
+def finish_of(prepared: Prepared) -> Callable[[Any], Any] | None:
+    """What puts NumPy scalars in place of a call's 0-d results, if it has such."""
+    scalars = prepared.scalars
+    if not any(scalars):
+        return None
+    if not prepared.task.formula.is_tuple:
+        return itemgetter(())
+    return opaque(lambda results: tuple(each[()] if is_scalar else each for each, is_scalar in zip(results, scalars)))
 
 
 def _is_constant(argument: Argument) -> bool:

@@ -30,6 +30,7 @@ class Dispatcher:
     def __init__(self, definition: Definition) -> None:
         self.definition, self.cache, self._roles = definition, Cache(), signature.roles_of(definition)
         self.uses_llvm = False  # set once a call has used it, so that the other backends never load it
+        self._returns_reductions = False  # `single` cannot label those, and would find that out only after the work
         self._native: Callable[[], Callable[..., Any] | None] = lambda: None  # weak: the entry point refers to this
 
     def call(self, args: Arguments, keywords: Keywords) -> Any:
@@ -53,7 +54,12 @@ class Dispatcher:
         if dynamo.mark():  # this frame may be one that torch.compile has already taken over
             return self.check_in_full(args, keywords)
         first_is_static = self._roles.get(0) is signature.STATIC
-        if args and not first_is_static and (container := single.container_for(args[0].__class__)):
+        if (
+            args
+            and not first_is_static
+            and not self._returns_reductions
+            and (container := single.container_for(args[0].__class__))
+        ):
             call = self._native() or (lambda *args, **keywords: self.call(args, keywords))
             if (
                 result := single.run_on_values(container, call, args, keywords, self.definition.built_in)
@@ -69,6 +75,7 @@ class Dispatcher:
                 return call_on_containers.run()
             context, prepared = signature.context(), prepare(self.definition, self.cache, arguments, options)
             task = prepared.task
+            self._returns_reductions |= task.formula.returns_reductions
             if HAS_MISSING_VALUES in keywords and task.program.reductions:
                 return NotImplemented  # to `single`, which leaves the masks to be checked by `containers`
             traps.warn_of_defaults(self.definition, prepared.traced, arguments, keywords.get(UNWRAPPED_FROM))
@@ -77,7 +84,7 @@ class Dispatcher:
         if isinstance(backend, BuiltInBackend) and backend.reuses_launches:
             self.uses_llvm |= backend.name == "numpy"
             self._add_binding(context, args, keywords, arguments, prepared, backend)
-        return binding.unwrapped(result) if prepared.gives_scalars else result
+        return finish(result) if (finish := binding.finish_of(prepared)) else result
 
     def explain(self, args: Arguments, keywords: Keywords) -> str:
         with errors_naming(self.definition.name):
@@ -88,10 +95,11 @@ class Dispatcher:
                 prepared = prepare(self.definition, self.cache, arguments, options)
             task = prepared.task
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
+        results = ", ".join(f"{dtype} of shape {shape}" for dtype, shape in zip(task.dtypes, task.shapes))
         lines = [
             f"kernel: {task.name}",
             f"backend: {backend.name}",
-            f"types: works in {prepared.call_types.work}, gives {', '.join(task.dtypes)} of shape {task.shapes[0]}",
+            f"types: works in {prepared.call_types.work}, gives {results}",
             f"graph:\n{task.program}",
         ]
         return "\n".join(lines + registry.explain(backend, task))
@@ -110,7 +118,9 @@ class Dispatcher:
                 self._roles.setdefault([*range(len(args)), *keywords][at], signature.STATIC)
 
         # Lists are described as the checks saw them, since converting one again is slow and might give another type.
-        values, lists = [*args, *keywords.values()], [each for each in arguments if binding.is_list(each)]
+        values, places = [*args, *keywords.values()], [*range(len(args)), *keywords]
+        lists = [each for each in arguments if binding.is_list(each) and each.position is not None]
+        lists = [each for each in lists if places[each.position or 0] not in self._roles or each.name == "self"]
         for argument in lists:
             values = [None if at == argument.position else value for at, value in enumerate(values)]
         if (described := signature.describe_all(self._roles, values, [*keywords])) is None:
@@ -127,8 +137,7 @@ class Dispatcher:
             ) is None:
                 return  # a default is written in place
             sources += binding.output_sources(position, values[position])
-        finish = binding.unwrapped if prepared.gives_scalars else None
-        made = Binding(tuple(sources), backend.launches(prepared.task), finish, prepared.traced)
+        made = Binding(tuple(sources), backend.launches(prepared.task), binding.finish_of(prepared), prepared.traced)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
 
 

@@ -4,9 +4,10 @@ from typing import Any
 
 from actkit.call.arguments import Argument, Definition, classify, first_argument, invoke
 from actkit.call.options import Options
+from actkit.graph import types
 from actkit.graph.errors import untraceable
-from actkit.graph.namespace import static_axis
 from actkit.graph.recording import current
+from actkit.graph.reductions import static_axis
 from actkit.graph.steps import convert, with_precision
 from actkit.graph.tracer import Tracer, lift
 
@@ -30,9 +31,11 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
                 value = convert(value, "float64").but(typed=False)
         values.append(value)
     active = current()
-    outer, active.stored = active.stored, (*active.stored, options.dtype, options.precision)
+    outer = active.stored, active.requested
+    active.stored = (*active.stored, options.dtype, options.precision)
+    active.requested = options.dtype or (types.name_of(options.out.dtype) if isinstance(options.out, Tracer) else None)
     returned = invoke(definition, arguments, values)
-    active.stored = outer
+    active.stored, active.requested = outer
     results = [lift(result) for result in (returned if isinstance(returned, tuple) else [returned])]
     results = [with_precision(result, options.precision) for result in results]
     if options.dtype:

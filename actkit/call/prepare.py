@@ -15,6 +15,8 @@ from actkit.call.options import Options
 from actkit.call.promotion import settle_types
 from actkit.graph import types
 from actkit.graph.errors import TraceError
+from actkit.graph.formula import EmptyReduction
+from actkit.graph.program import Axes, laid_out
 from actkit.graph.recording import CallTypes, Slot
 from actkit.graph.trace import Trace, trace
 
@@ -24,16 +26,16 @@ class Prepared(NamedTuple):
     traced: Trace
     call_types: CallTypes
     conversions: list[Conversion]  # one for each argument
-    gives_scalars: bool  # whether only numbers were passed, so that the 0-d results are to be unwrapped
+    scalars: tuple[bool, ...]  # for each result, whether it is a 0-d array that is to become a NumPy scalar
 
-    def positions(self) -> list[tuple[int, int]]:
-        """For each of the task's arrays, its position among the arguments (-1 if captured), and its new axes."""
-        return [(source if isinstance(source, int) else -1, new_axes) for source, new_axes in self.traced.arrays]
+    def positions(self) -> list[tuple[int, Axes]]:
+        """For each of the task's arrays, its position among the arguments (-1 if captured), and where its axes lie."""
+        return [(source if isinstance(source, int) else -1, axes) for source, axes in self.traced.arrays]
 
     def arrays_with(self, others: dict[int, Any]) -> list[Any]:
         """The task's arrays, with `others` in place of the arguments at those positions."""
         pairs = zip(self.positions(), self.task.arrays)
-        return [with_new_axes(others[at], new_axes) if at in others else array for (at, new_axes), array in pairs]
+        return [laid_out(others[at], axes) if at in others else array for (at, axes), array in pairs]
 
 
 @contextmanager
@@ -60,26 +62,25 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
     values = [each.convert(value) if each.convert else value for value, each in zip(given, conversions)]
 
     arrays, names = [], []
-    for source, new_axes in traced.arrays:
+    for source, axes in traced.arrays:
         array = values[source] if isinstance(source, int) else source
         if not isinstance(source, int) and library_of(array) not in (NUMPY, library):
             raise TypeError(f"the formula captured an array that is not of {library.name}; capture a NumPy array")
-        arrays.append(with_new_axes(array, new_axes))
+        arrays.append(laid_out(array, axes))
         names.append(arguments[source].name if isinstance(source, int) else "a captured array")
     numbers = [value for value, each in zip(values, conversions) if each.slot.kind == "number"]
     try:
         task = Task(definition.name, traced.formula, numbers, arrays, library, outs, options.order)
+    except EmptyReduction as error:
+        raise ValueError(*error.args) from None
     except ValueError:
         shapes = ", ".join(f"{name} {tuple(array.shape)}" for name, array in zip(names, arrays))
         raise ValueError(f"these shapes do not broadcast: {shapes}; reshape so that the last axes agree") from None
     outputs.check_results(traced, task.shapes, outs, options)
     outputs.check_devices(library, [*arrays, *outs])
-    gives_scalars = not outs and not any(argument.kind == "array" for argument in arguments)
-    return Prepared(task, traced, call_types, conversions, gives_scalars)
-
-
-def with_new_axes(array: Any, count: int) -> Any:
-    return array[(..., *[None] * count)] if count else array
+    only_numbers, is_new = not any(argument.kind == "array" for argument in arguments), library is NUMPY and not outs
+    scalars = tuple(is_new and not axes and (only_numbers or is_reduced) for axes, is_reduced in traced.formula.results)
+    return Prepared(task, traced, call_types, conversions, scalars)
 
 
 def _traced(

@@ -10,10 +10,11 @@ from actkit.call.kernel import Kernel, kernel
 from actkit.call.options import CallKeywords, Options
 from actkit.graph.namespace import xp
 
-__all__ = ["NONZERO", "NOT_NEGATIVE", "Array", "CallKeywords", "Requirement", "built_in", "xp"]
+__all__ = ["NONZERO", "NOT_NEGATIVE", "Array", "Axis", "CallKeywords", "Requirement", "built_in", "xp"]
 
 P = ParamSpec("P")
 Array: TypeAlias = Any  # of any library, or a list or a number
+Axis: TypeAlias = int | tuple[int, ...] | None
 
 
 def _of_each_element(holds: Callable[[Any], Any], remedy: str) -> Requirement:

@@ -34,3 +34,30 @@ def nan_to_num(
     array([0.00e+00, 1.00e+00, 6.55e+04], dtype=float16)
     """
     return xp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+
+
+@built_in(static=("axis",))
+def quantize(
+    x: Array, /, scale: Array, zero_point: Array = 0, *, axis: int = -1, **call: Unpack[CallKeywords]
+) -> Array:
+    """round(x/scale) + zero_point, with ties to even, saturated. A 1-D parameter lies along `axis`.
+
+    The result is int8, unless `dtype=` or `out` says otherwise.
+
+    >>> actkit.quantize(np.float32([-1, 0.25, 0.75, 100]), 0.5)
+    array([ -2,   0,   2, 127], dtype=int8)
+    """
+    rounded = xp.round(x / xp.along(scale, x, axis)) + xp.along(zero_point, x, axis)
+    return rounded.astype(xp.requested_type() or "int8")
+
+
+@built_in(static=("axis",))
+def dequantize(
+    q: Array, /, scale: Array, zero_point: Array = 0, *, axis: int = -1, **call: Unpack[CallKeywords]
+) -> Array:
+    """(q - zero_point) * scale. A 1-D parameter lies along `axis`.
+
+    >>> actkit.dequantize(np.uint8([0, 128, 255]), 0.5, 128)
+    array([-64. ,   0. ,  63.5], dtype=float32)
+    """
+    return (q - xp.along(zero_point, q, axis)) * 1.0 * xp.along(scale, q, axis)

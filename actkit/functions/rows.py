@@ -1,37 +1,111 @@
-"""Functions of whole rows."""
+"""Functions of whole rows. `axis` is an integer, a tuple of them, or None for the whole array."""
 
+import math
 from typing import Unpack
 
-from actkit.functions.define import NOT_NEGATIVE, Array, CallKeywords, Requirement, built_in, xp
+from actkit.functions import statistics
+from actkit.functions.arithmetic import FLAG
+from actkit.functions.define import NOT_NEGATIVE, Array, Axis, CallKeywords, built_in, xp
 
-ONE_AXIS = Requirement(lambda axis: axis is not None and not isinstance(axis, tuple), "pass one integer")
+
+def _only(where: Array | None, x: Array, otherwise: float) -> Array:
+    return x if where is None else xp.where(where, x, otherwise)
 
 
-@built_in(static=("axis",), axis=ONE_AXIS)
-def softmax(x: Array, /, axis: int = -1, **call: Unpack[CallKeywords]) -> Array:
-    """exp(x) over its sum along `axis`. A row that is all -inf, or holds +inf or NaN, gives NaN.
+def _log_of_sum(shifted: Array, axis: Axis) -> Array:
+    """log(sum(exp(shifted))), where the greatest is 0. Its 1 stays out of the sum, or the rest would round away."""
+    is_greatest = xp.where(shifted == 0, 1.0, 0.0)
+    rest = xp.sum(xp.exp(shifted) - is_greatest, axis, keepdims=True) + (xp.sum(is_greatest, axis, keepdims=True) - 1)
+    return xp.where(rest == -1, -math.inf, xp.log1p(xp.where(rest == -1, 0, rest)))  # an empty row's gradient stays 0
+
+
+@built_in(static=("axis",))
+def softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call: Unpack[CallKeywords]) -> Array:
+    """exp(x) over its sum along `axis`, within 5 + |x - max| ULP.
+
+    A position where `where` is false counts for nothing, and gives 0. Otherwise a row that is all -inf, or holds +inf
+    or NaN, gives NaN.
 
     >>> actkit.softmax(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[0.09003057, 0.24472848, 0.66524094],
            [0.01766842, 0.01766842, 0.9646632 ]], dtype=float32)
     """
-    e = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
-    return e / xp.sum(e, axis=axis, keepdims=True)
+    x = _only(where, x * 1.0, -math.inf)
+    e = xp.exp(x - xp.max_of_numbers(x, axis, True))
+    return _only(where, e * (1 / xp.sum(e, axis, keepdims=True)), 0)
 
 
-@built_in(static=("axis",), axis=ONE_AXIS)
-def log_softmax(x: Array, /, axis: int = -1, **call: Unpack[CallKeywords]) -> Array:
-    """log(softmax(x)), without underflow.
+@built_in(static=("axis",))
+def log_softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call: Unpack[CallKeywords]) -> Array:
+    """log(softmax(x)), with no underflow, and accurate near 0 too. Where `where` is false it is -inf.
 
     >>> actkit.log_softmax(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[-2.407606  , -1.407606  , -0.40760598],
-           [-4.0359764 , -4.0359764 , -0.03597625]], dtype=float32)
+           [-4.0359764 , -4.0359764 , -0.0359763 ]], dtype=float32)
     """
-    shifted = x - xp.max(x, axis=axis, keepdims=True)
-    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=axis, keepdims=True))
+    x = _only(where, x * 1.0, -math.inf)
+    shifted = x - xp.max_of_numbers(x, axis, True)
+    return _only(where, shifted - _log_of_sum(shifted, axis), -math.inf)
 
 
-@built_in(eps=NOT_NEGATIVE)
+@built_in(static=("axis", "keepdims"), keepdims=FLAG)
+def logsumexp(
+    x: Array, /, axis: Axis = -1, *, keepdims: bool = False, where: Array | None = None, **call: Unpack[CallKeywords]
+) -> Array:
+    """log(sum(exp(x))) along `axis`. It is -inf for a row that is empty or all -inf, and +inf if it holds +inf.
+
+    >>> actkit.logsumexp(np.float32([[1, 2, 3], [0, 0, 400]]))
+    array([  3.407606, 400.      ], dtype=float32)
+    """
+    x = _only(where, x * 1.0, -math.inf)
+    greatest = xp.max_of_numbers(x, axis, True)
+    total = greatest + _log_of_sum(x - xp.where(xp.isinf(greatest), 0, greatest), axis)
+    return total if keepdims else xp.dropping(total, axis)
+
+
+@built_in(integer=True, static=("axis", "keepdims", "skipna"), keepdims=FLAG, skipna=FLAG)
+def minmax(
+    x: Array, /, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False, **call: Unpack[CallKeywords]
+) -> tuple[Array, Array]:
+    """(min, max) from one pass, in x's own type. Exact. With `skipna`, NaN is left out, unless there is nothing else.
+
+    >>> actkit.minmax(np.int16([[1, 2, 3], [0, 0, 4]]), axis=0)
+    (array([0, 0, 3], dtype=int16), array([1, 2, 4], dtype=int16))
+    """
+    least, greatest = (getattr(xp, "nan" * skipna + name)(x, axis, keepdims=keepdims) for name in ("min", "max"))
+    return (least > 0, greatest > 0) if x.dtype == bool else (least, greatest)
+
+
+@built_in(static=("axis", "keepdims", "skipna"), keepdims=FLAG, skipna=FLAG)
+def moments(
+    x: Array, /, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False, **call: Unpack[CallKeywords]
+) -> tuple[Array, Array]:
+    """(mean, biased variance). With `skipna`, NaN is left out.
+
+    >>> actkit.moments(np.float32([[1, 2, 3], [0, 0, 6]]), axis=1)
+    (array([2., 2.], dtype=float32), array([0.6666667, 8.       ], dtype=float32))
+    """
+    found = statistics.Moments(x, axis, skipna)
+    mean, variance = found.mean(), found.variance()
+    return (mean, variance) if keepdims else (xp.dropping(mean, axis), xp.dropping(variance, axis))
+
+
+@built_in(static=("axis", "skipna"), eps=NOT_NEGATIVE, skipna=FLAG)
+def standardize(
+    x: Array, /, axis: Axis = -1, *, eps: Array = 0, skipna: bool = False, **call: Unpack[CallKeywords]
+) -> Array:
+    """(x - mean)/sqrt(variance + eps), with the biased variance. A constant row gives 0.
+
+    With `skipna`, a NaN is left out of its row's moments, and stays NaN.
+
+    >>> actkit.standardize(np.float32([[1, 3], [5, 5]]))
+    array([[-1.,  1.],
+           [ 0.,  0.]], dtype=float32)
+    """
+    return statistics.Moments(x, axis, skipna).standardized(eps, constant_is_zero=True)
+
+
+@built_in(static=("axis",), eps=NOT_NEGATIVE)
 def layer_norm(
     x: Array,
     /,
@@ -39,41 +113,43 @@ def layer_norm(
     weight: Array | None = None,
     bias: Array | None = None,
     eps: Array = 1e-5,
+    axis: Axis = -1,
     **call: Unpack[CallKeywords],
 ) -> Array:
-    """(x - mean)/sqrt(variance + eps) * weight + bias over the last axis, with the biased variance.
+    """(x - mean)/sqrt(variance + eps) * weight + bias, with the biased variance. Weight and bias broadcast.
 
     >>> actkit.layer_norm(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[-1.2247356 ,  0.        ,  1.2247356 ],
            [-0.70710576, -0.70710576,  1.4142115 ]], dtype=float32)
     """
-    d = x - xp.mean(x, axis=-1, keepdims=True)
-    drift = xp.mean(d, axis=-1, keepdims=True)  # the mean's rounding error, which matters if the variance is small
-    y = (d - drift) / xp.sqrt(xp.var(x, axis=-1, keepdims=True) + eps)
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+    return affine(statistics.Moments(x, axis).standardized(eps), weight, bias)
 
 
-@built_in(eps=NOT_NEGATIVE)
-def rms_norm(x: Array, /, *, weight: Array | None = None, eps: Array = 1e-6, **call: Unpack[CallKeywords]) -> Array:
-    """x/sqrt(mean(x²) + eps) * weight over the last axis.
+def affine(y: Array, weight: Array | None, bias: Array | None) -> Array:
+    if weight is None or bias is None:
+        return y * weight if weight is not None else y if bias is None else y + bias
+    return xp.fma(y, weight, bias)
+
+
+@built_in(static=("axis",), eps=NOT_NEGATIVE)
+def rms_norm(
+    x: Array, /, *, weight: Array | None = None, eps: Array = 1e-6, axis: Axis = -1, **call: Unpack[CallKeywords]
+) -> Array:
+    """x/sqrt(mean(x²) + eps) * weight. The weight broadcasts.
 
     >>> actkit.rms_norm(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[0.46291  , 0.92582  , 1.38873  ],
            [0.       , 0.       , 1.7320507]], dtype=float32)
     """
-    y = x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps)
-    return y if weight is None else y * weight
+    return affine(statistics.over_root_mean_square(x, axis, eps), weight, None)
 
 
-@built_in(static=("axis",), axis=ONE_AXIS, eps=NOT_NEGATIVE)
-def l2_normalize(x: Array, /, axis: int = -1, *, eps: Array = 1e-12, **call: Unpack[CallKeywords]) -> Array:
+@built_in(static=("axis",), eps=NOT_NEGATIVE)
+def l2_normalize(x: Array, /, axis: Axis = -1, *, eps: Array = 1e-12, **call: Unpack[CallKeywords]) -> Array:
     """x/max(‖x‖, eps) along `axis`.
 
     >>> actkit.l2_normalize(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[0.26726124, 0.5345225 , 0.8017837 ],
            [0.        , 0.        , 1.        ]], dtype=float32)
     """
-    squares = xp.sum(x * x, axis=axis, keepdims=True)
-    norm = xp.where(squares == 0, 0, xp.sqrt(xp.where(squares == 0, 1, squares)))  # a zero row's gradient stays finite
-    return x / xp.maximum(norm, eps)
+    return statistics.over_norm(x, axis, eps)

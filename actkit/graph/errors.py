@@ -12,21 +12,19 @@ _REMEDIES = {
     name: remedy
     for names, remedy in {
         "copyto putmask place piecewise choose": "write x = np.where(condition, new, x)",
-        "reshape ravel flatten transpose T mT swapaxes moveaxis squeeze expand_dims broadcast_to": (
+        "reshape ravel flatten transpose T mT swapaxes moveaxis squeeze broadcast_to": (
             "change the shape or the order of axes before the call, which takes any view without a copy"
         ),
         "stack concatenate concat": "return the parts as a tuple, and pass views of one array as out=",
-        "norm linalg": "write np.sqrt((x * x).sum(axis, keepdims=True))",
-        "ptp": "write x.max(...) - x.min(...)",
-        "any all count_nonzero": "write condition.sum(...), and compare it",
         "zeros ones full empty": "use a number, or np.zeros_like(x), np.ones_like(x) or np.full_like(x, value)",
     }.items()
     for name in names.split()
 }
-_INSTEAD_OF_SCIPY = {name: f"write actkit.{name}(x, axis=...)" for name in ("softmax", "log_softmax")}
+_INSTEAD_OF_SCIPY = {name: f"write actkit.{name}(x, axis=...)" for name in ("softmax", "log_softmax", "logsumexp")}
+_INSTEAD_OF_SCIPY["zscore"] = "write actkit.standardize(x, axis=...)"
 _GENERAL_REMEDY = (
-    "do it outside the kernel, which takes NumPy's element-wise functions, and sum, mean, var, std, min and max "
-    "over one axis with keepdims=True or over the whole array"
+    "do it outside the kernel, which takes NumPy's element-wise functions, and reductions such as "
+    "sum, mean, var, std, min and max"
 )
 
 

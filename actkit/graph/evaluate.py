@@ -12,8 +12,8 @@ import numpy as np
 
 from actkit.graph import types
 from actkit.graph.node import Node
-from actkit.graph.operations import REDUCTIONS
-from actkit.graph.program import Program
+from actkit.graph.operations import POSITIONS, REDUCTIONS
+from actkit.graph.program import Program, reduced_shape
 
 _STANDARD_NAMES = {
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
@@ -76,13 +76,32 @@ def _operation(xp: Any, number: Callable[[float, Any], Any], node: Node, *args: 
             return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
         case "convert":
             return xp.astype(xp.asarray(a) if isinstance(a, np.generic) else a, dtype_in(xp, node.type))
-        case "sum" if node.type in types.INTEGERS:
-            return xp.sum(a, axis=node.attr, dtype=a.dtype, keepdims=node.attr is not None)
-        case "sum" if xp is np:  # NumPy adds pairwise only along the contiguous axis
-            return np.sum(a, node.attr, np.float64, keepdims=node.attr is not None).astype(a.dtype)
         case op if op in REDUCTIONS:
-            return getattr(xp, op)(a, axis=node.attr, keepdims=node.attr is not None)
+            return _reduction(xp, node, xp.asarray(a) if isinstance(a, np.generic) else a)
     return getattr(xp, _STANDARD_NAMES.get(node.op, node.op))(*args)
+
+
+def _reduction(xp: Any, node: Node, x: Any) -> Any:
+    op, axes = node.op, node.attr
+    if 0 in [x.shape[axis] for axis in axes]:  # most libraries refuse the maximum of nothing
+        return xp.full_like(xp.sum(x, axis=axes, keepdims=True), identity_of(node), dtype=dtype_in(xp, node.type))
+    if op in POSITIONS:
+        shape, others = reduced_shape(tuple(x.shape), axes), [at for at in range(-x.ndim, 0) if at not in axes]
+        x = xp.permute_dims(x, tuple(at + x.ndim for at in (*others, *axes)))
+        flat = xp.reshape(x, (*x.shape[: len(others)], math.prod(x.shape[len(others) :])))
+        return xp.reshape(getattr(xp, op)(flat, axis=-1, keepdims=True), shape)
+    if op == "sum" and xp is np and node.type in types.FLOATS:  # NumPy adds pairwise only along the contiguous axis
+        return np.sum(x, axes, np.float64, keepdims=True).astype(x.dtype)
+    keywords = {"dtype": x.dtype} if op in ("sum", "prod") else {}
+    return getattr(xp, op)(x, axis=axes if len(axes) > 1 else axes[0], keepdims=True, **keywords)
+
+
+def identity_of(reduction: Node) -> float:
+    """Its value for no terms. A position is then 0."""
+    terms, identity = reduction.args[0], REDUCTIONS[reduction.op].identity
+    if reduction.op in POSITIONS:
+        return 0
+    return identity if terms.type in types.FLOATS else int(min(max(identity, terms.low), terms.high))
 
 
 def _astype(xp: Any, number: Callable[[float, Any], Any], x: Any, source: str, type: str) -> Any:

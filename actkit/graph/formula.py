@@ -6,15 +6,30 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from actkit.graph.lock import LOCK
-from actkit.graph.program import Program, Shape, broadcast
+from actkit.graph.program import Axes, Program, Shape, broadcast, last_axes, length_at
 
 _formulas: WeakValueDictionary[tuple[Any, ...], Formula] = WeakValueDictionary()
 # A worker process unpickles a formula for each task. Keeping the last few keeps their compiled code.
 _unpickled: deque[Formula] = deque(maxlen=32)
+
+
+class Result(NamedTuple):
+    axes: Axes  # the positions of its axes in the graph, which has a length of 1 at any other
+    is_reduced: bool  # if so it has a shape of its own; the others are all broadcast to the domain
+
+
+class Shapes(NamedTuple):
+    domain: Shape  # that of the results which are not reduced
+    in_graph: list[Shape]  # each result's, with the axes that reductions have left
+    results: list[Shape]
+
+
+class EmptyReduction(ValueError):
+    """A reduction that has no value for no elements was given none."""
 
 
 @dataclass(eq=False, repr=False)
@@ -29,10 +44,12 @@ class Formula:
     program_inputs: Sequence[int]  # each as an index into the scalars followed by the arrays
     scalars: Program
     scalar_inputs: Sequence[int]  # each as an index into the counts followed by the numbers
-    counted_axes: Sequence[int | None]  # for each count, an axis counted from the end, or None for all
-    measured: Program  # over the arrays alone, to read shapes from: its outputs are what is counted, then the results
+    counted_axes: Sequence[Axes]  # for each count, those whose lengths it multiplies
+    # Over the arrays alone, to read shapes from. Its outputs are what is counted, the results, and ignored operands.
+    measured: Program
+    results: Sequence[Result]
     is_tuple: bool
-    ndim: int = 0  # at least; a whole-array reduction keeps no axes in the graph
+    needing_elements: Sequence[tuple[int, str]] = ()  # a count that must not be 0, and the reduction that needs that
     launches: dict[Any, Any] = field(default_factory=dict, init=False)  # what the backends have prepared
 
     @staticmethod
@@ -44,25 +61,37 @@ class Formula:
 
     @staticmethod
     def of_program(program: Program, ndim: int) -> Formula:
-        """One that takes the program's inputs as its arrays."""
-        inputs = list(range(len(program.inputs)))
-        return Formula.of(program, inputs, Program.of([]), [], [], program, len(program.outputs) > 1, ndim)
+        """One that takes the program's inputs as its arrays, and whose results have one shape."""
+        inputs, results = list(range(len(program.inputs))), [Result(last_axes(ndim), False)] * len(program.outputs)
+        return Formula.of(program, inputs, Program.of([]), [], [], program, results, len(results) > 1)
 
-    def domain(self, arrays: Sequence[Shape]) -> Shape:
-        """The shape that the last pass iterates over."""
-        if not self.measured.reductions and not self.counted_axes:
-            return broadcast(arrays)
-        shapes = self.measured.shapes(arrays)
-        results = self.measured.outputs[len(self.counted_axes) :]
-        return broadcast([(1,) * self.ndim, *(shapes[node] for node in results)])
+    @property
+    def returns_reductions(self) -> bool:
+        return any(result.is_reduced for result in self.results)
 
-    def result_shapes(self, domain: Shape) -> list[Shape]:
-        return [domain for _ in self.program.outputs]
+    def shapes(self, arrays: Sequence[Shape]) -> Shapes:
+        if self.measured.reductions or self.counted_axes or self.returns_reductions:
+            of_nodes = self.measured.shapes(arrays)
+            measured = [of_nodes[node] for node in self.measured.outputs[len(self.counted_axes) :]]
+        else:
+            measured = [broadcast(arrays)] * len(self.results)
+        reduced = {at for at, result in enumerate(self.results) if result.is_reduced}
+        common = broadcast(shape for at, shape in enumerate(measured) if at not in reduced)
+        in_graph = [
+            broadcast([(1,) * -min(axes, default=0), shape if is_reduced else common])
+            for shape, (axes, is_reduced) in zip(measured, self.results)
+        ]
+        results = [tuple(shape[axis] for axis in result.axes) for shape, result in zip(in_graph, self.results)]
+        if self.needing_elements and not all(0 in shape for shape in results):
+            counts = self.counts(arrays)
+            for op in (op for at, op in self.needing_elements if counts[at] == 0):
+                raise EmptyReduction(f"an empty array has no {op}; pass one with elements")
+        return Shapes(next((shape for at, shape in enumerate(results) if at not in reduced), ()), in_graph, results)
 
     def counts(self, arrays: Sequence[Shape]) -> list[int]:
         shapes = self.measured.shapes(arrays) if self.counted_axes else {}
         counted = zip(self.measured.outputs, self.counted_axes)
-        return [math.prod(shapes[node] if axis is None else shapes[node][axis:][:1]) for node, axis in counted]
+        return [math.prod(length_at(shapes[node], axis) for axis in axes) for node, axes in counted]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, tuple(getattr(self, part.name) for part in fields(self) if part.init)

@@ -4,23 +4,27 @@ from typing import Any
 
 import numpy as np
 
+from actkit.graph.axes import aligned, with_new_axis
 from actkit.graph.errors import untraceable, users_line
-from actkit.graph.node import make, rewrite, walk
-from actkit.graph.operations import REDUCTIONS
 from actkit.graph.steps import combine, convert
 from actkit.graph.tracer import Selection, Tracer, lift, xp
 
 
 def get_item(x: Tracer, index: Any) -> Tracer:
+    if (expanded := _expanded(x, index)) is not None:
+        return expanded
     if (mask := _mask(x, index)) is None:
         remedy = "slice or reshape before the call, or select with np.where(condition, a, b)"
         raise untraceable("this indexing cannot be fused", remedy)
+    x, mask = aligned([x, mask])
     return x.but(selection=Selection(mask.node, users_line()))
 
 
 def set_item(x: Tracer, index: Any, value: Any) -> None:
     new, mask = lift(value), _mask(x, index)
     new = convert(new, "bool") if x.node.type == "bool" else new
+    if mask is not None:
+        _, mask, new = aligned([x, mask, new])
     if index is Ellipsis or (isinstance(index, slice) and index == slice(None) and x.ndim):
         x.become(new)
     elif mask is not None and (not new.ndim or (new.selection and new.selection.mask is mask.node)):
@@ -37,14 +41,27 @@ def _mask(x: Tracer, index: Any) -> Tracer | None:
     if not 0 < mask.ndim <= x.ndim or (mask.selection or [None])[0] is not (x.selection or [None])[0]:
         return None
     mask = with_new_axes(mask.but(selection=None), x.ndim - mask.ndim)  # a mask of fewer axes takes the first
-    return combine("logical_and", mask, Tracer(x.selection.mask, x.ndim)) if x.selection else mask
+    return combine("logical_and", mask, Tracer(x.selection.mask, x.axes, rank=x.rank)) if x.selection else mask
 
 
 def with_new_axes(x: Tracer, count: int) -> Tracer:
-    """x[..., None], that many times. The inputs beneath x get the axes instead, as views."""
-    below = walk(x.nodes)
-    if count and any(node.op in (*REDUCTIONS, "count") for node in below):
-        raise untraceable("a reduced value cannot be laid along an axis", "compute it outside the kernel")
-    moved = {n: make("input", n.type, attr=(n.attr[0], n.attr[1] + count)) for n in below if n.op == "input"}
-    exact = x.exact and x.exact.mapped(lambda node: rewrite([node], moved)[0])
-    return x.but(node=rewrite([x.node], moved)[0], ndim=x.ndim + count, exact=exact)
+    """x[..., None], that many times."""
+    for _ in range(count):
+        x = with_new_axis(x, x.ndim)
+    return x
+
+
+def _expanded(x: Tracer, index: Any) -> Tracer | None:
+    """x[index], if the index only keeps axes and adds new ones."""
+    items = index if isinstance(index, tuple) else (index,)
+    kept = sum(isinstance(item, slice) and item.start is item.stop is item.step is None for item in items)
+    new, ellipses = sum(item is None for item in items), sum(item is Ellipsis for item in items)
+    if kept + new + ellipses < len(items) or x.selection:
+        return None
+    if kept > x.ndim or ellipses > 1:
+        raise IndexError(f"too many indices for an array of {x.ndim} dimensions{users_line()}")
+    at, skipped = 0, x.ndim - kept
+    for item in items:
+        x = with_new_axis(x, at) if item is None else x
+        at += skipped if item is Ellipsis else 1
+    return x

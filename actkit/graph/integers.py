@@ -287,16 +287,24 @@ class Arithmetic:
 
     # Reductions
 
-    def sum(self, a: Integer, over: Callable[[str, Node], Node], precise: str) -> Integer:
-        """`over(op, terms)` makes a reduction. The estimate is in `precise`, as its error grows with the length."""
-        word, estimate = over("sum", wrapped(a.word, self._widest)), over("sum", a.converted(precise))
+    def total(self, op: str, a: Integer, over: Callable[[str, Node], Node], precise: str) -> Integer:
+        """A "sum" or a "prod". `over(op, terms)` makes a reduction. The estimate is in the type `precise`."""
+        word, estimate = over(op, wrapped(a.word, self._widest)), over(op, a.converted(precise))
         lost = a.lost and apply("not_equal", over("sum", astype(a.lost, self._widest)), 0)
-        total = self._checked(word, min(a.low, 0) * _MOST_TERMS, max(a.high, 0) * _MOST_TERMS, estimate, lost)
-        return replace(total, modular=a.modular)
+        low, high = min(a.low, 0) * _MOST_TERMS, max(a.high, 0) * _MOST_TERMS
+        if op == "prod":
+            low, high = 4 * self._min, 4 * self._max  # past every word, which is all that `_checked` needs to know
+            if a.lost is None:  # a product that has overflowed to infinity is NaN after a factor of 0
+                estimate = apply("where", apply("isnan", estimate), 0, estimate)
+        return replace(self._checked(word, low, high, estimate, lost), modular=a.modular)
+
+    def word(self, a: Integer) -> Node:
+        """The narrowest signed one."""
+        return wrapped(a.word, self._word_for(a.low, a.high))
 
     def extreme(self, op: str, a: Integer, over: Callable[[str, Node], Node]) -> Integer:
         """`op` is "max" or "min"."""
-        x = wrapped(a.word, self._word_for(a.low, a.high))
+        x = self.word(a)
         word, above = over(op, x), None
         if a.above is not None:
             # The words sort rightly among those that are above, and among those that are not. For a maximum the first

@@ -3,33 +3,25 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from actkit.graph import indexing, steps, types
-from actkit.graph.errors import unknown_function, untraceable, users_line
-from actkit.graph.evaluate import evaluate
-from actkit.graph.node import constant, rewrite, walk
+from actkit.graph.axes import with_new_axis
+from actkit.graph.errors import untraceable
+from actkit.graph.node import walk
 from actkit.graph.operations import ELEMENTWISE, REDUCTIONS
-from actkit.graph.program import Program
 from actkit.graph.recording import current
+from actkit.graph.reductions import axis_number, static_axis
 from actkit.graph.steps import combine
-from actkit.graph.tracer import NUMBERS, Tracer, lift, xp
+from actkit.graph.tracer import NUMBERS, Tracer, define, lift, xp
 
 __all__ = ["xp"]
 
 
-def _define(*aliases: str) -> Callable[[Any], Any]:
-    def define(function: Any) -> Any:
-        vars(xp).update(dict.fromkeys(aliases or [function.__name__], function))
-        return function
-
-    return define
-
-
-@_define()
+@define()
 def where(condition: Any, a: Any = None, b: Any = None) -> Any:
     if a is None or b is None:
         raise untraceable("np.where(condition) gives indices", "write np.where(condition, a, b)")
@@ -44,27 +36,27 @@ def where(condition: Any, a: Any = None, b: Any = None) -> Any:
     return combine("where", condition, a, b)
 
 
-@_define()
+@define()
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
         default = where(condition, choice, default)
     return default
 
 
-@_define()
+@define()
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     close = (xp.abs(xp.subtract(a, b)) <= atol + rtol * xp.abs(b)) & xp.isfinite(b) | xp.equal(a, b)
     return close | xp.isnan(a) & xp.isnan(b) if equal_nan else close
 
 
-@_define()
+@define()
 def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Any:
     low, high = a_min if min is None else min, a_max if max is None else max
     x = xp.positive(x) if low is None else xp.maximum(x, low)
     return x if high is None else xp.minimum(x, high)
 
 
-@_define()
+@define()
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = lift(x)
     if not x.scalar and (exact := x.integer()) and exact.lost is None:
@@ -76,7 +68,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     return y if copy else x.become(y)
 
 
-@_define("pow", "float_power")
+@define("pow", "float_power")
 def _pow(x: Any, y: Any) -> Any:
     x, y = lift(x), lift(y)
     match y.node.attr if y.node.op == "constant" else None:
@@ -93,13 +85,13 @@ def _pow(x: Any, y: Any) -> Any:
     return combine("pow", x, y)
 
 
-@_define()
+@define()
 def power(x: Any, y: Any) -> Any:
     """NumPy's, and `**`: it takes a square root for an exponent of one half, so that -0 and -inf differ from `pow`."""
     return xp.sqrt(x) if isinstance(y, NUMBERS) and y == 0.5 else _pow(x, y)
 
 
-@_define("round", "around", "rint")
+@define("round", "around", "rint")
 def _round(x: Any, decimals: int = 0) -> Any:
     if operator.index(decimals) >= 0 and not lift(x).scalar and lift(x).integer():
         return xp.positive(x)
@@ -107,26 +99,26 @@ def _round(x: Any, decimals: int = 0) -> Any:
     return combine("round", x * scale) / scale if decimals >= 0 else combine("round", x / scale) * scale
 
 
-@_define()
+@define()
 def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
     if (type := types.name_of(dtype)) not in types.BITS:
         raise untraceable(f"a kernel cannot convert to {type}", "use a float, integer or bool type")
     return steps.convert(lift(x), type)
 
 
-@_define("asarray", "copy")
+@define("asarray", "copy")
 def _asarray(x: Any, dtype: Any = None, **_: Any) -> Any:
     return lift(x).but() if dtype is None else astype(x, dtype)
 
 
-@_define()
+@define()
 def broadcast_like(value: Any, x: Any) -> Any:
     # Selecting on x keeps its shape; a compiler drops the selection.
     value = lift(value)
     return _asarray(where(xp.isnan(x), value, value), value.node.type if value.typed else None)
 
 
-@_define()
+@define()
 def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
     x, fill = lift(x), lift(fill_value)
     if dtype is None and (x.typed or x.node.type == "bool"):
@@ -138,97 +130,63 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None)
     return broadcast_like(xp.positive(fill), x)
 
 
-@_define()
+@define()
 def bitwise_invert(x: Any) -> Tracer:
     if lift(x).node.type != "bool":
         raise untraceable("`~` takes bools only", "compare first, as in ~(mask != 0), or flip bits with x ^ 0xFF")
     return combine("logical_not", x)
 
 
-@_define()
+@define()
 def fmod(a: Any, b: Any) -> Any:
     rest = xp.remainder(xp.abs(a), xp.abs(b))
     return where(xp.less(a, 0), -rest, rest) if rest.is_computed_integer else xp.copysign(rest, a)
 
 
-def static_axis(axis: Any) -> Any:
-    """The value of an axis that was passed as a number. The trace then serves only that value."""
-    exact = axis.integer() if isinstance(axis, Tracer) and axis.scalar else None
-    if exact is None or any(node.op == "count" for node in walk([exact.word])):
-        return axis
-    numbers = [node for node in walk([exact.word]) if node.op == "number"]
-    known = {node: constant(current().ask(node, "value"), node.type) for node in numbers}
-    return int(evaluate(Program.of(rewrite([exact.word], known)), np, [])[0])
+@define()
+def expand_dims(x: Any, axis: Any = 0) -> Tracer:
+    x, axis = lift(x), static_axis(axis)
+    x.require_whole()
+    axes = axis if isinstance(axis, tuple | list) else [axis]
+    numbers = sorted({axis_number(each, x.ndim + len(axes)) for each in axes})
+    if len(numbers) < len(axes):
+        raise ValueError(f"axis is {axis}; name each axis once")
+    return reduce(with_new_axis, numbers, lift(x))
 
 
-def _axis(x: Tracer, axis: Any) -> int:
-    """Counted from the end, which broadcasting does not change."""
-    axis = static_axis(axis)
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
-        raise TypeError(f"axis is {axis!r}; pass an integer")
-    if not -x.ndim <= axis < x.ndim:
-        raise ValueError(f"axis {axis} is out of range; the array has {x.ndim} dimensions")
-    return int(axis) % x.ndim - x.ndim
+@define()
+def shortcut(ok: Any, fast: Any, general: Any) -> Any:
+    """For built-ins: see the operation of this name."""
+    result = combine("shortcut", ok, fast, general)
+    per_element = walk([result.node], args=lambda node: () if node.op in (*REDUCTIONS, "count") else node.args)
+    return general if any(node.op == "input" and node.attr[1] for node in per_element) else result
 
 
-def _reduced_axis(x: Tracer, axis: Any, keepdims: bool) -> int | None:
-    axes = range(-x.ndim, 0) if axis is None else [_axis(x, a) for a in (axis if isinstance(axis, tuple) else [axis])]
-    # All of a 1-D array is one row, which fuses better; the axis that this keeps would only show in a 0-d result.
-    has_axes = all(slot.ndim for slot in current().slots if slot.operand and slot.kind == "array")
-    if len(axes) == 1 and (keepdims or (x.ndim == 1 and has_axes)):
-        return axes[0]
-    if sorted(axes) == list(range(-x.ndim, 0)):
-        return None
-    raise untraceable("this reduction cannot be fused", "reduce one axis with keepdims=True, or the whole array")
+@define()
+def as_reduced(x: Any) -> Any:
+    """For built-ins: x keeps its own shape when it is returned, although a parameter has gone into it."""
+    return lift(x).but(reduced=True)
 
 
-def _terms(x: Any, dtype: Any) -> Tracer:
-    """The operand of a reduction that was given this `dtype`."""
-    value = lift(x)
-    value.require_whole()
-    return astype(value, dtype) if dtype is not None and types.name_of(dtype) == "float64" else value
+@define()
+def step_type(x: Any) -> str:
+    """For built-ins: the float type that a step on x is computed in."""
+    return lift(x).as_number().type
 
 
-def _reduce(op: str, x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **other: Any) -> Any:
-    if other:
-        raise unknown_function(f"{op}({next(iter(other))}=...)")
-    value = xp.positive(_terms(x, dtype))
-    axis = _reduced_axis(value, axis, keepdims)
-    current().last_reduction = users_line()
-    return _asarray(steps.reduce(op, value, axis, value.ndim * keepdims) if value.ndim else value, dtype)
+@define()
+def requested_type() -> str | None:
+    """For built-ins: that of the call's `dtype=`, or else of its `out`."""
+    return current().requested
 
 
-@_define()
-def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, **other: Any) -> Any:
-    x = _terms(x, dtype)
-    return _asarray(xp.sum(x, axis, keepdims=keepdims, **other) / x.count(_reduced_axis(x, axis, keepdims)), dtype)
-
-
-@_define()
-def var(
-    x: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    ddof: Any = 0,
-    correction: Any = 0,
-    keepdims: bool = False,
-    **other: Any,
-) -> Any:
-    x = _terms(x, dtype)
-    count = x.count(_reduced_axis(x, axis, keepdims)) + 0.0  # as a float, so that `ddof` may be any number
-    d = x - mean(x, axis, keepdims=keepdims, **other)
-    # The sum of d is the mean's rounding error, which matters beside a small spread.
-    squares, drift = xp.sum(d * d, axis, keepdims=keepdims), xp.sum(d, axis, keepdims=keepdims)
-    spread = where(xp.isinf(squares), squares, xp.maximum(squares - drift * (drift / count), 0))
-    return _asarray(spread / xp.maximum(count - ddof - correction, 0), dtype)
-
-
-@_define()
+@define()
 def along(parameter: Any, x: Any, axis: Any) -> Tracer:
     """Lay a 1-D parameter along an axis of x. Any other is left to broadcast."""
     value = lift(parameter)
-    return indexing.with_new_axes(value, -1 - _axis(lift(x), axis)) if value.ndim == 1 else value
+    return (
+        indexing.with_new_axes(value, lift(x).ndim - 1 - axis_number(axis, lift(x).ndim)) if value.ndim == 1 else value
+    )
 
 
 def _for_promotion(value: Any) -> Any:
@@ -270,12 +228,10 @@ _SPELLED_OUT: dict[str, Any] = {
     "isneginf": lambda x: xp.equal(x, -math.inf),
     "radians": lambda x: xp.multiply(x, math.pi / 180),
     "degrees": lambda x: xp.multiply(x, 180 / math.pi),
-    "std": lambda *args, **keywords: xp.sqrt(var(*args, **keywords)),
     "_get_item": indexing.get_item,
     "_set_item": indexing.set_item,
     **{f"bitwise_{name}": partial(steps.bitwise, name) for name in ("and", "or", "xor", "left_shift", "right_shift")},
-    **{op: partial(_reduce, op) for op in REDUCTIONS},
-    **{name: getattr(np, name) for name in ("e", "pi", "inf", "nan", "finfo", "iinfo", "isdtype")},
+    **{name: getattr(np, name) for name in ("e", "pi", "newaxis", "inf", "nan", "finfo", "iinfo", "isdtype")},
     **{name: getattr(np, name, name) for name in types.BITS},
     "__array_api_version__": "2024.12",
 }

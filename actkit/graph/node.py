@@ -70,7 +70,7 @@ def rounded(value: float, type: str) -> float:
 
 def apply(op: str, *operands: Node | float) -> Node:
     """An element-wise operation, simplified only in ways that keep its bits. Numbers take the nodes' type."""
-    values = operands[1:] if op in ("where", "rarely") else operands
+    values = operands[1:] if op in ("where", "rarely", "shortcut") else operands
     type = next(value.type for value in values if isinstance(value, Node))
     args = [value if isinstance(value, Node) else constant(value, type) for value in operands]
     if op == "where" and args[0].op == "constant":
@@ -137,7 +137,11 @@ def _extremes(op: str, attr: Any, *args: Node) -> list[float] | None:
         case "add", (a, b):
             return [a.low + b.low, a.high + b.high]
         case "subtract", (a, b):
-            return [-math.inf, 0.0] if b.op == "max" and b.args[0] is a else [a.low - b.high, a.high - b.low]
+            return (
+                [-math.inf, 0.0]
+                if b.op in ("max", "max_of_numbers") and b.args[0] is a
+                else [a.low - b.high, a.high - b.low]
+            )
         case "multiply", (a, b):
             if a is b:
                 return [0.0, a.low * a.low, a.high * a.high]

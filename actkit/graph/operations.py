@@ -4,6 +4,7 @@ Steps on integers also use `convert`, which wraps, and the operations on bits th
 `floor_divide` is never given a divisor of 0, and its `attr` may bound the bits of its operands' magnitudes.
 """
 
+import math
 from typing import NamedTuple
 
 
@@ -36,14 +37,36 @@ BEYOND_STANDARD = {
     **_rows("f", "f", 32, "expit exp2 cbrt erf erfc ndtr"),
     **_rows("f", "f", 1, "flush"),  # its argument, or 0 if that is subnormal and a backend is faster so
     **_rows("fff", "f", 1, "fma"),  # a * b + c, rounded once where the hardware can
+    # shortcut(ok, fast, general) is `general`, for which `fast` may stand where `ok`. All three are constant in a
+    # slice, so a row loop can skip the passes that only `general` needs.
+    **_rows("bff", "f", 1, "shortcut"),
 }
 ELEMENTWISE = STANDARD | BEYOND_STANDARD
 
 # The `attr` of one of these operations when 18 bits of it are enough, because the result has 11 at most.
 COARSE, HAS_COARSE_FORM = "coarse", ("exp", "expit", "expm1", "log", "log1p", "tanh", "ndtr", "sqrt")
 
-# A reduction's `attr` is an axis counted from the end, or None for the whole array. It keeps that axis.
-REDUCTIONS = ("sum", "max", "min")
+
+class Reduction(NamedTuple):
+    step: str  # the operation that takes in one more term
+    identity: float  # its value for no terms; for integers, an infinity stands for that end of the type
+    of_partials: str  # the reduction that combines partial results
+
+
+# A reduction's `attr` is a sorted tuple of axes, counted from the end. It keeps them, with a length of 1.
+REDUCTIONS = {
+    "sum": Reduction("add", 0, "sum"),
+    "prod": Reduction("multiply", 1, "prod"),
+    "max": Reduction("maximum", -math.inf, "max"),
+    "min": Reduction("minimum", math.inf, "min"),
+    # The position of the first extreme or NaN, in C order. The step and the identity are those of the extreme.
+    "argmax": Reduction("maximum", -math.inf, ""),
+    "argmin": Reduction("minimum", math.inf, ""),
+    "sum_of_squares": Reduction("add", 0, "sum"),  # each square may be fused with its addition
+    "max_of_numbers": Reduction("maximum", -math.inf, "max"),  # it may skip a NaN, which saves two instructions
+}
+POSITIONS = ("argmax", "argmin")
+HINTS = ("shortcut", "sum_of_squares", "max_of_numbers")  # only for built-ins, whose bits need not be NumPy's
 
 
 def cost(op: str) -> int:

@@ -11,6 +11,7 @@ from actkit.graph.node import Node, make, rewrite, walk
 from actkit.graph.operations import REDUCTIONS, cost
 
 Shape = tuple[int, ...]
+Axes = tuple[int, ...]  # counted from the end, which broadcasting does not change, and in order
 
 _programs: WeakValueDictionary[tuple[Node, ...], Program] = WeakValueDictionary()
 
@@ -40,12 +41,12 @@ class Program:
         return part
 
     def shapes(self, inputs: Sequence[Shape]) -> dict[Node, Shape]:
-        """Every node's shape, as NumPy would have it."""
+        """Every node's shape, as NumPy would have it with `keepdims`."""
         shapes: dict[Node, Shape] = {}
         for node in self.nodes:
             shape = inputs[node.attr] if node.op == "input" else broadcast(shapes[arg] for arg in node.args)
             if node.op in REDUCTIONS:
-                shape = () if node.attr is None else (*shape[: node.attr], 1, *shape[node.attr :][1:])
+                shape = reduced_shape(shape, node.attr)
             shapes[node] = shape
         return shapes
 
@@ -76,6 +77,31 @@ def extract(outputs: Sequence[Node], leaves: Sequence[Node]) -> tuple[Program, l
     used = [index for index, leaf in enumerate(leaves) if leaf in reached]
     inputs = {leaves[index]: make("input", leaves[index].type, attr=slot) for slot, index in enumerate(used)}
     return Program.of(rewrite(outputs, inputs)), used
+
+
+def last_axes(count: int) -> Axes:
+    return tuple(range(-count, 0))
+
+
+def length_at(shape: Shape, axis: int) -> int:
+    """Along an axis that is counted from the end, and that the shape may lack."""
+    return shape[axis] if -axis <= len(shape) else 1
+
+
+def reduced_shape(shape: Shape, axes: Axes) -> Shape:
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape, -len(shape)))
+
+
+def laid_out(array: Any, axes: Axes, rank: int = 0) -> Any:
+    """A view of any library's array with its axes at these positions, and at least `rank` axes."""
+    index = layout_index(axes, rank)
+    return array if index is None else array[index]
+
+
+def layout_index(axes: Axes, rank: int = 0) -> tuple[Any, ...] | None:
+    """None if the array needs no new axes."""
+    positions = range(min((*axes, -rank)), 0)
+    return None if len(positions) == len(axes) else tuple(slice(None) if at in axes else None for at in positions)
 
 
 def broadcast(shapes: Iterable[Shape]) -> Shape:

@@ -10,6 +10,7 @@ import numpy as np
 from actkit.graph import types
 from actkit.graph.errors import Place, untraceable, users_line
 from actkit.graph.node import Node, make
+from actkit.graph.program import last_axes
 
 MAX_OPERATIONS = 10_000
 MAX_ARRAYS = 64
@@ -55,6 +56,8 @@ class Question(NamedTuple):
         value = values[self.position]
         if self.fact == "range":
             return range_of(value, call_types.widest_integer)
+        if self.fact == "value" and isinstance(value, np.ndarray):  # of a tuple of axes
+            return tuple(value.tolist())
         return type(value) if self.fact == "class" else value
 
 
@@ -79,7 +82,7 @@ class ForeignDefault(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Recording:
-    """An `input` node's `attr` is (index into `arrays`, new axes to append to it). A `number` node's is a position."""
+    """An `input` node's `attr` is (index into `arrays`, the positions of its axes). A `number`'s is an argument's."""
 
     types: CallTypes
     slots: Sequence[Slot]
@@ -90,13 +93,14 @@ class Recording:
     answers: dict[Question, Any] = field(default_factory=dict)
     foreign_defaults: list[ForeignDefault] = field(default_factory=list)
     operations: int = 0
-    last_reduction: str = ""  # the user's line
+    requested: str | None = None  # the type that the call of the innermost kernel has asked its result to be
+    needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
 
-    def array(self, source: Any, type: str) -> Node:
+    def array(self, source: Any, type: str, ndim: int) -> Node:
         if len(self.arrays) == MAX_ARRAYS:
             raise ValueError(f"a kernel takes at most {MAX_ARRAYS} arrays; split it{users_line()}")
         self.arrays.append(source)
-        return make("input", type, attr=(len(self.arrays) - 1, 0))
+        return make("input", type, attr=(len(self.arrays) - 1, last_axes(ndim)))
 
     def position_of(self, node: Node) -> int | None:
         """That of the argument which a node stands for, if it does."""
@@ -121,6 +125,9 @@ class Recording:
         if isinstance(source, np.ndarray) and source.size:
             return int(source.min()), int(source.max())
         return self.ask(array, "range") if self.origin_of(array) in ("list", "parameter") else None
+
+    def require_elements(self, reduction: str, count: Node) -> None:
+        self.needing_elements.setdefault(count, reduction)
 
     def count_operation(self) -> None:
         self.operations += 1

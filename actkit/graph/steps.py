@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from actkit.graph import types
+from actkit.graph.axes import aligned
 from actkit.graph.errors import untraceable
 from actkit.graph.integers import Arithmetic, Integer
 from actkit.graph.node import Node, apply, astype, constant, make, rounded, walk
-from actkit.graph.operations import ELEMENTWISE
+from actkit.graph.operations import ELEMENTWISE, POSITIONS
+from actkit.graph.program import Axes
 from actkit.graph.recording import current
 from actkit.graph.tracer import Tracer, lift
 
@@ -24,7 +26,7 @@ _CHANGE_NO_INTEGER = ("positive", "floor", "ceil", "trunc", "round")
 
 def combine(op: str, *operands: Any) -> Tracer:
     """Record an element-wise operation of the table, or `positive`, which only makes a number of its operand."""
-    values = [lift(operand) for operand in operands]
+    values = aligned([lift(operand) for operand in operands])
     takes = "f" if op == "positive" else ELEMENTWISE[op].takes
     conditions = [as_bool(value) for kind, value in zip(takes, values) if kind == "b"]
     numbers = values[len(conditions) :]
@@ -41,7 +43,7 @@ def combine(op: str, *operands: Any) -> Tracer:
 
 def bitwise(op: str, a: Any, b: Any) -> Tracer:
     """`op` is "and", "or", "xor", "left_shift" or "right_shift"."""
-    values = [lift(a), lift(b)]
+    values = aligned([lift(a), lift(b)])
     if all(value.node.type == "bool" for value in values) and not op.endswith("shift"):
         return combine(f"logical_{op}", *values)
     if not (exact := _integers(values)):
@@ -52,18 +54,48 @@ def bitwise(op: str, a: Any, b: Any) -> Tracer:
     return _result(getattr(_arithmetic(type), f"bitwise_{op}")(*exact), type, values, values)
 
 
-def reduce(op: str, x: Tracer, axis: int | None, ndim: int) -> Tracer:
-    """`ndim` is the result's."""
+def reduce(op: str, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
+    """Record a reduction of the table over the axes at these positions."""
+    call_types, in_graph = current().types, tuple(position for position in positions if -position <= x.rank)
 
     def over(op: str, terms: Node) -> Node:
-        return make(op, terms.type, terms, attr=axis)
+        if op in POSITIONS:
+            type = call_types.widest_integer
+            return (
+                make(op, type, terms, attr=in_graph)
+                if in_graph
+                else make("where", type, apply("equal", terms, terms), *[constant(0, type)] * 2)
+            )
+        return (
+            make(op, terms.type, terms, attr=in_graph)
+            if in_graph
+            else terms * terms
+            if op == "sum_of_squares"
+            else terms
+        )
 
     type, exact = _float_type([x], [x]), x.integer()
-    if exact is None:
-        return Tracer(over(op, x.as_number(type)), ndim, reduced=True, wide=x.wide)
-    arithmetic, precise = _arithmetic(type), current().types.widest_float
-    exact = arithmetic.sum(exact, over, precise) if op == "sum" else arithmetic.extreme(op, exact, over)
-    return Tracer(exact.converted(type), ndim, reduced=True, exact=exact)
+    arithmetic = _arithmetic(type)
+    if op in POSITIONS:
+        node, exact = over(op, x.as_number(type) if exact is None else arithmetic.word(exact)), None
+    elif exact is None:
+        node = over(op, x.as_number(type))
+    else:
+        exact = (
+            arithmetic.extreme(op, exact, over)
+            if op in ("min", "max")
+            else arithmetic.total(op, exact, over, call_types.widest_float)
+        )
+        node = exact.converted(type)
+    current().count_operation()
+    result = x.like(node, wide=x.wide and node.type == "float64", exact=exact).but(reduced=not x.scalar)
+    return result if keepdims else dropping(result, positions)
+
+
+def dropping(x: Tracer, positions: Axes) -> Tracer:
+    """Without the axes at these positions, which have a length of 1."""
+    axes = tuple(position for position in x.axes if position not in positions)
+    return x.but(axes=axes, has_dropped_axes=bool(axes) and (x.has_dropped_axes or axes != x.axes))
 
 
 def convert(x: Tracer, type: str, *, rounds: bool = False) -> Tracer:
@@ -143,7 +175,9 @@ def _result(result: Node | Integer, type: str, values: Sequence[Tracer], numbers
     scalar = all(value.scalar for value in values)
     return Tracer(
         node,
-        max(value.ndim for value in values),
+        max((value.axes for value in values), key=len),
+        rank=max(value.rank for value in values),
+        has_dropped_axes=any(value.has_dropped_axes for value in values),
         exact=exact,
         scalar=scalar,
         reduced=not scalar and all(value.scalar or value.reduced for value in values),

@@ -5,12 +5,12 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from actkit.graph import types
-from actkit.graph.errors import TraceError, untraceable
-from actkit.graph.formula import Formula
+from actkit.graph.errors import untraceable
+from actkit.graph.formula import Formula, Result
 from actkit.graph.namespace import xp
 from actkit.graph.node import Node, astype, make, rewrite, walk
 from actkit.graph.operations import COARSE, HAS_COARSE_FORM, REDUCTIONS
-from actkit.graph.program import Program, extract
+from actkit.graph.program import Axes, Program, extract, last_axes
 from actkit.graph.recording import CallTypes, ForeignDefault, Question, Recording, Slot, recording
 from actkit.graph.steps import convert, rounded_to, with_precision
 from actkit.graph.tracer import Tracer, lift
@@ -18,7 +18,7 @@ from actkit.graph.tracer import Tracer, lift
 
 class Trace(NamedTuple):
     formula: Formula
-    arrays: list[tuple[Any, int]]  # (an argument's position or a captured array, new axes to append to it)
+    arrays: list[tuple[Any, Axes]]  # (an argument's position or a captured array, where its axes lie in the graph)
     results: list[str]  # each result's type before `dtype` and `outs`
     answers: dict[Question, Any]  # what it depends on, beyond the slots and the static values
     foreign_defaults: list[ForeignDefault]
@@ -31,12 +31,13 @@ def trace(
     """`function` takes the arguments as a list."""
     work, natural, dtype, outs, precision, *_ = call_types
     active = Recording(call_types, slots, values, (work, precision, dtype, *outs, None if dtype or outs else natural))
+    active.requested = dtype or next(iter(outs), None)
     token = recording.set(active)
     try:
         arguments, operands = [], list[Node]()
         for position, (slot, value) in enumerate(zip(slots, values)):
             if slot.kind == "array":
-                value = Tracer(active.array(position, slot.type), slot.ndim)
+                value = Tracer.of_array(active.array(position, slot.type, slot.ndim))
                 operands += [value.node] * slot.operand
             elif slot.kind == "number":
                 value = Tracer(make("number", slot.type, attr=position), scalar=True, is_python_number=True)
@@ -51,8 +52,10 @@ def trace(
     if call_types.coarse and not any(node.op in REDUCTIONS for node in walk(outputs)):
         outputs = list(rewrite(outputs, {}, _coarsened))
     outputs, lists = _with_lists_in_work(outputs, active)
-    operands = [node for node in operands if active.position_of(node) not in lists]
-    formula, arrays = _partition(outputs, operands, active, isinstance(returned, tuple), max(r.ndim for r in results))
+    not_data = {*lists, *(position for position, fact in active.answers if fact == "value")}
+    placed = _results(results, operands)
+    operands = [node for node in operands if active.position_of(node) not in not_data]
+    formula, arrays = _partition(outputs, placed, operands, active, isinstance(returned, tuple))
     return Trace(formula, arrays, own_types, active.answers, active.foreign_defaults, lists)
 
 
@@ -63,7 +66,7 @@ def _coarsened(node: Node) -> Node | None:
 
 def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[Node], frozenset[int]]:
     """A list has 64-bit items. Unless a step needs them all, it is converted once a call rather than in the loop."""
-    nodes, work = walk(outputs), active.types.work
+    nodes, work = walk([*outputs, *active.needing_elements]), active.types.work
     lists = {node: active.position_of(node) for node in nodes if active.origin_of(node) == "list"}
     needing_all = [node for node in nodes if node.op != "count" and (node.op, node.type) != ("astype", work)]
     kept = {lists.get(node) for node in (*outputs, *(arg for node in needing_all for arg in node.args))}
@@ -71,6 +74,8 @@ def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[No
     if not inputs or work not in types.FLOATS:
         return outputs, frozenset()
     swaps = inputs | {astype(node, work): new for node, new in inputs.items()}
+    counts = rewrite(active.needing_elements, swaps)
+    active.needing_elements = dict(zip(counts, active.needing_elements.values()))
     return list(rewrite(outputs, swaps)), frozenset(at for node in inputs if (at := lists[node]) is not None)
 
 
@@ -79,12 +84,6 @@ def _result(value: Any) -> Tracer:
         raise untraceable(f"the formula returned {type(value).__name__}", "return an array, or a tuple of arrays")
     result = lift(value)
     result.require_whole()
-    if result.reduced:
-        raise TraceError(
-            "the formula returns a reduction: a kernel's result has the full shape, as in "
-            "x - x.max(axis=-1, keepdims=True); to get the reduction itself, call it outside the kernel"
-            + result.owner.last_reduction
-        )
     return result
 
 
@@ -99,11 +98,19 @@ def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes
     return reduce(rounded_to, others, node)
 
 
+def _results(values: list[Tracer], operands: list[Node]) -> list[Result]:
+    """Those that are not reduced share one shape, which each operand has a say in."""
+    most = max((len(node.attr[1]) for node in operands), default=0)
+    reduced = [x.reduced or (x.has_dropped_axes and x.axes != last_axes(max(x.ndim, most))) for x in values]
+    ndim = max((x.ndim for x, is_reduced in zip(values, reduced) if not is_reduced), default=0)
+    return [Result(x.axes if is_reduced else last_axes(ndim), is_reduced) for x, is_reduced in zip(values, reduced)]
+
+
 def _partition(
-    outputs: list[Node], operands: list[Node], active: Recording, is_tuple: bool, ndim: int
-) -> tuple[Formula, list[tuple[Any, int]]]:
+    outputs: list[Node], results: list[Result], operands: list[Node], active: Recording, is_tuple: bool
+) -> tuple[Formula, list[tuple[Any, Axes]]]:
     """Split the graph into the steps on numbers alone, which run once a call, and those on arrays."""
-    nodes = walk(outputs)
+    nodes = walk([*outputs, *active.needing_elements])
     on_host: set[Node] = set()
     for node in nodes:
         if node.op == "count" or (node.op != "input" and all(arg in on_host for arg in node.args)):
@@ -112,14 +119,17 @@ def _partition(
     scalars = [node for node in dict.fromkeys(edge) if node in on_host and node.op != "constant"]
     counts = [node for node in nodes if node.op == "count"]
 
-    # An operand that the formula ignores still shapes the result.
+    # An operand that the formula ignores still shapes the results that are not reduced.
     inputs = [node for node in nodes if node.op == "input"]
     ignored = [node for node in operands if all(node.attr[0] != other.attr[0] for other in inputs)]
+    ndim = max((len(node.attr[1]) for node in ignored), default=0)
+    results = [each if each.is_reduced else Result(last_axes(max(ndim, len(each.axes))), False) for each in results]
     inputs = sorted(inputs + ignored, key=lambda n: (isinstance(active.arrays[n.attr[0]], int), n.attr))
 
     shapeless = {node: make("constant", node.type, attr=0) for node in on_host}
     numbered = {node: make("input", node.type, attr=index) for index, node in enumerate(inputs)}
-    measured = rewrite([*(node.args[0] for node in counts), *outputs, *ignored], shapeless | numbered)
+    shaping = [] if all(result.is_reduced for result in results) else ignored
+    measured = rewrite([*(node.args[0] for node in counts), *outputs, *shaping], shapeless | numbered)
     # A number may be read both as an integer and as a float.
     numbers = [node for node in nodes if node.op == "number"]
     places = [position for position, slot in enumerate(active.slots) if slot.kind == "number"]
@@ -131,7 +141,8 @@ def _partition(
         [sources[index] for index in used],
         [node.attr for node in counts],
         Program.of(measured),
+        results,
         is_tuple,
-        ndim,
+        [(counts.index(count), op) for count, op in active.needing_elements.items()],
     )
     return formula, [(active.arrays[node.attr[0]], node.attr[1]) for node in inputs]

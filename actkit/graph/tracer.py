@@ -14,11 +14,14 @@ from actkit.graph import types
 from actkit.graph.errors import TraceError, UnknownAttribute, unknown_function, untraceable, users_place
 from actkit.graph.integers import Arithmetic, Integer
 from actkit.graph.node import Node, astype, constant, make, walk
+from actkit.graph.program import Axes
 from actkit.graph.recording import SMALL, ForeignDefault, Recording, current
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
 _FRAME, _SERIES, _TENSOR = ("pandas", "DataFrame"), ("pandas", "Series"), ("torch", "Tensor")
+_TAKE_WHERE = {prefix + name for prefix in ("", "nan") for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
+_TAKE_WHERE |= {"amin", "amax", "any", "all"}  # to these reductions, `where` says which elements count
 _KNOW_TRACERS = ("actkit", "array_api_compat")  # a number's stand-in does not pose as a number to these
 
 
@@ -29,7 +32,17 @@ class _Namespace(ModuleType):
         raise unknown_function(name, UnknownAttribute)
 
 
-xp: Any = _Namespace("actkit.traced")  # namespace.py fills it
+xp: Any = _Namespace("actkit.traced")  # namespace.py and reductions.py fill it
+
+
+def define(*aliases: str) -> Callable[[Any], Any]:
+    """Make a function one of `xp`'s, under its own name or these."""
+
+    def add(function: Any) -> Any:
+        vars(xp).update(dict.fromkeys(aliases or [function.__name__], function))
+        return function
+
+    return add
 
 
 def _operators(name: str) -> tuple[Any, Any, Any]:
@@ -105,16 +118,26 @@ class Tracer:
     """A value in a formula. steps.py has the rules by which one is made from others."""
 
     node: Node  # in the type that it is stored in; for an integer that has been computed, as a float
-    ndim: int = 0
+    axes: Axes = ()  # see axes.py
     _: KW_ONLY
+    rank: int = 0  # how many axes its node has, the dropped ones included
     exact: Integer | None = None  # see `integer`, which also finds those that need not be stored here
     scalar: bool = False  # it depends on no array
     reduced: bool = False  # it depends on arrays only through reductions
+    has_dropped_axes: bool = False  # it depends on a reduction that dropped some axes, but not all
     typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
     wide: bool = False  # it depends on an explicit float64
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     selection: Selection | None = None
     owner: Recording = field(default_factory=current)
+
+    @staticmethod
+    def of_array(node: Node) -> Tracer:
+        return Tracer(node, node.attr[1], rank=len(node.attr[1]))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
 
     def but(self, **changes: Any) -> Tracer:
         """A copy. `dataclasses.replace` would be misled by `__class__`."""
@@ -143,7 +166,7 @@ class Tracer:
         if self.selection:
             raise TraceError(
                 "x[mask] has a length that depends on the data: assign it back, as in y[mask] = f(x[mask]), "
-                "or write np.where(mask, x, 0)" + self.selection.line
+                "or write np.where(mask, x, 0) or x.mean(where=mask)" + self.selection.line
             )
 
     @property
@@ -151,7 +174,7 @@ class Tracer:
         """All that the value is made of."""
         exact = self.exact
         parts = (exact.word, exact.above, exact.lost, exact.fallback) if exact else ()
-        return [self.node, *(part for part in parts if part)]
+        return [self.node, *(part for part in (*parts, self.selection and self.selection.mask) if part)]
 
     @property
     def is_computed_integer(self) -> bool:
@@ -205,16 +228,16 @@ class Tracer:
 
     @property
     def shape(self) -> tuple[Tracer, ...]:
-        return tuple(self.count(axis) for axis in range(-self.ndim, 0))
+        return tuple(self.count((axis,)) for axis in self.axes)
 
     @property
     def size(self) -> Tracer:
-        return self.count(None)
+        return self.count(self.axes)
 
-    def count(self, axis: int | None) -> Tracer:
-        """The length of an axis, as a run-time number."""
+    def count(self, axes: Axes) -> Tracer:
+        """The product of the lengths at these positions, as a run-time number."""
         self.require_whole()
-        return Tracer(make("count", "float64", self.node, attr=axis), scalar=True, is_python_number=True)
+        return Tracer(make("count", "float64", self.node, attr=axes), scalar=True, is_python_number=True)
 
     device = None
     real, imag = property(lambda self: self), property(_method("imag"))
@@ -238,6 +261,8 @@ class Tracer:
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
     astype, clip, round, copy, conj = map(_method, ("astype", "clip", "round", "copy", "conj"))
     sum, mean, var, std, min, max = map(_reduction, ("sum", "mean", "var", "std", "min", "max"))
+    prod, any, all = map(_reduction, ("prod", "any", "all"))
+    argmin, argmax = map(_method, ("argmin", "argmax"))
     __round__, __copy__ = round, copy
 
     def __deepcopy__(self, memo: Any) -> Any:
@@ -287,15 +312,19 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any])
     """Call a function of `xp`, seeing to the keywords that NumPy's functions have in common."""
     if name not in vars(xp):
         raise unknown_function(name)
-    function, outs, mask = vars(xp)[name], keywords.pop("out", None), keywords.pop("where", True)
-    out = outs[0] if isinstance(outs, tuple) else outs
+    function, outs = vars(xp)[name], keywords.pop("out", None)
+    out, mask = (
+        outs[0] if isinstance(outs, tuple) else outs,
+        True if name in _TAKE_WHERE else keywords.pop("where", True),
+    )
     dtype = None if name == "astype" or name.endswith("_like") else keywords.pop("dtype", None)
-    if mask is not True and (out is None or name in ("sum", "mean", "var", "std", "min", "max", "amin", "amax")):
-        raise untraceable(f"{name}(where=...) cannot be fused", "write np.where(condition, new, old)")
+    if mask is not True and out is None:
+        raise untraceable(f"{name}(where=...) cannot be fused without out=", "write np.where(condition, new, old)")
     if not isinstance(out, Tracer | None):
         raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
     if dtype is not None and types.name_of(dtype) == "float64":
-        args = tuple(arg.astype(dtype) if isinstance(arg, Tracer) else arg for arg in args)
+        operands = 1 if name in _TAKE_WHERE else len(args)
+        args = (*(arg.astype(dtype) if isinstance(arg, Tracer) else arg for arg in args[:operands]), *args[operands:])
     try:
         result = function(*args, **{k: v for k, v in keywords.items() if k not in ("casting", "order", "subok")})
     except TypeError as error:
@@ -337,7 +366,7 @@ def lift(value: Any) -> Tracer:
         raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers and arrays of them")
     if isinstance(value, np.generic):
         return lift(np.float64(value))
-    return Tracer(_capture(active, value, type), value.ndim)
+    return Tracer.of_array(_capture(active, value, type))
 
 
 def _capture(active: Recording, array: Any, type: str) -> Node:
@@ -356,6 +385,6 @@ def _capture(active: Recording, array: Any, type: str) -> Node:
         from array_api_compat import array_namespace
 
         copy = array_namespace(array).asarray(array, copy=True)
-    node = active.array(copy if types.name_of(copy.dtype) == type else copy.astype(type), type)
+    node = active.array(copy if types.name_of(copy.dtype) == type else copy.astype(type), type, copy.ndim)
     active.originals[id(array)] = array, copy, node  # holding the original keeps its id from being reused
     return node

@@ -12,6 +12,7 @@ KERNELS = """
     hardswish hardtanh isinf isnan l2_normalize layer_norm leaky_relu log log1p log_sigmoid log_softmax logit maximum
     minimum mish mul multiply nan_to_num neg negative normalize prelu quick_gelu relu relu6 rms_norm selu sigmoid sign
     silu softmax softplus softshrink softsign sqrt sub subtract swiglu tanh threshold
+    dequantize logsumexp minmax moments quantize standardize
 """
 OTHERS = """
     Backend Call Kernel TraceError TraceWarning backend_for get_num_threads kernel onnx register_backend
@@ -27,7 +28,17 @@ def test_the_public_names():
     assert sorted(actkit.__all__) == sorted(KERNELS.split() + OTHERS.split())
     assert {name for name in members(actkit) if not inspect.ismodule(getattr(actkit, name))} < set(actkit.__all__)
     assert actkit.onnx.__all__ == ["OPERATORS", "lookup"]
-    assert members(actkit.Call) == {"apply", "dtypes", "evaluate", "inputs", "name", "out", "shape", "whole_axes"}
+    assert members(actkit.Call) == {
+        "apply",
+        "dtypes",
+        "evaluate",
+        "inputs",
+        "name",
+        "out",
+        "shape",
+        "shapes",
+        "whole_axes",
+    }
     assert members(actkit.relu) == {"explain"}
 
 

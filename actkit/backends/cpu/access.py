@@ -22,7 +22,7 @@ class Access(NamedTuple):
     swapped: bool = False  # the other byte order
     transposed: int = 0  # if set, each tile is transposed through a buffer, this many rows at a time
     streams: bool = False  # whole vectors are aligned, and stored past the cache
-    one_row: bool = False  # every row is the same memory, so it stays in cache
+    one_row: bool = False  # every row is the same memory, so it stays in cache or in registers
 
     @property
     def is_gathered(self) -> bool:

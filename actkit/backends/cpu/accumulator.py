@@ -1,70 +1,188 @@
 """The running state of one reduction in a row loop."""
 
-import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from actkit.backends.cpu.access import Span
-from actkit.backends.cpu.ir import Variable
+from actkit.backends.cpu.ir import I32, Operand, Variable, as_value, integers
 from actkit.backends.cpu.vector import Parts, Vectors
 from actkit.graph import types
-from actkit.graph.node import Node, apply
+from actkit.graph.evaluate import identity_of
+from actkit.graph.node import Node, apply, make
+from actkit.graph.operations import POSITIONS, REDUCTIONS
 
-_OPERATION_AND_IDENTITY = {"sum": ("add", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 _PLAIN_ADDITIONS = 16  # in each lane of a block; NumPy's pairwise sum does as many in sequence
+MOST_BYTES_A_LANE = 16  # in the `totals` of any accumulator
 
 
-class Accumulator:
-    """A slice is reduced in blocks. A block's terms are combined plainly, in `groups` vectors.
+class Lanes(NamedTuple):
+    """How the terms of one iteration lie in its vectors."""
 
-    Each block's result then joins a total of `results` vectors. For a sum of floats that step is Kahan's compensated
-    addition, so the error does not grow with the length. If `lanes_share_a_slice`, the total's lanes are combined at
-    the end.
-    """
+    groups: int
+    results: int  # how many of the groups have slices of their own
+    share_a_slice: bool  # whether a vector's lanes do; they are then combined at the end
+    channels: int = 1  # a group has a vector for each, and that many slices take turns in its lanes
 
-    def __init__(self, vectors: Vectors, reduction: Node, groups: int, results: int, lanes_share_a_slice: bool) -> None:
-        self._vectors, self._writer, self._type = vectors, vectors.writer, reduction.type
-        self._operation, identity = _OPERATION_AND_IDENTITY[reduction.op]
-        if self._type in types.INTEGERS:
-            identity = min(max(identity, reduction.low), reduction.high)
-        self._identity, zero = vectors.constant(identity, self._type), vectors.constant(0, self._type)
-        self._groups, self._lanes_share_a_slice = groups, lanes_share_a_slice
-        self._total = [self._writer.variable(self._identity) for _ in range(results)]
-        is_compensated = reduction.op == "sum" and self._type in types.FLOATS
-        self._lost = [self._writer.variable(zero) for _ in range(results if is_compensated else 0)]
-        self.totals = self._total + self._lost  # what the loop over blocks changes
-        self.block_length = _PLAIN_ADDITIONS * (vectors.lanes * groups // results if lanes_share_a_slice else 1)
+    def block_length(self, lanes: int) -> int:
+        return _PLAIN_ADDITIONS * (lanes * self.groups // self.results if self.share_a_slice else 1)
 
+
+def accumulator_for(vectors: Vectors, reduction: Node, lanes: Lanes) -> "Accumulator":
+    return (_Position if reduction.op in POSITIONS else _Value)(vectors, reduction, lanes)
+
+
+class Accumulator(ABC):
+    """A slice is taken in blocks, and a block in iterations."""
+
+    totals: list[Variable]  # what is carried from block to block
+
+    def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
+        self._vectors, self._writer, self._lanes, self._reduction = vectors, vectors.writer, lanes, reduction
+        self._type, self._step = reduction.args[0].type, partial(apply, REDUCTIONS[reduction.op].step)
+        of_values = make(reduction.op.removeprefix("arg"), self._type, *reduction.args, attr=reduction.attr)
+        self._identity = vectors.constant(identity_of(of_values), self._type)
+
+    @abstractmethod
     def begin_block(self) -> list[Variable]:
         """Gives the variables that the loop within the block changes."""
-        self._block = [self._writer.variable(self._identity) for _ in range(self._groups)]
+
+    @abstractmethod
+    def add(self, terms: Parts, span: Span, index: Operand) -> None:
+        """`index` is the position of the iteration's first term in its slice."""
+
+    def end_block(self) -> None:  # noqa: B027
+        """Called after the loop within the block."""
+
+    @abstractmethod
+    def result(self) -> Parts:
+        """Each lane holds the reduction of its slice."""
+
+    def _columns(self, part: int) -> list[int]:
+        """For each lane of one of a group's vectors, how far into the group its term lies."""
+        lanes, channels = self._vectors.lanes, self._lanes.channels
+        return [(part % channels * lanes + lane) // channels for lane in range(lanes)]
+
+    def _existing(self, terms: Parts, span: Span) -> Parts:
+        """A part for each of the span's vectors, with the identity in the lanes past the slice's end."""
+        terms = [terms[at % len(terms)] for at in range(span.groups * self._lanes.channels)]
+        if not self._lanes.share_a_slice or span.limit is None:
+            return terms
+        masks = [self._vectors.mask(self._columns(part), span.limit) for part in range(self._lanes.channels)]
+        return [self._writer.select(masks[at % len(masks)], part, self._identity) for at, part in enumerate(terms)]
+
+    def _folded(self, parts: Parts, combine: Callable[[Parts, Parts], Parts]) -> Parts:
+        """With the groups that share their slices combined."""
+        while len(parts) > self._lanes.results * self._lanes.channels:
+            parts = combine(parts[: len(parts) // 2], parts[len(parts) // 2 :])
+        return parts
+
+    def _across_lanes(self, parts: Parts, combine: Callable[[Parts, Parts], Parts]) -> Parts:
+        """With the lanes that share their slices combined."""
+        writer, lanes, channels = self._writer, self._vectors.lanes, self._lanes.channels
+        if not self._lanes.share_a_slice:
+            return parts
+        if channels > 1:
+            parts = [
+                writer.shuffle(writer.join(parts), range(at, channels * lanes, channels)) for at in range(channels)
+            ]
+        for bit in reversed(range(lanes.bit_length() - 1)):
+            parts = combine(
+                parts, [writer.shuffle(part, [lane ^ (1 << bit) for lane in range(lanes)]) for part in parts]
+            )
+        if channels > 1:
+            order = [at % channels * lanes for at in range(channels * lanes)]
+            parts = [writer.shuffle(writer.join(parts), order[at * lanes :][:lanes]) for at in range(channels)]
+        return parts
+
+
+class _Value(Accumulator):
+    """A block's terms are combined plainly, and its result then joins the total.
+
+    For a sum of floats that last step is Kahan's compensated addition, so the error does not grow with the length.
+    """
+
+    def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
+        super().__init__(vectors, reduction, lanes)
+        count, is_sum = lanes.results * lanes.channels, REDUCTIONS[reduction.op].step == "add"
+        self._total = [self._writer.variable(self._identity) for _ in range(count)]
+        self._lost = [
+            self._writer.variable(self._identity) for _ in range(count * (is_sum and self._type in types.FLOATS))
+        ]
+        self.totals = self._total + self._lost
+        self._take_in: Callable[..., Node] = self._step
+        if reduction.op == "sum_of_squares":
+            self._take_in = lambda total, x: apply("fma", x, x, total)
+        elif reduction.op == "max_of_numbers":
+            self._take_in = self._step = lambda total, x: apply("where", total < x, x, total)  # type: ignore[assignment]
+
+    def begin_block(self) -> list[Variable]:
+        self._block = [self._writer.variable(self._identity) for _ in range(self._lanes.groups * self._lanes.channels)]
         return self._block
 
-    def add(self, terms: Parts, span: Span) -> None:
-        if self._lanes_share_a_slice and span.limit is not None:
-            exists = self._vectors.mask(list(range(self._vectors.lanes)), span.limit)
-            terms = [self._writer.select(exists, part, self._identity) for part in terms]
-        used = self._block[: span.groups]
-        _assign(used, self._combine(_values(used), terms))
+    def add(self, terms: Parts, span: Span, index: Operand) -> None:
+        terms = self._existing(terms, span)
+        used = self._block[: len(terms)]
+        _assign(used, self._vectors.call(self._take_in, self._type, _values(used), terms))
 
     def end_block(self) -> None:
-        new, total = _values(self._block), _values(self._total)
-        while len(new) > len(total):
-            new = self._combine(new[::2], new[1::2])
+        new, total = self._folded(_values(self._block), self._combine), _values(self._total)
         if self._lost:
             new = self._combine(new, _values(self._lost))
             _assign(self._lost, self._vectors.call(_lost_in_adding, self._type, total, new))
         _assign(self._total, self._combine(total, new))
 
     def result(self) -> Parts:
-        """Each lane holds the reduction of its slice."""
-        value, lanes = _values(self._total), self._vectors.lanes
-        for bit in range(lanes.bit_length() - 1 if self._lanes_share_a_slice else 0):
-            partners = [lane ^ (1 << bit) for lane in range(lanes)]
-            value = self._combine(value, [self._writer.shuffle(part, partners) for part in value])
-        return value
+        return self._across_lanes(_values(self._total), self._combine)
 
     def _combine(self, a: Parts, b: Parts) -> Parts:
-        return self._vectors.call(partial(apply, self._operation), self._type, a, b)
+        return self._vectors.call(self._step, self._type, a, b)
+
+
+class _Position(Accumulator):
+    """Each lane keeps its first extreme, and the index of the iteration that brought it, which fits 32 bits."""
+
+    def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
+        super().__init__(vectors, reduction, lanes)
+        count = lanes.groups * lanes.channels
+        self._best = [self._writer.variable(self._identity) for _ in range(count)]
+        self._index = [self._writer.variable(vectors.constant(0, "int32")) for _ in range(count)]
+        self.totals = self._best + self._index
+
+    def begin_block(self) -> list[Variable]:
+        return self.totals
+
+    def add(self, terms: Parts, span: Span, index: Operand) -> None:
+        writer, terms = self._writer, self._existing(terms, span)
+        here = writer.splat(writer.cast("trunc", as_value(index), I32), self._vectors.lanes)
+        beaten = self._vectors.call(self._beats, self._type, terms, _values(self._best[: len(terms)]))
+        for best, found, term, wins in zip(self._best, self._index, terms, beaten):
+            best.set(writer.select(wins, term, best.value))
+            found.set(writer.select(wins, here, found.value))
+
+    def result(self) -> Parts:
+        writer, vectors, lanes = self._writer, self._vectors, self._lanes
+        best, positions = _values(self._best), _values(self._index)
+        if lanes.share_a_slice:
+            starts = [at // lanes.channels // lanes.results * vectors.lanes for at in range(len(best))]
+            offsets = [integers("i32", [start + n for n in self._columns(at)]) for at, start in enumerate(starts)]
+            positions = [writer.binary("add", *pair) for pair in zip(positions, offsets)]
+            extreme = self._all_combined(best, self._step, self._type)
+            beaten = vectors.call(self._beats, self._type, extreme, best)
+            never = vectors.constant(types.integer_range("int32")[1], "int32")
+            positions = [writer.select(loses, never, position) for loses, position in zip(beaten, positions)]
+            positions = self._all_combined(positions, partial(apply, "minimum"), "int32")
+        return [writer.cast("zext", position, vectors.type(self._reduction.type)) for position in positions]
+
+    def _all_combined(self, parts: Parts, step: Callable[..., Node], type: str) -> Parts:
+        combine = partial(self._vectors.call, step, type)
+        return self._across_lanes(self._folded(parts, combine), combine)
+
+    def _beats(self, x: Node, best: Node) -> Node:
+        """A NaN beats any number, and nothing beats a NaN."""
+        is_no_better = x <= best if self._reduction.op == "argmax" else x >= best
+        return ~is_no_better & apply("equal", best, best) if self._type in types.FLOATS else ~is_no_better
 
 
 def _lost_in_adding(total: Node, new: Node) -> Node:

@@ -30,7 +30,7 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node]) ->
     guards: dict[Node, Node] = {}  # for a node, the loop-invariant condition under which its `exponents` do not hold
     for node in walk(roots):
         done[node] = make(node.op, node.type, *(done[arg] for arg in node.args), attr=node.attr)
-        if node.op in REDUCTIONS or (node.op != "input" and all(arg in invariant for arg in node.args)):
+        if node.op in (*REDUCTIONS, "shortcut") or (node.op != "input" and all(arg in invariant for arg in node.args)):
             invariant.add(node)
         if node.type not in ("float32", "float64"):
             continue

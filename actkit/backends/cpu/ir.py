@@ -25,6 +25,10 @@ class Type(NamedTuple):
         return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
 
     @property
+    def element_bytes(self) -> int:
+        return {"float": 4, "double": 8}.get(self.element) or int(self.element.removeprefix("i")) // 8
+
+    @property
     def suffix(self) -> str:
         """This type as the name of an intrinsic spells it."""
         element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.element, self.element)

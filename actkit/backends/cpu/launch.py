@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import geometry, layout, memory
+from actkit.backends import geometry, layout, memory, scheduler
 from actkit.backends.cpu.arrays import Array, NumPyArrays
 from actkit.backends.cpu.running import Jobs
-from actkit.backends.cpu.stages import run_stages
+from actkit.backends.cpu.stages import Stages
 from actkit.backends.layout import Layout
 from actkit.backends.task import Task
 from actkit.graph import types
@@ -24,23 +24,28 @@ def record(task: Task, library: NumPyArrays, jobs: Jobs) -> int:
 
     # The example has passed most of these checks already. They are made again so that they become guards.
     layouts = [array.layout for array in inputs]
-    domain = geometry.checked_domain(formula, layouts, [out.layout for out in outs])
+    shapes = geometry.checked_shapes(formula, layouts, [out.layout for out in outs])
     for at, out in enumerate(outs):
         geometry.require(library.is_writable(out))
         if any(_overlap(library, out, other) for other in outs[:at]):
             raise ValueError(memory.OUTS_OVERLAP)
         library.note_write(out)
 
-    results = outs
-    if not outs:
-        axes = layout.axis_order(domain, task.order, layouts)
-        results = [
-            library.new_result(shape, axes, type) for shape, type in zip(formula.result_shapes(domain), task.dtypes)
+    results = outs or [
+        library.new_result(shape, layout.result_order(in_graph, result.axes, task.order, layouts), type)
+        for shape, in_graph, result, type in zip(shapes.results, shapes.in_graph, formula.results, task.dtypes)
+    ]
+    if not all(0 in shape for shape in shapes.results):
+        targets = [
+            array._replace(layout=layout.placed(array.layout, result.axes, len(in_graph)))
+            for array, result, in_graph in zip(results, formula.results, shapes.in_graph)
         ]
-    if 0 not in domain:
         known = [*_scalars(formula, jobs, formula.counts([each.shape for each in layouts]), numbers), *inputs]
-        reads = [_unaliased(library, known[index], outs) for index in formula.program_inputs]
-        run_stages(formula.program, domain, reads, results, library, jobs)
+        # Results of different shapes may be written by different stages, of which only the last may be in place.
+        last = scheduler.by_shape(shapes.in_graph)[-1]
+        written = [(out, target.layout if at in last else None) for at, (out, target) in enumerate(zip(outs, targets))]
+        reads = [_unaliased(library, known[index], written) for index in formula.program_inputs]
+        Stages(library, jobs).run(formula.program, reads, targets)
     references = [result.reference for result in results]
     return script.new_tuple(references) if formula.is_tuple else references[0]
 
@@ -78,10 +83,14 @@ def _overlap(library: NumPyArrays, a: Array, b: Array) -> bool:
     return library.script.ask(question, a.reference, b.reference, answer=question(a.example, b.example))
 
 
-def _unaliased(library: NumPyArrays, array: Array, outs: Sequence[Array]) -> Array:
-    """An input, or a copy of it if writing to `outs` could change an element before that is read."""
+def _unaliased(library: NumPyArrays, array: Array, outs: Sequence[tuple[Array, Layout | None]]) -> Array:
+    """An input, or a copy of it if writing to `outs` could change an element before that is read.
+
+    Each out comes with the layout that an input may have to be overwritten in place, if there is one.
+    """
     if array.example is None or all(
-        layout.coincide(array.layout, out.layout) or not _overlap(library, array, out) for out in outs
+        (in_place and layout.coincide(array.layout, in_place)) or not _overlap(library, array, out)
+        for out, in_place in outs
     ):
         return array
     shape = array.layout.shape

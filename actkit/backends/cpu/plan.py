@@ -18,7 +18,14 @@ from typing import NamedTuple
 from actkit.backends.cpu import transpose
 from actkit.backends.cpu.access import Access
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.rows import BatchAxisTile, InterleavedReducedAxisTile, ReducedAxisTile
+from actkit.backends.cpu.passes import has_one_pass
+from actkit.backends.cpu.rows import (
+    BatchAxisTile,
+    InterleavedReducedAxisTile,
+    ReducedAxisTile,
+    RowTile,
+    SweepingBatchAxisTile,
+)
 from actkit.backends.cpu.tile import UNROLL, ElementwiseTile, Loop, is_light, lanes_for
 from actkit.backends.layout import Axis, Layout, axes_of, merged, pace
 from actkit.backends.symbolic import always_equal, ceil_divide, maximum, minimum
@@ -34,12 +41,12 @@ _FEWEST_TILE_ELEMENTS = 1024  # however costly the formula, so that the masked e
 _TILE_ALIGNMENT = 256  # columns: a multiple of any unrolled iteration, so that only a row's last tile has a masked end
 _BATCH_TILE_ALIGNMENT = 64  # the same for four vectors of float32
 
-_MOST_CHANNELS = 4  # as in RGBA; also the longest step that is loaded whole and shuffled, rather than gathered
+MOST_CHANNELS = 4  # as in RGBA; also the longest step that is loaded whole and shuffled, rather than gathered
 _SHORT_AXIS = 16  # one AVX-512 vector of float32: combining its lanes would take longer than a slice's own work
-_FEWEST_BATCH_LANES = 8  # with fewer slices side by side, half of a vector would be empty; the docs promise this figure
 _FEWEST_SLICES_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
 _LONGEST_INTERLEAVED = 768  # four such slices of float32, in, out and saved, about fill the first-level cache
-_LONGEST_SAVED_BY_LANE = 4096  # for 64 lanes of float32 that is 1 MB of scratch, the size of a second-level cache
+_MOST_SAVED_BYTES = (4 << 20) + 1024  # for each thread: one float32 for each element of the longest fused slice
+_SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that stay in the first-level cache
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
 _CROSSING_COLUMNS_OF_FEW_ROWS = 2048  # 16 such rows of float32 stay in the second-level cache
@@ -83,7 +90,8 @@ class Plan(NamedTuple):
 
 
 def plan(program: Program, domain: Shape, arrays: Sequence[Layout], machine: Machine, may_stream: bool = False) -> Plan:
-    """`arrays` are the inputs and then the outputs. The program's reductions, if it has any, share one axis.
+    """`arrays` are the inputs and then the outputs. The program's reductions, if it has any, share one axis. An output
+    then either spans that axis, or has a length of 1 on it.
 
     `may_stream` allows stores that bypass the cache. Outputs that are new, or are also inputs, are likely in it.
     """
@@ -106,7 +114,7 @@ class _Planner:
 
     def elementwise(self, may_stream: bool) -> Plan:
         self.outer = merged(self.outer, lead=len(self.inputs))  # the first output
-        has_channels = len(self.outer) > 1 and self.outer[0].length <= _MOST_CHANNELS
+        has_channels = len(self.outer) > 1 and self.outer[0].length <= MOST_CHANNELS
         channel = self.outer.pop(0) if has_channels else self.absent
         channels, columns = int(channel.length), self._take_columns()
         rows, crossing = self._take_rows(columns)
@@ -133,37 +141,59 @@ class _Planner:
         return self._finished(loop, channel, columns, rows, columns.length, maximum(1, elements // columns.length))
 
     def reducing(self) -> Plan:
-        reduced = self.outer.pop(self.program.reductions[0].attr)
+        (axis,) = self.program.reductions[0].attr
+        reduced = self.outer.pop(axis)
         lead = max(range(len(self.inputs)), key=lambda at: self.inputs[at].size if self.inputs[at].shape else 0)
         self.outer = merged(self.outer, lead)
+        batch = self.outer[0] if self.outer else self.absent
         if reduced.length <= _SHORT_AXIS:
             return self._along_batch_axis(reduced)
-        batch = self.outer[0] if self.outer else self.absent
-        if 0 < abs(batch.strides[lead]) < abs(reduced.strides[lead]) and batch.length >= _FEWEST_BATCH_LANES:
+        if not 0 < abs(batch.strides[lead]) < abs(reduced.strides[lead]):
+            return self._along_reduced_axis(reduced, self.absent)
+        if batch.length > MOST_CHANNELS:
             return self._along_batch_axis(reduced)
-        return self._along_reduced_axis(reduced)
+        return self._along_reduced_axis(reduced, self.outer.pop(0))
 
-    def _along_reduced_axis(self, reduced: Axis) -> Plan:
-        rows = self.outer.pop(0) if self.outer else self.absent
-        loop = Loop(ReducedAxisTile, self._accesses(reduced, self.absent))
-        tile_rows = rows.length if self.is_small else maximum(1, self._tile_elements() // reduced.length)
-        if reduced.length <= _LONGEST_INTERLEAVED:
+    def _stays(self, reduced: Axis) -> list[bool]:
+        """For each array, whether it is constant within a slice. Slices of length 1 are treated as longer ones are."""
+        pairs = zip(self.arrays, reduced.strides)
+        return [
+            (reduced.length > 1 and stride == 0) or (at < len(self.inputs) and not array.shape)
+            for at, (array, stride) in enumerate(pairs)
+        ]
+
+    def _row_loop(self, strategy: type[RowTile], accesses: tuple[Access, ...], reduced: Axis) -> Loop:
+        stays = self._stays(reduced)
+        if issubclass(strategy, BatchAxisTile):
+            accesses = tuple(access._replace(one_row=one_row) for access, one_row in zip(accesses, stays))
+        return Loop(strategy, accesses, reduced=tuple(stays[len(self.inputs) :]))
+
+    def _along_reduced_axis(self, reduced: Axis, channel: Axis) -> Plan:
+        rows, channels = self.outer.pop(0) if self.outer else self.absent, int(channel.length)
+        loop = self._row_loop(ReducedAxisTile, self._accesses(reduced, channel), reduced)._replace(channels=channels)
+        tile_rows = rows.length if self.is_small else maximum(1, self._tile_elements() // (reduced.length * channels))
+        if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED:
             loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
             tile_rows = tile_rows if self.is_small else _rounded_up(tile_rows, UNROLL)
-        return self._finished(loop, self.absent, reduced, rows, reduced.length, tile_rows)
+        elif loop.strategy.scratch_bytes(self.program, loop, self.machine, 1, reduced.length) > _MOST_SAVED_BYTES:
+            loop = loop._replace(saves=False)
+        return self._finished(loop, channel, reduced, rows, reduced.length, tile_rows)
 
     def _along_batch_axis(self, reduced: Axis) -> Plan:
         columns = self._take_columns()
-        saves = reduced.length <= _LONGEST_SAVED_BY_LANE
-        if reduced.length > _SHORT_AXIS:
-            loop = Loop(BatchAxisTile, self._accesses(columns, self.absent), saves=saves)
-        elif columns.length >= _FEWEST_SLICES_TO_SPECIALISE or columns is self.absent:
-            loop = self._transposing(Loop(BatchAxisTile, self._accesses(columns, self.absent)), reduced)
-        else:
-            loop = self._for_any_short_length(columns, reduced)
         width = columns.length
         if not self.is_small:
             width = _rounded_up(ceil_divide(self._tile_elements(), reduced.length), _BATCH_TILE_ALIGNMENT)
+        if reduced.length > _SHORT_AXIS:
+            loop = self._row_loop(BatchAxisTile, self._accesses(columns, self.absent), reduced)
+            if all(loop.reduced) and has_one_pass(self.program):
+                loop, width = loop._replace(strategy=SweepingBatchAxisTile), _SWEPT_COLUMNS
+        elif columns.length >= _FEWEST_SLICES_TO_SPECIALISE or columns is self.absent:
+            loop = self._transposing(
+                self._row_loop(BatchAxisTile, self._accesses(columns, self.absent), reduced), reduced
+            )
+        else:
+            loop = self._for_any_short_length(columns, reduced)
         return self._finished(loop, self.absent, columns, reduced, width, reduced.length)
 
     def _for_any_short_length(self, columns: Axis, reduced: Axis) -> Loop:
@@ -177,13 +207,13 @@ class _Planner:
             is_dense = step is None and (reduced.length == 1 or row_stride == array.itemsize)
             transposed = self.lanes if is_dense and self._can_transpose(array) else 0
             accesses.append(Access(step, swapped=array.swapped, transposed=transposed))
-        return Loop(BatchAxisTile, tuple(accesses), few_rows=True)
+        return self._row_loop(BatchAxisTile, tuple(accesses), reduced)._replace(few_rows=True)
 
     def _take_columns(self) -> Axis:
         """The fastest axis, unless it would leave most lanes empty."""
         if not self.outer:
             return self.absent
-        too_short = len(self.outer) > 1 and self.outer[0].length <= _MOST_CHANNELS
+        too_short = len(self.outer) > 1 and self.outer[0].length <= MOST_CHANNELS
         return self.outer.pop(self._longest() if too_short else 0)
 
     def _take_rows(self, columns: Axis) -> tuple[Axis, bool]:
@@ -284,7 +314,7 @@ def _rounded_up(number: int, power_of_two: int) -> int:
 
 def _step(stride: int, itemsize: int) -> int | None:
     """A stride in elements, if it is short enough to be compiled into the loop."""
-    if stride == itemsize or (abs(stride) <= _MOST_CHANNELS * itemsize and stride % itemsize == 0):
+    if stride == itemsize or (abs(stride) <= MOST_CHANNELS * itemsize and stride % itemsize == 0):
         return int(stride) // itemsize
     return None
 

@@ -7,55 +7,39 @@ read from memory once. Softmax has three:
     pass 2    e = exp(x - m), which is saved in scratch memory;  s = sum(e)
     last      e is reloaded, and e / s is stored
 
-`RowTile` writes those passes. Its three subclasses differ in which axis the vectors run along:
+`RowTile` writes those passes. Its subclasses differ in which axis the vectors run along:
 
 | strategy                     | a vector's lanes hold      | for                                             |
 | ---------------------------- | -------------------------- | ----------------------------------------------- |
-| `ReducedAxisTile`            | neighbours in one slice    | long contiguous slices                          |
+| `ReducedAxisTile`            | neighbours in one slice    | long slices: contiguous, or 2 to 4 interleaved  |
 | `InterleavedReducedAxisTile` | the same, several at once  | contiguous slices of some dozens or hundreds    |
 | `BatchAxisTile`              | one element each of slices | very short slices, and those that are strided   |
+| `SweepingBatchAxisTile`      | the same                   | strided slices that need only one pass          |
 """
 
 from abc import abstractmethod
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
-from actkit.backends.cpu.access import Span
-from actkit.backends.cpu.accumulator import Accumulator
-from actkit.backends.cpu.ir import Operand, Value, Variable
+from actkit.backends.cpu import passes
+from actkit.backends.cpu.access import Access, Span
+from actkit.backends.cpu.accumulator import MOST_BYTES_A_LANE, Accumulator, Lanes, accumulator_for
+from actkit.backends.cpu.ir import I1, Operand, Value, Variable
 from actkit.backends.cpu.machine import Machine
 from actkit.backends.cpu.tile import COLUMNS, ROWS, Loop, Tile, lanes_for, unroll_for
 from actkit.backends.cpu.vector import Values
 from actkit.graph import types
 from actkit.graph.node import Node, walk
-from actkit.graph.operations import REDUCTIONS, cost
 from actkit.graph.program import Program
 
-
-def passes(program: Program) -> list[list[Node]]:
-    """The reductions, in passes that each need only earlier ones."""
-    depth: dict[Node, int] = {}
-    for node in program.nodes:
-        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
-    levels = sorted({depth[node] for node in program.reductions})
-    return [[node for node in program.reductions if depth[node] == level] for level in levels]
+_IN_A_BRANCH = -1  # as the number of a pass
 
 
 def saved_values(program: Program, loop: Loop) -> list[Node]:
-    """The topmost costly values that one pass computes and a later one needs. Gathering an input counts as costly."""
-    if not loop.saves:
-        return []
     gathered = {node for node, access in zip(program.inputs, loop.accesses) if access.is_gathered}
-    varying = set[Node]()  # within a slice
-    for node in program.nodes:
-        if node.op == "input" or (node.op not in REDUCTIONS and any(arg in varying for arg in node.args)):
-            varying.add(node)
-    computed, saved = set[Node](), dict[Node, None]()
-    for roots in [*([node.args[0] for node in reductions] for reductions in passes(program)), program.outputs]:
-        nodes = walk(roots, {*program.reductions, *computed})
-        saved |= {node: None for node in (*roots, *(arg for n in nodes for arg in n.args)) if node in computed}
-        computed |= {node for node in nodes if node in varying and (cost(node.op) > 1 or node in gathered)}
-    return [node for node in saved if node.type != "bool"]
+    return passes.saved_values(program, gathered) if loop.saves else []
 
 
 class Iteration(NamedTuple):
@@ -63,21 +47,24 @@ class Iteration(NamedTuple):
 
     pointers: list[Value]  # for each array, where the tile's current row begins
     span: Span
+    position: Operand  # of its first element in the slice
     place: Operand  # how many elements come before these in scratch memory
 
 
 class RowTile(Tile):
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
         super().__init__(program, loop, machine)
-        groups = [*passes(program), list(program.outputs), saved_values(program, loop)]
-        lowered = iter(self.lowered([node for group in groups for node in group]))
-        *self.passes, self.outputs, self.saved = ([next(lowered) for _ in group] for group in groups)
-        # True in a stage whose outputs have one value for each slice.
-        self.gives_reductions = not any(node.op == "input" for node in walk(program.outputs, set(program.reductions)))
+        lowered = self.lowered([*program.outputs, *saved_values(program, loop)])
+        self.outputs, self.saved = lowered[: len(program.outputs)], list(lowered[len(program.outputs) :])
+        placed = [*zip(enumerate(self.outputs, len(program.inputs)), loop.reduced)]
+        self.reduced_outputs = dict(output for output, is_reduced in placed if is_reduced)
+        self.full_outputs = dict(output for output, is_reduced in placed if not is_reduced)
+        self.order = [*passes.in_order(self.outputs)]
+        self.reducing_passes = sum(isinstance(each, passes.Pass) for each in self.order)
 
     @classmethod
     def scratch_bytes(cls, program: Program, loop: Loop, machine: Machine, rows: int, columns: int) -> int:
-        each = sum(types.BITS[node.type] // 8 for node in saved_values(program, loop))
+        each = sum(types.BITS[node.type] // 8 for node in saved_values(program, loop)) * loop.channels
         places = cls.scratch_places(lanes_for(program, machine), unroll_for(program, loop), rows, columns)
         return super().scratch_bytes(program, loop, machine, rows, columns) + each * places
 
@@ -95,59 +82,103 @@ class RowTile(Tile):
         """Write the loops of the pass of this number over a range of the reduced axis. Yields for each one's body."""
 
     @abstractmethod
-    def accumulator(self, reduction: Node) -> Accumulator:
-        """A new one, sized for the slices that are being reduced together."""
+    def arrangement(self) -> Lanes:
+        """That of the slices which are being reduced together."""
 
     # The passes
 
     def write_passes(self, known: Values, destination: list[Value], span: Span) -> None:
-        """`known` has the values that are constant in a slice. If the outputs are reductions, they go to `span`."""
+        """`known` has the values that are constant in a slice. The reduced outputs go to `span`."""
         stored: list[Node] = []  # those of the saved values that an earlier pass has put in scratch memory
-        for number, reductions in enumerate(self.passes):
-            self._write_reducing_pass(number, reductions, known, stored)
-        if self.gives_reductions:
-            self.store(self.outputs, known, destination, span)
-            return
-        self.vectors.hoist(self.outputs, known)
-        for each in self.iterations(len(self.passes), 0, self.length):
-            self.store(self.outputs, self._reload(self.outputs, stored, known, each), each.pointers, each.span)
+        numbers = iter(range(self.reducing_passes))
+        for each in self.order:
+            if isinstance(each, passes.Pass):
+                self._write_reducing_pass(next(numbers), each.reductions, known, stored)
+            else:
+                self._write_branch(each, known, stored)
+        if outputs := [*self.full_outputs.values()]:
+            self.vectors.hoist(outputs, known)
+            for at in self.iterations(self.reducing_passes, 0, self.length):
+                self.store(self.full_outputs, self._reload(outputs, stored, known, at), at.pointers, at.span)
+        self.store(self.reduced_outputs, known, destination, span)
 
     def _write_reducing_pass(self, number: int, reductions: Sequence[Node], known: Values, stored: list[Node]) -> None:
         """Adds the results to `known`, and what it saves to `stored`."""
         writer, operands = self.writer, [node.args[0] for node in reductions]
         self.vectors.hoist(operands, known)
         needed = set(walk(operands, {*known, *stored}))
-        saving = [node for node in self.saved if node in needed]
-        accumulators = [self.accumulator(node) for node in reductions]
-        block = accumulators[0].block_length
-        with writer.range(0, self.length, block, *(v for one in accumulators for v in one.totals)) as start:
-            stop = writer.minimum(writer.binary("add", start, block), self.length)
-            for each in self.iterations(number, start, stop, *(v for one in accumulators for v in one.begin_block())):
-                values = self._reload(operands, stored, known, each)
-                values = self.compute([*operands, *saving], values, each.pointers, each.span)
-                for node in saving:
-                    for at, pointer in enumerate(self._in_scratch(node, each)):
-                        writer.store(values[node][at % len(values[node])], pointer)
-                for accumulator, operand in zip(accumulators, operands):
-                    accumulator.add(values[operand], each.span)
-            for accumulator in accumulators:
-                accumulator.end_block()
+        saving = [node for node in self.saved if node in needed and number != _IN_A_BRANCH]
+        accumulators = {node: accumulator_for(self.vectors, node, self.arrangement()) for node in reductions}
+        block = self.arrangement().block_length(self.lanes)
+        with writer.range(0, self.length, block, *(v for one in accumulators.values() for v in one.totals)) as start:
+            self.write_block(number, start, accumulators, known, stored, saving)
         stored += saving
-        known.update({node: accumulator.result() for node, accumulator in zip(reductions, accumulators)})
+        known.update({node: accumulator.result() for node, accumulator in accumulators.items()})
 
-    def _in_scratch(self, node: Node, each: Iteration) -> list[Value]:
-        """A pointer for each group. The saved values of a group lie together, so no address depends on a length."""
-        sizes = [types.BITS[saved.type] // 8 for saved in self.saved]
-        before = sum(sizes[: self.saved.index(node)])
-        first = self.writer.offset(self.scratch, each.place, sum(sizes))
-        return [self.writer.offset(first, (at * sum(sizes) + before) * self.lanes) for at in range(each.span.groups)]
+    def write_block(
+        self,
+        number: int,
+        start: Value,
+        accumulators: dict[Node, Accumulator],
+        known: Values,
+        stored: Sequence[Node] = (),
+        saving: Sequence[Node] = (),
+    ) -> None:
+        writer, operands = self.writer, [node.args[0] for node in accumulators]
+        stop = writer.minimum(writer.binary("add", start, self.arrangement().block_length(self.lanes)), self.length)
+        for at in self.iterations(
+            number, start, stop, *(v for one in accumulators.values() for v in one.begin_block())
+        ):
+            values = self.compute([*operands, *saving], self._reload(operands, stored, known, at), at.pointers, at.span)
+            for node in saving:
+                for part, pointer in enumerate(self._in_scratch(node, at)):
+                    writer.store(values[node][part % len(values[node])], pointer)
+            for accumulator, operand in zip(accumulators.values(), operands):
+                accumulator.add(values[operand], at.span, at.position)
+        for accumulator in accumulators.values():
+            accumulator.end_block()
 
-    def _reload(self, roots: Sequence[Node], stored: list[Node], known: Values, each: Iteration) -> Values:
+    def _write_branch(self, branch: passes.Branch, known: Values, stored: list[Node]) -> None:
+        """A slice for which the shortcuts hold takes their fast sides, whatever the slices beside it need."""
+        writer, (ok, shortcuts) = self.writer, branch
+        fast, general = ([node.args[side] for node in shortcuts] for side in (1, 2))
+        self._evaluate_once([ok, *fast], known)
+        count = self.arrangement().results * self.arrangement().channels
+        results = [[writer.variable(known[node][at % len(known[node])]) for at in range(count)] for node in fast]
+        flags = reduce(partial(writer.binary, "and"), known[ok])
+        all_ok = writer.call(I1, f"llvm.vector.reduce.and.{flags.type.suffix}", flags)
+        with writer.if_(writer.binary("xor", all_ok, 1), *(part for parts in results for part in parts), rarely=True):
+            inside = ChainMap({}, known)  # what is computed in the branch does not exist after it
+            for each in [*passes.in_order(general, inside)]:
+                if isinstance(each, passes.Pass):
+                    self._write_reducing_pass(_IN_A_BRANCH, each.reductions, inside, stored)
+                else:
+                    self._write_branch(each, inside, stored)
+            self._evaluate_once(general, inside)
+            for parts, node in zip(results, general):
+                for at, part in enumerate(parts):
+                    part.set(
+                        writer.select(known[ok][at % len(known[ok])], part.value, inside[node][at % len(inside[node])])
+                    )
+        known.update({node: [part.value for part in parts] for node, parts in zip(shortcuts, results)})
+
+    def _evaluate_once(self, roots: Sequence[Node], known: Values) -> None:
+        """Values that are constant in a slice. The inputs that they need are known already."""
+        self.vectors.evaluate(roots, known, known.__getitem__)
+
+    def _in_scratch(self, node: Node, at: Iteration) -> list[Value]:
+        """A pointer for each vector. The saved values of a vector lie together, so no address depends on a length."""
+        sizes, channels = [types.BITS[saved.type] // 8 for saved in self.saved], self.loop.channels
+        first = self.writer.offset(self.scratch, at.place, sum(sizes) * channels)
+        before, parts = sum(sizes[: self.saved.index(node)]), range(at.span.groups * channels)
+        return [self.writer.offset(first, (part * sum(sizes) + before) * self.lanes) for part in parts]
+
+    def _reload(self, roots: Sequence[Node], stored: Sequence[Node], known: Values, at: Iteration) -> Values:
         """A copy of `known`, with those of the stored values that the roots need."""
         read = {*roots, *(arg for node in walk(roots, {*known, *stored}) for arg in node.args)}
         values = dict(known)
         for node in filter(read.__contains__, stored):
-            values[node] = [self.writer.load(self.vectors.type(node.type), at) for at in self._in_scratch(node, each)]
+            values[node] = [self.writer.load(self.vectors.type(node.type), part) for part in self._in_scratch(node, at)]
         return values
 
 
@@ -178,12 +209,13 @@ class ReducedAxisTile(RowTile):
             # reducing one this row's outputs.
             if number == 1:
                 self.prefetch(slice(first_output), self._next_row, span)
-            if number == len(self.passes) - 1:
-                self.prefetch(slice(first_output, None), self._row, span)
-            yield Iteration(self._row, span, self.writer.binary("mul", span.column, self.rows_at_once))
+            if number == self.reducing_passes - 1:
+                for at in self.full_outputs:
+                    self.prefetch(slice(at, at + 1), self._row, span)
+            yield Iteration(self._row, span, span.column, self.writer.binary("mul", span.column, self.rows_at_once))
 
-    def accumulator(self, reduction: Node) -> Accumulator:
-        return Accumulator(self.vectors, reduction, self.unroll, self.rows_at_once, lanes_share_a_slice=True)
+    def arrangement(self) -> Lanes:
+        return Lanes(self.unroll, self.rows_at_once, share_a_slice=True, channels=self.loop.channels)
 
 
 class InterleavedReducedAxisTile(ReducedAxisTile):
@@ -218,14 +250,71 @@ class BatchAxisTile(RowTile):
     def scratch_places(lanes: int, unroll: int, rows: int, columns: int) -> int:
         return rows * lanes * unroll
 
-    def write_loops(self) -> None:
+    @staticmethod
+    def is_invariant(access: Access) -> bool:
+        return access.one_row
+
+    def each_span(self) -> Iterator[None]:
+        """Write the loops over the columns. Within them, `_span` is the slices that are being reduced."""
         for span in self.spans(0, COLUMNS):
             self._span = span
-            self.write_passes({}, self.origins, span)
+            yield
+
+    def write_loops(self) -> None:
+        for _ in self.each_span():
+            self.write_passes(self.invariant_inputs(self.origins, self._span), self.origins, self._span)
 
     def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         with self.writer.range(start, stop, 1, *changed) as index:
-            yield Iteration(self.row(index), self._span, self.writer.binary("mul", index, self.lanes * self.unroll))
+            place = self.writer.binary("mul", index, self.lanes * self.unroll)
+            yield Iteration(self.row(index), self._span, index, place)
 
-    def accumulator(self, reduction: Node) -> Accumulator:
-        return Accumulator(self.vectors, reduction, self._span.groups, self._span.groups, lanes_share_a_slice=False)
+    def arrangement(self) -> Lanes:
+        return Lanes(self._span.groups, self._span.groups, share_a_slice=False)
+
+
+class SweepingBatchAxisTile(BatchAxisTile):
+    """Takes a block of rows across all the columns before the next block, and so reads memory almost in order.
+
+    The totals wait in scratch memory meanwhile. The bits are those of `BatchAxisTile`.
+    """
+
+    description = "vectors along a batch axis, a block of rows at a time"
+
+    @classmethod
+    def scratch_bytes(cls, program: Program, loop: Loop, machine: Machine, rows: int, columns: int) -> int:
+        return (columns + lanes_for(program, machine)) * (MOST_BYTES_A_LANE * len(program.reductions))
+
+    def write_loops(self) -> None:
+        for _ in self.each_span():
+            self._store_totals(self._accumulators(resumed=False))
+        with self.writer.range(0, ROWS, self.arrangement().block_length(self.lanes)) as start:
+            for _ in self.each_span():
+                accumulators, known = self._accumulators(resumed=True), self.invariant_inputs(self.origins, self._span)
+                self.vectors.hoist([node.args[0] for node in accumulators], known)
+                self.write_block(0, start, accumulators, known)
+                self._store_totals(accumulators)
+        for _ in self.each_span():
+            known = {node: accumulator.result() for node, accumulator in self._accumulators(resumed=True).items()}
+            self.store(self.reduced_outputs, known, self.origins, self._span)
+
+    def _accumulators(self, resumed: bool) -> dict[Node, Accumulator]:
+        (only_pass,) = self.order
+        assert isinstance(only_pass, passes.Pass)
+        accumulators = {node: accumulator_for(self.vectors, node, self.arrangement()) for node in only_pass.reductions}
+        for total, pointer in self._homes(accumulators) if resumed else ():
+            total.set(self.writer.load(total.value.type, pointer))
+        return accumulators
+
+    def _store_totals(self, accumulators: dict[Node, Accumulator]) -> None:
+        for total, pointer in self._homes(accumulators):
+            self.writer.store(total.value, pointer)
+
+    def _homes(self, accumulators: dict[Node, Accumulator]) -> Iterator[tuple[Variable, Value]]:
+        """Each total, with its place in scratch memory. Those of one group of columns lie together."""
+        groups = self._span.groups
+        totals = [total for accumulator in accumulators.values() for total in accumulator.totals]
+        sizes = [total.value.type.element_bytes for total in totals[::groups]]
+        first = self.writer.offset(self.scratch, self._span.column, sum(sizes))
+        for at, total in enumerate(totals):
+            yield total, self.writer.offset(first, (at % groups * sum(sizes) + sum(sizes[: at // groups])) * self.lanes)

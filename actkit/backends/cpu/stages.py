@@ -1,130 +1,113 @@
-"""Which reductions the CPU's loops can fuse, and how the stages of the other programs are run."""
+"""Which reductions the CPU's loops can fuse, and how the stages of a program are run.
+
+A loop reduces one axis. So axes that are reduced together are first merged wherever memory allows: over the height
+and width of an image, that leaves one axis. A reduction that still has several, or one too long for a single tile,
+gets a stage of its own, which reduces the data to a few partial results and then reduces those.
+"""
 
 import math
 from collections.abc import Sequence
 
 from actkit.backends import layout, scheduler
 from actkit.backends.cpu.arrays import Array, NumPyArrays
+from actkit.backends.cpu.levels import Levels, longest_fused, with_axes_merged
 from actkit.backends.cpu.running import Jobs
-from actkit.backends.scheduler import Placement, Stage
-from actkit.graph import types
-from actkit.graph.node import Node, astype, make
-from actkit.graph.program import Program, Shape, broadcast
+from actkit.backends.scheduler import Finals, Placement, Stage, same_shape
+from actkit.graph.node import Node
+from actkit.graph.operations import POSITIONS
+from actkit.graph.program import Program, Shape, broadcast, length_at, reduced_shape
+from actkit.graph.rewrites import simplified
 
 # Storing a value and loading it again takes about as long as one exp while it stays in cache, and two from memory.
 _PRICE_IN_CACHE, _PRICE_IN_MEMORY = 16, 32
 _MOST_ELEMENTS_IN_CACHE = 1 << 21  # 8 MB of float32, a core's share of a last-level cache
-_LONG_ENOUGH_TO_REDUCE = 64  # four vectors; along a shorter axis, the partial results would be too many
 
 
-def run_stages(
-    program: Program, domain: Shape, inputs: list[Array], results: Sequence[Array], library: NumPyArrays, jobs: Jobs
-) -> None:
-    shapes = program.shapes([array.layout.shape for array in inputs]) if program.reductions else {}
-    is_new = results[0].example is None
-    stages, stores_in_result = _schedule(program, domain, shapes, is_new)
+class Stages:
+    def __init__(self, library: NumPyArrays, jobs: Jobs) -> None:
+        self._jobs, self._levels = jobs, Levels(library, jobs)
 
-    def run_stage(stage: Stage, inputs: list[Array]) -> Sequence[Array]:
-        if stage.reduces:
-            return _reduce(stage.program, inputs, library, jobs)
-        shape = broadcast(array.layout.shape for array in inputs)
-        stored = Array(results[0].layout) if stores_in_result else _new(library, shape, inputs, stage.makes[0])
-        jobs.run(stage.program, shape, [*inputs, stored])
-        return [stored]
+    def run(self, program: Program, inputs: list[Array], results: list[Array]) -> None:
+        """The results have their shapes in the graph."""
+        program, arrays = with_axes_merged(program, [*inputs, *results])
+        inputs, results = arrays[: len(inputs)], arrays[len(inputs) :]
+        searched = [node for node in program.reductions if node.op in POSITIONS and len(node.attr) > 1]
+        program, inputs = self._simplified(program, inputs, [], searched)
+        stages, in_result = _schedule(program, inputs, results)
+        if len(stages) > 1 or not program.reductions:  # only a loop that has all the passes can skip some
+            program, inputs = self._simplified(program, inputs, ["shortcut"], [])
+            stages, in_result = _schedule(program, inputs, results)
+        main = results[stages[-1].results[0]]
 
-    def release(array: Array) -> None:
-        if array.layout is not results[0].layout:
-            jobs.script.release(array.reference)
+        def run_stage(stage: Stage, inputs: list[Array]) -> Sequence[Array]:
+            if stage.reduces:
+                return self._levels.reduce(stage.program, inputs)
+            shape = broadcast(array.layout.shape for array in inputs)
+            outputs = [results[at] for at in stage.results]
+            if not outputs:
+                outputs = [Array(main.layout) if in_result else self._levels.new(shape, inputs, stage.makes[0].type)]
+            may_stream = outputs[0].example is not None and not any(
+                array.example is not None and layout.coincide(array.layout, outputs[0].layout) for array in inputs
+            )
+            domain = broadcast([*(array.layout.shape for array in outputs), shape])
+            self._jobs.run(stage.program, domain, [*inputs, *outputs], may_stream)
+            return outputs
 
-    inputs = scheduler.run_all_but_last(stages, inputs, run_stage, release)
-    may_stream = not is_new and not any(
-        array.example is not None and layout.coincide(array.layout, results[0].layout) for array in inputs
-    )
-    jobs.run(stages[-1].program, domain, [*inputs, *results], may_stream)
+        def release(array: Array) -> None:
+            if array.layout is not main.layout:
+                self._jobs.script.release(array.reference)
+
+        scheduler.run(stages, inputs, run_stage, release)
+
+    def _simplified(
+        self, program: Program, inputs: list[Array], hints: list[str], searched: list[Node]
+    ) -> tuple[Program, list[Array]]:
+        rewritten = simplified(program, hints, searched)
+        shapes = program.shapes([array.layout.shape for array in inputs]) if searched else {}
+        return rewritten.program, rewritten.inputs(inputs, shapes, self._levels.multiples)
 
 
-def _schedule(program: Program, domain: Shape, shapes: dict[Node, Shape], is_new: bool) -> tuple[list[Stage], bool]:
-    placements = _placements(program, domain, shapes)
-    if len(stages := scheduler.schedule(program, placements)) == 1:
+def _schedule(program: Program, inputs: list[Array], results: list[Array]) -> tuple[list[Stage], bool]:
+    targets = [array.layout.shape for array in results]
+    finals = scheduler.by_shape(targets)
+    if not program.reductions:
+        return scheduler.schedule(program, {}, finals), False
+    shapes, main = program.shapes([array.layout.shape for array in inputs]), finals[-1][0]
+    placements = _placements(program, shapes, inputs, targets[main])
+    finals = _with_riders(finals, targets, program, placements)
+    if len(stages := scheduler.schedule(program, placements, finals)) == len(finals):
         return stages, False
 
     def fits(node: Node) -> bool:
-        return is_new and node.type == program.outputs[0].type and _same(shapes[node], domain)
+        is_new = results[main].example is None
+        return is_new and node.type == program.outputs[main].type and same_shape(shapes[node], targets[main])
 
-    size = math.prod(domain)
+    size = max(math.prod(shapes[node.args[0]]) for node in program.reductions)
     price = _PRICE_IN_CACHE if size <= _MOST_ELEMENTS_IN_CACHE else _PRICE_IN_MEMORY
-    return scheduler.schedule_in_bounded_memory(program, placements, price, size, fits)
+    return scheduler.schedule_in_bounded_memory(program, placements, finals, price, size, fits)
 
 
-def _placements(program: Program, domain: Shape, shapes: dict[Node, Shape]) -> dict[Node, Placement]:
-    """A loop can fuse reductions over one axis. Those of a stage before the last must have operands of one shape."""
+def _placements(program: Program, shapes: dict[Node, Shape], inputs: list[Array], main: Shape) -> dict[Node, Placement]:
+    """Reductions share a loop if they have the same axis and operands of one shape. `main` is the last stage's."""
     placements, seen = {}, list[Shape]()
     for node in program.reductions:
-        shape, axis = shapes[node.args[0]], node.attr
-        if not any(_same(shape, other) for other in seen):
+        shape, axes = shapes[node.args[0]], node.attr
+        if not any(same_shape(shape, other) for other in seen):
             seen.append(shape)
-        group = axis, next(at for at, other in enumerate(seen) if _same(shape, other))
-        spans_domain = axis is not None and _same(shape[axis:][:1], domain[axis:][:1])
-        placements[node] = Placement(group, nests=axis is not None, joins_last=spans_domain)
+        group = axes, next(at for at, other in enumerate(seen) if same_shape(shape, other))
+        fuses = len(axes) == 1 and 0 < length_at(shape, axes[0]) <= longest_fused(inputs, axes[0])
+        joins_last = fuses and (same_shape(shape, main) or same_shape(reduced_shape(shape, axes), main))
+        placements[node] = Placement(group, nests=fuses, joins_last=joins_last)
     return placements
 
 
-def _same(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and a == b  # tuples of unlike lengths would be compared item by item first, making guards
-
-
-def _reduce(program: Program, inputs: list[Array], library: NumPyArrays, jobs: Jobs) -> list[Array]:
-    """The outputs of a program that are all reductions over one axis, or all over the whole array."""
-    axis = program.outputs[0].attr
-    domain = broadcast([(1,) * -(axis or -1), *(array.layout.shape for array in inputs)])
-    if 0 in (domain if axis is None else [domain[axis]]):
-        shape = () if axis is None else _without(domain, axis)
-        return [_of_nothing(library, shape, node) for node in program.outputs]
-    if axis is not None:
-        return _reduce_along(program, domain, axis, inputs, library, jobs)
-
-    # Reduce one axis, and then the far fewer numbers that are left.
-    axis = layout.axis_order(domain, "K", [array.layout for array in inputs])[-1]
-    if domain[axis] < _LONG_ENOUGH_TO_REDUCE:
-        axis = max(range(len(domain)), key=domain.__getitem__)
-    axis -= len(domain)
-    first = program.part(make(node.op, node.type, *node.args, attr=axis) for node in program.outputs)
-    results = []
-    for node, partial in zip(program.outputs, _reduce_along(first, domain, axis, inputs, library, jobs)):
-        size, itemsize = partial.layout.size, partial.layout.itemsize
-        flat = Array(partial.layout._replace(shape=(size,), strides=(itemsize,)))
-        wide = "float64" if node.type in types.FLOATS else node.type
-        total = make(node.op, wide, astype(make("input", node.type, attr=0), wide), attr=-1)
-        second = program.part([astype(total, node.type)])
-        (result,) = _reduce_along(second, (size,), -1, [flat], library, jobs)
-        jobs.script.release(partial.reference)
-        results.append(result._replace(layout=result.layout._replace(shape=(), strides=())))
-    return results
-
-
-def _reduce_along(
-    program: Program, domain: Shape, axis: int, inputs: list[Array], library: NumPyArrays, jobs: Jobs
-) -> list[Array]:
-    outputs = [_new(library, _without(domain, axis), inputs, node) for node in program.outputs]
-    jobs.run(program, domain, [*inputs, *outputs])
-    return outputs
-
-
-def _of_nothing(library: NumPyArrays, shape: Shape, reduction: Node) -> Array:
-    if reduction.op != "sum":
-        raise ValueError(f"an empty array has no {reduction.op}; pass one with elements")
-    zeros = _new(library, shape, [], reduction)
-    library.script.call_python(lambda array: array.fill(0), zeros.reference)
-    return zeros
-
-
-def _without(domain: Shape, axis: int) -> Shape:
-    """The shape of a reduction over this axis, which it keeps with a length of 1."""
-    return (*domain[:axis], 1, *domain[axis:][1:])
-
-
-def _new(library: NumPyArrays, shape: Shape, like: Sequence[Array], value: Node) -> Array:
-    axes = layout.axis_order(shape, "K", [array.layout for array in like])
-    return library.new_temporary(
-        shape, axes, types.numpy_dtype(f"uint{types.BITS[value.type]}")
-    )  # only the size counts
+def _with_riders(finals: Finals, targets: list[Shape], program: Program, placements: dict[Node, Placement]) -> Finals:
+    """The last stage also takes the results that have one value for each of its slices, as a scale beside its data."""
+    last = next((node for node in reversed(placements) if placements[node].joins_last), None)
+    if last is None:
+        return finals
+    per_slice = reduced_shape(targets[finals[-1][0]], last.attr)
+    riders = [results for results in finals[:-1] if same_shape(targets[results[0]], per_slice)]
+    joined = (*(results for results in finals[:-1] if results not in riders), finals[-1] + sum(riders, ()))
+    fused = scheduler.schedule(program, placements, joined)[-1].program.reductions
+    return joined if fused and fused[0].attr == last.attr else finals

@@ -10,7 +10,7 @@ Vectors always run along the columns. The planner decides which axis of the arra
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from actkit.approx import expand
@@ -47,6 +47,7 @@ class Loop(NamedTuple):
     channels: int = 1  # the length of a short innermost axis, which stays interleaved in the vectors
     saves: bool = True  # whether a row's costly values go to scratch memory between passes, or are computed again
     few_rows: bool = False  # chooses the shape of the buffers of transposed arrays
+    reduced: tuple[bool, ...] = ()  # in a row loop, for each output, whether it has one value for each slice
     light: bool = False  # a light program on long contiguous rows, which does best with more and narrower registers
 
     def source(self, program: Program, machine: Machine) -> str:
@@ -140,18 +141,24 @@ class Tile(ABC):
         """The same values in primitives."""
         target = self.vectors.target_for(self.program)
         if "fma" in target.native and self.unroll * self.loop.channels > 1:
-            invariant = [node for node, access in zip(self.program.inputs, self.loop.accesses) if access.step == 0]
+            invariant = [
+                node for node, access in zip(self.program.inputs, self.loop.accesses) if self.is_invariant(access)
+            ]
             roots = by_reciprocals(roots, invariant)
         return expand(roots, target)
+
+    @staticmethod
+    def is_invariant(access: Access) -> bool:
+        """Whether an input stays the same through the innermost loop."""
+        return access.step == 0
 
     def row(self, index: Operand) -> list[Value]:
         """Where each array's row begins."""
         return [self.writer.offset(at, index, memory.row_stride) for at, memory in zip(self.origins, self.memories)]
 
-    def invariant_inputs(self, row: list[Value]) -> Values:
-        """Loads the inputs that do not change along a row."""
+    def invariant_inputs(self, row: list[Value], span: Span = Span(0, 1)) -> Values:  # noqa: B008
         inputs = zip(self.program.inputs, self.memories, row)
-        return {node: memory.load(at, Span(0, 1)) for node, memory, at in inputs if memory.access.step == 0}
+        return {node: memory.load(at, span) for node, memory, at in inputs if self.is_invariant(memory.access)}
 
     def compute(self, roots: Sequence[Node], values: Values, row: list[Value], span: Span) -> Values:
         """A copy of `values`, with the roots added."""
@@ -159,10 +166,13 @@ class Tile(ABC):
         self.vectors.evaluate(roots, values, lambda node: self.memories[node.attr].load(row[node.attr], span))
         return values
 
-    def store(self, outputs: Sequence[Node], values: Values, row: list[Value], span: Span) -> None:
-        """Every input is read before any output is written, which makes writing in place safe."""
-        values = self.compute(outputs, values, row, span)
-        for at, node in enumerate(outputs, len(self.program.inputs)):
+    def store(self, outputs: Mapping[int, Node], values: Values, row: list[Value], span: Span) -> None:
+        """Every input is read before any output is written, which makes writing in place safe.
+
+        The outputs come by their positions among the arrays.
+        """
+        values = self.compute([*outputs.values()], values, row, span)
+        for at, node in outputs.items():
             self.memories[at].store(row[at], span, values[node])
 
     def prefetch(self, arrays: slice, row: list[Value], span: Span, ahead: int = 0) -> None:
@@ -212,7 +222,7 @@ class ElementwiseTile(Tile):
             self.vectors.hoist(outputs, values)
             for span in self.spans(0, COLUMNS, head=self._columns_until_aligned(row)):
                 self.prefetch(slice(None), row, span, _PREFETCH_BYTES)
-                self.store(outputs, values, row, span)
+                self.store(dict(enumerate(outputs, len(self.program.inputs))), values, row, span)
 
     def _columns_until_aligned(self, row: list[Value]) -> Value | None:
         """How many columns to do first, so that no later store to the first output straddles two cache lines."""

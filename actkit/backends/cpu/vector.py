@@ -18,6 +18,7 @@ from actkit.graph.program import Program
 Parts = list[Value]
 Values = MutableMapping[Node, Parts]
 
+BY_ROW_LOOPS = (*REDUCTIONS, "shortcut")  # the nodes that are computed before any that need them are asked for
 NO_COLUMN = 1 << 30  # the column of a lane that every mask leaves out
 # LLVM's time grows faster than a block's length, so a costlier formula calls one copy of each costly operation.
 _MOST_COST_INLINED = 1024
@@ -60,8 +61,8 @@ def _reasons(rarely: Node) -> list[Node]:
 
 
 def _needed(node: Node) -> Sequence[Node]:
-    """What must be computed before a node. A rare branch computes its slow side itself, and a reduction has a pass."""
-    return [*_reasons(node), node.args[2]] if node.op == "rarely" else () if node.op in REDUCTIONS else node.args
+    """What must be computed before a node. A rare branch computes its slow side itself."""
+    return [*_reasons(node), node.args[2]] if node.op == "rarely" else () if node.op in BY_ROW_LOOPS else node.args
 
 
 class Vectors:
@@ -102,7 +103,7 @@ class Vectors:
     def hoist(self, roots: Iterable[Node], values: Values) -> None:
         """Compute now whatever follows from `values` alone, so that a loop need not."""
         for node in walk(roots, values, _needed):
-            if node.op not in ("input", "rarely", *REDUCTIONS) and all(arg in values for arg in node.args):
+            if node.op not in ("input", "rarely", *BY_ROW_LOOPS) and all(arg in values for arg in node.args):
                 values[node] = self._each(node, [values[arg] for arg in node.args])
 
     def call(self, formula: Callable[..., Node], type: str, *args: Parts) -> Parts:

@@ -21,16 +21,15 @@ class CudaBackend(BuiltInBackend):
         return CudaLaunch(task)
 
     def explain(self, task: Task) -> list[str]:
-        if 0 in task.domain:
+        if all(0 in shape for shape in task.shapes):
             return ["loop: none, as the result is empty"]
         launch = CudaLaunch(task)
-        if len(launch.stages) > 1:
+        if len(launch.stages) > 1 or launch.stages[0].program is not task.program:
             return [*map(_describe, launch.stages)]
         with launch.device:
             inputs = [*map(resident, task.program_inputs(task.arrays))]
-            grid, _ = elementwise.plan_for(
-                task.program, task.domain, [*inputs, *(task.outs or launch.new_results(task.shapes))]
-            )
+            outputs = launch.in_graph(task.outs or launch.new_results(task.shapes))
+            grid, _ = elementwise.plan_for(task.program, outputs[0].shape, [*inputs, *outputs])
         parameters, preamble, operation = source(task.program, grid.loop)
         accesses = "; ".join(access.value for access in grid.loop.accesses)
         summary = f"loop: {grid.loop.ndim}-d, {grid.loop.lanes} elements a thread ({accesses})"

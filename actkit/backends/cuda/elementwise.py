@@ -65,11 +65,15 @@ def _kernel(name: str, program: Program, loop: ThreadLoop) -> Any:
     return program.cache[loop]
 
 
-def unaliased(value: Any, outs: Sequence[Any]) -> Any:
-    """An input, or a copy of it if writing to `outs` could change it before it is read. CuPy never makes that copy."""
-    if isinstance(value, np.generic) or not any(memory.clobbered(addresses(value), addresses(out)) for out in outs):
+def unaliased(value: Any, outs: Sequence[Any], in_place: Sequence[int]) -> Any:
+    """An input, or a copy of it if writing to `outs` could change it before it is read. CuPy never makes that copy.
+
+    Those at the positions `in_place` may be the very input.
+    """
+    if isinstance(value, np.ndarray):
         return value
-    return copied(value)
+    tests = [memory.clobbered if at in in_place else memory.may_overlap for at in range(len(outs))]
+    return copied(value) if any(test(addresses(value), addresses(out)) for test, out in zip(tests, outs)) else value
 
 
 def copied(array: Any) -> Any:

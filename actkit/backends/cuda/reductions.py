@@ -1,6 +1,5 @@
 """A reduction of an element-wise program, fused into a `cupy.ReductionKernel`: the full array is never stored."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,10 @@ from actkit.backends.cuda.arrays import resident, uploaded
 from actkit.backends.cuda.elementwise import copied, identity, kernel_name
 from actkit.backends.cuda.formula import C_TYPES, OPTIONS, block, function, parameter_type
 from actkit.graph import types
+from actkit.graph.evaluate import identity_of
 from actkit.graph.lock import LOCK
 from actkit.graph.node import Node
-from actkit.graph.program import Program, broadcast
+from actkit.graph.program import Program, broadcast, reduced_shape
 
 _LONGEST = 1 << 14  # CuPy gives each result one block at most, so a longer axis is reduced in pieces
 
@@ -32,6 +32,8 @@ __device__ __forceinline__ Partial combine(Partial a, Partial b) {
 _EXPRESSIONS = {  # the type of a partial result, two of them combined, and its value
     "sum": ("Partial", "combine(a, b)", "a.value()"),
     "integer sum": ("Real", "(Real)((unsigned long long)a + (unsigned long long)b)", "a"),  # only these may wrap
+    "prod": ("Real", "a * b", "a"),
+    "integer prod": ("Real", "(Real)((unsigned long long)a * (unsigned long long)b)", "a"),
     "max": ("Real", "a > b || a != a ? a : b", "a"),
     "min": ("Real", "a < b || a != a ? a : b", "a"),
 }
@@ -39,19 +41,15 @@ _EXPRESSIONS = {  # the type of a partial result, two of them combined, and its 
 
 def reduce(name: str, program: Program, reduction: Node, inputs: Sequence[Any]) -> Any:
     """The program's one result, reduced as the node says."""
-    op, axis = reduction.op, reduction.attr
-    shape = broadcast([(1,) * -(axis or -1), *(array.shape for array in inputs)])
+    shape = broadcast(array.shape for array in inputs)
     if 0 in shape:
-        if op != "sum":
-            raise ValueError(f"an empty array has no {op}; pass one with elements")
-        return cupy.zeros(() if axis is None else _with_length(shape, axis % len(shape), 1), reduction.type)
+        return cupy.full(reduced_shape(shape, reduction.attr), identity_of(reduction), reduction.type)
     values = [value if isinstance(value, np.generic) else cupy.broadcast_to(value, shape) for value in _ready(inputs)]
-    if axis is not None:
-        return _along(name, program, op, values, shape, axis % len(shape))
-    partial = _along(name, program, op, values, shape, shape.index(max(shape))).ravel()
-    if partial.size > 1:
-        partial = _along(name, identity(reduction.type), op, [partial], partial.shape, 0)
-    return partial.reshape(())
+    first, *others = sorted(reduction.attr, key=lambda axis: -shape[axis])
+    partial = _along(name, program, reduction, values, shape, first + len(shape))
+    for axis in (axis for axis in others if shape[axis] > 1):
+        partial = _along(name, identity(reduction.type), reduction, [partial], partial.shape, axis + len(shape))
+    return partial
 
 
 def _ready(inputs: Sequence[Any]) -> list[Any]:
@@ -66,10 +64,9 @@ def _ready(inputs: Sequence[Any]) -> list[Any]:
     return values
 
 
-def _along(name: str, program: Program, op: str, values: list[Any], shape: tuple[int, ...], axis: int) -> Any:
-    type = program.outputs[0].type
-    low, high = types.integer_range(type) if type in types.INTEGERS else (-math.inf, math.inf)
-    kernel, start = _kernel(name, program, op), np.dtype(type).type({"sum": 0, "max": low, "min": high}[op])
+def _along(name: str, program: Program, reduction: Node, values: list[Any], shape: tuple[int, ...], axis: int) -> Any:
+    type = reduction.type
+    kernel, start = _kernel(name, program, reduction.op), np.dtype(type).type(identity_of(reduction))
     if shape[axis] <= _LONGEST:
         return kernel(*values, start, axis=axis, keepdims=True)
     whole, rest = divmod(shape[axis], _LONGEST)
@@ -77,7 +74,7 @@ def _along(name: str, program: Program, op: str, values: list[Any], shape: tuple
     for first, count, length in [(0, whole, _LONGEST), (whole, 1, rest)][: 1 + (rest > 0)]:
         pieces = [_pieces(value, axis, first * _LONGEST, count, length) for value in values]
         kernel(*pieces, start, _pieces(partial, axis, first, count, 1), axis=axis + 1, keepdims=True)
-    return _along(name, identity(type), op, [partial], partial.shape, axis)
+    return _along(name, identity(type), reduction, [partial], partial.shape, axis)
 
 
 def _pieces(value: Any, axis: int, start: int, count: int, length: int) -> Any:
@@ -110,7 +107,7 @@ def _new_kernel(name: str, program: Program, op: str) -> Any:
         f"__device__ __forceinline__ Real term({', '.join(f'{C_TYPES[t]} {x}' for x, t in inputs.items())})",
         ["Real y;", f"formula({', '.join([*inputs, 'y'])});", "return y;"],
     )
-    partial, combined, value = _EXPRESSIONS["integer sum" if op == "sum" and type in types.INTEGERS else op]
+    partial, combined, value = _EXPRESSIONS.get(f"integer {op}" if type in types.INTEGERS else op, _EXPRESSIONS[op])
     # `start` is an argument because CuPy hands kernels of one input to CUB, a path that cannot be tested off a GPU.
     return cupy.ReductionKernel(
         ", ".join([*(f"{parameter_type(t)} {x}" for x, t in inputs.items()), f"{type} start"]),

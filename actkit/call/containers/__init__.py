@@ -4,7 +4,6 @@ A call is checked on plain arrays that stand in for them. This package is import
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,11 +40,15 @@ def _subclasses(request: Request) -> ContainerCall:
     outs = [np.asarray(out) if is_masked(out) else out for out in request.outs]
     prepared = request.prepare({at: np.asarray(array) for at, array in masked.items()}, outs)
     task = replace(prepared.task, arrays=prepared.arrays_with(masked), outs=request.outs)
-    if masked or request.outs or not all(isinstance(array, np.ndarray) for array in task.arrays):
-        return ContainerCall(prepared, partial(registry.run, task))
-    first = next(iter(request.select(container_of).values()))
+    is_wrapped = not masked and not request.outs and all(isinstance(array, np.ndarray) for array in task.arrays)
 
     def run() -> Any:
-        return task.packed([first.__array_wrap__(result, None, False) for result in task.unpacked(registry.run(task))])
+        results = task.unpacked(registry.run(task))
+        if is_wrapped:
+            first = next(iter(request.select(container_of).values()))
+            results = tuple(first.__array_wrap__(result, None, False) for result in results)
+        return task.packed(
+            [result[()] if is_scalar else result for result, is_scalar in zip(results, prepared.scalars)]
+        )
 
     return ContainerCall(prepared, run)

@@ -40,9 +40,9 @@ def prepare_call(request: Request) -> ContainerCall:
     if first.task.library is not NUMPY:
         raise TypeError(f"a result of pandas cannot hold a {first.task.library.name} array; convert it to NumPy")
     axes = _labels(request, inputs, first)
-    # A reduction across the columns needs them all at once, in one type.
-    across = len(axes) - 1 in first.task.whole_axes
-    if across and not request.outs:
+    # A reduction that is returned, or is across the columns, needs them all at once, in one type.
+    across, reduces = len(axes[0]) - 1 in first.task.whole_axes, first.task.formula.returns_reductions
+    if reduces or (across and not request.outs):
         selections = [slice(None)]
 
     def compute(columns: Columns) -> list[Any]:
@@ -58,16 +58,16 @@ def prepare_call(request: Request) -> ContainerCall:
         results = task.unpacked(registry.run(part))
         if any(np.ma.is_masked(x) and not _nullable(out, columns) for x, out in zip(results, request.outs)):
             raise TypeError("out cannot hold missing values; give it a nullable dtype, or take a new result")
-        return [result[..., columns] if across else result for result in results]
+        return [result[..., columns] if across and not reduces else result for result in results]
 
     def run() -> Any:
-        results = [_assembled(parts, selections, axes) for parts in zip(*map(compute, selections))]
+        results = [_assembled(parts, selections, own) for parts, own in zip(zip(*map(compute, selections)), axes)]
         for out, result in zip(request.outs, results):
             with np.errstate(all="ignore"):
                 _assign(out, result)
         if request.outs:
             return first.task.packed(request.outs)
-        for result in results:
+        for result in filter(np.ndim, results):
             with_attrs_of(next(iter(inputs.values())), result)
             if result.ndim == 1:
                 result.name = request.common_name(inputs)
@@ -112,22 +112,36 @@ def _values(x: Any, columns: Columns) -> Any:
     return np.ma.stack([_values(column, columns).astype(dtype, copy=False) for _, column in part.items()]).T
 
 
-def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> list[Any]:
-    """Those of each of the result's axes. A Series lies where a 1-D array would: usually along the columns."""
-    shape, found = prepared.task.domain, dict[int, Any]()
-    placed = [(request.arguments[at].name, inputs[at], new) for at, new in prepared.positions() if at in inputs]
-    for name, x, new_axes in [*placed, *(("out", out, 0) for out in request.outs)]:
-        for axis, labels in enumerate(x.axes, len(shape) - new_axes - x.ndim):
-            if len(labels) != shape[axis] or not labels.equals(found.setdefault(axis, labels)):
+def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> list[list[Any]]:
+    """Those of each result's axes. A Series lies where a 1-D array would: usually along the columns."""
+    task, found = prepared.task, dict[int, Any]()
+    placed = [(request.arguments[at].name, inputs[at], axes) for at, axes in prepared.positions() if at in inputs]
+    outs = [("out", out, result.axes) for out, result in zip(request.outs, task.formula.results)]
+    reduced = {axis for node in task.program.reductions for axis in node.attr}
+    for name, x, axes in [*placed, *outs]:
+        for axis, labels in zip(axes, x.axes):
+            is_kept_axis = name == "out" and axis in reduced and len(labels) == 1
+            if not is_kept_axis and not labels.equals(found.setdefault(axis, labels)):
                 raise ValueError(f"the labels of {name} differ from the others'; align them first, or pass .to_numpy()")
-    if len(found) != len(shape) or len(shape) not in (1, 2):
-        raise ValueError(f"the labels do not cover the result's shape, {shape}; pass .to_numpy() to drop them")
-    return [found[axis] for axis in range(len(shape))]
+
+    def along(axis: int, length: int, is_reduced: bool) -> Any:
+        if axis in found and len(found[axis]) == length:
+            return found[axis]
+        return sys.modules["pandas"].RangeIndex(1) if is_reduced and length == 1 else None  # what `keepdims` has left
+
+    every = []
+    for shape, (axes, is_reduced) in zip(task.shapes, task.formula.results):
+        every.append([along(axis, length, is_reduced) for axis, length in zip(axes, shape)])
+        if any(labels is None for labels in every[-1]) or len(shape) > 2 or not (shape or is_reduced):
+            raise ValueError(f"the labels do not cover the result's shape, {shape}; pass .to_numpy() to drop them")
+    return every
 
 
 def _assembled(parts: tuple[Any, ...], selections: list[Columns], axes: list[Any]) -> Any:
     pd = sys.modules["pandas"]
     axes = [labels.view() for labels in axes]  # an Index can be renamed in place, so each result needs its own
+    if not axes:
+        return np.asarray(parts[0])[()]
     if len(axes) == 1:
         return pd.Series(_column(parts[0]), axes[0], copy=False)
     frames = [

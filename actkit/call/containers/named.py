@@ -1,47 +1,53 @@
 """xarray's DataArrays, which broadcast by the names of their dimensions."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from actkit.backends import registry
 from actkit.backends.libraries import container_of
 from actkit.call.containers.request import ContainerCall, Request
 from actkit.call.prepare import Prepared
+from actkit.graph.program import last_axes
 
 
 def prepare_call(request: Request) -> ContainerCall:
     xr = sys.modules["xarray"]
     inputs = request.select(lambda value: container_of(value) == "xarray")
-    labelled = [*inputs.values(), *request.outs]
-    sizes: dict[Any, int] = {}
+    labelled, sizes = [*inputs.values(), *request.outs], dict[Any, int]()
     for array in labelled:
         for dim, size in array.sizes.items():
-            if sizes.setdefault(dim, size) != size:
+            is_kept_axis = size == 1 and dim in sizes and all(array is not each for each in inputs.values())
+            if not is_kept_axis and sizes.setdefault(dim, size) != size:
                 raise ValueError(f"the dimension {dim!r} has lengths {sizes[dim]} and {size}; use xarray.align first")
     coords = _united_coordinates(labelled, sizes)
 
-    def prepare(plain: Callable[[Any], Any]) -> Prepared:
+    def prepare(plain: Callable[[Any], Any], outs: Sequence[Any]) -> Prepared:
         # A DataArray that is still in its file would give a copy to write to.
-        outs = [plain(out if out.chunks else out.load()) for out in request.outs]
+        outs = [plain(out if out.chunks else out.load()) for out in outs]
         return request.prepare({at: plain(array) for at, array in inputs.items()}, outs)
 
-    prepared = prepare(lambda array: _laid_out(array, list(sizes)))
-    formula = prepared.task.formula
-    if any(node.attr for node in formula.program.reductions) or any(formula.counted_axes):
+    formula = prepare(lambda array: _laid_out(array, list(sizes)), ()).task.formula
+    counted = [*(node.attr for node in formula.program.reductions), *formula.counted_axes]
+    if formula.returns_reductions or any(len(axes) < max(len(sizes), 2) for axes in counted):
         # An axis number must mean what it would to the undecorated function, so no input's dimensions may move.
-        dims = max((array.dims for array in labelled), key=len)
-        if any(array.dims != dims[len(dims) - array.ndim :] for array in labelled):
+        placed = [*inputs.values()] if formula.returns_reductions else labelled
+        dims = max((array.dims for array in placed), key=len)
+        if any(array.dims != dims[len(dims) - array.ndim :] for array in placed):
             raise ValueError(
                 f"the kernel counts axes, so each array's dimensions must be the last of {dims}; "
                 "transpose or use xarray.broadcast"
             )
-        sizes, prepared = {dim: sizes[dim] for dim in dims}, prepare(lambda array: array.data)
-    task = prepared.task
-    if task.domain != tuple(sizes.values()):
-        raise ValueError(f"the result's shape, {task.domain}, is not that of {sizes}; name every array's dimensions")
-    if request.outs and not all(set(coords) <= set(out.coords) for out in request.outs):
-        raise ValueError(f"out lacks one of the coordinates {list(coords)}; assign it, or take a new result")
+        sizes, prepared = {dim: sizes[dim] for dim in dims}, prepare(lambda array: array.data, request.outs)
+    else:
+        prepared = prepare(lambda array: _laid_out(array, list(sizes)), request.outs)
+    task, every = prepared.task, _dimensions(prepared, inputs, sizes)
+    kept = [_coordinates_within(coords, own, sizes) for own in every]
+    for out, own, wanted in zip(request.outs, every, kept):
+        if set(out.dims) != set(own) or (formula.returns_reductions and out.dims != tuple(own)):
+            raise ValueError(f"out has the dimensions {out.dims}; pass one with {tuple(own)}")
+        if not set(wanted) <= set(out.coords):
+            raise ValueError(f"out lacks one of the coordinates {list(wanted)}; assign it, or take a new result")
 
     def run() -> Any:
         results = task.unpacked(registry.run(task))
@@ -49,9 +55,35 @@ def prepare_call(request: Request) -> ContainerCall:
             return task.packed(request.outs)
         name, attrs = request.common_name(inputs), labelled[0].attrs
         # Given no name, a DataArray would take that of a Dask array.
-        return task.packed([xr.DataArray(data, coords, list(sizes), attrs=attrs).rename(name) for data in results])
+        parts = zip(results, kept, map(list, every))
+        return task.packed([xr.DataArray(*each, attrs=attrs).rename(name) for each in parts])
 
     return ContainerCall(prepared, run)
+
+
+def _dimensions(prepared: Prepared, inputs: Mapping[int, Any], sizes: dict[Any, int]) -> list[dict[Any, int]]:
+    """Each result's, with their lengths."""
+    task, dims = prepared.task, list(sizes)
+    names = dict(zip(last_axes(len(dims)), dims))
+    if task.formula.returns_reductions:  # the inputs may have been moved to other positions
+        names = {
+            axis: dim for at, axes in prepared.positions() if at in inputs for axis, dim in zip(axes, inputs[at].dims)
+        }
+    every = []
+    for shape, (axes, is_reduced) in zip(task.shapes, task.formula.results):
+        own = {names[axis]: length for axis, length in zip(axes, shape) if axis in names}
+        fits = all(length in (1, sizes[dim]) for dim, length in own.items()) if is_reduced else own == sizes
+        if len(own) < len(shape) or not fits:
+            raise ValueError(f"the result's shape, {shape}, is not that of {sizes}; name every array's dimensions")
+        every.append(own)
+    return every
+
+
+def _coordinates_within(coords: Any, own: dict[Any, int], sizes: dict[Any, int]) -> Any:
+    """Without those along the dimensions that a result has reduced."""
+    gone = {dim for dim, size in sizes.items() if own.get(dim) != size}
+    along = [name for name, variable in coords.variables.items() if gone.intersection(variable.dims)]
+    return coords.to_dataset().drop_vars(along).coords if along else coords
 
 
 def _laid_out(array: Any, dims: list[Any]) -> Any:

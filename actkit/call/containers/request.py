@@ -39,5 +39,5 @@ class Request:
     def common_name(self, containers: Mapping[int, Any]) -> Any:
         """The `name` that the operands share, if they do."""
         operands = [x for at, x in containers.items() if self.arguments[at].operand]
-        names = {x.name for x in operands or containers.values()}
+        names = {x.name if hasattr(type(x), "name") else None for x in operands or containers.values()}
         return names.pop() if len(names) == 1 else None

@@ -25,7 +25,12 @@ def prepare_call(request: Request) -> ContainerCall:
     if task.library is not NUMPY:
         raise TypeError(f"a sparse result cannot hold a {task.library.name} array; convert it to NumPy")
     fits = len(task.domain) == first.ndim and all(n in (1, own) for n, own in zip(task.domain, first.shape))
-    if task.whole_axes or not fits or any(x.shape != first.shape for x in inputs.values()):
+    if (
+        task.whole_axes
+        or task.formula.returns_reductions
+        or not fits
+        or any(x.shape != first.shape for x in inputs.values())
+    ):
         raise ValueError("a sparse array can be neither reduced nor broadcast; pass x.toarray()")
     if request.outs and task.dtypes != (first.dtype.name,):
         raise TypeError(f"out is {first.dtype}, but the result is {', '.join(task.dtypes)}; take a new result")

@@ -1,0 +1,65 @@
+"""In what order a row loop computes a program's reductions, and which values it keeps from one pass for the next."""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from actkit.backends.cpu.vector import BY_ROW_LOOPS
+from actkit.graph.node import Node, walk
+from actkit.graph.operations import REDUCTIONS, cost
+from actkit.graph.program import Program
+
+
+class Pass(NamedTuple):
+    reductions: list[Node]
+
+
+class Branch(NamedTuple):
+    """Shortcuts with one condition. Where that fails, their general sides are computed, with passes of their own."""
+
+    ok: Node
+    shortcuts: list[Node]
+
+
+def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[Pass | Branch]:
+    """All that must come before the roots can be computed. Each needs only `known` and those before it."""
+    nodes = walk(roots, known, _always_needed)
+    pending = {node for node in nodes if node.op in BY_ROW_LOOPS}
+    while pending:
+        waiting: set[Node] = set()
+        for node in nodes:
+            if any(arg in pending or arg in waiting for arg in _always_needed(node)):
+                waiting.add(node)
+        ready = [node for node in nodes if node in pending and node not in waiting]
+        if reductions := [node for node in ready if node.op in REDUCTIONS]:
+            yield Pass(reductions)
+            pending.difference_update(reductions)
+            continue
+        # One whose general side needs another goes after it, or the other's passes would be written twice.
+        ok = min(ready, key=lambda node: len(pending.intersection(walk(node.args[2:], known)))).args[0]
+        shortcuts = [node for node in ready if node.args[0] is ok]
+        yield Branch(ok, shortcuts)
+        pending.difference_update(shortcuts)
+
+
+def has_one_pass(program: Program) -> bool:
+    return len([*in_order(program.outputs)]) == 1
+
+
+def saved_values(program: Program, gathered: Container[Node]) -> list[Node]:
+    """The topmost costly values that one pass computes and a later one needs. Gathering an input counts as costly."""
+    per_slice = {node for node in program.nodes if node.op in BY_ROW_LOOPS}
+    varying = set[Node]()
+    for node in program.nodes:
+        if node.op == "input" or (node not in per_slice and any(arg in varying for arg in node.args)):
+            varying.add(node)
+    passes = [each.reductions for each in in_order(program.outputs) if isinstance(each, Pass)]
+    computed, saved = set[Node](), dict[Node, None]()
+    for roots in [*([node.args[0] for node in reductions] for reductions in passes), program.outputs]:
+        nodes = walk(roots, per_slice | computed)
+        saved |= {node: None for node in (*roots, *(arg for n in nodes for arg in n.args)) if node in computed}
+        computed |= {node for node in nodes if node in varying and (cost(node.op) > 1 or node in gathered)}
+    return [node for node in saved if node.type != "bool"]
+
+
+def _always_needed(node: Node) -> Sequence[Node]:
+    return node.args[:2] if node.op == "shortcut" else node.args

@@ -1,0 +1,123 @@
+"""Means, variances and norms of rows that are right over the whole finite range, in one pass on ordinary data.
+
+That pass sums the squares. If they are far from overflow and underflow, and do not cancel against the mean, it is all
+that is needed. Otherwise the row is scaled by a power of two, which is exact, and summed again. `xp.shortcut` lets a
+row loop skip those further passes.
+
+Exponents here are float32's. In float64 they are eight times as large, as its range is.
+"""
+
+import math
+from collections.abc import Callable
+
+from actkit.functions.define import Array, Axis, xp
+
+_STEP = 32  # a scaled row's greatest magnitude is within 2**±32, so the square of even its last digit is normal
+_LARGEST_SCALE = 126  # 2**-126 is the smallest normal number
+_LARGEST_SQUARES = 100  # a sum below 2**100 has not overflowed, and eps can be added to it
+_SMALLEST_SQUARES = -90  # beside 2**-90, squares that have underflowed are lost in the rounding
+_MOST_MEAN_SHARE = 0.25  # of the mean square; taking that away makes the variance's error a third larger at most
+
+
+def _powers(x: Array) -> Callable[[int], float]:
+    return lambda exponent: 2.0 ** (exponent * (8 if xp.step_type(x) == "float64" else 1))
+
+
+def _scale(x: Array, axis: Axis) -> Array:
+    """The power of two that brings a row near 1. Chosen among constants, it has no gradient."""
+    power, greatest = _powers(x), xp.max_of_numbers(xp.abs(x), axis, True)
+    one = xp.full_like(greatest, 1)
+    shrinking = xp.where(greatest > power(3 * _STEP), power(-_LARGEST_SCALE) * one, power(-2 * _STEP) * one)
+    growing = xp.where(greatest < power(-3 * _STEP), power(_LARGEST_SCALE) * one, power(2 * _STEP) * one)
+    return xp.where(greatest > power(_STEP), shrinking, xp.where(greatest < power(-_STEP), growing, one))
+
+
+def _root(x: Array) -> Array:
+    """A square root whose gradient at 0 is 0."""
+    return xp.where(x == 0, 0, xp.sqrt(xp.where(x == 0, 1, x)))
+
+
+def _inverse_root(variance: Array, eps: Array, scale: Array, at_zero: Array) -> Array:
+    """1/sqrt(variance + eps), for a scaled row. `at_zero` is the value if both are 0."""
+    scaled_eps = eps * scale * scale
+    dominates = scaled_eps > _powers(variance)(_LARGEST_SQUARES)  # then it may have overflowed, too
+    total = xp.where(dominates, eps, variance + scaled_eps)
+    inverse = xp.where(total == 0, at_zero, 1 / xp.sqrt(xp.where(total == 0, 1, total)))
+    return inverse / xp.where(dominates, scale, 1)
+
+
+class Moments:
+    """The mean and the variance of each row, with its axes kept."""
+
+    def __init__(self, x: Array, axis: Axis, skipna: bool = False) -> None:
+        self._x = x = x * 1.0
+        power, is_number = _powers(x), ~xp.isnan(x)
+        count = xp.count_nonzero(is_number, axis, keepdims=True) * 1.0 if skipna else xp.length(x, axis)
+
+        def terms(values: Array) -> Array:
+            return xp.where(is_number, values, 0) if skipna else values
+
+        def mean_of(values: Array) -> Array:
+            return xp.sum(terms(values), axis, keepdims=True) / count
+
+        mean, mean_square = mean_of(x), xp.sum_of_squares(terms(x), axis, True) / count
+        in_range = (mean_square > power(-2 * _STEP)) & (mean_square < power(2 * _STEP))
+        scale = _scale(terms(x), axis)
+        self._scale, self._mean = xp.shortcut(in_range, 1, scale), xp.shortcut(in_range, mean, mean_of(x * scale))
+        self._is_easy = in_range & (mean * mean <= _MOST_MEAN_SHARE * mean_square)
+        self._easy_variance = xp.fma(-mean, mean, mean_square)
+
+        self._deviation = xp.fma(x, self._scale, -self._mean)
+        self._drift = mean_of(self._deviation)  # the mean's rounding error, which matters beside a small spread
+        squares = xp.sum_of_squares(terms(self._deviation), axis, True) / count
+        self._variance = xp.maximum(squares - self._drift * self._drift, 0)
+
+    def mean(self) -> Array:
+        corrected = xp.where(xp.isinf(self._mean), self._mean, (self._mean + self._drift) / self._scale)
+        return xp.shortcut(self._is_easy, self._mean, corrected)
+
+    def variance(self) -> Array:
+        return xp.shortcut(self._is_easy, self._easy_variance, self._variance / self._scale / self._scale)
+
+    def inverse_deviation(self, eps: Array) -> Array:
+        """1/sqrt(variance + eps)."""
+        return self._factor(eps, 1 / _root(eps * 1.0) / self._scale) * self._scale
+
+    def standardized(self, eps: Array, constant_is_zero: bool = False) -> Array:
+        # A scaled eps may underflow, but then the variance is either far larger, or 0 with every deviation.
+        factor = self._factor(eps, 0 if constant_is_zero else xp.where(eps * 1.0 > 0, 0.0, math.inf))
+        return (self._deviation - xp.shortcut(self._is_easy, 0, self._drift)) * factor
+
+    def _factor(self, eps: Array, at_zero: Array) -> Array:
+        general = _inverse_root(self._variance, eps, self._scale, at_zero)
+        return xp.shortcut(self._is_easy, 1 / xp.sqrt(self._easy_variance + eps), general)
+
+
+def over_root_mean_square(x: Array, axis: Axis, eps: Array) -> Array:
+    """x/sqrt(mean(x²) + eps)."""
+    x, count = x * 1.0, xp.length(x, axis)
+    squares, scale = xp.sum_of_squares(x, axis, True), _scale(x, axis)
+    general = _inverse_root(xp.sum_of_squares(x * scale, axis, True) / count, eps, scale, math.inf)
+    return _times(x, _is_safe(squares, squares / count + eps), 1 / xp.sqrt(squares / count + eps), scale, general)
+
+
+def over_norm(x: Array, axis: Axis, eps: Array) -> Array:
+    """x/max(‖x‖, eps)."""
+    x, eps = x * 1.0, eps * 1.0
+    squares, scale = xp.sum_of_squares(x, axis, True), _scale(x, axis)
+    norm = _root(xp.sum_of_squares(x * scale, axis, True))
+    dominates = eps * scale > _powers(x)(_LARGEST_SQUARES)  # then it may have overflowed, too
+    general = 1 / xp.where(dominates, eps, xp.maximum(norm, eps * scale)) / xp.where(dominates, scale, 1)
+    return _times(x, _is_safe(squares, squares + eps * eps), 1 / xp.maximum(xp.sqrt(squares), eps), scale, general)
+
+
+def _is_safe(squares: Array, with_eps: Array) -> Array:
+    power = _powers(squares)
+    return (squares < power(_LARGEST_SQUARES)) & (with_eps > power(_SMALLEST_SQUARES))
+
+
+def _times(x: Array, is_safe: Array, fast: Array, scale: Array, factor: Array) -> Array:
+    """x * fast where that is safe, else x * scale * factor, in an order that underflows only if the result does."""
+    step = _powers(x)(-2 * _STEP)
+    first = xp.where(scale > 1, scale, xp.where(scale < step, step, xp.ones_like(scale)))
+    return x * xp.shortcut(is_safe, 1, first) * xp.shortcut(is_safe, fast, factor * (scale / first))
