@@ -13,6 +13,7 @@ import numpy as np
 import actkit
 from benchmarks import data
 from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.reductions import parts
 from reference.catalog import BY_NAME
 
 IMPORT = "import time, numpy; start = time.perf_counter(); import actkit; print(time.perf_counter() - start)"
@@ -98,7 +99,8 @@ def peak_beyond_result(call):
     result = call()
     rise = {key: value - before[key] for key, value in resident().items()}
     given = any(result is argument for argument in (*call.args, *call.keywords.values()))
-    return max(0, rise["VmHWM"] - rise["RssFile"] - rise["RssShmem"] - (0 if given else result.nbytes))
+    allocated = 0 if given else sum(part.nbytes for part in parts(result))
+    return max(0, rise["VmHWM"] - rise["RssFile"] - rise["RssShmem"] - allocated)
 
 
 def resident():

@@ -6,11 +6,11 @@ from importlib.util import find_spec
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 OURS = ("actkit", "actkit-array-api", "actkit-cupy")
-PEERS = ("numpy", "plain", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv")
+PEERS = ("numpy", "plain", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv", "bottleneck")
 # Yardsticks that do another job than the one being checked, or repeat a job that is checked elsewhere.
 BASELINES = ("copy", "np.exp", "one-thread", "tenth", "ordinary", "repeated", "small", "np.asarray")
 
-MODULES = {name: [name] for name in ("torch", "jax", "numexpr", "numba")}
+MODULES = {name: [name] for name in ("torch", "jax", "numexpr", "numba", "bottleneck")}
 MODULES |= {"onnxruntime": ["onnxruntime", "onnx"], "opencv": ["cv2"], "actkit-cupy": ["cupy"]}
 
 

@@ -103,6 +103,8 @@ def jax_form(function, arrays, out=None):
     held = [jax.numpy.array(array) for array in arrays]
     if out is None:
         compiled = jax.jit(function)
+        if isinstance(compiled.eval_shape(*held), tuple):
+            return Form(lambda: tuple(part.block_until_ready() for part in compiled(*held)))
         return Form(lambda: compiled(*held).block_until_ready())
     compiled = jax.jit(lambda _, *operands: function(*operands), donate_argnums=0, keep_unused=True)
     result = jax.numpy.array(out)
@@ -155,11 +157,11 @@ def numexpr_function(text, variables, dtype):
 
 
 @functools.cache
-def numba_function(loop):
-    """Compiles a loop. Where it says `prange`, it is shared among the threads."""
+def numba_function(loop, **helpers):
+    """Compiles a loop, and the helpers that it calls by name. Where it says `prange`, threads share it."""
     import numba
 
-    scope = loop.__globals__ | {"prange": numba.prange}
+    scope = loop.__globals__ | {"prange": numba.prange} | {name: numba.njit(helper) for name, helper in helpers.items()}
     jit = numba.njit(fastmath=NUMBA_FASTMATH, error_model="numpy", parallel=thread_count() > 1)
     return jit(types.FunctionType(loop.__code__, scope))
 

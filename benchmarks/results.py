@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchmarks.names import CORES, PEERS
 
-PACKAGES = ("actkit", "numpy", "scipy", "llvmlite", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv", "cupy")
+PACKAGES = ("actkit", "numpy", "scipy", "llvmlite", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv")
+PACKAGES += ("bottleneck", "cupy")
 KEY_FIELDS = ("suite", "name", "dtype", "size", "threads")
 
 

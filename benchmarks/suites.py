@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.names import CORES, OURS, PEERS
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
-from benchmarks.workloads import CHAINS, ROWS, WORKLOADS
+from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
 from reference.catalog import BY_NAME
 
 K, M = 1 << 10, 1 << 20
@@ -57,6 +57,7 @@ SUITES = {
     ),
     "workloads": Suite("Element-wise chains, with a new result each call", EVERYONE, [Grid(tuple(CHAINS))]),
     "rows": Suite("Softmax, norms and log-mel, with a new result each call", EVERYONE, [Grid(tuple(ROWS))]),
+    "reductions": Suite("Reductions along any axes, with a new result each call", EVERYONE, [Grid(tuple(REDUCTIONS))]),
     "calls": Suite("The cost of a call", ("actkit", "torch", "np.exp"), [Grid(TUNED, sizes=(16,))]),
     "changing": Suite(
         "A new shape or number at every call, beside repeated calls",

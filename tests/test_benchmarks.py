@@ -14,7 +14,7 @@ import pytest
 from benchmarks import footprint, names, report, results, suites, tables, targets, timing, worker
 from benchmarks.functions import FunctionProblem
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import REDUCTIONS, WORKLOADS
 from reference.catalog import BY_NAME
 from reference.spellings import SPELLINGS
 
@@ -68,6 +68,59 @@ def test_each_workload_is_right_in_actkit_and_numpy(name):
     for contestant in ("actkit", "plain", "numpy"):
         for build in problem.builders(contestant):
             assert timing.check(problem, contestant, build())[0] < 16
+
+
+def plain_results(problem):
+    return [np.array(part) for part in problem.plain(*problem.arrays)]
+
+
+@pytest.mark.parametrize("name", ["columns/1000000x50/F", "quantise/512x4096", "minmax/300x512x512/int16/whole"])
+def test_each_member_of_a_tuple_is_checked(name):
+    problem = small(name)
+    right = plain_results(problem)
+    assert problem.error(tuple(right)) < 16
+    for index, part in enumerate(right):
+        for spoiled in (part + 1, part[None]):
+            with pytest.raises(timing.WrongResult):
+                problem.error((*right[:index], spoiled, *right[index + 1 :]))
+    with pytest.raises(timing.WrongResult):
+        problem.error(tuple(right[:-1]))
+
+
+def test_quantise_may_round_a_tie_either_way_but_not_truncate():
+    problem = REDUCTIONS["quantise/512x4096"]._replace(shape=(1, 3)).build()
+    problem.arrays[0][:] = [127, 2.5, 3.75]
+    scale = np.ones((1, 1), np.float32)
+    for tie in (2, 3):
+        assert problem.error((np.int8([[127, tie, 4]]), scale)) == 0.5
+    with pytest.raises(timing.WrongResult):
+        problem.error((np.int8([[127, 2, 3]]), scale))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", ["axis0", "axis1", "whole"])
+@pytest.mark.parametrize("shape", [(8, 5000), (1000, 10)], ids=["long rows", "short rows"])
+@pytest.mark.parametrize("function", ["minmax", "argmax"])
+@pytest.mark.parametrize("peer", ["numpy", "numba"])
+def test_tuned_extremes_treat_ties_and_nan_as_numpy_does(peer, function, shape, axis):
+    pytest.importorskip(peer)
+    problem = REDUCTIONS[f"{function}/8x50257/float32/{axis}"]._replace(shape=shape).build()
+    (x,), rng = problem.arrays, np.random.default_rng(0)
+    for specials in ([-0.0, 0.0], [-np.inf, np.inf], [np.nan, -np.nan]):
+        x[:] = rng.integers(-3, 0, shape)
+        x.flat[rng.integers(x.size, size=20)] = specials * 10
+        for build in problem.builders(peer):
+            form = build()
+            for result, expected in zip(form.read(form.call()), plain_results(problem), strict=True):
+                np.testing.assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize("name", ["columns/1000000x50/C", "columns/1000000x50/F"])
+def test_bottleneck_is_right(name):
+    pytest.importorskip("bottleneck")
+    problem = small(name)
+    (build,) = problem.builders("bottleneck")
+    assert timing.check(problem, "bottleneck", build())[0] < 16
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from benchmarks.workloads import inference, preprocessing, rows
+from benchmarks.workloads import axes, inference, preprocessing, reductions, rows
 
 
 class Variant(NamedTuple):
@@ -53,4 +53,27 @@ ROWS = {
     **variants("norms/l2", rows.L2Norm, NORM_SHAPES),
 }
 
-WORKLOADS = CHAINS | ROWS
+AXIS_DATA = {(8, 50257): "float32", (100_000, 10): "float32", (300, 512, 512): "int16"}
+
+
+def along_each_axis(name, workload):
+    """Names such as minmax/8x50257/float32/axis0."""
+    found = {}
+    for shape, dtype in AXIS_DATA.items():
+        choices = [*(f"axis{axis}" for axis in range(len(shape))), "whole"]
+        found |= variants(name, workload, [shape], *(f"{dtype} {choice}" for choice in choices))
+    return found
+
+
+REDUCTIONS = {
+    **variants("pooling", reductions.Pooling, [(32, 128, 384)]),
+    **variants("per_image", reductions.PerImage, [(640, 640, 3)], "uint8", "float32"),
+    **variants("columns", reductions.Columns, [(1_000_000, 50)], "C", "F"),
+    **variants("quantise", reductions.Quantise, [(512, 4096)]),
+    **along_each_axis("logsumexp", axes.LogSumExp),
+    **along_each_axis("minmax", axes.MinMax),
+    **along_each_axis("argmax", axes.ArgMax),
+    **variants("clips", reductions.Clips, [(16, 80, 3000)]),
+}
+
+WORKLOADS = CHAINS | ROWS | REDUCTIONS
