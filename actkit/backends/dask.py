@@ -189,7 +189,7 @@ def _sample(array: Any) -> Any:
 def _stretched(result: Any, shape: Shape, task: Task) -> Any:
     """An operand that the formula ignores still shapes the result."""
     result = laid_out(result, last_axes(result.ndim), len(shape))
-    if not any(a < b or a > b for a, b in zip(result.shape, shape)):
+    if not any(a == 1 != b for a, b in zip(result.shape, shape)):
         return result
     if any(map(math.isnan, shape)):
         others = task.arrays

@@ -80,12 +80,13 @@ def axis_order(shape: Shape, order: str, inputs: Sequence[Any]) -> list[int]:
 def result_order(in_graph: Shape, axes: Axes, order: str, inputs: Sequence[Any]) -> list[int]:
     """The same for a result that has these axes of its shape in the graph."""
     positions = (axis - len(in_graph) for axis in axis_order(in_graph, order, inputs))
-    return [axes.index(position) for position in positions if position in axes]
+    own = [axis for axis in axes if -axis <= len(in_graph)]
+    return [own.index(position) for position in positions if position in own]
 
 
 def placed(array: Layout, axes: Axes, rank: int) -> Layout:
     """The same memory with its axes at these positions among `rank`, and a length of 1 at the others."""
-    own = dict(zip(axes, zip(array.shape, array.strides)))
+    own = dict(zip(axes[::-1], zip(array.shape[::-1], array.strides[::-1])))
     pairs = [own.get(position, (1, 0)) for position in range(-rank, 0)]
     return array._replace(shape=tuple(length for length, _ in pairs), strides=tuple(stride for _, stride in pairs))
 

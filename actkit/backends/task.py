@@ -105,7 +105,7 @@ class Task:
 
 def without_dropped_axes(value: Any, result: Result) -> Any:
     """A view of a result that has its shape in the graph."""
-    if value.ndim == len(result.axes):
+    if value.ndim <= len(result.axes):
         return value
     return value[(*(slice(None) if axis in result.axes else 0 for axis in range(-value.ndim, 0)), ...)]
 

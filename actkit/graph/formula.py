@@ -49,6 +49,7 @@ class Formula:
     measured: Program
     results: Sequence[Result]
     is_tuple: bool
+    is_elementwise: bool  # it reduces, counts and adds no axis
     needing_elements: Sequence[tuple[int, str]] = ()  # a count that must not be 0, and the reduction that needs that
     launches: dict[Any, Any] = field(default_factory=dict, init=False)  # what the backends have prepared
 
@@ -63,18 +64,18 @@ class Formula:
     def of_program(program: Program, ndim: int) -> Formula:
         """One that takes the program's inputs as its arrays, and whose results have one shape."""
         inputs, results = list(range(len(program.inputs))), [Result(last_axes(ndim), False)] * len(program.outputs)
-        return Formula.of(program, inputs, Program.of([]), [], [], program, results, len(results) > 1)
+        return Formula.of(program, inputs, Program.of([]), [], [], program, results, len(results) > 1, False)
 
     @property
     def returns_reductions(self) -> bool:
         return any(result.is_reduced for result in self.results)
 
     def shapes(self, arrays: Sequence[Shape]) -> Shapes:
-        if self.measured.reductions or self.counted_axes or self.returns_reductions:
-            of_nodes = self.measured.shapes(arrays)
-            measured = [of_nodes[node] for node in self.measured.outputs[len(self.counted_axes) :]]
-        else:
-            measured = [broadcast(arrays)] * len(self.results)
+        if self.is_elementwise:  # then it serves arrays of any rank, such as the stored values of a sparse one
+            domain = broadcast(arrays)
+            return Shapes(domain, [domain] * len(self.results), [domain] * len(self.results))
+        of_nodes = self.measured.shapes(arrays)
+        measured = [of_nodes[node] for node in self.measured.outputs[len(self.counted_axes) :]]
         reduced = {at for at, result in enumerate(self.results) if result.is_reduced}
         common = broadcast(shape for at, shape in enumerate(measured) if at not in reduced)
         in_graph = [

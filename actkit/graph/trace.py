@@ -135,6 +135,9 @@ def _partition(
     places = [position for position, slot in enumerate(active.slots) if slot.kind == "number"]
     sources = [*range(len(counts)), *(len(counts) + places.index(node.attr) for node in numbers)]
     scalar_program, used = extract(scalars, [*counts, *numbers])
+    rank = max((-min(node.attr[1], default=0) for node in inputs), default=0)
+    is_elementwise = not counts and not any(node.op in REDUCTIONS for node in nodes)
+    is_elementwise &= all(result == (last_axes(rank), False) for result in results)
     formula = Formula.of(
         *extract(outputs, [*scalars, *inputs]),
         scalar_program,
@@ -143,6 +146,7 @@ def _partition(
         Program.of(measured),
         results,
         is_tuple,
+        is_elementwise,
         [(counts.index(count), op) for count, op in active.needing_elements.items()],
     )
     return formula, [(active.arrays[node.attr[0]], node.attr[1]) for node in inputs]

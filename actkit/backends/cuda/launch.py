@@ -41,7 +41,9 @@ class CudaLaunch:
         self._orders = (
             [] if outs else [layout.result_order(shape, each.axes, task.order, inputs) for shape, each in placements]
         )
-        self._indices = [layout_index(each.axes, len(shape)) for shape, each in placements]
+        self._indices = [
+            layout_index(each.axes, len(shape)) if len(shape) > len(each.axes) else None for shape, each in placements
+        ]
         finals = scheduler.by_shape(shapes.in_graph)
         self._in_place = finals[-1]  # only the last stage may overwrite an input
         targets = [layout.placed(out, each.axes, len(shape)) for out, (shape, each) in zip(outs, placements)]
