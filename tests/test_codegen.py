@@ -87,6 +87,22 @@ def test_layouts_and_rows_are_vector_code(target):
         assert not CALL.search(text)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "aarch64"])
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_integer_steps_are_vector_code(target, dtype):
+    x, kernel = np.ones(1000, dtype), actkit.kernel(lambda a, b: (a // b + (a >> 2 ^ b) % 7).astype(np.int32))
+    text = assembly(target, kernel, x, x)
+    assert re.search(WIDEST_REGISTER.get(target, r"%xmm"), text) and not CALL.search(text)
+    assert not re.search(r"^\s+(i?div[lq]|[su]div)\b", text, re.M)
+
+
+@pytest.mark.slow
+def test_64_bit_division_is_vector_code_with_avx512():
+    text = assembly("x86-64-v4", actkit.kernel(lambda a, b: (a - b) // b), np.ones(99, int), np.ones(99, int))
+    assert "vpmullq" in text and not re.search(r"^\s+(i?div[lq]|vcvt\w*s[sd]2u?si)", text, re.M)
+
+
 def test_the_checks_see_a_call():
     for target in ("x86-64-v3", "aarch64"):
         assert CALL.search(assembly(target, actkit.kernel(lambda x: x**x), np.ones(100)))

@@ -271,7 +271,7 @@ def test_the_defaults_of_pandas_get_a_warning():
         assert {each.lineno for each in caught} == {standardised.__code__.co_firstlineno + 1}
 
     table = pd.DataFrame(x)
-    as_advised = actkit.kernel(lambda t: (t - t.mean(axis=0, keepdims=True)) / t.std(axis=0, keepdims=True, ddof=1))
+    as_advised = actkit.kernel(lambda t: (t - t.mean(axis=0)) / t.std(axis=0, ddof=1))
     np.testing.assert_allclose(as_advised(table), standardised(table), rtol=1e-6)
     actkit.kernel(lambda t, /, w: t - t.mean(axis=None) + np.std(t) + w.std())(table, x)
 

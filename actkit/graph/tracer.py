@@ -70,7 +70,7 @@ def _reduction(name: str) -> Callable[..., Any]:
     def method(self: Tracer, *args: Any, **keywords: Any) -> Any:
         if not args and "axis" not in keywords and self.ndim == 2:
             advice = f".{name}() takes the whole table here, but each column in pandas"
-            _note_default(self, (_FRAME,), f"{advice}; write .{name}(axis=0, keepdims=True), or .{name}(axis=None)")
+            _note_default(self, (_FRAME,), f"{advice}; write .{name}(axis=0), or .{name}(axis=None)")
         if name in ("var", "std") and not {"ddof", "correction"} & keywords.keys():
             advice = f".{name}() divides by n here, but by n - 1 in pandas and torch"
             _note_default(self, (_FRAME, _SERIES, _TENSOR), f"{advice}; pass ddof=0 or ddof=1")

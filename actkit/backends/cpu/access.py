@@ -103,12 +103,15 @@ class Memory:
         step = (self.access.step or 0) * self.size
         if not step or self.access.streams or self.access.one_row:
             return
-        groups = self._groups(row, span)
-        starts, columns = (groups, self.lanes) if self._row_offsets else (groups[:1], self.lanes * span.groups)
-        for start in starts:
-            for distance in range(0, abs(step) * columns, _CACHE_LINE_BYTES):
-                line = self.writer.offset(start, distance + (ahead if step > 0 else -ahead))
-                self.writer.call(VOID, "llvm.prefetch.p0", line, i32(0), i32(3), i32(1))  # read, all levels, data
+        # Interleaved rows usually follow each other. Asking for their lines in the order of memory, rather than in
+        # the order of use, lets the processor's own prefetcher join in.
+        if self._row_offsets:
+            start = self.writer.offset(row, span.column, step * span.groups)
+        else:
+            start = self._groups(row, span)[0]
+        for distance in range(0, abs(step) * self.lanes * span.groups, _CACHE_LINE_BYTES):
+            line = self.writer.offset(start, distance + (ahead if step > 0 else -ahead))
+            self.writer.call(VOID, "llvm.prefetch.p0", line, i32(0), i32(3), i32(1))  # read, all levels, data
 
     def columns_from(self, pointer: Value, count: Operand | None) -> list[Value]:
         """A pointer for each lane. Those past `count` repeat the last, so store through them in reverse order."""

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from actkit.approx.tools import bits, from_bits
 from actkit.backends.cpu.access import Span
-from actkit.backends.cpu.ir import I32, Operand, Variable, as_value, integers
+from actkit.backends.cpu.ir import I32, Operand, Value, Variable, as_value, integers
 from actkit.backends.cpu.vector import Parts, Vectors
 from actkit.graph import types
 from actkit.graph.evaluate import identity_of
@@ -116,6 +117,8 @@ class _Value(Accumulator):
             self._take_in = lambda total, x: apply("fma", x, x, total)
         elif reduction.op == "max_of_numbers":
             self._take_in = self._step = lambda total, x: apply("where", total < x, x, total)  # type: ignore[assignment]
+        elif (reduction.op, reduction.args[0].op) == ("max", "abs") and self._type in types.FLOATS:
+            self._take_in = _greater_magnitude
 
     def begin_block(self) -> list[Variable]:
         self._block = [self._writer.variable(self._identity) for _ in range(self._lanes.groups * self._lanes.channels)]
@@ -141,25 +144,44 @@ class _Value(Accumulator):
 
 
 class _Position(Accumulator):
-    """Each lane keeps its first extreme, and the index of the iteration that brought it, which fits 32 bits."""
+    """Each lane keeps its first extreme, and the index of the iteration that brought it, which fits 32 bits.
+
+    The terms of a block come in order, but the blocks need not.
+    """
 
     def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
         super().__init__(vectors, reduction, lanes)
-        count = lanes.groups * lanes.channels
-        self._best = [self._writer.variable(self._identity) for _ in range(count)]
-        self._index = [self._writer.variable(vectors.constant(0, "int32")) for _ in range(count)]
+        self._never = vectors.constant(types.integer_range("int32")[1], "int32")
+        self._best, self._index = self._variables(vectors.constant(0, "int32"))
         self.totals = self._best + self._index
 
     def begin_block(self) -> list[Variable]:
-        return self.totals
+        self._block_best, self._block_index = self._variables(self._never)
+        return self._block_best + self._block_index
 
     def add(self, terms: Parts, span: Span, index: Operand) -> None:
         writer, terms = self._writer, self._existing(terms, span)
         here = writer.splat(writer.cast("trunc", as_value(index), I32), self._vectors.lanes)
-        beaten = self._vectors.call(self._beats, self._type, terms, _values(self._best[: len(terms)]))
-        for best, found, term, wins in zip(self._best, self._index, terms, beaten):
-            best.set(writer.select(wins, term, best.value))
-            found.set(writer.select(wins, here, found.value))
+        wins = self._vectors.call(self._beats, self._type, terms, _values(self._block_best[: len(terms)]))
+        self._take(wins, self._block_best, terms)
+        self._take(wins, self._block_index, [here] * len(terms))
+
+    def end_block(self) -> None:
+        writer, new, best = self._writer, _values(self._block_best), _values(self._best)
+        wins, losses = (self._vectors.call(self._beats, self._type, *pair) for pair in ((new, best), (best, new)))
+        for at, (found, index) in enumerate(zip(self._block_index, self._index)):
+            is_sooner = writer.compare("icmp slt", found.value, index.value)
+            wins[at] = writer.binary("or", wins[at], writer.compare("icmp ugt", is_sooner, losses[at]))  # or ties
+        self._take(wins, self._best, new)
+        self._take(wins, self._index, _values(self._block_index))
+
+    def _variables(self, index: Value) -> tuple[list[Variable], list[Variable]]:
+        parts = range(self._lanes.groups * self._lanes.channels)
+        return [self._writer.variable(self._identity) for _ in parts], [self._writer.variable(index) for _ in parts]
+
+    def _take(self, conditions: Parts, variables: list[Variable], values: Parts) -> None:
+        for condition, variable, value in zip(conditions, variables, values):
+            variable.set(self._writer.select(condition, value, variable.value))
 
     def result(self) -> Parts:
         writer, vectors, lanes = self._writer, self._vectors, self._lanes
@@ -170,8 +192,7 @@ class _Position(Accumulator):
             positions = [writer.binary("add", *pair) for pair in zip(positions, offsets)]
             extreme = self._all_combined(best, self._step, self._type)
             beaten = vectors.call(self._beats, self._type, extreme, best)
-            never = vectors.constant(types.integer_range("int32")[1], "int32")
-            positions = [writer.select(loses, never, position) for loses, position in zip(beaten, positions)]
+            positions = [writer.select(loses, self._never, position) for loses, position in zip(beaten, positions)]
             positions = self._all_combined(positions, partial(apply, "minimum"), "int32")
         return [writer.cast("zext", position, vectors.type(self._reduction.type)) for position in positions]
 
@@ -183,6 +204,11 @@ class _Position(Accumulator):
         """A NaN beats any number, and nothing beats a NaN."""
         is_no_better = x <= best if self._reduction.op == "argmax" else x >= best
         return ~is_no_better & apply("equal", best, best) if self._type in types.FLOATS else ~is_no_better
+
+
+def _greater_magnitude(total: Node, x: Node) -> Node:
+    """Floats with no sign sort as their bits do, with NaN last. So one instruction does what takes floats three."""
+    return from_bits(apply("maximum", bits(total), bits(x)))
 
 
 def _lost_in_adding(total: Node, new: Node) -> Node:

@@ -24,7 +24,8 @@ _SAFE_EXPONENT = 24
 _Exponents = tuple[int, int]  # a value is 0, or its size lies between these powers of two
 
 
-def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node]) -> tuple[Node, ...]:
+def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], only_untested: bool) -> tuple[Node, ...]:
+    """With `only_untested`, a dividend that would need a test is left to the divider."""
     roots, invariant, done = tuple(roots), set(invariant_inputs), dict[Node, Node]()
     exponents: dict[Node, _Exponents] = {}
     guards: dict[Node, Node] = {}  # for a node, the loop-invariant condition under which its `exponents` do not hold
@@ -37,7 +38,7 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node]) ->
         if node in invariant:
             exponents[node], guards[node] = (-_SAFE_EXPONENT, _SAFE_EXPONENT), _out_of_safe_range(done[node])
             continue
-        divides = node.op == "divide" and node.args[1] in invariant
+        divides = node.op == "divide" and node.args[1] in invariant and (node.args[0] in exponents or not only_untested)
         inherited = [guards[arg] for arg in node.args if arg in guards]
         if divides:
             a, b = (done[arg] for arg in node.args)

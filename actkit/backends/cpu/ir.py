@@ -202,7 +202,7 @@ class Writer:
         self._enter(after)
 
     @contextmanager
-    def range(self, start: Operand | Variable, stop: Operand, step: int, *changed: Variable) -> Iterator[Value]:
+    def range(self, start: Operand | Variable, stop: Operand, step: Operand, *changed: Variable) -> Iterator[Value]:
         """A loop like Python's. A variable as `start` is itself the counter, and keeps its last value."""
         index = start if isinstance(start, Variable) else self.variable(start)
         with self.while_(lambda: self.compare("icmp slt", index.value, stop), index, *changed):

@@ -28,6 +28,8 @@ _LONGEST_CONTIGUOUS, _CONTIGUOUS_PIECE = 1 << 20, 1 << 16
 # Strided slices are taken 64 at a time, so this many elements of each fill a second-level cache of 1 MB.
 _LONGEST_STRIDED = _STRIDED_PIECE = 1 << 12
 _LONG_ENOUGH_TO_REDUCE = 64  # four vectors; along a shorter axis, the partial results would be too many
+_FOLD = 16  # rows of any length then fill whole vectors of float32
+_COPIES = {size: Program.of([make("input", f"uint{8 * size}", attr=0)]) for size in (1, 2, 4, 8)}
 
 
 def longest_fused(inputs: Sequence[Array], axis: int) -> int:
@@ -36,15 +38,29 @@ def longest_fused(inputs: Sequence[Array], axis: int) -> int:
 
 
 def _is_strided(inputs: Sequence[Array], axis: int) -> bool:
-    """Whether the planner would run the vectors along another axis, whatever the length of this one."""
-    lead = max((array.layout for array in inputs), key=lambda array: array.size if array.shape else 0)
-    if length_at(lead.shape, axis) <= _LONGEST_STRIDED:  # then it makes no difference, and needs no more guards
+    """Whether the planner would run the vectors along another axis."""
+    if length_at(_largest(inputs).shape, axis) <= _LONGEST_STRIDED:  # then it makes no difference, and needs no guards
         return False
-    axes = layout.axes_of(lead.shape, [lead])
+    return _inner_axis(_largest(inputs), axis).length > MOST_CHANNELS
+
+
+def _largest(inputs: Sequence[Array]) -> Layout:
+    return max((array.layout for array in inputs), key=lambda array: array.size if array.shape else 0)
+
+
+def _inner_axis(array: Layout, axis: int) -> layout.Axis:
+    """The fastest of the other axes, merged, if it is faster than this one; else one of length 1."""
+    axes = layout.axes_of(array.shape, [array])
     reduced, others = axes.pop(axis), layout.merged(axes, 0)
-    return any(
-        0 < abs(each.strides[0]) < abs(reduced.strides[0]) and each.length > MOST_CHANNELS for each in others[:1]
-    )
+    return others[0] if others and 0 < abs(others[0].strides[0]) < abs(reduced.strides[0]) else layout.Axis(1, (0,))
+
+
+def _fold_for(inputs: Sequence[Array], axis: int) -> int:
+    """How many neighbouring rows to take side by side, where one alone would leave many lanes empty."""
+    largest = _largest(inputs)
+    inner = _inner_axis(largest, axis)
+    is_dense = largest.strides[axis] == inner.length * inner.strides[0]
+    return _FOLD if MOST_CHANNELS < inner.length < _LONG_ENOUGH_TO_REDUCE and is_dense else 1
 
 
 def with_axes_merged(program: Program, arrays: list[Array]) -> tuple[Program, list[Array]]:
@@ -111,10 +127,10 @@ class Levels:
             shape, axes, types.numpy_dtype(f"uint{types.BITS[type]}")
         )  # only its size counts
 
-    def multiples(self, shape: Shape, step: int, type: str) -> Array:
-        """Those of `step` from 0 on, along the first axis of this shape."""
+    def multiples(self, shape: Shape, step: int, type: str, run: int = 1) -> Array:
+        """Those of `step` from 0 on, along the first axis of this shape. Each begins a run of that many integers."""
         array = self._library.new_temporary(shape, range(len(shape)), types.numpy_dtype(type))
-        self._script.call_python(_fill_with_multiples, array.reference, self._script.new_int(step))
+        self._script.call_python(_fill_with_multiples, array.reference, *map(self._script.new_int, (step, run)))
         return array
 
     def _run(self, program: Program, domain: Shape, inputs: list[Array], shape: Shape) -> list[Array]:
@@ -135,33 +151,52 @@ class Levels:
         return self._second_level(program.part(combined), partials)
 
     def _in_pieces(self, program: Program, domain: Shape, inputs: list[Array]) -> list[Array]:
-        ((axis,), rank) = program.outputs[0].attr, len(domain)
-        piece = _STRIDED_PIECE if _is_strided(inputs, axis) else _CONTIGUOUS_PIECE
+        """Each whole piece gives `fold` partial results, one for every `fold`-th element. The rest gives one."""
+        (axis,), rank = program.outputs[0].attr, len(domain)
+        piece, fold = _STRIDED_PIECE if _is_strided(inputs, axis) else _CONTIGUOUS_PIECE, _fold_for(inputs, axis)
         whole, rest = domain[axis] // piece, domain[axis] % piece
-        # A position needs each piece's extreme too.
-        extremes = {
-            n: make(n.op[3:], n.args[0].type, *n.args, attr=n.attr) for n in program.outputs if n.op in POSITIONS
-        }
-        first = program.part([*program.outputs, *extremes.values()])
-        shape = _with_length(domain, axis, whole + bool(rest))
-        partials = [self.new(shape, inputs, node.type) for node in first.outputs]
-        for start, count, length in [(0, whole, piece), (whole, 1, rest)]:
-            pieces = [_pieces(array, rank, axis, start * piece, count, length) for array in inputs]
-            targets = [_pieces(array, rank, axis, start, count, 1) for array in partials]
-            self._jobs.run(first, (count, *_with_length(domain, axis, length)), [*pieces, *targets])
+        # Combining positions needs each piece's extreme too.
+        positions = [node for node in program.outputs if node.op in POSITIONS]
+        extremes = [
+            make(node.op.removeprefix("arg"), node.args[0].type, *node.args, attr=(axis,)) for node in positions
+        ]
+        shape = _with_length(domain, axis, whole * fold + bool(rest))
+        partials = [self.new(shape, inputs, node.type) for node in (*program.outputs, *extremes)]
 
-        combined, found = [], [make("input", node.type, attr=at) for at, node in enumerate(first.outputs)]
-        for at, node in enumerate(program.outputs):
-            if node in extremes:
-                position = found[at] + make("input", node.type, attr=len(found))
-                combined.append(
-                    first_extreme(node.op, found[len(program.outputs) + [*extremes].index(node)], position, (axis,))
-                )
-            else:
-                combined.append(_combined(node, at, (axis,)))
-        if extremes:
-            partials.append(self.multiples((shape[axis], *[1] * (-1 - axis)), piece, next(iter(extremes)).type))
+        for first, count, step, length in [(0, whole, fold, piece // fold), (whole, 1, 1, rest)]:
+            repeated = [self._repeated(array, inputs, axis, step) for array in inputs]
+            views = [
+                _pieces(array, rank, axis, first * piece, count, step, length)
+                if copy is None
+                else _pieces(copy, rank, axis, 0, 1, step, 1)
+                for array, copy in zip(inputs, repeated)
+            ]
+            views += [_pieces(array, rank, axis, first * fold, count, step, 1) for array in partials]
+            outputs = [*(node * step if node in positions else node for node in program.outputs), *extremes]
+            self._jobs.run(program.part(outputs), (count, step, *_with_length(domain, axis, length)), views)
+
+        found = [make("input", node.type, attr=at) for at, node in enumerate((*program.outputs, *extremes))]
+        combined = [
+            _combined(node, at, (axis,)) if node not in positions else node for at, node in enumerate(program.outputs)
+        ]
+        for node, extreme in zip(positions, found[len(program.outputs) :]):
+            at = program.outputs.index(node)
+            combined[at] = first_extreme(
+                node.op, extreme, found[at] + make("input", node.type, attr=len(found)), (axis,)
+            )
+        if positions:
+            partials.append(self.multiples((shape[axis], *[1] * (-1 - axis)), piece, positions[0].type, fold))
         return self._second_level(program.part(combined), partials)
+
+    def _repeated(self, array: Array, inputs: list[Array], axis: int, times: int) -> Array | None:
+        """A copy, that many times along the axis, of an input with one value for each slice. Its rows then fold too."""
+        own = array.layout
+        if times == 1 or not own.shape or length_at(own.shape, axis) != 1:
+            return None
+        shape, type = _with_length(broadcast([own.shape, (1,) * -axis]), axis, times), f"uint{8 * own.itemsize}"
+        copy = self.new(shape, inputs, type)
+        self._jobs.run(_COPIES[own.itemsize], shape, [array, copy])
+        return copy
 
     def _second_level(self, program: Program, partials: list[Array]) -> list[Array]:
         """With one axis left there are few partial results, so a single loop takes them all."""
@@ -185,15 +220,18 @@ def _with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis:][1:])
 
 
-def _pieces(array: Array, rank: int, axis: int, start: int, count: int, length: int) -> Array:
-    """A view of `count` pieces of the axis from `start` on, with a new first axis that runs over them."""
+def _pieces(array: Array, rank: int, axis: int, start: int, count: int, fold: int, length: int) -> Array:
+    """A view of the axis from `start` on as (count, length, fold), with the first and the last as new leading axes."""
     own: Layout = array.layout
     if length_at(own.shape, axis) == 1:
         return array
     own = layout.placed(own, last_axes(len(own.shape)), rank)
-    shape, strides = (count, *_with_length(own.shape, axis, length)), (own.strides[axis] * length, *own.strides)
-    return Array(own._replace(shape=shape, strides=strides, address=own.address + start * own.strides[axis]))
+    stride = own.strides[axis]
+    shape = count, fold, *_with_length(own.shape, axis, length)
+    strides = stride * fold * length, stride, *_with_length(own.strides, axis, stride * fold)
+    return Array(own._replace(shape=shape, strides=strides, address=own.address + start * stride))
 
 
-def _fill_with_multiples(array: Any, step: int) -> None:
-    np.multiply(np.arange(array.size), step, out=array.reshape(-1))
+def _fill_with_multiples(array: Any, step: int, run: int) -> None:
+    count, offset = np.divmod(np.arange(array.size), run)
+    np.add(count * step, offset, out=array.reshape(-1))

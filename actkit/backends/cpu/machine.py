@@ -27,6 +27,11 @@ class Machine(NamedTuple):
         """Whether stores past the cache pay. They gain a third on AMD's Zen 3, and lose a sixth on Intel's Skylake."""
         return self.cpu.startswith("znver")
 
+    @property
+    def divides_quickly(self) -> bool:
+        """Zen's divider takes about as long as three multiplications. Intel's takes over twenty."""
+        return self.cpu.startswith("znver")
+
 
 def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Machine:
     arm, avx512 = triple.startswith(("aarch64", "arm64")), present.issuperset(_V4)

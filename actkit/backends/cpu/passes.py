@@ -45,6 +45,21 @@ def has_one_pass(program: Program) -> bool:
     return len([*in_order(program.outputs)]) == 1
 
 
+def costs_per_element(program: Program, constant_inputs: Container[Node]) -> dict[Node, int]:
+    """Of the steps that a loop takes for each element: not once for a slice, nor only in a branch."""
+    if not program.reductions:
+        return {node: cost(node.op) for node in program.nodes}
+    nodes, varying = walk(program.outputs, args=_always_needed), set[Node]()
+    for node in nodes:
+        if (
+            node not in constant_inputs
+            and node.op not in BY_ROW_LOOPS
+            and (node.op == "input" or varying.intersection(node.args))
+        ):
+            varying.add(node)
+    return {node: cost(node.op) for node in nodes if node in varying or node.op in REDUCTIONS}
+
+
 def saved_values(program: Program, gathered: Container[Node]) -> list[Node]:
     """The topmost costly values that one pass computes and a later one needs. Gathering an input counts as costly."""
     per_slice = {node for node in program.nodes if node.op in BY_ROW_LOOPS}

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from actkit.backends.cpu import transpose
 from actkit.backends.cpu.access import Access
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.passes import has_one_pass
+from actkit.backends.cpu.passes import costs_per_element, has_one_pass
 from actkit.backends.cpu.rows import (
     BatchAxisTile,
     InterleavedReducedAxisTile,
@@ -106,7 +106,9 @@ class _Planner:
         self.outer = axes_of(domain, arrays)  # the axes that have no role yet
         self.absent = Axis(1, (0,) * len(arrays))  # stands for a role that no axis has
         self.size = math.prod(domain)
-        self.picoseconds = self.size * (program.cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
+        numbers = {node for node, array in zip(program.inputs, arrays) if not array.shape}
+        cost = sum(costs_per_element(program, numbers).values())
+        self.picoseconds = self.size * (cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
         self.picoseconds += sum(
             array.size * (array.itemsize * _PICOSECONDS_PER_BYTE) for array in arrays if array.shape
         )

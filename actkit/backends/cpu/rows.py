@@ -205,9 +205,9 @@ class ReducedAxisTile(RowTile):
     def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         first_output = len(self.program.inputs)
         for span in self.spans(start, stop, *changed):
-            # Only the first pass waits for memory. So the second prefetches the next row's inputs, and the last
-            # reducing one this row's outputs.
-            if number == 1:
+            # Only the first pass waits for memory. So the second, if there is one, prefetches the next row's inputs,
+            # and the last reducing one this row's outputs.
+            if number == (self.reducing_passes > 1 or bool(self.full_outputs)):
                 self.prefetch(slice(first_output), self._next_row, span)
             if number == self.reducing_passes - 1:
                 for at in self.full_outputs:
@@ -274,9 +274,10 @@ class BatchAxisTile(RowTile):
 
 
 class SweepingBatchAxisTile(BatchAxisTile):
-    """Takes a block of rows across all the columns before the next block, and so reads memory almost in order.
+    """Takes a block of rows across all the columns before the next block, while the totals wait in scratch memory.
 
-    The totals wait in scratch memory meanwhile. The bits are those of `BatchAxisTile`.
+    A block's rows are spread evenly over the tile: of 160 rows, the first block has rows 0, 10, 20 and so on. Memory is
+    then read as a few streams that each run on in order, which is all that a processor's prefetcher can follow.
     """
 
     description = "vectors along a batch axis, a block of rows at a time"
@@ -288,7 +289,9 @@ class SweepingBatchAxisTile(BatchAxisTile):
     def write_loops(self) -> None:
         for _ in self.each_span():
             self._store_totals(self._accumulators(resumed=False))
-        with self.writer.range(0, ROWS, self.arrangement().block_length(self.lanes)) as start:
+        block = self.arrangement().block_length(self.lanes)
+        self._blocks = self.writer.binary("udiv", self.writer.binary("add", ROWS, block - 1), block)
+        with self.writer.range(0, self._blocks, 1) as start:
             for _ in self.each_span():
                 accumulators, known = self._accumulators(resumed=True), self.invariant_inputs(self.origins, self._span)
                 self.vectors.hoist([node.args[0] for node in accumulators], known)
@@ -297,6 +300,10 @@ class SweepingBatchAxisTile(BatchAxisTile):
         for _ in self.each_span():
             known = {node: accumulator.result() for node, accumulator in self._accumulators(resumed=True).items()}
             self.store(self.reduced_outputs, known, self.origins, self._span)
+
+    def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
+        with self.writer.range(start, ROWS, self._blocks, *changed) as index:
+            yield Iteration(self.row(index), self._span, index, 0)
 
     def _accumulators(self, resumed: bool) -> dict[Node, Accumulator]:
         (only_pass,) = self.order

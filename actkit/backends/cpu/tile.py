@@ -19,6 +19,7 @@ from actkit.backends.cpu.access import Access, Memory, Span
 from actkit.backends.cpu.division import by_reciprocals
 from actkit.backends.cpu.ir import I64, POINTER, Operand, Value, Variable, Writer
 from actkit.backends.cpu.machine import Machine
+from actkit.backends.cpu.passes import costs_per_element
 from actkit.backends.cpu.vector import Values, Vectors
 from actkit.graph import types
 from actkit.graph.node import Node
@@ -79,9 +80,10 @@ def unroll_for(program: Program, loop: Loop) -> int:
     """How many groups of columns one iteration of the inner loop works on."""
     if loop.light:
         return _LIGHT_UNROLL
-    if program.cost > _MOST_COST_FOR_ANY_UNROLL:
+    invariant = {node for node, access in zip(program.inputs, loop.accesses) if loop.strategy.is_invariant(access)}
+    if (total := sum(costs_per_element(program, invariant).values())) > _MOST_COST_FOR_ANY_UNROLL:
         return 1
-    halved = program.cost > _MOST_COST_FOR_FULL_UNROLL or any(access.is_gathered for access in loop.accesses)
+    halved = total > _MOST_COST_FOR_FULL_UNROLL or any(access.is_gathered for access in loop.accesses)
     return max(1, (UNROLL // 2 if halved else UNROLL) // loop.channels)
 
 
@@ -144,7 +146,7 @@ class Tile(ABC):
             invariant = [
                 node for node, access in zip(self.program.inputs, self.loop.accesses) if self.is_invariant(access)
             ]
-            roots = by_reciprocals(roots, invariant)
+            roots = by_reciprocals(roots, invariant, self.vectors.machine.divides_quickly)
         return expand(roots, target)
 
     @staticmethod
