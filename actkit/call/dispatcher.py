@@ -18,6 +18,7 @@ from actkit.call.options import HAS_MISSING_VALUES, UNWRAPPED_FROM, Options, opt
 from actkit.call.outputs import outs_of
 from actkit.call.prepare import Prepared, errors_naming, prepare
 from actkit.graph.lock import LOCK
+from actkit.graph.program import last_axes
 from actkit.graph.tracer import Tracer
 
 Arguments = tuple[Any, ...]
@@ -78,6 +79,8 @@ class Dispatcher:
             self._returns_reductions |= task.formula.returns_reductions
             if HAS_MISSING_VALUES in keywords and task.program.reductions:
                 return NotImplemented  # to `single`, which leaves the masks to be checked by `containers`
+            if UNWRAPPED_FROM in keywords and _moves_axes(prepared):
+                return NotImplemented  # to `single` too: a result of the input's shape may still need other labels
             traps.warn_of_defaults(self.definition, prepared.traced, arguments, keywords.get(UNWRAPPED_FROM))
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
             result = registry.run_on(backend, task)
@@ -139,6 +142,12 @@ class Dispatcher:
             sources += binding.output_sources(position, values[position])
         made = Binding(tuple(sources), backend.launches(prepared.task), binding.finish_of(prepared), prepared.traced)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
+
+
+def _moves_axes(prepared: Prepared) -> bool:
+    """Whether a result's axes may be others than those of the first argument."""
+    placed = (axes for at, axes in prepared.positions() if at == 0)
+    return prepared.task.formula.returns_reductions or any(axes != last_axes(len(axes)) for axes in placed)
 
 
 def _has_containers(arguments: list[Argument], options: Options) -> bool:

@@ -24,6 +24,12 @@ def centred(x):
     return x - x.mean(axis=None)
 
 
+@actkit.kernel
+def summary(x):
+    """Of a matrix: a result with its columns, one with its rows, one with neither and one with both."""
+    return x.sum(axis=0), x.argmax(axis=1), x.max(axis=None), x - x.min(axis=0)
+
+
 def softmax(x, axis=-1):
     e = np.exp(np.asarray(x, np.float64))
     return e / e.sum(axis, keepdims=True)

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
-from tests.interop.common import both, centred, softmax
+from tests.interop.common import both, centred, softmax, summary
 
 
 @pytest.fixture
@@ -124,3 +124,40 @@ def test_results_share_no_mask_or_fill_value(x):
     for changed, other in (both(x), actkit.kernel(lambda a, b: (a + b, a - b))(x, x)):
         changed[0, 0], changed.fill_value = np.ma.masked, 5
         assert not x.mask[0, 0] and not other.mask[0, 0] and 5 not in (x.fill_value, other.fill_value)
+
+
+@pytest.mark.parametrize("mask", [np.ma.nomask, False])
+def test_reductions_are_returned_if_nothing_is_masked(x, mask):
+    results = summary(np.ma.array(x.data, mask=mask))
+    assert [type(each) for each in results] == [np.ma.MaskedArray, np.ma.MaskedArray, np.float32, np.ma.MaskedArray]
+    assert [each.tolist() for each in results] == [each.tolist() for each in summary(x.data)]
+
+
+def test_a_masked_value_never_enters_a_returned_reduction(x):
+    for kernel in (summary, actkit.minmax, actkit.logsumexp, actkit.kernel(lambda x: x.sum(0, keepdims=True))):
+        for masked in (x[:1], x):  # one row is as large as its sum, so that could take the row's mask
+            with pytest.raises(ValueError, match="missing values"):
+                kernel(masked)
+
+
+def test_a_reduction_unmasks_its_out(x):
+    out = np.ma.masked_all(3, np.float32)
+    assert actkit.kernel(lambda x: x.sum(0))(x.data, out=out).tolist() == [3, -3, 9]
+
+
+def test_a_mask_follows_its_array_to_a_new_axis(x):
+    assert actkit.kernel(lambda x: x[:, None] * x)(x[0]).tolist() == [[1, None, -3], [None] * 3, [-3, None, 9]]
+
+
+def test_a_subclass_wraps_each_reduction_that_has_axes(x):
+    class Tagged(np.ndarray):
+        pass
+
+    assert [type(each) for each in summary(x.data.view(Tagged))] == [Tagged, Tagged, np.float32, Tagged]
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_does_not_turn_the_sums_of_its_rows_into_a_row(x):
+    kernel = actkit.kernel(lambda x: (x.sum(1), x.sum(1, keepdims=True), x.sum()))
+    dropped, kept, total = kernel(np.matrix(x.data))
+    assert (dropped.tolist(), kept.tolist(), total.tolist()) == ([4, 5], [[4], [5]], 9) and type(kept) is np.matrix

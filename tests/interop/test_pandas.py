@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import actkit
-from tests.interop.common import both, centred, softmax
+from tests.interop.common import both, centred, softmax, summary
 
 pd = pytest.importorskip("pandas")
 assert_frame_equal, assert_series_equal = pd.testing.assert_frame_equal, pd.testing.assert_series_equal
@@ -235,3 +235,57 @@ def test_nan_written_to_a_nullable_out_is_not_missing(dtype):
 def test_nan_spreads_through_a_reduction_of_nullable_columns():
     table = pd.DataFrame({"nullable": with_nan(missing=False), "plain": [0, np.nan, -4]})
     assert texts(actkit.softmax(table)) == [["nan", "nan", "0.5"]] * 2
+
+
+def test_a_returned_reduction_has_the_labels_of_the_axes_that_are_left(frame, series):
+    sums, positions, largest, full = summary(frame)
+    assert_series_equal(sums, frame.sum())
+    assert_series_equal(positions, pd.Series([1, 0], frame.index))
+    assert_frame_equal(full, frame - frame.min())
+    assert (type(largest), largest, actkit.minmax(series)) == (np.float64, 3, (-3, 2))
+    assert_frame_equal(actkit.kernel(lambda x: x.sum(1, keepdims=True))(frame), frame.sum(axis=1).to_frame())
+    assert_frame_equal(actkit.kernel(lambda x: x.sum(0, keepdims=True))(frame), frame.sum().to_frame().T)
+
+
+def test_a_series_meets_a_reduction_along_the_axis_that_is_left(frame):
+    kernel, square = actkit.kernel(lambda x, w: x.sum(1) * w), frame[["a", "b"]]
+    assert_series_equal(kernel(square, square["a"]), square.sum(axis=1) * square["a"])
+    with pytest.raises(ValueError, match="labels of w"):
+        kernel(square, square.loc["r"])
+
+
+@pytest.mark.parametrize("formula", [lambda x: x - x.mean(1), lambda x: (x[..., None] * np.eye(2)).sum(1)])
+def test_a_result_of_the_frames_shape_does_not_take_labels_that_are_not_its_own(frame, formula):
+    kernel = actkit.kernel(formula)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="labels"):
+            kernel(frame[["a", "b"]])
+
+
+def test_each_column_is_reduced_in_its_own_type():
+    frame = pd.DataFrame({"a": np.float32([0.1, 0]), "id": [2**60, 2**60 + 1], "b": np.float32([0.1, 0.1])})
+    kernel = actkit.kernel(lambda x, /, by: ((x == 0.1).sum(0), x.argmax(0), x.max(0) * by, -x))
+    found, positions, largest, full = kernel(frame, [1, 0, 2])
+    assert (found.to_dict(), positions.tolist()) == ({"a": 1, "id": 0, "b": 2}, [0, 1, 0])
+    assert_series_equal(largest, frame.max() * [1, 0, 2])
+    assert full.dtypes.tolist() == [np.float32, np.float64, np.float32]
+
+
+def test_reductions_of_mixed_and_nullable_columns(mixed):
+    with pytest.raises(ValueError, match="missing values"):
+        summary(mixed)
+    filled = mixed.fillna(1).assign(count=[7, -3])
+    plain = filled.to_numpy(float)
+    for formula in (lambda x: x.sum(0), lambda x: x.sum(1), lambda x: abs(x[:, None] - x).sum(0)):
+        result = actkit.kernel(formula)(filled)
+        assert_allclose(result.to_numpy(float), formula(plain))
+    assert actkit.kernel(lambda x: x.sum(0))(filled).dtype == "Float64"
+
+
+def test_the_out_of_a_reduction_has_the_labels_that_are_left(frame):
+    frame, kernel = frame.astype({"b": "int16"}), actkit.kernel(lambda x: (x.sum(0), -x))
+    outs = pd.Series(0.0, frame.columns), frame * 0.0
+    assert all(result is out for result, out in zip(kernel(frame, out=outs), outs))
+    assert outs[0].tolist() == [2, -2, 1] and outs[1].equals(-1.0 * frame)
+    with pytest.raises(ValueError, match="labels of out"):
+        kernel(frame, out=(outs[0][::-1], outs[1]))

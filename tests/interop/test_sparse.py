@@ -91,3 +91,16 @@ def test_an_array_with_more_elements_than_numpy_can_count(n):
     for other in (tall, [1, 2, 3], np.ones((1, 1, 1))):
         with pytest.raises(ValueError, match="broadcast"):
             actkit.multiply(x, other)
+
+
+@pytest.mark.parametrize("axis", [0, 1, None, ()])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_no_reduction_is_returned_from_the_stored_values_alone(axis, keepdims):
+    for x in (sparse.csr_array(DENSE), sparse.coo_matrix(DENSE[:1])):
+        with pytest.raises(ValueError, match="toarray"):
+            actkit.kernel(lambda x: (-x, x.max(axis, keepdims=keepdims)))(x)
+
+
+def test_a_parameter_may_get_a_new_axis():
+    result = actkit.kernel(lambda x, /, w: x * w[:, None])(sparse.csr_array(DENSE), [1, 10])
+    assert_array_equal(result.toarray(), DENSE * [[1], [10]])

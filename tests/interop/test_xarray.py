@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import actkit
-from tests.interop.common import both, softmax
+from tests.interop.common import both, softmax, summary
 
 xr = pytest.importorskip("xarray")
 assert_identical = xr.testing.assert_identical
@@ -96,3 +96,46 @@ def test_a_result_has_coordinates_and_attributes_of_its_own(x, call):
     for untouched in (x, other):
         assert_identical(untouched.copy(data=before.data), before)
         assert not any(part.encoding for part in (untouched, *untouched.coords.values()))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_returned_reduction_loses_the_coordinates_along_its_dimensions(x, lazy):
+    if lazy:
+        pytest.importorskip("dask")
+    expected = x.sum("time"), x.argmax("band"), x.max(), x - x.min("time"), x.sum("time", keepdims=True)
+    x = x.chunk(1) if lazy else x
+    results = *summary(x), actkit.kernel(lambda x: x.sum(0, keepdims=True))(x)
+    for result, true in zip(results, expected, strict=True):
+        assert (result.chunks is not None) == lazy
+        assert_identical(result.compute(), true.assign_attrs(x.attrs))
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda x, w: x - x.mean(1), lambda x, w: x.sum(0) + x.sum(1), lambda x, w: x.sum(1) * w]
+)
+def test_two_dimensions_of_one_length_are_not_paired(x, formula):
+    with pytest.raises(ValueError, match="would pair the dimension"):
+        actkit.kernel(formula)(x[:, :2], x[:, :2].sum("time"))
+
+
+def test_a_result_of_the_inputs_shape_does_not_take_a_dimension_that_was_reduced(x):
+    kernel = actkit.kernel(lambda x: (x[..., None] * np.eye(3)).sum(1))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="name every"):
+            kernel(x)
+
+
+def test_a_reduced_dimension_may_lie_where_another_does():
+    x = xr.DataArray(np.arange(8.0).reshape(2, 2, 2), dims=("batch", "time", "feature"))
+    result = actkit.kernel(lambda x: x.sum(1) / x.sum(2).sum(1)[:, None])(x)
+    assert_identical(result, x.sum("time") / x.sum(("time", "feature")))
+
+
+def test_the_out_of_a_reduction_has_the_dimensions_that_are_left(x):
+    kernel, true = actkit.kernel(lambda x: x.sum(0)), x.sum("time")
+    for source in (x, x.data):
+        out = xr.zeros_like(true)
+        assert kernel(source, out=out) is out
+        assert_identical(out, true)
+    with pytest.raises(ValueError, match="out has the dimensions"):
+        kernel(x[:, :2], out=x[:, :2].sum("band"))

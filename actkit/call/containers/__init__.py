@@ -15,6 +15,7 @@ from actkit.call.cache import Cache
 from actkit.call.containers import frames, named, sparse
 from actkit.call.containers.request import ContainerCall, Request
 from actkit.call.options import Options
+from actkit.graph.formula import Result
 
 __all__ = ["prepare_call"]
 
@@ -46,9 +47,15 @@ def _subclasses(request: Request) -> ContainerCall:
         results = task.unpacked(registry.run(task))
         if is_wrapped:
             first = next(iter(request.select(container_of).values()))
-            results = tuple(first.__array_wrap__(result, None, False) for result in results)
+            results = tuple(_wrapped(first, *each) for each in zip(results, task.formula.results))
         return task.packed(
             [result[()] if is_scalar else result for result, is_scalar in zip(results, prepared.scalars)]
         )
 
     return ContainerCall(prepared, run)
+
+
+def _wrapped(like: Any, values: Any, result: Result) -> Any:
+    """A reduction stays plain if wrapping would change its shape: `np.matrix` makes a row of a column of sums."""
+    wrapped = like.__array_wrap__(values, None, False)
+    return values if result.is_reduced and np.shape(wrapped) != values.shape else wrapped

@@ -40,9 +40,8 @@ def prepare_call(request: Request) -> ContainerCall:
     if first.task.library is not NUMPY:
         raise TypeError(f"a result of pandas cannot hold a {first.task.library.name} array; convert it to NumPy")
     axes = _labels(request, inputs, first)
-    # A reduction that is returned, or is across the columns, needs them all at once, in one type.
-    across, reduces = len(axes[0]) - 1 in first.task.whole_axes, first.task.formula.returns_reductions
-    if reduces or (across and not request.outs):
+    across, reduces = _mixes_columns(first, inputs), first.task.formula.returns_reductions
+    if across and (reduces or not request.outs):
         selections = [slice(None)]
 
     def compute(columns: Columns) -> list[Any]:
@@ -74,6 +73,14 @@ def prepare_call(request: Request) -> ContainerCall:
         return first.task.packed(results)
 
     return ContainerCall(first, run)
+
+
+def _mixes_columns(prepared: Prepared, inputs: Mapping[int, Any]) -> bool:
+    """Whether the kernel needs all the columns at once, and so in one type."""
+    formula = prepared.task.formula
+    whole = [*(node.attr for node in formula.program.reductions), *formula.counted_axes]
+    is_moved = any(axes != (-2, -1) for at, axes in prepared.positions() if at in inputs and inputs[at].ndim == 2)
+    return is_moved or any(-1 in axes for axes in whole) or any(-1 not in result.axes for result in formula.results)
 
 
 def _writable(x: Any) -> bool:
@@ -140,14 +147,18 @@ def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> 
 def _assembled(parts: tuple[Any, ...], selections: list[Columns], axes: list[Any]) -> Any:
     pd = sys.modules["pandas"]
     axes = [labels.view() for labels in axes]  # an Index can be renamed in place, so each result needs its own
+    order = np.argsort(np.hstack(selections)) if len(parts) > 1 else None  # type: ignore[arg-type]
     if not axes:
         return np.asarray(parts[0])[()]
-    if len(axes) == 1:
+    if len(axes) == 1 and len(parts) == 1:
         return pd.Series(_column(parts[0]), axes[0], copy=False)
+    if len(axes) == 1:  # a value for each column
+        values = (np.ma if any(map(is_masked, parts)) else np).concatenate(parts)
+        return pd.Series(_column(values[order]), axes[0], copy=False)
     frames = [
         pd.DataFrame(dict(enumerate(map(_column, part.T))) if is_masked(part) else part, copy=False) for part in parts
     ]
-    frame = frames[0] if len(frames) == 1 else pd.concat(frames, axis=1).iloc[:, np.argsort(np.hstack(selections))]  # type: ignore[arg-type]
+    frame = frames[0] if len(frames) == 1 else pd.concat(frames, axis=1).iloc[:, order]
     frame.index, frame.columns = axes
     return frame
 
@@ -156,7 +167,8 @@ def _column(values: Any) -> Any:
     if not is_masked(values):
         return values
     if values.dtype.name in ("float16", "bfloat16"):
-        raise TypeError(f"pandas has no nullable {values.dtype}; pass dtype='float32', or fill the missing values")
+        remedy = "pass dtype='float32', or make the missing values NaN with x.astype('float32')"
+        raise TypeError(f"pandas has no nullable {values.dtype}; {remedy}")
     # `pd.array` would make each NaN a missing value.
     arrays = sys.modules["pandas"].arrays
     nullable = {"f": arrays.FloatingArray, "b": arrays.BooleanArray}.get(values.dtype.kind, arrays.IntegerArray)

@@ -1,13 +1,16 @@
 """xarray's DataArrays, which broadcast by the names of their dimensions."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 from actkit.backends import registry
 from actkit.backends.libraries import container_of
 from actkit.call.containers.request import ContainerCall, Request
 from actkit.call.prepare import Prepared
+from actkit.graph.node import Node
+from actkit.graph.operations import REDUCTIONS
 from actkit.graph.program import last_axes
 
 
@@ -29,7 +32,11 @@ def prepare_call(request: Request) -> ContainerCall:
 
     formula = prepare(lambda array: _laid_out(array, list(sizes)), ()).task.formula
     counted = [*(node.attr for node in formula.program.reductions), *formula.counted_axes]
-    if formula.returns_reductions or any(len(axes) < max(len(sizes), 2) for axes in counted):
+    if formula.returns_reductions and not inputs:  # the outs alone have names, so there are none to match
+        prepared = prepare(lambda array: array.data, request.outs)
+        return ContainerCall(prepared, lambda: _written(prepared, request.outs))
+    by_position = formula.returns_reductions or any(len(axes) < max(len(sizes), 2) for axes in counted)
+    if by_position:
         # An axis number must mean what it would to the undecorated function, so no input's dimensions may move.
         placed = [*inputs.values()] if formula.returns_reductions else labelled
         dims = max((array.dims for array in placed), key=len)
@@ -41,10 +48,11 @@ def prepare_call(request: Request) -> ContainerCall:
         sizes, prepared = {dim: sizes[dim] for dim in dims}, prepare(lambda array: array.data, request.outs)
     else:
         prepared = prepare(lambda array: _laid_out(array, list(sizes)), request.outs)
-    task, every = prepared.task, _dimensions(prepared, inputs, sizes)
+    placed_dims = {at: array.dims if by_position else tuple(sizes) for at, array in inputs.items()}
+    task, every = prepared.task, _dimensions(prepared, placed_dims, sizes)
     kept = [_coordinates_within(coords, own, sizes) for own in every]
     for out, own, wanted in zip(request.outs, every, kept):
-        if set(out.dims) != set(own) or (formula.returns_reductions and out.dims != tuple(own)):
+        if set(out.dims) != set(own) or (by_position and out.dims != tuple(own)):
             raise ValueError(f"out has the dimensions {out.dims}; pass one with {tuple(own)}")
         if not set(wanted) <= set(out.coords):
             raise ValueError(f"out lacks one of the coordinates {list(wanted)}; assign it, or take a new result")
@@ -61,16 +69,56 @@ def prepare_call(request: Request) -> ContainerCall:
     return ContainerCall(prepared, run)
 
 
-def _dimensions(prepared: Prepared, inputs: Mapping[int, Any], sizes: dict[Any, int]) -> list[dict[Any, int]]:
+def _written(prepared: Prepared, outs: Sequence[Any]) -> Any:
+    registry.run(prepared.task)
+    return prepared.task.packed(outs)
+
+
+class _Dim(NamedTuple):
+    name: Any
+    is_reduced: bool = False  # it has a length of 1 now, and may meet any other
+
+
+def _dims_of_results(prepared: Prepared, input_dims: Mapping[int, Any]) -> list[dict[int, _Dim]]:
+    """The dimension at each position of each result, found by following those of the inputs through the graph."""
+    formula, positions, found = prepared.task.formula, prepared.positions(), dict[Node, dict[int, _Dim]]()
+    for node in formula.measured.nodes:
+        if node.op == "input":
+            at, axes = positions[node.attr]
+            found[node] = dict(zip(axes, map(_Dim, input_dims.get(at, ()))))
+        elif node.op in REDUCTIONS:
+            met = _met(found[arg] for arg in node.args)
+            found[node] = {axis: _Dim(dim.name, dim.is_reduced or axis in node.attr) for axis, dim in met.items()}
+        else:
+            found[node] = _met(found[arg] for arg in node.args)
+    outputs = [found[node] for node in formula.measured.outputs[len(formula.counted_axes) :]]
+    reduced = {at for at, result in enumerate(formula.results) if result.is_reduced}
+    common = _met(own for at, own in enumerate(outputs) if at not in reduced)
+    return [outputs[at] if at in reduced else common for at in range(len(formula.results))]
+
+
+def _met(values: Iterable[dict[int, _Dim]]) -> dict[int, _Dim]:
+    """The dimensions of values that are broadcast together by position, which xarray would do by name."""
+    met: dict[int, _Dim] = {}
+    for axis, dim in chain.from_iterable(map(dict.items, values)):
+        if axis not in met or (met[axis].is_reduced and not dim.is_reduced):
+            met[axis] = dim
+        elif not dim.is_reduced and dim.name != met[axis].name:
+            raise ValueError(
+                f"the kernel would pair the dimension {met[axis].name!r} with {dim.name!r}; "
+                "pass keepdims=True to its reductions"
+            )
+    return met
+
+
+def _dimensions(prepared: Prepared, input_dims: Mapping[int, Any], sizes: dict[Any, int]) -> list[dict[Any, int]]:
     """Each result's, with their lengths."""
-    task, dims = prepared.task, list(sizes)
-    names = dict(zip(last_axes(len(dims)), dims))
-    if task.formula.returns_reductions:  # the inputs may have been moved to other positions
-        names = {
-            axis: dim for at, axes in prepared.positions() if at in inputs for axis, dim in zip(axes, inputs[at].dims)
-        }
-    every = []
-    for shape, (axes, is_reduced) in zip(task.shapes, task.formula.results):
+    task, every = prepared.task, []
+    # An out may name the axes that only plain arrays have.
+    others = {} if task.formula.returns_reductions else dict(zip(last_axes(len(sizes)), sizes))
+    results = zip(task.shapes, task.formula.results, _dims_of_results(prepared, input_dims))
+    for shape, (axes, is_reduced), dims in results:
+        names = others | {axis: dim.name for axis, dim in dims.items()}
         own = {names[axis]: length for axis, length in zip(axes, shape) if axis in names}
         fits = all(length in (1, sizes[dim]) for dim, length in own.items()) if is_reduced else own == sizes
         if len(own) < len(shape) or not fits:
