@@ -85,9 +85,11 @@ def _in_a_tree(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
     results = []
     for node, partial in zip(program.outputs, _blockwise(task, program, inputs, per_block=program.outputs)):
         op = REDUCTIONS[node.op].of_partials
-        keywords = {"dtype": "float64" if node.type in types.FLOATS else node.type} if op in ("sum", "prod") else {}
         axes = tuple(axis + partial.ndim for axis in node.attr)
-        results.append(getattr(partial, op)(axis=axes, keepdims=True, **keywords).astype(node.type))
+        type = "float64" if op in ("sum", "prod") and node.type in types.FLOATS else node.type
+        # Dask's own min and max fail on a block that is empty along an axis which is kept.
+        combine = getattr(np, op)
+        results.append(da.reduction(partial, combine, combine, axes, True, types.numpy_dtype(type)).astype(node.type))
     return results
 
 

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
-from tests.interop.common import both, centred, run_python, softmax
+from tests.interop.common import both, centred, run_python, softmax, summary
 
 da = pytest.importorskip("dask.array")
 
@@ -296,3 +296,46 @@ def test_query_planning(tmp_path):
         assert centred(x).chunks == x.chunks
     """
     run_python(tmp_path, program)
+
+
+def test_returned_reductions_keep_the_chunks_of_the_axes_that_are_left(x):
+    results = summary(x)
+    assert [each.chunks for each in results] == [x.chunks[1:], x.chunks[:1], (), x.chunks]
+    for lazy, result, true in zip(results, da.compute(*results), summary.__wrapped__(VALUES)):
+        assert lazy.dtype == true.dtype
+        assert_allclose(result, true, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "var", "nanmean", "max", "any", "count_nonzero", "argmin"])
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_a_returned_reduction_is_combined_in_a_tree_and_gathers_no_axis(name, axis):
+    from dask.callbacks import Callback
+
+    values, sizes = np.round(1 + np.random.default_rng(0).normal(size=(96, 96)) / 512, 3), []
+    result = actkit.kernel(lambda x: getattr(np, name)(x, axis=axis))(da.from_array(values, 16))
+    with Callback(posttask=lambda key, block, *_: sizes.append(np.size(block))):
+        computed = result.compute(scheduler="sync", optimize_graph=False)
+    assert_allclose(computed, getattr(np, name)(values, axis=axis), rtol=1e-11, strict=True)
+    assert max(sizes) <= 16 * 16
+
+
+def test_a_tree_takes_empty_blocks_and_the_first_nan_or_tie():
+    values = np.float32([[1, 5, np.nan], [1, np.nan, np.nan], [0, np.nan, np.nan], [1, 7, 2]])
+    kernel = actkit.kernel(lambda x: (x.argmax(0), x.argmax(), x.min(0), np.nanmax(x, 0)))
+    results = da.compute(*kernel(da.from_array(values, ((1, 0, 2, 1), (2, 1)))))
+    for result, true in zip(results, kernel.__wrapped__(values)):
+        assert_array_equal(result, true, strict=True)
+
+
+def test_a_returned_reduction_needs_a_length_only_for_a_mean_or_a_position(x):
+    rows, true = x[x[:, 0] > 0], VALUES[VALUES[:, 0] > 0]
+    for formula in (lambda x: x.sum(0), lambda x: x.max(1), lambda x: x.min()):
+        assert_allclose(actkit.kernel(formula)(rows).compute(), formula(true), atol=1e-6)
+    for formula in (lambda x: x.mean(0), lambda x: x.argmax(0)):
+        with pytest.raises(ValueError, match="compute_chunk_sizes"):
+            actkit.kernel(formula)(rows)
+
+
+def test_masked_blocks_do_not_enter_a_tree(x):
+    with pytest.raises(ValueError, match="missing values"):
+        summary(da.ma.masked_less(x, 0))

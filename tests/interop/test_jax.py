@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
-from tests.interop.common import both, centred, softmax
+from tests.interop.common import both, centred, softmax, summary
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -94,3 +94,13 @@ def test_a_64_bit_parameter_does_not_wrap_on_its_way_to_jax():
         assert actkit.kernel(lambda x, /, n: x * n)(x, parameter).tolist() == [2**40, 1]
     assert actkit.kernel(lambda x: x * large)(x).tolist() == [2**40, 1]
     assert actkit.kernel(lambda x, /, n: x.astype(int) * n)(x, 2**40).tolist() == [2**40] * 2
+
+
+def test_returned_reductions_under_jit_vmap_and_grad(x):
+    batched = [each[1] for each in jax.vmap(summary)(jnp.stack([-x, x]))]
+    for results in (summary(x), jax.jit(summary)(x), batched):
+        assert [each.dtype.name for each in results] == ["float32", "int32", "float32", "float32"]
+        for result, true in zip(results, summary.__wrapped__(VALUES)):
+            assert isinstance(result, jax.Array) and result.shape == true.shape
+            assert_allclose(result, true, atol=1e-6)
+    assert_allclose(jax.grad(lambda x: actkit.logsumexp(x, 0).sum())(x), softmax(VALUES, 0), rtol=1e-5)

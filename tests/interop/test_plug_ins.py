@@ -11,7 +11,7 @@ import pytest
 
 import actkit
 from actkit.backends import registry
-from tests.interop.common import both, centred, run_python
+from tests.interop.common import both, centred, run_python, summary
 
 X = np.float32([[-1, 2, 3], [4, -5, 6]])
 
@@ -72,6 +72,25 @@ def test_what_a_call_offers():
     for inputs in ([X], [X.astype(int), call.inputs[1]], [X, "text"]):
         with pytest.raises(TypeError, match="normalize: "):
             apply(*inputs)
+
+
+def test_a_call_offers_the_shape_of_each_result():
+    calls, expected = spy(np, result=lambda call: call.evaluate(np)), summary.__wrapped__(X)
+    outs = tuple(map(np.zeros_like, expected))
+    new, written = summary(X), summary(X, out=outs)
+    call = calls[0]
+    assert (call.shapes, call.shape, call.whole_axes) == (((3,), (2,), (), (2, 3)), (3,), (0, 1))
+    assert call.dtypes == ("float32", "int64", "float32", "float32") and type(new[2]) is np.float32
+    for results in (new, written, outs, pickle.loads(pickle.dumps(call.apply))(*call.inputs)):
+        assert [each.tolist() for each in results] == [each.tolist() for each in expected]
+
+
+def test_whole_axes_count_those_of_the_inputs_when_a_reduction_is_returned():
+    calls = spy(np)
+    actkit.kernel(lambda x, w: x.sum(1) * w)(X, np.float32([1, 10]))
+    (call,) = calls
+    assert ([x.shape for x in call.inputs], call.shapes, call.whole_axes) == ([(2, 3), (2, 1)], ((2,),), (1,))
+    assert call.apply(*(x[1:] for x in call.inputs)).tolist() == [50]
 
 
 def test_a_result_is_copied_into_out_and_a_bad_call_never_arrives():

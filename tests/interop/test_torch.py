@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
 from reference.catalog import FUNCTIONS
-from tests.interop.common import both, centred, run_python, softmax
+from tests.interop.common import both, centred, run_python, softmax, summary
 
 torch = pytest.importorskip("torch")
 
@@ -266,3 +266,24 @@ def test_an_inference_tensor_is_written_only_in_inference_mode(backend):
                 for call in calls:
                     call()
         assert actkit.negative(frozen.clone(), inplace=True).tolist() == actkit.negative(frozen).tolist() == [2] * 3
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_returned_reductions_are_tensors(x, needs_gradient):
+    expected = summary.__wrapped__(x.numpy())
+    for _ in range(2):
+        results = summary(x.requires_grad_(needs_gradient))
+        assert [each.dtype for each in results] == [torch.float32, torch.int64, torch.float32, torch.float32]
+        for result, true in zip(results, expected):
+            assert_allclose(result.detach().numpy(), true, atol=1e-6, strict=True)
+
+
+def test_returned_reductions_are_written_to_outs(x):
+    expected = summary(x)
+    outs = tuple(map(torch.zeros_like, expected))
+    assert all(a is b and a.equal(true) for a, b, true in zip(summary(x, out=outs), outs, expected))
+
+
+def test_a_returned_reduction_has_a_gradient(x):
+    actkit.logsumexp(x.requires_grad_(), 0).sum().backward()
+    assert_allclose(x.grad.numpy(), softmax(x.detach().numpy(), 0), rtol=1e-5)
