@@ -9,7 +9,10 @@ import numpy as np
 from actkit.backends.libraries import NUMPY, is_masked
 from actkit.backends.task import Task
 
-CANNOT_REDUCE = "missing values would enter the kernel's reduction; fill them first, as in x.filled(0) or x.fillna(0)"
+CANNOT_REDUCE = (
+    "missing values would enter the kernel's reduction; "
+    "fill them first, as in x.filled(0), x.fillna(0) or dask.array.ma.filled(x, 0)"
+)
 
 
 def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:

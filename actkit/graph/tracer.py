@@ -273,7 +273,8 @@ class Tracer:
         "use np.where(condition, a, b), `&`, `|`, `~`, np.minimum or np.maximum, and check the data before the call",
     )
     __float__ = __int__ = __index__ = __complex__ = __floor__ = __ceil__ = __trunc__ = _needs_value(
-        "a traced value is not a Python number", "use NumPy's functions, such as np.exp for math.exp"
+        "a traced value is not a Python number",
+        "use NumPy's functions, such as np.exp for math.exp, and np.ones_like(x) for np.ones(x.shape)",
     )
     __hash__ = _needs_value("a traced value cannot be a key", "choose with np.where(condition, a, b) or np.select")
     __len__ = _refuse("len() must give a Python number", "write x.shape[0]")
