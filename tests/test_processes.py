@@ -199,6 +199,43 @@ def test_ctrl_c_ends_a_long_call_with_no_worker_still_writing(run, count):
     """)
 
 
+@posix
+@pytest.mark.parametrize("count", [1, 3])
+def test_ctrl_c_ends_a_reduction_over_one_long_row(run, count):
+    run(f"""
+        actkit.set_num_threads({count})
+        total = actkit.kernel(lambda x: np.sin(np.sin(np.sin(x))).sum())
+        row, out = np.broadcast_to(1.0, 1 << 36), np.zeros(())
+        total(row[: 1 << 22], out=out.copy())  # compiles the loops
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for _ in range(2):  # the first interrupt may come before the loop has started
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                total(row, out=out)
+            except KeyboardInterrupt:
+                pass
+            assert out == 0, "the sum was finished first"
+        check()
+    """)
+
+
+@linux
+@slow
+def test_a_live_kernel_takes_little_memory(run):
+    run("""
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        def compiled(c):
+            kernel = actkit.kernel(lambda x: x * c + 1)
+            assert kernel(np.ones(100, np.float32))[0] == c + 1
+            return kernel
+        kernels = [compiled(c + 0.5) for c in range(10)]
+        before = resident()
+        kernels += [compiled(c + 0.5) for c in range(10, 160)]
+        assert (each := (resident() - before) / 150) < 100e6 / 600, each
+    """)
+
+
 @pytest.mark.parametrize("size", [1 << 14, 1 << 22])
 def test_exit_with_workers_alive_and_a_call_under_way(run, size):
     program = f"""

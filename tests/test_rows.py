@@ -406,6 +406,17 @@ def test_scratch_memory_is_about_a_row_for_each_thread(shape, axis):
     assert peak < 2 * (shape[axis] * x.itemsize + (1 << 18))
 
 
+def test_softmax_of_one_long_row_in_place_makes_no_full_size_temporary():
+    x = actkit.softmax(np.zeros(8_000_000, np.float32), inplace=True)
+    tracemalloc.start()
+    try:
+        actkit.softmax(x, inplace=True)
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 16
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(x[[0, -1]], 1 / x.size, rtol=1e-6)
+
+
 def test_a_whole_array_reduction_of_a_large_array_makes_no_full_size_temporary():
     kernel, x = actkit.kernel(log_mel), np.full((800, 5000), 10, np.float32)
     kernel(x, inplace=True)
