@@ -17,8 +17,8 @@ reference = pytest.importorskip("onnx.reference", reason="the operators are comp
 OPSET = 24
 UNARY = ("Abs", "Celu", "Clip", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "IsInf", "IsNaN", "LeakyRelu")
 UNARY += ("Log", "Mish", "Neg", "Relu", "Selu", "Shrink", "Sigmoid", "Sign", "Softplus", "Softsign", "Sqrt", "Swish")
-UNARY += ("Tanh", "ThresholdedRelu")
-BINARY = ("Add", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
+UNARY += ("Ceil", "Floor", "Reciprocal", "Round", "Tanh", "ThresholdedRelu")
+BINARY = ("Add", "Div", "Max", "Mean", "Min", "Mul", "Pow", "PRelu", "Sub", "Sum")
 ATTRIBUTES = [
     ("Celu", {"alpha": 2.5}),
     ("Elu", {"alpha": 0.3}),
@@ -35,7 +35,7 @@ ATTRIBUTES = [
 ]
 
 
-def model_of(op_type, inputs, attributes, opset):
+def model_of(op_type, inputs, attributes, opset, outputs):
     helper = onnx.helper
     names = ["" if array is None else f"x{index}" for index, array in enumerate(inputs)]
     feeds = {name: array for name, array in zip(names, inputs) if name}
@@ -43,30 +43,34 @@ def model_of(op_type, inputs, attributes, opset):
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in feeds.items()
     ]
-    node = helper.make_node(op_type, names, ["y"], **attributes)
-    graph = helper.make_graph([node], op_type, declared, [helper.make_empty_tensor_value_info("y")])
+    results = [f"y{index}" for index in range(outputs)]
+    node = helper.make_node(op_type, names, results, **attributes)
+    graph = helper.make_graph([node], op_type, declared, list(map(helper.make_empty_tensor_value_info, results)))
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feeds
 
 
-def by_runtime(op_type, inputs, attributes, opset=OPSET):
+def by_runtime(op_type, inputs, attributes, opset=OPSET, outputs=1):
     onnxruntime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is the peer in this comparison")
-    model, feeds = model_of(op_type, inputs, attributes, opset)
+    model, feeds = model_of(op_type, inputs, attributes, opset, outputs)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, feeds)[
-        0
-    ]
+    results = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(
+        None, feeds
+    )
+    return results if outputs > 1 else results[0]
 
 
 @np.errstate(all="ignore")
-def by_reference(op_type, inputs, attributes, opset=OPSET):
-    model, feeds = model_of(op_type, inputs, attributes, opset)
-    return reference.ReferenceEvaluator(model).run(None, feeds)[0]
+def by_reference(op_type, inputs, attributes, opset=OPSET, outputs=1):
+    model, feeds = model_of(op_type, inputs, attributes, opset, outputs)
+    results = reference.ReferenceEvaluator(model).run(None, feeds)
+    return results if outputs > 1 else results[0]
 
 
 def by_actkit(backend, op_type, inputs, attributes):
     arrays = [None if array is None else backend.array(array) for array in inputs]
-    return backend.numpy(actkit.onnx.lookup(op_type)(*arrays, **attributes))
+    result = actkit.onnx.lookup(op_type)(*arrays, **attributes)
+    return tuple(map(backend.numpy, result)) if isinstance(result, tuple) else backend.numpy(result)
 
 
 def assert_agrees(result, expected):
@@ -210,14 +214,26 @@ def test_an_unknown_operator_gives_none(op_type):
 
 
 @pytest.mark.parametrize(
-    ("op_type", "opset"), [("Add", 6), ("Sub", 6), ("Mul", 6), ("Div", 6), ("PRelu", 6), ("Clip", 10), ("Selu", 5)]
+    ("op_type", "opset"),
+    [
+        ("BatchNormalization", 8),
+        ("InstanceNormalization", 5),
+        ("Pow", 6),
+        ("Add", 6),
+        ("Sub", 6),
+        ("Mul", 6),
+        ("Div", 6),
+        ("PRelu", 6),
+        ("Clip", 10),
+        ("Selu", 5),
+    ],
 )
 def test_an_older_meaning_gives_none(op_type, opset):
     assert actkit.onnx.lookup(op_type, opset=opset) is None
     assert actkit.onnx.lookup(op_type, opset=opset + 1) is not None
 
 
-@pytest.mark.parametrize("op_type", UNARY + BINARY)
+@pytest.mark.parametrize("op_type", sorted(actkit.onnx.OPERATORS))
 def test_an_operator_is_found_only_in_opsets_that_have_it(op_type):
     for opset in range(1, OPSET + 1):
         found = actkit.onnx.lookup(op_type, opset=opset) is not None
@@ -260,7 +276,7 @@ def test_the_older_erf_differs_only_on_integers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op_type", sorted(actkit.onnx.OPERATORS))
+@pytest.mark.parametrize("op_type", [*UNARY, *BINARY, "LogSoftmax", "LpNormalization", "Softmax"])
 def test_every_type_of_every_opset_gives_the_type_of_the_schema(op_type):
     for opset in range(1, onnx.defs.onnx_opset_version() + 1):
         if (operator := actkit.onnx.lookup(op_type, opset=opset)) is None:
@@ -271,3 +287,47 @@ def test_every_type_of_every_opset_gives_the_type_of_the_schema(op_type):
                 x = np.ones(0, onnx.helper.tensor_dtype_to_np_dtype(code))
                 result = operator(*[x] * (1 + (op_type in BINARY)))
                 assert result.dtype == (bool if op_type in ("IsInf", "IsNaN") else x.dtype), (opset, allowed)
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("count", [1, 3, 4])
+@pytest.mark.parametrize("op_type", ["Sum", "Mean"])
+def test_sum_and_mean_take_any_number_of_inputs(backend, op_type, count):
+    shapes = [(4,), (3, 1), (), (2, 1, 4)][:count]
+    inputs = [np.array(np.random.default_rng(i).uniform(-9, 9, shape), np.float32) for i, shape in enumerate(shapes)]
+    assert_agrees(by_actkit(backend, op_type, inputs, {}), by_runtime(op_type, inputs, {}))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float64"])
+def test_where_keeps_the_type_and_every_bit(dtype):
+    x = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max - 2, 1] if "int" in dtype else [0, 0.1, np.inf], dtype)
+    inputs = [np.array([[True], [False]]), x, x[::-1]]
+    assert_array_equal(actkit.onnx.lookup("Where")(*inputs), by_reference("Where", inputs, {}), strict=True)
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize(
+    ("base", "exponent"),
+    [("int32", "int32"), ("int64", "int64"), ("int32", "int8"), ("int64", "uint64"), ("int64", "float32")],
+)
+def test_a_power_of_an_integer_is_exact_until_it_saturates(backend, base, exponent):
+    low, high = np.iinfo(base).min, np.iinfo(base).max
+    xs, ys = [low, -46341, -3, -2, -1, 0, 1, 2, 3, 7, 46340, high], [*range(67), 126, 127]
+    result = by_actkit(backend, "Pow", [np.array(xs, base)[:, None], np.array(ys, exponent)], {})
+    assert_agrees(result, np.array([[min(max(x**y, low), high) for y in ys] for x in xs], base))
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("y", [np.int32([-3, -2, -1]), np.float32([-2, 0.5, 1.5])], ids=["negative", "fractional"])
+def test_a_power_of_an_integer_is_truncated(backend, y):
+    inputs = [np.int32([[1], [2], [9], [10], [49], *([[-1], [-2]] if y.dtype == np.int32 else [])]), y]
+    assert_agrees(by_actkit(backend, "Pow", inputs, {}), by_runtime("Pow", inputs, {}))
+
+
+@pytest.mark.parametrize("base", ["float16", "float32", "int32"])
+def test_pow_has_the_type_of_its_base_and_keeps_the_parity_of_its_exponent(base):
+    power, x = actkit.onnx.lookup("Pow"), np.array([-1, -1, 3], base)
+    assert_agrees(power(x, np.int64([2**62 + 1, 2**62, 2])), np.array([-1, 1, 9], base))
+    assert_agrees(power(x, np.float64([2**30 + 1, 2.0**70, 2])), np.array([-1, 1, 9], base))
+    assert_agrees(power(x, 3), np.array([-1, -1, 27], base))
+    assert_agrees(power(x[2], np.int8(2)), np.array(9, base))

@@ -1,0 +1,74 @@
+"""The formulas of those element-wise operators that take more than a line."""
+
+import functools
+from typing import Any
+
+from actkit.functions import arithmetic, curves, piecewise, smooth
+from actkit.functions.define import xp
+from actkit.graph import types
+from actkit.onnx.tensor_types import float_result, type_of
+
+
+def _is_integer(x: Any) -> bool:
+    return getattr(x.dtype, "kind", "") in ("i", "u")
+
+
+def erf_9(x: Any, /) -> Any:
+    # ONNX's reference evaluator truncates a float32 result, which is ±1 from |x| = 4 on.
+    return xp.clip(x / 4, -1, 1).astype(x.dtype) if _is_integer(x) else curves.erf(x)
+
+
+def shrink(input: Any, /, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
+    shrunk = xp.where(input < -lambd, input + bias, xp.where(input > lambd, input - bias, 0))
+    return shrunk.astype(input.dtype) if _is_integer(input) else shrunk
+
+
+def selu(x: Any, /, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Any:
+    return gamma * smooth.elu(x, alpha)
+
+
+def swish(x: Any, /, *, alpha: float = 1.0) -> Any:
+    return piecewise.times(x, xp.expit(piecewise.times(x, alpha)))
+
+
+def gelu(x: Any, /, *, approximate: str | bytes = "none") -> Any:
+    return smooth.gelu(x, approximate=approximate in ("tanh", b"tanh"))
+
+
+def isinf(x: Any, /, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    return arithmetic.isinf(x, positive=bool(detect_positive), negative=bool(detect_negative))
+
+
+def sum(first: Any, *rest: Any) -> Any:
+    return functools.reduce(xp.add, rest, first * 1.0)
+
+
+def mean(first: Any, *rest: Any) -> Any:
+    return sum(first, *rest) / (1 + len(rest))
+
+
+def pow(x: Any, y: Any, /) -> Any:
+    """The result has the type of the base. A power of an integer is truncated, and saturates."""
+    type = type_of(x)
+    if type not in types.INTEGERS:
+        power = xp.pow(x, y)
+        if _is_integer(y):  # a large one would lose its parity as a float
+            power = xp.where(y & 1, xp.copysign(power, x), xp.abs(power))
+        return float_result(power, type)
+    if _is_integer(y):
+        return _integer_power(x, y, type)
+    y = y.astype("float64")
+    return xp.where(y == xp.trunc(y), _integer_power(x, y.astype("int64"), type), xp.pow(x, y).astype(type)).astype(
+        type
+    )
+
+
+def _integer_power(x: Any, y: Any, type: str) -> Any:
+    """By repeated squaring, which is exact where a float has too few digits."""
+    # From the type's width on, and below 0, the exponent changes the result only by its parity.
+    width, parity = types.BITS[type], y & 1
+    exponent = xp.where(y < 0, parity, xp.minimum(y, width + parity)).astype("int32")
+    power = xp.where(exponent & width, x, 1)
+    for bit in reversed(range(width.bit_length() - 1)):
+        power = (power * power * xp.where(exponent & (1 << bit), x, 1)).astype(type)
+    return xp.where((y < 0) & (xp.abs(x) != 1), 0, power).astype(type)

@@ -1,0 +1,31 @@
+"""ONNX's element types: the codes that attributes name them by, and the inputs that results take them from."""
+
+import numpy as np
+
+from actkit.functions.define import Array, xp
+from actkit.graph import types
+
+# The values of `TensorProto.DataType`. In an attribute, 0 means that it is not set.
+FLOAT_CODES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}
+QUANTIZED_CODES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}
+
+
+def type_named_by(attribute: str, code: int, implemented: dict[int, str]) -> str:
+    if code not in implemented:
+        choices = ", ".join(f"{each} ({name})" for each, name in implemented.items())
+        raise ValueError(f"{attribute} is {code!r}, which is not implemented; pass one of {choices}")
+    return implemented[code]
+
+
+def type_of(value: Array) -> str | None:
+    """That of an array or a NumPy scalar. Python's numbers and lists have none."""
+    origin = "" if value.typed else value.owner.origin_of(value.node)
+    if origin == "number":
+        given = value.owner.ask(value.node, "class")
+        return types.name_of(given) if issubclass(given, np.generic) else None
+    return None if origin == "list" or (value.scalar and not value.typed) else types.name_of(value.dtype)
+
+
+def float_result(y: Array, type: str | None) -> Array:
+    """y in the type that ONNX gives it, unless the call's `dtype=` or `out` names one. It is rounded only once."""
+    return y.astype(type) if type in types.FLOATS and not xp.requested_type() else y
