@@ -81,7 +81,10 @@ class Moments:
 
     def inverse_deviation(self, eps: Array) -> Array:
         """1/sqrt(variance + eps)."""
-        return self._factor(eps, 1 / _root(eps * 1.0) / self._scale) * self._scale
+        is_negligible = self._variance <= eps * self._scale * self._scale * 2.0**-60  # even in float64's rounding
+        general = xp.where(is_negligible, 1 / _root(eps * 1.0), self._factor(eps, 0) * self._scale)
+        general = xp.where(xp.isnan(self._variance), math.nan, general)
+        return xp.shortcut(self._is_easy, 1 / xp.sqrt(self._easy_variance + eps), general)
 
     def standardized(self, eps: Array, constant_is_zero: bool = False) -> Array:
         # A scaled eps may underflow, but then the variance is either far larger, or 0 with every deviation.
