@@ -8,6 +8,8 @@ from actkit.functions.define import xp
 from actkit.graph import types
 from actkit.onnx.tensor_types import float_result, type_of
 
+_ALL_EVEN = 2.0**53  # every float64 from here on is even, but int64 would saturate at an odd number
+
 
 def _is_integer(x: Any) -> bool:
     return getattr(x.dtype, "kind", "") in ("i", "u")
@@ -58,9 +60,8 @@ def pow(x: Any, y: Any, /) -> Any:
     if _is_integer(y):
         return _integer_power(x, y, type)
     y = y.astype("float64")
-    return xp.where(y == xp.trunc(y), _integer_power(x, y.astype("int64"), type), xp.pow(x, y).astype(type)).astype(
-        type
-    )
+    whole = xp.clip(y, -_ALL_EVEN, _ALL_EVEN).astype("int64")
+    return xp.where(y == xp.trunc(y), _integer_power(x, whole, type), xp.pow(x, y).astype(type)).astype(type)
 
 
 def _integer_power(x: Any, y: Any, type: str) -> Any:

@@ -59,8 +59,8 @@ def lp_normalization(x: Array, /, *, axis: int = -1, p: int = 2) -> Array:
     if p == 2:
         return statistics.over_norm(x, axis, xp.where(xp.any(x, axis, keepdims=True), 0.0, 1.0))
     norm, shrunk_norm = (xp.sum(xp.abs(terms), axis, keepdims=True) for terms in (x, x * _SHRINK))
-    fits = ~xp.isinf(norm)
-    return x * xp.where(fits, 1.0, _SHRINK) / xp.shortcut(fits, xp.where(norm == 0, 1, norm), shrunk_norm)
+    fits, norm = ~xp.isinf(norm), xp.where(norm == 0, 1, norm)
+    return x * xp.where(fits, 1.0, _SHRINK) / xp.shortcut(fits, norm, xp.where(fits, norm, shrunk_norm))
 
 
 def instance_normalization(x: Array, /, scale: Array, bias: Array, *, epsilon: float = _EPSILON) -> Array:
