@@ -54,9 +54,8 @@ def by_runtime(op_type, inputs, attributes, opset=OPSET, outputs=1):
     model, feeds = model_of(op_type, inputs, attributes, opset, outputs)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    results = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(
-        None, feeds
-    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    results = session.run(None, feeds)
     return results if outputs > 1 else results[0]
 
 
