@@ -17,6 +17,8 @@ _LARGEST_SCALE = 126  # 2**-126 is the smallest normal number
 _LARGEST_SQUARES = 100  # a sum below 2**100 has not overflowed, and eps can be added to it
 _SMALLEST_SQUARES = -90  # beside 2**-90, squares that have underflowed are lost in the rounding
 _MOST_MEAN_SHARE = 0.25  # of the mean square; taking that away makes the variance's error a third larger at most
+# The variance's least share of the mean square at which one pass still tells it from 0: 256 roundings' worth.
+_LEAST_VARIANCE_SHARE = {"float32": 2.0**-16, "float64": 2.0**-45}
 
 
 def _powers(x: Array) -> Callable[[int], float]:
@@ -24,12 +26,17 @@ def _powers(x: Array) -> Callable[[int], float]:
 
 
 def _scale(x: Array, axis: Axis) -> Array:
-    """The power of two that brings a row near 1. Chosen among constants, it has no gradient."""
+    """The power of two that brings a row near 1. Chosen among constants, it has no gradient.
+
+    A small row stays below 1, so that a factor on it underflows only if the result does.
+    """
     power, greatest = _powers(x), xp.max_of_numbers(xp.abs(x), axis, True)
     one = xp.full_like(greatest, 1)
     shrinking = xp.where(greatest > power(3 * _STEP), power(-_LARGEST_SCALE) * one, power(-2 * _STEP) * one)
-    growing = xp.where(greatest < power(-3 * _STEP), power(_LARGEST_SCALE) * one, power(2 * _STEP) * one)
-    return xp.where(greatest > power(_STEP), shrinking, xp.where(greatest < power(-_STEP), growing, one))
+    scale = xp.where(greatest > power(_STEP), shrinking, one)
+    for exponent in (_STEP, 2 * _STEP, 3 * _STEP, _LARGEST_SCALE):
+        scale = xp.where(greatest < power(-exponent), power(exponent) * one, scale)
+    return scale
 
 
 def _root(x: Array) -> Array:
@@ -37,10 +44,15 @@ def _root(x: Array) -> Array:
     return xp.where(x == 0, 0, xp.sqrt(xp.where(x == 0, 1, x)))
 
 
+def _dominates(scaled_eps: Array, measure: Array) -> Array:
+    """Whether eps is all that counts beside a scaled row's measure. Scaled with the row, it may then have overflowed."""
+    return (scaled_eps > _powers(measure)(_LARGEST_SQUARES)) & ~xp.isnan(measure)
+
+
 def _inverse_root(variance: Array, eps: Array, scale: Array, at_zero: Array) -> Array:
     """1/sqrt(variance + eps), for a scaled row. `at_zero` is the value if both are 0."""
     scaled_eps = eps * scale * scale
-    dominates = scaled_eps > _powers(variance)(_LARGEST_SQUARES)  # then it may have overflowed, too
+    dominates = _dominates(scaled_eps, variance)
     total = xp.where(dominates, eps, variance + scaled_eps)
     inverse = xp.where(total == 0, at_zero, 1 / xp.sqrt(xp.where(total == 0, 1, total)))
     return inverse / xp.where(dominates, scale, 1)
@@ -54,18 +66,23 @@ class Moments:
         power, is_number = _powers(x), ~xp.isnan(x)
         count = xp.count_nonzero(is_number, axis, keepdims=True) * 1.0 if skipna else xp.length(x, axis)
 
-        def terms(values: Array) -> Array:
-            return xp.where(is_number, values, 0) if skipna else values
+        def terms(values: Array, otherwise: float = 0) -> Array:
+            return xp.where(is_number, values, otherwise) if skipna else values
 
         def mean_of(values: Array) -> Array:
             return xp.sum(terms(values), axis, keepdims=True) / count
 
         mean, mean_square = mean_of(x), xp.sum_of_squares(terms(x), axis, True) / count
         in_range = (mean_square > power(-2 * _STEP)) & (mean_square < power(2 * _STEP))
-        scale = _scale(terms(x), axis)
-        self._scale, self._mean = xp.shortcut(in_range, 1, scale), xp.shortcut(in_range, mean, mean_of(x * scale))
         self._is_easy = in_range & (mean * mean <= _MOST_MEAN_SHARE * mean_square)
         self._easy_variance = xp.fma(-mean, mean, mean_square)
+
+        # A plain mean may lie many spreads off a row that is nearly constant. Taken from the greatest value, it cannot.
+        mean_serves = in_range & (self._easy_variance > _LEAST_VARIANCE_SHARE[xp.step_type(x)] * mean_square)
+        scale, greatest = _scale(terms(x), axis), xp.max_of_numbers(terms(x, -math.inf), axis, True)
+        origin = xp.where(xp.isinf(greatest), 0, greatest) * scale
+        self._scale = xp.shortcut(mean_serves, 1, scale)
+        self._mean = xp.shortcut(mean_serves, mean, origin + mean_of(x * scale - origin))
 
         self._deviation = xp.fma(x, self._scale, -self._mean)
         self._drift = mean_of(self._deviation)  # the mean's rounding error, which matters beside a small spread
@@ -106,7 +123,7 @@ def over_norm(x: Array, axis: Axis, eps: Array) -> Array:
     x, eps = x * 1.0, eps * 1.0
     squares, scale = xp.sum_of_squares(x, axis, True), _scale(x, axis)
     norm = _root(xp.sum_of_squares(x * scale, axis, True))
-    dominates = eps * scale > _powers(x)(_LARGEST_SQUARES)  # then it may have overflowed, too
+    dominates = _dominates(eps * scale, norm)
     general = 1 / xp.where(dominates, eps, xp.maximum(norm, eps * scale)) / xp.where(dominates, scale, 1)
     return _times(x, _is_safe(squares, squares + eps * eps), 1 / xp.maximum(xp.sqrt(squares), eps), scale, general)
 
