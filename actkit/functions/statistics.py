@@ -14,6 +14,7 @@ from actkit.functions.define import Array, Axis, xp
 
 _STEP = 32  # a scaled row's greatest magnitude is within 2**±32, so the square of even its last digit is normal
 _LARGEST_SCALE = 126  # 2**-126 is the smallest normal number
+_VARIANCE_SCALE = 40  # enough for any variance in range; the gradient passes through the square of the scale
 _LARGEST_SQUARES = 100  # a sum below 2**100 has not overflowed, and eps can be added to it
 _SMALLEST_SQUARES = -90  # beside 2**-90, squares that have underflowed are lost in the rounding
 _MOST_MEAN_SHARE = 0.25  # of the mean square; taking that away makes the variance's error a third larger at most
@@ -25,13 +26,16 @@ def _powers(x: Array) -> Callable[[int], float]:
     return lambda exponent: 2.0 ** (exponent * (8 if xp.step_type(x) == "float64" else 1))
 
 
-def _scale(x: Array, axis: Axis) -> Array:
-    """The power of two that brings a row near 1. Chosen among constants, it has no gradient.
+def _magnitude(x: Array, axis: Axis) -> Array:
+    return xp.max_of_numbers(xp.abs(x), axis, True)
+
+
+def _scale(greatest: Array) -> Array:
+    """The power of two that brings a row of this magnitude near 1. Chosen among constants, it has no gradient.
 
     A small row stays below 1, so that a factor on it underflows only if the result does.
     """
-    power, greatest = _powers(x), xp.max_of_numbers(xp.abs(x), axis, True)
-    one = xp.full_like(greatest, 1)
+    power, one = _powers(greatest), xp.full_like(greatest, 1)
     shrinking = xp.where(greatest > power(3 * _STEP), power(-_LARGEST_SCALE) * one, power(-2 * _STEP) * one)
     scale = xp.where(greatest > power(_STEP), shrinking, one)
     for exponent in (_STEP, 2 * _STEP, 3 * _STEP, _LARGEST_SCALE):
@@ -45,7 +49,7 @@ def _root(x: Array) -> Array:
 
 
 def _dominates(scaled_eps: Array, measure: Array) -> Array:
-    """Whether eps is all that counts beside a scaled row's measure. Scaled with the row, it may then have overflowed."""
+    """Whether eps is all that counts beside a scaled row's measure. Scaled too, it may then have overflowed."""
     return (scaled_eps > _powers(measure)(_LARGEST_SQUARES)) & ~xp.isnan(measure)
 
 
@@ -59,9 +63,12 @@ def _inverse_root(variance: Array, eps: Array, scale: Array, at_zero: Array) -> 
 
 
 class Moments:
-    """The mean and the variance of each row, with its axes kept."""
+    """The mean and the variance of each row, with its axes kept.
 
-    def __init__(self, x: Array, axis: Axis, skipna: bool = False) -> None:
+    With `for_variance` a row is scaled less, which serves `mean` and `variance` but not the inverse of the deviation.
+    """
+
+    def __init__(self, x: Array, axis: Axis, skipna: bool = False, for_variance: bool = False) -> None:
         self._x = x = x * 1.0
         power, is_number = _powers(x), ~xp.isnan(x)
         count = xp.count_nonzero(is_number, axis, keepdims=True) * 1.0 if skipna else xp.length(x, axis)
@@ -72,14 +79,21 @@ class Moments:
         def mean_of(values: Array) -> Array:
             return xp.sum(terms(values), axis, keepdims=True) / count
 
+        self._terms = terms
         mean, mean_square = mean_of(x), xp.sum_of_squares(terms(x), axis, True) / count
         in_range = (mean_square > power(-2 * _STEP)) & (mean_square < power(2 * _STEP))
         self._is_easy = in_range & (mean * mean <= _MOST_MEAN_SHARE * mean_square)
         self._easy_variance = xp.fma(-mean, mean, mean_square)
 
+        greatest = xp.max_of_numbers(terms(x, -math.inf), axis, True)
+        least = -xp.max_of_numbers(terms(-x, -math.inf), axis, True)
+        # A constant row is not scaled: eps is all that its gradient depends on, and must not underflow.
+        scale = xp.where(greatest == least, 1, _scale(xp.maximum(greatest, -least)))
+        if for_variance:
+            scale = xp.clip(scale, power(-_VARIANCE_SCALE), power(_VARIANCE_SCALE))
+
         # A plain mean may lie many spreads off a row that is nearly constant. Taken from the greatest value, it cannot.
         mean_serves = in_range & (self._easy_variance > _LEAST_VARIANCE_SHARE[xp.step_type(x)] * mean_square)
-        scale, greatest = _scale(terms(x), axis), xp.max_of_numbers(terms(x, -math.inf), axis, True)
         origin = xp.where(xp.isinf(greatest), 0, greatest) * scale
         self._scale = xp.shortcut(mean_serves, 1, scale)
         self._mean = xp.shortcut(mean_serves, mean, origin + mean_of(x * scale - origin))
@@ -87,7 +101,7 @@ class Moments:
         self._deviation = xp.fma(x, self._scale, -self._mean)
         self._drift = mean_of(self._deviation)  # the mean's rounding error, which matters beside a small spread
         squares = xp.sum_of_squares(terms(self._deviation), axis, True) / count
-        self._variance = xp.maximum(squares - self._drift * self._drift, 0)
+        self._variance = xp.where(xp.isinf(squares), squares, xp.maximum(squares - self._drift * self._drift, 0))
 
     def mean(self) -> Array:
         corrected = xp.where(xp.isinf(self._mean), self._mean, (self._mean + self._drift) / self._scale)
@@ -103,6 +117,7 @@ class Moments:
     def standardized(self, eps: Array, constant_is_zero: bool = False) -> Array:
         # A scaled eps may underflow, but then the variance is either far larger, or 0 with every deviation.
         factor = self._factor(eps, 0 if constant_is_zero else xp.where(eps * 1.0 > 0, 0.0, math.inf))
+        factor = self._terms(factor)  # a skipped NaN stays NaN, but does not reach the factor's gradient
         return (self._deviation - xp.shortcut(self._is_easy, 0, self._drift)) * factor
 
     def _factor(self, eps: Array, at_zero: Array) -> Array:
@@ -113,7 +128,7 @@ class Moments:
 def over_root_mean_square(x: Array, axis: Axis, eps: Array) -> Array:
     """x/sqrt(mean(x²) + eps)."""
     x, count = x * 1.0, xp.length(x, axis)
-    squares, scale = xp.sum_of_squares(x, axis, True), _scale(x, axis)
+    squares, scale = xp.sum_of_squares(x, axis, True), _scale(_magnitude(x, axis))
     general = _inverse_root(xp.sum_of_squares(x * scale, axis, True) / count, eps, scale, math.inf)
     return _times(x, _is_safe(squares, squares / count + eps), 1 / xp.sqrt(squares / count + eps), scale, general)
 
@@ -121,7 +136,7 @@ def over_root_mean_square(x: Array, axis: Axis, eps: Array) -> Array:
 def over_norm(x: Array, axis: Axis, eps: Array) -> Array:
     """x/max(‖x‖, eps)."""
     x, eps = x * 1.0, eps * 1.0
-    squares, scale = xp.sum_of_squares(x, axis, True), _scale(x, axis)
+    squares, scale = xp.sum_of_squares(x, axis, True), _scale(_magnitude(x, axis))
     norm = _root(xp.sum_of_squares(x * scale, axis, True))
     dominates = _dominates(eps * scale, norm)
     general = 1 / xp.where(dominates, eps, xp.maximum(norm, eps * scale)) / xp.where(dominates, scale, 1)
