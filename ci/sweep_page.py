@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ci.sweep_peers import libraries
-from reference import samples
+from reference import rows, samples
 from reference.catalog import BY_NAME, UNARY, ulp_error
 
 TEMPLATE = Path(__file__).with_name("sweep.md.in")
@@ -16,8 +16,8 @@ PICTURED = ("sigmoid", "tanh", "silu", "softplus", "mish", "gelu")
 COLOURS = ("#000000", "#009e73", "#d55e00", "#0072b2", "#cc79a7")
 
 
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
+def table(header, body):
+    lines = [header, ["---"] * len(header), *body]
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
 
 
@@ -102,6 +102,8 @@ def write(records, folder):
     page = Template(TEMPLATE.read_text("utf-8")).substitute(
         verdict=verdict(records),
         sweep=table(header, [sweep_row(function, records.get(function.name)) for function in UNARY]),
+        rows=rows.bounds_table(),
+        typical=rows.TYPICAL_ULP,
         peers=table(["function", *found], peer_rows(found)),
     )
     (folder / "accuracy.md").write_text(page, "utf-8")

@@ -158,9 +158,9 @@ _MEAN_SIZE = Term("mean(|x|)", lambda x, true: _mean(abs(x), skipna=True))
 # halves it. Rows that are not built for it, such as normally distributed ones, stay within TYPICAL_ULP.
 TYPICAL_ULP = 5
 ROW_FUNCTIONS = [
-    RowFunction("softmax", softmax, 19, plus=_DISTANCE, floored=True),
-    RowFunction("log_softmax", log_softmax, 19, plus=_LEAD, floored=True),
-    RowFunction("logsumexp", logsumexp, 19, unit=_RESULT_OR_MAX, floored=True, reduces=True),
+    RowFunction("softmax", softmax, 18, plus=_DISTANCE, floored=True),
+    RowFunction("log_softmax", log_softmax, 18, plus=_LEAD, floored=True),
+    RowFunction("logsumexp", logsumexp, 18, unit=_RESULT_OR_MAX, floored=True, reduces=True),
     RowFunction("layer_norm", layer_norm, 11, unit=_RESULT_OR_RMS),
     RowFunction("standardize", standardize, 11, unit=_RESULT_OR_RMS),
     RowFunction("rms_norm", rms_norm, 10),

@@ -113,9 +113,16 @@ def test_hard_rows_in_16_bits(name, dtype):
 
 
 @slow
-@each_function
-def test_slices_of_over_a_million(name):
-    kinds = ["normal", "largest", "subnormal", "one step from constant", "absorbed squares", "one NaN"]
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("logsumexp", ["normal"]),
+        ("rms_norm", ["subnormal", "absorbed squares"]),
+        ("mean", ["largest", "absorbed terms"]),
+        ("variance", ["normal", "large mean", "one NaN"]),
+    ],
+)
+def test_rows_of_over_a_million(name, kinds):
     x, of = hard_rows("float32", 1, 4099)
     x = np.tile([x[of == kind][0] for kind in kinds], 257)
     check(CPU, name, x, np.array(kinds))

@@ -21,7 +21,7 @@ def _log_of_sum(shifted: Array, axis: Axis) -> Array:
 
 @built_in(static=("axis",))
 def softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call: Unpack[CallKeywords]) -> Array:
-    """exp(x) over its sum along `axis`, within 5 + |x - max| ULP.
+    """exp(x) over its sum along `axis`, within 18 + |x - max| ULP.
 
     A position where `where` is false counts for nothing, and gives 0. Otherwise a row that is all -inf, or holds +inf
     or NaN, gives NaN.
@@ -37,7 +37,9 @@ def softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call:
 
 @built_in(static=("axis",))
 def log_softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call: Unpack[CallKeywords]) -> Array:
-    """log(softmax(x)), with no underflow, and accurate near 0 too. Where `where` is false it is -inf.
+    """log(softmax(x)), within 18 + lead ULP, near 0 too. Where `where` is false it is -inf.
+
+    `lead` is how far a row's greatest element lies above the next, and 0 for the other elements.
 
     >>> actkit.log_softmax(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[-2.407606  , -1.407606  , -0.40760598],
@@ -52,7 +54,9 @@ def log_softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **c
 def logsumexp(
     x: Array, /, axis: Axis = -1, *, keepdims: bool = False, where: Array | None = None, **call: Unpack[CallKeywords]
 ) -> Array:
-    """log(sum(exp(x))) along `axis`. It is -inf for a row that is empty or all -inf, and +inf if it holds +inf.
+    """log(sum(exp(x))) along `axis`, within 18 ULP of max(|y|, |max|), where y is the result.
+
+    It is -inf for a row that is empty or all -inf, and +inf if it holds +inf.
 
     >>> actkit.logsumexp(np.float32([[1, 2, 3], [0, 0, 400]]))
     array([  3.407606, 400.      ], dtype=float32)
@@ -67,7 +71,7 @@ def logsumexp(
 def minmax(
     x: Array, /, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False, **call: Unpack[CallKeywords]
 ) -> tuple[Array, Array]:
-    """(min, max) from one pass, in x's own type. Exact. With `skipna`, NaN is left out, unless there is nothing else.
+    """(min, max) from one pass, exact and in x's own type. `skipna` leaves NaN out, unless there is nothing else.
 
     >>> actkit.minmax(np.int16([[1, 2, 3], [0, 0, 4]]), axis=0)
     (array([0, 0, 3], dtype=int16), array([1, 2, 4], dtype=int16))
@@ -80,12 +84,12 @@ def minmax(
 def moments(
     x: Array, /, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False, **call: Unpack[CallKeywords]
 ) -> tuple[Array, Array]:
-    """(mean, biased variance). With `skipna`, NaN is left out.
+    """(mean, biased variance), within 20 ULP of mean(|x|) and 20 ULP. With `skipna`, NaN is left out.
 
     >>> actkit.moments(np.float32([[1, 2, 3], [0, 0, 6]]), axis=1)
     (array([2., 2.], dtype=float32), array([0.6666667, 8.       ], dtype=float32))
     """
-    found = statistics.Moments(x, axis, skipna)
+    found = statistics.Moments(x, axis, skipna, for_variance=True)
     mean, variance = found.mean(), found.variance()
     return (mean, variance) if keepdims else (xp.dropping(mean, axis), xp.dropping(variance, axis))
 
@@ -94,9 +98,9 @@ def moments(
 def standardize(
     x: Array, /, axis: Axis = -1, *, eps: Array = 0, skipna: bool = False, **call: Unpack[CallKeywords]
 ) -> Array:
-    """(x - mean)/sqrt(variance + eps), with the biased variance. A constant row gives 0.
+    """y = (x - mean)/sqrt(variance + eps), with the biased variance, within 11 ULP of max(|y|, rms(y)).
 
-    With `skipna`, a NaN is left out of its row's moments, and stays NaN.
+    A constant row gives 0. With `skipna`, a NaN is left out of its row's moments, and stays NaN.
 
     >>> actkit.standardize(np.float32([[1, 3], [5, 5]]))
     array([[-1.,  1.],
@@ -118,6 +122,8 @@ def layer_norm(
 ) -> Array:
     """(x - mean)/sqrt(variance + eps) * weight + bias, with the biased variance. Weight and bias broadcast.
 
+    Before they are applied, the result y is within 11 ULP of max(|y|, rms(y)).
+
     >>> actkit.layer_norm(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[-1.2247356 ,  0.        ,  1.2247356 ],
            [-0.70710576, -0.70710576,  1.4142115 ]], dtype=float32)
@@ -135,7 +141,7 @@ def affine(y: Array, weight: Array | None, bias: Array | None) -> Array:
 def rms_norm(
     x: Array, /, *, weight: Array | None = None, eps: Array = 1e-6, axis: Axis = -1, **call: Unpack[CallKeywords]
 ) -> Array:
-    """x/sqrt(mean(x²) + eps) * weight. The weight broadcasts.
+    """x/sqrt(mean(x²) + eps) * weight. The weight broadcasts. Before it is applied, the result is within 10 ULP.
 
     >>> actkit.rms_norm(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[0.46291  , 0.92582  , 1.38873  ],
@@ -146,7 +152,7 @@ def rms_norm(
 
 @built_in(static=("axis",), eps=NOT_NEGATIVE)
 def l2_normalize(x: Array, /, axis: Axis = -1, *, eps: Array = 1e-12, **call: Unpack[CallKeywords]) -> Array:
-    """x/max(‖x‖, eps) along `axis`.
+    """x/max(‖x‖, eps) along `axis`, within 10 ULP.
 
     >>> actkit.l2_normalize(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[0.26726124, 0.5345225 , 0.8017837 ],
