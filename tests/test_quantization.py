@@ -8,7 +8,7 @@ import pytest
 import actkit
 from tests.arrays import assert_same, sample
 
-pytestmark = pytest.mark.no_cupy
+no_cupy = pytest.mark.no_cupy
 
 
 def quantized(x, scale, zero_point, dtype="int8"):
@@ -19,7 +19,9 @@ def quantized(x, scale, zero_point, dtype="int8"):
 
 
 @pytest.mark.parametrize("zero_point", [0, 3, -128])
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int16"])
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(each, marks=no_cupy) for each in ("float16", "float64", "int16"))]
+)
 def test_ties_go_to_even_before_the_zero_point_is_added(backend, dtype, zero_point):
     x = np.arange(-1200, 1200).astype(dtype)
     for scale in (4, 6.0):
@@ -28,6 +30,7 @@ def test_ties_go_to_even_before_the_zero_point_is_added(backend, dtype, zero_poi
         )
 
 
+@no_cupy
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "int64"])
 def test_it_saturates_in_the_type_of_dtype_or_out(backend, dtype):
     x = np.float32([-3e38, -1e10, -70000, -129, -1.25, 0, 0.75, 63, 200, 70000, 3e38])
@@ -42,13 +45,14 @@ def test_infinities_saturate_and_nan_gives_zero(backend):
     assert_same(backend.numpy(result), np.int8([-128, 127, 0]))
 
 
+@no_cupy
 def test_dtype_sets_the_range_when_out_is_wider(backend):
     out = backend.array(np.ones(3, np.int16))
     actkit.quantize(backend.array(np.float32([-5, 7, 300])), 1, dtype="uint8", out=out)
     assert_same(backend.numpy(out), np.int16([0, 7, 255]))
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("axis", [pytest.param(0, marks=no_cupy), 1, pytest.param(-1, marks=no_cupy)])
 def test_a_1d_parameter_lies_along_axis(backend, axis):
     x, scale, zero_point = sample((3, 3, 3)), np.float32([0.25, 0.0625, 2]), np.uint8([128, 3, 250])
     along = [np.moveaxis(each[:, None, None], 0, axis) for each in (np.float64(scale), np.int64(zero_point))]
@@ -62,6 +66,7 @@ def test_a_1d_parameter_lies_along_axis(backend, axis):
     assert_same(backend.numpy(actkit.quantize(backend.array(x), np.float32(along[0]), 7)), quantized(x, along[0], 7))
 
 
+@no_cupy
 @pytest.mark.parametrize(("dtype", "zero_point"), [("uint8", 255), ("int8", -128), ("int8", 127), ("uint16", 40000)])
 def test_dequantize_does_not_wrap_and_rounds_once(backend, dtype, zero_point):
     q, scale = np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1).astype(dtype), np.float32(0.1)
@@ -71,6 +76,7 @@ def test_dequantize_does_not_wrap_and_rounds_once(backend, dtype, zero_point):
     assert_same(actkit.quantize(true, scale, zero_point, dtype=dtype), q)
 
 
+@no_cupy
 def test_dequantize_subtracts_wide_integers_exactly(backend):
     q = backend.array(np.int32([2**30 + 1, 2**30 - 3]))
     assert_same(backend.numpy(actkit.dequantize(q, 0.5, 2**30, dtype="float32")), np.float32([0.5, -1.5]))

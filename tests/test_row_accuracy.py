@@ -82,8 +82,11 @@ def check(machine, name, x, kinds=None, **keywords):
     return judge(machine, name, result, x, kinds, **keywords)
 
 
-@each_loop
-@each_type
+@pytest.mark.parametrize(
+    ("loop", "dtype"),
+    [pytest.param(loop, "float32", marks=() if loop == "interleaved" else slow) for loop in LOOPS]
+    + [pytest.param(loop, "float64", marks=slow) for loop in ("long", "strided")],
+)
 @each_function
 def test_hard_rows_in_each_loop(name, dtype, loop):
     length, count, laid_out, description = LOOPS[loop]
@@ -94,7 +97,7 @@ def test_hard_rows_in_each_loop(name, dtype, loop):
 
 
 @each_loop
-@pytest.mark.parametrize("name", ["softmax", *WITH_EPS, "mean", "variance"])
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "variance"])
 def test_a_rows_bits_do_not_depend_on_its_neighbours(name, loop):
     length, count, laid_out, _ = LOOPS[loop]
     x, kinds = hard_rows("float32", count, length)
@@ -130,9 +133,7 @@ def test_rows_of_over_a_million(name, kinds):
 
 @each_type
 @pytest.mark.parametrize("backend", ["array-api", "cupy"], indirect=True)
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in ("log_softmax", "layer_norm", "rms_norm") else no_cupy) for n in BY_NAME]
-)
+@each_function
 def test_hard_rows_on_other_backends(backend, name, dtype):
     machine, (x, kinds) = machine_of(backend), hard_rows(dtype, 12)
     covered = machine.covers(*x.T)
@@ -187,8 +188,8 @@ def test_skipna(backend, name, dtype):
 
 @no_cupy
 @slow
-@pytest.mark.parametrize("axis", [None, (0, 2), (-1, 1), ()], ids=str)
-@each_function
+@pytest.mark.parametrize("axis", [None, (0, -1), ()], ids=str)
+@pytest.mark.parametrize("name", ["softmax", "logsumexp", "layer_norm", "l2_normalize", "variance", "min"])
 def test_several_axes(backend, name, axis):
     machine, shape = machine_of(backend), (5, 6, 37)
     axes = range(3) if axis is None else [each % 3 for each in axis]

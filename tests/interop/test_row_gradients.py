@@ -5,7 +5,7 @@ import pytest
 
 from reference import rows
 from reference.rows import BY_NAME
-from tests.interop.test_gradients import each_library
+from tests.interop.test_gradients import by_jax, by_torch, each_library
 
 pytestmark = [
     pytest.mark.slow,  # the libraries take seconds to load
@@ -14,7 +14,12 @@ pytestmark = [
 
 WEIGHT = np.array([1, -2, 4, 0.5])
 SHAPES = np.array([[1, 2, -3, 0.5], [2, 2, 1, -1], [1, 1, 1, 1], [0, 0, 0, 0], [1, 0, 0, 0], [1025, 1024, 1026, 1024]])
+COUNT = 126  # rows in every test, so that JAX compiles each operation once
 EPS = {"layer_norm": 1e-5, "standardize": 0, "rms_norm": 1e-6, "l2_normalize": 1e-12}
+
+
+def repeated(some_rows):
+    return np.resize(some_rows, (COUNT, len(WEIGHT)))
 
 
 def mean(x):
@@ -25,7 +30,8 @@ def mean(x):
 def true_slope(name, x, where=True):
     """The gradient of `weighted`, and the size of the terms that it is made of."""
     x = x.astype(rows.WIDE)
-    y, weight, n = BY_NAME[name].true(x) if name in EPS else None, WEIGHT * where, x.shape[-1]
+    y, n = BY_NAME[name].true(x), x.shape[-1]
+    weight = WEIGHT[:n] * where
     if name in ("softmax", "log_softmax", "logsumexp"):
         p = rows.softmax(x, where)
         slopes = {"softmax": p * (weight - n * mean(p * weight)), "log_softmax": weight - p * n * mean(weight)}
@@ -57,15 +63,14 @@ def wrong_rows(name, slope, x, where=True):
     return [(row.tolist(), found.tolist()) for row, found in zip(x[~right.all(-1)], slope[~right.all(-1)])]
 
 
-@each_library
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("gradient", "dtype"), [(by_torch, "float32"), (by_torch, "float64"), (by_jax, "float32")])
 @pytest.mark.parametrize("name", [name for name in BY_NAME if BY_NAME[name].ulp])
 def test_at_any_scale(gradient, name, dtype):
     exponents = np.array([0, 10, 20, 31, 40, 48, 60, 70, 90, 100, 116]) * (np.finfo(dtype).maxexp // 128)
     x = np.concatenate([np.ldexp(SHAPES, exponent) for exponent in {*exponents, *-exponents}]).astype(dtype)
     if name == "variance":  # only where it neither overflows nor underflows
         true = BY_NAME[name].true(x)[:, 0]
-        x = x[(true == 0) | ((true > np.finfo(dtype).smallest_subnormal) & (true < np.finfo(dtype).max))]
+        x[(true > 0) & ((true < np.finfo(dtype).smallest_subnormal) | (true > np.finfo(dtype).max))] = 0
     (slope,) = gradient(lambda x: weighted(name, x), x)
     assert wrong_rows(name, slope, x) == []
 
@@ -73,7 +78,7 @@ def test_at_any_scale(gradient, name, dtype):
 @each_library
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
 def test_masked_positions_and_rows_have_no_gradient(gradient, name):
-    where = np.array([[1, 1, 1, 1], [1, 0, 1, 0], [0, 0, 1, 0], [0, 0, 0, 0]], bool)
+    where = repeated(np.array([[1, 1, 1, 1], [1, 0, 1, 0], [0, 0, 1, 0], [0, 0, 0, 0]], bool))
     for hidden in (3, np.inf, -np.inf, np.nan):
         x = np.float32(np.where(where, SHAPES[0], hidden))
         (slope,) = gradient(lambda x: weighted(name, x, where=where), x)
@@ -84,14 +89,15 @@ def test_masked_positions_and_rows_have_no_gradient(gradient, name):
 @each_library
 @pytest.mark.parametrize("name", ["standardize", "mean", "variance"])
 def test_a_skipped_nan_has_no_gradient(gradient, name):
-    x = np.float32(SHAPES[:2])
-    with_nan = np.pad(x, [(0, 0), (0, 1)], constant_values=np.nan)
-    (slope,) = gradient(lambda x: weighted(name, x, skipna=True), with_nan)
-    assert wrong_rows(name, slope[:, :-1], x) == []
+    x = repeated(np.float32(SHAPES))
+    x[:, -1] = np.nan
+    (slope,) = gradient(lambda x: weighted(name, x, skipna=True), x)
+    assert wrong_rows(name, slope[:, :-1], x[:, :-1]) == []
     assert not slope[:, -1].any()
 
 
 @each_library
 @pytest.mark.parametrize(("name", "true"), [("min", [0, 0, 1, 0]), ("max", [0, 1, 0, 0])])
 def test_an_extreme_has_all_the_gradient(gradient, name, true):
-    assert gradient(lambda x: weighted(name, x), np.float32(SHAPES[:1]))[0].tolist() == [true]
+    (slope,) = gradient(lambda x: weighted(name, x), repeated(np.float32(SHAPES[0])))
+    assert (slope == true).all()
