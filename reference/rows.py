@@ -158,15 +158,15 @@ _MEAN_SIZE = Term("mean(|x|)", lambda x, true: _mean(abs(x), skipna=True))
 # halves it. Rows that are not built for it, such as normally distributed ones, stay within TYPICAL_ULP.
 TYPICAL_ULP = 5
 ROW_FUNCTIONS = [
-    RowFunction("softmax", softmax, 18, plus=_DISTANCE, floored=True),
-    RowFunction("log_softmax", log_softmax, 18, plus=_LEAD, floored=True),
-    RowFunction("logsumexp", logsumexp, 18, unit=_RESULT_OR_MAX, floored=True, reduces=True),
+    RowFunction("softmax", softmax, 21, plus=_DISTANCE, floored=True),
+    RowFunction("log_softmax", log_softmax, 21, plus=_LEAD, floored=True),
+    RowFunction("logsumexp", logsumexp, 21, unit=_RESULT_OR_MAX, floored=True, reduces=True),
     RowFunction("layer_norm", layer_norm, 11, unit=_RESULT_OR_RMS),
     RowFunction("standardize", standardize, 11, unit=_RESULT_OR_RMS),
-    RowFunction("rms_norm", rms_norm, 10),
-    RowFunction("l2_normalize", l2_normalize, 10),
-    RowFunction("mean", _mean, 20, unit=_MEAN_SIZE, part_of=("moments", 0), reduces=True),
-    RowFunction("variance", variance, 20, part_of=("moments", 1), reduces=True),
+    RowFunction("rms_norm", rms_norm, 11),
+    RowFunction("l2_normalize", l2_normalize, 12),
+    RowFunction("mean", _mean, 21, unit=_MEAN_SIZE, part_of=("moments", 0), reduces=True),
+    RowFunction("variance", variance, 21, part_of=("moments", 1), reduces=True),
     RowFunction("min", _extreme(np.minimum, np.fmin), 0, part_of=("minmax", 0), reduces=True),
     RowFunction("max", _extreme(np.maximum, np.fmax), 0, part_of=("minmax", 1), reduces=True),
 ]

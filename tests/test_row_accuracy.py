@@ -38,7 +38,7 @@ LOOPS = {
     "short": (16, 120, np.asarray, "a batch axis"),
     "triples": (3, 240, np.asarray, "a batch axis"),
     "strided": (50, 48, np.asfortranarray, "a batch axis"),
-    "channels": (130, 24, in_three_channels, "3 channel(s)"),
+    "channels": (1279, 3, in_three_channels, "3 channel(s)"),
 }
 each_loop = pytest.mark.parametrize(
     "loop", [pytest.param(loop, marks=() if loop == "interleaved" else slow) for loop in LOOPS]
@@ -129,6 +129,14 @@ def test_rows_of_over_a_million(name, kinds):
     x, of = hard_rows("float32", 1, 4099)
     x = np.tile([x[of == kind][0] for kind in kinds], 257)
     check(CPU, name, x, np.array(kinds))
+
+
+@slow
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "l2_normalize", "variance"])
+def test_a_sum_in_two_stages_has_at_most_twice_the_error(name):
+    function, by_kind = BY_NAME[name], finite_rows("float32", 6, 32769)
+    x = np.asfortranarray(by_kind["absorbed exponentials" if name == "softmax" else "absorbed squares"])
+    assert function.errors(run(CPU, name, x), x).max() <= 2 * function.ulp
 
 
 @each_type

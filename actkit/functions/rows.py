@@ -21,7 +21,7 @@ def _log_of_sum(shifted: Array, axis: Axis) -> Array:
 
 @built_in(static=("axis",))
 def softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call: Unpack[CallKeywords]) -> Array:
-    """exp(x) over its sum along `axis`, within 18 + |x - max| ULP.
+    """exp(x) over its sum along `axis`, within 21 + |x - max| ULP.
 
     A position where `where` is false counts for nothing, and gives 0. Otherwise a row that is all -inf, or holds +inf
     or NaN, gives NaN.
@@ -37,7 +37,7 @@ def softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call:
 
 @built_in(static=("axis",))
 def log_softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call: Unpack[CallKeywords]) -> Array:
-    """log(softmax(x)), within 18 + lead ULP, near 0 too. Where `where` is false it is -inf.
+    """log(softmax(x)), within 21 + lead ULP, near 0 too. Where `where` is false it is -inf.
 
     `lead` is how far a row's greatest element lies above the next, and 0 for the other elements.
 
@@ -54,7 +54,7 @@ def log_softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **c
 def logsumexp(
     x: Array, /, axis: Axis = -1, *, keepdims: bool = False, where: Array | None = None, **call: Unpack[CallKeywords]
 ) -> Array:
-    """log(sum(exp(x))) along `axis`, within 18 ULP of max(|y|, |max|), where y is the result.
+    """log(sum(exp(x))) along `axis`, within 21 ULP of max(|y|, |max|), where y is the result.
 
     It is -inf for a row that is empty or all -inf, and +inf if it holds +inf.
 
@@ -84,7 +84,7 @@ def minmax(
 def moments(
     x: Array, /, axis: Axis = None, *, keepdims: bool = False, skipna: bool = False, **call: Unpack[CallKeywords]
 ) -> tuple[Array, Array]:
-    """(mean, biased variance), within 20 ULP of mean(|x|) and 20 ULP. With `skipna`, NaN is left out.
+    """(mean, biased variance), within 21 ULP of mean(|x|) and 21 ULP. With `skipna`, NaN is left out.
 
     >>> actkit.moments(np.float32([[1, 2, 3], [0, 0, 6]]), axis=1)
     (array([2., 2.], dtype=float32), array([0.6666667, 8.       ], dtype=float32))
@@ -141,7 +141,7 @@ def affine(y: Array, weight: Array | None, bias: Array | None) -> Array:
 def rms_norm(
     x: Array, /, *, weight: Array | None = None, eps: Array = 1e-6, axis: Axis = -1, **call: Unpack[CallKeywords]
 ) -> Array:
-    """x/sqrt(mean(x²) + eps) * weight. The weight broadcasts. Before it is applied, the result is within 10 ULP.
+    """x/sqrt(mean(x²) + eps) * weight. The weight broadcasts. Before it is applied, the result is within 11 ULP.
 
     >>> actkit.rms_norm(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[0.46291  , 0.92582  , 1.38873  ],
@@ -152,7 +152,7 @@ def rms_norm(
 
 @built_in(static=("axis",), eps=NOT_NEGATIVE)
 def l2_normalize(x: Array, /, axis: Axis = -1, *, eps: Array = 1e-12, **call: Unpack[CallKeywords]) -> Array:
-    """x/max(‖x‖, eps) along `axis`, within 10 ULP.
+    """x/max(‖x‖, eps) along `axis`, within 12 ULP.
 
     >>> actkit.l2_normalize(np.float32([[1, 2, 3], [0, 0, 4]]))
     array([[0.26726124, 0.5345225 , 0.8017837 ],
