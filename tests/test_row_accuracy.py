@@ -133,10 +133,10 @@ def test_rows_of_over_a_million(name, kinds):
 
 @slow
 @pytest.mark.parametrize("name", ["softmax", "layer_norm", "l2_normalize", "variance"])
-def test_a_sum_in_two_stages_has_at_most_twice_the_error(name):
+def test_a_sum_in_two_stages_keeps_the_bound(name):
     function, by_kind = BY_NAME[name], finite_rows("float32", 6, 32769)
     x = np.asfortranarray(by_kind["absorbed exponentials" if name == "softmax" else "absorbed squares"])
-    assert function.errors(run(CPU, name, x), x).max() <= 2 * function.ulp
+    assert function.errors(run(CPU, name, x), x).max() <= function.ulp
 
 
 @each_type

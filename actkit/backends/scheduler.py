@@ -7,7 +7,9 @@ The CPU, for one, fuses only reductions over one axis. So it runs softmax(x - x.
 
 A later stage computes again whatever full-size values it needs, as memory is slower than a few operations. Only when
 those operations have added up to a backend's `price` is the value stored, by a stage of its own. That keeps the
-time of a long chain linear. The *final* stages give the results: there is one, unless those differ in shape.
+time of a long chain linear. A costly value with one element for each slice, such as a standard deviation, can be
+stored too, or a loop over another axis would compute it again for every element. The *final* stages give the
+results: there is one, unless those differ in shape.
 """
 
 import math
@@ -40,6 +42,12 @@ class Stage(NamedTuple):
     makes: list[Node]  # its outputs, as nodes of the whole program
     last_reads: list[int]  # the earlier stages' outputs that no later stage reads
     results: Sequence[int] = ()  # in a final stage, which of the whole program's outputs those are
+    is_small: bool = False  # whether it stores a value that has one element for each slice
+
+    @property
+    def stores(self) -> bool:
+        """Whether it stores a full-size value for later stages."""
+        return not (self.reduces or self.results or self.is_small)
 
     @property
     def reduces(self) -> bool:
@@ -66,14 +74,18 @@ def same_shape(a: Shape, b: Shape) -> bool:
 
 
 def schedule(
-    program: Program, placements: Mapping[Node, Placement], finals: Finals, price: float = math.inf
+    program: Program,
+    placements: Mapping[Node, Placement],
+    finals: Finals,
+    price: float = math.inf,
+    small: tuple[Node, ...] = (),
 ) -> list[Stage]:
-    if (key := ("stages", *placements.items(), finals, price)) not in program.cache:
+    if (key := ("stages", *placements.items(), finals, price, small)) not in program.cache:
         groups = _grouped(program, placements, finals)
         if not groups and len(finals) == 1:  # kept, this would make the program refer to itself
             everything = range(len(program.outputs))
             return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [], everything)]
-        program.cache[key] = _stages(program, groups, finals, price)
+        program.cache[key] = _stages(program, groups, finals, price, small)
     stages: list[Stage] = program.cache[key]
     return stages
 
@@ -85,19 +97,39 @@ def schedule_in_bounded_memory(
     price: float,
     size: int,
     fits: Callable[[Node], bool],
+    small: tuple[Node, ...] = (),
 ) -> tuple[list[Stage], bool]:
     """Stages that need no full-size temporary, and whether they are to store their values in a result's memory.
 
     That result is the last stage's first. `fits` tells whether it could hold a value, and `size` is the number of
     elements in the largest value.
     """
-    stages = schedule(program, placements, finals, price)
-    storing = [stage for stage in stages if not stage.reduces and not stage.results]
+    stages = schedule(program, placements, finals, price, small)
+    storing = [stage for stage in stages if stage.stores]
     if not storing:
         return stages, False
     if all(fits(stage.makes[0]) for stage in storing) and _store_one_at_a_time(stages, len(program.inputs)):
         return stages, True
-    return stages if size <= _MOST_ELEMENTS_STORED_APART else schedule(program, placements, finals), False
+    if size > _MOST_ELEMENTS_STORED_APART:
+        stages = schedule(program, placements, finals, small=small)
+    return stages, False
+
+
+def largest_operand(program: Program, shapes: Mapping[Node, Shape]) -> int:
+    """The most elements that any reduction reads."""
+    return max(math.prod(shapes[node.args[0]]) for node in program.reductions)
+
+
+def costly_and_small(program: Program, shapes: Mapping[Node, Shape]) -> tuple[Node, ...]:
+    """The values that follow from reductions by a costly step, and are then broadcast; but not single numbers."""
+    follows, costly = set(program.reductions), set[Node]()
+    for node in program.nodes:
+        is_per_slice = follows.intersection(node.args) and all(arg in follows or not shapes[arg] for arg in node.args)
+        if is_per_slice and node not in follows:
+            follows.add(node)
+            costly.update([node] if cost(node.op) > 1 or costly.intersection(node.args) else ())
+    used = (arg for node in program.nodes if node not in follows or node.op in REDUCTIONS for arg in node.args)
+    return tuple(node for node in dict.fromkeys(used) if node in costly and not same_shape(shapes[node], ()))
 
 
 def run(
@@ -148,21 +180,39 @@ def _in_last_stage(program: Program, placements: Mapping[Node, Placement], final
     return set(joining)
 
 
-def _stages(program: Program, groups: list[list[Node]], finals: Finals, price: float) -> list[Stage]:
+def _stages(
+    program: Program, groups: list[list[Node]], finals: Finals, price: float, small: Collection[Node]
+) -> list[Stage]:
     final_use = _final_uses([*groups, list(program.outputs)])
     known, parts = list(program.inputs), list[tuple[Program, list[int], list[Node], Sequence[int]]]()
+
+    def store_small(outputs: list[Node]) -> None:
+        for node in [node for node in walk(outputs, set(known)) if node in small and node not in outputs]:
+            if not any(each.op in REDUCTIONS for each in walk([node], set(known))):
+                parts.append((*extract([node], known), [node], ()))
+                known.append(node)
+
     for at, reductions in enumerate(groups):
+        store_small(reductions)
         needed_later = {node for node in walk(reductions, set(known)) if final_use[node] > at}
         stored = _worth_storing(reductions, set(known), needed_later, price)
         for outputs in [*([node] for node in stored), reductions]:
             parts.append((*extract(outputs, known), outputs, ()))
             known += outputs
+    store_small([program.outputs[at] for at in finals[-1]])
     for results in finals:
         outputs = [program.outputs[at] for at in results]
         parts.append((*extract(outputs, known), outputs, results))
     last_reader = {index: at for at, (_, reads, _, _) in enumerate(parts) for index in reads}
     return [
-        Stage(part, reads, makes, [i for i in reads if last_reader[i] == at and i >= len(program.inputs)], results)
+        Stage(
+            part,
+            reads,
+            makes,
+            [i for i in reads if last_reader[i] == at and i >= len(program.inputs)],
+            results,
+            makes[0] in small,
+        )
         for at, (part, reads, makes, results) in enumerate(parts)
     ]
 
@@ -198,7 +248,7 @@ def _store_one_at_a_time(stages: Sequence[Stage], inputs: int) -> bool:
     held, count = None, inputs
     for stage in stages:
         held = None if held in stage.last_reads else held
-        if not stage.reduces and not stage.results:
+        if stage.stores:
             if held is not None:
                 return False
             held = count

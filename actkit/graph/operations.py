@@ -63,6 +63,7 @@ REDUCTIONS = {
     "argmax": Reduction("maximum", -math.inf, ""),
     "argmin": Reduction("minimum", math.inf, ""),
     "sum_of_squares": Reduction("add", 0, "sum"),  # each square may be fused with its addition
+    "sum_of_sums": Reduction("add", 0, "sum_of_sums"),  # its terms have errors already, so it adds as few as it can
     "max_of_numbers": Reduction("maximum", -math.inf, "max"),  # it may skip a NaN, which saves two instructions
 }
 POSITIONS = ("argmax", "argmin")

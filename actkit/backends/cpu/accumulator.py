@@ -1,7 +1,7 @@
 """The running state of one reduction in a row loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -26,8 +26,9 @@ class Lanes(NamedTuple):
     share_a_slice: bool  # whether a vector's lanes do; they are then combined at the end
     channels: int = 1  # a group has a vector for each, and that many slices take turns in its lanes
 
-    def block_length(self, lanes: int) -> int:
-        return _PLAIN_ADDITIONS * (lanes * self.groups // self.results if self.share_a_slice else 1)
+    def block_length(self, lanes: int, reductions: Iterable[Node]) -> int:
+        additions = 1 if any(node.op == "sum_of_sums" for node in reductions) else _PLAIN_ADDITIONS
+        return additions * (lanes * self.groups // self.results if self.share_a_slice else 1)
 
 
 def accumulator_for(vectors: Vectors, reduction: Node, lanes: Lanes) -> "Accumulator":

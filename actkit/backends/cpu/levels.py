@@ -213,7 +213,9 @@ class Levels:
 
 def _combined(reduction: Node, at: int, axes: Axes) -> Node:
     """The reduction, from the partial results that are input number `at`."""
-    return make(REDUCTIONS[reduction.op].of_partials, reduction.type, make("input", reduction.type, attr=at), attr=axes)
+    op = REDUCTIONS[reduction.op].of_partials
+    op = "sum_of_sums" if op == "sum" and reduction.type in types.FLOATS else op
+    return make(op, reduction.type, make("input", reduction.type, attr=at), attr=axes)
 
 
 def _with_length(shape: Shape, axis: int, length: int) -> Shape:

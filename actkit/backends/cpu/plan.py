@@ -22,6 +22,7 @@ from actkit.backends.cpu.passes import costs_per_element, has_one_pass
 from actkit.backends.cpu.rows import (
     BatchAxisTile,
     InterleavedReducedAxisTile,
+    LongReducedAxisTile,
     ReducedAxisTile,
     RowTile,
     SweepingBatchAxisTile,
@@ -45,6 +46,7 @@ MOST_CHANNELS = 4  # as in RGBA; also the longest step that is loaded whole and 
 _SHORT_AXIS = 16  # one AVX-512 vector of float32: combining its lanes would take longer than a slice's own work
 _FEWEST_SLICES_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
 _LONGEST_INTERLEAVED = 768  # four such slices of float32, in, out and saved, about fill the first-level cache
+_LONGEST_PREFETCHED = 1 << 15  # two such slices of float32, in and out, fill half a second-level cache of 1 MB
 _MOST_SAVED_BYTES = (4 << 20) + 1024  # for each thread: one float32 for each element of the longest fused slice
 _SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that stay in the first-level cache
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
@@ -177,9 +179,17 @@ class _Planner:
         if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED:
             loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
             tile_rows = tile_rows if self.is_small else _rounded_up(tile_rows, UNROLL)
-        elif loop.strategy.scratch_bytes(self.program, loop, self.machine, 1, reduced.length) > _MOST_SAVED_BYTES:
+        elif self._is_streamed(loop, reduced.length * channels):
+            loop = loop._replace(strategy=LongReducedAxisTile)
+        if loop.strategy.scratch_bytes(self.program, loop, self.machine, 1, reduced.length) > _MOST_SAVED_BYTES:
             loop = loop._replace(saves=False)
         return self._finished(loop, channel, reduced, rows, reduced.length, tile_rows)
+
+    def _is_streamed(self, loop: Loop, elements: int) -> bool:
+        """Whether it gains nothing from having the next slice in cache."""
+        if all(loop.reduced):
+            return has_one_pass(self.program) or elements > 2 * _LONGEST_PREFETCHED
+        return elements > _LONGEST_PREFETCHED
 
     def _along_batch_axis(self, reduced: Axis) -> Plan:
         columns = self._take_columns()

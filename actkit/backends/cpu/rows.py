@@ -4,14 +4,16 @@ The reductions are sorted into passes. All the passes over a slice run before th
 read from memory once. Softmax has three:
 
     pass 1    m = max(x)
-    pass 2    e = exp(x - m), which is saved in scratch memory;  s = sum(e)
+    pass 2    e = exp(x - m), which is saved;  s = sum(e)
     last      e is reloaded, and e / s is stored
 
+A value is saved in the output that is about to replace it if it can be, and otherwise in scratch memory.
 `RowTile` writes those passes. Its subclasses differ in which axis the vectors run along:
 
 | strategy                     | a vector's lanes hold      | for                                             |
 | ---------------------------- | -------------------------- | ----------------------------------------------- |
 | `ReducedAxisTile`            | neighbours in one slice    | long slices: contiguous, or 2 to 4 interleaved  |
+| `LongReducedAxisTile`        | the same                   | slices that leave the cache, or need one pass   |
 | `InterleavedReducedAxisTile` | the same, several at once  | contiguous slices of some dozens or hundreds    |
 | `BatchAxisTile`              | one element each of slices | very short slices, and those that are strided   |
 | `SweepingBatchAxisTile`      | the same                   | strided slices that need only one pass          |
@@ -29,12 +31,13 @@ from actkit.backends.cpu.accumulator import MOST_BYTES_A_LANE, Accumulator, Lane
 from actkit.backends.cpu.ir import I1, Operand, Value, Variable
 from actkit.backends.cpu.machine import Machine
 from actkit.backends.cpu.tile import COLUMNS, ROWS, Loop, Tile, lanes_for, unroll_for
-from actkit.backends.cpu.vector import Values
+from actkit.backends.cpu.vector import Parts, Values
 from actkit.graph import types
 from actkit.graph.node import Node, walk
 from actkit.graph.program import Program
 
 _IN_A_BRANCH = -1  # as the number of a pass
+_LONG_PREFETCH_BYTES = 4096  # a page, where the processor's own prefetcher stops; 1,024 and 16,384 were slower
 
 
 def saved_values(program: Program, loop: Loop) -> list[Node]:
@@ -59,12 +62,28 @@ class RowTile(Tile):
         placed = [*zip(enumerate(self.outputs, len(program.inputs)), loop.reduced)]
         self.reduced_outputs = dict(output for output, is_reduced in placed if is_reduced)
         self.full_outputs = dict(output for output, is_reduced in placed if not is_reduced)
+        self.saved_in = self.saving_output(program, loop)
         self.order = [*passes.in_order(self.outputs)]
         self.reducing_passes = sum(isinstance(each, passes.Pass) for each in self.order)
 
     @classmethod
+    def saving_output(cls, program: Program, loop: Loop) -> int | None:
+        """The array, if any, that holds the one saved value. It may be an input too, so none may be read after it."""
+        saved, count = saved_values(program, loop), len(program.inputs)
+        constant = {node for node, access in zip(program.inputs, loop.accesses) if cls.is_invariant(access)}
+        if len(saved) != 1 or loop.channels > 1 or passes.reads_after_saving(program, saved[0], constant):
+            return None
+        for at, (node, access, is_reduced) in enumerate(
+            zip(program.outputs, loop.accesses[count:], loop.reduced), count
+        ):
+            if node.type == saved[0].type and access.step == 1 and not is_reduced:
+                return at
+        return None
+
+    @classmethod
     def scratch_bytes(cls, program: Program, loop: Loop, machine: Machine, rows: int, columns: int) -> int:
-        each = sum(types.BITS[node.type] // 8 for node in saved_values(program, loop)) * loop.channels
+        saved = saved_values(program, loop) if cls.saving_output(program, loop) is None else []
+        each = sum(types.BITS[node.type] // 8 for node in saved) * loop.channels
         places = cls.scratch_places(lanes_for(program, machine), unroll_for(program, loop), rows, columns)
         return super().scratch_bytes(program, loop, machine, rows, columns) + each * places
 
@@ -87,9 +106,12 @@ class RowTile(Tile):
 
     # The passes
 
+    def block_length(self) -> int:
+        return self.arrangement().block_length(self.lanes, self.program.reductions)
+
     def write_passes(self, known: Values, destination: list[Value], span: Span) -> None:
         """`known` has the values that are constant in a slice. The reduced outputs go to `span`."""
-        stored: list[Node] = []  # those of the saved values that an earlier pass has put in scratch memory
+        stored: list[Node] = []  # those of the saved values that an earlier pass has stored
         numbers = iter(range(self.reducing_passes))
         for each in self.order:
             if isinstance(each, passes.Pass):
@@ -109,7 +131,7 @@ class RowTile(Tile):
         needed = set(walk(operands, {*known, *stored}))
         saving = [node for node in self.saved if node in needed and number != _IN_A_BRANCH]
         accumulators = {node: accumulator_for(self.vectors, node, self.arrangement()) for node in reductions}
-        block = self.arrangement().block_length(self.lanes)
+        block = self.block_length()
         with writer.range(0, self.length, block, *(v for one in accumulators.values() for v in one.totals)) as start:
             self.write_block(number, start, accumulators, known, stored, saving)
         stored += saving
@@ -125,14 +147,13 @@ class RowTile(Tile):
         saving: Sequence[Node] = (),
     ) -> None:
         writer, operands = self.writer, [node.args[0] for node in accumulators]
-        stop = writer.minimum(writer.binary("add", start, self.arrangement().block_length(self.lanes)), self.length)
+        stop = writer.minimum(writer.binary("add", start, self.block_length()), self.length)
         for at in self.iterations(
             number, start, stop, *(v for one in accumulators.values() for v in one.begin_block())
         ):
             values = self.compute([*operands, *saving], self._reload(operands, stored, known, at), at.pointers, at.span)
             for node in saving:
-                for part, pointer in enumerate(self._in_scratch(node, at)):
-                    writer.store(values[node][part % len(values[node])], pointer)
+                self._save(node, values[node], at)
             for accumulator, operand in zip(accumulators.values(), operands):
                 accumulator.add(values[operand], at.span, at.position)
         for accumulator in accumulators.values():
@@ -166,6 +187,17 @@ class RowTile(Tile):
         """Values that are constant in a slice. The inputs that they need are known already."""
         self.vectors.evaluate(roots, known, known.__getitem__)
 
+    def _save(self, node: Node, parts: Parts, at: Iteration) -> None:
+        if self.saved_in is not None:
+            return self.memories[self.saved_in].store(at.pointers[self.saved_in], at.span, parts)
+        for part, pointer in enumerate(self._in_scratch(node, at)):
+            self.writer.store(parts[part % len(parts)], pointer)
+
+    def _saved_value(self, node: Node, at: Iteration) -> Parts:
+        if self.saved_in is not None:
+            return self.memories[self.saved_in].load(at.pointers[self.saved_in], at.span)
+        return [self.writer.load(self.vectors.type(node.type), part) for part in self._in_scratch(node, at)]
+
     def _in_scratch(self, node: Node, at: Iteration) -> list[Value]:
         """A pointer for each vector. The saved values of a vector lie together, so no address depends on a length."""
         sizes, channels = [types.BITS[saved.type] // 8 for saved in self.saved], self.loop.channels
@@ -178,7 +210,7 @@ class RowTile(Tile):
         read = {*roots, *(arg for node in walk(roots, {*known, *stored}) for arg in node.args)}
         values = dict(known)
         for node in filter(read.__contains__, stored):
-            values[node] = [self.writer.load(self.vectors.type(node.type), part) for part in self._in_scratch(node, at)]
+            values[node] = self._saved_value(node, at)
         return values
 
 
@@ -203,19 +235,35 @@ class ReducedAxisTile(RowTile):
         """Called before the passes over the rows from `index` on."""
 
     def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
-        first_output = len(self.program.inputs)
-        for span in self.spans(start, stop, *changed):
-            # Only the first pass waits for memory. So the second, if there is one, prefetches the next row's inputs,
-            # and the last reducing one this row's outputs.
-            if number == (self.reducing_passes > 1 or bool(self.full_outputs)):
-                self.prefetch(slice(first_output), self._next_row, span)
-            if number == self.reducing_passes - 1:
-                for at in self.full_outputs:
-                    self.prefetch(slice(at, at + 1), self._row, span)
+        head = None
+        if number == self.reducing_passes and self.saved_in is not None and self.rows_at_once == 1:
+            head = self.columns_until_aligned(self._row, self.saved_in)  # a sum's order must not depend on addresses
+        for span in self.spans(start, stop, *changed, head=head):
+            self.prefetch_in_pass(number, span)
             yield Iteration(self._row, span, span.column, self.writer.binary("mul", span.column, self.rows_at_once))
+
+    def prefetch_in_pass(self, number: int, span: Span) -> None:
+        """Only the first pass waits for memory, so a later one asks for the next row's inputs, and for the outputs."""
+        if number == (self.reducing_passes > 1 or bool(self.full_outputs)):
+            self.prefetch(range(len(self.program.inputs)), self._next_row, span)
+        if number == self.reducing_passes - 1:
+            for at in self.full_outputs:
+                self.prefetch([at], self._next_row if at == self.saved_in else self._row, span)
 
     def arrangement(self) -> Lanes:
         return Lanes(self.unroll, self.rows_at_once, share_a_slice=True, channels=self.loop.channels)
+
+
+class LongReducedAxisTile(ReducedAxisTile):
+    """The next slice would be gone from the cache before its turn, so each pass prefetches within its own."""
+
+    description = "vectors along the reduced axis, which is long"
+
+    def prefetch_in_pass(self, number: int, span: Span) -> None:
+        is_last, saves = number == self.reducing_passes, self.saved_in is not None
+        inputs = () if is_last and saves else range(len(self.program.inputs))
+        outputs = self.full_outputs if is_last or (saves and number == self.reducing_passes - 1) else ()
+        self.prefetch([*inputs, *outputs], self._row, span, _LONG_PREFETCH_BYTES)
 
 
 class InterleavedReducedAxisTile(ReducedAxisTile):
@@ -289,7 +337,7 @@ class SweepingBatchAxisTile(BatchAxisTile):
     def write_loops(self) -> None:
         for _ in self.each_span():
             self._store_totals(self._accumulators(resumed=False))
-        block = self.arrangement().block_length(self.lanes)
+        block = self.block_length()
         self._blocks = self.writer.binary("udiv", self.writer.binary("add", ROWS, block - 1), block)
         with self.writer.range(0, self._blocks, 1) as start:
             for _ in self.each_span():

@@ -5,7 +5,6 @@ and width of an image, that leaves one axis. A reduction that still has several,
 gets a stage of its own, which reduces the data to a few partial results and then reduces those.
 """
 
-import math
 from collections.abc import Sequence
 
 from actkit.backends import layout, scheduler
@@ -45,7 +44,11 @@ class Stages:
             shape = broadcast(array.layout.shape for array in inputs)
             outputs = [results[at] for at in stage.results]
             if not outputs:
-                outputs = [Array(main.layout) if in_result else self._levels.new(shape, inputs, stage.makes[0].type)]
+                outputs = [
+                    Array(main.layout)
+                    if in_result and stage.stores
+                    else self._levels.new(shape, inputs, stage.makes[0].type)
+                ]
             may_stream = outputs[0].example is not None and not any(
                 array.example is not None and layout.coincide(array.layout, outputs[0].layout) for array in inputs
             )
@@ -82,9 +85,10 @@ def _schedule(program: Program, inputs: list[Array], results: list[Array]) -> tu
         is_new = results[main].example is None
         return is_new and node.type == program.outputs[main].type and same_shape(shapes[node], targets[main])
 
-    size = max(math.prod(shapes[node.args[0]]) for node in program.reductions)
+    size = scheduler.largest_operand(program, shapes)
     price = _PRICE_IN_CACHE if size <= _MOST_ELEMENTS_IN_CACHE else _PRICE_IN_MEMORY
-    return scheduler.schedule_in_bounded_memory(program, placements, finals, price, size, fits)
+    small = scheduler.costly_and_small(program, shapes)
+    return scheduler.schedule_in_bounded_memory(program, placements, finals, price, size, fits, small)
 
 
 def _placements(program: Program, shapes: dict[Node, Shape], inputs: list[Array], main: Shape) -> dict[Node, Placement]:

@@ -10,7 +10,7 @@ Vectors always run along the columns. The planner decides which axis of the arra
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from actkit.approx import expand
@@ -177,10 +177,10 @@ class Tile(ABC):
         for at, node in outputs.items():
             self.memories[at].store(row[at], span, values[node])
 
-    def prefetch(self, arrays: slice, row: list[Value], span: Span, ahead: int = 0) -> None:
+    def prefetch(self, arrays: Iterable[int], row: list[Value], span: Span, ahead: int = 0) -> None:
         if span.limit is None:
-            for memory, start in zip(self.memories[arrays], row[arrays]):
-                memory.prefetch(start, span, ahead)
+            for at in arrays:
+                self.memories[at].prefetch(row[at], span, ahead)
 
     def spans(self, start: Operand, stop: Operand, *changed: Variable, head: Value | None = None) -> Iterator[Span]:
         """Write the loops over some columns. It yields twice, for the caller to write each loop's body.
@@ -210,6 +210,19 @@ class Tile(ABC):
             masked_stop = writer.select(in_head, head, stop)
             yield from both_loops(writer.select(in_head, 0, unrolled_stop), masked_stop)
 
+    def columns_until_aligned(self, row: list[Value], at: int) -> Value | None:
+        """How many columns to do first, so that no later store to this array straddles two cache lines."""
+        writer, memory = self.writer, self.memories[at]
+        if self.loop.channels > 1 or memory.access.step != 1:
+            return None
+        address = writer.cast("ptrtoint", row[at], I64)
+        index = writer.binary("lshr", address, memory.size.bit_length() - 1)
+        head = writer.binary("and", writer.binary("sub", 0, index), self.lanes - 1)
+        if memory.access.streams:  # such a store faults unless it is aligned, which an unaligned array never is
+            never = writer.compare("icmp ne", writer.binary("and", address, memory.size - 1), 0)
+            return writer.select(never, COLUMNS, writer.minimum(head, COLUMNS))
+        return writer.select(writer.compare("icmp sgt", COLUMNS, _FEWEST_VECTORS_TO_ALIGN * self.lanes), head, 0)
+
 
 class ElementwiseTile(Tile):
     """For a program with no reduction: one pass over each row."""
@@ -222,20 +235,6 @@ class ElementwiseTile(Tile):
             row = self.row(index)
             values = self.invariant_inputs(row)
             self.vectors.hoist(outputs, values)
-            for span in self.spans(0, COLUMNS, head=self._columns_until_aligned(row)):
-                self.prefetch(slice(None), row, span, _PREFETCH_BYTES)
+            for span in self.spans(0, COLUMNS, head=self.columns_until_aligned(row, len(self.program.inputs))):
+                self.prefetch(range(len(row)), row, span, _PREFETCH_BYTES)
                 self.store(dict(enumerate(outputs, len(self.program.inputs))), values, row, span)
-
-    def _columns_until_aligned(self, row: list[Value]) -> Value | None:
-        """How many columns to do first, so that no later store to the first output straddles two cache lines."""
-        writer, at = self.writer, len(self.program.inputs)
-        memory = self.memories[at]
-        if self.loop.channels > 1 or memory.access.step != 1:
-            return None
-        address = writer.cast("ptrtoint", row[at], I64)
-        index = writer.binary("lshr", address, memory.size.bit_length() - 1)
-        head = writer.binary("and", writer.binary("sub", 0, index), self.lanes - 1)
-        if memory.access.streams:  # such a store faults unless it is aligned, which an unaligned array never is
-            never = writer.compare("icmp ne", writer.binary("and", address, memory.size - 1), 0)
-            return writer.select(never, COLUMNS, writer.minimum(head, COLUMNS))
-        return writer.select(writer.compare("icmp sgt", COLUMNS, _FEWEST_VECTORS_TO_ALIGN * self.lanes), head, 0)

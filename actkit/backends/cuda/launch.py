@@ -1,6 +1,5 @@
 """A task's launch on the GPU: check the arrays, make the results, and start a kernel for each stage."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
@@ -131,7 +130,7 @@ class CudaLaunch:
             )
 
         placements = {node: scheduler.Placement(group=number) for number, node in enumerate(program.reductions)}
-        size = max(math.prod(shapes[node.args[0]]) for node in program.reductions)
+        size = scheduler.largest_operand(program, shapes)
         return scheduler.schedule_in_bounded_memory(program, placements, finals, _PRICE_OF_STORING, size, fits)
 
 
