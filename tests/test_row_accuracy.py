@@ -34,7 +34,7 @@ def in_three_channels(x):
 # For each loop: a length, how many rows of each kind, their layout, and what `explain` says.
 LOOPS = {
     "interleaved": (130, 24, np.asarray, "reduced axis, several rows at once"),
-    "long": (1030, 6, np.asarray, "reduced axis, over"),
+    "long": (1030, 6, np.asarray, "along the reduced axis"),
     "short": (16, 120, np.asarray, "a batch axis"),
     "triples": (3, 240, np.asarray, "a batch axis"),
     "strided": (50, 48, np.asfortranarray, "a batch axis"),
@@ -91,7 +91,8 @@ def check(machine, name, x, kinds=None, **keywords):
 def test_hard_rows_in_each_loop(name, dtype, loop):
     length, count, laid_out, description = LOOPS[loop]
     x, kinds = hard_rows(dtype, count, length)
-    assert description in BY_NAME[name].kernel.explain(laid_out(x), axis=-1)
+    explained = BY_NAME[name].kernel.explain(laid_out(x), axis=-1)
+    assert description in explained and ("several rows" in explained) == (loop == "interleaved")
     errors = check(CPU, name, laid_out(x), kinds)
     assert errors[kinds == "normal"].max() <= rows.TYPICAL_ULP
 

@@ -22,15 +22,16 @@ def alternating(steps):
 
 
 def test_a_reduction_over_another_axis_does_not_unfuse_the_rest():
-    first, last = stages(lambda x: actkit.softmax(x - x.mean(0, keepdims=True)), noise((50, 60)))
+    first, mean, last = stages(lambda x: actkit.softmax(x - x.mean(0, keepdims=True)), noise((50, 60)))
     assert first.count("= sum(") == 1 and last.count("= sum(") == last.count("= max") == 1
+    assert "over 1 x 60" in mean and mean.count("= divide(") == 1  # once for each column, not for each element
 
 
 def test_reductions_over_one_axis_share_a_stage():
     def formula(x):
         return actkit.softmax((x - x.mean(0, keepdims=True)) / x.std(0, keepdims=True) + x.max(0, keepdims=True))
 
-    assert len(stages(formula, noise((50, 60)))) == 2
+    assert sum("= sum(" in stage for stage in stages(formula, noise((50, 60)))) == 2
 
 
 @pytest.mark.parametrize("shape", [(50, 60), (1500, 1500)])

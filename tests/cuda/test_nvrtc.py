@@ -10,7 +10,9 @@ from reference.catalog import FUNCTIONS
 from tests.arrays import FLOATS
 
 # Every public kernel is checked: one that is not in the catalog gets one operand and these keywords.
-KEYWORDS = {"normalize": {"mean": [0.5] * 64, "std": 2.0}}
+KEYWORDS = {"normalize": {"mean": [0.5] * 64, "std": 2.0}, "quantize": {"scale": 0.5}, "dequantize": {"scale": 0.5}}
+NARROWER = ("isnan", "isinf", "quantize")  # their results have fewer bits than their inputs
+REDUCING = ("logsumexp", "minmax", "moments")  # their last pass has only one element for each row
 CALLS = {function.name: (function.kernel, function.arity, function.keywords) for function in FUNCTIONS}
 CALLS |= {
     name: (kernel, 1, KEYWORDS.get(name, {}))
@@ -45,8 +47,9 @@ def test_built_in(cupy, compiled, name, dtype):
         assert ".target sm_90" in ptx
         assert ".local" not in ptx, "lanes were spilled to memory"
         assert dtype == "float64" or ".f64" not in ptx
-    assert access_bits(passes[-1], "ld").count(128) >= arity
-    assert 128 in access_bits(passes[-1], "st") or name in ("isnan", "isinf")  # a bool is narrower than its input
+    if name not in REDUCING:
+        assert access_bits(passes[-1], "ld").count(128) >= arity
+        assert 128 in access_bits(passes[-1], "st") or name in NARROWER
 
 
 def test_arithmetic_is_ieee_and_not_contracted(cupy, compiled):
