@@ -33,6 +33,8 @@ _LARGE_MARGIN = 4
 # logaddexp's sum counts as cancelling when it is less than this share of `rise`. Until then, the relative error of
 # `rise` grows by 4/3 at most.
 _CANCELLATION = 0.75
+_LAST_ATANH_POWER = 27  # |s| is at most 1/5, so the next term is under 2**-69 of the first
+_TWO_THIRDS_LOW = 2.0**-53 / 3  # what rounding takes from 2/3
 
 
 def _log1p_reduced(target: Target, f: Node, fit: str = "log1p") -> Node:
@@ -70,17 +72,23 @@ def _split(x: Node) -> tuple[Node, Node]:
     return -(apply("exponent", mantissa) - apply("exponent", x)), mantissa
 
 
-def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
-    """A logarithm in any base. `finish` makes it from k and the natural log of 1 + f."""
+def _reduced(target: Target, x: Node) -> tuple[Node, Node]:
+    """k and f, for a positive and finite x."""
     if "mantissa" in target.native:
         k, mantissa = _split(x)
-        return finish(k, _log1p_reduced(target, mantissa - 1))
+        return k, mantissa - 1
     format = FORMATS[x.type]
     subnormal = x < format.smallest
     normal = where(subnormal, over_smallest(x), x)
     field, k = _exponent(normal)
-    p = _log1p_reduced(target, from_bits(bits(normal) - field) - 1)
-    return _at_the_edges(x, 0, finish(where(subnormal, k + format.min_exponent, k), p))
+    return where(subnormal, k + format.min_exponent, k), from_bits(bits(normal) - field) - 1
+
+
+def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
+    """A logarithm in any base. `finish` makes it from k and the natural log of 1 + f."""
+    k, f = _reduced(target, x)
+    result = finish(k, _log1p_reduced(target, f))
+    return result if "mantissa" in target.native else _at_the_edges(x, 0, result)
 
 
 def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
@@ -182,13 +190,48 @@ def cbrt(target: Target, x: Node) -> Node:
     return where((a > 0) & (a <= FORMATS[x.type].largest), with_sign_of(x, root), x)
 
 
+def _power_in_pairs(target: Target, x: Node, y: Node) -> Node:
+    """exp(y log x) in float64, for x not below 0. That product reaches 745, so it needs ten more bits than a float has.
+
+    log(1 + f) is 2 atanh(s) = 2s + 2s³/3 + 2s⁵/5 + ..., with s = f/(2 + f). The first two terms are kept as sums of a
+    float and its error, each of which is named `..._low` here.
+    """
+    k, f = _reduced(target, x)
+    divisor = f + 2
+    inverse = 1 / divisor
+    s = f * inverse
+    s_low = fma(-s, f - (divisor - 2), fma(-s, divisor, f)) * inverse
+    square = s * s
+    cube = square * s
+    cube_low = fma(fma(s, s, -square), s, fma(square, s, -cube))
+    second = cube * (2 / 3)
+    second_low = fma(cube_low, 2 / 3, fma(cube, _TWO_THIRDS_LOW, fma(cube, 2 / 3, -second)))
+    rest = polynomial(square, [2 / power for power in range(5, _LAST_ATANH_POWER + 1, 2)])
+    slope = fma(fma(square, 2, 2), square, 2)  # of 2 atanh(s), which carries s_low through
+    low = fma(cube * square, rest, fma(s_low, slope, second_low))
+
+    ln2_high, ln2_low = ln2_parts(x.type)
+    log, low = k * ln2_high, fma(k, ln2_low, low)
+    for term in (s + s, second):  # each is smaller than the sum before it, unless that is 0
+        total = log + term
+        log, low = total, low + (term - (total - log))
+    total = log + low
+    log, low = total, low - (total - log)
+    log = where(x < math.inf, where(equal(x, 0), -math.inf, log), x)
+    product = y * log
+    power = apply("exp", product)
+    return where((power > 0) & (power < math.inf), fma(power, fma(y, low, fma(y, log, -product)), power), power)
+
+
 @expansion
 def pow_(target: Target, x: Node, y: Node) -> Node:
-    """Floats, any values. Within 4 ULP. float64 calls the C library."""
-    if x.type == "float64":
+    """Floats, any values. Within 4 ULP. Without FMA, float64 calls the C library."""
+    if x.type == "float64" and "fma" not in target.native:
         return library("pow", x, y)
-    # y log2|x| has up to eight bits before the binary point and needs 24 after it, so it is computed in float64.
-    power = convert(apply("exp2", convert(y, "float64") * apply("log2", convert(abs(x), "float64"))), x.type)
+    if x.type == "float64":
+        power = _power_in_pairs(target, abs(x), y)
+    else:  # y log2|x| has up to eight bits before the binary point and needs 24 after it
+        power = convert(apply("exp2", convert(y, "float64") * apply("log2", convert(abs(x), "float64"))), x.type)
     power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & apply("isinf", y)), 1, power)
     if x.low > 0:
         return power
