@@ -200,7 +200,10 @@ class Memory:
                 writer.store(writer.shuffle(whole, range(column * channels, (column + 1) * channels)), at)
             return
         start, places, columns = self._window(pointer, channels, step)
-        stored = writer.shuffle(whole, sorted(range(len(places)), key=places.__getitem__))
+        lanes = {place: lane for lane, place in enumerate(places)}
+        stored = writer.shuffle(whole, [*map(lanes.get, range(len(columns)))])
+        if count is None and NO_COLUMN in columns:
+            count = self.lanes
         if count is None and self.access.streams:
             writer.do(f"store {stored}, {start}, align {self.lanes * self.size}, !nontemporal !{{i32 1}}")
         elif count is None:

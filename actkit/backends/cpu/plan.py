@@ -256,8 +256,8 @@ class _Planner:
                 )
             if is_output and not channel_step and step == 0:
                 step = 1  # a reduced result, of which one element is stored
-            elif is_output and not channel_step and step not in (1, -1):
-                step = None  # a whole vector's store would cover the gaps
+            elif is_output and not channel_step and step not in (1, -1) and self.machine.register_bytes < 64:
+                step = None  # only AVX-512 has quick masked stores, which skip the gaps
             accesses.append(Access(step, channel_step, array.swapped))
         return tuple(accesses)
 
