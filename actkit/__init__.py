@@ -48,6 +48,7 @@ from actkit.functions.rows import (
     standardize,
 )
 from actkit.functions.smooth import celu, elu, geglu, gelu, log_sigmoid, mish, quick_gelu, selu, silu, softplus, swiglu
+from actkit.fusion.decorator import fuse
 from actkit.graph.errors import TraceError, TraceWarning
 
 neg = negative
@@ -76,6 +77,7 @@ __all__ = [
     "exp",
     "expm1",
     "fast_tanh",
+    "fuse",
     "geglu",
     "gelu",
     "get_num_threads",

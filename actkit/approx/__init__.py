@@ -7,6 +7,7 @@ After `expand`, a graph holds `input`, `constant`, the reductions, and:
 - rarely(condition, slow, fast): a `where` whose `slow` side is worth skipping when no element needs it.
 - and, or and xor, on integers and bools; shift_left, and shift_right, which keeps a signed type's sign.
 - bitcast, and convert, which is C's cast and is never given a float outside an integer type's range.
+- look_up(address, index): an entry of a table, which has one for every index that can occur.
 - library: the function of the C math library named by `attr`, without its "f" suffix.
 - what the `Target` names as native.
 

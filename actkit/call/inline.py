@@ -5,7 +5,7 @@ from typing import Any
 from actkit.call.arguments import Argument, Definition, classify, first_argument, invoke
 from actkit.call.options import Options
 from actkit.graph import types
-from actkit.graph.errors import untraceable
+from actkit.graph.errors import misuse, untraceable
 from actkit.graph.recording import current
 from actkit.graph.reductions import static_axis
 from actkit.graph.steps import convert, with_precision
@@ -22,7 +22,7 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
             classify(definition, argument)
             value = argument.value if argument.kind == "static" else lift(argument.value)
         elif argument.name in definition.static:
-            raise untraceable(f"{argument.name} is static, but was given a traced value", "make it static here too")
+            raise misuse(f"{argument.name} is static, but was given a traced value", "make it static here too")
         else:
             value = value.copy()  # a formula's in-place operators never reach its caller's array
         if argument.operand and isinstance(value, Tracer):

@@ -61,16 +61,7 @@ class Kernel(Generic[P]):
         return self._dispatcher.explain(args, keywords)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By public names only, so that every later release can load it."""
-        found: Any = sys.modules.get(self.__module__)
-        for part in self.__qualname__.split("."):
-            found = getattr(found, part, None)
-        if found is self and self.__module__ != "__main__":
-            return str(self.__qualname__)
-        if isinstance(found, Kernel) and found.__wrapped__ is self.__wrapped__:
-            # Another process has another __main__. Under this name pickle finds the function, and cloudpickle sends it.
-            self.__wrapped__.__qualname__ = f"{self.__qualname__}.__wrapped__"
-        return functools.partial(kernel, static=sorted(self._definition.static)), (self.__wrapped__,)
+        return reduced(self, functools.partial(kernel, static=sorted(self._definition.static)))
 
     def __deepcopy__(self, memo: Any) -> Kernel[P]:
         return self
@@ -79,14 +70,27 @@ class Kernel(Generic[P]):
         return f"<actkit kernel {self.__name__}>"
 
 
+def reduced(wrapper: Any, decorator: Callable[..., Any]) -> str | tuple[Any, ...]:
+    """How to pickle a decorated function: by public names only, so that every later release can load it."""
+    found: Any = sys.modules.get(wrapper.__module__)
+    for part in wrapper.__qualname__.split("."):
+        found = getattr(found, part, None)
+    if found is wrapper and wrapper.__module__ != "__main__":
+        return str(wrapper.__qualname__)
+    if isinstance(found, type(wrapper)) and found.__wrapped__ is wrapper.__wrapped__:
+        # Another process has another __main__. Under this name pickle finds the function, and cloudpickle sends it.
+        wrapper.__wrapped__.__qualname__ = f"{wrapper.__qualname__}.__wrapped__"
+    return decorator, (wrapper.__wrapped__,)
+
+
 class _Method(Kernel[P]):
     """A kernel whose first parameter is `self`."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else _BoundMethod(self, instance)
+        return self if instance is None else BoundMethod(self, instance)
 
 
-class _BoundMethod(functools.partial[Any]):
+class BoundMethod(functools.partial[Any]):
     """Python's own bound method would not pass the object on to `explain`."""
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:

@@ -6,6 +6,7 @@ import warnings
 from types import FrameType
 from typing import Any, NamedTuple
 
+ONLY_ACTKIT = ("actkit",)
 NOT_THE_USER = ("actkit", "numpy", "scipy", "array_api_compat")
 
 _REMEDIES = {
@@ -22,6 +23,7 @@ _REMEDIES = {
 }
 _INSTEAD_OF_SCIPY = {name: f"write actkit.{name}(x, axis=...)" for name in ("softmax", "log_softmax", "logsumexp")}
 _INSTEAD_OF_SCIPY["zscore"] = "write actkit.standardize(x, axis=...)"
+FUSE_CAN = "Or decorate the function with @actkit.fuse instead, which takes any NumPy code"
 _GENERAL_REMEDY = (
     "do it outside the kernel, which takes NumPy's element-wise functions, and reductions such as "
     "sum, mean, var, std, min and max"
@@ -56,15 +58,20 @@ def unknown_function(name: str, kind: type[TraceError] = TraceError) -> TraceErr
 
 
 def untraceable(what: str, remedy: str, kind: type[TraceError] = TraceError) -> TraceError:
+    """For code that plain NumPy would run."""
     if name := _scipy_function():  # the user cannot change what that does inside
         what, remedy = f"SciPy's {name} cannot be fused", _INSTEAD_OF_SCIPY.get(name, "call it outside the kernel")
-    return kind(f"{what}: {remedy}{users_line()}")
+    return kind(f"{what}: {remedy}. {FUSE_CAN}{users_line()}")
 
 
-def _library_frames() -> list[FrameType]:
+def misuse(what: str, remedy: str) -> TraceError:
+    return TraceError(f"{what}: {remedy}{users_line()}")
+
+
+def _library_frames(packages: tuple[str, ...] = NOT_THE_USER) -> list[FrameType]:
     """The running frames, from the innermost to the last before the user's."""
-    frames = [sys._getframe()]
-    while (caller := frames[-1].f_back) and _package(caller) in NOT_THE_USER:
+    frames = [sys._getframe(1)]  # with this very frame, the list would refer to itself and keep them all alive
+    while (caller := frames[-1].f_back) and _package(caller) in packages:
         frames.append(caller)
     return frames
 
@@ -79,9 +86,9 @@ def _scipy_function() -> str | None:
     return next((name for name in names if "wrap" not in name and not name.startswith("_")), None)
 
 
-def users_place() -> Place | None:
+def users_place(packages: tuple[str, ...] = NOT_THE_USER) -> Place | None:
     """The innermost line that is running, outside actkit and the libraries that pass traced values on to it."""
-    frame = _library_frames()[-1].f_back
+    frame = _library_frames(packages)[-1].f_back
     return frame and Place(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, frame.f_globals)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from actkit.graph import types
-from actkit.graph.errors import Place, untraceable, users_line
+from actkit.graph.errors import Place, misuse, users_line
 from actkit.graph.node import Node, make
 from actkit.graph.program import last_axes
 
@@ -140,5 +140,5 @@ recording: ContextVar[Recording] = ContextVar("recording")
 
 def current() -> Recording:
     if (active := recording.get(None)) is None:
-        raise untraceable("a traced value was used outside its kernel", "return it from the kernel instead")
+        raise misuse("a traced value was used outside its kernel", "return it from the kernel instead")
     return active

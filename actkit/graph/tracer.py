@@ -11,7 +11,15 @@ from typing import Any, NamedTuple, NoReturn, cast
 import numpy as np
 
 from actkit.graph import types
-from actkit.graph.errors import TraceError, UnknownAttribute, unknown_function, untraceable, users_place
+from actkit.graph.errors import (
+    FUSE_CAN,
+    TraceError,
+    UnknownAttribute,
+    misuse,
+    unknown_function,
+    untraceable,
+    users_place,
+)
 from actkit.graph.integers import Arithmetic, Integer
 from actkit.graph.node import Node, astype, constant, make, walk
 from actkit.graph.program import Axes
@@ -166,7 +174,7 @@ class Tracer:
         if self.selection:
             raise TraceError(
                 "x[mask] has a length that depends on the data: assign it back, as in y[mask] = f(x[mask]), "
-                "or write np.where(mask, x, 0) or x.mean(where=mask)" + self.selection.line
+                "or write np.where(mask, x, 0) or x.mean(where=mask). " + FUSE_CAN + self.selection.line
             )
 
     @property
@@ -344,7 +352,7 @@ def lift(value: Any) -> Tracer:
     active = current()
     if isinstance(value, Tracer):
         if value.owner is not active:
-            raise untraceable("a traced value of another kernel was captured", "pass it as an argument")
+            raise misuse("a traced value of another kernel was captured", "pass it as an argument")
         return value
     if isinstance(value, bool | np.bool_):
         return Tracer(constant(bool(value), "bool"), scalar=True, is_python_number=value is True or value is False)

@@ -19,6 +19,11 @@ def named(x, /, k=2):
     return x * k
 
 
+@actkit.fuse
+def fused(x):
+    return x * 5
+
+
 def plain(x, /, times):
     for _ in range(times):
         x = x + x
@@ -45,6 +50,8 @@ KEPT = {
     "decorated": (named, (), [-4, 0, 6]),
     "wrapped": (actkit.kernel(plain, static=["times"]), (2,), [-8, 0, 12]),
     "bound_method": (Owner(3).method, (), [-6, 0, 9]),
+    "fused": (fused, (), [-10, 0, 15]),
+    "fused_by_call": (actkit.fuse(plain), (1,), [-4, 0, 6]),
     "older_operator": (actkit.onnx.lookup("Erf", opset=9), (), actkit.erf(X)),
 }
 

@@ -15,7 +15,7 @@ KERNELS = """
     dequantize logsumexp minmax moments quantize standardize
 """
 OTHERS = """
-    Backend Call Kernel TraceError TraceWarning backend_for get_num_threads kernel onnx register_backend
+    Backend Call Kernel TraceError TraceWarning backend_for fuse get_num_threads kernel onnx register_backend
     set_num_threads use_backend
 """
 

@@ -39,6 +39,13 @@ with actkit.use_backend("array-api"):
 if (operator := actkit.onnx.lookup("Relu", opset=14)) is not None:
     operator(x, inplace=True)
 
+@actkit.fuse
+def scaled(x: Any, by: float = 2) -> int:
+    return len(x * by)
+
+length: int = scaled(x, by=3) + len(scaled.explain(x))
+
+scaled(x, by="two")  # wrong
 actkit.gelu(x, approximate="erf")  # wrong
 actkit.gelu(x, "tanh")  # wrong
 actkit.relu(x, implace=True)  # wrong

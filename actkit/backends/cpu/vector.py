@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from actkit.approx import Target, expand
 from actkit.backends.cpu import avx512
-from actkit.backends.cpu.ir import I1, I32, Operand, Type, Value, Writer, as_value, integers
+from actkit.backends.cpu.ir import I1, I32, I64, POINTER, Operand, Type, Value, Writer, as_value, i32, integers, poison
 from actkit.backends.cpu.machine import Machine
 from actkit.graph import types
 from actkit.graph.node import Node, apply, make, walk
@@ -158,6 +158,12 @@ class Vectors:
                 return writer.cast("bitcast", args[0], type)
             case "convert":
                 return self._convert(args[0], node.args[0].type, node.type)
+            case "look_up":
+                table = writer.let(I64, f"extractelement {args[0]}, i32 0")  # every lane has the same address
+                entry = f"getelementptr {type.element}, {writer.cast('inttoptr', table, POINTER)}, {args[1]}"
+                entries, every_lane = writer.let(Type("ptr", self.lanes), entry), self.constant(True, "bool")
+                name = f"llvm.masked.gather.{type.suffix}.{entries.type.suffix}"
+                return writer.call(type, name, entries, i32(1), every_lane, poison(type))
             case "library" if node.attr == "fmod":
                 return writer.binary("frem", *args)
             case "library":

@@ -57,6 +57,7 @@ _PRIMITIVES = {
     "xor": "{0} ^ {1}",
     "shift_left": "{0} << {1}",
     "shift_right": "{0} >> {1}",
+    "look_up": "((const {T}*){0})[{1}]",
     "convert": "({T}){0}",
     "bitcast": "bit_cast<{T}>({0})",
 }

@@ -1,0 +1,104 @@
+"""The decorator, and the object that it gives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+from actkit.call.kernel import BoundMethod, reduced
+from actkit.fusion.forms import LARGE, LIBRARIES, Transparent
+from actkit.graph.lock import LOCK
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+
+class Fused(Transparent, Generic[P, R]):
+    """A function whose steps on large arrays are fused. `actkit.fuse` makes one."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[P, R]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__name__ = getattr(function, "__name__", type(function).__name__)
+        self.__qualname__ = getattr(self, "__qualname__", self.__name__).removesuffix(".__wrapped__")
+
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
+        has_small_array = False
+        for value in (*args, *keywords.values()) if keywords else args:
+            if type(value) in LIBRARIES:
+                if value.size >= LARGE:  # type: ignore[attr-defined]
+                    break
+                has_small_array = True
+            elif type(value) in (list, tuple) and value and _is_large(value[0]):  # type: ignore[index]
+                break
+        else:
+            if has_small_array:
+                return self.__wrapped__(*args, **keywords)  # type: ignore[no-any-return]
+        return _running().call(self.__wrapped__, args, keywords)  # type: ignore[no-any-return]
+
+    def explain(self, /, *args: P.args, **keywords: P.kwargs) -> str:
+        """Make the call, and describe its passes and what ran unfused. The text may change between releases."""
+        return str(_running().explain(self.__name__, functools.partial(self, *args, **keywords)))
+
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Fused[P, R]: ...
+    @overload
+    def __get__(self: Fused[Concatenate[Any, Q], R], instance: object, owner: Any = None) -> Fused[Q, R]: ...
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """It binds if the function would."""
+        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
+        return BoundMethod(self, instance) if binds and not hasattr(self.__wrapped__, "__self__") else self
+
+    def __getattr__(self, name: str) -> Any:
+        """A callable object's own attributes."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return reduced(self, fuse)
+
+    def __repr__(self) -> str:
+        return f"<actkit fused {self.__name__}>"
+
+
+def _is_large(value: Any) -> bool:
+    return type(value) in LIBRARIES and value.size >= LARGE
+
+
+@functools.cache
+def _running() -> ModuleType:
+    """`import actkit` need not wait for the rest."""
+    with LOCK:
+        return import_module("actkit.fusion.running")
+
+
+def fuse(function: Callable[P, R], /) -> Fused[P, R]:
+    """Make an existing NumPy or CuPy function faster, with no change to what it does.
+
+    The function runs on every call. Its steps on large arrays are put off until their values are needed, and then run
+    as one pass, in NumPy's own types. What cannot be fused runs as it always did.
+
+    >>> @actkit.fuse
+    ... def brighten(image, gain):
+    ...     image = np.asarray(image, np.float32)
+    ...     if image.max() > 1:
+    ...         image /= 255
+    ...     return np.clip(image * gain, 0, 1)
+    >>> brighten(np.full((480, 640), 51, np.uint8), 2.5)[0, :3]
+    array([0.5, 0.5, 0.5], dtype=float32)
+    """
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(fuse(function.__func__))  # type: ignore[return-value]
+    if not callable(function):
+        raise TypeError(f"fuse: {function!r} is not a function; write @actkit.fuse, with no arguments")
+    return Fused(function)
+
+
+fuse.__module__ = "actkit"

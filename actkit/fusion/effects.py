@@ -1,0 +1,58 @@
+"""Before a call that is not fused, finish whatever that call may touch, and no more."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, MethodDescriptorType
+from typing import Any
+
+import numpy as np
+
+from actkit.fusion.deferred import NOBODY, Deferred, Parts, pending, real
+from actkit.fusion.elementwise import OPERATORS
+from actkit.fusion.inert import ATOMS, arrays_in
+from actkit.fusion.table import HANDLERS
+
+_IGNORING_DATA = (len, np.shape, np.size, np.ndim, isinstance, type, callable, np.result_type, id)
+_READING = (
+    *(*_IGNORING_DATA, *OPERATORS, operator.getitem, operator.matmul),
+    *(issubclass, min, max, sum, round, divmod, pow, any, all, sorted, zip, enumerate, reversed),
+    *(int, float, bool, str, tuple, list, dict, set, range, slice),
+    *filter(callable, vars(math).values()),
+)
+_IGNORING_DATA_IDS, _READING_IDS = (frozenset(map(id, each)) for each in (_IGNORING_DATA, _READING))
+# Given only numbers and plain arrays, NumPy's functions touch nothing else.
+_OF_NUMPY_IDS = frozenset(id(each) for module in (np, np.linalg) for each in vars(module).values() if callable(each))
+_OF_CONTAINERS = frozenset({"append", "extend", "get", "items", "keys", "values"})  # these call nothing on the items
+
+
+def ignores_data(function: Any) -> bool:
+    return id(function) in _IGNORING_DATA_IDS
+
+
+def with_real_arguments(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], Any]:
+    if keywords or Deferred in map(type, args) or Parts in map(type, args):
+        # NumPy would take an array that nothing else refers to for a temporary, and give its layout to the result.
+        pending.kept = [arg.computed() for arg in args if type(arg) is Deferred and arg.holder != NOBODY]
+        args, keywords = (*map(real, args),), {name: real(value) for name, value in keywords.items()}
+    if pending.is_active:
+        arrays = arrays_in((*args, *keywords.values()))
+        if arrays is not None and id(function) in _READING_IDS:
+            pending.before_library_reads(arrays)
+        elif arrays is not None and _touches_only_its_arguments(function):
+            pending.before_library_writes(arrays)
+        else:
+            pending.finish()
+    return partial(function, *args, **keywords)
+
+
+def _touches_only_its_arguments(function: Any) -> bool:
+    if id(function) in _OF_NUMPY_IDS or id(function) in HANDLERS:
+        return True
+    if type(function) is MethodDescriptorType:
+        return function.__objclass__ is np.ndarray
+    kind = type(function.__self__) if type(function) is BuiltinFunctionType else None
+    return (kind in ATOMS and function.__self__ is not None and kind is not type) or (
+        kind in (list, dict) and function.__name__ in _OF_CONTAINERS
+    )

@@ -1,0 +1,114 @@
+"""Functions of public libraries, wrapped unchanged; functions that call other libraries; and CuPy's arrays."""
+
+import numpy as np
+import pytest
+
+import actkit
+from reference.existing import EXISTING
+from tests.backends import CuPy
+from tests.fusion.common import agree, assert_alike, data
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.filterwarnings("ignore:Numerical issues")  # scikit-learn says so of any float32 data
+@pytest.mark.parametrize("name", EXISTING)
+def test_an_existing_function_agrees(name):
+    pytest.importorskip(name.partition("/")[0])
+    function, (args, keywords) = EXISTING[name].load(), EXISTING[name].new_arguments()
+    for _ in range(2):  # the second call no longer hooks the callees that had nothing to fuse
+        agree(function, *args, tolerance=64, unit="float32", **keywords)
+    assert "\npass 1:" in actkit.fuse(function).explain(*args, **keywords)
+
+
+def test_opencv_reads_and_writes():
+    cv2 = pytest.importorskip("cv2")
+
+    def prepare(image, mean, std):
+        image = np.asarray(image, dtype=np.float32)
+        if image.max() > 1:
+            image /= 255
+        before = image * 2
+        cv2.GaussianBlur(image + 1, (3, 3), 0, dst=image)
+        image = cv2.resize(image, (224, 224))
+        return ((image[..., ::-1] - mean) / std).transpose(2, 0, 1), before
+
+    agree(prepare, data("uint8"), np.float32([0.4, 0.5, 0.6]), np.float32([0.2, 0.3, 0.4]))
+
+
+def test_a_pil_image_in_and_out():
+    image = pytest.importorskip("PIL.Image")
+
+    def darken(picture):
+        pixels = np.asarray(picture) * 0.5 + 3
+        return np.asarray(image.fromarray(pixels.astype(np.uint8)).rotate(90)) // 2 + 1
+
+    agree(darken, image.fromarray(data("uint8")))
+    assert "pass 2:" in actkit.fuse(darken).explain(image.fromarray(data("uint8")))
+
+
+def test_torch_shares_memory():
+    torch = pytest.importorskip("torch")
+
+    def function(x):
+        tensor, y = torch.from_numpy(x), x * 2
+        shared = torch.from_numpy(y)
+        before = x + y
+        tensor += 1
+        y *= 3
+        return before, (shared * tensor).numpy(), (tensor + 1).numpy() * (x - 1)
+
+    agree(function, data())
+
+
+def test_a_data_frame_is_not_touched():
+    pandas = pytest.importorskip("pandas")
+    x = data(shape=(5000, 4))
+    function = lambda table, x: (table - table.mean()) / (x * x + 1) + np.exp(table)  # noqa: E731
+    pandas.testing.assert_frame_equal(actkit.fuse(function)(pandas.DataFrame(x), x), function(pandas.DataFrame(x), x))
+
+
+def in_place(x, y):
+    x -= 3
+    x[x > 5] = 1
+    x[..., 0] *= y[..., 1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "function"),
+    [
+        ("float32", lambda x, y: np.clip(np.sqrt(abs(x)) * y + 1, 0, 5).astype(np.uint8)),
+        ("uint8", lambda x, y: (x + 200)[::-1, :, 0] // 3 ^ y[..., 1]),
+        ("float16", lambda x, y: np.where(x > y, x * y, x + 1000).T),
+        ("int16", lambda x, y: np.stack([x[..., 0] + y[..., 1], x[..., 2] * 2], -1)),
+        ("uint8", lambda x, y: y.ravel()[:256][x + 1] + 1),
+        ("float32", in_place),
+    ],
+)
+def test_cupy_takes_one_launch(cupy, watch, dtype, function):
+    on_host = [data(dtype), data(dtype, seed=1)]
+    on_device, fused = [*map(cupy.asarray, on_host)], actkit.fuse(function)
+    account = fused.explain(*(each.copy() for each in on_device))
+    with watch() as log:
+        result = fused(*on_device)
+    expected = function(*on_host)
+    assert "unfused" not in account, account
+    ours = [launch for launch in log.launches if "actkit_fuse" in launch.kernel.source]
+    assert len(ours) == (2 if function is in_place else 1) and not log.waits
+    if expected is not None:
+        np.testing.assert_array_equal(CuPy().numpy(result), expected, strict=True)
+        assert result.strides == function(*on_device).strides
+    assert_alike([*map(CuPy().numpy, on_device)], on_host)
+
+
+def test_cupys_own_functions_and_reductions(cupy):
+    def function(x, xp):
+        e = xp.exp(x - x.max(axis=-1, keepdims=True))
+        return e / xp.sum(e, axis=-1, keepdims=True), xp.any(x > 100), (x * 2).max(0)
+
+    x = data(shape=(64, 500))
+    assert "unfused" not in actkit.fuse(function).explain(cupy.asarray(x), cupy)
+    found = [*map(CuPy().numpy, actkit.fuse(function)(cupy.asarray(x), cupy))]
+    assert_alike(found, [*map(np.asarray, function(x, np))], tolerance=8)
+    with pytest.raises(TypeError):
+        actkit.fuse(lambda a, b: a * 2 + b)(cupy.asarray(x), x)

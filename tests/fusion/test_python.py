@@ -1,0 +1,445 @@
+"""Whatever Python a function is written in, and whatever it calls, it does what it did."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import pickle
+import sys
+import threading
+import traceback
+import tracemalloc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import actkit
+from actkit.fusion import deferred
+from tests.fusion.common import SHAPE, agree, assert_alike, compiled, data, fuses
+
+STORED = None
+
+
+@actkit.fuse
+def affine(x, scale=2, *, shift=1):
+    """Scale and shift."""
+    return x * scale + shift
+
+
+class Scaler:
+    def __init__(self):
+        self.__scale = np.float32([1, 2, 3])
+
+    def __call__(self, x):
+        return x * self.__scale + 1
+
+    @actkit.fuse
+    def method(self, x):
+        return self(x) - 1
+
+    @actkit.fuse
+    @classmethod
+    def of_class(cls, x):
+        return cls()(x) * 2
+
+    @staticmethod
+    @actkit.fuse
+    def static(x):
+        return x * 2 + 1
+
+
+class Shifted(Scaler):
+    def __call__(self, x):
+        return super().__call__(x + 1) / 2
+
+
+def passing_on(function):
+    @functools.wraps(function)
+    def wrapper(*args, **keywords):
+        return function(*args, **keywords)
+
+    return wrapper
+
+
+def test_it_keeps_the_name_and_signature_and_pickles():
+    assert (affine.__name__, affine.__doc__, affine.__module__) == ("affine", "Scale and shift.", __name__)
+    assert str(inspect.signature(affine)) == "(x, scale=2, *, shift=1)"
+    assert pickle.loads(pickle.dumps(affine)) is affine
+    for function in (actkit.fuse(Shifted()), actkit.fuse(np.exp), Scaler().method):
+        assert_alike(pickle.loads(pickle.dumps(function))(data()), function(data()))
+
+
+def test_it_takes_only_a_callable():
+    with pytest.raises(TypeError, match="is not a function"):
+        actkit.fuse("fast")
+
+
+def test_methods_objects_closures_and_decorators():
+    gain = 3
+    for function in (
+        Scaler(),
+        Shifted(),
+        Shifted().__call__,
+        functools.partial(affine, shift=5),
+        lambda x: x * gain - 1,
+    ):
+        fuses(function, data())
+    fuses(passing_on(passing_on(lambda x, by: x * by + 1)), data(), by=2)
+    for function in (Scaler().method, Scaler.of_class, Scaler().static):
+        fuses(function, data())
+    assert "pass 1:" in Scaler().method.explain(data())
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    for function in (lambda x: x * 2 + 1, lambda x: x * 3 + 1, (lambda by: lambda x: x * by - 1)(4)):
+        fuses(function, data())
+
+
+def test_nothing_is_frozen():
+    weights, rng = np.ones(3), np.random.default_rng(0)
+    fused = actkit.fuse(lambda x: x * weights + rng.random())
+    twin, x = np.random.default_rng(0), data()
+    for _ in range(2):
+        assert_alike(fused(x), x * weights + twin.random())
+        weights += 1
+
+
+def test_any_keyword_is_the_functions_own():
+    fuses(lambda x, out, dtype, self: x * out + dtype - self, data(), out=2, dtype=3, self=4)
+
+
+def test_generators_and_comprehensions():
+    def pieces(x):
+        for gain in range(3):
+            yield x * gain + 1
+
+    def refilling(buffer):
+        for value in range(3):
+            buffer[...] = value
+            yield buffer
+
+    def total(x):
+        result = x * 0
+        for batch in refilling(np.empty_like(x)):
+            result = result + batch * 2
+        return result
+
+    assert_alike([*actkit.fuse(pieces)(data())], [*pieces(data())])
+    agree(total, data())
+    agree(lambda x: (sum(x * k for k in range(3)), [x + k for k in range(2)], {k: x - k for k in (1, 2)}), data())
+
+
+def test_no_stand_in_escapes():
+    class Witness:
+        def __add__(self, other):
+            seen.append(other)
+
+        __setitem__ = __setattr__ = lambda self, key, value: seen.append(value)
+        __radd__ = __getitem__ = __call__ = __contains__ = __add__
+        __array_ufunc__ = None
+
+    def variadic(*args, **keywords):
+        seen.extend([*args, *keywords.values()])
+
+    def function(x, witness):
+        global STORED
+        STORED = y = x * 2
+        captured = x * 3
+        _ = witness + x * 2, x * 2 + witness, witness[x * 2], witness(x * 2), x * 2 in witness
+        witness[0] = x * 2
+        witness.name = x * 2
+        variadic(x * 2, other=x * 2)
+        seen.extend([x * 2, (z := x * 2), *(x * 2 for _ in "a"), {0: x * 2}[0], x * 2 if x.size else 0])
+        with contextlib.nullcontext(x * 2) as inside:
+            seen.append(inside)
+        match x * 2:
+            case np.ndarray() as matched:
+                seen.append(matched)
+        return [y, z, STORED], lambda: captured
+
+    seen = []
+    arrays, closure = actkit.fuse(function)(data(), Witness())
+    assert [type(each) for each in (*seen, *arrays, closure())] == [np.ndarray] * 20
+
+
+def test_a_deferred_array_answers_as_an_array():
+    def function(x):
+        y = x * 2
+        facts = type(y) is np.ndarray, isinstance(y, np.ndarray), len(y), y.shape, y.ndim, np.size(y), y.nbytes
+        facts += hasattr(y, "mask"), getattr(y, "ndim", None), str(y.dtype), np.iscomplexobj(y), y is np.asarray(y)
+        return facts, y + 1
+
+    fuses(function, data())
+    agree(lambda x: (f"{x * 2}", (x * 2).strides, (x * 2).flags.owndata, (x * 2).tobytes(), (x * 2).base), data())
+
+
+def test_code_that_reads_the_frame():
+    def evaluate(text):
+        return eval(text, None, dict(sys._getframe(1).f_locals))
+
+    def function(x, tool):
+        y = x * 2
+        return y.shape, tool.evaluate("np.exp(-y) + y[0] * 2")
+
+    agree(function, data(), type("Tool", (), {"evaluate": staticmethod(evaluate)}), tolerance=1)
+    agree(lambda x: (x := x * 2, sorted(locals()), eval("x + 1")), data())
+
+
+def test_other_code_that_writes_to_an_input():
+    class Meddler:
+        def __init__(self, x):
+            self.x = x
+
+        @property
+        def value(self):
+            self.x += 1
+            return 1
+
+        def __enter__(self):
+            return self.value
+
+        def __exit__(self, *_):
+            self.x *= 2
+
+        __bool__ = lambda self: bool(self.value)  # noqa: E731
+
+    def function(x):
+        meddler = Meddler(x)
+        a = x * 2
+        b = (x + 1) * meddler.value
+        with meddler:
+            c = x - 1
+        d = x * 3
+        e = x * 4 if meddler else 0
+        f = x + 5
+        x.sort()
+        g = x + 6
+        memoryview(x).cast("B")[:4] = bytes(4)
+        h = x + 7
+        np.random.default_rng(0).shuffle(x)
+        return a, b, c, d, e, f, g, h
+
+    agree(function, data())
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("kind", ["masked", "matrix", "complex", "swapped", "objects", "empty", "list"])
+def test_other_values_are_not_touched(kind):
+    x = data(shape=(200, 100))
+    value = {
+        "masked": lambda: np.ma.masked_less(x, 0),
+        "matrix": lambda: x[:100].view(np.matrix),
+        "complex": lambda: x * 1j,
+        "swapped": lambda: x.astype(">f4"),
+        "objects": lambda: x.astype(object),
+        "empty": lambda: x[:0],
+        "list": x.tolist,
+    }[kind]()
+    agree(lambda a, b: (np.abs(a) * 2, a * a, (b + 1) * a, a - b * 2), value, x[: len(value)])
+
+
+def test_an_exception_has_the_plain_traceback_and_leaves_the_earlier_writes():
+    def inner(x):
+        return x * 2 + np.ones(5)
+
+    def function(x):
+        x += 1
+        return inner(x - 1)
+
+    def frames(function, x):
+        with pytest.raises(ValueError, match="could not be broadcast") as caught:
+            function(x)
+        return [(each.name, each.lineno, each.line) for each in traceback.extract_tb(caught.tb)][-2:]
+
+    x, y = data(), data()
+    assert frames(actkit.fuse(function), x) == frames(function, y)
+    assert_alike(x, y)
+
+
+def test_a_caught_exception():
+    def function(x):
+        y = x * 2
+        try:
+            y = (y + 1).astype("no such type")
+        except TypeError:
+            y += 1
+        finally:
+            x -= y
+        return y
+
+    agree(function, data())
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "x += 0.5",
+        "x[...] = np.ones(5)",
+        "x[x > 0] = np.ones(5)",
+        "x + 300",
+        "x[x > 0] = 300",
+        "(x + 1).sum(axis=3)",
+        "(x + 1).reshape(7)",
+        "(x + 1)[1000]",
+        "x ** -1",
+        "np.broadcast_to(x + 1, x.shape)[...] = 1",
+        "np.stack([x + 1, x[1:]])",
+        "bool(x + 1)",
+        "(x + 1) @ np.ones(4)",
+        "np.add(x, 1, 2, 3)",
+        "(x + 1).nothing",
+    ],
+)
+def test_numpys_own_errors(statement, tmp_path):
+    function = compiled(f"def f(x):\n    {statement}\n", tmp_path / "wrong.py")
+    assert agree(function, data("uint8"))[0].endswith("Error")
+
+
+def test_errstate():
+    def function(x, mode):
+        y = x * 2
+        with np.errstate(divide=mode):
+            return y / 0 + 1
+
+    assert agree(function, data(), "raise")[0] == "FloatingPointError"
+    fuses(function, data(), "ignore")
+    with np.errstate(invalid="raise"):
+        assert agree(lambda x: np.sqrt(x) + 1, data())[0] == "FloatingPointError"
+    with warnings.catch_warnings(action="error"):
+        assert np.isnan(actkit.fuse(lambda x: np.sqrt(x) + 1)(data())).any()
+
+
+def test_warnings_and_logs_name_the_users_line(caplog):
+    def inner(x):
+        warnings.warn("old", DeprecationWarning, stacklevel=2)
+        logging.getLogger().warning("here")
+        return x + 1
+
+    def function(x):
+        return inner(x * 2)
+
+    with pytest.warns(DeprecationWarning) as caught:
+        actkit.fuse(function)(data())
+    assert (caught[0].filename, caught[0].lineno) == (__file__, function.__code__.co_firstlineno + 1)
+    assert (caplog.records[0].funcName, caplog.records[0].lineno) == ("inner", inner.__code__.co_firstlineno + 2)
+
+
+def test_without_its_source_it_runs_plainly(tmp_path):
+    function = eval("lambda x: x * 2 + 1")
+    agree(function, data())
+    assert "source" in actkit.fuse(function).explain(data())
+
+    edited = compiled("def f(x):\n    return x * 2 + 1\n", path := tmp_path / "edited.py")
+    path.write_text("def f(x):\n    return x * 3 + 1\n")
+    assert_alike(actkit.fuse(edited)(data()), data() * 2 + 1)
+
+
+def test_small_arrays_are_not_deferred():
+    assert affine.explain(np.ones(100)).splitlines()[1].startswith("no pass")
+
+
+def test_another_backend_runs_it_plainly():
+    with actkit.use_backend("array-api"):
+        assert "does not compile" in affine.explain(data())
+        assert_alike(affine(data()), data() * 2 + 1)
+
+
+def test_explain_names_the_lines():
+    def function(x):
+        y = np.exp(x) * 2
+        return np.sort(y) + x * 3
+
+    lines = actkit.fuse(function).explain(data()).splitlines()
+    assert [line.partition(":")[0] for line in lines if line[0] != " "] == [
+        "fused",
+        "pass 1",
+        "unfused, because actkit does not know this function",
+        "pass 2",
+    ]
+    assert lines[2].endswith(f"line {function.__code__.co_firstlineno + 1}: y = np.exp(x) * 2")
+
+
+@pytest.mark.racing
+def test_threads():
+    def work(seed):
+        x, start = data(seed=seed), barrier.wait()
+        for step in range(20):
+            assert_alike(fused(x, step + start), plain(x, step + start))
+
+    def plain(x, by):
+        y = x * by
+        y[y < 0] = by
+        return y - y.max()
+
+    fused, barrier = actkit.fuse(plain), threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        [*pool.map(work, range(4))]
+
+
+def peak_beyond_result(function, *args):
+    function(*args)
+    tracemalloc.start()
+    try:
+        result = function(*args)
+        return tracemalloc.get_traced_memory()[1] - getattr(result, "nbytes", 0)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_chain_needs_no_temporary():
+    def chain(x):
+        if np.any(x < -9):
+            raise ValueError
+        a = np.asarray(x, np.float64) * 2
+        b = np.exp(a - 1)
+        b[b > 3] = 0
+        return np.frombuffer(np.clip(b + a, 0, 1))
+
+    def in_place(x):
+        x -= x.mean()
+        x[x < 0] *= 0.5
+
+    x = data(shape=1 << 21)
+    assert peak_beyond_result(actkit.fuse(chain), x) < 1 << 19
+    assert peak_beyond_result(actkit.fuse(in_place), x) < 1 << 19
+
+
+@pytest.mark.slow
+def test_a_long_loop_is_bounded(counts):
+    def function(x, steps):
+        for step in range(steps):
+            x = x * 3 + step % 5
+        return x
+
+    x = data("int32", 1 << 14)
+    agree(function, x, 50_000)
+    assert counts["loops"] <= 4
+    assert peak_beyond_result(actkit.fuse(function), x, 5000) < 1 << 20
+    assert not deferred.pending.arrays
+
+
+@pytest.mark.slow
+def test_steps_that_never_repeat_stop_being_compiled(counts):
+    def function(x, choices):
+        for choice in choices:
+            x = x * 3 if choice else x + 1
+        return x
+
+    agree(function, data("int32", 1 << 14), data("bool", 20_000).tolist())
+    assert counts["loops"] <= 50
+
+
+def test_new_shapes_and_numbers_compile_nothing(counts):
+    fused = actkit.fuse(lambda x, by: np.tanh(x * by) - by / 7)
+    fused(data(shape=20_000), 1.5)
+    before = counts["loops"]
+    for step in range(1, 20):
+        fused(data(shape=20_000 + step), step / 3)
+    assert counts["loops"] == before > 0
+
+
+def test_a_trace_error_points_to_fuse():
+    with pytest.raises(actkit.TraceError, match=r"actkit\.fuse"):
+        actkit.kernel(lambda x: np.asarray(x) + 1)(np.ones(SHAPE))

@@ -1,0 +1,108 @@
+"""Seeded programs of exact steps, with views, aliases, writes, masks and other code in between, against plain runs."""
+
+import os
+import random
+import warnings
+
+import numpy as np
+import pytest
+
+import actkit
+from tests.fusion.common import SHAPE, assert_alike, compiled, data, outcome
+
+TYPES = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float32 float32 float64".split()  # noqa: SIM905
+PROGRAMS = int(os.environ.get("ACTKIT_TEST_PROGRAMS", "120"))
+
+# {a}, {b} and {c} are variables, {n} a number, {t} a type, {i} a basic index, {o} an operator, and {m} a mask for {a}.
+EXPRESSIONS = [
+    *["{a} {o} {b}", "{a} {o} {n}", "{n} {o} {a}", "({a} {o} {n}) {o} {b}", "{a} {o} ({b} {o} {c})"] * 2,
+    *["{a}[{i}]", "{a}[{i}] {o} {b}[{i}]", "({a} {o} {n})[{i}]", "{a}"] * 2,
+    *["-{a}", "abs({a})", "~{a}", "np.sqrt({a})", "{a} ** 2", "{m}", "np.floor({a})", "np.round({a}, 1)"],
+    *["{a}.astype('{t}')", "np.asarray({a}, '{t}')", "np.array({a})", "{a}.copy()", "np.ascontiguousarray({a})"],
+    *["{a}.T", "{a}.swapaxes(0, 1)", "{a}.reshape(-1, {a}.shape[-1])", "{a}.ravel()", "np.flip({a}, 0)"],
+    *["np.where({m}, {b}, {n})", "np.clip({a}, 1, 5)", "np.minimum({a}, {b}) + 0", "np.nan_to_num({a})"],
+    *["np.zeros_like({a})", "np.full_like({a}, 3, dtype='{t}')", "np.select([{m}], [{b}], 2)", "{a}[{m}]"],
+    *["{a}.max(-1, keepdims=True) + 0", "{a}.min(0) + 0", "({m}).sum(1)", "{a} - {a}.max()", "{a}.argmax(1)"],
+    *["np.stack([{a} {o} {n}, {b}], -1)", "np.concatenate([{a}[..., 1:], {a}[..., :1] * 2], -1)"],
+    *["np.stack(({a}[..., 0], {a}[..., 1] + 1))", "{a} {o} captured", "{a} {o} weights", "table[{a}]"],
+    *["helper({a}, {b})", "np.cumsum({m}, 0)", "box.array", "kept[-1]"],
+]
+STATEMENTS = [
+    *["{v} = {e}"] * 12,
+    *["{a} {o}= {b}", "{a} {o}= {n}", "{a}[{i}] {o}= {n}", "{a}[{i}] = {b}[{i}]", "{a}[{i}] = {n}", "{a}[...] = {e}"],
+    *["{a}[{m}] = {n}", "{a}[{m}] {o}= {n}", "mask = {m}; {b}[mask] = {a}[mask] {o} {n}", "{a}[~({m})] = {b}[~({m})]"],
+    *["np.add({a}, {b}, out={c})", "np.multiply({a}, {n}, out={b}, where={m})", "np.clip({a}, 0, 3, out={a})"],
+    *["{a}, {b} = {b}, {a}", "{a}[..., 0], {a}[..., 1] = {a}[..., 1] + 0, {b}[..., 0] * 2", "np.copyto({a}, {b})"],
+    *["kept.append({e})", "box.array = {e}", "box.array += 1", "captured[...] *= 2", "weights[0] += 1"],
+    *["meddle()", "overwrite({a})", "{a}.fill(1)", "{a}[3, 5] = 1", "kept.append(float({a}[2, 3].max()) + 0)"],
+    *["if np.any({m}): {v} = {e}", "for _ in range(2): {a} += 1", "for _ in meddling(): {v} = {e}"],
+]
+INDICES = ["..., 0", "..., 1", "..., ::-1", "::-1", "1:", ":-1", "..., None", "None", ":, ::2", "..., :2", "5", "..."]
+PRELUDE = """
+import types
+captured, weights, table = np.ones(SHAPE, np.float32), np.float32([1, 2, 3]), np.arange(256, dtype=np.int16) * 3
+box, kept = types.SimpleNamespace(array=np.ones(SHAPE, np.int16)), [np.zeros(SHAPE, np.uint8)]
+
+def helper(a, b):
+    a += 1
+    return a * b
+
+def meddling():
+    for _ in range(2):
+        captured[...] += 1
+        kept[0][...] += 1
+        yield
+
+exec("def meddle(): captured[...] += 1; box.array[...] = 1\\ndef overwrite(a): a[...] = 2")  # these have no source
+""".replace("SHAPE", str(SHAPE))
+
+
+def arguments(seed):
+    rng = random.Random(seed)
+    x, y, z = (data(rng.choice(TYPES), seed=seed + at) for at in range(3))
+    return [x, rng.choice([y, y, np.asfortranarray(y), x[::-1], x]), rng.choice([z, z[..., :1], x[..., 0], z[:, ::-1]])]
+
+
+def statement(rng, names):
+    template = rng.choice(STATEMENTS).replace("{e}", rng.choice(EXPRESSIONS))
+    a, b, c = (rng.choice(names[-rng.choice([2, 9]) :]) for _ in range(3))
+    template = template.replace("{m}", rng.choice(["{a} > 1", "{a} != {b}", "{a}[..., 0] < 2"]))
+    while "{o}" in template:
+        template = template.replace("{o}", rng.choice(["+", "-", "*", "+", "-", "*", "/", "//", "%", "&", ">>"]), 1)
+    number, variable = rng.choice([2, 3, -1, 0.5, 300, "np.float32(1.5)", "np.int8(2)"]), rng.choice("xyzuvw")
+    return template.format(a=a, b=b, c=c, n=number, t=rng.choice(TYPES), i=rng.choice(INDICES), v=variable)
+
+
+def program(seed):
+    """Each statement is tried as it is written. A program may end with one that raises."""
+    rng, lines = random.Random(seed), []
+    namespace = {"np": np} | dict(zip("xyz", arguments(seed)))
+    exec(PRELUDE, namespace)
+    while len(lines) < 8:
+        names = [name for name in "xyzuvw" if name in namespace]
+        line = statement(rng, names)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                exec(line, namespace)
+        except Exception:
+            if rng.random() < 0.03:
+                lines.append(line)
+                break
+            continue
+        lines.append(line)
+        if any(np.size(namespace[name]) > 4 * np.prod(SHAPE) for name in "xyzuvw" if name in namespace):
+            break
+    results = ", ".join(rng.sample([name for name in "xyzuvw" if name in namespace], 2))
+    return "".join([PRELUDE, "def f(x, y, z):\n", *(f"    {line}\n" for line in lines), f"    return {results}\n"])
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(PROGRAMS)])
+def test_a_random_program_does_what_it_did(seed, tmp_path):
+    source, outcomes = program(seed), []
+    print(source[len(PRELUDE) :], [(each.dtype, each.shape, each.strides) for each in arguments(seed)])
+    for wrap in (lambda function: function, actkit.fuse):
+        function = compiled(source, tmp_path / "program.py")
+        state = {name: function.__globals__[name] for name in ("captured", "weights", "kept", "box")}
+        found = outcome(lambda *args: (wrap(function)(*args), state["kept"]), arguments(seed), {})  # noqa: B023
+        outcomes.append([found, state | {"box": state["box"].array}])
+    assert_alike(*outcomes[::-1])
