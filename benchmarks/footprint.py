@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import actkit
-from benchmarks import data
+from benchmarks import data, fused
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.reductions import parts
 from reference.catalog import BY_NAME
@@ -25,6 +26,18 @@ x = numpy.ones({size}, "{dtype}")
 start = time.perf_counter()
 actkit.{name}(*[x] * {arity}, **{keywords})
 print(time.perf_counter() - start)
+"""
+FIRST_FUSED_CALL = """
+import time, warnings, numpy, actkit
+from reference.existing import EXISTING
+warnings.simplefilter("ignore")
+function, (args, keywords) = EXISTING["{name}"].load(), EXISTING["{name}"].new_arguments()
+actkit.fuse(numpy.ma.is_mask)(numpy.ones(1 << 16))  # loads the hooks
+actkit.subtract(numpy.ones(1 << 20, "float16"), numpy.ones(1))  # loads LLVM, and compiles the shared code
+function(*args, **keywords)  # for the library's own imports and caches
+start = time.perf_counter()
+account = actkit.fuse(function).explain(*args, **keywords)
+print((time.perf_counter() - start) / account.count("\\npass "))
 """
 LIVE_KERNELS = """
 import gc, mmap, pathlib, numpy, actkit
@@ -67,11 +80,22 @@ def startup(case):
     return {"value": round(seconds * 1e3, 1), "unit": "ms"}
 
 
+def first(case):
+    """Reading and compiling the function's source counts too."""
+    if not importlib.util.find_spec(library := case.name.partition("/")[0]):
+        return {"skipped": {"all": f"{library} is not installed"}}
+    return {"value": round(figure_from_fresh_process(FIRST_FUSED_CALL.format(name=case.name)) * 1e3, 1), "unit": "ms"}
+
+
 def memory(case):
     """A function runs in place. Compiling counts; loading LLVM does not."""
     if not Path("/proc/self/clear_refs").exists():
         return {"skipped": {"all": "peak memory is read from Linux's /proc"}}
-    if case.name in WORKLOADS:
+    if case.name == "fused_chain":
+        call = functools.partial(
+            actkit.fuse(fused.chain), data.uniform((1 << 24, 3), 0, 256, np.uint8), np.float32([0.4] * 3)
+        )
+    elif case.name in WORKLOADS:
         call = WORKLOADS[case.name].build().enter_actkit().call
     else:
         function = BY_NAME[case.name]

@@ -6,12 +6,17 @@ from importlib.util import find_spec
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 OURS = ("actkit", "actkit-array-api", "actkit-cupy")
-PEERS = ("numpy", "plain", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv", "bottleneck")
+PEERS = ("numpy", "plain", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv", "bottleneck", "torch.compile")
 # Yardsticks that do another job than the one being checked, or repeat a job that is checked elsewhere.
-BASELINES = ("copy", "np.exp", "one-thread", "tenth", "ordinary", "repeated", "small", "np.asarray")
+BASELINES = ("copy", "np.exp", "np.add", "one-thread", "tenth", "ordinary", "repeated", "small", "np.asarray")
 
 MODULES = {name: [name] for name in ("torch", "jax", "numexpr", "numba", "bottleneck")}
-MODULES |= {"onnxruntime": ["onnxruntime", "onnx"], "opencv": ["cv2"], "actkit-cupy": ["cupy"]}
+MODULES |= {
+    "onnxruntime": ["onnxruntime", "onnx"],
+    "opencv": ["cv2"],
+    "torch.compile": ["torch"],
+    "actkit-cupy": ["cupy"],
+}
 
 
 def absent():

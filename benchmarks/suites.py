@@ -4,6 +4,7 @@ import itertools
 from fnmatch import fnmatch
 from typing import NamedTuple
 
+from benchmarks.fused import FUSED, RECORDING, WRAPPED
 from benchmarks.names import CORES, OURS, PEERS
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
 from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
@@ -17,7 +18,7 @@ SPECIAL_KINDS = ("masked", "huge", "nan", "subnormal", "underflow")
 EVERYONE = (*OURS, *PEERS, "copy")
 # The array API path makes a temporary at every step. Past this size it runs only when it is asked for.
 ARRAY_API_LIMIT = 4 * M
-FIXED = ("import", "one_line", *OVERHEADS)  # cases that have no type or size to choose
+FIXED = ("import", "one_line", "fused_chain", *OVERHEADS, *FUSED)  # cases that have no type or size to choose
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 
@@ -58,6 +59,13 @@ SUITES = {
     "workloads": Suite("Element-wise chains, with a new result each call", EVERYONE, [Grid(tuple(CHAINS))]),
     "rows": Suite("Softmax, norms and log-mel, with a new result each call", EVERYONE, [Grid(tuple(ROWS))]),
     "reductions": Suite("Reductions along any axes, with a new result each call", EVERYONE, [Grid(tuple(REDUCTIONS))]),
+    "existing": Suite(
+        "Other libraries' functions under `fuse`", ("actkit", "plain", "torch.compile", "numba"), [Grid(tuple(WRAPPED))]
+    ),
+    "recording": Suite(
+        "What `fuse` takes for a step, and for a small call", ("actkit", "np.add"), [Grid(tuple(RECORDING))]
+    ),
+    "first": Suite("A fused function's first call, for each of its passes", (), [Grid(tuple(WRAPPED))]),
     "calls": Suite("The cost of a call", ("actkit", "torch", "np.exp"), [Grid(TUNED, sizes=(16,))]),
     "changing": Suite(
         "A new shape or number at every call, beside repeated calls",
@@ -92,7 +100,10 @@ SUITES = {
     "memory": Suite(
         "Peak memory beyond the result",
         (),
-        [Grid(("sigmoid",), sizes=(256 * M,)), Grid(tuple(name for name in CHAINS if CHAINS[name].size >= 4 * M))],
+        [
+            Grid(("sigmoid",), sizes=(256 * M,)),
+            Grid((*(name for name in CHAINS if CHAINS[name].size >= 4 * M), "fused_chain")),
+        ],
     ),
     "kernels": Suite("Resident memory for each live kernel", (), [Grid(("one_line",))]),
 }
@@ -111,7 +122,7 @@ def names_for(suite, grid, only):
     if suite == "inputs":
         pool = [f"{name}/{kind}" for name in BY_NAME for kind in SPECIAL_KINDS]
     elif suite == "memory" and grid.names[0] in WORKLOADS:
-        pool = WORKLOADS
+        pool = [*WORKLOADS, "fused_chain"]
     elif grid.names[-1] in BY_NAME:
         pool = dict.fromkeys([*grid.names, *BY_NAME])
     return [name for name in pool if matches(name, only)]

@@ -44,6 +44,12 @@ def against(*rivals):
     return lambda row: lead(row, rivals)
 
 
+def against_slow_plain(row):
+    """None for a function that takes under 200 µs as it is."""
+    plain = row.get("results", {}).get("plain")
+    return plain["ratio"] if plain and plain["seconds"] > 200e-6 else None
+
+
 def cost(yardstick):
     return lambda row: (ratio := lead(row, [yardstick])) and 1 / ratio
 
@@ -85,6 +91,18 @@ def targets(cores):
         *leads("Rows against the faster of torch and JAX", select(["rows"]), 2, 1.1, against("torch", "jax")),
         Target("Rows against any peer", "worst", select(["rows"]), lead, 1),
         *leads("Reductions", select(["reductions"]), 2, 1),
+        *leads(
+            "Existing functions over 200 µs, fused against plain", select(["existing"]), 2.5, 0.9, against_slow_plain
+        ),
+        Target(
+            "Time of a recorded step, or a small fused call, over `np.add`",
+            "worst",
+            select(["recording"]),
+            cost("np.add"),
+            6,
+            max,
+        ),
+        Target("A fused function's first call, for each pass", "worst", select(["first"]), value, 100, max, " ms"),
         Target("Time of a 16-element call over `np.exp(x, out=y)`", "worst", calls, cost("np.exp"), 1.5, max),
         Target("Time of a 16-element call over torch's", "worst", calls, cost("torch"), 1, max),
         Target("Time with a new shape or number over a repeated call", "worst", short, cost("repeated"), 2, max),
@@ -112,7 +130,10 @@ def judge(target, results):
         return Verdict(target, None, "", "not run")
     figure = target.summary([target.figure(row) for row in rows])
     reached = figure <= target.limit if target.summary is max else figure >= target.limit
-    whole = len(rows) == len(target.cases) and not any(row.get("filtered") for row in rows)
+    exempt = [
+        case for case in target.cases if target.figure is against_slow_plain and by_key.get(case, {}).get("results")
+    ]
+    whole = max(len(rows), len(exempt)) == len(target.cases) and not any(row.get("filtered") for row in rows)
     status = ("met" if reached else "missed") + ("" if whole else " so far (partial run)")
     decisive = target.summary is not geometric_mean and len(rows) > 1
     return Verdict(

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks import footprint, suites
 from benchmarks.functions import FunctionProblem
+from benchmarks.fused import FUSED
 from benchmarks.overheads import OVERHEADS
 from benchmarks.timing import Unsupported, measure
 from benchmarks.workloads import WORKLOADS
@@ -44,6 +45,8 @@ def run_in_process(jobs, threads, rounds):
 def build_problem(case):
     if case.name in OVERHEADS:
         return OVERHEADS[case.name]()
+    if case.name in FUSED:
+        return FUSED[case.name]()
     if case.name in WORKLOADS:
         return WORKLOADS[case.name].build()
     return FunctionProblem(case.name, case.dtype, case.size)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import footprint, names, report, results, suites, tables, targets, timing, worker
+from benchmarks import footprint, fused, names, report, results, suites, tables, targets, timing, worker
 from benchmarks.functions import FunctionProblem
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
 from benchmarks.workloads import REDUCTIONS, WORKLOADS
@@ -355,3 +355,19 @@ def test_both_pictures_are_drawn(tmp_path):
     results.update(made, [race_row(case, torch=2.0, copy=0.8) for case in suites.select(["sizes"])])
     assert plots.draw(made, tmp_path) == list(report.PICTURES)
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in report.PICTURES)
+
+
+@pytest.mark.parametrize("name", fused.RECORDING)
+def test_each_recorded_chain_is_checked(name):
+    problem = fused.RECORDING[name]()
+    assert timing.check(problem, "actkit", problem.enter_actkit())[0] == 0
+    with pytest.raises(timing.WrongResult):
+        problem.error(problem.arrays[0] + 1)
+
+
+def test_an_existing_function_is_checked_on_the_argument_that_it_writes():
+    pytest.importorskip("sklearn")
+    problem = fused.WRAPPED["sklearn/inplace_relu"]()
+    assert timing.check(problem, "actkit", problem.enter_actkit())[0] == 0
+    with pytest.raises(timing.WrongResult):
+        timing.check(problem, "actkit", problem.form(lambda x: None))
