@@ -13,16 +13,19 @@ import sys
 import time
 
 PARTS = ("tests", "bits", "benchmark")
+MODULES = {"bits": "ci.gpu_bits", "benchmark": "benchmarks.gpu"}
+# A run that is stopped at its time limit prints no summary, so each failure is printed as it happens.
+GOING_ON = ("--continue-on-collection-errors", "-p", "ci.failures_at_once", "--tb=short")
 NEEDED = ("cupy", "numpy", "array_api_compat", "llvmlite", "ml_dtypes", "mpmath", "scipy", "pytest")
 CHECK_SECONDS, TOTAL_SECONDS = 270, 465
 
 
 def command(part, rehearse):
     if part != "tests":
-        return [sys.executable, "-m", f"ci.gpu_{part}", *["--rehearse"] * rehearse]
+        return [sys.executable, "-u", "-m", MODULES[part], *["--rehearse"] * rehearse]
     workers = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
     selection = ["tests/cuda/test_harness.py"] if rehearse else workers
-    return [sys.executable, "-m", "pytest", "-q", "-m", "cupy", *selection]
+    return [sys.executable, "-u", "-m", "pytest", "-q", "-m", "cupy", *GOING_ON, *selection]
 
 
 def finish(process, deadline):

@@ -5,6 +5,7 @@ The exceptions are a NaN's payload, a zero's sign, and what the GPU's flushing o
 
 import multiprocessing
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -50,8 +51,17 @@ def difference(cupy, function, dtype, count):
 
 
 def differences(names, count, dtype):
-    cupy = cuda.load()
-    return [line for name in names if (line := difference(cupy, BY_NAME[name], np.dtype(dtype), count))]
+    """How many functions differ or fail. Each is printed at once, in case the run is stopped."""
+    cupy, faults = cuda.load(), 0
+    for name in names:
+        try:
+            line = difference(cupy, BY_NAME[name], np.dtype(dtype), count)
+        except Exception:
+            line = f"{name} in {dtype}: {traceback.format_exc()}"
+        if line:
+            print(line, flush=True)
+            faults += 1
+    return faults
 
 
 def main():
@@ -60,9 +70,9 @@ def main():
         return
     names, count = (REHEARSED, 1 << 12) if "--rehearse" in sys.argv else (tuple(BY_NAME), 1 << 20)
     with ProcessPoolExecutor(len(FLOATS), multiprocessing.get_context("spawn")) as pool:  # most of it is compiling
-        lines = [line for found in pool.map(partial(differences, names, count), FLOATS) for line in found]
-    print("", *lines, f"bits: {len(lines)} of {len(names) * len(FLOATS)} cases differ between CPU and GPU", sep="\n")
-    sys.exit(bool(lines))
+        faults = sum(pool.map(partial(differences, names, count), FLOATS))
+    print(f"\nbits: {faults} of {len(names) * len(FLOATS)} cases differ between CPU and GPU")
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":

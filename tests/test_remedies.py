@@ -4,7 +4,6 @@ import math
 import re
 from functools import partial
 
-import array_api_strict as strict
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -13,6 +12,8 @@ from scipy import sparse, special, stats
 import actkit
 from actkit import add, kernel, relu
 from tests.test_rows import threads
+
+strict = pytest.importorskip("array_api_strict")
 
 X = np.float32([[-1, 2, 3], [4, -5, 6]])
 X.flags.writeable = False

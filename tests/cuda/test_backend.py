@@ -1,5 +1,9 @@
 """What is particular to CuPy: launches, devices, streams, transfers, sizes and long reductions."""
 
+import importlib.util
+import runpy
+import threading
+
 import numpy as np
 import pytest
 
@@ -214,3 +218,22 @@ def test_explain_shows_the_cuda_c_and_runs_nothing(cupy, watch):
     assert "fmaf(" in text
     assert "its max" in staged
     assert log.launches == []
+
+
+def test_each_threads_default_stream_gets_its_own_upload(cupy, watch):
+    def uploads():
+        with cupy.cuda.Stream.ptds, watch() as log:
+            actkit.add(x, [0.25, 0.375, 0.8125])
+        counts.append(log.uploads)
+
+    x, counts = cupy.empty((4, 3), np.float32), []
+    for _ in range(2):
+        thread = threading.Thread(target=lambda: (uploads(), uploads()))
+        thread.start()
+        thread.join()
+    assert counts == [1, 0, 1, 0]
+
+
+def test_rocm_takes_the_array_api_path(cupy, monkeypatch):
+    monkeypatch.setattr(cupy.cuda.runtime, "is_hip", True)
+    assert runpy.run_path(importlib.util.find_spec("actkit.backends.cuda").origin)["BACKEND"].name == "array-api"

@@ -87,3 +87,9 @@ def test_a_half_array_stays_wide_beside_a_float32_bias(cupy, compiled):
     (ptx,) = compiled(actkit.clamp_min, x, cupy.empty(64, "f4"))
     assert access_bits(ptx, "ld").count(128) == 3
     assert access_bits(ptx, "st").count(128) == 1
+
+
+def test_a_reduction_keeps_to_the_registers_of_cupys_block(cupy, watch):
+    with watch(dry=True) as log:
+        actkit.kernel(lambda x: (x * 3).sum(-1))(cupy.empty((8, 64), "f8"))
+    assert "--maxrregcount=128" in log.launches[0].kernel.options

@@ -1,6 +1,5 @@
 """Masked arrays, other subclasses of NumPy's array, and lists of them."""
 
-import array_api_strict
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
 from tests.interop.common import both, centred, softmax, summary
+
+array_api_strict = pytest.importorskip("array_api_strict")
 
 
 @pytest.fixture

@@ -5,13 +5,14 @@ import threading
 import zipfile
 from types import SimpleNamespace
 
-import array_api_strict as strict
 import numpy as np
 import pytest
 
 import actkit
 from actkit.backends import registry
 from tests.interop.common import both, centred, run_python, summary
+
+strict = pytest.importorskip("array_api_strict")
 
 X = np.float32([[-1, 2, 3], [4, -5, 6]])
 

@@ -3,6 +3,9 @@
 It runs on the arrays' device and the current stream, and never waits for either.
 """
 
+import cupy
+
+from actkit.backends.array_api import ArrayApiBackend
 from actkit.backends.cuda import elementwise
 from actkit.backends.cuda.arrays import resident
 from actkit.backends.cuda.formula import function
@@ -43,4 +46,4 @@ def _describe(stage: Stage) -> str:
     return f"loop: a pass and its {reduction.op}:\n{function(stage.program.part(reduction.args))}"
 
 
-BACKEND = CudaBackend()
+BACKEND = ArrayApiBackend() if cupy.cuda.runtime.is_hip else CudaBackend()  # the kernels use NVIDIA's flags and headers

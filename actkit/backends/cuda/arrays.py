@@ -1,5 +1,6 @@
 """Making device arrays, from host values too, and telling whether they overlap."""
 
+import threading
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,7 @@ from actkit.graph import types
 from actkit.graph.program import Shape
 
 _SMALL_BYTES = 1 << 18  # hashing this much takes about as long as uploading it
+_DEFAULT_STREAMS = (0, cupy.cuda.Stream.ptds.ptr)
 
 
 def resident(array: Any) -> Any:
@@ -27,12 +29,14 @@ def uploaded(array: Any) -> Any:
     """A small array is found again by its contents, so one that was changed meanwhile is never stale."""
     if array.nbytes > _SMALL_BYTES:
         return _upload(array)
-    place = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr  # only that stream waits for the copy
+    # Only the current stream waits for the copy. A default stream may be each thread's own, under one handle.
+    stream = cupy.cuda.get_current_stream().ptr
+    place = cupy.cuda.runtime.getDevice(), stream, threading.current_thread() if stream in _DEFAULT_STREAMS else None
     return _upload_once(array.tobytes(), array.dtype, array.shape, place)
 
 
 @lru_cache(maxsize=256)
-def _upload_once(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], place: tuple[int, int]) -> Any:
+def _upload_once(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], place: tuple[Any, ...]) -> Any:
     return _upload(np.frombuffer(data, dtype).reshape(shape))
 
 

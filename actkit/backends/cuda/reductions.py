@@ -16,6 +16,8 @@ from actkit.graph.node import Node
 from actkit.graph.program import Program, broadcast, reduced_shape
 
 _LONGEST = 1 << 14  # CuPy gives each result one block at most, so a longer axis is reduced in pieces
+# CuPy starts 512 threads to a block, and gives no launch bounds. A block has 65,536 registers.
+_FITTING_A_BLOCK = "--maxrregcount=128"
 
 # CuPy's threads each add their share in sequence. Carrying the rounding errors along makes up for that.
 _SUM = """\
@@ -119,5 +121,5 @@ def _new_kernel(name: str, program: Program, op: str) -> Any:
         name=kernel_name(f"{name}_{op}"),
         reduce_type=partial,
         preamble="\n".join([function(program), f"typedef {C_TYPES[type]} Real;", *term, _SUM * (partial == "Partial")]),
-        options=OPTIONS,
+        options=(*OPTIONS, _FITTING_A_BLOCK),
     )

@@ -1,6 +1,7 @@
 """Time actkit on the GPU with events, beside plain CuPy, cupy.fuse, torch, torch.compile and a device copy.
 
 Every contestant makes a new result from its own memory pool, and its result is checked before it is timed.
+`ci/gpu` runs this.
 """
 
 import importlib.util
@@ -9,6 +10,7 @@ import statistics
 import sys
 import time
 import timeit
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -242,8 +244,12 @@ def main():
     cases = [*chain_cases(), *row_cases(), *function_cases()]
     cases.sort(key=lambda case: case.peers != PEERS)  # those with compiling peers first, while there is time
     for case in cases:
-        race(case, torch, bandwidth, compiling=time.monotonic() - start < COMPILING_SECONDS)
-    print_targets(cases, host_time_ratio())
+        try:
+            race(case, torch, bandwidth, compiling=time.monotonic() - start < COMPILING_SECONDS)
+        except Exception:
+            print(f"FAILED {case.name} in {case.dtype}\n{traceback.format_exc()}", flush=True)
+    print_targets([case for case in cases if case.seconds], host_time_ratio())
+    sys.exit(not all(case.seconds for case in cases))
 
 
 if __name__ == "__main__":
