@@ -151,6 +151,21 @@ def test_in_place(backend, name, loop):
     assert_close(backend.numpy(x), TRUE[name](np.float64(values)))
 
 
+@each_loop
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, w: actkit.silu(np.exp(x)) / np.exp(x).sum(-1, keepdims=True),  # silu takes exp(x) from x again
+        lambda x, w: x / w / (x / w * (x - (x // w).max(-1, keepdims=True))).sum(-1, keepdims=True),  # // has x / w
+    ],
+)
+def test_in_place_when_an_expansion_skips_or_shares_the_saved_value(formula, loop):
+    x, w = (LOOPS[loop](np.abs(noise((67, 131))) + offset) for offset in np.float32([0.5, 1]))
+    kernel = actkit.kernel(formula)
+    expected = kernel(x, w)
+    assert_same_bits(kernel(x, w, inplace=True), expected)
+
+
 def test_an_out_that_overlaps_gives_the_result_of_a_copy():
     x = noise((40, 40))
     true = softmax(np.float64(x))

@@ -76,14 +76,14 @@ def saved_values(program: Program, gathered: Container[Node]) -> list[Node]:
     return [node for node in saved if node.type != "bool"]
 
 
-def reads_after_saving(program: Program, saved: Node, constant_inputs: Container[Node]) -> bool:
+def reads_after_saving(outputs: Sequence[Node], saved: Node, constant_inputs: Container[Node]) -> bool:
     """Whether any pass or branch after the one that saves this value loads an input that varies within a slice."""
     done = set[Node]()
-    for each in in_order(program.outputs):
+    for each in in_order(outputs):
         done.update(each.reductions if isinstance(each, Pass) else each.shortcuts)
         if isinstance(each, Pass) and saved in walk(each.reductions):
             break
-    return any(node.op == "input" and node not in constant_inputs for node in walk(program.outputs, {*done, saved}))
+    return any(node.op == "input" and node not in constant_inputs for node in walk(outputs, {*done, saved}))
 
 
 def _always_needed(node: Node) -> Sequence[Node]:

@@ -63,15 +63,24 @@ class RowTile(Tile):
         self.reduced_outputs = dict(output for output, is_reduced in placed if is_reduced)
         self.full_outputs = dict(output for output, is_reduced in placed if not is_reduced)
         self.saved_in = self.saving_output(program, loop)
+        # An expansion may hold the saved value, which is then saved sooner, or go past it to an input, as flush(exp(x))
+        # does. No scratch memory was planned for the value, so each pass then computes it.
+        constant = self._constant_inputs(program, loop)
+        if self.saved_in is not None and passes.reads_after_saving(self.outputs, self.saved[0], constant):
+            self.saved, self.saved_in = [], None
         self.order = [*passes.in_order(self.outputs)]
         self.reducing_passes = sum(isinstance(each, passes.Pass) for each in self.order)
+
+    @classmethod
+    def _constant_inputs(cls, program: Program, loop: Loop) -> set[Node]:
+        return {node for node, access in zip(program.inputs, loop.accesses) if cls.is_invariant(access)}
 
     @classmethod
     def saving_output(cls, program: Program, loop: Loop) -> int | None:
         """The array, if any, that holds the one saved value. It may be an input too, so none may be read after it."""
         saved, count = saved_values(program, loop), len(program.inputs)
-        constant = {node for node, access in zip(program.inputs, loop.accesses) if cls.is_invariant(access)}
-        if len(saved) != 1 or loop.channels > 1 or passes.reads_after_saving(program, saved[0], constant):
+        constant = cls._constant_inputs(program, loop)
+        if len(saved) != 1 or loop.channels > 1 or passes.reads_after_saving(program.outputs, saved[0], constant):
             return None
         for at, (node, access, is_reduced) in enumerate(
             zip(program.outputs, loop.accesses[count:], loop.reduced), count
