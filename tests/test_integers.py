@@ -291,3 +291,13 @@ def test_an_int_function_computes_in_a_wider_dtype(backend):
     assert_same(run(backend, actkit.clamp_min, a, min=1000, dtype="int32"), np.int32([1000, 1000]))
     assert_same(run(backend, actkit.abs, np.int8([-128, 1]), dtype="uint16"), np.uint16([128, 1]))
     assert_same(run(backend, actkit.add, a, b, dtype="uint8"), np.uint8([44, 1]))
+
+
+@pytest.mark.parametrize("op", ["sum", "prod", "min", "max", "argmax"])
+@pytest.mark.parametrize("divisor", [3, np.int64([3, -5, 2]), np.int64([[3], [-5]])], ids=["number", "row", "column"])
+def test_a_reduction_of_quotients_whose_divisor_is_broadcast(backend, op, divisor):
+    def formula(a, /, divisor):
+        return getattr(a % divisor, op)(0).astype(np.int64)
+
+    a = np.int64([[2**60 + 1, 7, -9], [-4, 2**53 + 1, 5]])
+    assert_same(run(backend, formula, a, divisor=divisor), formula(a, divisor))

@@ -81,15 +81,28 @@ def reduce(op: str, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     elif exact is None:
         node = over(op, x.as_number(type))
     else:
+        word = arithmetic.word(exact)
+
+        def over_all(op: str, terms: Node) -> Node:
+            """A flag may follow from a number or a smaller array alone, as that of a zero divisor does."""
+            return over(op, _broadcast(terms, word) if in_graph else terms)
+
         exact = (
-            arithmetic.extreme(op, exact, over)
+            arithmetic.extreme(op, exact, over_all)
             if op in ("min", "max")
-            else arithmetic.total(op, exact, over, call_types.widest_float)
+            else arithmetic.total(op, exact, over_all, call_types.widest_float)
         )
         node = exact.converted(type)
     current().count_operation()
     result = x.like(node, wide=x.wide and node.type == "float64", exact=exact).but(reduced=not x.scalar)
     return result if keepdims else dropping(result, positions)
+
+
+def _broadcast(value: Node, word: Node) -> Node:
+    """The same value, made to depend on every array that this integer does."""
+    if {node for node in walk([word]) if node.op == "input"} <= set(walk([value])):
+        return value
+    return make("where", value.type, apply("equal", word, word), value, value)
 
 
 def dropping(x: Tracer, positions: Axes) -> Tracer:
