@@ -48,7 +48,15 @@ class _Call:
 
 
 def _is_read(value: Any) -> bool:
+    """Whether it is so small that the kernel's checks are given its data."""
+    if type(value) is Deferred:
+        return value.form.library is np and value.form.size * value.form.dtype.itemsize <= _MOST_BYTES_IN_A_KEY
     return type(value) is np.ndarray and value.nbytes <= _MOST_BYTES_IN_A_KEY
+
+
+def _placeholder(form: Form) -> Any:
+    """An array of this type, shape and order, which nothing will read or write."""
+    return dense_form(form.library, form.dtype, form.shape, form.axes).new_array()
 
 
 def _described(value: Any) -> Any:
@@ -69,7 +77,7 @@ class _Plan(NamedTuple):
 def call_kernel(kernel: Kernel[...], /, *args: Any, **keywords: Any) -> Any:
     pending.settle()  # the checks read small arrays, and a formula that is traced now may read any
     given = [*args, *keywords.values()]
-    values = [whole(value) if is_large(value) else real(value) for value in given]
+    values = [value if is_large(value) and not _is_read(value) else real(value) for value in map(whole, given)]
     call = _Call(values[: len(args)], dict(zip(keywords, values[len(args) :])))
     try:
         plan = remembered(_plan, kernel, call)
@@ -95,7 +103,7 @@ def _plan(kernel: Kernel[...], call: _Call) -> _Plan:
     for at, value in enumerate(values):
         if type(value) is Deferred or type(value) in LIBRARIES:
             forms[at] = form_of(value)
-            values[at] = value.copy() if _is_read(value) else forms[at].new_array()  # which nothing will touch
+            values[at] = value.copy() if _is_read(value) else _placeholder(forms[at])
     keywords = dict(zip(call.names, values[call.count :]))
     try:
         options, arguments = options_in(keywords), bind(definition, tuple(values[: call.count]), keywords)

@@ -265,3 +265,11 @@ def test_the_order_of_a_result_where_numpy_reuses_a_temporary(order):
 
     agree(function, np.asarray(data("float64"), order=order), np.asfortranarray(data("float64")[::-1])[::-1])
     agree(function, np.asarray(data("float64"), order=order), data("float64"))
+
+
+def test_a_kernel_takes_strided_views_and_small_deferred_arrays():
+    fuses(lambda x: actkit.relu(x[::-1, ::2]) + actkit.relu((x * 2)[:, 1::2]), data())
+    fuses(lambda x: actkit.relu(x[::-1, :, 0], inplace=True), data())
+    for seed in range(2):
+        agree(lambda x: actkit.relu((x * 2).max(0)), data(seed=seed))
+        agree(lambda x: actkit.normalize(x, x.min((0, 1)), x.max((0, 1))), data(seed=seed))
