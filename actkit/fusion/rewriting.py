@@ -93,7 +93,9 @@ class _Rewriter:
         shared = {name.id for node in nodes if _is_scope(node) for name in _names(node)}
         shared |= {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
         shared |= {name.id for node in nodes if isinstance(node, ast.pattern) for name in _names(node)}
-        assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        # A comprehension's variable is its own: elsewhere in the function, that name may be a global.
+        inner = {name for node in nodes if isinstance(node, ast.comprehension) for name in _names(node.target)}
+        assigned = {name.id for name in {*nodes} - inner if isinstance(name, ast.Name) and type(name.ctx) is ast.Store}
         self._parameters = [node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)]
         self._lazy_names = {*self._parameters, *assigned} - shared
         inspects = any(isinstance(node, ast.Attribute) and node.attr in _FRAME_METHODS for node in nodes)

@@ -443,3 +443,8 @@ def test_new_shapes_and_numbers_compile_nothing(counts):
 def test_a_trace_error_points_to_fuse():
     with pytest.raises(actkit.TraceError, match=r"actkit\.fuse"):
         actkit.kernel(lambda x: np.asarray(x) + 1)(np.ones(SHAPE))
+
+
+def test_a_comprehensions_variable_may_share_a_globals_name():
+    fuses(lambda x: x * len([SHAPE for SHAPE in "ab"]) + SHAPE[0] + 1, data())
+    fuses(lambda x: x * len([SHAPE for SHAPE in "ab"]) + SHAPE, data())
