@@ -125,6 +125,16 @@ def iterated(iterable: Any) -> Any:
     """An iterator of unknown kind may run any code for each item: it may refill the array that it gave last."""
     if type(iterable) in ATOMS or type(iterable) in CONTAINERS:
         return iterable
+    return finishing(iterable)
+
+
+def unpacked(iterable: Any) -> Any:
+    """For a loop that unpacks each item, which reads the item if it is an array."""
+    return map(used, iterated(iterable))
+
+
+def finishing(iterable: Any) -> Any:
+    """Its items, with nothing pending as each is fetched."""
     return map(operator.itemgetter(1), zip(iter(finished, False), finished(iterable)))
 
 

@@ -291,8 +291,7 @@ class _Rewriter:
         if is_pairwise and isinstance(value, ast.Tuple) and all(map(self._is_lazy, target.elts)):
             value.elts = [self.through("held", each) for each in value.elts]
             return ast.Assign([target], value)
-        is_flat = all(isinstance(each, ast.Name) for each in target.elts)
-        return ast.Assign([self._target(target)], self.through("used" if is_flat else "finished", value))
+        return ast.Assign([self._target(target)], self.through("used" if _is_flat(target) else "finished", value))
 
     def _augmented(self, node: ast.AugAssign) -> list[ast.stmt]:
         """As `x = operator.iadd(x, value)`, with the parts of the target evaluated once."""
@@ -335,6 +334,11 @@ def _is_only_passed_on(name: str, function: Function) -> bool:
     return passed.issuperset(each for each in _names(function) if each.id == name)
 
 
+def _is_flat(target: ast.expr) -> bool:
+    """Whether assigning to it unpacks just one level, into variables."""
+    return isinstance(target, ast.Tuple | ast.List) and all(isinstance(each, ast.Name) for each in target.elts)
+
+
 def _is_atom(node: ast.expr) -> bool:
     """Whether its syntax alone makes it a constant, a bool or a string."""
     match node:
@@ -346,8 +350,8 @@ def _is_atom(node: ast.expr) -> bool:
 
 
 def _hook_for(node: ast.AST, field: str) -> str:
-    if field == "iter":
-        return "iterated"
+    if isinstance(node, ast.For | ast.comprehension) and field == "iter":
+        return "iterated" if isinstance(node.target, ast.Name) else "unpacked" if _is_flat(node.target) else "finishing"
     if field in ("test", "ifs", "guard"):
         return "used"
     return "real" if isinstance(node, ast.ListComp) or (isinstance(node, ast.Dict) and field == "values") else "foreign"

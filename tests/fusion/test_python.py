@@ -448,3 +448,17 @@ def test_a_trace_error_points_to_fuse():
 def test_a_comprehensions_variable_may_share_a_globals_name():
     fuses(lambda x: x * len([SHAPE for SHAPE in "ab"]) + SHAPE[0] + 1, data())
     fuses(lambda x: x * len([SHAPE for SHAPE in "ab"]) + SHAPE, data())
+
+
+def test_a_loop_that_unpacks_an_array_sees_the_writes_to_it():
+    def function(x):
+        pixels, seen = [x[0, 0], x[0, 1]], []
+        x += 1
+        for red, _, _ in pixels:
+            seen.append(red)
+            x *= 2
+        nested = [(0, pixels[0])]
+        x -= 3
+        return seen, [red for _, (red, _, _) in nested]
+
+    agree(function, data())
