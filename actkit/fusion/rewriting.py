@@ -123,6 +123,9 @@ class _Rewriter:
         """For a place that is not lazy."""
         if isinstance(node, ast.Starred):
             return ast.copy_location(ast.Starred(self.through("used", node.value), node.ctx), node)
+        if hook == "used" and isinstance(node, ast.BoolOp):  # with a hook around it, an operand would be tested twice
+            node.values = [self.through("used", value) for value in node.values]
+            return node
         if _is_atom(node) or (hook in ("real", "held") and self._is_real(node)):
             return self.lazy(node)
         return _hook(hook, node, self.lazy(node))

@@ -462,3 +462,18 @@ def test_a_loop_that_unpacks_an_array_sees_the_writes_to_it():
         return seen, [red for _, (red, _, _) in nested]
 
     agree(function, data())
+
+
+def test_truth_is_tested_once():
+    def function(x):
+        class Flag:
+            def __bool__(self):
+                tests.append(1)
+                return False
+
+        tests = []
+        if Flag() and x.size:
+            return None
+        return tests, x * 2
+
+    agree(function, data())
