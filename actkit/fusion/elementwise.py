@@ -15,6 +15,7 @@ from actkit.fusion.forms import (
     NUMBER_FORMS,
     Form,
     Unfused,
+    dense_form,
     form_like,
     tried,
 )
@@ -203,9 +204,23 @@ def _masked_write_recipe(mask: Form, new: Form, target: Form) -> Recipe:
 
 def convert(function: Callable[..., Any], x: Any, *args: Any, **keywords: Any) -> Any:
     """Any function that gives its first argument, or a copy in some type and order."""
-    if (found := remembered(_conversion_recipe, function, Options(*args, **keywords), form_of(x))) is True:
-        return x
-    return deferred(recorded(found, [x]), found.form, x.mask if type(x) is Deferred else None)
+    options = Options(*args, **keywords)
+    if type(x) is Deferred and x.mask is not None:
+        found = remembered(_selection_conversion_recipe, function, options, x.form, len(x.mask.shape))
+    else:
+        found = remembered(_conversion_recipe, function, options, form_of(x))
+    return x if found is True else deferred(recorded(found, [x]), found.form, x.mask if type(x) is Deferred else None)
+
+
+def _selection_conversion_recipe(function: Any, options: Options, form: Form, mask_ndim: int) -> Recipe | bool:
+    """`form` is that of x. The function must be asked about x[mask], which has fewer axes and is in C order."""
+    shape = (2, *form.shape[mask_ndim:])
+    found = _conversion_recipe(function, options, dense_form(form.library, form.dtype, shape, range(len(shape))))
+    if isinstance(found, bool):
+        return found
+    if not found.form.is_c_contiguous:
+        raise Unfused("it reorders a selection")
+    return found._replace(form=dense_form(form.library, found.form.dtype, form.shape, form.axes))
 
 
 def _conversion_recipe(function: Callable[..., Any], options: Options, form: Form) -> Recipe | bool:

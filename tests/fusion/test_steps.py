@@ -273,3 +273,15 @@ def test_a_kernel_takes_strided_views_and_small_deferred_arrays():
     for seed in range(2):
         agree(lambda x: actkit.relu((x * 2).max(0)), data(seed=seed))
         agree(lambda x: actkit.normalize(x, x.min((0, 1)), x.max((0, 1))), data(seed=seed))
+
+
+def test_a_selection_is_converted_by_its_own_rank_and_order():
+    def function(x):
+        rows, elements = x[x[..., 0] > 0], x.T[x.T > 0]
+        return np.ascontiguousarray(elements) is elements, np.array(x[x > 0], ndmin=3), np.asfortranarray(rows)
+
+    def masked(x):
+        x[x > 0] = x[x > 0].astype(np.float16) * 2
+
+    agree(function, data())
+    fuses(masked, data())
