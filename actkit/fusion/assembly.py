@@ -29,7 +29,7 @@ _SHORT = 4  # as in RGBA, or a box's corners
 _MOST_PARTS = 8
 
 
-def join(function: Callable[..., Any], arrays: Any, *args: Any, **keywords: Any) -> Any:
+def join(function: Callable[..., Any], arrays: Any, /, *args: Any, **keywords: Any) -> Any:
     """`stack`, `concatenate` and their relatives."""
     parts = [*map(whole, items_of(arrays))]
     if len(parts) > _MOST_PARTS or "out" in keywords or len(args) > 1:

@@ -114,17 +114,19 @@ def operate_in_place(function: Callable[..., Any], a: Any, b: Any) -> Any:
     return _into(a, True, IN_PLACE[function], function, (a, b), NO_OPTIONS)
 
 
-def call_ufunc(ufunc: Any, function: Any, *args: Any, out: Any = None, where: Any = True, **keywords: Any) -> Any:
+def call_ufunc(ufunc: Any, function: Any, /, *args: Any, where: Any = True, **keywords: Any) -> Any:
     """`function` is the ufunc itself, or CuPy's of the same name."""
-    operands, outs = args[: ufunc.nin], [*args[ufunc.nin :], *(out if type(out) is tuple else [out])]
-    outs = [each for each in outs if each is not None]
+    operands, outs = args[: ufunc.nin], [*args[ufunc.nin :]]
+    if "out" in keywords:
+        out = keywords.pop("out")
+        outs.append(out[0] if type(out) is tuple and len(out) == 1 else out)
     if (
         len(outs) > 1
         or len(operands) < ufunc.nin
         or not (keywords.keys() <= {"dtype"} or keywords.keys() == {"casting"})
     ):
         raise Unfused("it has arguments that are not fused")
-    if outs:
+    if outs and outs[0] is not None:
         return _into(outs[0], where, ufunc, function, operands, Options(**keywords))
     if where is not True:
         raise Unfused("it has where= but no out=")
@@ -202,7 +204,7 @@ def _masked_write_recipe(mask: Form, new: Form, target: Form) -> Recipe:
 # Conversions
 
 
-def convert(function: Callable[..., Any], x: Any, *args: Any, **keywords: Any) -> Any:
+def convert(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
     """Any function that gives its first argument, or a copy in some type and order."""
     options = Options(*args, **keywords)
     if type(x) is Deferred and x.mask is not None:
@@ -238,7 +240,7 @@ def _conversion_recipe(function: Callable[..., Any], options: Options, form: For
     return found
 
 
-def filled_like(fill: Any, function: Callable[..., Any], x: Any, *args: Any, **keywords: Any) -> Any:
+def filled_like(fill: Any, function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
     """With a `fill` of None, it is left empty."""
     if len(args) > 2 or keywords.get("shape") is not None:
         raise Unfused("it has a shape of its own")
@@ -246,7 +248,7 @@ def filled_like(fill: Any, function: Callable[..., Any], x: Any, *args: Any, **k
     return found.form.new_array() if fill is None else deferred(recorded(found, [fill]), found.form)
 
 
-def full_like(function: Callable[..., Any], x: Any, fill_value: Any, *args: Any, **keywords: Any) -> Any:
+def full_like(function: Callable[..., Any], x: Any, /, fill_value: Any, *args: Any, **keywords: Any) -> Any:
     if type(fill_value) not in (int, float, bool):
         raise Unfused("its fill value is not a Python number")
     return filled_like(fill_value, form_of(x).library.ones_like, x, *args, **keywords)
@@ -292,13 +294,21 @@ def _select_recipe(function: Callable[..., Any], count: int, *forms: Form) -> Re
     return _in_result_type(build, count, lambda *args: function(args[:count], args[count:-1], args[-1]), *forms)
 
 
-def clip(function: Any, x: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any) -> Any:
-    if bounds.keys() - {"min", "max"} or (bounds and (a_min is not None or a_max is not None)):
-        raise Unfused("it has arguments that are not fused")
-    limits = bounds.get("min", a_min), bounds.get("max", a_max)
+def clip(function: Any, x: Any, /, *args: Any, **keywords: Any) -> Any:
+    remembered(_check_clip, function, form_of(operand(x)).library or np, len(args), *keywords)
+    given = dict(zip(("min", "max", "out"), args)) | {name.removeprefix("a_"): each for name, each in keywords.items()}
+    limits, out = (given.get("min"), given.get("max")), given.get("out")
     sides = tuple(limit is not None for limit in limits)
     result = _new(_clip_recipe, (function, sides), (x, *(limit for limit in limits if limit is not None)))
     return result if out is None else _copied_to(out, result)
+
+
+def _check_clip(function: Any, library: Any, count: int, *names: str) -> bool:
+    """The function and the method name their bounds differently, and so do NumPy's versions."""
+    if count > 3 or not {"a_min", "a_max", "min", "max", "out"}.issuperset(names):
+        raise Unfused("it has arguments that are not fused")
+    tried(function, library.ones(1), *(0, 1, None)[:count], **{name: None if name == "out" else 0 for name in names})
+    return True
 
 
 def _clip_recipe(function: Any, sides: tuple[bool, bool], *forms: Form) -> Recipe:
@@ -336,7 +346,7 @@ def _copy_recipe(source: Form, target: Form) -> Recipe:
     return found
 
 
-def round_(function: Callable[..., Any], x: Any, decimals: int = 0) -> Any:
+def round_(function: Callable[..., Any], x: Any, /, decimals: int = 0) -> Any:
     if type(decimals) is not int or form_of(x).dtype.kind != "f" or abs(decimals) > 22:  # then 10**decimals is exact
         raise Unfused("only floats are rounded in a pass")
     return _new(_round_recipe, (function, decimals), (x, 10.0 ** abs(decimals)))
@@ -372,9 +382,9 @@ def _nan_to_num_recipe(function: Any, *forms: Form) -> Recipe:
     return _in_result_type(build, 0, lambda x, *_: function(x), *forms)
 
 
-def copy_where(function: Any, out: Any, source: Any, casting: str = "same_kind", where: Any = True) -> None:
+def copy_where(function: Any, out: Any, source: Any, /, casting: str = "same_kind", where: Any = True) -> None:
     """`np.copyto`."""
-    out, source, where = (operand(whole(each)) for each in (out, source, where))
+    out, source, where = whole(out), operand(whole(source)), operand(whole(where))
     remembered(_check_copy, function, casting, *map(form_of, (out, source, where)))
     if where is True:
         copy_to(out, source)

@@ -118,7 +118,7 @@ def form_like(sample: Any, shape: Shape) -> Form:
     return dense_form(LIBRARIES[type(sample)], sample.dtype, shape, layout.axis_order(sample.shape, "K", [sample]))
 
 
-def tried(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+def tried(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """The result of a call on samples."""
     try:
         with np.errstate(all="ignore"):

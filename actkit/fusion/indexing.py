@@ -47,7 +47,7 @@ _BASIC_INDICES = _WHOLE_NUMBERS | {slice, NoneType, EllipsisType}
 # Views
 
 
-def view(function: Callable[..., Any], x: Any, *args: Any, **keywords: Any) -> Any:
+def view(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
     """Any function that gives a view of its first argument, without reading it."""
     if not is_constant([*args, *keywords.values()]) or (type(x) is not Deferred and type(x) not in LIBRARIES):
         raise Unfused("an argument is of a kind that is not fused")
@@ -73,20 +73,22 @@ def _view(x: Any, take: View) -> Any:
 
 def _taken(take: View, array: Any) -> Any:
     try:
-        return take(array)
-    except (TypeError, ValueError, IndexError):
+        part = take(array)
+    except (TypeError, ValueError, IndexError, OverflowError):
         raise Unfused("the library refuses these arguments") from None
+    if type(part) is not type(array):
+        raise Unfused("its result is not an array")
+    return part
 
 
 def _composed(first: View, second: View, array: Any) -> Any:
     return second(first(array))
 
 
-def reshape(function: Callable[..., Any], x: Any, *args: Any, **keywords: Any) -> Any:
+def reshape(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
     """Other than in C order, it might copy. It would also copy a leaf that is broadcast or strided."""
     form = form_of(x := whole(x))
-    is_contiguous = x.flags.c_contiguous if type(x) is not Deferred else form.is_c_contiguous
-    if not is_contiguous or keywords.keys() - {"shape"} or str in map(type, args):
+    if not form.is_c_contiguous or keywords.keys() - {"shape"} or str in map(type, args):
         raise Unfused("it may have to copy")
     if type(x) is Deferred and x.is_pending and not _has_dense_leaves(x if x.root is None else x.root):
         x = x.computed()

@@ -58,7 +58,7 @@ def remembered(make: Callable[..., Any], *key: Any) -> Any:
 class Options:
     """A call's arguments beside its operands, as a key. It tells 1 from 1.0 and True."""
 
-    def __init__(self, *args: Any, **keywords: Any) -> None:
+    def __init__(self, /, *args: Any, **keywords: Any) -> None:
         if not is_constant([*args, *keywords.values()]):
             raise Unfused("an argument is of a kind that is not fused")
         self.args, self.keywords, self._key = args, keywords, repr((args, keywords)) if args or keywords else ""

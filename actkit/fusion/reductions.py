@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from actkit.backends.task import evaluate_scalars
 from actkit.fusion import operations
 from actkit.fusion.deferred import Deferred, pending
-from actkit.fusion.forms import Form, Unfused, dense_form, form_like, tried
+from actkit.fusion.forms import NUMBER_FORMS, Form, Unfused, dense_form, form_like, tried
 from actkit.fusion.recording import Options, Recipe, deferred, form_of, recorded, remembered, shape_of, whole
 from actkit.fusion.values import Step
 from actkit.graph import types
@@ -36,7 +36,7 @@ _KEYWORDS = frozenset({"axis", "dtype", "keepdims", "ddof", "initial", "ord"})
 _FAST_ALONE = ("sum", "mean", "min", "max", "amin", "amax", *_SEARCHES)
 
 
-def reduce(name: str, function: Callable[..., Any], x: Any, *args: Any, where: Any = True, **keywords: Any) -> Any:
+def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where: Any = True, **keywords: Any) -> Any:
     positional = ("ord", "axis", "keepdims") if name == "norm" else ("axis",)
     if keywords.get("out", True) is None:
         del keywords["out"]
@@ -66,7 +66,7 @@ def _is_flat_and_real(x: Any, keywords: dict[str, Any]) -> bool:
     return (keywords.get("axis") is None or len(form.shape) == 1) and form.is_c_contiguous and form.type != "float16"
 
 
-def average(function: Any, x: Any, axis: Any = None, weights: Any = None, **keywords: Any) -> Any:
+def average(function: Any, x: Any, /, axis: Any = None, weights: Any = None, **keywords: Any) -> Any:
     if weights is not None or keywords.keys() - {"keepdims"}:
         raise Unfused("it has weights")
     return reduce("mean", function, x, axis, **keywords)
@@ -91,6 +91,8 @@ def _recipe(name: str, function: Any, options: Options, *forms: Form) -> tuple[R
     of_terms, work = _types(name, form.type, result.type, keywords.get("dtype"))
     given = {key: value for key, value in keywords.items() if key != "dtype"} | {"keepdims": True}
     if "initial" in given:
+        if type(given["initial"]) not in NUMBER_FORMS:
+            raise Unfused("its initial value is not a number")
         given["initial"] = tried(np.array, given["initial"], result.dtype).item()
     try:
         formula = operations.traced(

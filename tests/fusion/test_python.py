@@ -290,6 +290,16 @@ def test_a_caught_exception():
         "(x + 1) @ np.ones(4)",
         "np.add(x, 1, 2, 3)",
         "(x + 1).nothing",
+        "np.clip(x, 3)",
+        "x.clip(a_min=0, a_max=1)",
+        "np.clip(x, None, None, min=3)",
+        "np.sum(x=x + 1)",
+        "np.round(x=x / 2)",
+        "np.add(x, 1, x, out=None)",
+        "np.add(x, 1, out=())",
+        "np.add(x, 1, None, None)",
+        "np.copyto([1, 2, 3], x.max((0, 1)))",
+        "np.reshape(3.0, x)",
     ],
 )
 def test_numpys_own_errors(statement, tmp_path):

@@ -285,3 +285,8 @@ def test_a_selection_is_converted_by_its_own_rank_and_order():
 
     agree(function, data())
     fuses(masked, data())
+
+
+def test_unusual_arguments():
+    agree(lambda x: (np.atleast_1d(x * 2, 1), np.max(x * 2, initial=None), np.sum(a=x > 0)), data())
+    fuses(lambda x: np.clip(x, a_min=0, a_max=1) + x.clip(2) + x.clip(max=1, out=None) + np.add(x, 1, None), data())
