@@ -89,7 +89,7 @@ def without_data(function: Any, args: tuple[Any, ...], keywords: dict[str, Any])
     first, key = args[0], id(function)
     if key in _OF_CLASSES or key in _OF_TYPES:
         is_plain = key in _OF_CLASSES or all(type(x) is Deferred or arrays_in(x) is not None for x in args)
-        samples = [x.form.shared_sample if type(x) is Deferred else x for x in args]
+        samples = [(x.form.shared_sample if x.is_pending else x.array) if type(x) is Deferred else x for x in args]
         return partial(function, *samples) if is_plain and Parts not in map(type, args) else None
     if (function is getattr or function is hasattr) and len(args) > 1 and type(args[1]) is str:
         return partial(function, owner(real(first) if type(first) is Parts else first, args[1]), *map(real, args[1:]))

@@ -24,6 +24,7 @@ MOST_REMEMBERED = 4096  # of forms, and of recipes; a full table starts afresh, 
 LIBRARIES: dict[type, Any] = {np.ndarray: np}  # the module of each type of plain array; CuPy joins once it is loaded
 TYPES = frozenset(types.BITS) - {"bfloat16"}
 NUMPY_SCALARS: frozenset[Any] = frozenset(kind for kind in np.sctypeDict.values() if np.dtype(kind).name in TYPES)
+_ALIASES = frozenset(kind for kind in NUMPY_SCALARS if np.dtype(np.dtype(kind).name).type is not kind)  # as longlong
 
 
 class Unfused(Exception):
@@ -89,6 +90,9 @@ known_forms: dict[tuple[Any, ...], Form] = {}
 
 
 def form(library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) -> Form:
+    # Such a type equals a usual one, so the two would share a form, and the results of both would get the same type.
+    if dtype.type in _ALIASES or dtype.metadata:
+        raise Unfused(f"its data is a variant of {dtype}")
     if (found := known_forms.get((library, dtype, shape, strides))) is None:
         if types.name_of(dtype) not in TYPES or not dtype.isnative:
             raise Unfused(f"its data is {dtype}")

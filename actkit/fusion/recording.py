@@ -22,6 +22,7 @@ HEAVIEST = 384
 _MOST_NEW_PASSES = 48
 MOST_REFERENCES = 512  # to deferred arrays, most of which have been dropped
 _MOST_VIEWED = 2  # times its size, that a root's views may compute for themselves before it is computed and stored
+_LARGEST_EXACT_FLOAT = 2**53  # up to here, float64 holds every integer
 
 
 class Recipe(NamedTuple):
@@ -169,6 +170,8 @@ def value_of(operand: Any, number_type: Any) -> Value:
             return viewed
         operand = operand.array
     elif kind not in LIBRARIES:
+        if kind is int and abs(operand) > _LARGEST_EXACT_FLOAT and number_type.kind not in "iu":
+            raise Unfused(f"NumPy's functions differ in how they convert so large an integer to {number_type}")
         try:
             return Value(None, (), (), np.array(operand, number_type), 0)
         except (OverflowError, ValueError):

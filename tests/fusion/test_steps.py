@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import warnings
 
 import numpy as np
 import pytest
@@ -290,3 +291,15 @@ def test_a_selection_is_converted_by_its_own_rank_and_order():
 def test_unusual_arguments():
     agree(lambda x: (np.atleast_1d(x * 2, 1), np.max(x * 2, initial=None), np.sum(a=x > 0)), data())
     fuses(lambda x: np.clip(x, a_min=0, a_max=1) + x.clip(2) + x.clip(max=1, out=None) + np.add(x, 1, None), data())
+
+
+def test_types_that_are_easily_confused():
+    def retyped(x):
+        y = x * 2
+        y.dtype = np.int32
+        return np.result_type(y).name
+
+    agree(lambda x: [(x.astype(code) + 1).dtype.char for code in "qlQL"], data("int8", 16_411))
+    agree(lambda x: np.where(x > 0, x, 2**60 + 2**36 + 1), data())
+    with warnings.catch_warnings(action="ignore"):  # newer versions of NumPy deprecate setting a dtype
+        agree(retyped, data())
