@@ -22,8 +22,10 @@ _READING = (
     *filter(callable, vars(math).values()),
 )
 _IGNORING_DATA_IDS, _READING_IDS = (frozenset(map(id, each)) for each in (_IGNORING_DATA, _READING))
-# Given only numbers and plain arrays, NumPy's functions touch nothing else.
+# Given only numbers and plain arrays, NumPy's functions touch nothing else, but for files, which an array may map.
 _OF_NUMPY_IDS = frozenset(id(each) for module in (np, np.linalg) for each in vars(module).values() if callable(each))
+_ON_FILES = "load loadtxt genfromtxt fromfile fromregex memmap save savez savez_compressed savetxt".split()  # noqa: SIM905
+_OF_NUMPY_IDS -= {id(getattr(np, name)) for name in _ON_FILES}
 _OF_CONTAINERS = frozenset({"append", "extend", "get", "items", "keys", "values"})  # these call nothing on the items
 
 
@@ -51,7 +53,7 @@ def _touches_only_its_arguments(function: Any) -> bool:
     if id(function) in _OF_NUMPY_IDS or id(function) in HANDLERS:
         return True
     if type(function) is MethodDescriptorType:
-        return function.__objclass__ is np.ndarray
+        return function.__objclass__ is np.ndarray and function.__name__ not in ("tofile", "dump")
     kind = type(function.__self__) if type(function) is BuiltinFunctionType else None
     return (kind in ATOMS and function.__self__ is not None and kind is not type) or (
         kind in (list, dict) and function.__name__ in _OF_CONTAINERS

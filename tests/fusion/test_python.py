@@ -487,3 +487,12 @@ def test_truth_is_tested_once():
         return tests, x * 2
 
     agree(function, data())
+
+
+def test_a_file_is_read_after_the_writes_to_its_mapping(tmp_path):
+    def function(x, path):
+        x += 1
+        return np.load(path)
+
+    np.save(path := str(tmp_path / "mapped.npy"), data())
+    assert_alike(actkit.fuse(function)(np.asarray(np.load(path, mmap_mode="r+")), path), data() + 1)
