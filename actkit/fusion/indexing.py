@@ -88,7 +88,7 @@ def _composed(first: View, second: View, array: Any) -> Any:
 def reshape(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
     """Other than in C order, it might copy. It would also copy a leaf that is broadcast or strided."""
     form = form_of(x := whole(x))
-    if not form.is_c_contiguous or keywords.keys() - {"shape"} or str in map(type, args):
+    if form.library is None or not form.is_c_contiguous or keywords.keys() - {"shape"} or str in map(type, args):
         raise Unfused("it may have to copy")
     if type(x) is Deferred and x.is_pending and not _has_dense_leaves(x if x.root is None else x.root):
         x = x.computed()
