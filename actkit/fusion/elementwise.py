@@ -146,7 +146,11 @@ def _exponent(ufunc: Any, operands: Sequence[Any]) -> float | None:
 
 
 def _ufunc_recipe(ufunc: Any, function: Any, exponent: float | None, options: Options, *forms: Form) -> Recipe:
-    result, dtype = _result_form(function, forms, options), options.keywords.get("dtype")
+    def with_exponent(x: Any, _: Any, **keywords: Any) -> Any:
+        return function(x, exponent, **keywords)  # the type may depend on it: bools ** 2 are int8
+
+    result = _result_form(function if exponent is None else with_exponent, forms, options)
+    dtype = options.keywords.get("dtype")
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, np.dtype(dtype))}
     loop = tried(ufunc.resolve_dtypes, (*(form.dtype for form in forms), None), casting="unsafe", **signature)
     *types, type = (each.name for each in loop)

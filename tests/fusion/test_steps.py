@@ -300,6 +300,7 @@ def test_types_that_are_easily_confused():
         return np.result_type(y).name
 
     agree(lambda x: [(x.astype(code) + 1).dtype.char for code in "qlQL"], data("int8", 16_411))
+    agree(lambda x: ((x > 0) ** 2, (x > 0) ** 3, (x > 0) ** 0.5), data())
     agree(lambda x: np.where(x > 0, x, 2**60 + 2**36 + 1), data())
     with warnings.catch_warnings(action="ignore"):  # newer versions of NumPy deprecate setting a dtype
         agree(retyped, data())
