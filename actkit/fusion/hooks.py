@@ -66,6 +66,8 @@ def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
             function = getattr(
                 array.form.library.ndarray if type(array) is Deferred else type(array), function.__name__
             )
+    elif handler is None and not callable(function):
+        return function  # type: ignore[no-any-return]  # calling it raises Python's own error
     is_large = has_large(args) or (has_large(keywords.values()) if keywords else False)
     if not is_large and not pending.is_active:
         return partial(function, *map(real, args), **(real_items(keywords) if keywords else keywords))

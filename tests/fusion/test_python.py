@@ -290,6 +290,7 @@ def test_a_caught_exception():
         "(x + 1) @ np.ones(4)",
         "np.add(x, 1, 2, 3)",
         "(x + 1).nothing",
+        "x.shape(x + 1)",
         "np.clip(x, 3)",
         "x.clip(a_min=0, a_max=1)",
         "np.clip(x, None, None, min=3)",
