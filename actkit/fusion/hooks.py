@@ -66,6 +66,8 @@ def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
             function = getattr(
                 array.form.library.ndarray if type(array) is Deferred else type(array), function.__name__
             )
+    elif handler is None and not callable(function):
+        return function  # type: ignore[no-any-return]  # calling it raises Python's own error
     is_large = has_large(args) or (has_large(keywords.values()) if keywords else False)
     if not is_large and not pending.is_active:
         return partial(function, *map(real, args), **(real_items(keywords) if keywords else keywords))
@@ -125,6 +127,16 @@ def iterated(iterable: Any) -> Any:
     """An iterator of unknown kind may run any code for each item: it may refill the array that it gave last."""
     if type(iterable) in ATOMS or type(iterable) in CONTAINERS:
         return iterable
+    return finishing(iterable)
+
+
+def unpacked(iterable: Any) -> Any:
+    """For a loop that unpacks each item, which reads the item if it is an array."""
+    return map(used, iterated(iterable))
+
+
+def finishing(iterable: Any) -> Any:
+    """Its items, with nothing pending as each is fetched."""
     return map(operator.itemgetter(1), zip(iter(finished, False), finished(iterable)))
 
 

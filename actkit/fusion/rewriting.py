@@ -93,7 +93,9 @@ class _Rewriter:
         shared = {name.id for node in nodes if _is_scope(node) for name in _names(node)}
         shared |= {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
         shared |= {name.id for node in nodes if isinstance(node, ast.pattern) for name in _names(node)}
-        assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        # A comprehension's variable is its own: elsewhere in the function, that name may be a global.
+        inner = {name for node in nodes if isinstance(node, ast.comprehension) for name in _names(node.target)}
+        assigned = {name.id for name in {*nodes} - inner if isinstance(name, ast.Name) and type(name.ctx) is ast.Store}
         self._parameters = [node.arg for node in ast.iter_child_nodes(function.args) if isinstance(node, ast.arg)]
         self._lazy_names = {*self._parameters, *assigned} - shared
         inspects = any(isinstance(node, ast.Attribute) and node.attr in _FRAME_METHODS for node in nodes)
@@ -121,6 +123,9 @@ class _Rewriter:
         """For a place that is not lazy."""
         if isinstance(node, ast.Starred):
             return ast.copy_location(ast.Starred(self.through("used", node.value), node.ctx), node)
+        if hook == "used" and isinstance(node, ast.BoolOp):  # with a hook around it, an operand would be tested twice
+            node.values = [self.through("used", value) for value in node.values]
+            return node
         if _is_atom(node) or (hook in ("real", "held") and self._is_real(node)):
             return self.lazy(node)
         return _hook(hook, node, self.lazy(node))
@@ -289,8 +294,7 @@ class _Rewriter:
         if is_pairwise and isinstance(value, ast.Tuple) and all(map(self._is_lazy, target.elts)):
             value.elts = [self.through("held", each) for each in value.elts]
             return ast.Assign([target], value)
-        is_flat = all(isinstance(each, ast.Name) for each in target.elts)
-        return ast.Assign([self._target(target)], self.through("used" if is_flat else "finished", value))
+        return ast.Assign([self._target(target)], self.through("used" if _is_flat(target) else "finished", value))
 
     def _augmented(self, node: ast.AugAssign) -> list[ast.stmt]:
         """As `x = operator.iadd(x, value)`, with the parts of the target evaluated once."""
@@ -333,6 +337,11 @@ def _is_only_passed_on(name: str, function: Function) -> bool:
     return passed.issuperset(each for each in _names(function) if each.id == name)
 
 
+def _is_flat(target: ast.expr) -> bool:
+    """Whether assigning to it unpacks just one level, into variables."""
+    return isinstance(target, ast.Tuple | ast.List) and all(isinstance(each, ast.Name) for each in target.elts)
+
+
 def _is_atom(node: ast.expr) -> bool:
     """Whether its syntax alone makes it a constant, a bool or a string."""
     match node:
@@ -344,8 +353,8 @@ def _is_atom(node: ast.expr) -> bool:
 
 
 def _hook_for(node: ast.AST, field: str) -> str:
-    if field == "iter":
-        return "iterated"
+    if isinstance(node, ast.For | ast.comprehension) and field == "iter":
+        return "iterated" if isinstance(node.target, ast.Name) else "unpacked" if _is_flat(node.target) else "finishing"
     if field in ("test", "ifs", "guard"):
         return "used"
     return "real" if isinstance(node, ast.ListComp) or (isinstance(node, ast.Dict) and field == "values") else "foreign"

@@ -290,6 +290,17 @@ def test_a_caught_exception():
         "(x + 1) @ np.ones(4)",
         "np.add(x, 1, 2, 3)",
         "(x + 1).nothing",
+        "x.shape(x + 1)",
+        "np.clip(x, 3)",
+        "x.clip(a_min=0, a_max=1)",
+        "np.clip(x, None, None, min=3)",
+        "np.sum(x=x + 1)",
+        "np.round(x=x / 2)",
+        "np.add(x, 1, x, out=None)",
+        "np.add(x, 1, out=())",
+        "np.add(x, 1, None, None)",
+        "np.copyto([1, 2, 3], x.max((0, 1)))",
+        "np.reshape(3.0, x)",
     ],
 )
 def test_numpys_own_errors(statement, tmp_path):
@@ -443,3 +454,46 @@ def test_new_shapes_and_numbers_compile_nothing(counts):
 def test_a_trace_error_points_to_fuse():
     with pytest.raises(actkit.TraceError, match=r"actkit\.fuse"):
         actkit.kernel(lambda x: np.asarray(x) + 1)(np.ones(SHAPE))
+
+
+def test_a_comprehensions_variable_may_share_a_globals_name():
+    fuses(lambda x: x * len([SHAPE for SHAPE in "ab"]) + SHAPE[0] + 1, data())
+    fuses(lambda x: x * len([SHAPE for SHAPE in "ab"]) + SHAPE, data())
+
+
+def test_a_loop_that_unpacks_an_array_sees_the_writes_to_it():
+    def function(x):
+        pixels, seen = [x[0, 0], x[0, 1]], []
+        x += 1
+        for red, _, _ in pixels:
+            seen.append(red)
+            x *= 2
+        nested = [(0, pixels[0])]
+        x -= 3
+        return seen, [red for _, (red, _, _) in nested]
+
+    agree(function, data())
+
+
+def test_truth_is_tested_once():
+    def function(x):
+        class Flag:
+            def __bool__(self):
+                tests.append(1)
+                return False
+
+        tests = []
+        if Flag() and x.size:
+            return None
+        return tests, x * 2
+
+    agree(function, data())
+
+
+def test_a_file_is_read_after_the_writes_to_its_mapping(tmp_path):
+    def function(x, path):
+        x += 1
+        return np.load(path)
+
+    np.save(path := str(tmp_path / "mapped.npy"), data())
+    assert_alike(actkit.fuse(function)(np.asarray(np.load(path, mmap_mode="r+")), path), data() + 1)

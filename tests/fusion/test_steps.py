@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import warnings
 
 import numpy as np
 import pytest
@@ -265,3 +266,41 @@ def test_the_order_of_a_result_where_numpy_reuses_a_temporary(order):
 
     agree(function, np.asarray(data("float64"), order=order), np.asfortranarray(data("float64")[::-1])[::-1])
     agree(function, np.asarray(data("float64"), order=order), data("float64"))
+
+
+def test_a_kernel_takes_strided_views_and_small_deferred_arrays():
+    fuses(lambda x: actkit.relu(x[::-1, ::2]) + actkit.relu((x * 2)[:, 1::2]), data())
+    fuses(lambda x: actkit.relu(x[::-1, :, 0], inplace=True), data())
+    for seed in range(2):
+        agree(lambda x: actkit.relu((x * 2).max(0)), data(seed=seed))
+        agree(lambda x: actkit.normalize(x, x.min((0, 1)), x.max((0, 1))), data(seed=seed))
+
+
+def test_a_selection_is_converted_by_its_own_rank_and_order():
+    def function(x):
+        rows, elements = x[x[..., 0] > 0], x.T[x.T > 0]
+        return np.ascontiguousarray(elements) is elements, np.array(x[x > 0], ndmin=3), np.asfortranarray(rows)
+
+    def masked(x):
+        x[x > 0] = x[x > 0].astype(np.float16) * 2
+
+    agree(function, data())
+    fuses(masked, data())
+
+
+def test_unusual_arguments():
+    agree(lambda x: (np.atleast_1d(x * 2, 1), np.max(x * 2, initial=None), np.sum(a=x > 0)), data())
+    fuses(lambda x: np.clip(x, a_min=0, a_max=1) + x.clip(2) + x.clip(max=1, out=None) + np.add(x, 1, None), data())
+
+
+def test_types_that_are_easily_confused():
+    def retyped(x):
+        y = x * 2
+        y.dtype = np.int32
+        return np.result_type(y).name
+
+    agree(lambda x: [(x.astype(code) + 1).dtype.char for code in "qlQL"], data("int8", 16_411))
+    agree(lambda x: ((x > 0) ** 2, (x > 0) ** 3, (x > 0) ** 0.5), data())
+    agree(lambda x: np.where(x > 0, x, 2**60 + 2**36 + 1), data())
+    with warnings.catch_warnings(action="ignore"):  # newer versions of NumPy deprecate setting a dtype
+        agree(retyped, data())
