@@ -310,6 +310,24 @@ def test_comparisons_logic_and_selection(backend, dtype):
 
 @pytest.mark.no_cupy
 @both_types
+def test_a_power_that_the_type_can_hold_is_exact(backend, dtype):
+    """Users truncate such results, or compare them with ==."""
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    cases = [
+        ((root * scale) ** degree, count / degree, (root * scale) ** count)
+        for root in range(1, 200)
+        for degree in (1, 2, 4)
+        for count in range(1, 54)
+        for scale in (1.0, 2.0**-2)
+        if root ** max(count, degree) < limit
+    ]
+    cases += [(2.0, n, 2.0**n) for n in range(np.finfo(dtype).minexp, np.finfo(dtype).maxexp)]
+    x, y, true = np.array(cases, dtype).T.copy()
+    np.testing.assert_array_equal(machine_of(backend).run(actkit.kernel(lambda x, y: x**y), x, y), true)
+
+
+@pytest.mark.no_cupy
+@both_types
 @pytest.mark.parametrize("exponent", [-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 7, 2.25])
 def test_powers_with_a_constant_exponent(backend, exponent, dtype):
     machine = machine_of(backend)

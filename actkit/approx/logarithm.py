@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from actkit.approx import pairs
 from actkit.approx.coefficients import COEFFICIENTS
-from actkit.approx.exponential import LN2, ln2_parts
+from actkit.approx.exponential import LN2, ln2_parts, lowest_exponent, nearest_whole, scale
 from actkit.approx.tools import (
     Target,
+    at_least,
     at_most,
     bits,
     bits_of,
@@ -34,6 +35,8 @@ _LARGE_MARGIN = 4
 # `rise` grows by 4/3 at most.
 _CANCELLATION = 0.75
 _LAST_ATANH_POWER = 27  # |s| is at most 1/5, so the next term is under 2**-69 of the first
+_LAST_EXP_POWER = 14  # |r| is at most (ln 2)/2, so the next term of exp(r) is under 2**-63
+_LAST_ATANH_POWER_32, _LAST_EXP_POWER_32 = 13, 8  # for a float32 result; the next terms are 2**-36 and 2**-32
 _TWO_THIRDS_LOW = 2.0**-53 / 3  # what rounding takes from 2/3
 
 
@@ -219,19 +222,44 @@ def _power_in_pairs(target: Target, x: Node, y: Node) -> Node:
     log, low = total, low - (total - log)
     log = where(x < math.inf, where(equal(x, 0), -math.inf, log), x)
     product = y * log
-    power = apply("exp", product)
-    return where((power > 0) & (power < math.inf), fma(power, fma(y, low, fma(y, log, -product)), power), power)
+    return _exp_of_pair(target, product, fma(y, low, fma(y, log, -product)))
+
+
+def _exp_of_pair(target: Target, x: Node, x_low: Node) -> Node:
+    """exp(x + x_low). Before its one rounding it is within a quarter of an ULP, so a result that fits is exact."""
+    lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2  # powers of two that are 0 and infinite
+    x_low = where(abs(x) < -lowest * LN2, x_low, 0)  # beyond that it may be large or NaN
+    x = at_least(at_most(x, highest * LN2), lowest * LN2)
+    n, (ln2_high, ln2_low) = nearest_whole(x, 1 / LN2), ln2_parts(x.type)
+    r_high, r_low = fma(n, -ln2_high, x), fma(n, -ln2_low, x_low)
+    r, first = r_high + r_low, 1 + r_high
+    rest = polynomial(r, [1 / math.factorial(power) for power in range(2, _LAST_EXP_POWER + 1)])
+    return scale(target, first + fma(r * r, rest, (1 - first) + r_high + r_low), n, lowest, highest)
+
+
+def _power_in_float64(target: Target, x: Node, y: Node) -> Node:
+    """2**(y log2 x) in float32, for x not below 0. That product needs 8 bits before the point, and 27 after."""
+    k, f = _reduced(target, x)
+    k = where(x < math.inf, where(equal(x, 0), -math.inf, k), x)
+    k, f, y = (convert(each, "float64") for each in (k, f, y))
+    s = f / (f + 2)
+    log2 = fma(s, polynomial(s * s, [2 / LN2 / power for power in range(1, _LAST_ATANH_POWER_32 + 1, 2)]), k)
+    lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2
+    product = at_least(at_most(y * log2, highest), lowest)
+    n = nearest_whole(product, 1)
+    terms = [LN2**power / math.factorial(power) for power in range(_LAST_EXP_POWER_32 + 1)]
+    return convert(scale(target, polynomial(product - n, terms), n, lowest, highest), x.type)
 
 
 @expansion
 def pow_(target: Target, x: Node, y: Node) -> Node:
-    """Floats, any values. Within 4 ULP. Without FMA, float64 calls the C library."""
+    """Floats, any values. Within 4 ULP, and exact if the type can hold the true power.
+
+    Without FMA, float64 calls the C library.
+    """
     if x.type == "float64" and "fma" not in target.native:
         return library("pow", x, y)
-    if x.type == "float64":
-        power = _power_in_pairs(target, abs(x), y)
-    else:  # y log2|x| has up to eight bits before the binary point and needs 24 after it
-        power = convert(apply("exp2", convert(y, "float64") * apply("log2", convert(abs(x), "float64"))), x.type)
+    power = (_power_in_pairs if x.type == "float64" else _power_in_float64)(target, abs(x), y)
     power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & apply("isinf", y)), 1, power)
     if x.low > 0:
         return power
