@@ -105,7 +105,7 @@ def test_64_bit_division_is_vector_code_with_avx512():
 
 def test_the_checks_see_a_call():
     for target in ("x86-64-v3", "aarch64"):
-        assert CALL.search(assembly(target, actkit.kernel(lambda x: x**x), np.ones(100)))
+        assert CALL.search(assembly(target, actkit.kernel(lambda x: np.sin(x)), np.ones(100)))  # huge angles
 
 
 @pytest.mark.parametrize("offset", [0, 4, 20, 1])

@@ -40,5 +40,6 @@ sys.exit(status)
 def test_a_run_that_is_killed_has_shown_its_failures(tmp_path):
     (tmp_path / "test_two.py").write_text("import os\ndef test_first(): assert 1 == 2\ndef test_next(): os._exit(9)\n")
     command = [sys.executable, "-m", "pytest", "-q", *gpu.GOING_ON, tmp_path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTEST_XDIST_WORKER"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 9 and "::test_first" in done.stdout and "assert 1 == 2" in done.stdout

@@ -26,6 +26,10 @@ EXPRESSIONS = [
     *["np.stack([{a} {o} {n}, {b}], -1)", "np.concatenate([{a}[..., 1:], {a}[..., :1] * 2], -1)"],
     *["np.stack(({a}[..., 0], {a}[..., 1] + 1))", "{a} {o} captured", "{a} {o} weights", "table[{a}]"],
     *["helper({a}, {b})", "np.cumsum({m}, 0)", "box.array", "kept[-1]"],
+    *["actkit.relu({a})", "actkit.relu({a}[{i}])", "actkit.relu({a}.max(0)) + 0", "{a}[{m}].astype('{t}')"],
+    *["np.asfortranarray({a}[{m}])", "{a}[{m}] {o} {b}[{m}]", "np.broadcast_to({a}[:1], {a}.shape)", "({m}) ** 2"],
+    *["{a} {o} {b}.max(0)", "{a} {o} {b}.min(-1)[..., None]", "{a} {o} {b}[0, 0]", "np.any({m}, 0, keepdims=True)"],
+    *["{a}.astype('int16') @ np.int16([[1, 2], [3, 4], [5, 6]])", "np.asarray({a}, order='F')", "np.ones_like({a})"],
 ]
 STATEMENTS = [
     *["{v} = {e}"] * 12,
@@ -36,6 +40,9 @@ STATEMENTS = [
     *["kept.append({e})", "box.array = {e}", "box.array += 1", "captured[...] *= 2", "weights[0] += 1"],
     *["meddle()", "overwrite({a})", "{a}.fill(1)", "{a}[3, 5] = 1", "kept.append(float({a}[2, 3].max()) + 0)"],
     *["if np.any({m}): {v} = {e}", "for _ in range(2): {a} += 1", "for _ in meddling(): {v} = {e}"],
+    *["actkit.relu({a}, inplace=True)", "actkit.relu({a}, out={b})", "{a}[{m}, 0] = {n}", "{a} -= {a}.max(0)"],
+    *["np.copyto({a}, {b}, 'unsafe', {m})", "np.nan_to_num({a}, copy=False)", "{a}[0, 0] += {b}.max((0, 1))"],
+    *["for first, _, _ in [{a}[0, 0]]: kept.append(first + 0)", "{a}.T[{i}] {o}= {n}", "{a}.reshape(-1)[::2] = {n}"],
 ]
 INDICES = ["..., 0", "..., 1", "..., ::-1", "::-1", "1:", ":-1", "..., None", "None", ":, ::2", "..., :2", "5", "..."]
 PRELUDE = """
@@ -76,7 +83,7 @@ def statement(rng, names):
 def program(seed):
     """Each statement is tried as it is written. A program may end with one that raises."""
     rng, lines = random.Random(seed), []
-    namespace = {"np": np} | dict(zip("xyz", arguments(seed)))
+    namespace = {"np": np, "actkit": actkit} | dict(zip("xyz", arguments(seed)))
     exec(PRELUDE, namespace)
     while len(lines) < 8:
         names = [name for name in "xyzuvw" if name in namespace]
