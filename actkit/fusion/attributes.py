@@ -37,6 +37,8 @@ def owner(value: Any, name: str) -> Any:
         return value.computed() if hasattr(value.form.library.ndarray, name) else value.form.shared_sample
     if kind is ModuleType and name in value.__dict__:
         return value
+    if kind is Parts:
+        return real(value)
     if pending.is_active and not (kind in LIBRARIES or kind in ATOMS or kind in CONTAINERS or _is_passive(value, name)):
         pending.finish()
     return value
@@ -92,7 +94,7 @@ def without_data(function: Any, args: tuple[Any, ...], keywords: dict[str, Any])
         samples = [(x.form.shared_sample if x.is_pending else x.array) if type(x) is Deferred else x for x in args]
         return partial(function, *samples) if is_plain and Parts not in map(type, args) else None
     if (function is getattr or function is hasattr) and len(args) > 1 and type(args[1]) is str:
-        return partial(function, owner(real(first) if type(first) is Parts else first, args[1]), *map(real, args[1:]))
+        return partial(function, owner(first, args[1]), *map(real, args[1:]))
     if key in _OF_SHAPES and len(args) == 1 and type(first) is Deferred and first.is_pending and first.mask is None:
         return partial(_OF_SHAPES[key], first.form.shape)
     return None

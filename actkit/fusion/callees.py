@@ -8,7 +8,7 @@ from typing import Any
 
 from actkit.call.kernel import BoundMethod
 from actkit.fusion import source, trials
-from actkit.fusion.deferred import VARIABLE, Deferred, Parts, pending, real
+from actkit.fusion.deferred import STAND_INS, Deferred, held, pending
 from actkit.fusion.forms import LIBRARIES, Transparent
 from actkit.fusion.inert import DTYPES, class_attribute
 from actkit.fusion.recording import has_large, is_large
@@ -36,15 +36,18 @@ def hooked(
     # With no array of its own, a callee is hooked only to spare what is pending from being finished.
     if package in _NEVER_HOOKED or not (is_wanted or (len(code.co_code) < trials.SHORT_CODE and pending.has_work())):
         return None
-    values = (*args, *keywords.values())
-    key = id(code), *keywords, *map(_described, values)
+    values, key = (*args, *keywords.values()) if keywords else args, None
+    if is_wanted:
+        key = id(code), *keywords, *map(_described, values)
     if (verdict := trials.verdicts.get(key)) is False or (twin := source.rewritten(function, hooks)) is None:
         return None
-    if verdict is None and has_large(values):
+    if key and verdict is None and has_large(values):
         trials.begin(twin.__code__, key, len(code.co_code))
     elif pending.trials:
         trials.note_call(len(code.co_code))
-    return partial(twin, *map(_passed, args), **{name: _passed(value) for name, value in keywords.items()})
+    if STAND_INS.isdisjoint(map(type, values)):
+        return partial(twin, *args, **keywords)
+    return partial(twin, *map(held, args), **{name: held(value) for name, value in keywords.items()})
 
 
 def _described(value: Any) -> Any:
@@ -52,9 +55,3 @@ def _described(value: Any) -> Any:
     if kind is Deferred:
         return value.form.dtype, True
     return (value.dtype, is_large(value)) if kind in LIBRARIES else value if kind in _OPTIONS else kind
-
-
-def _passed(value: Any) -> Any:
-    if type(value) is Deferred:
-        value.holder = VARIABLE
-    return real(value) if type(value) is Parts else value

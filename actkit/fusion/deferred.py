@@ -99,10 +99,20 @@ for _function in (len, iter, bool, repr, str):
 
 
 class Parts:
-    """A list or tuple that is written out in a call's arguments and holds deferred arrays, as in np.stack([r, g])."""
+    """A list or tuple with deferred arrays, as in `np.stack([r, g])` or `return r, g`. No variable holds one."""
 
     def __init__(self, items: list[Any] | tuple[Any, ...]) -> None:
         self.items = items
+
+
+STAND_INS = frozenset({Deferred, Parts})
+
+
+def held(value: Any) -> Any:
+    """It is being assigned to a local variable."""
+    if type(value) is Deferred:
+        value.holder = VARIABLE
+    return real(value) if type(value) is Parts else value
 
 
 def real(value: Any) -> Any:
@@ -159,7 +169,6 @@ class Pending:
             self.settle()
 
     def before_library_writes(self, arrays: Sequence[Any]) -> None:
-        self.forget_checks()  # it may be np.seterr
         if not arrays:
             return
         self.before_library_reads(arrays)

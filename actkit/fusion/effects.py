@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType, MethodDescriptorType
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from actkit.fusion.deferred import NOBODY, Deferred, Parts, pending, real
+from actkit.fusion.deferred import NOBODY, STAND_INS, Deferred, pending, real
 from actkit.fusion.elementwise import OPERATORS
 from actkit.fusion.inert import ATOMS, arrays_in
+from actkit.fusion.recording import is_large
 from actkit.fusion.table import HANDLERS
 
 _IGNORING_DATA = (len, np.shape, np.size, np.ndim, isinstance, type, callable, np.result_type, id)
@@ -22,11 +24,19 @@ _READING = (
     *filter(callable, vars(math).values()),
 )
 _IGNORING_DATA_IDS, _READING_IDS = (frozenset(map(id, each)) for each in (_IGNORING_DATA, _READING))
-# Given only numbers and plain arrays, NumPy's functions touch nothing else, but for files, which an array may map.
+# Given only numbers and plain arrays, NumPy's functions touch nothing else, but for files, which an array may map, and
+# for the handling of errors, which decides whether steps are deferred.
 _OF_NUMPY_IDS = frozenset(id(each) for module in (np, np.linalg) for each in vars(module).values() if callable(each))
 _ON_FILES = "load loadtxt genfromtxt fromfile fromregex memmap save savez savez_compressed savetxt".split()  # noqa: SIM905
-_OF_NUMPY_IDS -= {id(getattr(np, name)) for name in _ON_FILES}
+_OF_NUMPY_IDS -= {id(getattr(np, name)) for name in (*_ON_FILES, "seterr")}
 _OF_CONTAINERS = frozenset({"append", "extend", "get", "items", "keys", "values"})  # these call nothing on the items
+
+# NumPy writes an operator's result into an operand that is a temporary, so the result gets that operand's memory order.
+# From Python 3.14 on, it knows a temporary only if the operator is written as such, and not called as a function.
+_SEES_ONLY_OPERATORS = sys.version_info >= (3, 14)
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+_SYMBOLS |= {"lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|", "xor": "^"}
+_SPELLED = {id(getattr(operator, name)): eval(f"lambda pop: pop(0) {each} pop(0)") for name, each in _SYMBOLS.items()}
 
 
 def ignores_data(function: Any) -> bool:
@@ -34,7 +44,7 @@ def ignores_data(function: Any) -> bool:
 
 
 def with_real_arguments(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], Any]:
-    if keywords or Deferred in map(type, args) or Parts in map(type, args):
+    if not STAND_INS.isdisjoint(map(type, (*args, *keywords.values()) if keywords else args)):
         # NumPy would take an array that nothing else refers to for a temporary, and give its layout to the result.
         pending.kept = [arg.computed() for arg in args if type(arg) is Deferred and arg.holder != NOBODY]
         args, keywords = (*map(real, args),), {name: real(value) for name, value in keywords.items()}
@@ -46,7 +56,13 @@ def with_real_arguments(function: Any, args: tuple[Any, ...], keywords: dict[str
             pending.before_library_writes(arrays)
         else:
             pending.finish()
+    if _SEES_ONLY_OPERATORS and id(function) in _SPELLED and _differ_only_in_order(*args):
+        return partial(_SPELLED[id(function)], [*args].pop)
     return partial(function, *args, **keywords)
+
+
+def _differ_only_in_order(a: Any, b: Any) -> bool:
+    return type(a) is type(b) is np.ndarray and is_large(a) and a.shape == b.shape and a.strides != b.strides
 
 
 def _touches_only_its_arguments(function: Any) -> bool:

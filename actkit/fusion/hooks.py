@@ -24,14 +24,15 @@ import numpy as np
 from actkit.call.kernel import Kernel
 from actkit.fusion import callees, effects, quick
 from actkit.fusion.attributes import method_owner, owner, without_data
-from actkit.fusion.deferred import FORMER_VARIABLE, VARIABLE, Deferred, Parts, pending, real
+from actkit.fusion.deferred import FORMER_VARIABLE, STAND_INS, Deferred, Parts, held, pending, real
 from actkit.fusion.forms import LIBRARIES, Unfused
+from actkit.fusion.indexing import rows_of
 from actkit.fusion.inert import ATOMS, CONTAINERS, arrays_in
 from actkit.fusion.kernels import call_kernel
 from actkit.fusion.recording import has_large
 from actkit.fusion.table import HANDLERS, METHODS
 
-__all__ = ["Deferred", "method_owner", "owner", "real"]  # the rewritten code uses these too
+__all__ = ["Deferred", "held", "method_owner", "owner", "real"]  # the rewritten code uses these too
 type_, slice_, operators = type, slice, operator  # whatever the function's own module calls by such names
 
 Thunk = Callable[[], Any]
@@ -70,7 +71,7 @@ def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
         return function  # type: ignore[no-any-return]  # calling it raises Python's own error
     is_large = has_large(args) or (has_large(keywords.values()) if keywords else False)
     if not is_large and not pending.is_active:
-        return partial(function, *map(real, args), **(real_items(keywords) if keywords else keywords))
+        return effects.with_real_arguments(function, args, keywords)
 
     reason = "actkit does not know this function"
     handler = handler or (call_kernel if issubclass(kind, Kernel) else None)
@@ -149,7 +150,7 @@ def entered(manager: Any) -> Any:
 
 
 def parts(items: list[Any] | tuple[Any, ...]) -> Any:
-    return Parts(items) if Deferred in map(type, items) else items
+    return items if STAND_INS.isdisjoint(map(type, items)) else Parts(items)
 
 
 def are_same(a: Any, b: Any) -> bool:
@@ -165,11 +166,13 @@ def real_items(items: Any) -> Any:
     return {name: real(value) for name, value in items.items()} if type(items) is dict else (*map(real, items),)
 
 
-def held(value: Any) -> Any:
-    """It is being assigned to a local variable."""
-    if type(value) is Deferred:
-        value.holder = VARIABLE
-    return value
+def held_items(value: Any, count: int) -> Any:
+    """It is being unpacked into this many local variables."""
+    if type(value) is Parts:
+        return [*map(held, value.items)]
+    if type(value) is Deferred and (rows := rows_of(value, count)):
+        return [*map(held, rows)]
+    return used(value)
 
 
 def given_up(array: Deferred, _: None) -> Deferred:

@@ -71,6 +71,13 @@ def _view(x: Any, take: View) -> Any:
     return root.with_view(part, take if x is root else partial(_composed, x.from_root, take))
 
 
+def rows_of(x: Deferred, count: int) -> list[Any] | None:
+    """The views that unpacking gives, if the array is pending and has this many rows."""
+    if not x.is_pending or x.mask is not None or len(x.form.shape) < 2 or x.form.shape[0] != count:
+        return None
+    return [_view(x, operator.itemgetter(at)) for at in range(count)]
+
+
 def _taken(take: View, array: Any) -> Any:
     try:
         part = take(array)

@@ -103,7 +103,7 @@ def _plan(kernel: Kernel[...], call: _Call) -> _Plan:
     for at, value in enumerate(values):
         if type(value) is Deferred or type(value) in LIBRARIES:
             forms[at] = form_of(value)
-            values[at] = value.copy() if _is_read(value) else _placeholder(forms[at])
+            values[at] = value.copy("K") if _is_read(value) else _placeholder(forms[at])
     keywords = dict(zip(call.names, values[call.count :]))
     try:
         options, arguments = options_in(keywords), bind(definition, tuple(values[: call.count]), keywords)
@@ -124,6 +124,7 @@ def _plan(kernel: Kernel[...], call: _Call) -> _Plan:
         raise Unfused("the kernel drops axes, or writes several results")
 
     sources: list[Any] = list(task.scalars)
+    layouts = []
     for (at, axes), array in zip(prepared.positions(), task.arrays):
         position = arguments[at].position if at >= 0 else None
         if at >= 0 and position is None and not is_constant(arguments[at].given):
@@ -132,11 +133,11 @@ def _plan(kernel: Kernel[...], call: _Call) -> _Plan:
         if is_deferrable and (array is not arguments[at].given or axes != last_axes(len(axes))):
             raise Unfused("the kernel converts or reshapes a large argument")
         sources.append(position if is_deferrable else array)
+        layouts.append(forms[position] if position in forms and array is arguments[at].given else array)
     inputs = operations.inputs_of([types.name_of(each.dtype) for each in (*task.scalars, *task.arrays)])
     if any(node.type == "bfloat16" for node in inputs):
         raise Unfused("its data is bfloat16")
     library = next(form.library for form in forms.values() if task.library.name == form.library.__name__)
-    layouts = [forms[source] if type(source) is int else source for source in sources[len(task.scalars) :]]
     recipes = []
     for at, (type_name, shape) in enumerate(zip(task.dtypes, task.shapes)):
         output = operations.output_of(formula, inputs[: len(task.scalars)], inputs[len(task.scalars) :], at)

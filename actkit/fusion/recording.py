@@ -10,7 +10,7 @@ from actkit.backends import layout
 from actkit.fusion import operations, passes, trials
 from actkit.fusion.deferred import Deferred, Parts, is_same_view, pending
 from actkit.fusion.forms import LARGE, LIBRARIES, MOST_REMEMBERED, NUMBER_FORMS, Form, Unfused, form_of_array
-from actkit.fusion.inert import ATOMS, is_constant
+from actkit.fusion.inert import ATOMS, DTYPES, is_constant
 from actkit.fusion.values import Step, Value, applied, cost_of, expanded, type_of, walk
 from actkit.graph.errors import ONLY_ACTKIT, users_place
 from actkit.graph.node import Node
@@ -22,6 +22,7 @@ HEAVIEST = 384
 _MOST_NEW_PASSES = 48
 MOST_REFERENCES = 512  # to deferred arrays, most of which have been dropped
 _MOST_VIEWED = 2  # times its size, that a root's views may compute for themselves before it is computed and stored
+_EQUAL_ONLY_IF_ALIKE = frozenset({int, bool, str, type, type(None)})  # unlike 0.0 and -0.0, or (1,) and (True,)
 _LARGEST_EXACT_FLOAT = 2**53  # up to here, float64 holds every integer
 
 
@@ -60,15 +61,23 @@ class Options:
     """A call's arguments beside its operands, as a key. It tells 1 from 1.0 and True."""
 
     def __init__(self, /, *args: Any, **keywords: Any) -> None:
-        if not is_constant([*args, *keywords.values()]):
-            raise Unfused("an argument is of a kind that is not fused")
-        self.args, self.keywords, self._key = args, keywords, repr((args, keywords)) if args or keywords else ""
+        self.args, self.keywords = args, keywords
+        self._key = *keywords, *map(_spelling, (*args, *keywords.values()))
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Options) and self._key == other._key
+
+
+def _spelling(option: Any) -> Any:
+    kind = type(option)
+    if kind in _EQUAL_ONLY_IF_ALIKE or (kind in DTYPES and option.isbuiltin == 1):
+        return kind, option
+    if not is_constant(option):
+        raise Unfused("an argument is of a kind that is not fused")
+    return repr(option)
 
 
 def is_large(operand: Any) -> bool:
@@ -84,7 +93,10 @@ def has_large(operands: Iterable[Any]) -> bool:
         kind = type(each)
         if kind in ATOMS:
             continue
-        if kind is Parts or is_large(each[0] if (kind is list or kind is tuple) and each else each):
+        if kind is np.ndarray:
+            if each.size >= LARGE:
+                return True
+        elif kind is Parts or is_large(each[0] if (kind is list or kind is tuple) and each else each):
             return True
     return False
 

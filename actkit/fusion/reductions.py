@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from actkit.backends.task import evaluate_scalars
 from actkit.fusion import operations
 from actkit.fusion.deferred import Deferred, pending
-from actkit.fusion.forms import NUMBER_FORMS, Form, Unfused, dense_form, form_like, tried
+from actkit.fusion.forms import LARGE, NUMBER_FORMS, Form, Unfused, dense_form, form_like, tried
 from actkit.fusion.recording import Options, Recipe, deferred, form_of, recorded, remembered, shape_of, whole
 from actkit.fusion.values import Step
 from actkit.graph import types
@@ -44,6 +44,8 @@ def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where
         raise Unfused("it has arguments that are not fused")
     keywords |= zip(positional, args)
     operands = [whole(x), *([] if where is True else [whole(where)])]
+    if form_of(operands[0]).size < LARGE:
+        raise Unfused("it reduces a small array")
     if name in _FAST_ALONE and where is True and _is_flat_and_real(operands[0], keywords):
         raise Unfused("there is nothing to fuse it with")
     found, counts, result, is_scalar = remembered(_recipe, name, function, Options(**keywords), *map(form_of, operands))

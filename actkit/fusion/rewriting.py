@@ -206,7 +206,7 @@ class _Rewriter:
         return _thunk("call", node, function, *args, keywords=node.keywords)
 
     def _argument(self, node: ast.expr) -> ast.expr:
-        """A list that is written out here is new, and goes nowhere but to the hook. So its items are lazy places."""
+        """A list or tuple that is written out here is new, and goes to a hook first. So its items are lazy places."""
         if isinstance(node, ast.Tuple | ast.List):
             node.elts = [self.through("used", x) if isinstance(x, ast.Starred) else self.lazy(x) for x in node.elts]
         elif isinstance(node, ast.ListComp):
@@ -264,6 +264,8 @@ class _Rewriter:
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
+            case ast.Return(ast.Tuple() as value):
+                node.value = self._argument(value)
             case ast.Expr(value) | ast.Return(value):
                 node.value = value and self.lazy(value)
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
@@ -294,6 +296,8 @@ class _Rewriter:
         if is_pairwise and isinstance(value, ast.Tuple) and all(map(self._is_lazy, target.elts)):
             value.elts = [self.through("held", each) for each in value.elts]
             return ast.Assign([target], value)
+        if all(map(self._is_lazy, target.elts)):
+            return ast.Assign([target], _hook("held_items", value, self.lazy(value), ast.Constant(len(target.elts))))
         return ast.Assign([self._target(target)], self.through("used" if _is_flat(target) else "finished", value))
 
     def _augmented(self, node: ast.AugAssign) -> list[ast.stmt]:

@@ -17,7 +17,7 @@ from actkit.fusion.forms import MOST_REMEMBERED
 # In bytes of bytecode. This much, some twenty lines, takes about as long with hooks as a pass that might be saved.
 SHORT_CODE = 800
 
-verdicts: dict[tuple[Any, ...], bool] = {}  # whether hooks are worth their time
+verdicts: dict[Any, bool] = {}  # whether hooks are worth their time
 
 
 @dataclass

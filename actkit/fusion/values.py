@@ -14,9 +14,8 @@ from actkit.graph.node import make
 from actkit.graph.program import Program, Shape, broadcast
 from actkit.graph.types import name_of
 
-View = Callable[
-    [Any], Any
-]  # of an array; it only chooses and arranges elements, so it can go before any element's step
+# A function of an array that only chooses and arranges elements, so it can go before any element's step.
+View = Callable[[Any], Any]
 
 _MOST_COST = 64  # that one step counts for; most of a norm's graph is for rare rows, and runs only on those
 _TRUE = np.ones((), bool)
@@ -52,8 +51,10 @@ def leaf(array: Any) -> Value:
 
 
 def applied(step: Step, args: Iterable[Value], shape: Shape) -> Value:
-    args = tuple(args)
-    return Value(step, args, shape, None, step.cost + sum(arg.weight for arg in args))
+    args, weight = tuple(args), step.cost
+    for arg in args:
+        weight += arg.weight
+    return Value(step, args, shape, None, weight)
 
 
 def walk(roots: Iterable[Value], stop: Container[Value] = ()) -> dict[Value, None]:

@@ -131,6 +131,44 @@ def test_generators_and_comprehensions():
     agree(lambda x: (sum(x * k for k in range(3)), [x + k for k in range(2)], {k: x - k for k in (1, 2)}), data())
 
 
+def halves(x):
+    return x * 0.5, x + 1
+
+
+def test_a_returned_tuple_and_an_unpacked_array_stay_deferred():
+    def from_tuple(x):
+        a, b = halves(x)
+        return a * b
+
+    def from_array(x):
+        r, g, b = (x * 2).T
+        return r + g * b
+
+    fuses(from_tuple, data())
+    fuses(from_array, data())
+    fuses(lambda x: np.stack(halves(x), -1), data())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *["t = halves(x); return t, t is t, type(t)", "return halves(x)", "return halves(x), [halves(x)]"],
+        *["return halves(x)[1], halves(x).count, len(halves(x))", "return x + halves(x[0, 0])[0], x * halves(x)"],
+        *["return halves(x) + (1,), isinstance(halves(x), tuple)", "return np.array([halves(x), halves(x)])"],
+        *[
+            "return np.add(*halves(x)), [each for each in halves(x)]",
+            "a, b, c = halves(x)",
+            "a, *b = halves(x); return b",
+        ],
+        *["halves(x)[0] += 1", "x[...] = halves(x[:1])[0]; x[:2] = halves(x[0])", "return np.exp(x, out=halves(x))"],
+        *["a, b = x * 2", "y = x.T * 2; a, b, c = y; a += 1; y[1] = 5; return a, b, y", "a, b = (x * 2)[x > 0]"],
+    ],
+)
+def test_any_other_use_of_a_returned_tuple_gets_a_real_one(use, tmp_path):
+    source = f"def halves(x):\n    return x * 0.5, x + 1\ndef f(x):\n    {use}\n"
+    agree(compiled(source, tmp_path / "tuples.py"), data())
+
+
 def test_no_stand_in_escapes():
     class Witness:
         def __add__(self, other):

@@ -273,6 +273,7 @@ def test_a_kernel_takes_strided_views_and_small_deferred_arrays():
     fuses(lambda x: actkit.relu(x[::-1, :, 0], inplace=True), data())
     for seed in range(2):
         agree(lambda x: actkit.relu((x * 2).max(0)), data(seed=seed))
+        agree(lambda x: actkit.relu((x.T * 2).max(-1)), data(seed=seed))
         agree(lambda x: actkit.normalize(x, x.min((0, 1)), x.max((0, 1))), data(seed=seed))
 
 
