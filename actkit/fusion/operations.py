@@ -158,6 +158,7 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "sign": lambda x: xp.sign(x) + 0.0,  # NumPy's sign of -0 is +0
     "logit": logit.__wrapped__,
     "log_expit": log_sigmoid.__wrapped__,
+    "entr": lambda x: xp.where(x < 0, -math.inf, xp.where(x == 0, 0, -x * xp.log(x))),
     "xlogy": lambda x, y: xp.where((x == 0) & ~xp.isnan(y), 0, x * xp.log(y)),
 }
 

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from actkit.backends.task import evaluate_scalars
 from actkit.fusion import operations
-from actkit.fusion.deferred import Deferred, pending
+from actkit.fusion.deferred import Deferred, pending, real
 from actkit.fusion.forms import LARGE, NUMBER_FORMS, Form, Unfused, dense_form, form_like, tried
 from actkit.fusion.recording import Options, Recipe, deferred, form_of, recorded, remembered, shape_of, whole
 from actkit.fusion.values import Step
@@ -72,6 +72,24 @@ def average(function: Any, x: Any, /, axis: Any = None, weights: Any = None, **k
     if weights is not None or keywords.keys() - {"keepdims"}:
         raise Unfused("it has weights")
     return reduce("mean", function, x, axis, **keywords)
+
+
+def built_in(function: Any, x: Any, /) -> Any:
+    """Python's own `min`, `max`, `any` or `all`, which would make an object of each element."""
+    name, form = function.__name__, form_of(x := whole(x))
+    if form.library is not np or len(form.shape) != 1:
+        raise Unfused("it is given something other than a 1-D NumPy array")
+    try:
+        result = reduce(name, getattr(np, name), x)
+    except Unfused:
+        x = real(x)
+        pending.before_library_reads([x])
+        result = getattr(x, name)()
+    if name in _SEARCHES:
+        return bool(result)
+    if form.dtype.kind == "f" and not abs(result) > 0:
+        raise Unfused("Python's choice among NaNs and zeros depends on their order")
+    return result
 
 
 def _recipe(name: str, function: Any, options: Options, *forms: Form) -> tuple[Recipe, list[Any], Form, Any]:

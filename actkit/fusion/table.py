@@ -43,7 +43,7 @@ _FUNCTIONS: dict[str, Handler] = {
     "average": reductions.average,
     "copyto": elementwise.copy_where,
 }
-_SCIPY = ("expit", "log_expit", "logit", "erf", "erfc", "ndtr", "xlogy", "cbrt", "exp2", "expm1", "log1p")
+_SCIPY = ("expit", "log_expit", "logit", "erf", "erfc", "ndtr", "xlogy", "entr", "cbrt", "exp2", "expm1", "log1p")
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -64,6 +64,7 @@ HANDLERS: dict[int, Handler] = {
     **dict.fromkeys(map(id, elementwise.OPERATORS), elementwise.operate),
     **dict.fromkeys(map(id, elementwise.IN_PLACE), elementwise.operate_in_place),
     **dict.fromkeys(map(id, NUMPY_SCALARS), elementwise.convert),
+    **dict.fromkeys(map(id, (min, max, any, all)), reductions.built_in),
     id(operator.matmul): assembly.matmul,
     id(operator.getitem): indexing.get_item,
     id(operator.setitem): indexing.set_item,

@@ -205,6 +205,8 @@ def test_scipys_functions():
         )
 
     fuses(function, data(), tolerance=30)
+    edges = np.resize([0.0, -0.0, -1, 1, 0.3, 5, np.inf, -np.inf, np.nan], 20_000)
+    fuses(lambda x: special.entr(x * 2), edges, tolerance=4)
 
 
 @each_type
@@ -305,3 +307,22 @@ def test_types_that_are_easily_confused():
     agree(lambda x: np.where(x > 0, x, 2**60 + 2**36 + 1), data())
     with warnings.catch_warnings(action="ignore"):  # newer versions of NumPy deprecate setting a dtype
         agree(retyped, data())
+
+
+@pytest.mark.parametrize("function", [min, max, any, all])
+@pytest.mark.parametrize("dtype", ["float16", "float64", "uint8", "bool"])
+def test_pythons_own_reductions(function, dtype):
+    def written_first(x):
+        x[::2] = 1
+        return function(x[::-1])
+
+    x = data(dtype, 20_000)
+    fuses(lambda x: function(x * x + x), x)
+    for each in (lambda x: function(x), written_first, lambda x: function(x.reshape(2, -1)), lambda x: function(x, x)):
+        agree(each, x)
+
+
+@pytest.mark.parametrize("function", [min, max, any, all])
+@pytest.mark.parametrize("first", [[np.nan, 1], [1, np.nan], [0.0, -0.0], [-0.0, 0.0]])
+def test_pythons_own_reductions_keep_the_first_nan_or_zero(function, first):
+    agree(lambda x: repr(function(x * 2)), np.resize(np.float32(first), 20_000))
