@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import platform
 import warnings
 
 import numpy as np
@@ -63,7 +64,9 @@ def test_each_ufunc_on_awkward_values(dtype):
 def test_each_conversion_has_numpys_bits(dtype):
     x = edge_pairs(dtype)[0]
     agree(lambda x: [(x + x).astype(target) for target in TYPES], x)
-    usual = [name for name in TYPES if np.dtype(dtype).kind != "f" or name not in ("uint32", "uint64")]
+    # For these, NumPy's own result for a float out of range may depend on the array's strides.
+    erratic = ("uint32", "uint64", *(() if platform.machine() == "x86_64" else ("int8", "uint8", "int16", "uint16")))
+    usual = [name for name in TYPES if np.dtype(dtype).kind != "f" or name not in erratic]
     account = actkit.fuse(lambda x: [x.astype(target) for target in usual]).explain(x)
     assert "unfused" not in account
 
