@@ -333,7 +333,7 @@ class BatchAxisTile(RowTile):
 class SweepingBatchAxisTile(BatchAxisTile):
     """Takes a block of rows across all the columns before the next block, while the totals wait in scratch memory.
 
-    A block's rows are spread evenly over the tile: of 160 rows, the first block has rows 0, 10, 20 and so on. Memory is
+    A block's rows are spread evenly over the tile: of 176 rows, the first block has rows 0, 11, 22 and so on. Memory is
     then read as a few streams that each run on in order, which is all that a processor's prefetcher can follow.
     """
 
@@ -347,7 +347,8 @@ class SweepingBatchAxisTile(BatchAxisTile):
         for _ in self.each_span():
             self._store_totals(self._accumulators(resumed=False))
         block = self.block_length()
-        self._blocks = self.writer.binary("udiv", self.writer.binary("add", ROWS, block - 1), block)
+        fewest = self.writer.binary("udiv", self.writer.binary("add", ROWS, block - 1), block)
+        self._blocks = self.writer.binary("or", fewest, 1)  # rows that lie 2**n bytes apart share a set of the cache
         with self.writer.range(0, self._blocks, 1) as start:
             for _ in self.each_span():
                 accumulators, known = self._accumulators(resumed=True), self.invariant_inputs(self.origins, self._span)

@@ -43,13 +43,29 @@ class Buffer:
         for in_array, down, in_buffer in self._blocks(rows, columns):
             vectors = [self._raw.load(pointer, Span(0, 1))[0] for pointer in in_buffer]
             vectors += [poison(vectors[0].type)] * (len(in_array) - len(vectors))
-            for pointer, vector in reversed(list(zip(in_array, self._transposed(vectors, self._block_sizes)))):
-                self._raw.store(pointer, down, [vector])
+            stores = list(zip(in_array, self._transposed(vectors, self._block_sizes)))[::-1]
+            for span in self._whole_or_masked(down):
+                for pointer, vector in stores:
+                    self._raw.store(pointer, span, [vector])
+
+    def _whole_or_masked(self, down: Span) -> Iterator[Span]:
+        """Write a branch for each, where it pays: before AVX-512, a masked store may take as long as ten others."""
+        writer, array = self._writer, self._array
+        if array.vectors.machine.register_bytes == 64 or array.access.transposed < array.lanes:
+            yield down
+            return
+        assert down.limit is not None
+        for test, limit in (("icmp eq", None), ("icmp ne", down.limit)):
+            with writer.if_(writer.compare(test, down.limit, array.lanes)):
+                yield down._replace(limit=limit)
 
     def _blocks(self, rows: Value, columns: Value) -> Iterator[tuple[list[Value], Span, list[Value]]]:
         """Write the loops over the blocks. Yields a block's columns in the array, their extent, and its buffer rows."""
         writer, array = self._writer, self._array
-        with writer.range(0, columns, array.lanes) as column, writer.range(0, rows, array.lanes) as row:
+        # The last block overlaps the one before it, so that it is whole too.
+        last_whole = writer.binary("sub", rows, writer.minimum(rows, array.lanes))
+        with writer.range(0, columns, array.lanes) as column, writer.range(0, rows, array.lanes) as start:
+            row = writer.minimum(start, last_whole)
             down = Span(row, 1, writer.minimum(writer.binary("sub", rows, row), array.lanes))
             count = writer.binary("sub", columns, column)
             in_array = array.columns_from(writer.offset(self._origin, column, array.stride), count)
