@@ -28,13 +28,14 @@ actkit.{name}(*[x] * {arity}, **{keywords})
 print(time.perf_counter() - start)
 """
 FIRST_FUSED_CALL = """
-import time, warnings, numpy, actkit
+import gc, time, warnings, numpy, actkit
 from reference.existing import EXISTING
 warnings.simplefilter("ignore")
 function, (args, keywords) = EXISTING["{name}"].load(), EXISTING["{name}"].new_arguments()
 actkit.fuse(numpy.ma.is_mask)(numpy.ones(1 << 16))  # loads the hooks
 actkit.subtract(numpy.ones(1 << 20, "float16"), numpy.ones(1))  # loads LLVM, and compiles the shared code
 function(*args, **keywords)  # for the library's own imports and caches
+gc.collect()  # those imports have made a full collection due, which would fall into the call
 start = time.perf_counter()
 account = actkit.fuse(function).explain(*args, **keywords)
 print((time.perf_counter() - start) / account.count("\\npass "))

@@ -19,7 +19,7 @@ from functools import partial
 from types import BuiltinFunctionType, MethodType
 from typing import Any
 
-import numpy as np
+from numpy import errstate, ndarray, ufunc
 
 from actkit.call.kernel import Kernel
 from actkit.fusion import callees, effects, quick
@@ -50,18 +50,13 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Thunk:
 
 def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
     kind = type(function)
-    if (
-        kind is np.ufunc
-        and 0 < len(args) < 3
-        and not keywords
-        and (result := quick.record(function, *args)) is not None
-    ):
+    if kind is ufunc and 0 < len(args) < 3 and not keywords and (result := quick.record(function, *args)) is not None:
         return [result].pop
     handler, recorded = HANDLERS.get(id(function)), function
     if handler is None and (kind is BuiltinFunctionType or kind is MethodType):
         array = function.__self__
         if type(array) is Deferred or (
-            type(array) in LIBRARIES and (kind is not MethodType or type(array) is not np.ndarray)
+            type(array) in LIBRARIES and (kind is not MethodType or type(array) is not ndarray)
         ):
             args, (recorded, handler) = (array, *args), METHODS.get(function.__name__, (None, None))
             function = getattr(
@@ -143,7 +138,7 @@ def finishing(iterable: Any) -> Any:
 
 def entered(manager: Any) -> Any:
     """Both before a `with` block is entered and before it is left."""
-    if type(manager) is not np.errstate:
+    if type(manager) is not errstate:
         return finished(manager)
     pending.forget_checks()
     return manager

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import ref
 
 import numpy as np
+from numpy import array, ndarray  # Python is slow to find an attribute of a module that has a __getattr__
 
 from actkit.fusion.deferred import Deferred, pending
 from actkit.fusion.forms import MOST_REMEMBERED, NUMBER_FORMS, Form, Unfused, known_forms
@@ -33,7 +34,7 @@ def record(function: Any, a: Any, b: Any = _ABSENT) -> Any:
         if (x := a.value) is None or a.mask is not None:
             return None
         first = a.form
-    elif type(a) is np.ndarray:
+    elif type(a) is ndarray:
         x, first = None, known_forms.get((np, a.dtype, a.shape, a.strides))
     else:
         x, first = None, NUMBER_FORMS.get(type(a))
@@ -41,7 +42,7 @@ def record(function: Any, a: Any, b: Any = _ABSENT) -> Any:
         if (y := b.value) is None or b.mask is not None:
             return None
         second = b.form
-    elif type(b) is np.ndarray:
+    elif type(b) is ndarray:
         y, second = None, known_forms.get((np, b.dtype, b.shape, b.strides)) or _UNKNOWN
     else:
         y, second = None, None if b is _ABSENT else NUMBER_FORMS.get(type(b)) or _UNKNOWN
@@ -53,9 +54,9 @@ def record(function: Any, a: Any, b: Any = _ABSENT) -> Any:
     step, form, number_types, in_place = found
     try:
         args = (
-            (x or _leaf(a, number_types[0]),)
+            (x or _leaf(a, first.shape, number_types[0]),)
             if second is None
-            else (x or _leaf(a, number_types[0]), y or _leaf(b, number_types[1]))
+            else (x or _leaf(a, first.shape, number_types[0]), y or _leaf(b, second.shape, number_types[1]))
         )
     except (OverflowError, ValueError):
         return None
@@ -73,10 +74,10 @@ def record(function: Any, a: Any, b: Any = _ABSENT) -> Any:
     return result
 
 
-def _leaf(x: Any, number_type: Any) -> Value:
+def _leaf(x: Any, shape: tuple[int, ...], number_type: Any) -> Value:
     leaf = _new(Value)
-    leaf.array = array = x if type(x) is np.ndarray else np.array(x, number_type)
-    leaf.step, leaf.args, leaf.shape, leaf.weight = None, (), array.shape, 0
+    leaf.array = x if type(x) is ndarray else array(x, number_type)
+    leaf.step, leaf.args, leaf.shape, leaf.weight = None, (), shape, 0
     return leaf
 
 
