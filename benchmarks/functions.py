@@ -70,11 +70,6 @@ class FunctionProblem(Problem):
     def enter_actkit(self):
         return Form(self.kernel_call(self.operands, self.out))
 
-    def enter_actkit_cupy(self):
-        import cupy
-
-        return peers.cupy_form(cupy, self.kernel_call(map(cupy.asarray, self.operands), cupy.asarray(self.out)))
-
     def enter_one_thread(self):
         return Form(self.kernel_call(self.operands, self.out), context=peers.one_thread)
 

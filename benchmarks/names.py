@@ -1,37 +1,23 @@
 """Who takes part, and which of them this machine has."""
 
-import ctypes.util
 import os
 from importlib.util import find_spec
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-OURS = ("actkit", "actkit-array-api", "actkit-cupy")
+OURS = ("actkit", "actkit-array-api")
 PEERS = ("numpy", "plain", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv", "bottleneck", "torch.compile")
 # Yardsticks that do another job than the one being checked, or repeat a job that is checked elsewhere.
 BASELINES = ("copy", "np.exp", "np.add", "one-thread", "tenth", "ordinary", "repeated", "small", "np.asarray")
 
 MODULES = {name: [name] for name in ("torch", "jax", "numexpr", "numba", "bottleneck")}
-MODULES |= {
-    "onnxruntime": ["onnxruntime", "onnx"],
-    "opencv": ["cv2"],
-    "torch.compile": ["torch"],
-    "actkit-cupy": ["cupy"],
-}
+MODULES |= {"onnxruntime": ["onnxruntime", "onnx"], "opencv": ["cv2"], "torch.compile": ["torch"]}
 
 
 def absent():
     """The contestants that cannot run here, each with the reason."""
-    reasons = {
+    return {
         name: f"{module} is not installed"
         for name, modules in MODULES.items()
         for module in modules
         if not find_spec(module)
     }
-    if "actkit-cupy" not in reasons and not has_gpu():
-        reasons["actkit-cupy"] = "no GPU"
-    return reasons
-
-
-def has_gpu():
-    driver = ctypes.util.find_library("cuda") or ctypes.util.find_library("nvcuda")
-    return bool(driver) and ctypes.CDLL(driver).cuInit(0) == 0

@@ -35,17 +35,6 @@ def array_api_form(call):
     return Form(call, context=lambda: actkit.use_backend("array-api"))
 
 
-def cupy_form(cupy, launch):
-    stream = cupy.cuda.get_current_stream()
-
-    def call():
-        result = launch()
-        stream.synchronize()
-        return result
-
-    return Form(call, cupy.asnumpy)
-
-
 def copy_form(traffic):
     """A plain copy that reads and writes `traffic` bytes in all, shared among the threads when it is large."""
     source, target = data.empty(traffic // 2, np.uint8), data.empty(traffic // 2, np.uint8)

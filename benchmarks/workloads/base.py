@@ -79,11 +79,6 @@ class Workload(Problem):
     def enter_actkit(self):
         return Form(self.kernel_call(self.operands))
 
-    def enter_actkit_cupy(self):
-        import cupy
-
-        return peers.cupy_form(cupy, self.kernel_call(self.views(*map(cupy.asarray, self.arrays))))
-
     def plain(self, *views):
         return self.formula(*views).astype(self.dtype, self.order, copy=False)
 
