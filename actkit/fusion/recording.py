@@ -279,6 +279,9 @@ def assign(out: Any, value: Value) -> None:
         if value.weight > HEAVIEST and _is_heavy(value):
             pending.compute_all([out])
         return
-    pending.write(out.array if type(out) is Deferred else out, value)
+    if type(out) is Deferred:  # reading the operands has computed it, so `writable` did not make room for this write
+        _reader = deferred(value, out.form)  # while it lives, no pending write can change the value's leaves
+        pending.before_writing(out := out.array)
+    pending.write(out, value)
     if value.weight > HEAVIEST and _is_heavy(value):
         pending.settle()

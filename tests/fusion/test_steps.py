@@ -326,3 +326,12 @@ def test_pythons_own_reductions(function, dtype):
 @pytest.mark.parametrize("first", [[np.nan, 1], [1, np.nan], [0.0, -0.0], [-0.0, 0.0]])
 def test_pythons_own_reductions_keep_the_first_nan_or_zero(function, first):
     agree(lambda x: repr(function(x * 2)), np.resize(np.float32(first), 20_000))
+
+
+def test_a_write_to_an_array_that_is_computed_as_its_operands_are_read():
+    def function(x, y):
+        largest, old = x.max(axis=2, keepdims=True), y[..., :1] * 2
+        y += 1
+        return np.add(largest[::-1], old, out=largest)
+
+    agree(function, data(), data(seed=1))
