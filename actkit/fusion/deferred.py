@@ -157,6 +157,11 @@ class Pending:
             self.arrays, self.is_active = [], False
             self.forget_checks()
 
+    def abandon(self) -> None:
+        """Finishing has failed. A later call must not do the rest, as the arrays may have other uses by then."""
+        self.arrays, self.writes, self.is_active = [], [], False
+        self.forget_checks()
+
     def forget_checks(self) -> None:
         self.ready.clear()
         self.quick_arrays = None

@@ -27,10 +27,14 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str
         if pending.trials and is_outermost:  # a call that is cut short by an exception proves nothing
             trials.end()
     finally:
-        pending.finish()
         pending.kept = []
         if is_outermost:
             pending.trials.clear()
+        try:
+            pending.finish()
+        except BaseException:  # such as MemoryError or KeyboardInterrupt
+            pending.abandon()
+            raise
     return real(result)
 
 

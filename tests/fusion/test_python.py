@@ -535,3 +535,17 @@ def test_a_file_is_read_after_the_writes_to_its_mapping(tmp_path):
 
     np.save(path := str(tmp_path / "mapped.npy"), data())
     assert_alike(actkit.fuse(function)(np.asarray(np.load(path, mmap_mode="r+")), path), data() + 1)
+
+
+def test_a_pass_that_fails_leaves_nothing_for_the_next_call():
+    def function(x, endless):
+        y = x[:1, :1] * endless
+        x += 1
+        return y
+
+    x = data(shape=(200, 200))
+    with pytest.raises(MemoryError) as caught:  # its traceback keeps the deferred array alive
+        actkit.fuse(function)(x, np.broadcast_to(np.float32(1), (2**29, 2**29)))
+    x[...] = 0
+    fuses(lambda x: x * 2 + 1, data())
+    assert caught.tb and not x.any() and not deferred.pending.trials
