@@ -46,7 +46,8 @@ class Deferred:
     viewed_size = 0  # how many of its elements its views have computed for themselves
     root: Deferred | None = None  # in a view, the array that owns the memory
     from_root: View  # from the root's array to this one
-    pushed: tuple[Value, int, Value] | None = None  # the root's value when this view was last read, when, and its own
+    # From when this view was last read: the root's value, the number of passes run by then, and the view's own value.
+    pushed: tuple[Value, int, Value] | None = None
 
     def __init__(self, form: Form, value: Value | None) -> None:
         self.form = form
@@ -99,7 +100,7 @@ for _function in (len, iter, bool, repr, str):
 
 
 class Parts:
-    """A list or tuple with deferred arrays, as in `np.stack([r, g])` or `return r, g`. No variable holds one."""
+    """A list or tuple with deferred arrays, as in `np.stack([r, g])` or `return r, g`. No user's variable has one."""
 
     def __init__(self, items: list[Any] | tuple[Any, ...]) -> None:
         self.items = items
@@ -137,7 +138,7 @@ class Pending:
         self.ready: set[Any] = set()  # the libraries found fit for deferring, since other code last ran
         self.quick_arrays: list[ref[Deferred]] | None = None  # the same list, while quick.py may add to it
         self.trials: dict[int, dict[Any, Any]] = {}  # see trials.py
-        self.kept: list[Any] = []  # arrays that NumPy must not take for temporaries
+        self.kept: list[Any] = []  # the latest unfused call's arguments that NumPy must not take for temporaries
         self.passes_run = 0
         self.new_passes = 0  # that this call has had compiled
         self.on_pass: Callable[[Sequence[Value], Sequence[Any]], None] | None = None  # set by `explain`

@@ -36,7 +36,9 @@ _OF_CONTAINERS = frozenset({"append", "extend", "get", "items", "keys", "values"
 _SEES_ONLY_OPERATORS = sys.version_info >= (3, 14)
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _SYMBOLS |= {"lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|", "xor": "^"}
-_SPELLED = {id(getattr(operator, name)): eval(f"lambda pop: pop(0) {each} pop(0)") for name, each in _SYMBOLS.items()}
+_AS_OPERATORS = {
+    id(getattr(operator, name)): eval(f"lambda pop: pop(0) {each} pop(0)") for name, each in _SYMBOLS.items()
+}
 
 
 def ignores_data(function: Any) -> bool:
@@ -56,8 +58,8 @@ def with_real_arguments(function: Any, args: tuple[Any, ...], keywords: dict[str
             pending.before_library_writes(arrays)
         else:
             pending.finish()
-    if _SEES_ONLY_OPERATORS and id(function) in _SPELLED and _differ_only_in_order(*args):
-        return partial(_SPELLED[id(function)], [*args].pop)
+    if _SEES_ONLY_OPERATORS and id(function) in _AS_OPERATORS and _differ_only_in_order(*args):
+        return partial(_AS_OPERATORS[id(function)], [*args].pop)
     return partial(function, *args, **keywords)
 
 

@@ -54,7 +54,7 @@ _FEWEST_BYTES_REUSED = 1 << 18  # from this size on, NumPy's operators write int
 NO_OPTIONS = Options()
 
 
-def in_step(operands: Sequence[Any]) -> tuple[list[Any], Value | None]:
+def on_one_mask(operands: Sequence[Any]) -> tuple[list[Any], Value | None]:
     """The operands, and the mask if they are all numbers or x[mask] for one mask. Other selections are computed."""
     selections = [each for each in operands if type(each) is Deferred and each.mask is not None]
     if not selections:
@@ -69,7 +69,7 @@ def in_step(operands: Sequence[Any]) -> tuple[list[Any], Value | None]:
 
 def _new(make: Callable[..., Recipe], key: Sequence[Any], operands: Sequence[Any]) -> Deferred:
     """`make` is given the key, and then the operands' forms."""
-    operands, mask = in_step(operands)
+    operands, mask = on_one_mask(operands)
     found = remembered(make, *key, *map(form_of, operands))
     return deferred(recorded(found, operands), found.form, mask)
 
@@ -86,7 +86,7 @@ def _result_form(function: Callable[..., Any], forms: Sequence[Form], options: O
 
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
-    values, mask = in_step(operands)
+    values, mask = on_one_mask(operands)
     forms = [*map(form_of, values)]
     found = remembered(_operator_recipe, function, _exponent(OPERATORS[function], values), *forms)
     reusable = [each for each, own, other in zip(values, forms, forms[::-1]) if _is_reusable(own, other, found.form)]
@@ -130,7 +130,7 @@ def call_ufunc(ufunc: Any, function: Any, /, *args: Any, where: Any = True, **ke
         return _into(outs[0], where, ufunc, function, operands, Options(**keywords))
     if where is not True:
         raise Unfused("it has where= but no out=")
-    values, mask = in_step(operands)
+    values, mask = on_one_mask(operands)
     forms = [*map(form_of, values)]
     found = remembered(_ufunc_recipe, ufunc, function, _exponent(ufunc, values), Options(**keywords), *forms)
     if not keywords and ufunc is not np.power and found.form.size >= LARGE:
@@ -162,14 +162,14 @@ def _ufunc_recipe(ufunc: Any, function: Any, exponent: float | None, options: Op
 
     found = recipe(build, forms, types, result)
     is_simple = ufunc.__name__ in _SIMPLE and type != "float16" and not options.keywords
-    found.step.alone = ufunc if is_simple and all(each == result.dtype for each in found.number_types) else None
+    found.step.plain_ufunc = ufunc if is_simple and all(each == result.dtype for each in found.number_types) else None
     return found
 
 
 def _into(out: Any, where: Any, ufunc: Any, function: Any, operands: Sequence[Any], options: Options) -> Any:
     """`function` is a ufunc, or an operator such as `iadd`."""
     operator_, function = (function, ufunc) if function in IN_PLACE else (None, function)
-    (*operands, where, target), mask = in_step([*operands, where, out])
+    (*operands, where, target), mask = on_one_mask([*operands, where, out])
     if type(out) not in (Deferred, *LIBRARIES) or (mask and not form_of(target).shape):
         raise Unfused("it writes to something other than a plain array")
     forms = [*map(form_of, operands)]
@@ -240,7 +240,7 @@ def _conversion_recipe(function: Callable[..., Any], options: Options, form: For
     if options.keywords.get("casting") == "same_value" or "same_value" in options.args:
         raise Unfused("it must check the values")
     found = recipe(lambda x: x, [form], [new.type], new)
-    found.step.alone = np.positive if new.type == form.type != "bool" else None
+    found.step.plain_ufunc = np.positive if new.type == form.type != "bool" else None
     return found
 
 
@@ -346,7 +346,7 @@ def copy_to(out: Any, source: Any) -> None:
 
 def _copy_recipe(source: Form, target: Form) -> Recipe:
     found = recipe(lambda x: x, [source], [target.type], target)
-    found.step.alone = np.positive if source.type == target.type != "bool" else None
+    found.step.plain_ufunc = np.positive if source.type == target.type != "bool" else None
     return found
 
 

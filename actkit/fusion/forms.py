@@ -86,21 +86,23 @@ NUMBER_FORMS: dict[Any, Form] = {
     **{kind: Form(None, kind, (), ()) for kind in (int, float)},
     **{kind: Form(None, np.dtype(kind), (), ()) for kind in (bool, *NUMPY_SCALARS)},
 }
-known_forms: dict[tuple[Any, ...], Form] = {}
+known_forms: dict[tuple[Any, ...], Form] = {}  # by library, the dtype's identity, shape and strides
 
 
 def form(library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) -> Form:
-    # Such a type equals a usual one, so the two would share a form, and the results of both would get the same type.
-    if dtype.type in _ALIASES or dtype.metadata:
-        raise Unfused(f"its data is a variant of {dtype}")
-    if (found := known_forms.get((library, dtype, shape, strides))) is None:
+    # Each of NumPy's usual types is one object. A variant equals it, so must not share its form or its results' type.
+    if (found := known_forms.get((library, id(dtype), shape, strides))) is None:
+        if dtype.type in _ALIASES or dtype.metadata:
+            raise Unfused(f"its data is a variant of {dtype}")
         if types.name_of(dtype) not in TYPES or not dtype.isnative:
             raise Unfused(f"its data is {dtype}")
         if 0 in shape:
             raise Unfused("an array is empty")
+        if dtype is not (usual := np.dtype(dtype.type)):  # as after unpickling
+            return form(library, usual, shape, strides)
         if len(known_forms) >= MOST_REMEMBERED:
             known_forms.clear()
-        found = known_forms[library, dtype, shape, strides] = Form(library, dtype, shape, strides)
+        found = known_forms[library, id(dtype), shape, strides] = Form(library, dtype, shape, strides)
     return found
 
 

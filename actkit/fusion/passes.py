@@ -54,7 +54,7 @@ def compiles(xp: Any) -> bool:
 def run(roots: Sequence[Value], outs: Sequence[Any]) -> bool:
     """Write each value to its array. Every input is read as it was before. True if that took a new pass."""
     values = list(walk(roots))
-    if len(roots) == 1 and _run_alone(roots[0], outs[0], len(values)):
+    if len(roots) == 1 and _run_in_numpy(roots[0], outs[0], len(values)):
         return False
     numbers, arrays = {value: number for number, value in enumerate(values)}, []
     key: list[Any] = [type(outs[0]), *(out.dtype for out in outs), *map(numbers.__getitem__, roots)]
@@ -83,10 +83,10 @@ def run(roots: Sequence[Value], outs: Sequence[Any]) -> bool:
     return known is None
 
 
-def _run_alone(root: Value, out: Any, count: int) -> bool:
+def _run_in_numpy(root: Value, out: Any, count: int) -> bool:
     """A copy or one simple step on contiguous arrays is left to the library, which needs no compiling."""
     step, arrays = root.step, [value.array for value in root.args or [root]]
-    if step and (step.alone is None or count > 1 + len(arrays) or any(array is None for array in arrays)):
+    if step and (step.plain_ufunc is None or count > 1 + len(arrays) or any(array is None for array in arrays)):
         return False
     if not out.flags.forc or any(array.ndim and array.strides != out.strides for array in arrays):
         return False
@@ -94,9 +94,9 @@ def _run_alone(root: Value, out: Any, count: int) -> bool:
         return False
     if type(out) is not np.ndarray:
         return False
-    if step and step.alone:
+    if step and step.plain_ufunc:
         with np.errstate(all="ignore"):
-            step.alone(*arrays, out=out)
+            step.plain_ufunc(*arrays, out=out)
     else:
         np.copyto(out, *arrays)
     return True

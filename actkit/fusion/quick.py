@@ -35,7 +35,7 @@ def record(function: Any, a: Any, b: Any = _ABSENT) -> Any:
             return None
         first = a.form
     elif type(a) is ndarray:
-        x, first = None, known_forms.get((np, a.dtype, a.shape, a.strides))
+        x, first = None, known_forms.get((np, id(a.dtype), a.shape, a.strides))
     else:
         x, first = None, NUMBER_FORMS.get(type(a))
     if type(b) is Deferred:
@@ -43,7 +43,7 @@ def record(function: Any, a: Any, b: Any = _ABSENT) -> Any:
             return None
         second = b.form
     elif type(b) is ndarray:
-        y, second = None, known_forms.get((np, b.dtype, b.shape, b.strides)) or _UNKNOWN
+        y, second = None, known_forms.get((np, id(b.dtype), b.shape, b.strides)) or _UNKNOWN
     else:
         y, second = None, None if b is _ABSENT else NUMBER_FORMS.get(type(b)) or _UNKNOWN
     if (found := _recipes.get((function, first, second))) is None or (

@@ -62,7 +62,7 @@ class Options:
 
     def __init__(self, /, *args: Any, **keywords: Any) -> None:
         self.args, self.keywords = args, keywords
-        self._key = *keywords, *map(_spelling, (*args, *keywords.values()))
+        self._key = *keywords, *map(_key_of, (*args, *keywords.values()))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -71,7 +71,7 @@ class Options:
         return isinstance(other, Options) and self._key == other._key
 
 
-def _spelling(option: Any) -> Any:
+def _key_of(option: Any) -> Any:
     kind = type(option)
     if kind in _EQUAL_ONLY_IF_ALIKE or (kind in DTYPES and option.isbuiltin == 1):
         return kind, option

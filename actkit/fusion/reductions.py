@@ -33,7 +33,7 @@ NAMES = (
 )
 _KEYWORDS = frozenset({"axis", "dtype", "keepdims", "ddof", "initial", "ord"})
 # On data that is already in memory, the library's own are as fast, and may stop early.
-_FAST_ALONE = ("sum", "mean", "min", "max", "amin", "amax", *_SEARCHES)
+_FAST_IN_LIBRARY = ("sum", "mean", "min", "max", "amin", "amax", *_SEARCHES)
 
 
 def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where: Any = True, **keywords: Any) -> Any:
@@ -46,7 +46,7 @@ def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where
     operands = [whole(x), *([] if where is True else [whole(where)])]
     if form_of(operands[0]).size < LARGE:
         raise Unfused("it reduces a small array")
-    if name in _FAST_ALONE and where is True and _is_flat_and_real(operands[0], keywords):
+    if name in _FAST_IN_LIBRARY and where is True and _is_flat_and_real(operands[0], keywords):
         raise Unfused("there is nothing to fuse it with")
     found, counts, result, is_scalar = remembered(_recipe, name, function, Options(**keywords), *map(form_of, operands))
     value = recorded(found, [*operands, *counts])

@@ -28,7 +28,7 @@ class Step:
         self.program, self.type = program, program.outputs[0].type
         self.cost = min(program.cost, _MOST_COST)  # it counts the inputs too, which keeps a pass's arrays few
         self.is_conversion = is_conversion
-        self.alone: Any = None  # NumPy's ufunc, if that is as fast as a pass of just this step
+        self.plain_ufunc: Any = None  # NumPy's ufunc, if that is as fast as a pass of just this step
 
 
 class Value:
@@ -116,10 +116,10 @@ def viewed(root: Value, view: View) -> Value:
 
 def are_equal(a: Value, b: Value) -> bool:
     """Whether they are the same steps on the same arrays and numbers, as when `x > 0` is written twice."""
-    return a is b or _spelling(a) == _spelling(b)
+    return a is b or _structure(a) == _structure(b)
 
 
-def _spelling(root: Value) -> list[Any]:
+def _structure(root: Value) -> list[Any]:
     numbers = {value: number for number, value in enumerate(walk([root]))}
     return [
         (value.step.program, *map(numbers.get, value.args)) if value.step else _identity(value.array)

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import pickle
 import platform
 import warnings
 
@@ -338,3 +339,10 @@ def test_a_write_to_an_array_that_is_computed_as_its_operands_are_read():
         return np.add(largest[::-1], old, out=largest)
 
     agree(function, data(), data(seed=1))
+
+
+def test_a_variant_of_a_type_keeps_it_on_every_call():
+    fused, x = actkit.fuse(lambda x: x * 3 + 1), data("int64")
+    for each in (x, x, x.astype(np.longlong), pickle.loads(pickle.dumps(x))):
+        assert fused(each).dtype.char == each.dtype.char
+    assert "unfused" not in fused.explain(each)
