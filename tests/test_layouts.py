@@ -245,6 +245,53 @@ def test_nothing_beyond_the_array_is_touched(backend, fenced, dtype, step):
             assert_same(values, x + x)
 
 
+@actkit.kernel
+def rotated(*channels):
+    return (*channels[1:], channels[0] + 1)
+
+
+def channels_of(array, order):
+    return tuple(array[..., at] for at in order)
+
+
+@compiled_only
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("order", [(1, 0), (0, 1, 2), (2, 0, 3, 1)], ids=str)
+def test_outputs_that_are_the_channels_of_one_array(backend, fenced, dtype, order):
+    (page, memory), itemsize = fenced, np.dtype(dtype).itemsize
+    for length in [*range(5, 36), 63, 64, 65, 97]:
+        x = np.abs(sample((length, len(order)))).astype(dtype)
+        for start in (0, page.size - x.nbytes):
+            layout = Layout(x.shape, (len(order) * itemsize, itemsize), start)
+            values = layout.over(NumPy(), page, dtype)
+            values[...] = x
+            views = channels_of(layout.over(backend, memory, dtype), order)
+            rotated(*views, out=views, dtype=dtype)
+            assert_same(values[:, order], np.column_stack([x[:, order[1:]], x[:, order[0]] + 1]))
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4"])
+def test_strided_outputs_are_stored_together_only_if_they_fill_one_array(dtype):
+    """One kernel takes these in turn, so a launch that is reused for the wrong one shows too."""
+    inputs = [sample((6, 50), seed=seed) for seed in range(3)]
+    cases = [
+        (True, lambda a: channels_of(a[0].reshape(6, -1, 3)[:, :50], (0, 1, 2))),
+        (True, lambda a: channels_of(a[0].reshape(6, -1, 3)[::-1, :50], (2, 0, 1))),
+        (False, lambda a: [a[0, :, 0:150:3], a[0, :, 1:150:3], a[1, :, 2:150:3]]),  # one lies elsewhere
+        (False, lambda a: [a[0, :, 0:150:3], a[0, :, 1:150:3], a[0, :, 5:153:3]]),  # one starts a column later
+        (False, lambda a: [a[0, :, 1:150:3], a[0, :, 3:153:3], a[0, :, 5:153:3]]),  # all within two columns
+        (False, lambda a: [a[0, :, 0:150:3], a[0, :, 1:150:3], a.reshape(6, -1)[:, 2:150:3]]),  # its rows are longer
+        (False, lambda a: channels_of(a[0].reshape(6, -1, 4)[:, :50], (0, 1, 2))),  # a fourth channel must stay
+    ]
+    for is_woven, views_of in cases * 2:
+        memory, expected = np.zeros((2, 6, 240), dtype), np.zeros((2, 6, 240), dtype)
+        rotated(*inputs, out=tuple(views_of(memory)))
+        for view, values in zip(views_of(expected), [*inputs[1:], inputs[0] + 1]):
+            view[...] = values
+        assert np.array_equal(memory, expected)
+        assert ("stored together" in rotated.explain(*inputs, out=tuple(views_of(memory)))) == is_woven
+
+
 @compiled_only
 @pytest.mark.parametrize("channels", [1, 2, 3, 4, 5, 16])
 def test_nothing_beyond_a_broadcast_operand_is_touched(backend, fenced, channels):

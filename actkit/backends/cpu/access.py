@@ -75,9 +75,7 @@ class Memory:
             if self._channels_adjacent:
                 parts += self._read(pointer, self.channels, span.limit)
             else:
-                planes = [self._read(plane, 1, span.limit)[0] for plane in self._planes(pointer)]
-                order = [channel * self.lanes + column for column, channel in self._positions(self.channels)]
-                parts += self._split(self.writer.join(planes), order)
+                parts += self._side_by_side([self._read(plane, 1, span.limit)[0] for plane in self._planes(pointer)])
         parts = [self._swap(part) for part in parts]
         if self.type == "bool":
             return [self.writer.compare("icmp ne", part, self.vectors.constant(0, "uint8")) for part in parts]
@@ -97,6 +95,11 @@ class Memory:
                 self._write(
                     plane, 1, span.limit, writer.shuffle(whole, range(channel, channels * self.lanes, channels))
                 )
+
+    def store_channels(self, row: Value, span: Span, channels: list[Parts]) -> None:
+        """Like `store`, when each channel has been computed in registers of its own."""
+        groups = ([parts[group % len(parts)] for parts in channels] for group in range(span.groups))
+        self.store(row, span, [part for planes in groups for part in self._side_by_side(planes)])
 
     def prefetch(self, row: Value, span: Span, ahead: int) -> None:
         """Ask early for the lines `ahead` bytes on. A prefetch never faults, so it may point past the array."""
@@ -137,6 +140,11 @@ class Memory:
     def _positions(self, channels: int) -> list[tuple[int, int]]:
         """The column and channel of each lane of a group."""
         return [divmod(lane, channels) for lane in range(channels * self.lanes)]
+
+    def _side_by_side(self, planes: list[Value]) -> Parts:
+        """A group, from one register for each channel."""
+        order = [channel * self.lanes + column for column, channel in self._positions(self.channels)]
+        return self._split(self.writer.join(planes), order)
 
     def _split(self, vector: Value, order: list[int]) -> Parts:
         return [self.writer.shuffle(vector, order[at : at + self.lanes]) for at in range(0, len(order), self.lanes)]
