@@ -283,13 +283,13 @@ def test_strided_outputs_are_stored_together_only_if_they_fill_one_array(dtype):
         (False, lambda a: [a[0, :, 0:150:3], a[0, :, 1:150:3], a.reshape(6, -1)[:, 2:150:3]]),  # its rows are longer
         (False, lambda a: channels_of(a[0].reshape(6, -1, 4)[:, :50], (0, 1, 2))),  # a fourth channel must stay
     ]
-    for is_woven, views_of in cases * 2:
+    for is_together, views_of in cases * 2:
         memory, expected = np.zeros((2, 6, 240), dtype), np.zeros((2, 6, 240), dtype)
         rotated(*inputs, out=tuple(views_of(memory)))
         for view, values in zip(views_of(expected), [*inputs[1:], inputs[0] + 1]):
             view[...] = values
         assert np.array_equal(memory, expected)
-        assert ("stored together" in rotated.explain(*inputs, out=tuple(views_of(memory)))) == is_woven
+        assert ("stored together" in rotated.explain(*inputs, out=tuple(views_of(memory)))) == is_together
 
 
 @compiled_only

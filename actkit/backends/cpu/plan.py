@@ -87,7 +87,7 @@ class Plan(NamedTuple):
         return (
             f"{self.loop.strategy.description}, over {' x '.join(str(axis.length) for axis in self.axes[::-1])}, "
             f"{self.loop.channels} channel(s), column steps {steps}, "
-            f"{'outputs stored together, ' if self.loop.woven else ''}"
+            f"{'outputs stored together, ' if self.loop.stored_together else ''}"
             f"tiles of {self.cuts[1].length} x {self.cuts[0].length}"
         )
 
@@ -129,7 +129,7 @@ class _Planner:
         light = contiguous and is_light(self.program) and (rows is self.absent or columns.length >= _LONG_RUN)
         loop = Loop(ElementwiseTile, accesses, channels, light=light)
         if not has_channels:
-            loop = self._weaving(loop, columns, rows)
+            loop = self._storing_together(loop, columns, rows)
         if rows is not self.absent:
             loop = self._transposing(self._noting_repeated_rows(loop, rows), rows)
         if may_stream and self._should_stream(loop, columns):
@@ -264,24 +264,26 @@ class _Planner:
             accesses.append(Access(step, channel_step, array.swapped))
         return tuple(accesses)
 
-    def _weaving(self, loop: Loop, columns: Axis, rows: Axis) -> Loop:
+    def _storing_together(self, loop: Loop, columns: Axis, rows: Axis) -> Loop:
         """Store together the outputs that are all the channels of one array, as the parts of a `stack` are."""
         first, outputs = len(self.inputs), self.arrays[len(self.inputs) :]
-        count, size = len(outputs), outputs[0].itemsize
+        count, itemsize = len(outputs), outputs[0].itemsize
         formats = {(node.type, array.swapped) for node, array in zip(self.program.outputs, outputs)}
-        if not 1 < count <= MOST_CHANNELS or len(formats) > 1 or columns.strides[first] != count * size:
+        if not 1 < count <= MOST_CHANNELS or len(formats) > 1 or columns.strides[first] != count * itemsize:
             return loop
         axes = (columns, rows, *self.outer)
         if any(stride != axis.strides[first] for axis in axes for stride in axis.strides[first + 1 :]):
             return loop
         offsets = [array.address - outputs[0].address for array in outputs]
-        if any(abs(offset) >= count * size for offset in offsets):  # so that unrelated addresses make no class each
+        # Every comparison of addresses becomes a condition of the layout class. Outputs that lie far apart leave
+        # before the sort, which would otherwise make a new class for each order that they happen to have in memory.
+        if any(abs(offset) >= count * itemsize for offset in offsets):
             return loop
         order = sorted(range(count), key=offsets.__getitem__)
-        if any(offsets[number] - offsets[order[0]] != place * size for place, number in enumerate(order)):
+        if any(offsets[number] - offsets[order[0]] != place * itemsize for place, number in enumerate(order)):
             return loop
         stores = (Access(count, swapped=outputs[0].swapped),) * count
-        return loop._replace(accesses=(*loop.accesses[:first], *stores), woven=tuple(order))
+        return loop._replace(accesses=(*loop.accesses[:first], *stores), stored_together=tuple(order))
 
     def _noting_repeated_rows(self, loop: Loop, rows: Axis) -> Loop:
         """Marks the inputs, such as a bias, whose one row serves all the rows of a larger input."""

@@ -50,7 +50,7 @@ class Loop(NamedTuple):
     few_rows: bool = False  # chooses the shape of the buffers of transposed arrays
     reduced: tuple[bool, ...] = ()  # in a row loop, for each output, whether it has one value for each slice
     light: bool = False  # a light program on long contiguous rows, which does best with more and narrower registers
-    woven: tuple[int, ...] = ()  # the outputs' numbers in the order of memory, if they are the channels of one array
+    stored_together: tuple[int, ...] = ()  # if the outputs are one array's channels, their numbers in memory order
 
     def source(self, program: Program, machine: Machine) -> str:
         """The LLVM IR of the tile function."""
@@ -85,7 +85,7 @@ def unroll_for(program: Program, loop: Loop) -> int:
     if (total := sum(costs_per_element(program, invariant).values())) > _MOST_COST_FOR_ANY_UNROLL:
         return 1
     halved = total > _MOST_COST_FOR_FULL_UNROLL or any(access.is_gathered for access in loop.accesses)
-    return max(1, (UNROLL // 2 if halved else UNROLL) // (len(loop.woven) or loop.channels))
+    return max(1, (UNROLL // 2 if halved else UNROLL) // (len(loop.stored_together) or loop.channels))
 
 
 class Tile(ABC):
@@ -237,15 +237,16 @@ class ElementwiseTile(Tile):
             values = self.invariant_inputs(row)
             self.vectors.hoist(outputs, values)
             for span in self.spans(0, COLUMNS, head=self.columns_until_aligned(row, first_output)):
-                self.prefetch(range(first_output + 1 if self.loop.woven else len(row)), row, span, _PREFETCH_BYTES)
-                if self.loop.woven:
-                    self._store_woven(outputs, values, row, span)
+                if self.loop.stored_together:  # the outputs share their cache lines, so one is prefetched for all
+                    self.prefetch(range(first_output + 1), row, span, _PREFETCH_BYTES)
+                    self._store_together(outputs, values, row, span)
                 else:
+                    self.prefetch(range(len(row)), row, span, _PREFETCH_BYTES)
                     self.store(dict(enumerate(outputs, first_output)), values, row, span)
 
-    def _store_woven(self, outputs: Sequence[Node], values: Values, row: list[Value], span: Span) -> None:
+    def _store_together(self, outputs: Sequence[Node], values: Values, row: list[Value], span: Span) -> None:
         """Each output alone has gaps, but together they fill whole vectors."""
-        order, values = self.loop.woven, self.compute(outputs, values, row, span)
+        order, values = self.loop.stored_together, self.compute(outputs, values, row, span)
         first = len(self.program.inputs) + order[0]
         access = self.loop.accesses[first]._replace(channel_step=1)
         whole = Memory(self.vectors, self.memories[first].type, access, channels=len(order))
