@@ -19,10 +19,10 @@ tests enforce on a CPU with FMA; without FMA they allow 1 ULP more. docs/accurac
 
 from collections.abc import Iterable
 
-from actkit.approx import arithmetic, conversions, exponential, gaussian, logarithm, trigonometric
+from actkit.approx import arithmetic, conversions, exponential, gaussian, hardware, logarithm, trigonometric
 from actkit.approx.tools import EXPANSIONS, Target
 from actkit.graph.node import Node, rewrite
-from actkit.graph.operations import COARSE
+from actkit.graph.operations import APPROXIMATE, COARSE
 
 __all__ = ["Target", "arithmetic", "conversions", "expand", "exponential", "gaussian", "logarithm", "trigonometric"]
 
@@ -31,6 +31,8 @@ def expand(roots: Iterable[Node], target: Target) -> tuple[Node, ...]:
     def rule(node: Node) -> Node | None:
         if node.op == "astype":
             return conversions.astype(target, node.args[0], node.type)
+        if node.attr == APPROXIMATE:
+            return hardware.FORMS[node.op](*node.args)
         if node.op in EXPANSIONS and node.op not in target.native:
             digits = node.attr if isinstance(node.attr, int) else None
             return EXPANSIONS[node.op](target._replace(coarse=node.attr == COARSE, digits=digits), *node.args)

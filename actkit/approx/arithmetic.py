@@ -67,6 +67,19 @@ def divide(target: Target, a: Node, b: Node) -> Node | None:
 
 
 @expansion
+def divide_in_range(target: Target, a: Node, b: Node) -> Node:
+    """Floats: both NaN or from 2**-60 to 2**60, or a smaller a over 1. Correctly rounded.
+
+    These are the steps of a GPU's own division, without its test and branch for operands outside that range.
+    """
+    if "rcp" not in target.native or a.type != "float32":
+        return a / b
+    rough = apply("rcp", b)
+    inverse = fma(rough, fma(-b, rough, 1), rough)
+    return fma(fma(-b, a * inverse, a), inverse, a * inverse)
+
+
+@expansion
 def quotient(target: Target, a: Node, b: Node) -> Node:
     """Integers, where b is not 0 and the result fits. Exact and truncated. No processor has this as a vector step.
 

@@ -18,6 +18,7 @@ from actkit.approx.tools import (
     power_of_two,
     rational,
     where,
+    with_nudge_undone,
     with_sign_of,
 )
 from actkit.graph.node import Node, apply
@@ -67,6 +68,8 @@ def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
     if "scale" in target.native:
         return apply("scale", p, n)
     bias = FORMATS[p.type].bias
+    if target.flushes(p) and high < bias - 1:  # 2**-bias comes out as 0, and the product would be flushed anyway
+        return p * power_of_two(at_least(n, -bias) if low < -bias else n)
     if low > 1 - bias and high < bias - 1:
         return p * power_of_two(n)
     if high + _LIFT < bias - 2:  # the lifted product stays clear of overflow
@@ -81,11 +84,14 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
     # The result is 0 below `low`. It overflows from 2**(bias + 1) on, and `high` is a factor of 2 past that.
     low, high = lowest_exponent(x.type) * unit, (FORMATS[x.type].bias + 2 - shift) * unit
     low = math.log(FORMATS[x.type].smallest) if flushed else low
+    low = -FORMATS[x.type].bias * unit if target.flushes(x) else low
     y = at_most(x, high)
     if "scale" not in target.native:
         y = at_least(y, low)
     exponents = max(y.low, low) / unit - 1 + shift, y.high / unit + 1
-    y = nudged(y)
+    if target.flushes(x) and not shift:
+        exponents = -FORMATS[x.type].bias, exponents[1]
+    y = nudged(target, y)
     n = nearest_whole(y, 1 / unit)
     if base_two:
         r = (y - n) * LN2
@@ -95,7 +101,7 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
         ln2_high, ln2_low = ln2_parts(x.type)
         r = fma(n, -ln2_low, fma(n, -ln2_high, y))
     p = exp_reduced(target, r)
-    if x.low < low:
+    if x.low < low and not target.flushes(x):
         # A multiplication that underflows is slow on some CPUs, so make p zero where the result will be.
         p = where((y if "scale" in target.native else x) < low, 0, p)
     return scale(target, p, n + shift if shift else n, *exponents)
@@ -119,7 +125,7 @@ def flush(target: Target, x: Node) -> Node:
 def expit(target: Target, x: Node) -> Node:
     """Floats, any x. Within 3 ULP, and never outside [0, 1]. Has a coarse form."""
     e = _exp(target, at_most(x, _EXP_DWARFS_ONE))
-    return e / (1 + e)
+    return apply("divide_in_range", e, 1 + e)
 
 
 @expansion
@@ -156,10 +162,10 @@ def expm1(target: Target, x: Node) -> Node:
     """Floats, any x. Within 2 ULP. Has a coarse form."""
     # `high` is past the overflow at (bias + 1) ln 2, but short of (bias + 1.5) ln 2, where n would round up again.
     high = (FORMATS[x.type].bias + 1.25) * LN2
-    y = nudged(at_most(at_least(x, -_EXP_DWARFS_ONE), high), -1)
+    y = nudged(target, at_most(at_least(x, -_EXP_DWARFS_ONE), high), -1)
     overflows = x.high > high - 1  # n reaches bias + 1 at 0.75 ln 2 below `high`
     result = _expm1(target, y, levels_off=x.high <= 0, overflows=overflows)
-    return where(result < x, x, result)  # exp(x) - 1 is never below x, so this undoes the nudge
+    return with_nudge_undone(target, x, result, "lower")
 
 
 def _saturation(type: str) -> float:
@@ -177,8 +183,8 @@ def tanh(target: Target, x: Node) -> Node:
         held = at_most(at_least(x, -_COARSE_TANH_END), _COARSE_TANH_END)
         return held * rational(held * held, "tanh_coarse")
     a = at_most(abs(x), _saturation(x.type))
-    q = _expm1(target, nudged(a), 2, levels_off=True)
-    result = q / (q + 1)
+    q = _expm1(target, nudged(target, a), 2, levels_off=True)
+    result = apply("divide_in_range", q, q + 1)
     return with_sign_of(x, where(a < result, a, result))  # tanh(a) is never above a, so this undoes the nudge
 
 

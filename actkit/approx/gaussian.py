@@ -18,16 +18,16 @@ Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * fa
 # Where the "erf" fits in ci/fit.py end. In float32, erf rounds to 1 from 3.92 on. In float64, 1 - erfc takes over at
 # 1, where erfc is down to 0.16 and the subtraction loses no digits.
 _ERF_FIT_END = {"float32": 4, "float64": 1}
-# `_end` rounds up, which takes n as much as 6 below `lowest_exponent` (for erfc in float64).
+# `tail_end` rounds up, which takes n as much as 6 below `lowest_exponent` (for erfc in float64).
 _EXPONENT_MARGIN = 8
 
 
 def _tail(bell: Bell, x: Node, fit: str, c: float) -> Node:
-    a = at_most(abs(x), _end(x.type, c))
+    a = at_most(abs(x), tail_end(x.type, c))
     return bell(a, c, rational(a, fit))
 
 
-def _end(type: str, c: float) -> float:
+def tail_end(type: str, c: float) -> float:
     """The a from which exp(-a*a*c) rounds to zero, rounded up to an eighth so that every float type holds it."""
     return math.ceil(math.sqrt(-lowest_exponent(type) * LN2 / c) * 8) / 8
 
@@ -44,7 +44,8 @@ def _bell(target: Target, a: Node, c: float, factor: Node) -> Node:
         r = fma(n, LN2 / c, a * a)
     else:
         r = fma(n, ln2_low / c, fma(a, a, n * (ln2_high / c)))
-    p = where(a >= _end(a.type, c), 0, exp_reduced(target, r, -c) * factor)
+    p = exp_reduced(target, r, -c) * factor
+    p = p if target.flushes(a) else where(a >= tail_end(a.type, c), 0, p)
     return scale(target, p, n, lowest_exponent(a.type) - _EXPONENT_MARGIN, 0)
 
 
@@ -58,13 +59,18 @@ def erfc_from(bell: Bell, x: Node) -> Node:
     return where(x < 0, 2 - tail, tail)
 
 
+def minus_log_erfc(x: Node) -> Node:
+    """Of |x| in float32, up to where erf rounds to 1."""
+    a = at_most(abs(x), _ERF_FIT_END[x.type])
+    return fma(a, polynomial(a, COEFFICIENTS["erf", x.type]), a)
+
+
 def erf_from(bell: Bell, x: Node) -> Node:
-    end, fit = _ERF_FIT_END[x.type], COEFFICIENTS["erf", x.type]
-    a = at_most(abs(x), end)
-    if x.type == "float32":
-        # The polynomial is -log(erfc(a)). The clamp tells expm1 the sign of its argument, for a shorter expansion.
-        value = -apply("expm1", -at_least(fma(a, polynomial(a, fit), a), 0))
+    if x.type == "float32":  # the clamp tells expm1 the sign of its argument, for a shorter expansion
+        value = -apply("expm1", -at_least(minus_log_erfc(x), 0))
     else:
+        end, fit = _ERF_FIT_END[x.type], COEFFICIENTS["erf", x.type]
+        a = at_most(abs(x), end)
         value = where(a < end, fma(a, polynomial(a * a, fit), a), 1 - _tail(bell, x, "erfc", 1))
     return where(x < 0, -value, value)
 

@@ -22,6 +22,7 @@ from actkit.approx.tools import (
     over_smallest,
     polynomial,
     where,
+    with_nudge_undone,
     with_sign_of,
 )
 from actkit.graph.node import Node, apply, constant
@@ -81,6 +82,9 @@ def _reduced(target: Target, x: Node) -> tuple[Node, Node]:
         k, mantissa = _split(x)
         return k, mantissa - 1
     format = FORMATS[x.type]
+    if target.flushes(x):
+        field, k = _exponent(x)
+        return k, from_bits(bits(x) - field) - 1
     subnormal = x < format.smallest
     normal = where(subnormal, over_smallest(x), x)
     field, k = _exponent(normal)
@@ -127,7 +131,7 @@ def log1p(target: Target, x: Node) -> Node:
     if x.low >= 0 and x.high <= 1:  # one fit covers this range, so x need not be split
         return _log1p_reduced(target, x, "log1p_unit")
     # f is y/2**k + (1/2**k - 1), with no rounding of 1 + y.
-    y, native = nudged(x), "mantissa" in target.native
+    y, native = nudged(target, x), "mantissa" in target.native
     if native:
         k, _ = _split(y + 1)
         scaled, four = apply("scale", y, -k), apply("scale", 4, -k)
@@ -136,7 +140,7 @@ def log1p(target: Target, x: Node) -> Node:
         scaled, four = from_bits(bits(y) - field), from_bits(bits_of(4, x) - field)
     f = scaled + fma(four, 0.25, -1)  # 4/2**k is normal, where 1/2**k may not be
     result = _natural(k, _log1p_reduced(target, f))
-    result = where(x < result, x, result)  # log1p(x) is never above x, so this undoes the nudge
+    result = with_nudge_undone(target, x, result, "upper")
     return where(apply("isnan", f), k, result) if native else _at_the_edges(x, -1, result)
 
 

@@ -34,6 +34,7 @@ def _cbrt(x: Node) -> Node:
 _FORMS: dict[str, Callable[..., Node]] = {
     "fma": lambda a, b, c: a * b + c,
     "flush": lambda x: x,
+    "divide_in_range": lambda a, b: a / b,
     "exp2": lambda x: apply("pow", 2, x),
     "expit": _expit,
     "cbrt": _cbrt,

@@ -21,12 +21,18 @@ class Target(NamedTuple):
     - "exponent": floor(log2|x|) as a float.
     - "mantissa": x divided by the power of two that brings it between 3/4 and 3/2. It is 1 for 0 and infinity, and NaN
       for a negative x.
+    - "flush": float32 arithmetic takes and gives 0 in place of a subnormal number.
+    - "fast_subnormals": they take no longer than other numbers.
+    - "ex2", "lg2" and "rcp": a GPU's approximate 2**x, log2(x) and 1/x, in float32.
     - the name of any other operation that has an expansion, which `expand` then leaves as it is.
     """
 
     native: frozenset[str]
     coarse: bool = False  # the value being expanded needs only the precision of a 16-bit result
     digits: int | None = None  # the magnitudes in the integer division being expanded have at most this many bits
+
+    def flushes(self, x: Node) -> bool:
+        return "flush" in self.native and x.type == "float32"
 
 
 _NUDGE_MARGIN = 8  # a nudge's square is 64 times the smallest normal number, so a 64th of it is still normal
@@ -95,14 +101,20 @@ def may_be_subnormal(x: Node) -> bool:
     return x.op != "flush" and (x.op != "astype" or x.args[0].type in ("bfloat16", "float32", "float64"))
 
 
-def nudged(x: Node, direction: int = 1) -> Node:
+def nudged(target: Target, x: Node, direction: int = 1) -> Node:
     """x plus a tiny offset, so that a polynomial in a tiny x does not multiply subnormal numbers.
 
     Some CPUs take a hundred times longer to multiply those, but add them at full speed. Rounding absorbs the offset
     unless x is so small that its square is negligible beside it.
     """
     offset = _NUDGE_MARGIN * math.sqrt(FORMATS[x.type].smallest)
-    return x + direction * offset if may_be_subnormal(x) else x
+    return x + direction * offset if may_be_subnormal(x) and "fast_subnormals" not in target.native else x
+
+
+def with_nudge_undone(target: Target, x: Node, result: Node, bound: str) -> Node:
+    """`result`, of a function that is x for a tiny x, and has x as a "lower" or "upper" bound. 0 keeps its sign."""
+    lesser, greater = (result, x) if bound == "lower" else (x, result)
+    return where(lesser <= greater if "fast_subnormals" in target.native else lesser < greater, x, result)
 
 
 def library(name: str, *args: Node) -> Node:
@@ -134,4 +146,8 @@ def halves(x: Node) -> tuple[Node, Node]:
 
 def rational(x: Node, fit: str) -> Node:
     """The ratio of the two polynomials that ci/fit.py made for `fit`."""
-    return polynomial(x, COEFFICIENTS[f"{fit}_above", x.type]) / polynomial(x, COEFFICIENTS[f"{fit}_below", x.type])
+    return apply("divide_in_range", *rational_parts(x, fit))
+
+
+def rational_parts(x: Node, fit: str) -> tuple[Node, Node]:
+    return polynomial(x, COEFFICIENTS[f"{fit}_above", x.type]), polynomial(x, COEFFICIENTS[f"{fit}_below", x.type])

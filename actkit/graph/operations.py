@@ -45,6 +45,9 @@ ELEMENTWISE = STANDARD | BEYOND_STANDARD
 
 # The `attr` of one of these operations when 18 bits of it are enough, because the result has 11 at most.
 COARSE, HAS_COARSE_FORM = "coarse", ("exp", "expit", "expm1", "log", "log1p", "tanh", "ndtr", "sqrt")
+# That of `exp` in a 16-bit row function. The errors of its terms add up, so it needs 20 bits, as a GPU's `ex2` gives.
+COARSE_TERM = "coarse term"
+APPROXIMATE = "approximate"  # that of an operation which a GPU computes with its approximate instructions
 
 
 class Reduction(NamedTuple):

@@ -9,7 +9,7 @@ from actkit.graph.errors import untraceable
 from actkit.graph.formula import Formula, Result
 from actkit.graph.namespace import xp
 from actkit.graph.node import Node, astype, make, rewrite, walk
-from actkit.graph.operations import COARSE, HAS_COARSE_FORM, REDUCTIONS
+from actkit.graph.operations import COARSE, COARSE_TERM, HAS_COARSE_FORM, REDUCTIONS
 from actkit.graph.program import Axes, Program, extract, last_axes
 from actkit.graph.recording import CallTypes, ForeignDefault, Question, Recording, Slot, recording
 from actkit.graph.steps import convert, rounded_to, with_precision
@@ -49,8 +49,8 @@ def trace(
         outputs = [_stored(*each, call_types) for each in zip(results, own_types, out_types)]
     finally:
         recording.reset(token)
-    if call_types.coarse and not any(node.op in REDUCTIONS for node in walk(outputs)):
-        outputs = list(rewrite(outputs, {}, _coarsened))
+    if call_types.coarse:
+        outputs = _coarsened(outputs)
     outputs, lists = _with_lists_in_work(outputs, active)
     not_data = {*lists, *(position for position, fact in active.answers if fact == "value")}
     placed = _results(results, operands)
@@ -59,9 +59,15 @@ def trace(
     return Trace(formula, arrays, own_types, active.answers, active.foreign_defaults, lists)
 
 
-def _coarsened(node: Node) -> Node | None:
-    wanted = node.op in HAS_COARSE_FORM and node.attr is None and node.type == "float32"
-    return make(node.op, node.type, *node.args, attr=COARSE) if wanted else None
+def _coarsened(outputs: list[Node]) -> list[Node]:
+    reduces = any(node.op in REDUCTIONS for node in walk(outputs))
+    mark, ops = (COARSE_TERM, ("exp",)) if reduces else (COARSE, HAS_COARSE_FORM)
+
+    def marked(node: Node) -> Node | None:
+        wanted = node.op in ops and node.attr is None and node.type == "float32"
+        return make(node.op, node.type, *node.args, attr=mark) if wanted else None
+
+    return list(rewrite(outputs, {}, marked))
 
 
 def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[Node], frozenset[int]]:

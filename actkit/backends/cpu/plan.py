@@ -18,7 +18,6 @@ from typing import NamedTuple
 from actkit.backends.cpu import transpose
 from actkit.backends.cpu.access import Access
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.passes import costs_per_element, has_one_pass
 from actkit.backends.cpu.rows import (
     BatchAxisTile,
     InterleavedReducedAxisTile,
@@ -29,6 +28,7 @@ from actkit.backends.cpu.rows import (
 )
 from actkit.backends.cpu.tile import UNROLL, ElementwiseTile, Loop, is_light, lanes_for
 from actkit.backends.layout import Axis, Layout, axes_of, merged, pace
+from actkit.backends.passes import costs_per_element, has_one_pass
 from actkit.backends.symbolic import always_equal, ceil_divide, maximum, minimum
 from actkit.graph.program import Program, Shape
 

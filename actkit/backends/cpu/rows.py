@@ -25,7 +25,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from actkit.backends.cpu import passes
+from actkit.backends import passes
 from actkit.backends.cpu.access import Access, Span
 from actkit.backends.cpu.accumulator import MOST_BYTES_A_LANE, Accumulator, Lanes, accumulator_for
 from actkit.backends.cpu.ir import I1, Operand, Value, Variable

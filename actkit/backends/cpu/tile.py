@@ -16,11 +16,11 @@ from typing import ClassVar, NamedTuple
 from actkit.approx import expand
 from actkit.backends.cpu import transpose
 from actkit.backends.cpu.access import Access, Memory, Span
-from actkit.backends.cpu.division import by_reciprocals
 from actkit.backends.cpu.ir import I64, POINTER, Operand, Value, Variable, Writer
 from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.passes import costs_per_element
 from actkit.backends.cpu.vector import Values, Vectors
+from actkit.backends.division import by_reciprocals
+from actkit.backends.passes import costs_per_element
 from actkit.graph import types
 from actkit.graph.node import Node
 from actkit.graph.operations import cost

@@ -9,16 +9,16 @@ from actkit.approx import Target, expand
 from actkit.backends.cpu import avx512
 from actkit.backends.cpu.ir import I1, I32, I64, POINTER, Operand, Type, Value, Writer, as_value, i32, integers, poison
 from actkit.backends.cpu.machine import Machine
+from actkit.backends.passes import BY_ROW_LOOPS
 from actkit.graph import types
 from actkit.graph.node import Node, apply, make, walk
-from actkit.graph.operations import ELEMENTWISE, REDUCTIONS, cost
+from actkit.graph.operations import ELEMENTWISE, cost
 from actkit.graph.program import Program
 
 # In an unrolled loop, a node's value is a register for each group. If there is just one, it serves every group.
 Parts = list[Value]
 Values = MutableMapping[Node, Parts]
 
-BY_ROW_LOOPS = (*REDUCTIONS, "shortcut")  # the nodes that are computed before any that need them are asked for
 NO_COLUMN = 1 << 30  # the column of a lane that every mask leaves out
 # LLVM's time grows faster than a block's length, so a costlier formula calls one copy of each costly operation.
 _MOST_COST_INLINED = 1024

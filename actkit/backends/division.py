@@ -15,7 +15,7 @@ from operator import or_
 from actkit.approx.tools import bits, equal, fma
 from actkit.graph import types
 from actkit.graph.node import Node, apply, make, walk
-from actkit.graph.operations import REDUCTIONS
+from actkit.graph.operations import APPROXIMATE, REDUCTIONS
 from actkit.graph.types import FORMATS
 
 # A loop-invariant value is safe if it is 0 or within 2**±24. That covers ordinary scales and offsets, and leaves
@@ -38,7 +38,8 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], on
         if node in invariant:
             exponents[node], guards[node] = (-_SAFE_EXPONENT, _SAFE_EXPONENT), _out_of_safe_range(done[node])
             continue
-        divides = node.op == "divide" and node.args[1] in invariant and (node.args[0] in exponents or not only_untested)
+        divides = node.op == "divide" and node.attr != APPROXIMATE and node.args[1] in invariant
+        divides = divides and (node.args[0] in exponents or not only_untested)
         inherited = [guards[arg] for arg in node.args if arg in guards]
         if divides:
             a, b = (done[arg] for arg in node.args)

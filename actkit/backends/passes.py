@@ -3,10 +3,11 @@
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from actkit.backends.cpu.vector import BY_ROW_LOOPS
 from actkit.graph.node import Node, walk
 from actkit.graph.operations import REDUCTIONS, cost
 from actkit.graph.program import Program
+
+BY_ROW_LOOPS = (*REDUCTIONS, "shortcut")  # the nodes that are computed before any that need them are asked for
 
 
 class Pass(NamedTuple):
