@@ -85,6 +85,10 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
     low, high = lowest_exponent(x.type) * unit, (FORMATS[x.type].bias + 2 - shift) * unit
     low = math.log(FORMATS[x.type].smallest) if flushed else low
     low = -FORMATS[x.type].bias * unit if target.flushes(x) else low
+    # Where subnormals are flushed, 2p times 2**(n - 1) reaches overflow with one factor. It is 0 from n = 1 - bias down.
+    doubles = target.flushes(x) and not shift and x.high > (FORMATS[x.type].bias - 2) * unit
+    if doubles:
+        low, high = low + unit, high - 0.75 * unit
     y = at_most(x, high)
     if "scale" not in target.native:
         y = at_least(y, low)
@@ -101,6 +105,8 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
         ln2_high, ln2_low = ln2_parts(x.type)
         r = fma(n, -ln2_low, fma(n, -ln2_high, y))
     p = exp_reduced(target, r)
+    if doubles:
+        return (p + p) * power_of_two(n, -1)
     if x.low < low and not target.flushes(x):
         # A multiplication that underflows is slow on some CPUs, so make p zero where the result will be.
         p = where((y if "scale" in target.native else x) < low, 0, p)

@@ -80,14 +80,17 @@ FORMS: dict[str, Callable[..., Node]] = {
 def marked(outputs: Sequence[Node]) -> tuple[Node, ...]:
     """The same graph, with APPROXIMATE on each step that may take its form here.
 
-    Those are the steps that a built-in has marked as coarse, and those whose error cannot grow before they are rounded
-    to 16 bits. A division must also follow one of them, since a chain of IEEE steps keeps NumPy's bits.
+    Those are the steps that a built-in has marked as coarse, the divisions that give their operands, and the steps
+    whose error cannot grow before they are rounded to 16 bits. Among the last, a division must also follow an
+    approximate step, since a chain of IEEE steps keeps NumPy's bits.
     """
     nodes = walk(outputs)
     sensitive, inexact, done = _sensitive(outputs, nodes), set[Node](), dict[Node, Node]()
+    coarse_operands = {node.args[0] for node in nodes if node.attr == COARSE}
     for node in nodes:
         follows = not inexact.isdisjoint(node.args) and not _rounds_to_half(node)
-        may = node.attr in (COARSE, COARSE_TERM) or (node not in sensitive and (follows or node.op != "divide"))
+        is_coarse = node.attr in (COARSE, COARSE_TERM) or (node.op == "divide" and node in coarse_operands)
+        may = is_coarse or (node not in sensitive and (follows or node.op != "divide"))
         is_marked = may and node.op in FORMS and node.type == "float32"
         if is_marked or follows:
             inexact.add(node)

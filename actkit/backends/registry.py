@@ -80,6 +80,10 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     may_compile = library.name == "torch" and (choice == "numpy" if choice else backend is _built_in("array-api"))
     if may_compile and _built_in("numpy").name == "numpy" and _load("cpu.tensors").takes(arrays):  # type: ignore[attr-defined]
         return _load("cpu.tensors")
+    if choice == "cupy" and library.name not in ("cupy", "numpy"):
+        exchange: Any = _load("cuda.exchange")
+        if exchange.is_for(library, arrays):
+            return _load("cuda.exchange") if exchange.takes(library, arrays) else _built_in("array-api")
     if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
         raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
     return backend

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 
 from actkit.graph.node import Node, walk
 from actkit.graph.operations import REDUCTIONS, cost
-from actkit.graph.program import Program, Shape, extract, length_at
+from actkit.graph.program import Program, Shape, extract, length_at, reduced_shape
 
 T = TypeVar("T")
 
@@ -66,6 +66,20 @@ def by_shape(shapes: Sequence[Shape]) -> Finals:
             groups.append(group := [])
         group.append(at)
     return tuple(map(tuple, sorted(groups, key=lambda group: math.prod(shapes[group[0]]))))
+
+
+def with_riders(
+    finals: Finals, targets: Sequence[Shape], program: Program, placements: Mapping[Node, Placement]
+) -> Finals:
+    """The last stage also takes the results that have one value for each of its slices, as a scale beside its data."""
+    last = next((node for node in reversed(placements) if placements[node].joins_last), None)
+    if last is None:
+        return finals
+    per_slice = reduced_shape(targets[finals[-1][0]], last.attr)
+    riders = [results for results in finals[:-1] if same_shape(targets[results[0]], per_slice)]
+    joined = (*(results for results in finals[:-1] if results not in riders), finals[-1] + sum(riders, ()))
+    fused = schedule(program, placements, joined)[-1].program.reductions
+    return joined if fused and fused[0].attr == last.attr else finals
 
 
 def same_shape(a: Shape, b: Shape) -> bool:

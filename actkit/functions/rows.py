@@ -16,7 +16,7 @@ def _log_of_sum(shifted: Array, axis: Axis) -> Array:
     """log(sum(exp(shifted))), where the greatest is 0. Its 1 stays out of the sum, or the rest would round away."""
     is_greatest = xp.where(shifted == 0, 1.0, 0.0)
     rest = xp.sum(xp.exp(shifted) - is_greatest, axis, keepdims=True) + (xp.sum(is_greatest, axis, keepdims=True) - 1)
-    return xp.where(rest == -1, -math.inf, xp.log1p(xp.where(rest == -1, 0, rest)))  # an empty row's gradient stays 0
+    return xp.where(rest < 0, -math.inf, xp.log1p(xp.where(rest < 0, 0, rest)))  # an empty row's gradient stays 0
 
 
 @built_in(static=("axis",))
@@ -89,7 +89,7 @@ def moments(
     >>> actkit.moments(np.float32([[1, 2, 3], [0, 0, 6]]), axis=1)
     (array([2., 2.], dtype=float32), array([0.6666667, 8.       ], dtype=float32))
     """
-    found = statistics.Moments(x, axis, skipna, for_variance=True)
+    found = statistics.Moments(x, axis, skipna, for_variance=True, coarse=xp.is_coarse())
     mean, variance = found.mean(), found.variance()
     return (mean, variance) if keepdims else (xp.dropping(mean, axis), xp.dropping(variance, axis))
 
@@ -106,7 +106,7 @@ def standardize(
     array([[-1.,  1.],
            [ 0.,  0.]], dtype=float32)
     """
-    return statistics.Moments(x, axis, skipna).standardized(eps, constant_is_zero=True)
+    return statistics.Moments(x, axis, skipna, coarse=xp.is_coarse()).standardized(eps, constant_is_zero=True)
 
 
 @built_in(static=("axis",), eps=NOT_NEGATIVE)
@@ -128,7 +128,7 @@ def layer_norm(
     array([[-1.2247356 ,  0.        ,  1.2247356 ],
            [-0.70710576, -0.70710576,  1.4142115 ]], dtype=float32)
     """
-    return affine(statistics.Moments(x, axis).standardized(eps), weight, bias)
+    return affine(statistics.Moments(x, axis, coarse=xp.is_coarse()).standardized(eps), weight, bias)
 
 
 def affine(y: Array, weight: Array | None, bias: Array | None) -> Array:

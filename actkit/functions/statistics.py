@@ -18,6 +18,7 @@ _VARIANCE_SCALE = 40  # enough for any variance in range; the gradient passes th
 _LARGEST_SQUARES = 100  # a sum below 2**100 has not overflowed, and eps can be added to it
 _SMALLEST_SQUARES = -90  # beside 2**-90, squares that have underflowed are lost in the rounding
 _MOST_MEAN_SHARE = 0.25  # of the mean square; taking that away makes the variance's error a third larger at most
+_MOST_COARSE_MEAN_SHARE = 0.75  # four times as large, which a 16-bit result hides; few short rows then exceed it
 # The variance's least share of the mean square at which one pass still tells it from 0: 256 roundings' worth.
 _LEAST_VARIANCE_SHARE = {"float32": 2.0**-16, "float64": 2.0**-45}
 
@@ -66,9 +67,10 @@ class Moments:
     """The mean and the variance of each row, with its axes kept.
 
     With `for_variance` a row is scaled less, which serves `mean` and `variance` but not the inverse of the deviation.
+    `coarse` says that all results will be rounded to 16 bits.
     """
 
-    def __init__(self, x: Array, axis: Axis, skipna: bool = False, for_variance: bool = False) -> None:
+    def __init__(self, x: Array, axis: Axis, skipna: bool = False, for_variance: bool = False, coarse: bool = False) -> None:
         self._x = x = x * 1.0
         power, is_number = _powers(x), ~xp.isnan(x)
         count = xp.count_nonzero(is_number, axis, keepdims=True) * 1.0 if skipna else xp.length(x, axis)
@@ -82,7 +84,8 @@ class Moments:
         self._terms = terms
         mean, mean_square = mean_of(x), xp.sum_of_squares(terms(x), axis, True) / count
         in_range = (mean_square > power(-2 * _STEP)) & (mean_square < power(2 * _STEP))
-        self._is_easy = in_range & (mean * mean <= _MOST_MEAN_SHARE * mean_square)
+        most_share = _MOST_COARSE_MEAN_SHARE if coarse else _MOST_MEAN_SHARE
+        self._is_easy = in_range & (mean * mean <= most_share * mean_square)
         self._easy_variance = xp.fma(-mean, mean, mean_square)
 
         greatest = xp.max_of_numbers(terms(x, -math.inf), axis, True)

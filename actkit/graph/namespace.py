@@ -175,6 +175,12 @@ def step_type(x: Any) -> str:
 
 
 @define()
+def is_coarse() -> bool:
+    """For built-ins: whether this is a call of one on 16-bit floats, whose results are rounded to 16 bits again."""
+    return current().types.coarse
+
+
+@define()
 def requested_type() -> str | None:
     """For built-ins: that of the call's `dtype=`, or else of its `out`."""
     return current().requested

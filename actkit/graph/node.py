@@ -149,6 +149,8 @@ def _extremes(op: str, attr: Any, *args: Node) -> list[float] | None:
         case "maximum" | "minimum", (a, b) if not any(x.op == "constant" and math.isnan(x.attr) for x in args):
             pick = max if op == "maximum" else min
             return [pick(a.low, b.low), pick(a.high, b.high)]
+        case "where", (condition, a, b) if condition.op == "less" and condition.args == (b, a) and a.op == "constant":
+            return [a.attr, max(a.attr, b.high)]
         case "where", (_, a, b):
             return [a.low, a.high, b.low, b.high]
     return None

@@ -26,6 +26,8 @@ GXX_FLAGS = (
     *(["-march=native"] if platform.machine() == "x86_64" else []),
 )
 
+ORDERS = ("forwards", "backwards", "by turns")  # in which threads run; see scheduler.cpp
+
 _running = threading.Lock()  # threadIdx and shared memory are globals
 
 
@@ -41,7 +43,7 @@ def cache_folder():
 class Kernel:
     def __init__(self, source, options):
         self.source, self.options = source, tuple(options)
-        self.name = re.findall(r"__global__ void (\w+)", source)[-1]
+        self.name = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)", source)[-1]
 
     def compile(self, *, for_host):
         """Each compiler accepts things that the other refuses, so actkit's kernels always go through NVRTC too."""
@@ -51,14 +53,13 @@ class Kernel:
                 assert f".entry {self.name}" in self.ptx
             building.result()
 
-    def run(self, blocks, block_size, arguments):
-        # The host can only flush both precisions at once, so it flushes in the kernels that have no double.
-        flushes = "double" not in self.source
-        entry = self._entry
+    def run(self, blocks, block_size, arguments, order):
+        # The host can only flush both precisions at once, so it does not flush in kernels that compute in double.
+        flushes, waits = "double" not in self.source, "__syncthreads" in self.source or "_sync(" in self.source
+        grid = self._entry, ctypes.c_void_p(arguments), blocks, block_size, waits, flushes, ORDERS.index(order)
         with _running:
-            _scheduler().run_grid(
-                entry, ctypes.c_void_p(arguments), blocks, block_size, "__syncthreads" in self.source, flushes
-            )
+            if not _scheduler().run_grid(*grid):
+                raise RuntimeError(f"in {self.name}, only part of a warp came to a shuffle")
 
     @functools.cached_property
     def ptx(self):
@@ -74,11 +75,20 @@ class Kernel:
     @functools.cached_property
     def _entry(self):
         text = re.sub(r"#include [<\"]cupy/(complex|atomics|carray|float16|bfloat16)\.cuh[>\"]", "", self.source)
+        text = re.sub(r'asm\("(\S+) .*?" : "=f"\((\w+)\) : (.*?)\);', _as_call, text)
+        text = text.replace("#if __CUDA_ARCH__ >= 800", "#if 1")
         text += f"\nEXPORT void run_thread(void** arguments) {{ call_kernel({self.name}, arguments); }}\n"
         flags = ("-include", _precompiled_header(), "-shared", "-nostdlib", "-fwhole-program", "-xc++", "-")
         library = _cached(_digest(text) + ".so", lambda path: _gxx(*flags, "-o", path, text=text))
         _scheduler()
         return ctypes.CDLL(str(library)).run_thread
+
+
+def _as_call(assembly):
+    """Of the function in device.h that imitates the instruction."""
+    instruction, result, operands = assembly.groups()
+    function, arguments = instruction.replace(".", "_"), re.sub(r'"\w"', "", operands)
+    return f"{result} = {function}({arguments});"
 
 
 @functools.cache

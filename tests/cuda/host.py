@@ -41,6 +41,8 @@ class _Thread(threading.local):
     device = 0
     logs = ()
     dry = False
+    order = "by turns"
+    is_capturing = False
 
 
 _thread = _Thread()
@@ -60,6 +62,17 @@ def watch(*, dry=False):
         yield log
     finally:
         _thread.logs, _thread.dry = before
+
+
+@contextlib.contextmanager
+def setting(**values):
+    """Change the `order` in which a kernel's threads run, or pretend that the stream `is_capturing` a graph."""
+    before = {name: getattr(_thread, name) for name in values}
+    vars(_thread).update(values)
+    try:
+        yield
+    finally:
+        vars(_thread).update(before)
 
 
 def raise_faults():
@@ -123,7 +136,7 @@ def _launch(handle, blocks, _y, _z, block_size, _block_y, _block_z, _shared_byte
         log.launches.append(Launch(kernel, blocks * block_size, _thread.device, stream))
     try:
         if not _thread.dry:
-            kernel.run(blocks, block_size, arguments)
+            kernel.run(blocks, block_size, arguments, _thread.order)
     except Exception as fault:
         faults.append(fault)
 
@@ -151,7 +164,7 @@ _RUNTIME = {
     "streamCreate": (_ADDRESS, (), _handles.__next__),
     "streamCreateWithFlags": (_ADDRESS, (), _handles.__next__),
     "streamCreateWithPriority": (_ADDRESS, (), _handles.__next__),
-    "streamIsCapturing": (c_int, (), lambda: 0),
+    "streamIsCapturing": (c_int, (), lambda: _thread.is_capturing),
     "streamSynchronize": (py_object, (), _wait),
     "streamWaitEvent": (py_object, (), _ignore),
     "streamDestroy": (py_object, (), _ignore),

@@ -212,11 +212,11 @@ class TestReductions:
 def test_explain_shows_the_cuda_c_and_runs_nothing(cupy, watch):
     x = cupy.empty((4, 8), np.float32)
     with watch() as log:
-        text, staged = actkit.sigmoid.explain(x), actkit.softmax.explain(x)
+        text, rows = actkit.sigmoid.explain(x), actkit.softmax.explain(x)
     assert "backend: cupy" in text
     assert "4 elements a thread" in text
     assert "fmaf(" in text
-    assert "its max" in staged
+    assert "rows in registers" in rows
     assert log.launches == []
 
 

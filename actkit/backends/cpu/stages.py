@@ -11,7 +11,7 @@ from actkit.backends import layout, scheduler
 from actkit.backends.cpu.arrays import Array, NumPyArrays
 from actkit.backends.cpu.levels import Levels, longest_fused, with_axes_merged
 from actkit.backends.cpu.running import Jobs
-from actkit.backends.scheduler import Finals, Placement, Stage, same_shape
+from actkit.backends.scheduler import Placement, Stage, same_shape
 from actkit.graph.node import Node
 from actkit.graph.operations import POSITIONS
 from actkit.graph.program import Program, Shape, broadcast, length_at, reduced_shape
@@ -77,7 +77,7 @@ def _schedule(program: Program, inputs: list[Array], results: list[Array]) -> tu
         return scheduler.schedule(program, {}, finals), False
     shapes, main = program.shapes([array.layout.shape for array in inputs]), finals[-1][0]
     placements = _placements(program, shapes, inputs, targets[main])
-    finals = _with_riders(finals, targets, program, placements)
+    finals = scheduler.with_riders(finals, targets, program, placements)
     if len(stages := scheduler.schedule(program, placements, finals)) == len(finals):
         return stages, False
 
@@ -103,15 +103,3 @@ def _placements(program: Program, shapes: dict[Node, Shape], inputs: list[Array]
         joins_last = fuses and (same_shape(shape, main) or same_shape(reduced_shape(shape, axes), main))
         placements[node] = Placement(group, nests=fuses, joins_last=joins_last)
     return placements
-
-
-def _with_riders(finals: Finals, targets: list[Shape], program: Program, placements: dict[Node, Placement]) -> Finals:
-    """The last stage also takes the results that have one value for each of its slices, as a scale beside its data."""
-    last = next((node for node in reversed(placements) if placements[node].joins_last), None)
-    if last is None:
-        return finals
-    per_slice = reduced_shape(targets[finals[-1][0]], last.attr)
-    riders = [results for results in finals[:-1] if same_shape(targets[results[0]], per_slice)]
-    joined = (*(results for results in finals[:-1] if results not in riders), finals[-1] + sum(riders, ()))
-    fused = scheduler.schedule(program, placements, joined)[-1].program.reductions
-    return joined if fused and fused[0].attr == last.attr else finals

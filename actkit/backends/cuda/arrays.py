@@ -13,6 +13,15 @@ from actkit.graph.program import Shape
 
 _SMALL_BYTES = 1 << 18  # hashing this much takes about as long as uploading it
 _DEFAULT_STREAMS = (0, cupy.cuda.Stream.ptds.ptr)
+_used_by_graphs: dict[int, Any] = {}
+
+
+def temporary(array: Any) -> Any:
+    """An array that the caller never sees. A CUDA graph that is being captured will use it again, so then it is kept."""
+    stream = cupy.cuda.get_current_stream()
+    if stream.ptr and stream.is_capturing():
+        _used_by_graphs[id(array)] = array
+    return array
 
 
 def resident(array: Any) -> Any:
@@ -20,12 +29,12 @@ def resident(array: Any) -> Any:
     if not isinstance(array, np.ndarray):
         return array
     if array.size > 1 or array.size == 0:
-        return uploaded(array)
+        return temporary(_uploaded(array))
     value = array.flat[0]
     return value.view(np.uint16) if array.itemsize == 2 and types.name_of(array.dtype) in types.HALVES else value
 
 
-def uploaded(array: Any) -> Any:
+def _uploaded(array: Any) -> Any:
     """A small array is found again by its contents, so one that was changed meanwhile is never stale."""
     if array.nbytes > _SMALL_BYTES:
         return _upload(array)

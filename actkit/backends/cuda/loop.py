@@ -1,134 +1,157 @@
-"""Print a loop around `formula` as the parts of a `cupy.ElementwiseKernel`.
+"""Print a loop whose threads are independent, as the body of a `cupy.ElementwiseKernel`. Its `i` counts threads.
 
-Arrays arrive as addresses, and the loop does its own indexing. So one kernel serves every shape and number of axes
-that come down to the same loop, and CuPy's `i` counts threads, not elements.
+A thread takes a few *chunks* of neighbouring elements, its *lanes*. With 2 chunks of 4 lanes, thread 1 takes elements 4
+to 7 and 132 to 135, so that each load of a warp covers 128 elements with no gap. It loads them all, computes, and then
+stores, so an output may be an input. At the end of the arrays, or if it meets a rare case such as a huge angle, it
+goes through its elements one by one instead.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from actkit.backends.cuda.formula import C_TYPES, block, function, parameter_type
-from actkit.backends.cuda.plan import WIDE_BYTES, Access, ThreadLoop
+from actkit.backends.cuda import formula
+from actkit.backends.cuda.formula import block, unrolled
+from actkit.backends.cuda.grid import Source
+from actkit.backends.cuda.operands import WARP, Access, Axes, Operand, hides_a_division, operands_of, parameter_types
 from actkit.graph.program import Program
 
-_HELPERS = f"""\
-template <class T, int N>
-struct alignas(sizeof(T) * N < {WIDE_BYTES} ? sizeof(T) * N : {WIDE_BYTES}) Lanes {{ T at[N]; }};
-template <class T> __device__ __forceinline__ void copy_bytes(void* to, const void* from) {{
-  for (int byte = 0; byte < sizeof(T); ++byte) ((char*)to)[byte] = ((const char*)from)[byte];
-}}
-"""
+_SHARED_BY_LANES = (Access.VALUE, Access.CYCLIC, Access.REPEATED)
 
 
-class Source(NamedTuple):
-    parameters: str
-    preamble: str
-    operation: str
-
-
-class _Operand(NamedTuple):
-    name: str
-    type: str
-    access: Access
+class ThreadLoop(NamedTuple):
+    accesses: tuple[Access, ...]  # the inputs', then the outputs'
+    lanes: int
+    chunks: int
+    channels: int
+    in_pixels: bool  # if so, positions count pixels, and the chunks are the channels of the same ones
     ndim: int
+    straddles: bool  # whether a chunk can run past the end of the innermost axis
+    index_type: str
 
     @property
-    def c_type(self) -> str:
-        return C_TYPES[self.type]
+    def block_size(self) -> None:
+        return None
 
-    def address(self, element: str) -> str:
-        """Of the element of that number, whose coordinates are c0, c1 and so on."""
-        if self.access is Access.DENSE:
-            return f"(({self.c_type}*){self.name} + {element})"
-        offset = " + ".join(f"c{axis} * {self.name}_stride{axis}" for axis in range(self.ndim))
-        pointee = "char" if self.access is Access.UNALIGNED else self.c_type
-        return f"({pointee}*)({self.name} + ({offset}))"
+    @property
+    def axes(self) -> Axes:
+        return Axes("axis", self.ndim)
 
-    def load(self, variable: str, element: str) -> str:
-        if self.access is Access.UNALIGNED:
-            return f"copy_bytes<{self.c_type}>(&{variable}, {self.address(element)});"
-        value = self.name if self.access is Access.VALUE else f"*{self.address(element)}"
-        return f"{variable} = {value};"
+    def summary(self) -> str:
+        accesses = "; ".join(access.value for access in self.accesses)
+        chunks = f"{self.chunks} chunks of " * (self.chunks > 1)
+        return f"{self.ndim}-d, {chunks}{self.lanes} elements a thread ({accesses})"
 
-    def store(self, variable: str, element: str) -> str:
-        if self.access is Access.UNALIGNED:
-            return f"copy_bytes<{self.c_type}>({self.address(element)}, &{variable});"
-        return f"*{self.address(element)} = {variable};"
+    def source(self, program: Program, geometry: Iterable[str]) -> Source:
+        inputs, outputs = operands_of(program, self.accesses)
+        parameters, graph = (
+            parameter_types(inputs + outputs, geometry, self.index_type),
+            formula.lowered(program.outputs),
+        )
+        functions = [formula.preamble(graph, self.index_type), formula.function(program.inputs, graph)]
+        if self.lanes * self.chunks == 1:
+            return Source(
+                parameters, "\n".join(functions), [*self._one_element(inputs, outputs, "(Index)i"), "return;"]
+            )
 
-
-def source(program: Program, loop: ThreadLoop) -> Source:
-    nodes, split = [*program.inputs, *program.outputs], len(program.inputs)
-    names = [f"in{at}" if at < split else f"out{at - split}" for at in range(len(nodes))]
-    operands = [_Operand(name, node.type, access, loop.ndim) for name, node, access in zip(names, nodes, loop.accesses)]
-    inputs, outputs = operands[:split], operands[split:]
-
-    parameters = [f"{parameter_type(o.type) if o.access is Access.VALUE else 'int64'} {o.name}" for o in operands]
-    geometry = ["count", *(f"length{axis}" for axis in range(1, loop.ndim))]
-    geometry += [f"{o.name}_stride{axis}" for o in operands if o.access.has_strides for axis in range(loop.ndim)]
-    parameters += [f"{loop.index_type} {name}" for name in geometry]
-
-    if loop.lanes == 1:
-        lines = ["const Index element = i;", *_one_element(inputs, outputs, loop)]
-    else:
-        lines = [
-            f"const Index first = i * {loop.lanes};",
-            *block(f"if (count - first >= {loop.lanes})", _all_lanes(inputs, outputs, loop)),
-            *block("else", ["#pragma unroll 1", *_tail(inputs, outputs, loop)]),
+        shared = [node for node, each in zip(program.inputs, inputs) if each.access in _SHARED_BY_LANES]
+        moving = [each for each in inputs + outputs if each.access not in _SHARED_BY_LANES]
+        graph = formula.lowered(program.outputs, shared, only_untested=hides_a_division(moving))
+        functions.append(formula.unbranched_function(program.inputs, graph))
+        warp_share = f"(Index)i / {WARP} * {WARP * self.chunks * self.lanes} + (unsigned)i % {WARP} * {self.lanes}"
+        one_by_one = [
+            f"const int chunk = at / {self.lanes};",
+            f"const Index position = {self._position} + at % {self.lanes};",
+            *block("if (position < count)", self._one_element(inputs, outputs, "position")),
         ]
-    preamble = f"{function(program)}typedef {C_TYPES[loop.index_type]} Index;\n{_HELPERS}"
-    return Source(", ".join(parameters), preamble, "\n".join(lines))
+        body = [
+            f"const Index first = {f'(Index)i * {self.lanes}' if self.in_pixels else warp_share};",
+            *block(
+                f"if (first + {(self.chunks - 1) * self._step + self.lanes} <= count)", self._whole(inputs, outputs)
+            ),
+            "#pragma unroll 1",
+            *block(f"for (int at = 0; at < {self.chunks * self.lanes}; ++at)", one_by_one),
+            "return;",  # the grid has a thread for each `i`, so CuPy's loop over it would only cost time
+        ]
+        return Source(parameters, "\n".join(functions), body)
 
+    @property
+    def _step(self) -> int:
+        return 0 if self.in_pixels else WARP * self.lanes
 
-def _coordinates(element: str, loop: ThreadLoop) -> list[str]:
-    if not any(access.has_strides for access in loop.accesses):
-        return []
-    unsigned = C_TYPES[f"u{loop.index_type}"]  # whose division is cheaper
-    lines = [f"Index c{loop.ndim - 1} = {element};"]
-    for axis in reversed(range(1, loop.ndim)):
-        lines += [f"Index c{axis - 1} = ({unsigned})c{axis} / length{axis};", f"c{axis} -= c{axis - 1} * length{axis};"]
-    return lines
+    @property
+    def _position(self) -> str:
+        return f"first + chunk * {self._step}"
 
+    def _address(self, operand: Operand, position: str) -> str:
+        if operand.access is Access.DENSE:
+            return f"{operand.name} + (long long)({position}) * sizeof({operand.c_type})"
+        channel = f" + chunk * channel_stride_of{operand.number}" * self.in_pixels
+        return f"{operand.name} + ({self.axes.offset(operand.number, position)}{channel})"
 
-def _one_element(inputs: list[_Operand], outputs: list[_Operand], loop: ThreadLoop) -> list[str]:
-    return [
-        *_coordinates("element", loop),
-        *(f"{o.c_type} {o.name}_value;" for o in inputs + outputs),
-        *(o.load(f"{o.name}_value", "element") for o in inputs),
-        f"formula({', '.join(f'{o.name}_value' for o in inputs + outputs)});",
-        *(o.store(f"{o.name}_value", "element") for o in outputs),
-    ]
+    def _chunk_addresses(self, operand: Operand) -> tuple[str, str]:
+        """That of a chunk, and that of its `lane`."""
+        address = self._address(operand, self._position)
+        if self.straddles:
+            return address, self._address(operand, f"{self._position} + lane")
+        return address, f"{address} + lane * {self.axes.stride(operand.number, 0)}"
 
+    def _one_element(self, inputs: list[Operand], outputs: list[Operand], position: str) -> list[str]:
+        arguments = [each.load(self._address(each, position)) for each in inputs]
+        return [
+            *(f"{each.c_type} {each.name}_value;" for each in outputs),
+            f"formula({', '.join([*arguments, *(f'{each.name}_value' for each in outputs)])});",
+            *(each.store(self._address(each, position), f"{each.name}_value") for each in outputs),
+        ]
 
-def _tail(inputs: list[_Operand], outputs: list[_Operand], loop: ThreadLoop) -> list[str]:
-    return block("for (Index element = first; element < count; ++element)", _one_element(inputs, outputs, loop))
+    def _whole(self, inputs: list[Operand], outputs: list[Operand]) -> list[str]:
+        call = f"is_rare |= unbranched({', '.join(map(self._element, inputs + outputs))});"
+        return [
+            *(self._declaration(each) for each in inputs + outputs if each.access is not Access.VALUE),
+            *(line for each in inputs for line in self._load(each)),
+            "bool is_rare = false;",
+            *unrolled("chunk", self.chunks, unrolled("lane", self.lanes, [call])),
+            *block("if (!is_rare)", [*(line for each in outputs for line in self._store(each)), "return;"]),
+        ]
 
+    def _declaration(self, operand: Operand) -> str:
+        if operand.access is Access.PIXELS:
+            return f"{operand.lanes_type(self.lanes * self.channels)} {operand.name}_values;"
+        if operand.access in _SHARED_BY_LANES:
+            count = self.channels if operand.access is Access.CYCLIC else self.chunks
+            return f"{operand.c_type} {operand.name}_values[{count}];"
+        return f"{operand.lanes_type(self.lanes)} {operand.name}_values[{self.chunks}];"
 
-def _all_lanes(inputs: list[_Operand], outputs: list[_Operand], loop: ThreadLoop) -> list[str]:
-    """Each element is read before it is written, and by the same thread, so an output may be an input."""
-    before = _coordinates("first", loop)
-    loads, arguments, stores, after = (list[str]() for _ in range(4))
-    for o in inputs + outputs:
-        lanes, value = f"Lanes<{o.c_type}, {loop.lanes}>", f"{o.name}_value"
-        if o.access.is_wide:
-            before.append(f"{lanes}* const {o.name}_lanes = ({lanes}*){o.address('first')};")
-            before.append(f"{lanes} {value}{f' = *{o.name}_lanes' if o in inputs else ''};")
-            arguments.append(f"{value}.at[lane]")
-            after += [f"*{o.name}_lanes = {value};"] * (o in outputs)
-            continue
-        before.append(f"{o.c_type} {value};")
-        arguments.append(value)
-        if o in outputs:
-            stores.append(o.store(value, "first + lane"))
-        else:
-            (before if o.access in (Access.VALUE, Access.REPEATED) else loads).append(o.load(value, "first + lane"))
-    body = [*loads, f"formula({', '.join(arguments)});", *stores, *([_advance(loop)] if loads or stores else [])]
-    return [*before, "#pragma unroll", *block(f"for (int lane = 0; lane < {loop.lanes}; ++lane)", body), *after]
+    def _element(self, operand: Operand) -> str:
+        """The operand's value for a `chunk` and a `lane`."""
+        index = {
+            Access.PIXELS: f".at[lane * {self.channels} + chunk]",
+            Access.CYCLIC: f"[(chunk * {self._step} + lane) % {self.channels}]",
+            Access.REPEATED: "[chunk]",
+        }.get(operand.access, "[chunk].at[lane]")
+        return operand.name if operand.access is Access.VALUE else f"{operand.name}_values{index}"
 
+    def _load(self, operand: Operand) -> list[str]:
+        values, addresses = f"{operand.name}_values", self._chunk_addresses(operand)
+        match operand.access:
+            case Access.VALUE:
+                return []
+            case Access.PIXELS:
+                return [f"load_wide({values}, {self._pixels_address(operand)});"]
+            case (
+                Access.CYCLIC
+            ):  # they are rotated to start at the thread's first channel, so that indices are constants
+                channel = f"(Index)(((unsigned)i % {WARP} * {self.lanes} + at) % {self.channels})"
+                address = f"{operand.name} + {channel} * {self.axes.stride(operand.number, 0)}"
+                return unrolled("at", self.channels, [f"{values}[at] = {operand.load(address)};"])
+            case Access.REPEATED:
+                return unrolled("chunk", self.chunks, [f"{values}[chunk] = {operand.load(addresses[0])};"])
+        return unrolled("chunk", self.chunks, operand.load_lanes(f"{values}[chunk]", self.lanes, *addresses))
 
-def _advance(loop: ThreadLoop) -> str:
-    """Step the coordinates to the next element."""
-    if not loop.straddles:
-        return f"++c{loop.ndim - 1};"
-    step = "++c0;"
-    for axis in range(1, loop.ndim):
-        step = f"if (++c{axis} == length{axis}) {{ c{axis} = 0; {step} }}"
-    return step
+    def _store(self, operand: Operand) -> list[str]:
+        if operand.access is Access.PIXELS:
+            return [f"store_wide({self._pixels_address(operand)}, {operand.name}_values);"]
+        stores = operand.store_lanes(f"{operand.name}_values[chunk]", self.lanes, *self._chunk_addresses(operand))
+        return unrolled("chunk", self.chunks, stores)
+
+    def _pixels_address(self, operand: Operand) -> str:
+        return f"{operand.name} + {self.axes.offset(operand.number, 'first')}"

@@ -1,0 +1,22 @@
+"""Which of torch's tensors a kernel may read as raw memory. This is imported only once a tensor has been seen."""
+
+from typing import Any
+
+import torch
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_C, _forward_ad = torch._C, torch.autograd.forward_ad
+
+
+def is_plain(x: Any) -> bool:
+    """Whether a tensor is no more than its memory, and nothing is recording the operations on it."""
+    try:
+        return bool(
+            type(x) in _PLAIN_TYPES
+            and not (x.is_nested or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()))
+            and x.data_ptr()
+            and not (_C._is_tracing() or _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
+            and (_forward_ad._current_level < 0 or _forward_ad.unpack_dual(x)[1] is None)
+        )
+    except (RuntimeError, AttributeError):  # it has no memory of its own, or this torch cannot be asked
+        return False
