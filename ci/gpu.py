@@ -1,5 +1,7 @@
 """Run the CuPy tests on the GPU, compare its bits with the CPU's, and benchmark it, in under eight minutes.
 
+Two further parts run only if they are named: `memcheck` and `racecheck`, which need NVIDIA's compute-sanitizer.
+
 Set PYTHON to choose the interpreter. The exit status says whether every result was right; speeds do not change it.
 """
 
@@ -7,12 +9,15 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 
 PARTS = ("tests", "bits", "benchmark")
+SANITIZERS = ("memcheck", "racecheck")
+SANITIZED = ("tests/cuda/test_rows.py", "tests/test_layouts.py")  # between them, every kind of loop and of edge
 MODULES = {"bits": "ci.gpu_bits", "benchmark": "benchmarks.gpu"}
 # A run that is stopped at its time limit prints no summary, so each failure is printed as it happens.
 GOING_ON = ("--continue-on-collection-errors", "-p", "ci.failures_at_once", "--tb=short")
@@ -20,9 +25,14 @@ NEEDED = ("cupy", "numpy", "array_api_compat", "llvmlite", "ml_dtypes", "mpmath"
 CHECK_SECONDS, TOTAL_SECONDS = 270, 465
 
 
-def command(part, rehearse):
+def command(part, options):
+    rehearse = options.rehearse
+    if part in SANITIZERS:
+        sanitizer = ["compute-sanitizer", "--tool", part, "--error-exitcode", "1"]
+        return [*sanitizer, sys.executable, "-u", "-m", "pytest", "-q", "-m", "cupy", *GOING_ON, *SANITIZED]
     if part != "tests":
-        return [sys.executable, "-u", "-m", MODULES[part], *["--rehearse"] * rehearse]
+        words = options.cases if part == "benchmark" else []
+        return [sys.executable, "-u", "-m", MODULES[part], *["--rehearse"] * rehearse, *words]
     workers = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
     selection = ["tests/cuda/test_harness.py"] if rehearse else workers
     return [sys.executable, "-u", "-m", "pytest", "-q", "-m", "cupy", *GOING_ON, *selection]
@@ -35,8 +45,8 @@ def finish(process, deadline):
         return "OUT OF TIME"
 
 
-def run_together(parts, rehearse, deadline):
-    processes = {part: subprocess.Popen(command(part, rehearse), start_new_session=True) for part in parts}
+def run_together(parts, options, deadline):
+    processes = {part: subprocess.Popen(command(part, options), start_new_session=True) for part in parts}
     try:
         return {part: finish(process, deadline) for part, process in processes.items()}
     finally:
@@ -49,10 +59,18 @@ def run_together(parts, rehearse, deadline):
 def main():
     parser = argparse.ArgumentParser(prog="ci/gpu", description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="a few small cases on host memory, without a GPU")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="run only these parts")
+    parser.add_argument("--only", nargs="+", choices=PARTS + SANITIZERS, default=PARTS, help="run only these parts")
+    parser.add_argument(
+        "--cases", nargs="+", default=[], metavar="WORD", help="benchmark only these, as in `softmax 768`"
+    )
     options = parser.parse_args()
     if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}: install them, or set PYTHON")
+
+    if set(SANITIZERS) & set(options.only):
+        if not shutil.which("compute-sanitizer"):
+            sys.exit("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
+        os.environ["ACTKIT_TEST_CUPY_POOL"] = "off"
 
     from tests.cuda import compilers, has_gpu
 
@@ -62,9 +80,9 @@ def main():
     compilers.cache_folder()
 
     start, checks = time.monotonic(), [part for part in options.only if part != "benchmark"]
-    verdicts = run_together(checks, options.rehearse, start + CHECK_SECONDS)
+    verdicts = run_together(checks, options, start + (CHECK_SECONDS if "benchmark" in options.only else TOTAL_SECONDS))
     if "benchmark" in options.only:  # alone, so that nothing disturbs it
-        verdicts |= run_together(["benchmark"], options.rehearse, start + TOTAL_SECONDS)
+        verdicts |= run_together(["benchmark"], options, start + TOTAL_SECONDS)
     summary = ", ".join(f"{part} {verdict}" for part, verdict in verdicts.items())
     print(f"\n{summary}, in {time.monotonic() - start:.0f} s")
     sys.exit(any(verdict != "passed" for verdict in verdicts.values()))

@@ -1,6 +1,7 @@
 """Every element-wise built-in, in every float type, gives on the GPU the bits that it gives on the CPU.
 
-The exceptions are a NaN's payload, a zero's sign, and what the GPU's flushing of float32 subnormals explains.
+The exceptions are a NaN's payload, a zero's sign, and what the flushing of subnormals explains. A 16-bit
+result may also be the neighbour of the CPU's, since the GPU computes it with approximate instructions.
 """
 
 import multiprocessing
@@ -34,10 +35,17 @@ def operands(function, dtype, count):
 def difference(cupy, function, dtype, count):
     """A line on the results that differ, or None."""
     inputs = operands(function, dtype, count)
-    on_cpu = function.kernel(*inputs, **function.keywords).astype(np.float64)
-    on_gpu = function.kernel(*map(cupy.asarray, inputs), **function.keywords).get().astype(np.float64)
+    results = (
+        function.kernel(*inputs, **function.keywords),
+        function.kernel(*map(cupy.asarray, inputs), **function.keywords).get(),
+    )
+    on_cpu, on_gpu = (result.astype(np.float64) for result in results)
     same = (on_cpu == on_gpu) | (np.isnan(on_cpu) & np.isnan(on_gpu))
-    if dtype != np.float64:
+    if results[0].itemsize == 2:
+        same |= abs(np.subtract(*(result.view(np.uint16) for result in results), dtype=np.int32)) == 1
+    if dtype == np.float64:  # some functions return 0 for a subnormal on the CPU, where it is slow
+        same |= (on_cpu == 0) & (np.abs(on_gpu) < np.finfo(np.float64).smallest_normal)
+    else:
         same |= np.abs(on_cpu - on_gpu) < FLUSH_FLOOR
         for size in (np.abs(x.astype(np.float64)) for x in inputs):
             same |= (size > 0) & (size < np.finfo(np.float32).smallest_normal)

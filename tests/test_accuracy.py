@@ -22,9 +22,7 @@ SWEEP_RECORDS = Path(__file__).parents[1] / "docs" / "accuracy.json"
 
 SAME_CODE_AS_ANOTHER = {"clamp_min", "clamp_max", "relu6", "hardtanh", "prelu", "celu", "subtract", "minimum", "geglu"}
 ON_CUPY = {
-    "float16": {"sigmoid", "hardswish", "add"},
-    "bfloat16": {"exp", "gelu"},
-    "float32": BY_NAME.keys() - SAME_CODE_AS_ANOTHER,
+    **dict.fromkeys(("float16", "bfloat16", "float32"), BY_NAME.keys() - SAME_CODE_AS_ANOTHER),
     "float64": {"exp", "tanh", "log", "erf", "softplus", "gelu"},
 }
 

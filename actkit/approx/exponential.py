@@ -85,7 +85,7 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
     low, high = lowest_exponent(x.type) * unit, (FORMATS[x.type].bias + 2 - shift) * unit
     low = math.log(FORMATS[x.type].smallest) if flushed else low
     low = -FORMATS[x.type].bias * unit if target.flushes(x) else low
-    # Where subnormals are flushed, 2p times 2**(n - 1) reaches overflow with one factor. It is 0 from n = 1 - bias down.
+    # Where subnormals are flushed, 2p times 2**(n - 1) reaches overflow with one factor, and 0 at n = 1 - bias.
     doubles = target.flushes(x) and not shift and x.high > (FORMATS[x.type].bias - 2) * unit
     if doubles:
         low, high = low + unit, high - 0.75 * unit

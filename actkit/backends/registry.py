@@ -78,7 +78,7 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
         return _registered[choice[0]][1]
     backend = _built_in(choice) if choice else _default(library)
     may_compile = library.name == "torch" and (choice == "numpy" if choice else backend is _built_in("array-api"))
-    if may_compile and _built_in("numpy").name == "numpy" and _load("cpu.tensors").takes(arrays):  # type: ignore[attr-defined]
+    if may_compile and has_llvm() and _load("cpu.tensors").takes(arrays):  # type: ignore[attr-defined]
         return _load("cpu.tensors")
     if choice == "cupy" and library.name not in ("cupy", "numpy"):
         exchange: Any = _load("cuda.exchange")
@@ -87,6 +87,11 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
         raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
     return backend
+
+
+def has_llvm() -> bool:
+    """It is loaded to find out."""
+    return _built_in("numpy").name == "numpy"
 
 
 def _default(library: Library) -> Backend:

@@ -72,7 +72,7 @@ def with_riders(
     finals: Finals, targets: Sequence[Shape], program: Program, placements: Mapping[Node, Placement]
 ) -> Finals:
     """The last stage also takes the results that have one value for each of its slices, as a scale beside its data."""
-    last = next((node for node in reversed(placements) if placements[node].joins_last), None)
+    last = next((node for node in reversed([*placements]) if placements[node].joins_last), None)
     if last is None:
         return finals
     per_slice = reduced_shape(targets[finals[-1][0]], last.attr)

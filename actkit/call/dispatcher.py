@@ -30,7 +30,7 @@ class Dispatcher:
 
     def __init__(self, definition: Definition) -> None:
         self.definition, self.cache, self._roles = definition, Cache(), signature.roles_of(definition)
-        self.uses_llvm = False  # set once a call has used it, so that the other backends never load it
+        self.uses_llvm = False  # set once a call has a binding, so that the array API path never loads it
         self._returns_reductions = False  # `single` cannot label those, and would find that out only after the work
         self._native: Callable[[], Callable[..., Any] | None] = lambda: None  # weak: the entry point refers to this
 
@@ -85,7 +85,7 @@ class Dispatcher:
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
             result = registry.run_on(backend, task)
         if isinstance(backend, BuiltInBackend) and backend.reuses_launches:
-            self.uses_llvm |= backend.name == "numpy"
+            self.uses_llvm |= registry.has_llvm()
             self._add_binding(context, args, keywords, arguments, prepared, backend)
         return finish(result) if (finish := binding.finish_of(prepared)) else result
 

@@ -70,7 +70,9 @@ class Moments:
     `coarse` says that all results will be rounded to 16 bits.
     """
 
-    def __init__(self, x: Array, axis: Axis, skipna: bool = False, for_variance: bool = False, coarse: bool = False) -> None:
+    def __init__(
+        self, x: Array, axis: Axis, skipna: bool = False, for_variance: bool = False, coarse: bool = False
+    ) -> None:
         self._x = x = x * 1.0
         power, is_number = _powers(x), ~xp.isnan(x)
         count = xp.count_nonzero(is_number, axis, keepdims=True) * 1.0 if skipna else xp.length(x, axis)

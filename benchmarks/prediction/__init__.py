@@ -1,7 +1,7 @@
 """Predict each kernel's speed on an H100 from its machine code, with no GPU. See `python -m benchmarks.prediction -h`.
 
 A case is called on CuPy arrays in host memory, and its launches are recorded (`launches`) and compiled
-(`machine_code`). The middle block of each is interpreted on the real data (`interpreter`), and what it stores is checked
+(`machine_code`). The middle block of each is interpreted on the real data (`interpreter`), and its stores are checked
 against the CPU's result. Its instructions and accesses are counted (`counts`), scaled to the grid, and turned into
 times at the peak rates (`h100`). For example, a float32 function moves 8 bytes an element, in which time the GPU can
 issue 79 instructions. If it takes 40, it uses 51% of the budget, and its ceiling is 100% of a copy's bandwidth.

@@ -75,7 +75,7 @@ def _wavefronts(access):
         return len(requested(access, LINE))
     if access.space == "local":  # the threads' stacks are interleaved word by word
         return len(requested(access, BANK_BYTES)) * max(access.width // BANK_BYTES, 1)
-    # Shared memory serves 128 bytes' worth of threads together, in as many turns as one bank has distinct words to give.
+    # Shared memory serves 128 bytes' worth of threads together, in as many turns as one bank has words to give.
     # A wide access is aligned, so its first word conflicts whenever the others do.
     groups = access.threads // min(WARP, LINE // access.width)
     group_count = groups.max() + 1

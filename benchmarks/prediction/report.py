@@ -16,7 +16,8 @@ TARGETS = {
 
 HEADING = (
     f"{'':51}{'instructions an element':>23}{'':26}{'sectors touched over used':>28}\n"
-    f"{'':30}launches  regs spills    all   half eighth  budget by          traffic  loads  block stores    all  ceiling"
+    f"{'':30}launches  regs spills    all   half eighth  budget by          "
+    "traffic  loads  block stores    all  ceiling"
 )
 
 
@@ -28,8 +29,8 @@ def line(name, p):
     instructions = "".join(f"{p.per_element[pipe]:7.1f}" for pipe in ("issue", "half-rate", "eighth-rate"))
     coalescing = "".join(f"{ratio:7.2f}" for ratio in p.coalescing.values())
     return (
-        f"{name:<30}{p.launches:8}{p.registers:6}{p.local_bytes:7}{instructions}{p.budget_used:8.0%} {p.busiest_pipe:<11}"
-        f"{p.traffic:8.2f}{coalescing}{p.ceiling:9.0%}{' *' if misses(p) else ''}"
+        f"{name:<30}{p.launches:8}{p.registers:6}{p.local_bytes:7}{instructions}{p.budget_used:8.0%} "
+        f"{p.busiest_pipe:<11}{p.traffic:8.2f}{coalescing}{p.ceiling:9.0%}{' *' if misses(p) else ''}"
     )
 
 
@@ -48,7 +49,7 @@ def targets(predictions, failures):
 def trace(prediction):
     for launch, run in prediction.runs:
         code = launch.code
-        yield f"\n{launch.name}: {launch.blocks} blocks of {launch.block_size} threads, {code.shared_bytes} shared bytes"
+        yield f"\n{launch.name}: {launch.blocks} blocks of {launch.block_size}, {code.shared_bytes} shared bytes"
         yield "address warps threads"
         opcodes = Counter()
         for instruction, warps, threads in run.issues:

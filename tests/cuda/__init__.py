@@ -48,6 +48,8 @@ def load():
         if not cupy.__version__.startswith(HOST_VERSION + "."):
             pytest.skip(f"there is no GPU, and CuPy on host memory needs version {HOST_VERSION}")
         host.replace_compiler()
+    if os.environ.get("ACTKIT_TEST_CUPY_POOL") == "off":  # a pool would hide an array's ends from memcheck
+        cupy.cuda.set_allocator(None)
     return cupy
 
 

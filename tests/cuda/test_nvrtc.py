@@ -12,7 +12,7 @@ from tests.arrays import FLOATS
 # Every public kernel is checked: one that is not in the catalog gets one operand and these keywords.
 KEYWORDS = {"normalize": {"mean": [0.5] * 64, "std": 2.0}, "quantize": {"scale": 0.5}, "dequantize": {"scale": 0.5}}
 NARROWER = ("isnan", "isinf", "quantize")  # their results have fewer bits than their inputs
-REDUCING = ("logsumexp", "minmax", "moments")  # their last pass has only one element for each row
+REDUCING = ("logsumexp", "minmax", "moments")  # they store one element for each row
 CALLS = {function.name: (function.kernel, function.arity, function.keywords) for function in FUNCTIONS}
 CALLS |= {
     name: (kernel, 1, KEYWORDS.get(name, {}))
@@ -42,14 +42,12 @@ def compiled(watch):
 @pytest.mark.parametrize("name", CALLS)
 def test_built_in(cupy, compiled, name, dtype):
     kernel, arity, keywords = CALLS[name]
-    passes = compiled(kernel, *(cupy.empty((8, 64), dtype) for _ in range(arity)), **keywords)
-    for ptx in passes:
-        assert ".target sm_90" in ptx
-        assert ".local" not in ptx, "lanes were spilled to memory"
-        assert dtype == "float64" or ".f64" not in ptx
-    if name not in REDUCING:
-        assert access_bits(passes[-1], "ld").count(128) >= arity
-        assert 128 in access_bits(passes[-1], "st") or name in NARROWER
+    (ptx,) = compiled(kernel, *(cupy.empty((8, 64), dtype) for _ in range(arity)), **keywords)
+    assert ".target sm_90" in ptx
+    assert ".local" not in ptx, "lanes were spilled to memory"
+    assert dtype == "float64" or ".f64" not in ptx
+    assert access_bits(ptx, "ld").count(128) >= arity
+    assert 128 in access_bits(ptx, "st") or name in NARROWER + REDUCING
 
 
 def test_arithmetic_is_ieee_and_not_contracted(cupy, compiled):
@@ -59,7 +57,7 @@ def test_arithmetic_is_ieee_and_not_contracted(cupy, compiled):
     assert "fma." not in ptx
 
 
-# Each is (view of x, the other operand's shape, order of the result, wide loads wanted).
+# Each is (view of x, the other operand's shape, order of the result, wide loads for each wide store).
 WIDE = {
     "F order": (lambda x: x.T, (40, 24, 8), "K", 1),
     "permuted": (lambda x: x.transpose(1, 2, 0), (), "K", 1),
@@ -78,18 +76,12 @@ WIDE = {
 def test_layouts_keep_wide_accesses(cupy, compiled, case):
     view, other, order, loads = WIDE[case]
     (ptx,) = compiled(actkit.add, view(cupy.empty((8, 24, 40), "f4")), cupy.empty(other, "f4"), order=order)
-    assert access_bits(ptx, "ld").count(128) == loads
-    assert access_bits(ptx, "st").count(128) == 1
+    assert access_bits(ptx, "ld").count(128) == loads * access_bits(ptx, "st").count(128)
+    assert 128 in access_bits(ptx, "st")
 
 
 def test_a_half_array_stays_wide_beside_a_float32_bias(cupy, compiled):
     x = cupy.empty((8, 64), "f2")
     (ptx,) = compiled(actkit.clamp_min, x, cupy.empty(64, "f4"))
-    assert access_bits(ptx, "ld").count(128) == 3
-    assert access_bits(ptx, "st").count(128) == 1
-
-
-def test_a_reduction_keeps_to_the_registers_of_cupys_block(cupy, watch):
-    with watch(dry=True) as log:
-        actkit.kernel(lambda x: (x * 3).sum(-1))(cupy.empty((8, 64), "f8"))
-    assert "--maxrregcount=128" in log.launches[0].kernel.options
+    assert access_bits(ptx, "ld").count(128) == 6
+    assert access_bits(ptx, "st").count(128) == 2

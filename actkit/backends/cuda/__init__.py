@@ -7,7 +7,7 @@ import cupy
 
 from actkit.backends.array_api import ArrayApiBackend
 from actkit.backends.cuda import kernels
-from actkit.backends.cuda.launch import CudaLaunch
+from actkit.backends.cuda.launch import Recorder
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
 
@@ -17,15 +17,15 @@ class CudaBackend(BuiltInBackend):
     reuses_launches = True
 
     def prepare(self, task: Task) -> Launch:
-        return CudaLaunch(task)
+        return Recorder(task).launch()
 
     def explain(self, task: Task) -> list[str]:
         if all(0 in shape for shape in task.shapes):
             return ["loop: none, as the result is empty"]
-        lines = []
-        for program, operands in CudaLaunch(task).rehearse(task):
-            loop, _, geometry, *_ = kernels.planned(program, operands)[0]
-            text = kernels.text_of(task.name, loop.block_size, loop.source(program, geometry))
+        recorder, lines = Recorder(task), []
+        recorder.launch()
+        for loop, source, _ in recorder.kernels:
+            text = kernels.text_of(task.name, loop.block_size, source)
             lines += [f"loop: {loop.summary()}", f"CUDA C:\n{text}"]
         return lines
 

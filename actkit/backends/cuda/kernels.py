@@ -1,55 +1,51 @@
-"""Run one stage's program as one kernel, which is planned once for each class of layout and compiled once for each loop."""
+"""Plan one stage's program as one kernel, and record its start. A kernel is compiled once for each kind of loop."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 
-from actkit.backends import layout, memory
 from actkit.backends.cuda import plan, row_plan
-from actkit.backends.cuda.arrays import addresses, empty, temporary
+from actkit.backends.cuda.arrays import Array, new_temporary
 from actkit.backends.cuda.formula import C_TYPES, OPTIONS, block
-from actkit.backends.cuda.grid import Grid, Source
+from actkit.backends.cuda.grid import Loop, Source
 from actkit.backends.cuda.replay import PythonRecording
-from actkit.backends.protocol import MOST_LAYOUT_CLASSES
 from actkit.graph import types
 from actkit.graph.lock import LOCK
-from actkit.graph.node import make
 from actkit.graph.program import Program
-
-Start = Callable[[Sequence[Any], int, int], None]  # given a kernel's arguments, and its grid's size and partials
 
 _BLOCK_SIZE = 256  # of an ElementwiseKernel: eight warps, which divides any GPU's limit for a multiprocessor
 
 
-def run(name: str, program: Program, operands: Sequence[Any]) -> None:
-    """`operands` are the inputs, each a device array or a NumPy scalar, and then the outputs, which are not empty."""
-    for start, replay in program.cache.get("grids", ()):
-        if found := replay(*operands):
-            return start(*found)  # type: ignore[no-any-return]
-    grid, replay = planned(program, operands)
+class Kernel(NamedTuple):
+    loop: Loop
+    source: Source
+    start: Any  # CuPy's kernel, which is compiled when it is first called
+
+
+def record(recording: PythonRecording, name: str, program: Program, operands: Sequence[Array]) -> Kernel:
+    """`operands` are the inputs and then the outputs, which are not empty."""
+    layouts = {at: each.layout for at, each in enumerate(operands) if not each.by_value}
+    grid = (row_plan if program.reductions else plan).plan(program, layouts)
     with LOCK:
         if (key := (grid.loop, *grid.geometry)) not in program.cache:
-            program.cache[key] = _compiled(name, grid.loop.block_size, grid.loop.source(program, grid.geometry))
-        start = program.cache[key]
-        program.cache["grids"] = ((start, replay), *program.cache.get("grids", ()))[:MOST_LAYOUT_CLASSES]
-    start(*replay(*operands))
+            source = grid.loop.source(program, grid.geometry)
+            program.cache[key] = Kernel(grid.loop, source, _cupy_kernel(name, grid.loop.block_size, source))
+        kernel: Kernel = program.cache[key]
 
-
-def planned(program: Program, operands: Sequence[Any]) -> tuple[Grid, Callable[..., Any]]:
-    """Also a function of operands in this class of layout, which gives what a `Start` takes."""
-    recording = PythonRecording()
-    values = [recording.argument(at) for at in range(len(operands))]
-    arrays = {
-        at: recording.layout(value, example)
-        for at, (value, example) in enumerate(zip(values, operands))
-        if not recording.is_number(value, example)
-    }
-    grid = (row_plan if program.reductions else plan).plan(program, arrays)
-    arguments = [*(grid.starts[at] if at in arrays else value for at, value in enumerate(values))]
-    return grid, recording.function([*arguments, *grid.geometry.values()], grid.size, grid.partials)
+    addresses = (each.reference if each.by_value else each.base + start for each, start in zip(operands, grid.starts))
+    arguments = (*addresses, *grid.geometry.values())
+    if grid.loop.block_size is None:
+        recording.act(kernel.start, *arguments, size=grid.size, block_size=_BLOCK_SIZE)
+    elif kernel.source.phases == 1:
+        recording.act(kernel.start, (grid.size,), (grid.loop.block_size,), arguments)
+    else:
+        partials = new_temporary(recording, (grid.partials * kernel.source.partial_bytes,), [0], np.dtype(np.uint8))
+        for phase in range(kernel.source.phases):
+            recording.act(kernel.start, (grid.size,), (grid.loop.block_size,), (*arguments, phase, partials.base))
+    return kernel
 
 
 def text_of(name: str, block_size: int | None, source: Source) -> str:
@@ -68,42 +64,10 @@ def _prefixed(name: str) -> str:
     return "actkit_" + re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
-def _compiled(name: str, block_size: int | None, source: Source) -> Start:
-    if block_size is None:
-        declared = (f"{'uint16' if type in types.HALVES else type} {each}" for each, type in source.parameters.items())
-        keywords = {"preamble": source.preamble, "options": OPTIONS, "no_return": True}
-        kernel = cupy.ElementwiseKernel(", ".join(declared), "", "\n".join(source.body), _prefixed(name), **keywords)
-        return lambda arguments, size, _: kernel(*arguments, size=size, block_size=_BLOCK_SIZE)
-
-    # CuPy passes a Python int as 8 bytes. A 32-bit parameter gets the low ones, which come first on every CUDA host.
-    kernel = cupy.RawKernel(text_of(name, block_size, source), _prefixed(name), OPTIONS)
-    if source.phases == 1:
-        return lambda arguments, size, _: kernel((size,), (block_size,), arguments)
-
-    def in_phases(arguments: Sequence[Any], size: int, partials: int) -> None:
-        scratch = temporary(cupy.ndarray(partials * source.partial_bytes, np.uint8))
-        for phase in range(source.phases):
-            kernel((size,), (block_size,), (*arguments, phase, scratch.data.ptr))
-
-    return in_phases
-
-
-def unaliased(value: Any, outs: Sequence[Any], in_place: Sequence[int]) -> Any:
-    """An input, or a copy of it if writing to `outs` could change it before it is read. CuPy never makes that copy.
-
-    Those at the positions `in_place` may be the very input.
-    """
-    if isinstance(value, np.ndarray | np.generic):
-        return value
-    tests = [memory.clobbered if at in in_place else memory.may_overlap for at in range(len(outs))]
-    return _copied(value) if any(test(addresses(value), addresses(out)) for test, out in zip(tests, outs)) else value
-
-
-def _copied(array: Any) -> Any:
-    """Dense, and in the same order. Unlike CuPy's own copy, it takes an unaligned array."""
-    copy = temporary(empty(array.shape, layout.axis_order(array.shape, "K", [array]), array.dtype))
-    run("copy", _COPIES[array.itemsize], [array, copy])
-    return copy
-
-
-_COPIES = {size: Program.of([make("input", f"uint{8 * size}", attr=0)]) for size in (1, 2, 4, 8)}
+def _cupy_kernel(name: str, block_size: int | None, source: Source) -> Any:
+    if block_size is not None:
+        # CuPy passes a Python int as 8 bytes. A 32-bit parameter gets the low ones, which are first on every CUDA host.
+        return cupy.RawKernel(text_of(name, block_size, source), _prefixed(name), OPTIONS)
+    declared = (f"{'uint16' if type in types.HALVES else type} {each}" for each, type in source.parameters.items())
+    keywords = {"preamble": source.preamble, "options": OPTIONS, "no_return": True}
+    return cupy.ElementwiseKernel(", ".join(declared), "", "\n".join(source.body), _prefixed(name), **keywords)

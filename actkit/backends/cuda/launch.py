@@ -1,122 +1,116 @@
-"""A task's launch on the GPU: check the arrays, make the results, and start a kernel for each stage."""
+"""Record a task's launch on the GPU: check the arrays, make the results, and start a kernel for each stage."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import combinations
+from functools import lru_cache
 from typing import Any
 
-import cupy
 import numpy as np
 
 from actkit.backends import geometry, layout, memory, scheduler
-from actkit.backends.cuda import kernels, stages
-from actkit.backends.cuda.arrays import addresses, empty, resident, temporary
+from actkit.backends.cuda import arrays, kernels, stages
+from actkit.backends.cuda.arrays import Array
 from actkit.backends.cuda.replay import PythonRecording
-from actkit.backends.task import Task, evaluate_scalars
+from actkit.backends.layout import Layout
+from actkit.backends.task import Launch, Task, evaluate_scalars
 from actkit.graph import types
-from actkit.graph.program import Program, Shape, layout_index
+from actkit.graph.formula import Formula
+from actkit.graph.node import make
+from actkit.graph.program import Program, Shape
 
-RunKernel = Callable[[Program, Sequence[Any]], None]
+_COPIES = {size: Program.of([make("input", f"uint{8 * size}", attr=0)]) for size in (1, 2, 4, 8)}
 
 
-class CudaLaunch:
+class Recorder:
     def __init__(self, task: Task) -> None:
-        self._formula, self._first_array = task.formula, len(task.numbers)
-        self._first_out, self._dtypes = len(task.arrays), [*map(types.numpy_dtype, task.dtypes)]
-        self._run_kernel = partial(kernels.run, task.name)
-        arrays = [*task.arrays, *task.outs]
-        self._on_device = [at for at, array in enumerate(arrays) if not isinstance(array, np.ndarray)]
-        self._device = arrays[self._on_device[0]].device.id
-        self._last_scalars: tuple[str, list[Any]] = "", []
+        self.kernels: list[kernels.Kernel] = []
+        self._task, self._recording = task, PythonRecording(len(task.operands))
 
-        recording = PythonRecording()
-        layouts = [recording.layout(recording.argument(at), array) for at, array in enumerate(arrays)]
-        inputs, outs = layouts[: self._first_out], layouts[self._first_out :]
-        shapes = geometry.checked_shapes(task.formula, inputs, outs)
-        placements = [*zip(shapes.in_graph, task.formula.results)]
-        self._orders = (
-            [] if outs else [layout.result_order(shape, each.axes, task.order, inputs) for shape, each in placements]
-        )
-        self._indices = [
-            layout_index(each.axes, len(shape)) if len(shape) > len(each.axes) else None for shape, each in placements
-        ]
-        known = [()] * len(task.formula.scalars.outputs) + [array.shape for array in inputs]
-        input_shapes = [known[index] for index in task.formula.program_inputs]
-        self._schedule = stages.schedule(task.program, input_shapes, shapes.in_graph, bool(outs))
-        self._reads = [task.formula.program_inputs[at] for at in self._schedule.reads]
-        targets = [layout.placed(out, each.axes, len(shape)) for out, (shape, each) in zip(outs, placements)]
-        self._may_overlap = not all(
-            (at < len(inputs) and number in self._schedule.in_place and layout.coincide(layouts[at], out))
-            or layout.lie_apart(layouts[at], out)
-            for number, out in enumerate(targets)
-            for at in self._on_device
-            if at < len(inputs) + number
-        )
-        if self._may_overlap and _overlap(task.outs):
+    def launch(self) -> Launch:
+        task, formula, recording = self._task, self._task.formula, self._recording
+        examples, numbers = [*task.arrays, *task.outs], recording.arguments[: len(task.numbers)]
+        device = next(each.data.device_id for each in examples if not isinstance(each, np.ndarray))
+        given = [arrays.read(recording, *each, device) for each in zip(recording.arguments[len(numbers) :], examples)]
+        inputs, outs = given[: len(task.arrays)], given[len(task.arrays) :]
+
+        layouts = [array.layout for array in inputs]
+        shapes = geometry.checked_shapes(formula, layouts, [out.layout for out in outs])
+        if any(arrays.overlap(recording, out, other) for at, out in enumerate(outs) for other in outs[:at]):
             raise ValueError(memory.OUTS_OVERLAP)
-        counts = task.formula.counts([array.shape for array in inputs])
-        self._measure = recording.function(shapes.results, counts)
+        results = outs or [
+            arrays.new_result(recording, shape, layout.result_order(in_graph, result.axes, task.order, layouts), dtype)
+            for shape, in_graph, result, dtype in zip(
+                shapes.results, shapes.in_graph, formula.results, map(types.numpy_dtype, task.dtypes)
+            )
+        ]
+        if not all(0 in shape for shape in shapes.results):
+            targets = [
+                array._replace(layout=layout.placed(array.layout, result.axes, len(in_graph)))
+                for array, result, in_graph in zip(results, formula.results, shapes.in_graph)
+            ]
+            known = [*self._scalars(formula.counts([each.shape for each in layouts]), numbers), *inputs]
+            self._run_stages([known[index] for index in formula.program_inputs], targets, outs)
+        return recording.function(task.packed([result.reference for result in results]), device)
 
-    def __call__(self, *operands: Any) -> Any:
-        arrays, device = operands[self._first_array :], self._device
-        if any(arrays[at].data.device_id != device for at in self._on_device) or not (found := self._measure(*arrays)):
-            return NotImplemented
-        if self._may_overlap and _overlap(arrays[self._first_out :]):
-            return NotImplemented
-        if cupy.cuda.runtime.getDevice() == device:
-            return self._run(operands[: self._first_array], arrays, *found)
-        with cupy.cuda.Device(device):
-            return self._run(operands[: self._first_array], arrays, *found)
-
-    def rehearse(self, task: Task) -> list[tuple[Program, Sequence[Any]]]:
-        """Each stage's program and operands, with nothing run."""
-        found, known = list[tuple[Program, Sequence[Any]]](), [*task.scalars, *task.arrays]
-        with cupy.cuda.Device(self._device):
-            targets = self._in_graph(task.outs or self._new_results(task.shapes))
-            self._run_stages([known[index] for index in self._reads], targets, lambda *each: found.append(each))
-        return found
-
-    def _new_results(self, shapes: Sequence[Shape]) -> list[Any]:
-        return [*map(empty, shapes, self._orders, self._dtypes)]
-
-    def _in_graph(self, outs: Sequence[Any]) -> list[Any]:
-        """Views of the results, with the axes that reductions have left."""
-        return [out if index is None else out[index] for out, index in zip(outs, self._indices)]
-
-    def _run(self, numbers: Any, arrays: Any, shapes: Sequence[Shape], counts: Sequence[int]) -> Any:
-        outs = arrays[self._first_out :] or self._new_results(shapes)
-        if any(out.size for out in outs):
-            known, targets = [*self._scalars(counts, numbers), *arrays], self._in_graph(outs)
-            inputs = [known[index] for index in self._reads]
-            if self._may_overlap:
-                inputs = [kernels.unaliased(value, targets, self._schedule.in_place) for value in inputs]
-            self._run_stages(inputs, targets, self._run_kernel)
-        return tuple(outs) if self._formula.is_tuple else outs[0]
-
-    def _scalars(self, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
-        if not self._formula.scalars.outputs:
+    def _scalars(self, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
+        if not (outputs := self._task.formula.scalars.outputs):
             return []
-        key, last = repr((counts, numbers)), self._last_scalars  # unlike ==, repr tells -0.0 from 0.0
-        if key != last[0]:
-            self._last_scalars = last = key, [*map(resident, evaluate_scalars(self._formula, counts, numbers))]
-        return last[1]
+        values = self._recording.act(_scalars_function(self._task.formula), tuple(counts), tuple(numbers))
+        items = (self._recording.item(values, at) for at in range(len(outputs)))
+        return [Array(Layout((), (), 1, 0), item, by_value=True) for item in items]
 
-    def _run_stages(self, inputs: list[Any], results: Sequence[Any], run_kernel: RunKernel) -> None:
-        def run_stage(stage: scheduler.Stage, inputs: list[Any]) -> list[Any]:
+    def _run_stages(self, inputs: list[Array], targets: Sequence[Array], outs: Sequence[Array]) -> None:
+        """`targets` are the results with their shapes in the graph, and `outs` the same as the caller gave them."""
+        schedule = stages.schedule(self._task.program, _shapes(inputs), _shapes(targets), bool(outs))
+        written = [(out, targets[at].layout if at in schedule.in_place else None) for at, out in enumerate(outs)]
+
+        def run_stage(stage: scheduler.Stage, inputs: list[Array]) -> list[Array]:
             if stage.results:
-                outputs = [results[at] for at in stage.results]
-            elif stage.stores and self._schedule.store is not None:
-                outputs = [results[self._schedule.store]]
+                outputs = [targets[at] for at in stage.results]
+            elif stage.stores and schedule.store is not None:
+                outputs = [targets[schedule.store]]
             else:
-                shapes = stage.program.shapes([value.shape for value in inputs])
-                made = ((shapes[node], types.numpy_dtype(node.type)) for node in stage.program.outputs)
-                outputs = [temporary(cupy.ndarray(shape, dtype)) for shape, dtype in made]
-            if any(output.size for output in outputs):
-                run_kernel(stage.program, [*inputs, *outputs])
+                shapes = stage.program.shapes(_shapes(inputs))
+                outputs = [self._temporary(shapes[node], node.type) for node in stage.program.outputs]
+            if not all(0 in shape for shape in _shapes(outputs)):
+                self._start(self._task.name, stage.program, [*inputs, *outputs])
             return outputs
 
-        scheduler.run(self._schedule.stages, [*map(resident, inputs)], run_stage)
+        def release(array: Array) -> None:
+            if all(array is not target for target in targets):
+                self._recording.release(array.reference)
+
+        reads = [self._unaliased(inputs[at], written) for at in schedule.reads]
+        scheduler.run(schedule.stages, reads, run_stage, release)
+
+    def _temporary(self, shape: Shape, type: str, axes: list[int] | None = None) -> Array:
+        return arrays.new_temporary(self._recording, shape, axes or [*range(len(shape))], types.numpy_dtype(type))
+
+    def _start(self, name: str, program: Program, operands: Sequence[Array]) -> None:
+        self.kernels.append(kernels.record(self._recording, name, program, operands))
+
+    def _unaliased(self, array: Array, outs: Sequence[tuple[Array, Layout | None]]) -> Array:
+        """An input, or a copy of it if writing to `outs` could change it before it is read. CuPy never makes that copy.
+
+        Each out comes with the layout that an input may have to be overwritten in place, if there is one.
+        """
+        if array.example is None or all(
+            (in_place and layout.coincide(array.layout, in_place)) or not arrays.overlap(self._recording, array, out)
+            for out, in_place in outs
+        ):
+            return array
+        shape, program = array.layout.shape, _COPIES[array.layout.itemsize]
+        copy = self._temporary(shape, program.outputs[0].type, layout.axis_order(shape, "K", [array.layout]))
+        self._start("copy", program, [array, copy])  # unlike CuPy's own copy, it takes an unaligned array
+        return copy
 
 
-def _overlap(outs: Sequence[Any]) -> bool:
-    return any(memory.may_overlap(addresses(a), addresses(b)) for a, b in combinations(outs, 2))
+def _shapes(operands: Sequence[Array]) -> list[Shape]:
+    return [each.layout.shape for each in operands]
+
+
+def _scalars_function(formula: Formula) -> Callable[[Shape, tuple[Any, ...]], list[Any]]:
+    @lru_cache(maxsize=256)
+    def evaluate(counts: Shape, numbers: tuple[Any, ...], _text: str) -> list[Any]:
+        return [*map(arrays.as_scalar, evaluate_scalars(formula, counts, numbers))]
+
+    return lambda counts, numbers: evaluate(counts, numbers, repr(numbers))  # unlike ==, repr tells -0.0 from 0.0

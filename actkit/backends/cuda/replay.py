@@ -1,13 +1,14 @@
-"""Replay a recording as a Python function. The GPU's host needs no LLVM, and a launch takes microseconds anyway."""
+"""Replay a recording as one Python function: all its guards first, and then its actions, such as starting a kernel."""
 
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+import cupy
 
-from actkit.backends.layout import Layout
+from actkit.backends.layout import Layout, fix_unit_strides
 from actkit.backends.symbolic import NOT_NEGATIVE, Recording, Symbol
 
+# A step that is not among these has its own Python text as its `op`.
 _PYTHON = {
     "add": "{} + {}",
     "subtract": "{} - {}",
@@ -20,50 +21,86 @@ _PYTHON = {
     "less_equal": "{} <= {}",
     "equal": "{} == {}",
     "not_equal": "{} != {}",
-    "argument": "arguments[{}]",
-    "attribute": "{}.{}",
-    "item": "{}[{}]",
-    "length": "len({})",
-    "is_number": "isinstance({}, generic)",
 }
 
 
 class PythonRecording(Recording):
-    def argument(self, position: int) -> int:
-        return self.emit("argument", 0, position)
+    """A symbol may also stand for an object, such as an array. Nothing is then computed with it."""
 
-    def is_number(self, value: int, example: Any) -> bool:
-        return bool(self.emit("is_number", isinstance(example, np.generic), value))
+    def __init__(self, argument_count: int) -> None:
+        super().__init__()
+        self.arguments = [self.emit(f"arguments[{at}]", 0) for at in range(argument_count)]
+        self._globals: dict[str, Any] = {}
+        self._actions: set[int] = set()
 
-    def lengths(self, shape: int, example: tuple[int, ...]) -> tuple[int, ...]:
-        ndim = int(self.emit("length", len(example), shape))
-        return tuple(self.emit("item", example[axis], shape, axis, bounds=NOT_NEGATIVE) for axis in range(ndim))
+    def attribute(self, owner: int, name: str, example: int = 0) -> int:
+        return self.emit(f"{{}}.{name}", example, owner)
 
-    def layout(self, array: int, example: Any) -> Layout:
-        """Of a CuPy array; or of a NumPy one, which gets no address."""
-        shape = self.lengths(self.emit("attribute", 0, array, "shape"), example.shape)
-        strides = self.emit("attribute", 0, array, "strides")
-        address = 0 if isinstance(example, np.ndarray) else self.emit("attribute", example.data.ptr, array, "data.ptr")
-        steps = tuple(self.emit("item", stride, strides, axis) for axis, stride in enumerate(example.strides))
-        return Layout(shape, steps, example.itemsize, address)
+    def item(self, items: int, at: int) -> int:
+        return self.emit("{}[{}]", 0, items, at)
 
-    def function(self, *results: Any) -> Callable[..., Any]:
-        """It gives None if a guard fails, and otherwise the results: integers, or sequences of them."""
-        lines = ["def replay(*arguments):"]
-        for op, operands, result, _ in self.needed_steps(_flat(results)):
-            text = _PYTHON[op].format(*map(_text, operands))
-            lines.append(f"    if not {text}: return None" if result is None else f"    {_text(result)} = {text}")
-        names: dict[str, Any] = {"generic": np.generic}
-        exec("\n".join([*lines, f"    return {_text(results)}"]), names)
-        replay: Callable[..., Any] = names.pop("replay")
+    def layout(self, array: int, example: Any, address: int) -> Layout:
+        """Its rank and type are taken to be the example's."""
+        shape, strides = self.attribute(array, "shape"), self.attribute(array, "strides")
+        lengths = (self.emit("{}[{}]", n, shape, axis, bounds=NOT_NEGATIVE) for axis, n in enumerate(example.shape))
+        steps = (self.emit("{}[{}]", stride, strides, axis) for axis, stride in enumerate(example.strides))
+        fix_unit_strides(found := Layout(tuple(lengths), tuple(steps), example.itemsize, address))
+        return found
+
+    def ask(self, question: Callable[..., bool], *arguments: int, answer: bool) -> bool:
+        """Guard on a function's giving the example's answer."""
+        operands: list[Any] = []
+        return bool(self.emit(self._call_text(question, arguments, {}, operands), answer, *operands))
+
+    def act(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> int:
+        """Record a call. Its arguments are symbols, constants, or tuples of those. No guard may use its result."""
+        operands: list[Any] = []
+        return self._action(self._call_text(function, arguments, keywords, operands), *operands)
+
+    def release(self, value: int) -> None:
+        self._action("{} = None", value)
+
+    def function(self, result: Any, device: int) -> Callable[..., Any]:
+        """It gives NotImplemented if a guard fails. Otherwise it acts on the device, and gives the result."""
+        operands: list[Any] = []
+        returned, late = self._text(result, operands), set(self._actions)
+        checks, actions = list[str](), list[str]()
+        for op, used, made, _ in self.needed_steps(operands):
+            text = _PYTHON.get(op, op).format(*map(_name, used))
+            is_late = any(isinstance(each, Symbol) and each.number in late for each in (*used, made))
+            if made is None:
+                assert not is_late
+                checks.append(f"if not {text}: return NotImplemented")
+            else:
+                late.update([made.number] * is_late)
+                (actions if is_late else checks).append(f"{_name(made)} = {text}")
+        switch = [f"if current_device() != {device}:", f"    with Device({device}): return replay(*arguments)"]
+        lines = [*checks, *switch, *actions, f"return {returned.format(*map(_name, operands))}"]
+        scope = self._globals | {"current_device": cupy.cuda.runtime.getDevice, "Device": cupy.cuda.Device}
+        exec("\n    ".join(["def replay(*arguments):", *lines]), scope)
+        replay: Callable[..., Any] = scope["replay"]
         return replay
 
+    def _action(self, text: str, *operands: Any) -> int:
+        symbol: Any = self.emit(text, 0, *operands, pure=False)
+        self._actions.add(symbol.number)
+        return symbol  # type: ignore[no-any-return]
 
-def _flat(value: Any) -> list[Any]:
-    return [each for item in value for each in _flat(item)] if isinstance(value, tuple | list) else [value]
+    def _call_text(self, function: Any, arguments: Any, keywords: dict[str, Any], operands: list[Any]) -> str:
+        texts = [self._text(each, operands) for each in arguments]
+        texts += [f"{name}={self._text(each, operands)}" for name, each in keywords.items()]
+        return f"{self._text(function, operands)}({', '.join(texts)})"
+
+    def _text(self, value: Any, operands: list[Any]) -> str:
+        """With `{}` for each symbol and integer, which are added to the operands."""
+        if isinstance(value, tuple):
+            return f"({''.join(f'{self._text(item, operands)}, ' for item in value)})"
+        if isinstance(value, Symbol | int):
+            operands.append(value)
+            return "{}"
+        self._globals[name := f"constant{len(self._globals)}"] = value
+        return name
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, tuple | list):
-        return f"({''.join(f'{_text(item)}, ' for item in value)})"
+def _name(value: Any) -> str:
     return f"v{value.number}" if isinstance(value, Symbol) else str(value)

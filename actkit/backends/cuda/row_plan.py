@@ -59,7 +59,7 @@ class _Rows(NamedTuple):
         return math.prod(axis.length for axis in self.along)
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return math.prod(axis.length for axis in self.batch)
 
     def is_wide(self, at: int, lanes: int) -> bool:
@@ -96,21 +96,21 @@ def plan(program: Program, arrays: Mapping[int, Layout]) -> Grid:
         lanes = _lanes(rows, elements)
         teams = _teams(rows.length, 1, lanes, _SECTOR_BYTES // (lanes * itemsize), elements, itemsize)
 
-    blocks = ceil_divide(rows.count, teams.block_size // (teams.columns * teams.size) * columns)
+    blocks = ceil_divide(rows.total, teams.block_size // (teams.columns * teams.size) * columns)
     splits = not teams.holds and rows.length * columns > _SHORTEST_PIECE and blocks < _FEW_BLOCKS
     accesses = [Access.STAGED if at in staged else rows.access(at, teams.lanes) for at in range(len(rows.layouts))]
     index_type = index_type_for(rows.along + rows.batch)
     loop = RowLoop(tuple(accesses), tuple(rows.varying), teams, splits, len(rows.along), len(rows.batch), index_type)
 
     searches = any(node.op in POSITIONS for node in program.reductions)
-    geometry = {"length": rows.length, "rows": rows.count} | ({"columns": columns} if teams.columns > 1 else {})
+    geometry = {"length": rows.length, "rows": rows.total} | ({"columns": columns} if teams.columns > 1 else {})
     geometry |= loop.along.geometry(rows.along, [*rows.varying, *[len(rows.layouts)] * searches])
     geometry |= loop.batch.geometry(rows.batch, rows.arrays)
     starts = [layout.address for layout in rows.layouts]
     if not splits:
         return Grid(loop, starts, geometry, blocks)
     geometry |= _pieces(rows.length, columns, blocks, teams)
-    return Grid(loop, starts, geometry, blocks * geometry["pieces"], rows.count * geometry["pieces"])
+    return Grid(loop, starts, geometry, blocks * geometry["pieces"], rows.total * geometry["pieces"])
 
 
 def _rows_of(program: Program, arrays: Mapping[int, Layout]) -> _Rows:

@@ -177,8 +177,10 @@ class _Writer:
         """Compute all the reductions and shortcuts that the roots need."""
         lines = []
         for each in [*passes.in_order(roots, names)]:
-            is_pass = isinstance(each, passes.Pass)
-            lines += self._reducing_pass(*each, names, in_branch) if is_pass else self._branch(*each, names)
+            if isinstance(each, passes.Pass):
+                lines += self._reducing_pass(each.reductions, names, in_branch)
+            else:
+                lines += self._branch(*each, names)
         return lines
 
     def _branch(self, ok: Node, shortcuts: list[Node], names: Names) -> list[str]:

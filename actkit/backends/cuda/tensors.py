@@ -1,4 +1,4 @@
-"""Exchange torch's CUDA tensors with CuPy. Unlike DLPack, this runs on torch's stream and allocates from torch's pool."""
+"""Exchange torch's CUDA tensors with CuPy. Unlike DLPack, this uses torch's stream and its memory pool."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

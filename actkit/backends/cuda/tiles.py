@@ -1,7 +1,7 @@
 """A loop for inputs whose fastest axis is not the outputs', as in `relu(x.T, order="C")`.
 
-A block takes a square tile of those two axes: *across* is the outputs' fastest, and *down* the inputs'. Its threads copy
-each such input into shared memory, running down, and then compute the tile, running across. So all of their accesses to
+A block takes a square tile of those two axes: *across* is the outputs' fastest, and *down* the inputs'. Its threads
+copy each such input into shared memory, running down, and then compute the tile, running across. So all accesses to
 global memory are coalesced.
 """
 
