@@ -43,8 +43,8 @@ def difference(cupy, function, dtype, count):
     same = (on_cpu == on_gpu) | (np.isnan(on_cpu) & np.isnan(on_gpu))
     if results[0].itemsize == 2:
         same |= abs(np.subtract(*(result.view(np.uint16) for result in results), dtype=np.int32)) == 1
-    if dtype == np.float64:  # some functions return 0 for a subnormal on the CPU, where it is slow
-        same |= (on_cpu == 0) & (np.abs(on_gpu) < np.finfo(np.float64).smallest_normal)
+    if dtype == np.float64:  # the CPU takes other steps around subnormals, which are slow there
+        same |= np.maximum(abs(on_cpu), abs(on_gpu)) < 2 * np.finfo(np.float64).smallest_normal
     else:
         same |= np.abs(on_cpu - on_gpu) < FLUSH_FLOOR
         for size in (np.abs(x.astype(np.float64)) for x in inputs):

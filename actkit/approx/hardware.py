@@ -19,6 +19,7 @@ from actkit.graph.operations import APPROXIMATE, COARSE, COARSE_TERM
 _LOG_FIT_END = 0.25  # "log1p_coarse" starts at minus this; from there on the absolute error of lg2 is small enough
 _TANH_IS_ONE = 10  # in float32 from 9.02 on; the clamp keeps exp(2x) finite
 _LARGEST_INVERTIBLE = 2.0**126  # the reciprocal of a larger number is flushed to 0
+_ORDINARY = 2.0**100  # a quotient between this and its inverse met no overflow or flushing
 
 # A relative error in an operand of one of these is no larger in its result.
 _KEEP_RELATIVE_ERROR = {"multiply", "divide", "negative", "abs", "flush", "sqrt", "where", "maximum", "minimum"}
@@ -64,6 +65,14 @@ def _divide(a: Node, b: Node) -> Node:
     return apply("rarely", abs(b) > _LARGEST_INVERTIBLE, a / b, quotient)
 
 
+def _refined_quotient(a: Node, b: Node) -> Node:
+    """Exact where a/b is a float, as a logarithm needs at 1, yet with no branch of its own for each element."""
+    inverse = apply("rcp", b)
+    estimate = a * inverse
+    is_ordinary = (abs(estimate) > 1 / _ORDINARY) & (abs(estimate) < _ORDINARY)
+    return apply("rarely", ~is_ordinary, a / b, fma(fma(-estimate, b, a), inverse, estimate))
+
+
 FORMS: dict[str, Callable[..., Node]] = {
     "exp": _exp,
     "expit": lambda x: apply("rcp", 1 + _exp(x, -1)),
@@ -80,22 +89,24 @@ FORMS: dict[str, Callable[..., Node]] = {
 def marked(outputs: Sequence[Node]) -> tuple[Node, ...]:
     """The same graph, with APPROXIMATE on each step that may take its form here.
 
-    Those are the steps that a built-in has marked as coarse, the divisions that give their operands, and the steps
-    whose error cannot grow before they are rounded to 16 bits. Among the last, a division must also follow an
-    approximate step, since a chain of IEEE steps keeps NumPy's bits.
+    Those are the steps that a built-in has marked as coarse, and those whose error cannot grow before they are rounded
+    to 16 bits. A division must also follow one of them, since a chain of IEEE steps keeps NumPy's bits. One that gives
+    a coarse step's operand becomes a refined quotient.
     """
     nodes = walk(outputs)
     sensitive, inexact, done = _sensitive(outputs, nodes), set[Node](), dict[Node, Node]()
     coarse_operands = {node.args[0] for node in nodes if node.attr == COARSE}
     for node in nodes:
         follows = not inexact.isdisjoint(node.args) and not _rounds_to_half(node)
-        is_coarse = node.attr in (COARSE, COARSE_TERM) or (node.op == "divide" and node in coarse_operands)
-        may = is_coarse or (node not in sensitive and (follows or node.op != "divide"))
+        is_harmless = node not in sensitive and (follows or node.op != "divide")
+        may = node.attr in (COARSE, COARSE_TERM) or is_harmless
         is_marked = may and node.op in FORMS and node.type == "float32"
         if is_marked or follows:
             inexact.add(node)
-        args = (done[arg] for arg in node.args)
+        args = [done[arg] for arg in node.args]
         done[node] = make(node.op, node.type, *args, attr=APPROXIMATE if is_marked else node.attr)
+        if node.op == "divide" and node.type == "float32" and node in coarse_operands:
+            done[node] = _refined_quotient(*args)
     return tuple(done[node] for node in outputs)
 
 

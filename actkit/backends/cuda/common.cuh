@@ -14,7 +14,7 @@ struct alignas(BYTES < 16 ? BYTES : 16) Lanes { T at[N]; };
 // An address is passed as an integer. This tells the compiler which memory it lies in.
 template <class T> INLINE T& global(long long address) { return *(T*)__cvta_global_to_generic(address); }
 
-// Lanes move as words. Given their own type, the compiler may split a store, or shuffle the halves of a word about.
+// Lanes move as words. Given their own type, the compiler may shuffle the halves of a word about.
 template <class T, int BYTES = alignof(T)> struct AsWords { typedef T Type; };
 template <class T> struct AsWords<T, 4> { typedef Lanes<unsigned, sizeof(T) / 4> Type; };
 template <class T> struct AsWords<T, 8> { typedef Lanes<uint2, sizeof(T) / 8> Type; };
@@ -22,8 +22,22 @@ template <class T> struct AsWords<T, 16> { typedef Lanes<uint4, sizeof(T) / 16> 
 template <class T> INLINE void load_wide(T& value, long long address) {
   value = bit_cast<T>(global<typename AsWords<T>::Type>(address));
 }
+template <class T> INLINE void store_words(long long address, T words) { global<T>(address) = words; }
+#ifdef __CUDA_ARCH__  // Left to itself, the compiler often splits these stores, and each part then touches every sector.
+template <int N> INLINE void store_words(long long address, Lanes<uint4, N> words) {
+#pragma unroll
+  for (int at = 0; at < N; ++at) {
+    const uint4 part = words.at[at];
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(address + 16 * at), "r"(part.x), "r"(part.y), "r"(part.z), "r"(part.w) : "memory");
+  }
+}
+INLINE void store_words(long long address, Lanes<uint2, 1> words) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" :: "l"(address), "r"(words.at[0].x), "r"(words.at[0].y) : "memory");
+}
+#endif
 template <class T> INLINE void store_wide(long long address, T value) {
-  global<typename AsWords<T>::Type>(address) = bit_cast<typename AsWords<T>::Type>(value);
+  store_words(address, bit_cast<typename AsWords<T>::Type>(value));
 }
 
 template <class T> INLINE T load_bytes(long long address) {
