@@ -69,8 +69,8 @@ def _refined_quotient(a: Node, b: Node) -> Node:
     """Exact where a/b is a float, as a logarithm needs at 1, yet with no branch of its own for each element."""
     inverse = apply("rcp", b)
     estimate = a * inverse
-    is_ordinary = (abs(estimate) > 1 / _ORDINARY) & (abs(estimate) < _ORDINARY)
-    return apply("rarely", ~is_ordinary, a / b, fma(fma(-estimate, b, a), inverse, estimate))
+    refined = where(abs(estimate) < _ORDINARY, fma(fma(-estimate, b, a), inverse, estimate), estimate)
+    return apply("rarely", abs(estimate) < 1 / _ORDINARY, a / b, refined)
 
 
 FORMS: dict[str, Callable[..., Node]] = {
