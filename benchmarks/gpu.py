@@ -7,6 +7,7 @@ Every contestant makes a new result from its own memory pool, and its result is 
 import importlib.util
 import itertools
 import math
+import os
 import statistics
 import sys
 import time
@@ -24,11 +25,19 @@ from benchmarks.expressions import as_function
 from tests import cuda
 
 REHEARSAL = "--rehearse" in sys.argv
-REHEARSED = ("sigmoid/float32", "bias_gelu/float32", "image_chw/float16", "transpose/bfloat16", "moments/10/float32")
+REHEARSED = (
+    "sigmoid/float32",
+    "bias_gelu/float32",
+    "image_chw/float16",
+    "transpose/bfloat16",
+    "moments/10/float32",
+    "isnan/float16",
+)
 BLOCK = 1 << 14  # elements; the arrays repeat a block of about this many
 ELEMENTS = 2 * BLOCK if REHEARSAL else 1 << 28
 ROUNDS, CALLS = (2, 1) if REHEARSAL else (5, 4)
-COMPILING_SECONDS = 110  # in a run of all cases, the two peers that compile each one are left out after this
+SECONDS = float(os.environ.get("ACTKIT_GPU_SECONDS", "inf"))  # `ci/gpu` sets what is left of its time
+SECONDS_FOR_A_CASE = 1.5  # without the two peers that compile, which take part only while all cases still have this
 
 # These also race plain CuPy and cupy.fuse, in float32, as the chains and two row functions do.
 CORE = ("relu", "sigmoid", "exp", "sqrt", "tanh", "hardswish", "gelu", "silu", "softplus", "mish", "elu", "log1p")
@@ -106,9 +115,12 @@ def check(results, on_cpu):
     for result, true in zip(as_tuple(results), as_tuple(on_cpu), strict=True):
         last = result[tuple(slice(-length, None) for length in true.shape)]
         last = last.get() if isinstance(last, cupy.ndarray) else last.float().cpu().numpy()
-        relative = 0 if true.dtype.kind == "i" else max(1e-5, 8 * float(ml_dtypes.finfo(true.dtype).eps))
         wide = true.astype(np.float64)
-        absolute = relative * min(1, np.nanmax(abs(wide))) or 1  # a tie may round to the other integer
+        if true.dtype.kind in "bi":
+            relative, absolute = 0, int(true.dtype.kind == "i")  # a tie may round to the other integer
+        else:
+            relative = max(1e-5, 8 * float(ml_dtypes.finfo(true.dtype).eps))
+            absolute = relative * min(1, np.nanmax(abs(wide)))
         close = np.isclose(last.astype(np.float64), wide, relative, absolute, equal_nan=True)
         if not close.all():
             raise AssertionError(f"{np.sum(~close)} of {close.size} results are wrong")
@@ -207,23 +219,28 @@ def print_targets(results, host_ratios):
 def main():
     words = [word for word in sys.argv[1:] if word != "--rehearse"]
     cases = [gpu_cases.BY_NAME[name] for name in REHEARSED] if REHEARSAL and not words else gpu_cases.select(words)
-    cases.sort(key=lambda case: "cupy" not in peers_of(case))  # those with the most peers first, while there is time
+    cases.sort(key=lambda case: (case.kind == "function", "cupy" not in peers_of(case)))  # the likeliest misses first
     start, torch, bandwidth, results = time.monotonic(), load_torch(), copy_bandwidth(), []
     device = "host memory" if REHEARSAL else cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"\n{device}, CuPy {cupy.__version__}, about {ELEMENTS:,} elements")
     host_ratios = host_time_ratios()
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s. Under each peer is its time over actkit's.\n")
     print_row("", "actkit, ms", "of a copy", *PEERS)
-    for case in cases:
+    failed = False
+    for done, case in enumerate(cases):
+        if (left := SECONDS - (time.monotonic() - start)) < 10 * SECONDS_FOR_A_CASE:
+            print(f"Out of time: {len(cases) - done} cases are left, from {case.name} on. Choose them with --cases.")
+            break
         try:
-            results.append(race(case, torch, bandwidth, bool(words) or time.monotonic() - start < COMPILING_SECONDS))
+            results.append(race(case, torch, bandwidth, left > (len(cases) - done + 20) * SECONDS_FOR_A_CASE))
         except Exception:
+            failed = True
             print(f"FAILED {case.name}\n{traceback.format_exc()}", flush=True)
         cupy.get_default_memory_pool().free_all_blocks()
         if torch:
             torch.cuda.empty_cache()
     print_targets(results, host_ratios)
-    sys.exit(len(results) < len(cases))
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

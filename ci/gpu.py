@@ -28,7 +28,7 @@ CHECK_SECONDS, TOTAL_SECONDS = 270, 465
 def command(part, options):
     rehearse = options.rehearse
     if part in SANITIZERS:
-        sanitizer = ["compute-sanitizer", "--tool", part, "--error-exitcode", "1"]
+        sanitizer = ["env", "ACTKIT_TEST_CUPY_POOL=off", "compute-sanitizer", "--tool", part, "--error-exitcode", "1"]
         return [*sanitizer, sys.executable, "-u", "-m", "pytest", "-q", "-m", "cupy", *GOING_ON, *SANITIZED]
     if part != "tests":
         words = options.cases if part == "benchmark" else []
@@ -67,13 +67,16 @@ def main():
     if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}: install them, or set PYTHON")
 
-    if set(SANITIZERS) & set(options.only):
-        if not shutil.which("compute-sanitizer"):
-            sys.exit("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
-        os.environ["ACTKIT_TEST_CUPY_POOL"] = "off"
+    if set(SANITIZERS) & set(options.only) and not shutil.which("compute-sanitizer"):
+        sys.exit("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
 
+    from benchmarks import gpu_cases
     from tests.cuda import compilers, has_gpu
 
+    try:
+        gpu_cases.select(options.cases)
+    except ValueError as error:
+        parser.error(str(error))
     if not options.rehearse and not has_gpu():
         sys.exit("There is no GPU here. `ci/gpu --rehearse` tries this command on host memory.")
     os.environ["ACTKIT_TEST_CUPY"] = "host" if options.rehearse else "gpu"
@@ -82,6 +85,7 @@ def main():
     start, checks = time.monotonic(), [part for part in options.only if part != "benchmark"]
     verdicts = run_together(checks, options, start + (CHECK_SECONDS if "benchmark" in options.only else TOTAL_SECONDS))
     if "benchmark" in options.only:  # alone, so that nothing disturbs it
+        os.environ["ACTKIT_GPU_SECONDS"] = str(start + TOTAL_SECONDS - time.monotonic())
         verdicts |= run_together(["benchmark"], options, start + TOTAL_SECONDS)
     summary = ", ".join(f"{part} {verdict}" for part, verdict in verdicts.items())
     print(f"\n{summary}, in {time.monotonic() - start:.0f} s")

@@ -332,3 +332,17 @@ def test_long_slices_are_shared_among_threads_in_bounded_memory_with_the_same_bi
     assert helpers.count(2) >= 2
     for out, result in zip(outs, alone):
         assert_same_bits(out, np.asarray(result))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int16", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1, 40), 1), ((5, 40), 1), ((3, 1000), 1), ((40, 3), 0), ((1, 9), 1)], ids=str
+)
+def test_a_narrow_result_leaves_its_neighbours_alone(dtype, shape, axis):
+    total, x = actkit.kernel(lambda x: x.sum(axis).astype(dtype)), np.zeros(shape, np.float32)
+    for step in (1, -1, 2):
+        memory, expected = np.ones(20, dtype), np.ones(20, dtype)
+        place = np.s_[8::step]
+        total(x, out=memory[place][: shape[1 - axis]])
+        expected[place][: shape[1 - axis]] = 0
+        assert memory.tobytes() == expected.tobytes()

@@ -94,7 +94,7 @@ def test_it_is_opt_in_and_refuses_host_memory(cupy, monkeypatch):
     assert actkit.backend_for(torch.ones(3)).name != "cupy"
 
 
-def test_any_other_library_goes_through_dlpack(cupy):
+def new_library(cupy, name):
     class Array:
         """All that it shares with CuPy is the protocol."""
 
@@ -105,11 +105,15 @@ def test_any_other_library_goes_through_dlpack(cupy):
         def __array_namespace__(self, api_version=None):
             return namespace
 
-    namespace = type("other", (), {"float32": np.float32, "from_dlpack": lambda x: Array(cupy.from_dlpack(x))})
+    namespace = type(name, (), {"float32": np.float32, "from_dlpack": lambda x: Array(cupy.from_dlpack(x))})
+    return Array
+
+
+def test_other_libraries_go_through_dlpack(cupy):
     values = sample((4, 8))
-    with actkit.use_backend("cupy"), cuda.host.watch() as log:
-        results = [actkit.relu(Array(cupy.asarray(values))) for _ in range(3)]
-    assert log.waits >= 3 or cuda.prepare() == "gpu"
-    for result in results:
-        assert isinstance(result, Array)
+    for kind in [new_library(cupy, "one"), new_library(cupy, "another")] * 2:
+        with actkit.use_backend("cupy"), cuda.host.watch() as log:
+            result = actkit.relu(kind(cupy.asarray(values)))
+        assert log.waits >= 1 or cuda.prepare() == "gpu"
+        assert isinstance(result, kind)
         assert_same(result.held.get(), np.maximum(values, 0))

@@ -20,11 +20,11 @@ ROWS = {
     "odd length": ((3, 1501), ..., -1, "chunks of 1 elements"),
     "reversed": ((4, 260), np.s_[::-1, ::-1], -1, "in registers"),
     "too long to hold": ((2, 20_001), ..., -1, "read in each pass"),
-    "in pieces": ((2, 140_004), ..., -1, "in pieces"),
+    "in pieces": ((2, 270_004), ..., -1, "in pieces"),
     "strided axis": ((3, 20, 45), ..., 1, "32 side by side"),
     "few columns": ((700, 3), ..., 0, "4 side by side"),
     "long columns": ((1100, 33), ..., 0, "read in each pass, 32 side by side"),
-    "columns in pieces": ((50_000, 3), ..., 0, "in pieces, 4 side by side"),
+    "columns in pieces": ((90_000, 3), ..., 0, "in pieces, 4 side by side"),
     "axes apart": ((6, 5, 7, 8), ..., (0, 2, 3), "in registers"),
     "all axes of a slice": ((40, 50), np.s_[:, 3:], None, "in registers"),
 }
@@ -106,6 +106,21 @@ def test_a_row_that_needs_the_slow_passes_leaves_its_neighbours_alone(cupy, case
     np.testing.assert_allclose(result, wide / np.sqrt((wide * wide).sum(axis, keepdims=True)), 2.0**-21, 2.0**-118)
 
 
+def test_many_wide_reductions_fit_in_shared_memory(cupy):
+    five, values = (
+        actkit.kernel(lambda x: (x.argmax(0), x.argmin(0), x.max(0), x.min(0), x.sum(0))),
+        sample((1000, 40), "f8"),
+    )
+    for result, true in zip(in_both_orders(lambda: five(cupy.asarray(values))), five.__wrapped__(values)):
+        assert_same(result, true)
+
+
+def test_a_team_agrees_on_the_sign_of_a_zero(cupy):
+    signs, values = actkit.kernel(lambda x: np.copysign(x, x.max(-1, keepdims=True))), np.full((1, 64), -1.0)
+    values[0, :4] = 0, 0, -0.0, -0.0
+    assert not np.signbit(signs(cupy.asarray(values)).get()).any()
+
+
 def test_rows_with_no_elements(cupy):
     totals = actkit.kernel(lambda x, /, start: (x.sum(-1) + start, x.prod(-1)))
     results = totals(cupy.empty((200, 0), np.float32), 2.0)
@@ -146,7 +161,7 @@ def test_threads_take_whole_pixels_in_both_directions(cupy, channels, step):
 
 
 def test_a_captured_graph_keeps_its_temporaries(cupy, watch):
-    x, pool = cupy.asarray(noise(140_000)), cupy.cuda.MemoryPool()
+    x, pool = cupy.asarray(noise(270_000)), cupy.cuda.MemoryPool()
     with cupy.cuda.Stream(), cupy.cuda.using_allocator(pool.malloc):
         actkit.softmax(x, inplace=True)
         assert pool.used_bytes() == 0

@@ -203,6 +203,10 @@ class Memory:
 
     def _write(self, pointer: Value, channels: int, count: Operand | None, whole: Value) -> None:
         writer, step = self.writer, self.access.step
+        if isinstance(count, int) and count == channels == 1:
+            # Given a mask of one lane, LLVM forgets that the value was narrowed, and overwrites the next elements too.
+            writer.store(writer.shuffle(whole, [0]), pointer)
+            return
         if not step:
             for column, at in reversed(list(enumerate(self.columns_from(pointer, count)))):
                 writer.store(writer.shuffle(whole, range(column * channels, (column + 1) * channels)), at)

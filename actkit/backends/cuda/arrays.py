@@ -50,7 +50,7 @@ def new_result(recording: PythonRecording, shape: Shape, axes: list[int], dtype:
     if axes == sorted(axes):
         array = recording.act(cupy.ndarray, shape, dtype)
     else:
-        array = recording.act(_permuted, tuple(shape[axis] for axis in axes), dtype, [*map(axes.index, sorted(axes))])
+        array = recording.act(empty, shape, axes, dtype)
     return _new(recording, array, shape, axes, dtype.itemsize)
 
 
@@ -65,8 +65,12 @@ def _new(recording: PythonRecording, array: int, shape: Shape, axes: Sequence[in
     return Array(layout, array, recording.attribute(array, "data.ptr"))
 
 
-def _permuted(shape: Shape, dtype: np.dtype[Any], axes: list[int]) -> Any:
-    return cupy.ndarray(shape, dtype).transpose(axes)
+def empty(shape: Shape, axes: list[int], dtype: np.dtype[Any]) -> Any:
+    if axes == sorted(axes):
+        return cupy.ndarray(shape, dtype)
+    if axes == sorted(axes, reverse=True):
+        return cupy.ndarray(shape, dtype, order="F")
+    return cupy.ndarray([shape[axis] for axis in axes], dtype).transpose([*map(axes.index, range(len(axes)))])
 
 
 def _keep_for_graph(array: Any) -> None:
@@ -110,7 +114,7 @@ def overlap(recording: PythonRecording, a: Array, b: Array) -> bool:
 
 
 def _may_overlap(a: Any, b: Any) -> bool:
-    return memory.may_overlap(_addresses(a), _addresses(b))
+    return memory.may_overlap(addresses(a), addresses(b))
 
 
 class _Addresses(np.ndarray[Any, Any]):
@@ -120,7 +124,7 @@ class _Addresses(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
-def _addresses(array: Any) -> Any:
+def addresses(array: Any) -> Any:
     """A NumPy array at a device array's addresses, for NumPy's exact overlap test. It must never be read."""
     layout = {"data": (array.data.ptr, True), "shape": array.shape, "strides": array.strides}
     interface = {**layout, "typestr": f"|V{array.itemsize}", "version": 3}

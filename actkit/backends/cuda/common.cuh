@@ -72,9 +72,10 @@ INLINE float ex2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) 
 INLINE float lg2(float x) { float y; asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE float rcp(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 
-// Each is NaN if either operand is.
-template <class T> INLINE T greater_of(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> INLINE T lesser_of(T a, T b) { return a < b || a != a ? a : b; }
+// Each is NaN if either operand is. -0 counts as less than 0, so that the order of the operands makes no difference.
+template <class T> INLINE bool has_sign(T x) { return bit_cast<Lanes<signed char, sizeof(T)>>(x).at[sizeof(T) - 1] < 0; }
+template <class T> INLINE T greater_of(T a, T b) { return a > b || a != a || (a == b && has_sign(b)) ? a : b; }
+template <class T> INLINE T lesser_of(T a, T b) { return a < b || a != a || (a == b && has_sign(a)) ? a : b; }
 #if __CUDA_ARCH__ >= 800
 INLINE float greater_of(float a, float b) { float y; asm("max.NaN.ftz.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 INLINE float lesser_of(float a, float b) { float y; asm("min.NaN.ftz.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }

@@ -103,6 +103,9 @@ class ExchangeBackend(BuiltInBackend):
 
         return run
 
+    def _key(self, task: Task) -> tuple[Any, ...]:
+        return task.library.name, *super()._key(task)
+
     def explain(self, task: Task) -> list[str]:
         return cuda.BACKEND.explain(_on_views(task))
 

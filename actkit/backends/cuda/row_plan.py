@@ -40,8 +40,9 @@ _REGISTERS_FOR_A_ROW = 48  # of each thread; with more, too few threads would fi
 _MOST_OPERATIONS = 8 * MOST_UNROLLED  # for all of a thread's elements
 _SMALLEST_BLOCK, _LARGEST_HOLDING_BLOCK, _LARGEST_BLOCK = 128, 512, 1024  # the second leaves 128 registers a thread
 
-_FEW_BLOCKS = 128  # about as many as a large GPU has multiprocessors
-_SHORTEST_PIECE = 1 << 16  # elements of a block; fewer take no longer than another launch would
+_MULTIPROCESSORS = 128  # about as many as a large GPU has
+_LONGEST_UNSPLIT = 1 << 18  # elements of a block; fewer take hardly longer than the further launches would
+_SHORTEST_PIECE = 1 << 15
 
 
 class _Rows(NamedTuple):
@@ -97,7 +98,7 @@ def plan(program: Program, arrays: Mapping[int, Layout]) -> Grid:
         teams = _teams(rows.length, 1, lanes, _SECTOR_BYTES // (lanes * itemsize), elements, itemsize)
 
     blocks = ceil_divide(rows.total, teams.block_size // (teams.columns * teams.size) * columns)
-    splits = not teams.holds and rows.length * columns > _SHORTEST_PIECE and blocks < _FEW_BLOCKS
+    splits = not teams.holds and rows.length * columns > _LONGEST_UNSPLIT and blocks < _MULTIPROCESSORS // 2
     accesses = [Access.STAGED if at in staged else rows.access(at, teams.lanes) for at in range(len(rows.layouts))]
     index_type = index_type_for(rows.along + rows.batch)
     loop = RowLoop(tuple(accesses), tuple(rows.varying), teams, splits, len(rows.along), len(rows.batch), index_type)
@@ -186,7 +187,7 @@ def _capacity(length: int) -> int:
 
 def _pieces(length: int, columns: int, blocks: int, teams: Teams) -> Geometry:
     """Cut each row so that there are a few blocks for each multiprocessor, in whole steps of a team."""
-    wanted = minimum(ceil_divide(length * columns, _SHORTEST_PIECE), ceil_divide(4 * _FEW_BLOCKS, blocks))
+    wanted = minimum(ceil_divide(length * columns, _SHORTEST_PIECE), ceil_divide(4 * _MULTIPROCESSORS, blocks))
     step = teams.size * teams.lanes * teams.chunks
     piece_length = ceil_divide(length, wanted * step) * step
     return {"piece_length": piece_length, "pieces": ceil_divide(length, piece_length)}

@@ -60,13 +60,19 @@ template <int COLUMNS, int COUNT, class Combine, class T> INLINE T of_warp(T val
   return value;
 }
 
+// All of a kernel's reductions take turns in these. Each slot holds the largest partial result.
+template <int COUNT> INLINE uint4* shared_slots() {
+  __shared__ uint4 slots[COUNT];
+  return slots;
+}
+
 // The same for a team of any size. One that spans several warps has the whole block, with COLUMNS - 1 other teams.
 template <int COLUMNS, int TEAM, class Combine, class T> INLINE T of_team(T value) {
   if constexpr (COLUMNS * TEAM <= 32) {
     return of_warp<COLUMNS, TEAM, Combine>(value);
   } else {
     constexpr int WARPS = COLUMNS * TEAM / 32, IN_WARP = 32 / COLUMNS, READERS = WARPS < IN_WARP ? WARPS : IN_WARP;
-    __shared__ T of_warps[WARPS * COLUMNS];
+    T* const of_warps = (T*)shared_slots<WARPS * COLUMNS>();
     const unsigned lane = threadIdx.x % 32;
     value = of_warp<COLUMNS, IN_WARP, Combine>(value);
     __syncthreads();  // an earlier reduction's values may still be being read
