@@ -15,7 +15,13 @@ class Library(NamedTuple):
 
 NUMPY = Library("numpy", np)
 _libraries: dict[type, Library] = {np.ndarray: NUMPY}
-_CONTAINERS = {"pandas": ("Series", "DataFrame"), "xarray": ("DataArray",), "scipy.sparse": ("sparray", "spmatrix")}
+_CONTAINERS = {
+    "pandas": ("Series", "DataFrame"),
+    "xarray": ("DataArray",),
+    "scipy.sparse": ("sparray", "spmatrix"),
+    "polars": ("Series", "DataFrame"),
+    "pyarrow": ("Array", "ChunkedArray", "RecordBatch", "Table"),
+}
 
 
 def namespace_name(namespace: Any) -> str:
@@ -53,6 +59,19 @@ def container_of(value: Any) -> str | None:
     if isinstance(value, np.ndarray):
         return "numpy"
     return next((module for module, names in _CONTAINERS.items() if _is_one_of(value, module, names)), None)
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether a value offers NumPy its data, by one of NumPy's protocols or as a buffer. This reads none of it."""
+    if hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
+        return True
+    if hasattr(value, "__array_interface__") or hasattr(value, "__array_struct__"):
+        return not isinstance(value, type)
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return not isinstance(value, bytes)  # which NumPy takes for text
 
 
 def is_masked(value: Any) -> bool:

@@ -11,7 +11,7 @@ from actkit.backends.task import Task
 
 CANNOT_REDUCE = (
     "missing values would enter the kernel's reduction; "
-    "fill them first, as in x.filled(0), x.fillna(0) or dask.array.ma.filled(x, 0)"
+    "fill them first, as in x.filled(0), x.fillna(0), x.fill_null(0) or dask.array.ma.filled(x, 0)"
 )
 
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from actkit.backends import masked
-from actkit.backends.libraries import NUMPY, Library, container_of, is_masked, library_of, namespace_name
+from actkit.backends.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
 from actkit.backends.protocol import Backend, BuiltInBackend, Call
 from actkit.backends.task import Task
 from actkit.graph.lock import LOCK
@@ -49,6 +49,8 @@ def backend_for(x: Any) -> Backend:
     """The backend that a call on `x` would use here."""
     x = x.data if container_of(x) == "xarray" else x
     library = NUMPY if container_of(x) or isinstance(x, int | float | list | tuple | range) else library_of(x)
+    if library is None and is_array_like(x):
+        library = NUMPY
     if library is None:
         raise TypeError(f"backend_for: x is {type(x).__name__}; pass an array")
     return choose(library, [x])

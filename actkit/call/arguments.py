@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends.libraries import NUMPY, Library, container_of, has_own_arithmetic, is_masked, library_of
+from actkit.call import array_likes
 from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
 from actkit.graph.tracer import Tracer
@@ -127,6 +128,8 @@ def classify(definition: Definition, argument: Argument) -> None:
         if isinstance(value, bool | np.bool_):
             value = int(value)
         elif isinstance(value, STATIC_TYPES) and value is not definition.signature.parameters[name].default:
+            if conversion := array_likes.conversion_for(value):
+                raise TypeError(f"{name} is of type {type(value).__name__}; {conversion}")
             raise TypeError(f"{name} is {value!r}; pass a number or an array of real numbers")
     argument.value = value
     if name == "self" and definition.is_method and is_instance(value):
@@ -148,8 +151,13 @@ def classify(definition: Definition, argument: Argument) -> None:
 
 def _classify_array(argument: Argument) -> None:
     name, value = argument.name, argument.value
-    if has_own_arithmetic(value) or is_masked(value):
-        raise TypeError(f"{name} is a {type(value).__name__}, whose meaning would be lost here; pass its plain values")
+    if has_own_arithmetic(value) or is_masked(value) or container_of(value) not in (None, "numpy"):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, whose meaning would be lost here; "
+            "pass its plain values, as np.asarray(x) gives"
+        )
+    if not isinstance(value, list | tuple | range) and library_of(value) is None:
+        value = array_likes.read(name, value)
     if isinstance(value, list | tuple | range):
         if held := types.foreign_item(value):
             raise TypeError(f"{name} holds a {held}, which a list would reduce to its values; stack the items first")
@@ -157,15 +165,14 @@ def _classify_array(argument: Argument) -> None:
             value = np.asarray(value)
         except ValueError:
             raise ValueError(f"{name} is a ragged list; give its rows one length") from None
-    elif (library := library_of(value)) is None:
-        raise TypeError(f"{name} is of type {type(value).__name__}; pass a real number, a list or an array")
     elif not isinstance(value, np.generic):
-        argument.library = library
-        value = np.asarray(value) if library is NUMPY else value
+        argument.library = library_of(value)
+        value = np.asarray(value) if argument.library is NUMPY else value
     argument.kind = "number" if isinstance(value, np.generic) else "array"
     argument.value, argument.type = value, types.name_of(value.dtype)
     if argument.type not in types.BITS:
-        raise TypeError(f"{name} holds {argument.type} data; convert it to a float, integer or bool type")
+        remedy = "x.real or abs(x)" if argument.type.startswith("complex") else "np.asarray(x, float)"
+        raise TypeError(f"{name} holds {argument.type} data; convert it to a float, integer or bool type, as {remedy}")
 
 
 def common_library(arguments: list[Argument]) -> Library:

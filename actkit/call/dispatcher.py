@@ -10,7 +10,7 @@ from typing import Any
 from actkit.backends import dynamo, registry
 from actkit.backends.libraries import container_of
 from actkit.backends.protocol import BuiltInBackend
-from actkit.call import binding, signature, single, traps
+from actkit.call import array_likes, binding, signature, single, traps
 from actkit.call.arguments import Argument, Definition, bind, first_argument
 from actkit.call.cache import Binding, Cache
 from actkit.call.inline import inline
@@ -61,11 +61,13 @@ class Dispatcher:
             and not self._returns_reductions
             and (container := single.container_for(args[0].__class__))
         ):
-            call = self._native() or (lambda *args, **keywords: self.call(args, keywords))
-            if (
-                result := single.run_on_values(container, call, args, keywords, self.definition.built_in)
-            ) is not NotImplemented:
+            result = single.run_on_values(container, self._quickest_call(), args, keywords, self.definition.built_in)
+            if result is not NotImplemented:
                 return result
+        if args and 0 not in self._roles and "inplace" not in keywords and array_likes.is_foreign(args[0]):
+            with errors_naming(self.definition.name):  # an image, say, whose array may have a binding
+                values = array_likes.read(next(iter(self.definition.positional_names(1)), "x"), args[0])
+            return self._quickest_call()(values, *args[1:], **keywords)
         with errors_naming(self.definition.name):
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
             if any(isinstance(argument.given, Tracer) for argument in arguments):
@@ -106,6 +108,9 @@ class Dispatcher:
             f"graph:\n{task.program}",
         ]
         return "\n".join(lines + registry.explain(backend, task))
+
+    def _quickest_call(self) -> Callable[..., Any]:
+        return self._native() or (lambda *args, **keywords: self.call(args, keywords))
 
     def _add_binding(
         self,

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import layout, memory
-from actkit.backends.libraries import NUMPY, Library, device_of, has_own_arithmetic, library_of, torch_forbids_writing
+from actkit.backends.libraries import (
+    NUMPY,
+    Library,
+    device_of,
+    has_own_arithmetic,
+    is_array_like,
+    library_of,
+    torch_forbids_writing,
+)
 from actkit.call.arguments import Argument, first_argument
 from actkit.call.options import Options
 from actkit.graph import types
@@ -31,6 +39,11 @@ def writable_outs(arguments: list[Argument], library: Library, options: Options)
     name = label(options)
     for out in outs:
         found = None if isinstance(out, np.generic) or has_own_arithmetic(out) else library_of(out)
+        if library_of(out) is None and is_array_like(out):
+            raise TypeError(
+                f"{name} is of type {type(out).__name__}; pass np.asarray(x) if that is a view of it, "
+                "or assign a new result, as in x[...] = kernel(x)"
+            )
         if found is None or found.name != library.name:
             raise TypeError(
                 f"{name} is of type {type(out).__name__}; pass a plain {library.name} array, or take a new result"

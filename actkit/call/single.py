@@ -7,11 +7,12 @@ as fast as on any array, and the result is wrapped. Whatever does not fit that i
 import sys
 from collections.abc import Callable
 from copy import deepcopy
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from actkit.call.columns import ARROW, POLARS, Columnar
 from actkit.call.options import HAS_MISSING_VALUES, UNWRAPPED_FROM
 
 _PLAIN = frozenset({float, int, bool, str, type(None), type, list, tuple, np.ndarray})
@@ -20,7 +21,7 @@ _PLAIN = frozenset({float, int, bool, str, type(None), type, list, tuple, np.nda
 class Container(NamedTuple):
     # Its values as a plain array, or None if it is not that simple. To be written to, they must be its very memory.
     values: Callable[[Any, bool], Any]
-    wrap: Callable[[Any, Any], Any]  # a new one like the first argument, around the second
+    wrap: Callable[[Any, Any], Any]  # a new one like the first argument, around the second; None if it cannot be
 
 
 @lru_cache(maxsize=64)
@@ -56,7 +57,10 @@ def run_on_values(
     results = result if type(result) is tuple else (result,)
     if any(type(each) is not np.ndarray or each.shape != values.shape for each in results):
         return NotImplemented
-    return tuple(container.wrap(x, each) for each in result) if type(result) is tuple else container.wrap(x, result)
+    if type(result) is not tuple:
+        return NotImplemented if (wrapped := container.wrap(x, result)) is None else wrapped
+    every = tuple(container.wrap(x, each) for each in result)
+    return NotImplemented if any(each is None for each in every) else every
 
 
 def _masked_values(x: Any, in_place: bool) -> Any:
@@ -112,10 +116,26 @@ def _xarray_like(x: Any, values: Any) -> Any:
     return result
 
 
+def _polars_values(x: Any, in_place: bool) -> Any:
+    return None if in_place or x.null_count() or x.n_chunks() > 1 or not x.dtype.is_float() else x.to_numpy()
+
+
+def _arrow_values(x: Any, in_place: bool) -> Any:
+    return None if in_place or x.null_count else x.to_numpy()
+
+
+def _column_like(library: Columnar, x: Any, values: Any) -> Any:
+    return None if values.dtype.kind not in "biuf" else library.column([values], [x])
+
+
+_ARROW = Container(_arrow_values, partial(_column_like, ARROW))
 _MASKED = Container(_masked_values, _masked_like)
 _CONTAINERS = (
     ("numpy.ma", "MaskedArray", _MASKED),
     ("pandas", "Series", Container(_pandas_values, _series_like)),
     ("pandas", "DataFrame", Container(_pandas_values, _frame_like)),
     ("xarray", "DataArray", Container(_xarray_values, _xarray_like)),
+    ("polars", "Series", Container(_polars_values, partial(_column_like, POLARS))),
+    ("pyarrow", "FloatArray", _ARROW),
+    ("pyarrow", "DoubleArray", _ARROW),
 )

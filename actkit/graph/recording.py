@@ -17,7 +17,7 @@ MAX_ARRAYS = 64
 
 # Most integer arguments lie here. Their sums with 16-bit data, and products with 8-bit data, then fit an int32.
 SMALL = -(1 << 23), (1 << 23) - 1
-_MOST_ELEMENTS_MEASURED = 64  # each call reads them in Python, which is worth it for a mean for each channel
+MOST_ELEMENTS_MEASURED = 64  # each call reads them in Python, which is worth it for a mean for each channel
 
 
 class Slot(NamedTuple):
@@ -64,7 +64,7 @@ class Question(NamedTuple):
 def range_of(value: Any, widest: str) -> tuple[int, int] | None:
     """The first of a few ranges that holds an integer, or all of a small integer array; else None."""
     if isinstance(value, np.ndarray):
-        items = value.ravel().tolist() if value.size <= _MOST_ELEMENTS_MEASURED else None
+        items = value.ravel().tolist() if value.size <= MOST_ELEMENTS_MEASURED else None
         return SMALL if items and SMALL[0] <= min(items) and max(items) <= SMALL[1] else None
     ranges = SMALL, types.integer_range(widest), types.integer_range(f"u{widest}")
     is_integer = isinstance(value, int | np.integer)

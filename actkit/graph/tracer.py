@@ -27,7 +27,8 @@ from actkit.graph.recording import SMALL, ForeignDefault, Recording, current
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
-_FRAME, _SERIES, _TENSOR = ("pandas", "DataFrame"), ("pandas", "Series"), ("torch", "Tensor")
+_FRAMES = ("pandas", "DataFrame"), ("polars", "DataFrame")
+_USE_N_MINUS_1 = *_FRAMES, ("pandas", "Series"), ("polars", "Series"), ("torch", "Tensor")
 _TAKE_WHERE = {prefix + name for prefix in ("", "nan") for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
 _TAKE_WHERE |= {"amin", "amax", "any", "all"}  # to these reductions, `where` says which elements count
 _KNOW_TRACERS = ("actkit", "array_api_compat")  # a number's stand-in does not pose as a number to these
@@ -77,11 +78,11 @@ def _method(name: str) -> Callable[..., Any]:
 def _reduction(name: str) -> Callable[..., Any]:
     def method(self: Tracer, *args: Any, **keywords: Any) -> Any:
         if not args and "axis" not in keywords and self.ndim == 2:
-            advice = f".{name}() takes the whole table here, but each column in pandas"
-            _note_default(self, (_FRAME,), f"{advice}; write .{name}(axis=0), or .{name}(axis=None)")
+            advice = f".{name}() takes the whole table here, but each column in pandas and Polars"
+            _note_default(self, _FRAMES, f"{advice}; write .{name}(axis=0), or .{name}(axis=None)")
         if name in ("var", "std") and not {"ddof", "correction"} & keywords.keys():
-            advice = f".{name}() divides by n here, but by n - 1 in pandas and torch"
-            _note_default(self, (_FRAME, _SERIES, _TENSOR), f"{advice}; pass ddof=0 or ddof=1")
+            advice = f".{name}() divides by n here, but by n - 1 in pandas, Polars and torch"
+            _note_default(self, _USE_N_MINUS_1, f"{advice}; pass ddof=0 or ddof=1")
         return call_numpy_style(name, (self, *args), keywords)
 
     return method
@@ -372,7 +373,7 @@ def lift(value: Any) -> Tracer:
     type = types.name_of(getattr(value, "dtype", None))
     if type not in types.BITS:
         kind = f"{type} data" if hasattr(value, "dtype") else value.__class__.__name__
-        raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers and arrays of them")
+        raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers, or np.asarray(x) of them")
     if isinstance(value, np.generic):
         return lift(np.float64(value))
     return Tracer.of_array(_capture(active, value, type))

@@ -114,6 +114,8 @@ def foreign_item(nested: Any) -> str | None:
         for kind in kinds - {np.ndarray, np.memmap}:
             if hasattr(kind, "shape") and not issubclass(kind, np.generic):
                 return kind.__name__
+            if hasattr(kind, "null_count") and any(getattr(item, "null_count", 0) for item in nested):
+                return kind.__name__  # one of Arrow's
         if not any(issubclass(kind, list | tuple) for kind in kinds):
             break
         nested = [item for row in nested if isinstance(row, list | tuple) for item in row]

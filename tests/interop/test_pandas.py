@@ -289,3 +289,9 @@ def test_the_out_of_a_reduction_has_the_labels_that_are_left(frame):
     assert outs[0].tolist() == [2, -2, 1] and outs[1].equals(-1.0 * frame)
     with pytest.raises(ValueError, match="labels of out"):
         kernel(frame, out=(outs[0][::-1], outs[1]))
+
+
+def test_a_short_integer_parameter_is_traced_on_its_own_values():
+    times = actkit.kernel(lambda x, /, n: (x * n).astype(np.int64))
+    for n in (3, 2**40):
+        assert times(pd.Series(np.uint8([200, 100])), pd.Series([n, 2])).tolist() == [200 * n, 200]

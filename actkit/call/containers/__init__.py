@@ -12,7 +12,8 @@ from actkit.backends import registry
 from actkit.backends.libraries import container_of, is_masked
 from actkit.call.arguments import Argument, Definition
 from actkit.call.cache import Cache
-from actkit.call.containers import frames, named, sparse
+from actkit.call.columns import ARROW, POLARS
+from actkit.call.containers import frames, named, sparse, tables
 from actkit.call.containers.request import ContainerCall, Request
 from actkit.call.options import Options
 from actkit.graph.formula import Result
@@ -28,6 +29,10 @@ def prepare_call(definition: Definition, cache: Cache, arguments: list[Argument]
     if len(libraries) > 1:
         raise TypeError(f"the arguments mix {' and '.join(sorted(map(str, libraries)))}; convert them to one library")
     (kind,) = libraries
+    if columnar := {"polars": POLARS, "pyarrow": ARROW}.get(str(kind)):
+        if request.outs:
+            raise TypeError(f"a call on {columnar.title} data, which is immutable, cannot write; take a new result")
+        return tables.prepare_call(request, str(kind), columnar)
     if kind != "pandas" and any(map(is_masked, request.values)):
         raise TypeError(f"a result of {kind} cannot hold a masked array's mask; pass x.filled(...)")
     if any(container_of(out) != kind for out in request.outs):

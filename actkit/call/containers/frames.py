@@ -9,7 +9,8 @@ import numpy as np
 
 from actkit.backends import memory, registry
 from actkit.backends.libraries import NUMPY, container_of, is_masked
-from actkit.call.containers.request import ContainerCall, Request
+from actkit.call.columns import ARROW
+from actkit.call.containers.request import ContainerCall, Request, mixes_columns
 from actkit.call.prepare import Prepared
 from actkit.call.single import with_attrs_of
 
@@ -30,8 +31,8 @@ def prepare_call(request: Request) -> ContainerCall:
     def prepare(read: Columns, written: Columns) -> Prepared:
         stand_ins = {at: np.asarray(x) for at, x in request.select(is_masked).items()}
         stand_ins |= {at: _stand_in(x, read, request.arguments[at].name) for at, x in inputs.items()}
-        for at in request.constrained & inputs.keys():  # the checks read these, and 1 passes them all
-            stand_ins[at][...] = 1
+        for at in (at for at, x in inputs.items() if request.checks_read(at, x.shape)):
+            stand_ins[at][...] = 1  # which passes every check
             place = read if inputs[at].ndim == 2 else slice(None)
             stand_ins[at][..., place] = np.ma.filled(_values(inputs[at], read), 1)
         return request.prepare(stand_ins, [_stand_in(out, written, "out") for out in request.outs])
@@ -40,7 +41,7 @@ def prepare_call(request: Request) -> ContainerCall:
     if first.task.library is not NUMPY:
         raise TypeError(f"a result of pandas cannot hold a {first.task.library.name} array; convert it to NumPy")
     axes = _labels(request, inputs, first)
-    across, reduces = _mixes_columns(first, inputs), first.task.formula.returns_reductions
+    across, reduces = mixes_columns(first, inputs), first.task.formula.returns_reductions
     if across and (reduces or not request.outs):
         selections = [slice(None)]
 
@@ -60,7 +61,9 @@ def prepare_call(request: Request) -> ContainerCall:
         return [result[..., columns] if across and not reduces else result for result in results]
 
     def run() -> Any:
-        results = [_assembled(parts, selections, own) for parts, own in zip(zip(*map(compute, selections)), axes)]
+        in_arrow = _in_arrow([*inputs.values()])
+        computed = zip(*map(compute, selections))
+        results = [_assembled(parts, selections, own, in_arrow) for parts, own in zip(computed, axes)]
         for out, result in zip(request.outs, results):
             with np.errstate(all="ignore"):
                 _assign(out, result)
@@ -75,14 +78,6 @@ def prepare_call(request: Request) -> ContainerCall:
     return ContainerCall(first, run)
 
 
-def _mixes_columns(prepared: Prepared, inputs: Mapping[int, Any]) -> bool:
-    """Whether the kernel needs all the columns at once, and so in one type."""
-    formula = prepared.task.formula
-    whole = [*(node.attr for node in formula.program.reductions), *formula.counted_axes]
-    is_moved = any(axes != (-2, -1) for at, axes in prepared.positions() if at in inputs and inputs[at].ndim == 2)
-    return is_moved or any(-1 in axes for axes in whole) or any(-1 not in result.axes for result in formula.results)
-
-
 def _writable(x: Any) -> bool:
     """pandas' public views are all read-only, so only its blocks can tell."""
     blocks = getattr(getattr(x, "_mgr", None), "blocks", ())
@@ -95,6 +90,19 @@ def _dtypes(x: Any, columns: Columns) -> set[Any]:
 
 def _nullable(x: Any, columns: Columns) -> bool:
     return any(not isinstance(dtype, np.dtype) for dtype in _dtypes(x, columns))
+
+
+def _is_arrow(dtype: Any) -> bool:
+    return isinstance(dtype, sys.modules["pandas"].ArrowDtype)
+
+
+def _in_arrow(inputs: list[Any]) -> Any:
+    """For each column, or for all at once, whether an input has it backed by Arrow."""
+    found: Any = np.zeros(1, bool)
+    for x in inputs if "pyarrow" in sys.modules else ():
+        if any(map(_is_arrow, _dtypes(x, slice(None)))):
+            found = found | ([*map(_is_arrow, x.dtypes)] if x.ndim == 2 else True)
+    return found
 
 
 def _numpy_dtype(x: Any, columns: Columns, name: str = "") -> Any:
@@ -113,6 +121,8 @@ def _values(x: Any, columns: Columns) -> Any:
     dtype, part = _numpy_dtype(x, columns), x.iloc[:, columns] if x.ndim == 2 else x
     if not _nullable(x, columns):
         return part.to_numpy(dtype)
+    if x.ndim == 1 and _is_arrow(x.dtype):
+        return np.ma.asarray(ARROW.values(x.array.__arrow_array__()))
     if x.ndim == 1:
         return np.ma.MaskedArray(x.to_numpy(dtype, na_value=dtype.type(0)), x.isna().to_numpy())
     # A frame's own `to_numpy` and `isna` would take NaN for a missing value.
@@ -144,26 +154,30 @@ def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> 
     return every
 
 
-def _assembled(parts: tuple[Any, ...], selections: list[Columns], axes: list[Any]) -> Any:
+def _assembled(parts: tuple[Any, ...], selections: list[Columns], axes: list[Any], in_arrow: Any) -> Any:
     pd = sys.modules["pandas"]
     axes = [labels.view() for labels in axes]  # an Index can be renamed in place, so each result needs its own
     order = np.argsort(np.hstack(selections)) if len(parts) > 1 else None  # type: ignore[arg-type]
     if not axes:
         return np.asarray(parts[0])[()]
     if len(axes) == 1 and len(parts) == 1:
-        return pd.Series(_column(parts[0]), axes[0], copy=False)
+        return pd.Series(_column(parts[0], in_arrow.any()), axes[0], copy=False)
     if len(axes) == 1:  # a value for each column
         values = (np.ma if any(map(is_masked, parts)) else np).concatenate(parts)
-        return pd.Series(_column(values[order]), axes[0], copy=False)
+        return pd.Series(_column(values[order], in_arrow.any()), axes[0], copy=False)
+    backed = in_arrow if len(in_arrow) == len(axes[1]) else np.full(len(axes[1]), in_arrow.any())
     frames = [
-        pd.DataFrame(dict(enumerate(map(_column, part.T))) if is_masked(part) else part, copy=False) for part in parts
+        pd.DataFrame(dict(enumerate(map(_column, part.T, backed[columns]))) if is_masked(part) else part, copy=False)
+        for part, columns in zip(parts, selections)
     ]
     frame = frames[0] if len(frames) == 1 else pd.concat(frames, axis=1).iloc[:, order]
     frame.index, frame.columns = axes
     return frame
 
 
-def _column(values: Any) -> Any:
+def _column(values: Any, in_arrow: bool = False) -> Any:
+    if in_arrow:
+        return sys.modules["pandas"].arrays.ArrowExtensionArray(ARROW.array(values))
     if not is_masked(values):
         return values
     if values.dtype.name in ("float16", "bfloat16"):
@@ -185,6 +199,8 @@ def _assign(out: Any, result: Any) -> None:
 
 def _converted(column: Any, dtype: Any) -> Any:
     """`astype` from a plain type to a nullable one would make each NaN a missing value."""
+    if _is_arrow(dtype) or (_is_arrow(column.dtype) and not isinstance(dtype, np.dtype)):
+        return _column(_values(column, slice(None)).astype(dtype.numpy_dtype), _is_arrow(dtype))
     if dtype.kind == "f" and not isinstance(dtype, np.dtype) and isinstance(column.dtype, np.dtype):
         return _column(np.ma.MaskedArray(column.to_numpy(np.float64))).astype(dtype)
     return column.astype(dtype).array

@@ -1,5 +1,6 @@
 """What the code for each kind of container is given, and what it gives back."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from actkit.call.cache import Cache
 from actkit.call.options import Options
 from actkit.call.outputs import outs_of
 from actkit.call.prepare import Prepared, prepare
+from actkit.graph.program import Shape
+from actkit.graph.recording import MOST_ELEMENTS_MEASURED
 
 
 class ContainerCall(NamedTuple):
@@ -23,11 +26,16 @@ class Request:
         self._definition, self._cache, self._options = definition, cache, options
         self.arguments, self.outs = arguments, outs_of(arguments, options)
         self.values = [None if argument.name in definition.static else argument.given for argument in arguments]
-        self.constrained = {at for at, argument in enumerate(arguments) if argument.name in definition.requires}
 
     def select(self, wanted: Callable[[Any], Any]) -> dict[int, Any]:
         """The values that are wanted, by their position among the arguments."""
         return {at: value for at, value in enumerate(self.values) if wanted(value)}
+
+    def checks_read(self, position: int, shape: Shape) -> bool:
+        """Whether a stand-in must hold its values: they may be constrained, and a trace may ask for their range."""
+        argument = self.arguments[position]
+        is_measured = not argument.operand and math.prod(shape) <= MOST_ELEMENTS_MEASURED
+        return is_measured or argument.name in self._definition.requires
 
     def prepare(self, stand_ins: Mapping[int, Any], outs: Sequence[Any]) -> Prepared:
         """Check the call, with plain arrays in place of some arguments and of the outs."""
@@ -41,3 +49,11 @@ class Request:
         operands = [x for at, x in containers.items() if self.arguments[at].operand]
         names = {x.name if hasattr(type(x), "name") else None for x in operands or containers.values()}
         return names.pop() if len(names) == 1 else None
+
+
+def mixes_columns(prepared: Prepared, inputs: Mapping[int, Any]) -> bool:
+    """Whether the kernel needs all the columns at once, and so in one type."""
+    formula = prepared.task.formula
+    whole = [*(node.attr for node in formula.program.reductions), *formula.counted_axes]
+    is_moved = any(axes != (-2, -1) for at, axes in prepared.positions() if at in inputs and inputs[at].ndim == 2)
+    return is_moved or any(-1 in axes for axes in whole) or any(-1 not in result.axes for result in formula.results)
