@@ -4,6 +4,7 @@ from actkit import onnx
 from actkit.backends.protocol import Backend, Call
 from actkit.backends.registry import backend_for, register_backend, use_backend
 from actkit.backends.threads import get_num_threads, set_num_threads
+from actkit.call.backward import vjp
 from actkit.call.kernel import Kernel, kernel
 from actkit.functions.arithmetic import (
     abs,
@@ -133,6 +134,7 @@ __all__ = [
     "tanh",
     "threshold",
     "use_backend",
+    "vjp",
 ]
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_whole, scale
 from actkit.approx.tools import Target, at_least, at_most, expansion, fma, halves, polynomial, rational, where
-from actkit.graph.node import Node, apply
+from actkit.graph.node import Node, apply, constant
 
 Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * factor
 
@@ -79,6 +79,12 @@ def erf_from(bell: Bell, x: Node) -> Node:
 def ndtr(target: Target, x: Node) -> Node:
     """Floats, any x. Within 8 ULP, in the lower tail too. Has a coarse form."""
     return ndtr_from(partial(_bell, target), x, "ndtr_coarse" if target.coarse else "ndtr")
+
+
+@expansion
+def bell(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 2 ULP. All but its last step are those of `ndtr`, so a gradient of `gelu` shares them."""
+    return _bell(target, at_most(abs(x), tail_end(x.type, 0.5)), 0.5, constant(1, x.type))
 
 
 @expansion

@@ -14,6 +14,7 @@ from actkit.call.conversion import Convert, then
 from actkit.call.prepare import Prepared
 from actkit.call.signature import Description, describe, describe_list
 from actkit.graph.program import Axes, layout_index
+from actkit.graph.recording import Question, unit_axes
 
 
 def run_binding(binding: Binding, values: Sequence[Any]) -> Any:
@@ -41,6 +42,8 @@ def input_sources(definition: Definition, arguments: list[Argument], prepared: P
         convert = then(prepared.conversions[at].convert, itemgetter(index) if (index := layout_index(axes)) else None)
         if argument.name in definition.requires and argument.library in (None, NUMPY):
             convert = then(_checking(definition.requires[argument.name], argument, task.library is NUMPY), convert)
+        if units := prepared.traced.answers.get(Question(at, "unit axes")):
+            convert = then(_with_unit_axes(units), convert)
         if argument.position is None:
             convert = then(_rereading(argument), convert)
         return Source(
@@ -98,6 +101,17 @@ def _rereading(default: Argument) -> Convert:
         return found[2]
 
     return reread
+
+
+def _with_unit_axes(units: tuple[bool, ...]) -> Convert:
+    has_any = any(units)
+
+    def check(array: Any) -> Any:
+        if unit_axes(array) != units if has_any else 1 in array.shape:
+            raise ValueError("the trace is for arrays that broadcast along other axes")
+        return array
+
+    return check
 
 
 def _checking(requirement: Requirement, argument: Argument, on_cpu: bool) -> Convert:

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from actkit.functions.arithmetic import FLAG
-from actkit.functions.define import Array, CallKeywords, built_in, xp
+from actkit.functions.define import Array, CallKeywords, built_in, with_slope, xp
 
 # logit corrects its logarithm where |2x - 1| is below this. Outside, the plain logarithm is within 2.3 ULP in float32;
 # with half this width it would reach 4, the whole of the bound.
@@ -84,7 +84,8 @@ def logit(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     # Near x = 1/2 the logarithm is tiny, so the rounding error of the odds is large beside it. The exact odds are
     # (1 + t)/(1 - t), so the residual (1 + t) - odds (1 - t) is, for a small t, what that rounding took away.
     residual = xp.fma(t, odds, 1 - odds + t)
-    return xp.where(xp.abs(t) < _LOGIT_NEAR_HALF, xp.log(odds) + residual, xp.log(odds))
+    y = xp.where(xp.abs(t) < _LOGIT_NEAR_HALF, xp.log(odds) + residual, xp.log(odds))
+    return xp.with_differential(y, lambda dx: dx / (x * (1.0 - x)), x)
 
 
 @built_in()
@@ -106,10 +107,13 @@ def fast_tanh(x: Array, /, *, saturate: bool = True, **call: Unpack[CallKeywords
     >>> actkit.fast_tanh(np.float32([-2, 0, 1]))
     array([-0.984127 ,  0.       ,  0.7777778], dtype=float32)
     """
-    if not saturate:
-        return x * (27 + x * x) / (27 + 9 * (x * x))
-    x = xp.clip(xp.flush(x), -3, 3)
-    return xp.clip(x * xp.fma(x, x, 27) / xp.fma(x * x, 9, 27), -1, 1)
+    if saturate:
+        x = xp.clip(xp.flush(x), -3, 3)
+        y = xp.clip(x * xp.fma(x, x, 27) / xp.fma(x * x, 9, 27), -1, 1)
+    else:
+        y = x * (27 + x * x) / (27 + 9 * (x * x))
+    root = (3.0 - x) * (3.0 + x) / xp.fma(x * 3.0, x, 9)
+    return with_slope(y, x, root * root)
 
 
 @built_in()
@@ -119,5 +123,5 @@ def softsign(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     >>> actkit.softsign(np.float32([-2, 0, 1]))
     array([-0.6666667,  0.       ,  0.5      ], dtype=float32)
     """
-    x = xp.clip(x, -_SOFTSIGN_SATURATES, _SOFTSIGN_SATURATES)
-    return x / (1 + xp.abs(x))
+    held, root = xp.clip(x, -_SOFTSIGN_SATURATES, _SOFTSIGN_SATURATES), 1 / (1.0 + xp.abs(x))
+    return with_slope(held / (1 + xp.abs(held)), x, root * root)

@@ -10,7 +10,7 @@ from actkit.call.kernel import Kernel, kernel
 from actkit.call.options import CallKeywords, Options
 from actkit.graph.namespace import xp
 
-__all__ = ["NONZERO", "NOT_NEGATIVE", "Array", "Axis", "CallKeywords", "Requirement", "built_in", "xp"]
+__all__ = ["NONZERO", "NOT_NEGATIVE", "Array", "Axis", "CallKeywords", "Requirement", "built_in", "with_slope", "xp"]
 
 P = ParamSpec("P")
 Array: TypeAlias = Any  # of any library, or a list or a number
@@ -27,6 +27,11 @@ NOT_NEGATIVE = _of_each_element(lambda value: (value >= 0) | (value != value), "
 _KEYWORDS = [
     inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=d) for n, d in Options._field_defaults.items()
 ]
+
+
+def with_slope(y: Array, x: Array, slope: Array) -> Array:
+    """y, with its derivative by x stated, for a formula whose own steps would cancel or meet infinity times 0."""
+    return xp.with_differential(y, lambda dx: dx * slope, x)
 
 
 def built_in(

@@ -60,7 +60,9 @@ def hardshrink(x: Array, /, lambd: Array = 0.5, **call: Unpack[CallKeywords]) ->
     >>> actkit.hardshrink(np.float32([-2, 0.3, 1]))
     array([-2.,  0.,  1.], dtype=float32)
     """
-    return xp.where(xp.abs(x) <= lambd, 0, xp.where(xp.isnan(lambd), lambd, x))
+    is_small = xp.abs(x) <= lambd
+    y = xp.where(is_small, 0, xp.where(xp.isnan(lambd), lambd, x))
+    return xp.with_differential(y, lambda dx: xp.where(is_small & (lambd * 1.0 != 0), 0, dx), x)
 
 
 @built_in(lambd=NOT_NEGATIVE)

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, Unpack
 
-from actkit.functions.define import NONZERO, Array, CallKeywords, Requirement, built_in, xp
+from actkit.functions.define import NONZERO, Array, CallKeywords, Requirement, built_in, with_slope, xp
 
 Approximation = Literal["none", "tanh"] | bool
 APPROXIMATION = Requirement(lambda value: value in ("none", "tanh", True, False), "pass 'none' or 'tanh'")
@@ -14,11 +14,21 @@ _GATES_SATURATE = 800
 # tanh(softplus(x)) is about 1 - 2 exp(-2x), which rounds to 1 in float64 from 27.5 ln 2 = 19.1 on. The clamp keeps
 # exp(x)² finite; in float32 that overflows from 44.4.
 _MISH_SATURATES = 20
+# sigmoid(t) rounds to 1 in float64 from 37.4 on. Its expansion clamps here too, so a gradient shares its exp.
+_SIGMOID_SATURATES = 40
 
 
 def _finite_below(x: Array) -> Array:
     """x, clamped from below where its gate is already 0, so that x times the gate is 0 at -inf and not NaN."""
     return xp.maximum(xp.flush(x), -_GATES_SATURATE)
+
+
+def _gated(x: Array, t: Array, stretch: Array) -> Array:
+    """x * sigmoid(t), where x is `_finite_below`, and `stretch` is x times the derivative of t."""
+    e = xp.exp(xp.minimum(t, _SIGMOID_SATURATES))
+    rest = 1 / (1 + e)  # 1 - sigmoid(t), which as a difference would cancel
+    slope = xp.where(t > _SIGMOID_SATURATES, 1, e * rest * xp.fma(stretch, rest, 1))
+    return with_slope(x * xp.expit(t), x, slope)
 
 
 def _soft_corner(x: Array) -> Array:
@@ -64,7 +74,7 @@ def silu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.23840584,  0.        ,  0.7310586 ], dtype=float32)
     """
     x = _finite_below(x)
-    return x * xp.expit(x)
+    return _gated(x, x, x)
 
 
 @built_in(beta=NONZERO)
@@ -96,9 +106,12 @@ def mish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.2525015 ,  0.        ,  0.86509836], dtype=float32)
     """
     x = _finite_below(x)
-    e = xp.exp(xp.minimum(x, _MISH_SATURATES))
+    held = xp.minimum(x, _MISH_SATURATES)
+    e = xp.exp(held)
     n = xp.fma(e, e, e + e)
-    return x * (n / (n + 2))
+    inverse = 1 / (n + 2)
+    slope = xp.where(x > _MISH_SATURATES, 1, inverse * xp.fma(4 * held, xp.fma(e, e, e) * inverse, n))
+    return with_slope(x * (n / (n + 2)), x, slope)
 
 
 @built_in(static=("approximate",), approximate=APPROXIMATION)
@@ -112,11 +125,13 @@ def gelu(x: Array, /, *, approximate: Approximation = "none", **call: Unpack[Cal
     array([-5.9195253e-09,  0.0000000e+00,  8.4134477e-01], dtype=float32)
     """
     x = _finite_below(x)
+    held = xp.minimum(x, _GATES_SATURATE)  # keeps the cube finite, and the product with a density of 0
     if approximate in ("none", False):
-        return x * xp.ndtr(x)
-    held = xp.minimum(x, _GATES_SATURATE)  # keeps the cube finite
+        gate = xp.ndtr(x)
+        return with_slope(x * gate, x, xp.fma(held * (1 / math.sqrt(2 * math.pi)), xp.bell(x), gate))
     scale = 2 * math.sqrt(2 / math.pi)
-    return x * xp.expit(held * xp.fma(held * held, scale * 0.044715, scale))
+    t, stretch = (held * xp.fma(held * held, power * scale * 0.044715, scale) for power in (1, 3))
+    return _gated(x, t, stretch)
 
 
 @built_in()
@@ -127,7 +142,7 @@ def quick_gelu(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.06434137,  0.        ,  0.84579575], dtype=float32)
     """
     x = _finite_below(x)
-    return x * xp.expit(x * 1.702)
+    return _gated(x, x * 1.702, x * 1.702)
 
 
 @built_in()

@@ -14,7 +14,7 @@ from actkit.functions.define import Array, Axis, xp
 
 _STEP = 32  # a scaled row's greatest magnitude is within 2**±32, so the square of even its last digit is normal
 _LARGEST_SCALE = 126  # 2**-126 is the smallest normal number
-_VARIANCE_SCALE = 40  # enough for any variance in range; the gradient passes through the square of the scale
+_VARIANCE_SCALE = 40  # enough for any variance in range; a second derivative passes through the square of the scale
 _LARGEST_SQUARES = 100  # a sum below 2**100 has not overflowed, and eps can be added to it
 _SMALLEST_SQUARES = -90  # beside 2**-90, squares that have underflowed are lost in the rounding
 _MOST_MEAN_SHARE = 0.25  # of the mean square; taking that away makes the variance's error a third larger at most
@@ -79,7 +79,7 @@ class Moments:
         def mean_of(values: Array) -> Array:
             return xp.sum(terms(values), axis, keepdims=True) / count
 
-        self._terms = terms
+        self._terms, self._mean_of = terms, mean_of
         mean, mean_square = mean_of(x), xp.sum_of_squares(terms(x), axis, True) / count
         in_range = (mean_square > power(-2 * _STEP)) & (mean_square < power(2 * _STEP))
         self._is_easy = in_range & (mean * mean <= _MOST_MEAN_SHARE * mean_square)
@@ -105,10 +105,11 @@ class Moments:
 
     def mean(self) -> Array:
         corrected = xp.where(xp.isinf(self._mean), self._mean, (self._mean + self._drift) / self._scale)
-        return xp.shortcut(self._is_easy, self._mean, corrected)
+        return xp.with_differential(xp.shortcut(self._is_easy, self._mean, corrected), self._mean_of, self._x)
 
     def variance(self) -> Array:
-        return xp.shortcut(self._is_easy, self._easy_variance, self._variance / self._scale / self._scale)
+        variance = xp.shortcut(self._is_easy, self._easy_variance, self._variance / self._scale / self._scale)
+        return xp.with_differential(variance, lambda dx: 2 * self._mean_of(dx / self._scale * self._centred()), self._x)
 
     def inverse_deviation(self, eps: Array) -> Array:
         """1/sqrt(variance + eps)."""
@@ -120,8 +121,18 @@ class Moments:
     def standardized(self, eps: Array, constant_is_zero: bool = False) -> Array:
         # A scaled eps may underflow, but then the variance is either far larger, or 0 with every deviation.
         factor = self._factor(eps, 0 if constant_is_zero else xp.where(eps * 1.0 > 0, 0.0, math.inf))
-        factor = self._terms(factor)  # a skipped NaN stays NaN, but does not reach the factor's gradient
-        return (self._deviation - xp.shortcut(self._is_easy, 0, self._drift)) * factor
+        # A skipped NaN stays NaN, but does not reach the factor's derivatives.
+        y, inverse = self._centred() * self._terms(factor), factor * self._scale
+
+        def differential(dx: Array, deps: Array) -> Array:
+            d = dx * inverse
+            return self._terms(d - self._mean_of(d) - y * (self._mean_of(y * d) + deps * inverse * inverse / 2))
+
+        return xp.with_differential(y, differential, self._x, eps)
+
+    def _centred(self) -> Array:
+        """x - mean, for a scaled row."""
+        return self._deviation - xp.shortcut(self._is_easy, 0, self._drift)
 
     def _factor(self, eps: Array, at_zero: Array) -> Array:
         general = _inverse_root(self._variance, eps, self._scale, at_zero)
@@ -133,7 +144,13 @@ def over_root_mean_square(x: Array, axis: Axis, eps: Array) -> Array:
     x, count = x * 1.0, xp.length(x, axis)
     squares, scale = xp.sum_of_squares(x, axis, True), _scale(_magnitude(x, axis))
     general = _inverse_root(xp.sum_of_squares(x * scale, axis, True) / count, eps, scale, math.inf)
-    return _times(x, _is_safe(squares, squares / count + eps), 1 / xp.sqrt(squares / count + eps), scale, general)
+    y, inverse = _times(x, _is_safe(squares, squares / count + eps), 1 / xp.sqrt(squares / count + eps), scale, general)
+
+    def differential(dx: Array, deps: Array) -> Array:
+        d = dx * inverse
+        return d - y * (xp.sum(y * d, axis, keepdims=True) / count + deps * inverse * inverse / 2)
+
+    return xp.with_differential(y, differential, x, eps)
 
 
 def over_norm(x: Array, axis: Axis, eps: Array) -> Array:
@@ -143,7 +160,15 @@ def over_norm(x: Array, axis: Axis, eps: Array) -> Array:
     norm = _root(xp.sum_of_squares(x * scale, axis, True))
     dominates = _dominates(eps * scale, norm)
     general = 1 / xp.where(dominates, eps, xp.maximum(norm, eps * scale)) / xp.where(dominates, scale, 1)
-    return _times(x, _is_safe(squares, squares + eps * eps), 1 / xp.maximum(xp.sqrt(squares), eps), scale, general)
+    is_safe = _is_safe(squares, squares + eps * eps)
+    y, inverse = _times(x, is_safe, 1 / xp.maximum(xp.sqrt(squares), eps), scale, general)
+    by_eps = xp.shortcut(is_safe, (xp.sqrt(squares) < eps) * 1.0, (dominates | (norm < eps * scale)) * 1.0) != 0
+
+    def differential(dx: Array, deps: Array) -> Array:
+        d = dx * inverse
+        return d - y * xp.where(by_eps, deps * inverse, xp.sum(y * d, axis, keepdims=True))
+
+    return xp.with_differential(y, differential, x, eps)
 
 
 def _is_safe(squares: Array, with_eps: Array) -> Array:
@@ -151,8 +176,12 @@ def _is_safe(squares: Array, with_eps: Array) -> Array:
     return (squares < power(_LARGEST_SQUARES)) & (with_eps > power(_SMALLEST_SQUARES))
 
 
-def _times(x: Array, is_safe: Array, fast: Array, scale: Array, factor: Array) -> Array:
-    """x * fast where that is safe, else x * scale * factor, in an order that underflows only if the result does."""
+def _times(x: Array, is_safe: Array, fast: Array, scale: Array, factor: Array) -> tuple[Array, Array]:
+    """x * fast where that is safe, else x * scale * factor, in an order that underflows only if the result does.
+
+    It also gives all that x was multiplied by.
+    """
     step = _powers(x)(-2 * _STEP)
     first = xp.where(scale > 1, scale, xp.where(scale < step, step, xp.ones_like(scale)))
-    return x * xp.shortcut(is_safe, 1, first) * xp.shortcut(is_safe, fast, factor * (scale / first))
+    first, second = xp.shortcut(is_safe, 1, first), xp.shortcut(is_safe, fast, factor * (scale / first))
+    return x * first * second, first * second

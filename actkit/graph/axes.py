@@ -28,7 +28,7 @@ def aligned(values: Sequence[Tracer]) -> list[Tracer]:
     common: Axes = ()
     for at in range(max(map(len, gaps))):
         common = ((common[0] if common else 0) - max(own[at] for own in gaps if at < len(own)), *common)
-    return [_moved(value, common[len(common) - value.ndim :]) for value in values]
+    return [moved(value, common[len(common) - value.ndim :]) for value in values]
 
 
 def with_new_axis(x: Tracer, at: int) -> Tracer:
@@ -36,12 +36,13 @@ def with_new_axis(x: Tracer, at: int) -> Tracer:
     before, after = x.axes[:at], x.axes[at:]
     following = after[0] if after else 0
     if before and before[-1] + 1 == following:  # there is no room
-        x = _moved(x, (*(position - 1 for position in before), *after))
+        x = moved(x, (*(position - 1 for position in before), *after))
         before = x.axes[:at]
     return x.but(axes=(*before, before[-1] + 1 if before else following - 1, *after))
 
 
-def _moved(x: Tracer, axes: Axes) -> Tracer:
+def moved(x: Tracer, axes: Axes) -> Tracer:
+    """With its axes at these positions, which lie at least as far apart as its own."""
     if axes == x.axes:
         return x
 

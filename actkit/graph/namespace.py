@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from actkit.graph import indexing, steps, types
-from actkit.graph.axes import with_new_axis
+from actkit.graph.axes import aligned, with_new_axis
 from actkit.graph.errors import untraceable
-from actkit.graph.node import walk
+from actkit.graph.node import make, walk
 from actkit.graph.operations import ELEMENTWISE, REDUCTIONS
 from actkit.graph.recording import current
 from actkit.graph.reductions import axis_number, static_axis
@@ -160,6 +160,22 @@ def shortcut(ok: Any, fast: Any, general: Any) -> Any:
     result = combine("shortcut", ok, fast, general)
     per_element = walk([result.node], args=lambda node: () if node.op in (*REDUCTIONS, "count") else node.args)
     return general if any(node.op == "input" and node.attr[1] for node in per_element) else result
+
+
+@define()
+def with_differential(value: Tracer, differential: Callable[..., Any], *operands: Any) -> Tracer:
+    """For built-ins: `value`, whose change is `differential(*changes)` when the operands change a little.
+
+    That function must be linear. It is traced now, but is computed only as a part of a gradient.
+    """
+    if not value.is_surely_float:  # a step on integers alone has no gradient
+        return value
+    active, floats = current(), [lift(operand) * 1.0 for operand in operands]
+    operations = active.operations
+    change = differential(*(x.like(make("tangent", x.node.type, x.node), wide=x.wide) for x in floats))
+    active.operations = operations - len(floats)  # the limit is on what a call computes
+    value, change = aligned([value, change])
+    return value.but(node=make("with_differential", value.node.type, value.node, change.node))
 
 
 @define()

@@ -128,6 +128,8 @@ def _extremes(op: str, attr: Any, *args: Node) -> list[float] | None:
             return [attr]
         case "astype" | "flush", (a,):
             return [a.low, a.high] + [0.0] * (op == "flush")
+        case "with_differential", (a, _):
+            return [a.low, a.high]
         case "negative", (a,):
             return [-a.low, -a.high]
         case "abs", (a,):

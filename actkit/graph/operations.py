@@ -1,7 +1,8 @@
 """The one table of operations that a traced graph may hold, beside `input`, `constant`, `astype` and `count`.
 
 Steps on integers also use `convert`, which wraps, and the operations on bits that `Node`'s operators make. An integer
-`floor_divide` is never given a divisor of 0, and its `attr` may bound the bits of its operands' magnitudes.
+`floor_divide` is never given a divisor of 0, and its `attr` may bound the bits of its operands' magnitudes. Until a
+graph becomes a formula, it may also hold the `with_differential` and `tangent` that reverse.py describes.
 """
 
 import math
@@ -35,6 +36,7 @@ STANDARD = {
 }
 BEYOND_STANDARD = {
     **_rows("f", "f", 32, "expit exp2 cbrt erf erfc ndtr"),
+    **_rows("f", "f", 16, "bell"),  # exp(-x²/2), from the exact square
     **_rows("f", "f", 1, "flush"),  # its argument, or 0 if that is subnormal and a backend is faster so
     **_rows("fff", "f", 1, "fma"),  # a * b + c, rounded once where the hardware can
     # shortcut(ok, fast, general) is `general`, for which `fast` may stand where `ok`. All three are constant in a

@@ -9,7 +9,7 @@ import numpy as np
 
 from actkit.graph import types
 from actkit.graph.errors import Place, misuse, users_line
-from actkit.graph.node import Node, make
+from actkit.graph.node import Node, make, rewrite
 from actkit.graph.program import last_axes
 
 MAX_OPERATIONS = 10_000
@@ -18,6 +18,8 @@ MAX_ARRAYS = 64
 # Most integer arguments lie here. Their sums with 16-bit data, and products with 8-bit data, then fit an int32.
 SMALL = -(1 << 23), (1 << 23) - 1
 _MOST_ELEMENTS_MEASURED = 64  # each call reads them in Python, which is worth it for a mean for each channel
+
+Fact = Literal["class", "range", "value", "unit axes"]
 
 
 class Slot(NamedTuple):
@@ -46,19 +48,26 @@ class CallTypes(NamedTuple):
 class Question(NamedTuple):
     """What a trace may ask of a number or a small array. It then serves only the calls that give the same answer.
 
-    `x * a` on floats asks nothing, so it serves any number. On integers it asks for the range of a.
+    `x * a` on floats asks nothing, so it serves any number. On integers it asks for the range of a. A gradient asks
+    any array which of its axes have a length of 1.
     """
 
     position: int
-    fact: Literal["class", "range", "value"]
+    fact: Fact
 
     def answer(self, values: Sequence[Any], call_types: CallTypes) -> Any:
         value = values[self.position]
+        if self.fact == "unit axes":
+            return unit_axes(value)
         if self.fact == "range":
             return range_of(value, call_types.widest_integer)
         if self.fact == "value" and isinstance(value, np.ndarray):  # of a tuple of axes
             return tuple(value.tolist())
         return type(value) if self.fact == "class" else value
+
+
+def unit_axes(array: Any) -> tuple[bool, ...]:
+    return tuple([bool(length == 1) for length in array.shape])
 
 
 def range_of(value: Any, widest: str) -> tuple[int, int] | None:
@@ -95,6 +104,7 @@ class Recording:
     operations: int = 0
     requested: str | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
+    matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
 
     def array(self, source: Any, type: str, ndim: int) -> Node:
         if len(self.arrays) == MAX_ARRAYS:
@@ -111,7 +121,7 @@ class Recording:
         position = self.position_of(node)
         return "" if position is None else "number" if node.op == "number" else self.slots[position].origin
 
-    def ask(self, node: Node, fact: Literal["class", "range", "value"]) -> Any:
+    def ask(self, node: Node, fact: Fact) -> Any:
         position = self.position_of(node)
         assert position is not None
         question = Question(position, fact)
@@ -125,6 +135,19 @@ class Recording:
         if isinstance(source, np.ndarray) and source.size:
             return int(source.min()), int(source.max())
         return self.ask(array, "range") if self.origin_of(array) in ("list", "parameter") else None
+
+    def long_axes(self, array: Node) -> frozenset[int]:
+        """The positions of an input's axes whose length is not 1."""
+        if not array.attr[1]:
+            return frozenset()
+        source = self.arrays[array.attr[0]]
+        units = self.ask(array, "unit axes") if isinstance(source, int) else unit_axes(source)
+        return frozenset(position for position, is_unit in zip(array.attr[1], units) if not is_unit)
+
+    def replace(self, swaps: dict[Node, Node]) -> None:
+        """In the nodes that it keeps, as `rewrite` does."""
+        self.needing_elements = dict(zip(rewrite(self.needing_elements, swaps), self.needing_elements.values()))
+        self.matched = list(rewrite(self.matched, swaps))
 
     def require_elements(self, reduction: str, count: Node) -> None:
         self.needing_elements.setdefault(count, reduction)

@@ -164,8 +164,14 @@ def _variance(
     return xp.asarray(spread / (xp.where(freedom == 0, math.nan, freedom) if skip_nan else freedom), dtype)
 
 
+def _root(squares: Tracer) -> Any:
+    """A deviation or a norm. Where it is 0 its gradient is 0, although that of the square root is infinite."""
+    root = xp.sqrt(squares)
+    return xp.with_differential(root, lambda d: xp.where(root == 0, 0, d / (root + root)), squares)
+
+
 def _deviation(x: Any, axis: Any = None, dtype: Any = None, *args: Any, **keywords: Any) -> Any:
-    return xp.asarray(xp.sqrt(_variance(_terms(x, dtype)[0], axis, None, *args, **keywords)), dtype)
+    return xp.asarray(_root(_variance(_terms(x, dtype)[0], axis, None, *args, **keywords)), dtype)
 
 
 @define()
@@ -219,7 +225,7 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
         raise untraceable("this norm cannot be fused", "write ord as 1, 2 or np.inf, or write (abs(x)**p).sum()**(1/p)")
     if ord == math.inf:
         return xp.max(size, axis, keepdims=keepdims, initial=0.0)
-    return _reduce("sum", size, axis, keepdims) if ord == 1 else xp.sqrt(_reduce("sum", size * size, axis, keepdims))
+    return _reduce("sum", size, axis, keepdims) if ord == 1 else _root(_reduce("sum", size * size, axis, keepdims))
 
 
 @define()

@@ -1,11 +1,11 @@
 """Programs in fewer kinds of node, for the backends and layouts that have no use for the others."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from actkit.graph import types
-from actkit.graph.node import Node, apply, make, rewrite
+from actkit.graph.node import Node, apply, make, rewrite, walk
 from actkit.graph.program import Axes, Program, Shape, extract, length_at
 
 
@@ -27,15 +27,29 @@ class Rewritten(NamedTuple):
 
 
 def plain_node(node: Node) -> Node | None:
-    """The same value without a hint that only the CPU's row loops gain from."""
+    """The same value without an operation that only the compiled backends gain from."""
     match node.op, node.args:
         case "shortcut", (_, _, general):
             return general
+        case "bell", (x,):
+            return apply("exp", x * x * -0.5)
         case "sum_of_squares", (x,):
             return make("sum", node.type, x * x, attr=node.attr)
         case "max_of_numbers", (x,):
             return make("max", node.type, x, attr=node.attr)
     return None
+
+
+def without_differentials(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """The same values, without the derivatives that built-ins have stated."""
+    roots, done = tuple(roots), dict[Node, Node]()
+    for node in walk(roots, args=lambda node: node.args[:1] if node.op == "with_differential" else node.args):
+        if node.op == "with_differential":
+            done[node] = done[node.args[0]]
+        else:
+            args = tuple(done[arg] for arg in node.args)
+            done[node] = node if args == node.args else make(node.op, node.type, *args, attr=node.attr)
+    return tuple(done[root] for root in roots)
 
 
 def simplified(program: Program, ops: Collection[str], searched: Collection[Node] = ()) -> Rewritten:

@@ -9,8 +9,8 @@ from actkit.graph.errors import untraceable
 from actkit.graph.formula import Formula, Result
 from actkit.graph.namespace import xp
 from actkit.graph.node import Node, astype, make, rewrite, walk
-from actkit.graph.operations import COARSE, COARSE_TERM, HAS_COARSE_FORM, REDUCTIONS
-from actkit.graph.program import Axes, Program, extract, last_axes
+from actkit.graph.partition import Graph, partition
+from actkit.graph.program import Axes, last_axes
 from actkit.graph.recording import CallTypes, ForeignDefault, Question, Recording, Slot, recording
 from actkit.graph.steps import convert, rounded_to, with_precision
 from actkit.graph.tracer import Tracer, lift
@@ -43,36 +43,24 @@ def trace(
                 value = Tracer(make("number", slot.type, attr=position), scalar=True, is_python_number=True)
             arguments.append(with_precision(value, precision) if slot.operand and slot.kind != "static" else value)
         returned = function(arguments)
-        results = [_result(value) for value in (returned if isinstance(returned, tuple) and returned else [returned])]
+        results = results_of(returned)
         own_types = [value.node.type if value.typed or value.node.type == "bool" else natural for value in results]
         out_types = outs if len(outs) == len(results) else [None] * len(results)
         outputs = [_stored(*each, call_types) for each in zip(results, own_types, out_types)]
     finally:
         recording.reset(token)
-    if call_types.coarse:
-        outputs = _coarsened(outputs)
     outputs, lists = _with_lists_in_work(outputs, active)
     not_data = {*lists, *(position for position, fact in active.answers if fact == "value")}
-    placed = _results(results, operands)
+    layouts = placed(results, operands)
     operands = [node for node in operands if active.position_of(node) not in not_data]
-    formula, arrays = _partition(outputs, placed, operands, active, isinstance(returned, tuple))
+    graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
+    formula = partition(graph, call_types.coarse)
     return Trace(formula, arrays, own_types, active.answers, active.foreign_defaults, lists)
-
-
-def _coarsened(outputs: list[Node]) -> list[Node]:
-    reduces = any(node.op in REDUCTIONS for node in walk(outputs))
-    mark, ops = (COARSE_TERM, ("exp",)) if reduces else (COARSE, HAS_COARSE_FORM)
-
-    def marked(node: Node) -> Node | None:
-        wanted = node.op in ops and node.attr is None and node.type == "float32"
-        return make(node.op, node.type, *node.args, attr=mark) if wanted else None
-
-    return list(rewrite(outputs, {}, marked))
 
 
 def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[Node], frozenset[int]]:
     """A list has 64-bit items. Unless a step needs them all, it is converted once a call rather than in the loop."""
-    nodes, work = walk([*outputs, *active.needing_elements]), active.types.work
+    nodes, work = walk([*outputs, *active.needing_elements, *active.matched]), active.types.work
     lists = {node: active.position_of(node) for node in nodes if active.origin_of(node) == "list"}
     needing_all = [node for node in nodes if node.op != "count" and (node.op, node.type) != ("astype", work)]
     kept = {lists.get(node) for node in (*outputs, *(arg for node in needing_all for arg in node.args))}
@@ -80,9 +68,12 @@ def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[No
     if not inputs or work not in types.FLOATS:
         return outputs, frozenset()
     swaps = inputs | {astype(node, work): new for node, new in inputs.items()}
-    counts = rewrite(active.needing_elements, swaps)
-    active.needing_elements = dict(zip(counts, active.needing_elements.values()))
+    active.replace(swaps)
     return list(rewrite(outputs, swaps)), frozenset(at for node in inputs if (at := lists[node]) is not None)
+
+
+def results_of(returned: Any) -> list[Tracer]:
+    return [_result(value) for value in (returned if isinstance(returned, tuple) and returned else [returned])]
 
 
 def _result(value: Any) -> Tracer:
@@ -104,7 +95,7 @@ def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes
     return reduce(rounded_to, others, node)
 
 
-def _results(values: list[Tracer], operands: list[Node]) -> list[Result]:
+def placed(values: list[Tracer], operands: list[Node]) -> list[Result]:
     """Those that are not reduced share one shape, which each operand has a say in."""
     most = max((len(node.attr[1]) for node in operands), default=0)
     reduced = [x.reduced or (x.has_dropped_axes and x.axes != last_axes(max(x.ndim, most))) for x in values]
@@ -112,19 +103,11 @@ def _results(values: list[Tracer], operands: list[Node]) -> list[Result]:
     return [Result(x.axes if is_reduced else last_axes(ndim), is_reduced) for x, is_reduced in zip(values, reduced)]
 
 
-def _partition(
+def _numbered(
     outputs: list[Node], results: list[Result], operands: list[Node], active: Recording, is_tuple: bool
-) -> tuple[Formula, list[tuple[Any, Axes]]]:
-    """Split the graph into the steps on numbers alone, which run once a call, and those on arrays."""
-    nodes = walk([*outputs, *active.needing_elements])
-    on_host: set[Node] = set()
-    for node in nodes:
-        if node.op == "count" or (node.op != "input" and all(arg in on_host for arg in node.args)):
-            on_host.add(node)
-    edge = [*outputs, *(arg for node in walk(outputs, on_host) for arg in node.args)]
-    scalars = [node for node in dict.fromkeys(edge) if node in on_host and node.op != "constant"]
-    counts = [node for node in nodes if node.op == "count"]
-
+) -> tuple[Graph, list[tuple[Any, Axes]]]:
+    """The graph with its leaves numbered, and where each of its arrays comes from."""
+    nodes = walk([*outputs, *active.needing_elements, *active.matched])
     # An operand that the formula ignores still shapes the results that are not reduced.
     inputs = [node for node in nodes if node.op == "input"]
     ignored = [node for node in operands if all(node.attr[0] != other.attr[0] for other in inputs)]
@@ -132,27 +115,18 @@ def _partition(
     results = [each if each.is_reduced else Result(last_axes(max(ndim, len(each.axes))), False) for each in results]
     inputs = sorted(inputs + ignored, key=lambda n: (isinstance(active.arrays[n.attr[0]], int), n.attr))
 
-    shapeless = {node: make("constant", node.type, attr=0) for node in on_host}
-    numbered = {node: make("input", node.type, attr=index) for index, node in enumerate(inputs)}
-    shaping = [] if all(result.is_reduced for result in results) else ignored
-    measured = rewrite([*(node.args[0] for node in counts), *outputs, *shaping], shapeless | numbered)
-    # A number may be read both as an integer and as a float.
-    numbers = [node for node in nodes if node.op == "number"]
     places = [position for position, slot in enumerate(active.slots) if slot.kind == "number"]
-    sources = [*range(len(counts)), *(len(counts) + places.index(node.attr) for node in numbers)]
-    scalar_program, used = extract(scalars, [*counts, *numbers])
-    rank = max((-min(node.attr[1], default=0) for node in inputs), default=0)
-    is_elementwise = not counts and not any(node.op in REDUCTIONS for node in nodes)
-    is_elementwise &= all(result == (last_axes(rank), False) for result in results)
-    formula = Formula.of(
-        *extract(outputs, [*scalars, *inputs]),
-        scalar_program,
-        [sources[index] for index in used],
-        [node.attr for node in counts],
-        Program.of(measured),
+    swaps = {node: make("input", node.type, attr=index) for index, node in enumerate(inputs)}
+    swaps |= {node: make("number", node.type, attr=places.index(node.attr)) for node in nodes if node.op == "number"}
+    active.replace(swaps)
+    graph = Graph(
+        rewrite(outputs, swaps),
         results,
         is_tuple,
-        is_elementwise,
-        [(counts.index(count), op) for count, op in active.needing_elements.items()],
+        rewrite(inputs, swaps),
+        max((-min(node.attr[1], default=0) for node in inputs), default=0),
+        rewrite(ignored, swaps),
+        active.needing_elements,
+        active.matched,
     )
-    return formula, [(active.arrays[node.attr[0]], node.attr[1]) for node in inputs]
+    return graph, [(active.arrays[node.attr[0]], node.attr[1]) for node in inputs]
