@@ -1,5 +1,8 @@
 """Fast and accurate element-wise and activation kernels for Python arrays. Only the names here are public."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from actkit import onnx
 from actkit.backends.protocol import Backend, Call
 from actkit.backends.registry import backend_for, register_backend, use_backend
@@ -136,6 +139,18 @@ __all__ = [
     "use_backend",
     "vjp",
 ]
+
+
+if not _TYPE_CHECKING:  # a type checker would take every misspelt name for one of this function's
+
+    def __getattr__(name: str) -> object:
+        """`actkit.torch` imports torch, so it waits for its first use."""
+        if name != "torch":
+            raise AttributeError(f"module 'actkit' has no attribute {name!r}")
+        return _import_module("actkit.torch")
+
+else:
+    from actkit import torch as torch
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Keep `torch.compile` out of a call. It would rewrite the NumPy calls that hand addresses to compiled code.
+"""Keep `torch.compile` out of a call that is running. It would rewrite the NumPy calls that hand addresses to compiled code.
 
 It takes over any Python function that starts while a compiled function is running. So each function that compiled
 code calls back is marked, with all that it calls in turn, as one to leave alone. `torch.compiler.disable` does the
@@ -24,6 +24,14 @@ def opaque(function: F) -> F:
         _unmarked.append(code)
     mark()
     return function
+
+
+def torch_is_tracing() -> bool:
+    """Whether a model is being compiled, exported or traced."""
+    compiler, jit = sys.modules.get("torch.compiler"), sys.modules.get("torch.jit")
+    with suppress(AttributeError):  # torch has not been imported, or another thread is still importing it
+        return bool(compiler.is_compiling() or jit.is_tracing())  # type: ignore[union-attr]
+    return False
 
 
 def mark() -> bool:

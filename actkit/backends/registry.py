@@ -77,9 +77,13 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     if isinstance(choice, tuple):
         return _registered[choice[0]][1]
     backend = _built_in(choice) if choice else _default(library)
-    may_compile = library.name == "torch" and (choice == "numpy" if choice else backend is _built_in("array-api"))
-    if may_compile and _built_in("numpy").name == "numpy" and _load("cpu.tensors").takes(arrays):  # type: ignore[attr-defined]
-        return _load("cpu.tensors")
+    if library.name == "torch" and (choice == "numpy" or backend is _built_in("array-api")):
+        may_compile = choice != "array-api" and _built_in("numpy").name == "numpy"
+        found: Backend = _module("autograd").choose(arrays, _load("cpu.tensors") if may_compile else None)
+        if found.name == "numpy" or backend.name == "array-api":
+            return found
+    if library.name == "jax.numpy" and backend is _built_in("array-api") and _module("jax_gradients").takes(arrays):
+        return _load("jax_gradients")
     if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
         raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
     return backend
@@ -124,11 +128,15 @@ def _built_in(name: str) -> BuiltInBackend:
     return _load(_BUILT_IN[name][0])
 
 
-@cache
 def _load(module: str) -> BuiltInBackend:
-    with LOCK:
-        backend: BuiltInBackend = import_module(f"actkit.backends.{module}").BACKEND
+    backend: BuiltInBackend = _module(module).BACKEND
     return backend
+
+
+@cache
+def _module(name: str) -> ModuleType:
+    with LOCK:
+        return import_module(f"actkit.backends.{name}")
 
 
 def _load_plug_ins() -> None:

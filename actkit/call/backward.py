@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
 from actkit.backends import dynamo
 from actkit.call.arguments import Argument, Definition, bind, invoke
-from actkit.call.kernel import BoundMethod, Kernel
+from actkit.call.kernel import BoundMethod, Kernel, MethodOfEachInstance
 from actkit.graph.vjp import gradients
 
 Place = int | str
@@ -128,8 +129,10 @@ class _Backward(Kernel[...]):
         self.__signature__ = self._definition.signature
         self.__doc__ = f"The backward kernel of {gradient.forward.name}, for wrt={gradient.wrt!r}. See `actkit.vjp`."
 
+    __call__ = MethodOfEachInstance(attrgetter("_call_spreading"))
+
     @dynamo.opaque
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+    def _call_spreading(self, /, *args: Any, **keywords: Any) -> Any:
         if args and type(args[0]) is tuple:
             kernel, args = self._spread(*args)
             return kernel(*args, **keywords)

@@ -70,6 +70,10 @@ class Dispatcher:
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
             if any(isinstance(argument.given, Tracer) for argument in arguments):
                 return inline(self.definition, arguments, options)
+            if dynamo.torch_is_tracing():
+                result = _module("torch_tracing").call(self.definition, self.cache, arguments, options)
+                if result is not NotImplemented:
+                    return result
             if _has_containers(arguments, options):
                 call_on_containers = _containers().prepare_call(self.definition, self.cache, arguments, options)
                 traps.warn_of_defaults(self.definition, call_on_containers.prepared.traced, arguments)
@@ -154,7 +158,11 @@ def _has_containers(arguments: list[Argument], options: Options) -> bool:
     return any(map(container_of, (*(argument.given for argument in arguments), *outs_of(arguments, options))))
 
 
-@cache
 def _containers() -> ModuleType:
+    return _module("containers")
+
+
+@cache
+def _module(name: str) -> ModuleType:
     with LOCK:
-        return import_module("actkit.call.containers")
+        return import_module(f"actkit.call.{name}")

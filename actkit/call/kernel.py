@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, cast, overload
 
 from actkit.backends import dynamo
@@ -18,11 +18,28 @@ from actkit.call.options import Options
 P = ParamSpec("P")
 
 
-class _MethodOfEachInstance(property):
-    """Python looks for `__call__` on the class. This hands it the instance's own, and runs no Python to do so."""
+def _as_dynamo_reads_it(self: Any, /, *args: Any, **keywords: Any) -> Any:
+    from actkit.call.torch_compile import traced_call
+
+    return traced_call(self, args, keywords)
+
+
+class MethodOfEachInstance(property):
+    """Python looks for `__call__` on the class. This hands it the instance's own, and runs no Python to do so.
+
+    `torch.compile` traces a `__call__` only if that is a Python function, and its ways to register another kind would
+    need torch to be imported first. So to whatever inspects it, this is `_as_dynamo_reads_it`.
+    """
 
     def __call__(self, instance: Any, /, *args: Any, **keywords: Any) -> Any:
         return instance(*args, **keywords)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        return FunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_as_dynamo_reads_it, name)
 
 
 class Kernel(Generic[P]):
@@ -31,6 +48,7 @@ class Kernel(Generic[P]):
     __name__: str
     __qualname__: str
     __wrapped__: Callable[..., Any]
+    _is_method = False
 
     def __init__(self, definition: Definition) -> None:
         if not isinstance(definition, Definition):
@@ -46,7 +64,7 @@ class Kernel(Generic[P]):
         def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> Any: ...
 
     else:
-        __call__ = _MethodOfEachInstance(attrgetter("_call"))
+        __call__ = MethodOfEachInstance(attrgetter("_call"))
 
     @dynamo.opaque
     def _call(self, /, *args: Any, **keywords: Any) -> Any:
@@ -85,6 +103,8 @@ def reduced(wrapper: Any, decorator: Callable[..., Any]) -> str | tuple[Any, ...
 
 class _Method(Kernel[P]):
     """A kernel whose first parameter is `self`."""
+
+    _is_method = True
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else BoundMethod(self, instance)

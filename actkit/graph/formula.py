@@ -53,6 +53,7 @@ class Formula:
     needing_elements: Sequence[tuple[int, str]] = ()  # a count that must not be 0, and the reduction that needs that
     source: Program | None = None  # the whole graph as it was traced, to differentiate: see `partition.Graph`
     launches: dict[Any, Any] = field(default_factory=dict, init=False)  # what the backends have prepared
+    derivatives: dict[Any, Any] = field(default_factory=dict, init=False)  # what has been derived from `source`
 
     @staticmethod
     def of(*parts: Any) -> Formula:

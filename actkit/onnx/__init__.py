@@ -9,11 +9,12 @@ True
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
 from actkit.backends import dynamo
-from actkit.call.kernel import Kernel
+from actkit.call.kernel import Kernel, MethodOfEachInstance
 from actkit.functions import arithmetic, curves, piecewise, rows, smooth
 from actkit.functions.define import NONZERO, NOT_NEGATIVE, Requirement, built_in, xp
 from actkit.onnx import elementwise, normalization, quantization
@@ -45,8 +46,10 @@ class _Operator(Kernel[...]):
 class _TranslatingOperator(_Operator):
     """One with an attribute that a kernel cannot take as ONNX gives it. The others are spared this Python frame."""
 
+    __call__ = MethodOfEachInstance(attrgetter("_call_translated"))
+
     @dynamo.opaque
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+    def _call_translated(self, /, *args: Any, **keywords: Any) -> Any:
         return self._call(*args, **_translated(keywords))
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:

@@ -16,7 +16,7 @@ KERNELS = """
 """
 OTHERS = """
     Backend Call Kernel TraceError TraceWarning backend_for fuse get_num_threads kernel onnx register_backend
-    set_num_threads use_backend
+    set_num_threads use_backend vjp
 """
 
 

@@ -30,13 +30,15 @@ _empty_strided = getattr(
 )
 
 
-def is_plain(x: Any) -> bool:
+def is_plain(x: Any, despite_gradient: bool = False) -> bool:
     """Whether a tensor is no more than its memory, and nothing is recording the operations on it."""
     try:
         return bool(
             type(x) in _PLAIN_TYPES
             and x.is_cpu
-            and not (x.is_nested or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()))
+            and not (
+                x.is_nested or x.is_neg() or (x.requires_grad and not despite_gradient and torch.is_grad_enabled())
+            )
             and x.data_ptr()
             and not (_C._is_tracing() or _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
             and (_forward_ad._current_level < 0 or _forward_ad.unpack_dual(x)[1] is None)
@@ -101,8 +103,8 @@ class Tensors(NumPyArrays):
 class TensorBackend(CompiledBackend):
     arrays = Tensors
 
-    def takes(self, arrays: Sequence[Any]) -> bool:
-        return all(isinstance(x, np.ndarray) or is_plain(x) for x in arrays)
+    def takes(self, arrays: Sequence[Any], despite_gradient: bool = False) -> bool:
+        return all([isinstance(x, np.ndarray) or is_plain(x, despite_gradient) for x in arrays])
 
 
 BACKEND = TensorBackend()
