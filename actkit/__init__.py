@@ -1,9 +1,13 @@
 """Fast and accurate element-wise and activation kernels for Python arrays. Only the names here are public."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from actkit import onnx
 from actkit.backends.protocol import Backend, Call
 from actkit.backends.registry import backend_for, register_backend, use_backend
 from actkit.backends.threads import get_num_threads, set_num_threads
+from actkit.call.backward import vjp
 from actkit.call.kernel import Kernel, kernel
 from actkit.functions.arithmetic import (
     abs,
@@ -133,7 +137,20 @@ __all__ = [
     "tanh",
     "threshold",
     "use_backend",
+    "vjp",
 ]
+
+
+if not _TYPE_CHECKING:  # a type checker would take every misspelt name for one of this function's
+
+    def __getattr__(name: str) -> object:
+        """`actkit.torch` imports torch, so it waits for its first use."""
+        if name != "torch":
+            raise AttributeError(f"module 'actkit' has no attribute {name!r}")
+        return _import_module("actkit.torch")
+
+else:
+    from actkit import torch as torch
 
 
 def __dir__() -> list[str]:
