@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 from benchmarks.fused import FUSED, RECORDING, WRAPPED
+from benchmarks.libraries import ON_JAX, ON_TORCH, OWN_FUNCTIONS
 from benchmarks.names import CORES, OURS, PEERS
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
 from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
@@ -78,6 +79,10 @@ SUITES = {
         [Grid((*ARGUMENTS, *TENSORS))],
     ),
     "containers": Suite("`tanh` of pandas, xarray and masked arrays", ("actkit", "plain"), [Grid(tuple(CONTAINERS))]),
+    "jax": Suite(
+        "JAX arrays of (256, 4096), eagerly and under `jit(grad(...))`", ("actkit", "jax"), [Grid(tuple(ON_JAX))]
+    ),
+    "portable": Suite("Tensors of (256, 4096) on the array API path", ("actkit", "torch"), [Grid(tuple(ON_TORCH))]),
     "threads": Suite(
         "All cores beside one",
         ("actkit", "one-thread"),
@@ -136,7 +141,9 @@ def select(suites=(), only=(), dtypes=(), sizes=(), threads=(), cores=CORES):
             for dtype, name, size, count in itertools.product(
                 dtypes or grid.dtypes, names_for(suite, grid, only), sizes or grid.sizes, threads or grid.threads
             ):
-                if name in WORKLOADS:
+                if name in OWN_FUNCTIONS:
+                    cases.append(Case(suite, name, "", 0, count or cores))
+                elif name in WORKLOADS:
                     cases.append(Case(suite, name, "", WORKLOADS[name].size, count or cores))
                 else:
                     cases.append(Case(suite, name, *(("", 0) if name in FIXED else (dtype, size)), count or cores))

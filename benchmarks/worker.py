@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks import footprint, suites
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import FUSED
+from benchmarks.libraries import OWN_FUNCTIONS
 from benchmarks.overheads import OVERHEADS
 from benchmarks.timing import Unsupported, measure
 from benchmarks.workloads import WORKLOADS
@@ -43,6 +44,8 @@ def run_in_process(jobs, threads, rounds):
 
 
 def build_problem(case):
+    if case.name in OWN_FUNCTIONS:
+        return OWN_FUNCTIONS[case.name]()
     if case.name in OVERHEADS:
         return OVERHEADS[case.name]()
     if case.name in FUSED:

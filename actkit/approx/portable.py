@@ -1,6 +1,7 @@
 """The operations beyond the array API standard, in terms of those in it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from actkit.approx import gaussian
@@ -31,6 +32,11 @@ def _cbrt(x: Node) -> Node:
     return where(x < 0, -root, where(x > 0, root, x))
 
 
+def ndtr_from_erfc(x: Node) -> Node:
+    """For a library that has `erfc`. Rounding its argument costs x² roundings: 1.3e-5 in float32, at 2**-118."""
+    return apply("erfc", x * -math.sqrt(0.5)) * 0.5
+
+
 _FORMS: dict[str, Callable[..., Node]] = {
     "fma": lambda a, b, c: a * b + c,
     "flush": lambda x: x,
@@ -44,10 +50,11 @@ _FORMS: dict[str, Callable[..., Node]] = {
 }
 
 
-def standard_form(program: Program) -> Program:
-    if "standard" not in program.cache:
-        outputs = rewrite(
-            program.outputs, {}, lambda node: _FORMS[node.op](*node.args) if node.op in _FORMS else plain_node(node)
-        )
-        program.cache["standard"] = None if outputs == program.outputs else Program.of(outputs)
-    return program.cache["standard"] or program
+def standard_form(program: Program, own: Mapping[str, Callable[..., Node] | None]) -> Program:
+    """`own` has a library's forms for some of the operations, with None for one that is to stay as it is."""
+    forms = {**_FORMS, **own}
+
+    def rule(node: Node) -> Node | None:
+        return form(*node.args) if (form := forms.get(node.op)) else plain_node(node)
+
+    return Program.of(rewrite(program.outputs, {}, rule))

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from actkit.backends import layout, memory
+from actkit.backends import dynamo, layout, memory, registry
 from actkit.backends.libraries import NUMPY
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
@@ -15,6 +15,7 @@ from actkit.graph import types
 from actkit.graph.program import Shape
 
 _BLOCK = 1 << 15  # elements; small enough that a formula's temporaries stay in cache
+_BOUND = ("torch", "jax.numpy")  # the libraries whose calls skip the checks when they repeat
 
 
 class ArrayApiBackend(BuiltInBackend):
@@ -23,6 +24,34 @@ class ArrayApiBackend(BuiltInBackend):
     def prepare(self, task: Task) -> Launch:
         run = _in_blocks if task.library is NUMPY and not task.formula.returns_reductions else _whole
         return lambda *operands: run(task.with_operands(operands))
+
+    def run_task(self, task: Task) -> Any:
+        return self.prepare(task)(*task.operands)
+
+    def launches(self, task: Task) -> tuple[Launch, ...]:
+        """One that serves every layout, and makes the few checks that a signature leaves open."""
+        is_empty = any(0 in array.shape for array in task.arrays)  # such a tensor shares the compiled path's binding
+        if task.outs or is_empty or task.library.name not in _BOUND:
+            return ()
+        name, formula, library, count = task.name, task.formula, task.library, len(task.numbers)
+
+        @dynamo.opaque
+        def launch(*operands: Any) -> Any:
+            arrays = operands[count:]
+            if registry.choose(library, arrays) is not self or not _are_together(arrays):
+                return NotImplemented
+            try:
+                own = Task(name, formula, operands[:count], arrays, library)
+            except ValueError:  # the shapes do not fit, and the checks will say how
+                return NotImplemented
+            return _whole(own)
+
+        return (launch,)
+
+
+def _are_together(arrays: Sequence[Any]) -> bool:
+    theirs = [array for array in arrays if not isinstance(array, np.ndarray)]
+    return all(array.device == theirs[0].device for array in theirs[1:])
 
 
 def _whole(task: Task) -> Any:

@@ -13,9 +13,9 @@ import numpy as np
 from actkit.backends import masked, registry, scheduler, threads
 from actkit.backends.libraries import is_masked
 from actkit.backends.protocol import Apply, BuiltInBackend
-from actkit.backends.task import Launch, Task, without_dropped_axes
+from actkit.backends.task import Launch, Task
 from actkit.graph import types
-from actkit.graph.formula import Formula
+from actkit.graph.formula import Formula, without_dropped_axes
 from actkit.graph.node import Node, walk
 from actkit.graph.operations import POSITIONS, REDUCTIONS
 from actkit.graph.program import Program, Shape, broadcast, laid_out, last_axes

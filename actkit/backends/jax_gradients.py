@@ -13,6 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from actkit.backends import array_api
+from actkit.backends.dialects.for_jax import Jitted
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
 from actkit.graph.adjoint import tangents_of
@@ -49,7 +50,7 @@ def _with_rule(task: Task) -> Any:
         seeds = {at: each for at, each in zip(places, tangents) if not isinstance(each, SymbolicZero)}
         derivative = tangents_of(formula, tuple(map(unit_axes, own.arrays)), tuple(seeds))
         linear = replace(own, formula=derivative.formula, arrays=[*own.arrays, *seeds.values()])
-        made = dict(zip(derivative.makes, linear.evaluate(library.xp, linear.arrays)))
+        made = dict(zip(derivative.makes, linear.evaluate_in(Jitted(library.xp, is_linear=True), linear.arrays)))
         return results, tuple(
             jax.numpy.broadcast_to(made[at], y.shape) if at in made else _zero(y) for at, y in enumerate(results)
         )

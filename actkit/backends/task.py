@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from actkit.backends.libraries import Library, device_of
+from actkit.backends.dialects import dialect_for
+from actkit.backends.dialects.standard import Dialect
+from actkit.backends.libraries import Library
 from actkit.graph import types
-from actkit.graph.evaluate import dtype_in, evaluate
-from actkit.graph.formula import Formula, Result
-from actkit.graph.lock import LOCK
-from actkit.graph.operations import BEYOND_STANDARD, HINTS
+from actkit.graph.formula import Formula
 from actkit.graph.program import Program, Shape
 
 T = TypeVar("T")
+_ON_HOST = Dialect(np)
 
 # A function of a task's operands, which gives its result. It is prepared for one task, and serves any other of the
 # same formula, types and ranks that it can. For the rest it gives NotImplemented, having written nothing: that is so
@@ -84,30 +84,12 @@ class Task:
 
     def evaluate(self, xp: Any, arrays: Sequence[Any]) -> list[Any]:
         """The results for these arrays, computed with the functions of the namespace `xp`."""
-        theirs = [array for array in arrays if not isinstance(array, np.ndarray)]
-        device = device_of(theirs[0]) if theirs else None
-        inputs = [_moved(xp, value, device) for value in self.program_inputs(arrays)]
-        results: list[Any] = []
-        values, shapes = (
-            evaluate(_standard(self.program), xp, inputs, device),
-            self.formula.shapes([tuple(x.shape) for x in arrays]),
-        )
-        for value, type, shape in zip(values, self.dtypes, shapes.in_graph):
-            value = xp.asarray(value) if isinstance(value, np.generic) else value
-            shared = any(value is other for other in (*inputs, *results))
-            if tuple(value.shape) != shape and not any(map(_unknown, shape)):
-                value, shared = xp.broadcast_to(value, shape), True
-            if shared or types.name_of(value.dtype) != type:
-                value = xp.astype(value, dtype_in(xp, type), copy=True)
-            results.append(value)
-        return [*map(without_dropped_axes, results, self.formula.results)]
+        dialect = dialect_for(xp, [array for array in arrays if not isinstance(array, np.ndarray)])
+        return self.evaluate_in(dialect, arrays)
 
-
-def without_dropped_axes(value: Any, result: Result) -> Any:
-    """A view of a result that has its shape in the graph."""
-    if value.ndim <= len(result.axes):
-        return value
-    return value[(*(slice(None) if axis in result.axes else 0 for axis in range(-value.ndim, 0)), ...)]
+    def evaluate_in(self, dialect: Dialect, arrays: Sequence[Any]) -> list[Any]:
+        shapes = self.formula.shapes([tuple(array.shape) for array in arrays]).in_graph
+        return dialect.results(self.formula, self.program_inputs(arrays), shapes)
 
 
 def evaluate_scalars(formula: Formula, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
@@ -116,25 +98,5 @@ def evaluate_scalars(formula: Formula, counts: Sequence[int], numbers: Sequence[
     if not program.outputs:
         return []
     inputs = [np.array(known[index], node.type) for index, node in zip(formula.scalar_inputs, program.inputs)]
-    values = evaluate(_standard(program), np, inputs)
+    values = _ON_HOST.run(_ON_HOST.lowered(program), inputs)
     return [np.asarray(value, types.numpy_dtype(node.type)) for value, node in zip(values, program.outputs)]
-
-
-def _standard(program: Program) -> Program:
-    if not any(node.op in BEYOND_STANDARD or node.op in HINTS for node in program.nodes):
-        return program
-    with LOCK:  # the approximations are a fifth of the package, which `import actkit` need not wait for
-        from actkit.approx.portable import standard_form
-    return standard_form(program)
-
-
-def _unknown(length: Any) -> bool:
-    return length is None or length != length
-
-
-def _moved(xp: Any, array: Any, device: Any) -> Any:
-    if not isinstance(array, np.ndarray) or xp is np:
-        return array
-    if types.name_of(array.dtype) in types.HALVES:  # not every library takes these from NumPy
-        array = array.astype(np.float32)
-    return xp.asarray(np.array(array, array.dtype.newbyteorder("="), order="C"), device=device)

@@ -10,6 +10,7 @@ from typing import Any
 from actkit.backends import dynamo, registry
 from actkit.backends.libraries import container_of
 from actkit.backends.protocol import BuiltInBackend
+from actkit.backends.task import Launch
 from actkit.call import array_likes, binding, signature, single, traps
 from actkit.call.arguments import Argument, Definition, bind, first_argument
 from actkit.call.cache import Binding, Cache
@@ -90,9 +91,9 @@ class Dispatcher:
             traps.warn_of_defaults(self.definition, prepared.traced, arguments, keywords.get(UNWRAPPED_FROM))
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
             result = registry.run_on(backend, task)
-        if isinstance(backend, BuiltInBackend) and backend.reuses_launches:
+        if isinstance(backend, BuiltInBackend) and (launches := backend.launches(task)):
             self.uses_llvm |= backend.name == "numpy"
-            self._add_binding(context, args, keywords, arguments, prepared, backend)
+            self._add_binding(context, args, keywords, arguments, prepared, launches)
         return finish(result) if (finish := binding.finish_of(prepared)) else result
 
     def explain(self, args: Arguments, keywords: Keywords) -> str:
@@ -123,7 +124,7 @@ class Dispatcher:
         keywords: Keywords,
         arguments: list[Argument],
         prepared: Prepared,
-        backend: BuiltInBackend,
+        launches: tuple[Launch, ...],
     ) -> None:
         for asked, fact in prepared.traced.answers:  # an axis: from now on, its value is part of the signature
             if fact == "value" and (at := arguments[asked].position) is not None:
@@ -149,7 +150,7 @@ class Dispatcher:
             ) is None:
                 return  # a default is written in place
             sources += binding.output_sources(position, values[position])
-        made = Binding(tuple(sources), backend.launches(prepared.task), binding.finish_of(prepared), prepared.traced)
+        made = Binding(tuple(sources), launches, binding.finish_of(prepared), prepared.traced)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
 
 

@@ -6,6 +6,7 @@ An array gives its type and rank, a number only its type, and a static value or 
 `softmax(x, 0, out=y)` has (0, "out", float32, 2, int, 0, float32, 2). native.py builds the same tuple.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -21,8 +22,12 @@ from actkit.graph import types
 
 MOST_VALUES = 256  # a call with more has no signature, and is checked in full each time
 STATIC, OUT, SELF = "static", "out", "self"
-_HAVE_REUSABLE_LAUNCHES = ("torch", "cupy")
-_DTYPE_AND_RANK = attrgetter("dtype", "ndim")
+# For the libraries that have bindings, all that the checks and the choice of a backend read of an array's type.
+_DETAILS_BY_LIBRARY: dict[str, Callable[[Any], Any]] = {
+    "torch": attrgetter("dtype", "ndim", "is_cpu"),
+    "cupy": attrgetter("dtype", "ndim"),
+    "jax.numpy": opaque(lambda x: (x.dtype, x.ndim, x.weak_type, sys.modules["jax"].config.jax_enable_x64)),
+}
 # For the other libraries' arrays and containers seen so far, what gives the second item; None if there is no binding.
 DETAILS_BY_TYPE: dict[type, Callable[[Any], Any] | None] = {}
 
@@ -81,7 +86,7 @@ def describe(value: Any, role: str | None) -> Description | None:
         except ValueError:  # it is ragged
             return None
     if library := library_seen_for(kind):
-        details = DETAILS_BY_TYPE.setdefault(kind, _DTYPE_AND_RANK if library.name in _HAVE_REUSABLE_LAUNCHES else None)
+        details = DETAILS_BY_TYPE.setdefault(kind, _DETAILS_BY_LIBRARY.get(library.name))
         return details and (kind, details(value), value)
     if container_of(value):
         DETAILS_BY_TYPE.setdefault(kind, None)

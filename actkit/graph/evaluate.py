@@ -19,6 +19,9 @@ _STANDARD_NAMES = {
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
     **{f"shift_{side}": f"bitwise_{side}_shift" for side in ("left", "right")},
 }
+_MOST_NUMBERS = 1024  # a built-in has some tens
+
+Number = Callable[[float, str], Any]
 
 
 def dtype_in(xp: Any, type: str) -> Any:
@@ -29,35 +32,63 @@ def dtype_in(xp: Any, type: str) -> Any:
     raise TypeError(f"{xp.__name__} has no {type}; choose another dtype")
 
 
-def evaluate(program: Program, xp: Any, inputs: Sequence[Any], device: Any = None) -> list[Any]:
-    """`program` holds only operations of the standard. Each value is dropped after its last use."""
-    if "last use" not in program.cache:
-        program.cache["last use"] = {arg: node for node in program.nodes for arg in node.args} | dict.fromkeys(
-            program.outputs
-        )
-    last_use, values = program.cache["last use"], dict[Node, Any]()
-
-    def number(value: float, dtype: Any) -> Any:
-        return xp.asarray(value, dtype=dtype, device=device)
-
-    with np.errstate(all="ignore"):
-        for node in program.nodes:
-            args = [values[arg] for arg in node.args]
-            if node.op == "input":
-                values[node] = inputs[node.attr]
-            elif node.op == "constant":
-                values[node] = number(node.attr, dtype_in(xp, node.type))
-            elif node.op == "astype":
-                values[node] = _astype(xp, number, args[0], node.args[0].type, node.type)
-            else:
-                values[node] = _operation(xp, number, node, *args)
-            for arg in node.args:
-                if last_use[arg] is node:
-                    values.pop(arg, None)
-    return [values[node] for node in program.outputs]
+def evaluate(program: Program, xp: Any, inputs: Sequence[Any]) -> list[Any]:
+    return Evaluator(xp).run(program, inputs)
 
 
-def _operation(xp: Any, number: Callable[[float, Any], Any], node: Node, *args: Any) -> Any:
+class Evaluator:
+    """Runs programs on one device of one library, and keeps the constants that it has made there."""
+
+    def __init__(self, xp: Any, device: Any = None) -> None:
+        self.xp, self.device = xp, device
+        self._numbers: dict[tuple[str, str], Any] = {}
+
+    def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
+        """`program` holds only operations that `operation` knows. Each value is dropped after its last use."""
+        values: dict[Node, Any] = {}
+        with np.errstate(all="ignore"):
+            for node, spare in _steps(program):
+                if node.op == "input":
+                    values[node] = inputs[node.attr]
+                elif node.op == "constant":
+                    values[node] = self.number(node.attr, node.type)
+                else:
+                    values[node] = self.step(node, [values[arg] for arg in node.args], spare)
+                for at in spare:
+                    values.pop(node.args[at], None)
+        return [values[node] for node in program.outputs]
+
+    def step(self, node: Node, args: Sequence[Any], spare: Sequence[int]) -> Any:
+        """`spare` has the places of the arguments that no later step reads."""
+        return self.operation(node, args)
+
+    def operation(self, node: Node, args: Sequence[Any]) -> Any:
+        if node.op == "astype":
+            return _astype(self.xp, self.number, args[0], node.args[0].type, node.type)
+        return _operation(self.xp, self.number, node, *args)
+
+    def number(self, value: float, type: str) -> Any:
+        """A 0-d array, which must not be written to."""
+        if (found := self._numbers.get(key := (repr(value), type))) is None:
+            found = self.xp.asarray(value, dtype=dtype_in(self.xp, type), device=self.device)
+            # A subnormal one may just have been flushed, by a setting that later calls do not have.
+            if not 0 < abs(value) < types.FORMATS["float32"].smallest:
+                if len(self._numbers) >= _MOST_NUMBERS:
+                    self._numbers = {}
+                self._numbers[key] = found
+        return found
+
+
+def _steps(program: Program) -> list[tuple[Node, tuple[int, ...]]]:
+    if "steps" not in program.cache:
+        last_use = {arg: node for node in program.nodes for arg in node.args} | dict.fromkeys(program.outputs)
+        spare = [tuple(at for at, arg in enumerate(node.args) if last_use[arg] is node) for node in program.nodes]
+        program.cache["steps"] = [*zip(program.nodes, spare)]
+    steps: list[tuple[Node, tuple[int, ...]]] = program.cache["steps"]
+    return steps
+
+
+def _operation(xp: Any, number: Number, node: Node, *args: Any) -> Any:
     a, b = args[0], args[-1]
     match node.op:
         case "abs" if node.type in types.FLOATS:
@@ -70,10 +101,12 @@ def _operation(xp: Any, number: Callable[[float, Any], Any], node: Node, *args: 
         case "sign" if node.type in types.FLOATS:
             return xp.where(a != a, a, xp.sign(a))
         case "divide" if node.type in types.INTEGERS:
-            divisor = xp.where(b == 0, number(1, b.dtype), b)
+            divisor = xp.where(b == 0, number(1, node.type), b)
             floor = a // divisor
             rounded_down = (floor * divisor != a) & ((a < 0) != (divisor < 0))
             return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
+        case "pick":
+            return xp.where(*args)
         case "convert":
             return xp.astype(xp.asarray(a) if isinstance(a, np.generic) else a, dtype_in(xp, node.type))
         case op if op in REDUCTIONS:
@@ -104,7 +137,7 @@ def identity_of(reduction: Node) -> float:
     return identity if terms.type in types.FLOATS else int(min(max(identity, terms.low), terms.high))
 
 
-def _astype(xp: Any, number: Callable[[float, Any], Any], x: Any, source: str, type: str) -> Any:
+def _astype(xp: Any, number: Number, x: Any, source: str, type: str) -> Any:
     x = xp.asarray(x) if isinstance(x, np.generic) else x
     if type in types.HALVES and not hasattr(xp, type):
         return _round_to_half(xp, number, x if source in ("float32", "float64") else xp.astype(x, xp.float32), type)
@@ -116,18 +149,18 @@ def _astype(xp: Any, number: Callable[[float, Any], Any], x: Any, source: str, t
     low, high = types.integer_range(type)
     if source in types.INTEGERS:
         source_low, source_high = types.integer_range(source)
-        x = xp.where(x < low, number(low, x.dtype), x) if source_low < low else x
-        return xp.astype(xp.where(x > high, number(high, x.dtype), x) if source_high > high else x, dtype)
+        x = xp.where(x < low, number(low, source), x) if source_low < low else x
+        return xp.astype(xp.where(x > high, number(high, source), x) if source_high > high else x, dtype)
     above, below = x >= float(high + 1), x <= float(low)
-    inside = xp.astype(xp.where(above | below | (x != x), number(0, x.dtype), x), dtype)
-    return xp.where(above, number(high, dtype), xp.where(below, number(low, dtype), inside))
+    inside = xp.astype(xp.where(above | below | (x != x), number(0, types.name_of(x.dtype)), x), dtype)
+    return xp.where(above, number(high, type), xp.where(below, number(low, type), inside))
 
 
-def _round_to_half(xp: Any, number: Callable[[float, Any], Any], x: Any, type: str) -> Any:
+def _round_to_half(xp: Any, number: Number, x: Any, type: str) -> Any:
     """The values of a 16-bit type that the library lacks, kept in the wider type of x."""
-    format = types.FORMATS[type]
+    format, wide = types.FORMATS[type], types.name_of(x.dtype)
     highest = types.FORMATS["float32"].bias  # keeps the spacing finite where x is infinite
-    exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(format.min_exponent, x.dtype))
-    spacing = xp.pow(number(2, x.dtype), xp.minimum(exponent, number(highest, x.dtype)) - format.fraction)
+    exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(format.min_exponent, wide))
+    spacing = xp.pow(number(2, wide), xp.minimum(exponent, number(highest, wide)) - format.fraction)
     rounded = xp.round(x / spacing) * spacing
     return xp.where(xp.abs(rounded) > format.largest, x * math.inf, rounded)

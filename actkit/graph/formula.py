@@ -22,6 +22,13 @@ class Result(NamedTuple):
     is_reduced: bool  # if so it has a shape of its own; the others are all broadcast to the domain
 
 
+def without_dropped_axes(value: Any, result: Result) -> Any:
+    """A view of a result that has its shape in the graph."""
+    if value.ndim <= len(result.axes):
+        return value
+    return value[(*(slice(None) if axis in result.axes else 0 for axis in range(-value.ndim, 0)), ...)]
+
+
 class Shapes(NamedTuple):
     domain: Shape  # that of the results which are not reduced
     in_graph: list[Shape]  # each result's, with the axes that reductions have left

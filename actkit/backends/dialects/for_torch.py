@@ -1,0 +1,154 @@
+"""torch's own functions. Each is a pass over memory, and `torch.where` costs ten, so the aim is to call few.
+
+When nothing differentiates or records the steps, their slopes at kinks do not matter. Runs of steps then become one
+function where torch has one that keeps the limits, NaN and the error bound, and temporaries are overwritten.
+Not used: `gelu`, `ndtr` and `log_softmax`, which lose a tail, and `hardswish` and the norms, which overflow.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from actkit.approx.portable import ndtr_from_erfc
+from actkit.backends.dialects.standard import Dialect, kept
+from actkit.graph import types
+from actkit.graph.node import Node, apply, constant, make
+from actkit.graph.patterns import folded, matched, placeholder, rebuilt
+from actkit.graph.program import Program, broadcast
+from actkit.graph.shortcuts import branches_of
+
+_C, _forward_ad = torch._C, torch.autograd.forward_ad
+_SOFTPLUS_IS_LINEAR = 40  # from here on, log(1 + exp(x)) rounds to x in float64; below, exp(x) is finite in float32
+
+# These take `out=`, and give NaN for NaN.
+_ELEMENTWISE: dict[str, Any] = {
+    **{name: getattr(torch, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")},
+    **{name: getattr(torch, name) for name in ("abs", "negative", "sqrt", "tanh", "erf", "erfc", "exp2")},
+    **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log1p")},
+    "expit": torch.sigmoid,
+}
+# Each takes the node, a tensor, and then Python numbers.
+_FUSED: dict[str, Callable[..., Any]] = {
+    "leaky": lambda node, x, slope: F.leaky_relu(x, slope),
+    "exponential below 0": lambda node, x, alpha: F.elu(x, alpha),
+    "soft maximum with 0": lambda node, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
+    "shares of exp": lambda node, x: torch.softmax(x, *node.attr),
+}
+
+
+def dialect_for(xp: Any, arrays: Sequence[Any]) -> Dialect:
+    device = arrays[0].device if arrays else None
+    return kept(Unobserved, xp, device) if arrays and all(map(is_unobserved, arrays)) else Observed(xp, device)
+
+
+def is_unobserved(x: Any) -> bool:
+    """Whether the operations on a tensor only compute. torch has no public way to ask about its transforms."""
+    try:
+        return bool(
+            type(x) in (torch.Tensor, torch.nn.Parameter)
+            and x.layout is torch.strided
+            and not (x.is_meta or x.is_nested or (x.requires_grad and torch.is_grad_enabled()))
+            and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+            and not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
+            and _forward_ad._current_level < 0
+        )
+    except AttributeError:  # a version of torch with other private names
+        return False
+
+
+class Observed(Dialect):
+    """The standard's forms, whose gradients are right. It serves one call, as a constant may belong to a trace."""
+
+
+class Unobserved(Dialect):
+    forms: ClassVar[Mapping[str, Callable[..., Node] | None]] = {
+        **dict.fromkeys(("expit", "erf", "erfc", "exp2")),
+        "ndtr": ndtr_from_erfc,
+    }
+
+    def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
+        """A number stays on the host until a step needs it as a tensor, since a fused function takes it as it is."""
+        if self._can_wait() and (branches := branches_of(program, len(inputs))):
+            ok, *sums = self._run(branches.test, inputs)
+            program, inputs = branches.fast if ok.all() else branches.mixed, [*inputs, *sums]
+        return self._run(program, inputs), inputs
+
+    def _can_wait(self) -> bool:
+        """Whether a value can be read at little cost. It cannot while a CUDA graph is captured."""
+        return bool(self.device.type == "cpu" or (self.device.type == "cuda" and not _is_capturing()))
+
+    def _run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
+        numbers = {at: x for at, x in enumerate(inputs) if isinstance(x, np.ndarray) and not x.ndim}
+        facts = tuple((at, bool(x) if x.dtype == bool else None) for at, x in numbers.items())
+        if (key := ("for torch", facts)) not in program.cache:
+            program.cache[key] = self._specialised(program, dict(facts))
+        given = [x if at in numbers else self.moved(x) for at, x in enumerate(inputs)]
+        return [*map(self.moved, self.run(program.cache[key] or program, given))]
+
+    def _specialised(self, program: Program, numbers: dict[int, bool | None]) -> Program | None:
+        """`numbers` has the places of the inputs that are numbers, and the value of each bool among them."""
+        flags = {
+            node: constant(flag, "bool") for node in program.inputs if (flag := numbers.get(node.attr)) is not None
+        }
+
+        def is_number(node: Node) -> bool:
+            return node.op == "constant" or (node.op == "input" and node.attr in numbers)
+
+        outputs = rebuilt(self.lowered(program).outputs, lambda node: folded(node) or _fused(node, is_number), flags)
+        return None if outputs == program.outputs else Program.of(outputs)
+
+    def step(self, node: Node, args: Sequence[Any], spare: Sequence[int]) -> Any:
+        if node.op in _FUSED:
+            numbers = [arg.attr if arg.op == "constant" else float(x) for arg, x in zip(node.args[1:], args[1:])]
+            return _FUSED[node.op](node, self.moved(args[0]), *numbers)
+        args = [*map(self.moved, args)]
+        if node.op not in _ELEMENTWISE or node.type not in types.FLOATS:
+            return super().step(node, args, spare)
+        for at in spare:
+            is_own = node.args[at].op in _ELEMENTWISE or node.args[at].op in _FUSED  # so it is a view of nothing
+            if is_own and args[at].shape == broadcast(x.shape for x in args):
+                return _ELEMENTWISE[node.op](*args, out=args[at])
+        return _ELEMENTWISE[node.op](*args)
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
+def _fused(node: Node, is_number: Callable[[Node], bool]) -> Node | None:
+    if node.type not in ("float32", "float64"):
+        return None
+    if node.op == "where" and node.args[1:] == (constant(1, node.type), constant(0, node.type)):
+        return make("astype", node.type, node.args[0])
+    for name, pattern, defaults in _patterns(node.type):
+        if (found := matched(pattern, node)) and all(is_number(found[each]) for each in found if each != "x"):
+            return make(name, node.type, *(defaults | found).values())
+    return _shares_of_exp(node)
+
+
+@cache
+def _patterns(type: str) -> list[tuple[str, Node, dict[str, Node]]]:
+    """Each with the arguments of its function, in order."""
+    x, a = placeholder("x", type), placeholder("a", type)
+    below = apply("expm1", apply("minimum", x, 0))
+    with_factor = {"x": x, "a": constant(1, type)}
+    return [
+        ("leaky", apply("where", x > 0, x, x * a), with_factor),
+        ("exponential below 0", apply("where", x >= 0, x, below), with_factor),
+        ("exponential below 0", apply("where", x >= 0, x, a * below), with_factor),
+        ("soft maximum with 0", apply("where", x >= 0, x, 0) + apply("log1p", apply("exp", -abs(x))), {"x": x}),
+    ]
+
+
+def _shares_of_exp(node: Node) -> Node | None:
+    total = node.args[-1].args[-1] if node.op == "multiply" and node.args[-1].op == "divide" else node
+    if total.op != "sum" or len(total.attr) != 1:
+        return None
+    x = placeholder("x", node.type)
+    e = apply("exp", x - make("max", node.type, x, attr=total.attr))
+    found = matched(e * (1 / make("sum", node.type, e, attr=total.attr)), node)
+    return make("shares of exp", node.type, found["x"], attr=total.attr) if found else None
