@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchmarks.fused import FUSED, RECORDING, WRAPPED
 from benchmarks.names import CORES, OURS, PEERS
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
+from benchmarks.training import LARGE_PASSES, NETWORKS, SMALL_PASSES, TRAINING
 from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
 from reference.catalog import BY_NAME
 
@@ -19,6 +20,7 @@ EVERYONE = (*OURS, *PEERS, "copy")
 # The array API path makes a temporary at every step. Past this size it runs only when it is asked for.
 ARRAY_API_LIMIT = 4 * M
 FIXED = ("import", "one_line", "fused_chain", *OVERHEADS, *FUSED)  # cases that have no type or size to choose
+FIXED += (*TRAINING,)
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 
@@ -59,6 +61,14 @@ SUITES = {
     "workloads": Suite("Element-wise chains, with a new result each call", EVERYONE, [Grid(tuple(CHAINS))]),
     "rows": Suite("Softmax, norms and log-mel, with a new result each call", EVERYONE, [Grid(tuple(ROWS))]),
     "reductions": Suite("Reductions along any axes, with a new result each call", EVERYONE, [Grid(tuple(REDUCTIONS))]),
+    "training": Suite(
+        "Forward and backward on torch tensors of (256, 4096), and a small network",
+        ("actkit", "torch", "torch.compile"),
+        [Grid((*LARGE_PASSES, *NETWORKS))],
+    ),
+    "backward": Suite(
+        "Forward and backward on torch tensors of 1,000", ("actkit", "torch"), [Grid(tuple(SMALL_PASSES))]
+    ),
     "existing": Suite(
         "Other libraries' functions under `fuse`", ("actkit", "plain", "torch.compile", "numba"), [Grid(tuple(WRAPPED))]
     ),

@@ -92,6 +92,12 @@ def targets(cores):
         Target("Rows against any peer", "worst", select(["rows"]), lead, 1),
         *leads("Reductions", select(["reductions"]), 2, 1),
         *leads(
+            "Forward and backward against eager torch", select(["training"], ["backward"]), 1.8, 0.9, against("torch")
+        ),
+        Target(
+            "Time of both passes on 1,000 elements over torch's", "worst", select(["backward"]), cost("torch"), 2, max
+        ),
+        *leads(
             "Existing functions over 200 µs, fused against plain", select(["existing"]), 2.5, 0.9, against_slow_plain
         ),
         Target(

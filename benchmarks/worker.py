@@ -14,6 +14,7 @@ from benchmarks.functions import FunctionProblem
 from benchmarks.fused import FUSED
 from benchmarks.overheads import OVERHEADS
 from benchmarks.timing import Unsupported, measure
+from benchmarks.training import TRAINING
 from benchmarks.workloads import WORKLOADS
 
 THREAD_VARIABLES = [f"{pool}_NUM_THREADS" for pool in ("ACTKIT", "OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR")]
@@ -47,6 +48,8 @@ def build_problem(case):
         return OVERHEADS[case.name]()
     if case.name in FUSED:
         return FUSED[case.name]()
+    if case.name in TRAINING:
+        return TRAINING[case.name]()
     if case.name in WORKLOADS:
         return WORKLOADS[case.name].build()
     return FunctionProblem(case.name, case.dtype, case.size)

@@ -1,4 +1,4 @@
-"""Keep `torch.compile` out of a call that is running. It would rewrite the NumPy calls that hand addresses to compiled code.
+"""Keep `torch.compile` out of a running call. It would rewrite the NumPy calls that hand addresses to compiled code.
 
 It takes over any Python function that starts while a compiled function is running. So each function that compiled
 code calls back is marked, with all that it calls in turn, as one to leave alone. `torch.compiler.disable` does the

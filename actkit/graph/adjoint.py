@@ -36,12 +36,11 @@ def backward_of(
             seeds.append(Seed(leaves.outputs[at], cotangent, cotangent))
         reverse, variables = Differentiator(leaves.long_axes), leaves.among(wanted)
         found = reverse.gradients(seeds, variables)
-        made = [node for node in variables if node in found]
-        outputs = [astype(reverse.broadcast_like(found[node], node), node.type) for node in made]
-        results = [Result(last_axes(len(units[node.attr])), True) for node in made]
+        outputs = [astype(reverse.broadcast_like(found.get(node), node), node.type) for node in variables]
+        results = [Result(last_axes(len(units[node.attr])), True) for node in variables]
         given = [seed.cotangent for seed in seeds]
         formula.derivatives[key] = Derivative(
-            *leaves.finished(outputs, results, given, reads_all), [n.attr for n in made]
+            *leaves.finished(outputs, results, given, reads_all), [node.attr for node in variables]
         )
     derivative: Derivative = formula.derivatives[key]
     return derivative
