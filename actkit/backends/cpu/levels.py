@@ -41,14 +41,14 @@ def _is_strided(inputs: Sequence[Array], axis: int) -> bool:
     """Whether the planner would run the vectors along another axis."""
     if length_at(_largest(inputs).shape, axis) <= _LONGEST_STRIDED:  # then it makes no difference, and needs no guards
         return False
-    return _inner_axis(_largest(inputs), axis).length > MOST_CHANNELS
+    return inner_axis(_largest(inputs), axis).length > MOST_CHANNELS
 
 
 def _largest(inputs: Sequence[Array]) -> Layout:
     return max((array.layout for array in inputs), key=lambda array: array.size if array.shape else 0)
 
 
-def _inner_axis(array: Layout, axis: int) -> layout.Axis:
+def inner_axis(array: Layout, axis: int) -> layout.Axis:
     """The fastest of the other axes, merged, if it is faster than this one; else one of length 1."""
     axes = layout.axes_of(array.shape, [array])
     reduced, others = axes.pop(axis), layout.merged(axes, 0)
@@ -58,7 +58,7 @@ def _inner_axis(array: Layout, axis: int) -> layout.Axis:
 def _fold_for(inputs: Sequence[Array], axis: int) -> int:
     """How many neighbouring rows to take side by side, where one alone would leave many lanes empty."""
     largest = _largest(inputs)
-    inner = _inner_axis(largest, axis)
+    inner = inner_axis(largest, axis)
     is_dense = largest.strides[axis] == inner.length * inner.strides[0]
     return _FOLD if MOST_CHANNELS < inner.length < _LONG_ENOUGH_TO_REDUCE and is_dense else 1
 

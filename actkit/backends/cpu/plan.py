@@ -43,7 +43,7 @@ _TILE_ALIGNMENT = 256  # columns: a multiple of any unrolled iteration, so that 
 _BATCH_TILE_ALIGNMENT = 64  # the same for four vectors of float32
 
 MOST_CHANNELS = 4  # as in RGBA; also the longest step that is loaded whole and shuffled, rather than gathered
-_SHORT_AXIS = 16  # one AVX-512 vector of float32: combining its lanes would take longer than a slice's own work
+SHORT_AXIS = 16  # one AVX-512 vector of float32: combining its lanes would take longer than a slice's own work
 _FEWEST_SLICES_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
 _LONGEST_INTERLEAVED = 768  # four such slices of float32, in, out and saved, about fill the first-level cache
 _LONGEST_PREFETCHED = 1 << 15  # two such slices of float32, in and out, fill half a second-level cache of 1 MB
@@ -137,7 +137,7 @@ class _Planner:
 
         if self.is_small:
             return self._finished(loop, channel, columns, rows, columns.length, rows.length)
-        if crossing and rows.length <= _SHORT_AXIS:
+        if crossing and rows.length <= SHORT_AXIS:
             return self._finished(loop, channel, columns, rows, _CROSSING_COLUMNS_OF_FEW_ROWS, rows.length)
         elements = self._tile_elements() // channels
         if crossing:
@@ -153,7 +153,7 @@ class _Planner:
         lead = max(range(len(self.inputs)), key=lambda at: self.inputs[at].size if self.inputs[at].shape else 0)
         self.outer = merged(self.outer, lead)
         batch = self.outer[0] if self.outer else self.absent
-        if reduced.length <= _SHORT_AXIS:
+        if reduced.length <= SHORT_AXIS:
             return self._along_batch_axis(reduced)
         if not 0 < abs(batch.strides[lead]) < abs(reduced.strides[lead]):
             return self._along_reduced_axis(reduced, self.absent)
@@ -199,7 +199,7 @@ class _Planner:
         width = columns.length
         if not self.is_small:
             width = _rounded_up(ceil_divide(self._tile_elements(), reduced.length), _BATCH_TILE_ALIGNMENT)
-        if reduced.length > _SHORT_AXIS:
+        if reduced.length > SHORT_AXIS:
             loop = self._row_loop(BatchAxisTile, self._accesses(columns, self.absent), reduced)
             if all(loop.reduced) and has_one_pass(self.program):
                 loop, width = loop._replace(strategy=SweepingBatchAxisTile), _SWEPT_COLUMNS
@@ -306,11 +306,11 @@ class _Planner:
                 accesses[at] = access._replace(transposed=at_once)
         if tuple(accesses) == loop.accesses:
             return loop
-        return loop._replace(accesses=tuple(accesses), few_rows=rows.length <= _SHORT_AXIS)
+        return loop._replace(accesses=tuple(accesses), few_rows=rows.length <= SHORT_AXIS)
 
     def _can_transpose(self, array: Layout) -> bool:
         """A block must fit in a buffer of few rows. Only AVX-512 has masked moves for elements under 32 bits."""
-        return self.lanes <= _SHORT_AXIS and (array.itemsize >= 4 or self.machine.register_bytes == 64)
+        return self.lanes <= SHORT_AXIS and (array.itemsize >= 4 or self.machine.register_bytes == 64)
 
     def _should_stream(self, loop: Loop, columns: Axis) -> bool:
         """Storing past the cache saves reading the output first, which pays once it is too large to stay there."""

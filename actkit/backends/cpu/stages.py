@@ -8,6 +8,7 @@ gets a stage of its own, which reduces the data to a few partial results and the
 from collections.abc import Sequence
 
 from actkit.backends import layout, scheduler
+from actkit.backends.cpu import columns
 from actkit.backends.cpu.arrays import Array, NumPyArrays
 from actkit.backends.cpu.levels import Levels, longest_fused, with_axes_merged
 from actkit.backends.cpu.running import Jobs
@@ -30,6 +31,8 @@ class Stages:
         """The results have their shapes in the graph."""
         program, arrays = with_axes_merged(program, [*inputs, *results])
         inputs, results = arrays[: len(inputs)], arrays[len(inputs) :]
+        if program.reductions and (parts := columns.parted(program, inputs, results)):
+            return self._run_parted(parts, inputs, results)
         searched = [node for node in program.reductions if node.op in POSITIONS and len(node.attr) > 1]
         program, inputs = self._simplified(program, inputs, [], searched)
         stages, in_result = _schedule(program, inputs, results)
@@ -61,6 +64,13 @@ class Stages:
                 self._jobs.script.release(array.reference)
 
         scheduler.run(stages, inputs, run_stage, release)
+
+    def _run_parted(self, parts: columns.Parted, inputs: list[Array], results: list[Array]) -> None:
+        full = [results[at] for at in parts.full]
+        stored = [self._levels.new(parts.row_shape, full, node.type) for node in parts.first.outputs[len(full) :]]
+        self.run(parts.first, [inputs[at] for at in parts.first_reads], [*full, *stored])
+        known = [*inputs, *full, *stored]
+        self.run(parts.second, [known[at] for at in parts.second_reads], [results[at] for at in parts.totals])
 
     def _simplified(
         self, program: Program, inputs: list[Array], hints: list[str], searched: list[Node]
