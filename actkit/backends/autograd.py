@@ -18,7 +18,7 @@ from actkit.backends.libraries import Library
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
 from actkit.graph import types
-from actkit.graph.adjoint import Derivative, backward_of, tangents_of
+from actkit.graph.adjoint import Derivative, UnitAxes, backward_of, tangents_of
 from actkit.graph.formula import Formula
 from actkit.graph.program import laid_out
 from actkit.graph.recording import unit_axes
@@ -90,27 +90,31 @@ class _Recording(BuiltInBackend):
 
 
 class _Step:
-    """One formula, on operands of fixed types and ranks."""
+    """One formula, on operands of fixed types and ranks. Its loops are spelled out, as a small call feels each frame."""
 
     def __init__(self, name: str, formula: Formula, numbers: int, library: Library, order: str, compiled: Any) -> None:
         self.name, self.formula, self.numbers, self.library, self.order = name, formula, numbers, library, order
         self.differentiable = tuple(at for at, node in enumerate(formula.program.outputs) if node.type in types.FLOATS)
-        self._compiled, self._launches, self._derived = compiled, tuple[Launch, ...](), dict[Any, _Derived]()
+        self.launches: tuple[Launch, ...] = ()  # the compiled ones, which decline whatever torch must record
+        self._compiled, self._derived = compiled, dict[Any, _Derived]()
 
     @dynamo.opaque
     def launch(self, *operands: Any) -> Any:
         """For a binding, once the plain launches have declined."""
-        arrays = operands[self.numbers :]
-        if _needs_gradient(arrays) and self._compiled.takes(arrays, True):
-            try:
-                return _Reversible.apply(self, *operands)
-            except ValueError:  # the shapes do not fit, and the checks will say how
-                pass
-        return NotImplemented
+        is_needed = False
+        for x in operands:
+            if isinstance(x, torch.Tensor):
+                if not self._compiled.is_plain(x, True):
+                    return NotImplemented
+                is_needed = is_needed or x.requires_grad
+        try:
+            return _record_plain(self, *operands) if is_needed and torch.is_grad_enabled() else NotImplemented
+        except ValueError:  # the shapes do not fit, and the checks will say how
+            return NotImplemented
 
     def run(self, *operands: Any) -> Any:
         """Compute the result, and record that wherever torch is listening."""
-        for launch in self._launches:
+        for launch in self.launches:
             if (result := launch(*operands)) is not NotImplemented:
                 return result
         if not _takes_no_functions():
@@ -121,75 +125,93 @@ class _Step:
         return self.compute(operands)
 
     def compute(self, operands: Sequence[Any]) -> Any:
-        for launch in self._launches:
-            if (result := launch(*operands)) is not NotImplemented:
-                return result
         numbers, arrays = operands[: self.numbers], operands[self.numbers :]
         task = Task(self.name, self.formula, numbers, arrays, self.library, order=self.order)
         if self._compiled and self._compiled.takes(arrays):
             result = self._compiled.run_task(task)
-            self._launches = self._compiled.launches(task)
+            self.launches = self._compiled.launches(task)
             return result
         if self._compiled and torch_graphs.can_hold_compiled(task):
             return torch_graphs.as_one_operator(task, self._compiled)
         # autograd would forbid writing to a result that is a view.
         return task.packed([y if y._base is None else y.clone() for y in task.unpacked(torch_graphs.evaluate(task))])
 
-    def backward(self, units: Any, needs: tuple[bool, ...], seeded: tuple[int, ...], reads_all: bool) -> _Derived:
+    def units(self, operands: Sequence[Any]) -> tuple[UnitAxes, ...]:
+        return tuple([unit_axes(x) for x in operands[self.numbers :]])
+
+    def backward(
+        self, operands: Sequence[Any], needs: tuple[bool, ...], seeded: tuple[int, ...], reads_all: bool
+    ) -> _Derived:
         """`needs` is autograd's, whose first item is for the step itself."""
+        units = None  # for the usual call, in which no axis has a length of 1
+        for x in operands[self.numbers :]:
+            if 1 in x.shape:
+                units = self.units(operands)
+                break
         if (found := self._derived.get(key := (units, needs, seeded, reads_all))) is None:
             wanted = tuple(at for at, is_needed in enumerate(needs[1 + self.numbers :]) if is_needed)
-            found = self._derive(key, backward_of(self.formula, units, wanted, seeded, reads_all))
+            derivative = backward_of(self.formula, self.units(operands), wanted, seeded, reads_all)
+            found = self._derived.setdefault(key, self._derive(derivative, operands))
         return found
 
-    def tangents(self, units: Any, seeded: tuple[int, ...]) -> _Derived:
-        return self._derived.get((units, seeded)) or self._derive(
-            (units, seeded), tangents_of(self.formula, units, seeded)
-        )
+    def tangents(self, operands: Sequence[Any], seeded: tuple[int, ...]) -> _Derived:
+        if (key := (self.units(operands), seeded)) not in self._derived:
+            self._derived[key] = self._derive(tangents_of(self.formula, *key), operands)
+        return self._derived[key]
 
-    def _derive(self, key: Any, derivative: Derivative) -> _Derived:
+    def _derive(self, derivative: Derivative, operands: Sequence[Any]) -> _Derived:
         step = _Step(f"vjp({self.name})", derivative.formula, self.numbers, self.library, "K", self._compiled)
-        return self._derived.setdefault(key, _Derived(step, derivative.reads, derivative.makes))
+        reads = [*range(self.numbers), *(self.numbers + at for at in derivative.reads)]
+        return _Derived(step, _Saver(operands, reads), derivative.makes)
+
+
+class _Saver:
+    """Keeps some of a call's operands for its derivatives."""
+
+    def __init__(self, example: Sequence[Any], reads: Sequence[int]) -> None:
+        self._tensors = [at for at in reads if isinstance(example[at], torch.Tensor)]
+        self._others = [(place, at) for place, at in enumerate(reads) if at not in self._tensors]
+
+    def save(self, ctx: Any, operands: Sequence[Any]) -> None:
+        ctx.save_for_backward(*map(operands.__getitem__, self._tensors))
+        if self._others:  # a NumPy parameter is copied, as autograd would not notice a write to it
+            values = [(place, operands[at]) for place, at in self._others]
+            ctx.others = [(place, x.copy() if isinstance(x, np.ndarray) else x) for place, x in values]
+
+    def saved(self, ctx: Any) -> Sequence[Any]:
+        operands: Sequence[Any] = ctx.saved_tensors
+        if self._others:
+            operands = list(operands)
+            for place, value in ctx.others:
+                operands.insert(place, value)
+        return operands
 
 
 class _Derived(NamedTuple):
     step: _Step
-    reads: list[int]
+    saver: _Saver
     makes: list[int]
 
 
-def _units(arrays: Sequence[Any]) -> tuple[tuple[bool, ...], ...]:
-    return tuple([unit_axes(x) if 1 in x.shape else (False,) * x.ndim for x in arrays])
+def _save_all(ctx: Any, step: _Step, operands: Sequence[Any]) -> None:
+    """Where the derivative is not known yet, since it depends on which of the seeds will be given."""
+    ctx.plan = step, None, (saver := _Saver(operands, range(len(operands))))
+    ctx.set_materialize_grads(False)
+    saver.save(ctx, operands)
 
 
-def _save(ctx: Any, arrays: Sequence[Any]) -> list[Any]:
-    """Gives the tensors among them. A NumPy parameter is copied, as autograd would not notice a write to it."""
-    tensors = [x for x in arrays if not isinstance(x, np.ndarray)]
-    has_others = len(tensors) < len(arrays)
-    ctx.others = [(at, x.copy()) for at, x in enumerate(arrays) if isinstance(x, np.ndarray)] if has_others else ()
-    ctx.save_for_backward(*tensors)
-    return tensors
-
-
-def _saved(ctx: Any) -> list[Any]:
-    arrays = list(ctx.saved_tensors)
-    for at, array in ctx.others:
-        arrays.insert(at, array)
-    return arrays
-
-
-def _gradients(ctx: Any, derived: _Derived | None, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-    """`derived` is None if it depends on which of the cotangents are given."""
-    step: _Step = ctx.step
-    gradients = [None] * len(ctx.needs_input_grad)
-    seeded = tuple([at for at in step.differentiable if cotangents[at] is not None])
-    derived = derived or step.backward(ctx.units, ctx.needs_input_grad, seeded, True)
+@dynamo.opaque
+def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    step, derived, saver = ctx.plan
+    operands, needs, seeded = saver.saved(ctx), ctx.needs_input_grad, step.differentiable
+    gradients = [None] * len(needs)
+    if derived is None:
+        seeded = tuple(at for at in seeded if cotangents[at] is not None)
+        derived = step.backward(operands, needs, seeded, True)
     if seeded and derived.makes:
-        if step.formula.is_elementwise:
-            seeds = [cotangents[at] for at in seeded]
-        else:
-            seeds = [laid_out(cotangents[at], step.formula.results[at].axes) for at in seeded]
-        for at, gradient in zip(derived.makes, derived.step.run(*ctx.numbers, *_saved(ctx), *seeds)):
+        if step.formula.is_tuple or step.formula.results[0].is_reduced:
+            cotangents = tuple(laid_out(cotangents[at], step.formula.results[at].axes) for at in seeded)
+        for at, gradient in zip(derived.makes, derived.step.run(*operands, *cotangents)):
             gradients[1 + step.numbers + at] = gradient
     return tuple(gradients)
 
@@ -199,20 +221,24 @@ class _Reversible(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, step: _Step, *operands: Any) -> Any:
-        result, arrays = step.compute(operands), operands[step.numbers :]
-        ctx.step, ctx.numbers, ctx.units, ctx.derived = step, operands[: step.numbers], _units(arrays), None
-        if step.formula.is_tuple:
-            ctx.set_materialize_grads(False)
+        for launch in step.launches:
+            if (result := launch(*operands)) is not NotImplemented:
+                break
         else:
-            ctx.derived = step.backward(ctx.units, ctx.needs_input_grad, step.differentiable, False)
-            arrays = tuple([arrays[at] for at in ctx.derived.reads])
-        _save(ctx, arrays)
+            result = step.compute(operands)
+        if step.formula.is_tuple:
+            _save_all(ctx, step, operands)
+        else:
+            derived = step.backward(operands, ctx.needs_input_grad, step.differentiable, False)
+            ctx.plan = step, derived, derived.saver
+            derived.saver.save(ctx, operands)
         return result
 
-    @staticmethod
-    @dynamo.opaque
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        return _gradients(ctx, ctx.derived, cotangents)
+    backward = staticmethod(_backward)
+
+
+# `Function.apply` first sees to `torch.func`, which plain tensors have nothing to do with.
+_record_plain = super(torch.autograd.Function, _Reversible).apply
 
 
 class _Transformable(torch.autograd.Function):  # type: ignore[misc]
@@ -227,22 +253,18 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         step, *operands = inputs
-        arrays = operands[step.numbers :]
-        ctx.step, ctx.numbers, ctx.units = step, operands[: step.numbers], _units(arrays)
+        _save_all(ctx, step, operands)
+        ctx.save_for_forward(*(x for x in operands if isinstance(x, torch.Tensor)))
         ctx.forms = [(y.shape, y.dtype, y.device) for y in (output if step.formula.is_tuple else [output])]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_forward(*_save(ctx, arrays))
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> Any:
-        return _gradients(ctx, None, cotangents)
+    backward = staticmethod(_backward)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        step: _Step = ctx.step
+        step, _, saver = ctx.plan
         seeds = {at: each for at, each in enumerate(tangents[step.numbers :]) if each is not None}
-        derived = step.tangents(ctx.units, tuple(seeds))
-        found = derived.step.run(*ctx.numbers, *_saved(ctx), *seeds.values()) if derived.makes else ()
+        derived = step.tangents(operands := saver.saved(ctx), tuple(seeds))
+        found = derived.step.run(*operands, *seeds.values()) if derived.makes else ()
         made, results = dict(zip(derived.makes, found)), list[Any]()
         for at, (shape, dtype, device) in enumerate(ctx.forms):
             zero = torch.zeros(shape, dtype=dtype, device=device) if dtype.is_floating_point else None

@@ -46,7 +46,9 @@ def _with_rule(task: Task) -> Any:
 
     def rule(traced: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         own, results = task_on(traced), function(*traced)
-        seeds = {at: each for at, each in zip(places, tangents) if not isinstance(each, SymbolicZero)}
+        seeds = {
+            at: jax.numpy.asarray(each) for at, each in zip(places, tangents) if not isinstance(each, SymbolicZero)
+        }
         derivative = tangents_of(formula, tuple(map(unit_axes, own.arrays)), tuple(seeds))
         linear = replace(own, formula=derivative.formula, arrays=[*own.arrays, *seeds.values()])
         made = dict(zip(derivative.makes, linear.evaluate(library.xp, linear.arrays)))

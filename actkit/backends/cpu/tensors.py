@@ -102,6 +102,7 @@ class Tensors(NumPyArrays):
 
 class TensorBackend(CompiledBackend):
     arrays = Tensors
+    is_plain = staticmethod(is_plain)
 
     def takes(self, arrays: Sequence[Any], despite_gradient: bool = False) -> bool:
         return all([isinstance(x, np.ndarray) or is_plain(x, despite_gradient) for x in arrays])
