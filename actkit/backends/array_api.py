@@ -2,19 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from actkit.backends import dynamo, layout, memory, registry
+from actkit.backends.dialects import dialect_for
 from actkit.backends.libraries import NUMPY
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Launch, Task, evaluate_scalars
 from actkit.graph import types
 from actkit.graph.program import Shape
 
 _BLOCK = 1 << 15  # elements; small enough that a formula's temporaries stay in cache
+_MOST_SHAPES = 16  # a model calls one kernel on a few
 _BOUND = ("torch", "jax.numpy")  # the libraries whose calls skip the checks when they repeat
 
 
@@ -33,25 +36,28 @@ class ArrayApiBackend(BuiltInBackend):
         is_empty = any(0 in array.shape for array in task.arrays)  # such a tensor shares the compiled path's binding
         if task.outs or is_empty or task.library.name not in _BOUND:
             return ()
-        name, formula, library, count = task.name, task.formula, task.library, len(task.numbers)
+        formula, library, count = task.formula, task.library, len(task.numbers)
+
+        @lru_cache(_MOST_SHAPES)
+        def measured(*shapes: Shape) -> tuple[list[Shape], list[int]]:
+            return formula.shapes([*map(tuple, shapes)]).in_graph, formula.counts(shapes)
 
         @dynamo.opaque
         def launch(*operands: Any) -> Any:
-            arrays = operands[count:]
-            if registry.choose(library, arrays) is not self or not _are_together(arrays):
+            numbers, arrays = operands[:count], operands[count:]
+            theirs = [array for array in arrays if not isinstance(array, np.ndarray)]
+            if registry.choose(library, arrays) is not self or any(x.device != theirs[0].device for x in theirs[1:]):
                 return NotImplemented
             try:
-                own = Task(name, formula, operands[:count], arrays, library)
+                in_graph, counts = measured(*[array.shape for array in arrays])
             except ValueError:  # the shapes do not fit, and the checks will say how
                 return NotImplemented
-            return _whole(own)
+            known = [*evaluate_scalars(formula, counts, numbers), *arrays]
+            inputs = [known[index] for index in formula.program_inputs]
+            results = dialect_for(library.xp, theirs).results(formula, inputs, in_graph)
+            return tuple(results) if formula.is_tuple else results[0]
 
         return (launch,)
-
-
-def _are_together(arrays: Sequence[Any]) -> bool:
-    theirs = [array for array in arrays if not isinstance(array, np.ndarray)]
-    return all(array.device == theirs[0].device for array in theirs[1:])
 
 
 def _whole(task: Task) -> Any:

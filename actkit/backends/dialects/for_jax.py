@@ -17,36 +17,69 @@ from actkit.graph.node import Node
 from actkit.graph.program import Program, Shape
 from actkit.graph.shortcuts import branches_of
 
-# JAX's `logistic` is not here, as its gradient cancels far to the right. In `fma`, XLA is free to round once.
-_OWN = {"erf": lax.erf, "erfc": lax.erfc, "cbrt": lax.cbrt, "fma": lambda a, b, c: a * b + c}
-# XLA merges these with the next step: it fuses a * b + c, regroups (x + 1e8) - 1e8, and drops log(exp(x)).
-_MERGED = frozenset({"add", "subtract", "multiply", "divide", "sqrt", "exp", "pow", "fma"})
+# For each step, those before it that XLA would merge with it. It fuses a * b + c, regroups (x + 1e8) - 1e8 and
+# a / b / c, takes 1 / sqrt(x) for one function, and drops log(exp(x)). It sees through a negation too.
+_SUMS_AND_PRODUCTS = ("add", "subtract", "multiply")
+_MERGES = {
+    **dict.fromkeys(("add", "subtract"), _SUMS_AND_PRODUCTS),
+    "negative": (*_SUMS_AND_PRODUCTS, "divide"),
+    "multiply": ("multiply", "divide", "exp"),
+    "divide": ("multiply", "divide", "sqrt", "exp", "pow"),
+    "sqrt": ("multiply",),
+    **dict.fromkeys(("log", "pow"), ("sqrt", "exp", "pow")),
+}
 
 
 def dialect_for(xp: Any, arrays: Sequence[Any]) -> Dialect:
-    return Jitted(xp)
+    return Jitted(xp, arrays)
 
 
 class Jitted(Dialect):
-    """It places nothing: JAX runs a jitted function where its arrays are, and takes NumPy's there.
+    """For one call on these arrays. With `is_linear`, JAX can transpose the result, and XLA may merge its steps."""
 
-    With `is_linear`, JAX can transpose the result, and XLA may merge its steps.
-    """
-
-    def __init__(self, xp: Any, is_linear: bool = False) -> None:
+    def __init__(self, xp: Any, arrays: Sequence[Any] = (), is_linear: bool = False) -> None:
         super().__init__(xp)
         self._tracing = _Tracing if is_linear else _KeepingRoundings
+        self._anchor = arrays[0] if arrays else None  # it puts the result on its device, even if it is not read
 
     def results(self, formula: Formula, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
         if (jitted := formula.launches.get(self._tracing)) is None:
-            # JAX keeps the function alive, which must not keep a dropped kernel's formula.
-            function = partial(_traced, self._tracing(self.xp), weakref.proxy(formula))
-            jitted = formula.launches.setdefault(self._tracing, jax.jit(function, static_argnums=0))
-        return list(jitted(tuple(shapes), *[portable_copy(x) if isinstance(x, np.ndarray) else x for x in inputs]))
+            function = partial(_traced, self._tracing(self.xp), weakref.proxy(formula))  # the formula owns it
+            jitted = formula.launches.setdefault(self._tracing, jax.jit(function, static_argnums=0, keep_unused=True))
+        inputs = [portable_copy(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        return list(jitted(tuple(shapes), self._anchor, *inputs))
 
 
-def _traced(dialect: Dialect, formula: Formula, shapes: Sequence[Shape], *inputs: Any) -> list[Any]:
+def _traced(dialect: Dialect, formula: Formula, shapes: Sequence[Shape], _: Any, *inputs: Any) -> list[Any]:
     return dialect.results(formula, inputs, shapes)
+
+
+def _with_jvp(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    def define(function: Callable[..., Any]) -> Any:
+        made = jax.custom_jvp(function)
+        made.defjvp(lambda values, tangents: (made(*values), rule(*values, *tangents)))
+        return made
+
+    return define
+
+
+def _expit_tangent(x: Any, dx: Any) -> Any:
+    return dx * (_expit(x) * _expit(-x))
+
+
+@_with_jvp(_expit_tangent)
+def _expit(x: Any) -> Any:
+    """JAX's own derivative, y (1 - y), cancels far to the right."""
+    return lax.logistic(x)
+
+
+@_with_jvp(lambda ok, fast, general, d_ok, d_fast, d_general: d_general)
+def _pick(ok: Any, fast: Any, general: Any) -> Any:
+    """Where `fast` is not picked it may be infinite, which must not reach a gradient."""
+    return lax.select(ok, fast, general)
+
+
+_OWN = {"expit": _expit, "erf": lax.erf, "erfc": lax.erfc, "cbrt": lax.cbrt, "fma": lambda a, b, c: a * b + c}
 
 
 class _Tracing(Dialect):
@@ -84,17 +117,13 @@ class _KeepingRoundings(_Tracing):
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
         if node.type not in types.FLOATS:
             return super().operation(node, args)
+        merged = _MERGES.get(node.op, ())
+        args = [self._hidden(x, arg) if arg.op in merged else x for arg, x in zip(node.args, args)]
         if node.op == "divide":  # XLA would multiply by the reciprocal of a divisor that is constant or broadcast
-            args = [args[0], self.xp.where(args[0] != args[0], *args)]
-        value = super().operation(node, args)
-        is_merged = node.op in _MERGED or node.type in types.HALVES
-        return self.xp.where(value != value, self.number(np.nan, node.type), value) if is_merged else value
+            args[1] = self.xp.where(args[0] != args[0], *args)
+        if node.op == "astype" and node.args[0].op == "astype" and node.args[0].type in types.HALVES:
+            args[0] = self._hidden(args[0], node.args[0])  # XLA may skip a rounding to a narrower type and back
+        return super().operation(node, args)
 
-
-@jax.custom_jvp  # type: ignore[untyped-decorator]
-def _pick(ok: Any, fast: Any, general: Any) -> Any:
-    """Where `fast` is not picked it may be infinite, which must not reach a gradient."""
-    return lax.select(ok, fast, general)
-
-
-_pick.defjvp(lambda values, tangents: (_pick(*values), tangents[2]))
+    def _hidden(self, value: Any, node: Node) -> Any:
+        return self.xp.where(value != value, self.number(np.nan, node.type), value)

@@ -31,12 +31,13 @@ _ELEMENTWISE: dict[str, Any] = {
     **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log1p")},
     "expit": torch.sigmoid,
 }
-# Each takes the node, a tensor, and then Python numbers.
+# Each takes the node, whether it may overwrite its tensor, that tensor, and then Python numbers.
 _FUSED: dict[str, Callable[..., Any]] = {
-    "leaky": lambda node, x, slope: F.leaky_relu(x, slope),
-    "exponential below 0": lambda node, x, alpha: F.elu(x, alpha),
-    "soft maximum with 0": lambda node, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
-    "shares of exp": lambda node, x: torch.softmax(x, *node.attr),
+    "leaky": lambda node, spare, x, slope: F.leaky_relu(x, slope, spare),
+    "exponential below 0": lambda node, spare, x, alpha: F.elu(x, alpha, spare),
+    "soft maximum with 0": lambda node, spare, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
+    "gated by expit": lambda node, spare, x: F.silu(x, spare),
+    "shares of exp": lambda node, spare, x: torch.softmax(x, *node.attr),
 }
 
 
@@ -102,15 +103,16 @@ class Unobserved(Dialect):
         return None if outputs == program.outputs else Program.of(outputs)
 
     def step(self, node: Node, args: Sequence[Any], spare: Sequence[int]) -> Any:
+        # The results of these functions are views of nothing.
+        spare = [at for at in spare if node.args[at].op in _ELEMENTWISE or node.args[at].op in _FUSED]
         if node.op in _FUSED:
             numbers = [arg.attr if arg.op == "constant" else float(x) for arg, x in zip(node.args[1:], args[1:])]
-            return _FUSED[node.op](node, self.moved(args[0]), *numbers)
+            return _FUSED[node.op](node, 0 in spare, self.moved(args[0]), *numbers)
         args = [*map(self.moved, args)]
         if node.op not in _ELEMENTWISE or node.type not in types.FLOATS:
             return super().step(node, args, spare)
         for at in spare:
-            is_own = node.args[at].op in _ELEMENTWISE or node.args[at].op in _FUSED  # so it is a view of nothing
-            if is_own and args[at].shape == broadcast(x.shape for x in args):
+            if args[at].shape == broadcast(x.shape for x in args):
                 return _ELEMENTWISE[node.op](*args, out=args[at])
         return _ELEMENTWISE[node.op](*args)
 
@@ -140,6 +142,7 @@ def _patterns(type: str) -> list[tuple[str, Node, dict[str, Node]]]:
         ("leaky", apply("where", x > 0, x, x * a), with_factor),
         ("exponential below 0", apply("where", x >= 0, x, below), with_factor),
         ("exponential below 0", apply("where", x >= 0, x, a * below), with_factor),
+        ("gated by expit", x * apply("expit", x), {"x": x}),
         ("soft maximum with 0", apply("where", x >= 0, x, 0) + apply("log1p", apply("exp", -abs(x))), {"x": x}),
     ]
 
