@@ -140,7 +140,7 @@ def identity_of(reduction: Node) -> float:
 def _astype(xp: Any, number: Number, x: Any, source: str, type: str) -> Any:
     x = xp.asarray(x) if isinstance(x, np.generic) else x
     if type in types.HALVES and not hasattr(xp, type):
-        return _round_to_half(xp, number, x if source in ("float32", "float64") else xp.astype(x, xp.float32), type)
+        return round_to_half(xp, number, x if source in ("float32", "float64") else xp.astype(x, xp.float32), type)
     dtype = dtype_in(xp, type)
     if type in types.FLOATS or source == "bool":
         return xp.astype(x, dtype)
@@ -156,8 +156,8 @@ def _astype(xp: Any, number: Number, x: Any, source: str, type: str) -> Any:
     return xp.where(above, number(high, type), xp.where(below, number(low, type), inside))
 
 
-def _round_to_half(xp: Any, number: Number, x: Any, type: str) -> Any:
-    """The values of a 16-bit type that the library lacks, kept in the wider type of x."""
+def round_to_half(xp: Any, number: Number, x: Any, type: str) -> Any:
+    """The values of a 16-bit type, which the library may lack, kept in the wider type of x."""
     format, wide = types.FORMATS[type], types.name_of(x.dtype)
     highest = types.FORMATS["float32"].bias  # keeps the spacing finite where x is infinite
     exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(format.min_exponent, wide))

@@ -16,10 +16,12 @@ import torch.nn.functional as F
 from actkit.approx.portable import ndtr_from_erfc
 from actkit.backends.dialects.standard import Dialect, kept
 from actkit.graph import types
+from actkit.graph.evaluate import round_to_half
 from actkit.graph.node import Node, apply, constant, make
 from actkit.graph.patterns import folded, matched, placeholder, rebuilt
 from actkit.graph.program import Program, broadcast
 from actkit.graph.shortcuts import branches_of
+from actkit.graph.unsigned import in_signed_steps
 
 _C, _forward_ad = torch._C, torch.autograd.forward_ad
 _SOFTPLUS_IS_LINEAR = 40  # from here on, log(1 + exp(x)) rounds to x in float64; below, exp(x) is finite in float32
@@ -61,11 +63,16 @@ def is_unobserved(x: Any) -> bool:
         return False
 
 
-class Observed(Dialect):
+class _Torch(Dialect):
+    def lower(self, program: Program) -> Program:
+        return Program.of(rebuilt(super().lower(program).outputs, in_signed_steps))
+
+
+class Observed(_Torch):
     """The standard's forms, whose gradients are right. It serves one call, as a constant may belong to a trace."""
 
 
-class Unobserved(Dialect):
+class Unobserved(_Torch):
     forms: ClassVar[Mapping[str, Callable[..., Node] | None]] = {
         **dict.fromkeys(("expit", "erf", "erfc", "exp2")),
         "ndtr": ndtr_from_erfc,
@@ -109,6 +116,8 @@ class Unobserved(Dialect):
             numbers = [arg.attr if arg.op == "constant" else float(x) for arg, x in zip(node.args[1:], args[1:])]
             return _FUSED[node.op](node, 0 in spare, self.moved(args[0]), *numbers)
         args = [*map(self.moved, args)]
+        if node.op == "astype" and node.type in types.HALVES and node.args[0].type == "float64":
+            args = [round_to_half(self.xp, self.number, args[0], node.type)]  # torch would round to float32 on the way
         if node.op not in _ELEMENTWISE or node.type not in types.FLOATS:
             return super().step(node, args, spare)
         for at in spare:

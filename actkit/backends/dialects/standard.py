@@ -58,13 +58,15 @@ class Dialect(Evaluator):
     def lowered(self, program: Program) -> Program:
         """The program in operations that `operation` knows."""
         if (key := ("lowered", type(self))) not in program.cache:
-            found = program
-            if any(node.op in BEYOND_STANDARD or node.op in HINTS for node in program.nodes):
-                with LOCK:  # the approximations are a fifth of the package, which `import actkit` need not wait for
-                    from actkit.approx.portable import standard_form
-                found = standard_form(program, self.forms)
-            program.cache[key] = None if found is program else found
+            program.cache[key] = None if (found := self.lower(program)) is program else found
         return program.cache[key] or program
+
+    def lower(self, program: Program) -> Program:
+        if not any(node.op in BEYOND_STANDARD or node.op in HINTS for node in program.nodes):
+            return program
+        with LOCK:  # the approximations are a fifth of the package, which `import actkit` need not wait for
+            from actkit.approx.portable import standard_form
+        return standard_form(program, self.forms)
 
     def moved(self, array: Any) -> Any:
         """A scalar, parameter or captured array, which may be NumPy's, as one of the library's."""
