@@ -92,6 +92,12 @@ def targets(cores):
         Target("Rows against any peer", "worst", select(["rows"]), lead, 1),
         *leads("Reductions", select(["reductions"]), 2, 1),
         *leads(
+            "Forward and backward against eager torch", select(["training"], ["backward"]), 1.8, 0.9, against("torch")
+        ),
+        Target(
+            "Time of both passes on 1,000 elements over torch's", "worst", select(["backward"]), cost("torch"), 2, max
+        ),
+        *leads(
             "Existing functions over 200 µs, fused against plain", select(["existing"]), 2.5, 0.9, against_slow_plain
         ),
         Target(
@@ -110,6 +116,9 @@ def targets(cores):
         Target("Time with an unusual argument over a small call", "worst", odd, cost_beyond_conversion, 5, max),
         Target("Time on a tensor of 100 over torch's", "worst", tensors, cost("torch"), 2, max),
         Target("Time on a container over `np.tanh` of it", "worst", containers, cost("plain"), 1.5, max),
+        Target("Eager JAX against `jax.nn`", "worst", select(["jax"], ["eager"]), against("jax"), 0.8),
+        Target("`jit(grad(...))` against `jax.nn`", "worst", select(["jax"], ["grad"]), against("jax"), 0.8),
+        Target("torch on the array API path", "geometric mean", select(["portable"]), lead, 0.5, geometric_mean),
         Target("All cores against one, 1K to 64M", "worst", threads, against("one-thread"), 1 - NOISE),
         Target("Time of ten times the data", "worst", select(["scaling"]), cost("tenth"), 10 * (1 + NOISE), max),
         Target("`relu` and `clip` from memory against a copy", "worst", select(["bandwidth"]), against("copy"), 0.9),

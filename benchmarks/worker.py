@@ -12,8 +12,10 @@ import numpy as np
 from benchmarks import footprint, suites
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import FUSED
+from benchmarks.libraries import OWN_FUNCTIONS
 from benchmarks.overheads import OVERHEADS
 from benchmarks.timing import Unsupported, measure
+from benchmarks.training import TRAINING
 from benchmarks.workloads import WORKLOADS
 
 THREAD_VARIABLES = [f"{pool}_NUM_THREADS" for pool in ("ACTKIT", "OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR")]
@@ -43,10 +45,14 @@ def run_in_process(jobs, threads, rounds):
 
 
 def build_problem(case):
+    if case.name in OWN_FUNCTIONS:
+        return OWN_FUNCTIONS[case.name]()
     if case.name in OVERHEADS:
         return OVERHEADS[case.name]()
     if case.name in FUSED:
         return FUSED[case.name]()
+    if case.name in TRAINING:
+        return TRAINING[case.name]()
     if case.name in WORKLOADS:
         return WORKLOADS[case.name].build()
     return FunctionProblem(case.name, case.dtype, case.size)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from actkit.backends import masked
-from actkit.backends.libraries import NUMPY, Library, container_of, is_masked, library_of, namespace_name
+from actkit.backends.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
 from actkit.backends.protocol import Backend, BuiltInBackend, Call
 from actkit.backends.task import Task
 from actkit.graph.lock import LOCK
@@ -49,6 +49,8 @@ def backend_for(x: Any) -> Backend:
     """The backend that a call on `x` would use here."""
     x = x.data if container_of(x) == "xarray" else x
     library = NUMPY if container_of(x) or isinstance(x, int | float | list | tuple | range) else library_of(x)
+    if library is None and is_array_like(x):
+        library = NUMPY
     if library is None:
         raise TypeError(f"backend_for: x is {type(x).__name__}; pass an array")
     return choose(library, [x])
@@ -77,13 +79,19 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     if isinstance(choice, tuple):
         return _registered[choice[0]][1]
     backend = _built_in(choice) if choice else _default(library)
-    may_compile = library.name == "torch" and (choice == "numpy" if choice else backend is _built_in("array-api"))
-    if may_compile and has_llvm() and _load("cpu.tensors").takes(arrays):  # type: ignore[attr-defined]
-        return _load("cpu.tensors")
     if choice == "cupy" and library.name not in ("cupy", "numpy"):
         exchange: Any = _load("cuda.exchange")
         if exchange.is_for(library, arrays):
-            return _load("cuda.exchange") if exchange.takes(library, arrays) else _built_in("array-api")
+            if exchange.takes(library, arrays):
+                return _load("cuda.exchange")
+            choice, backend = "array-api", _built_in("array-api")
+    if library.name == "torch" and (choice == "numpy" or backend is _built_in("array-api")):
+        may_compile = choice != "array-api" and has_llvm()
+        found: Backend = _module("autograd").choose(arrays, _load("cpu.tensors") if may_compile else None)
+        if found.name == "numpy" or backend.name == "array-api":
+            return found
+    if library.name == "jax.numpy" and backend is _built_in("array-api") and _module("jax_gradients").takes(arrays):
+        return _load("jax_gradients")
     if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
         raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
     return backend
@@ -133,11 +141,15 @@ def _built_in(name: str) -> BuiltInBackend:
     return _load(_BUILT_IN[name][0])
 
 
-@cache
 def _load(module: str) -> BuiltInBackend:
-    with LOCK:
-        backend: BuiltInBackend = import_module(f"actkit.backends.{module}").BACKEND
+    backend: BuiltInBackend = _module(module).BACKEND
     return backend
+
+
+@cache
+def _module(name: str) -> ModuleType:
+    with LOCK:
+        return import_module(f"actkit.backends.{name}")
 
 
 def _load_plug_ins() -> None:

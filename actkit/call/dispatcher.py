@@ -10,7 +10,8 @@ from typing import Any
 from actkit.backends import dynamo, registry
 from actkit.backends.libraries import container_of
 from actkit.backends.protocol import BuiltInBackend
-from actkit.call import binding, signature, single, traps
+from actkit.backends.task import Launch
+from actkit.call import array_likes, binding, signature, single, traps
 from actkit.call.arguments import Argument, Definition, bind, first_argument
 from actkit.call.cache import Binding, Cache
 from actkit.call.inline import inline
@@ -61,15 +62,21 @@ class Dispatcher:
             and not self._returns_reductions
             and (container := single.container_for(args[0].__class__))
         ):
-            call = self._native() or (lambda *args, **keywords: self.call(args, keywords))
-            if (
-                result := single.run_on_values(container, call, args, keywords, self.definition.built_in)
-            ) is not NotImplemented:
+            result = single.run_on_values(container, self._quickest_call(), args, keywords, self.definition.built_in)
+            if result is not NotImplemented:
                 return result
+        if args and 0 not in self._roles and "inplace" not in keywords and array_likes.is_foreign(args[0]):
+            with errors_naming(self.definition.name):  # an image, say, whose array may have a binding
+                values = array_likes.read(next(iter(self.definition.positional_names(1)), "x"), args[0])
+            return self._quickest_call()(values, *args[1:], **keywords)
         with errors_naming(self.definition.name):
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
             if any(isinstance(argument.given, Tracer) for argument in arguments):
                 return inline(self.definition, arguments, options)
+            if dynamo.torch_is_tracing():
+                result = _module("torch_tracing").call(self.definition, self.cache, arguments, options)
+                if result is not NotImplemented:
+                    return result
             if _has_containers(arguments, options):
                 call_on_containers = _containers().prepare_call(self.definition, self.cache, arguments, options)
                 traps.warn_of_defaults(self.definition, call_on_containers.prepared.traced, arguments)
@@ -84,9 +91,9 @@ class Dispatcher:
             traps.warn_of_defaults(self.definition, prepared.traced, arguments, keywords.get(UNWRAPPED_FROM))
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
             result = registry.run_on(backend, task)
-        if isinstance(backend, BuiltInBackend) and backend.reuses_launches:
-            self.uses_llvm |= registry.has_llvm()
-            self._add_binding(context, args, keywords, arguments, prepared, backend)
+        if isinstance(backend, BuiltInBackend) and (launches := backend.launches(task)):
+            self.uses_llvm |= backend.name in ("numpy", "cupy") and registry.has_llvm()
+            self._add_binding(context, args, keywords, arguments, prepared, launches)
         return finish(result) if (finish := binding.finish_of(prepared)) else result
 
     def explain(self, args: Arguments, keywords: Keywords) -> str:
@@ -107,6 +114,9 @@ class Dispatcher:
         ]
         return "\n".join(lines + registry.explain(backend, task))
 
+    def _quickest_call(self) -> Callable[..., Any]:
+        return self._native() or (lambda *args, **keywords: self.call(args, keywords))
+
     def _add_binding(
         self,
         context: Any,
@@ -114,7 +124,7 @@ class Dispatcher:
         keywords: Keywords,
         arguments: list[Argument],
         prepared: Prepared,
-        backend: BuiltInBackend,
+        launches: tuple[Launch, ...],
     ) -> None:
         for asked, fact in prepared.traced.answers:  # an axis: from now on, its value is part of the signature
             if fact == "value" and (at := arguments[asked].position) is not None:
@@ -140,7 +150,7 @@ class Dispatcher:
             ) is None:
                 return  # a default is written in place
             sources += binding.output_sources(position, values[position])
-        made = Binding(tuple(sources), backend.launches(prepared.task), binding.finish_of(prepared), prepared.traced)
+        made = Binding(tuple(sources), launches, binding.finish_of(prepared), prepared.traced)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
 
 
@@ -154,7 +164,11 @@ def _has_containers(arguments: list[Argument], options: Options) -> bool:
     return any(map(container_of, (*(argument.given for argument in arguments), *outs_of(arguments, options))))
 
 
-@cache
 def _containers() -> ModuleType:
+    return _module("containers")
+
+
+@cache
+def _module(name: str) -> ModuleType:
     with LOCK:
-        return import_module("actkit.call.containers")
+        return import_module(f"actkit.call.{name}")

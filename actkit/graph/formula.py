@@ -22,6 +22,13 @@ class Result(NamedTuple):
     is_reduced: bool  # if so it has a shape of its own; the others are all broadcast to the domain
 
 
+def without_dropped_axes(value: Any, result: Result) -> Any:
+    """A view of a result that has its shape in the graph."""
+    if value.ndim <= len(result.axes):
+        return value
+    return value[(*(slice(None) if axis in result.axes else 0 for axis in range(-value.ndim, 0)), ...)]
+
+
 class Shapes(NamedTuple):
     domain: Shape  # that of the results which are not reduced
     in_graph: list[Shape]  # each result's, with the axes that reductions have left
@@ -51,7 +58,9 @@ class Formula:
     is_tuple: bool
     is_elementwise: bool  # it reduces, counts and adds no axis
     needing_elements: Sequence[tuple[int, str]] = ()  # a count that must not be 0, and the reduction that needs that
+    source: Program | None = None  # the whole graph as it was traced, to differentiate: see `partition.Graph`
     launches: dict[Any, Any] = field(default_factory=dict, init=False)  # what the backends have prepared
+    derivatives: dict[Any, Any] = field(default_factory=dict, init=False)  # what has been derived from `source`
 
     @staticmethod
     def of(*parts: Any) -> Formula:

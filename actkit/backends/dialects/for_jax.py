@@ -1,0 +1,129 @@
+"""JAX's own functions, always under `jax.jit`, which makes one loop of them. Outside it, each would be a pass."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from actkit.approx.portable import ndtr_from_erfc
+from actkit.backends.dialects.standard import Dialect, portable_copy
+from actkit.graph import types
+from actkit.graph.formula import Formula
+from actkit.graph.node import Node
+from actkit.graph.program import Program, Shape
+from actkit.graph.shortcuts import branches_of
+
+# For each step, those before it that XLA would merge with it. It fuses a * b + c, regroups (x + 1e8) - 1e8 and
+# a / b / c, takes 1 / sqrt(x) for one function, and drops log(exp(x)). It sees through a negation too.
+_SUMS_AND_PRODUCTS = ("add", "subtract", "multiply")
+_MERGES = {
+    **dict.fromkeys(("add", "subtract"), _SUMS_AND_PRODUCTS),
+    "negative": (*_SUMS_AND_PRODUCTS, "divide"),
+    "multiply": ("multiply", "divide", "exp"),
+    "divide": ("multiply", "divide", "sqrt", "exp", "pow"),
+    "sqrt": ("multiply",),
+    **dict.fromkeys(("log", "pow"), ("sqrt", "exp", "pow")),
+}
+
+
+def dialect_for(xp: Any, arrays: Sequence[Any]) -> Dialect:
+    return Jitted(xp, arrays)
+
+
+class Jitted(Dialect):
+    """For one call on these arrays. With `is_linear`, JAX can transpose the result, and XLA may merge its steps."""
+
+    def __init__(self, xp: Any, arrays: Sequence[Any] = (), is_linear: bool = False) -> None:
+        super().__init__(xp)
+        self._tracing = _Tracing if is_linear else _KeepingRoundings
+        self._anchor = arrays[0] if arrays else None  # it puts the result on its device, even if it is not read
+
+    def results(self, formula: Formula, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
+        if (jitted := formula.launches.get(self._tracing)) is None:
+            function = partial(_traced, self._tracing(self.xp), weakref.proxy(formula))  # the formula owns it
+            jitted = formula.launches.setdefault(self._tracing, jax.jit(function, static_argnums=0, keep_unused=True))
+        inputs = [portable_copy(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        return list(jitted(tuple(shapes), self._anchor, *inputs))
+
+
+def _traced(dialect: Dialect, formula: Formula, shapes: Sequence[Shape], _: Any, *inputs: Any) -> list[Any]:
+    return dialect.results(formula, inputs, shapes)
+
+
+def _with_jvp(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    def define(function: Callable[..., Any]) -> Any:
+        made = jax.custom_jvp(function)
+        made.defjvp(lambda values, tangents: (made(*values), rule(*values, *tangents)))
+        return made
+
+    return define
+
+
+def _expit_tangent(x: Any, dx: Any) -> Any:
+    return dx * (_expit(x) * _expit(-x))
+
+
+@_with_jvp(_expit_tangent)
+def _expit(x: Any) -> Any:
+    """JAX's own derivative, y (1 - y), cancels far to the right."""
+    return lax.logistic(x)
+
+
+@_with_jvp(lambda ok, fast, general, d_ok, d_fast, d_general: d_general)
+def _pick(ok: Any, fast: Any, general: Any) -> Any:
+    """Where `fast` is not picked it may be infinite, which must not reach a gradient."""
+    return lax.select(ok, fast, general)
+
+
+_OWN = {"expit": _expit, "erf": lax.erf, "erfc": lax.erfc, "cbrt": lax.cbrt, "fma": lambda a, b, c: a * b + c}
+
+
+class _Tracing(Dialect):
+    forms: ClassVar[Mapping[str, Callable[..., Node] | None]] = {**dict.fromkeys(_OWN), "ndtr": ndtr_from_erfc}
+
+    def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
+        if not (branches := branches_of(program, len(inputs))):
+            return self._run(program, *inputs), inputs
+        ok, *sums = self._run(branches.test, *inputs)
+        shapes = program.shapes([x.shape for x in inputs])
+
+        def branch(part: Program, *given: Any) -> list[Any]:
+            return [self.xp.broadcast_to(y, shapes[node]) for y, node in zip(self._run(part, *given), program.outputs)]
+
+        # Without the checkpoints, a gradient would fill an array with zeros for each step of the branch not taken.
+        fast, mixed = (jax.checkpoint(partial(branch, part)) for part in (branches.fast, branches.mixed))
+        return lax.cond(ok.all(), fast, mixed, *inputs, *sums), inputs
+
+    def _run(self, program: Program, *inputs: Any) -> list[Any]:
+        return self.run(self.lowered(program), inputs)
+
+    def number(self, value: float, type: str) -> Any:
+        """None is kept, as it would belong to one trace."""
+        return self.xp.asarray(np.array(value, types.numpy_dtype(type)))
+
+    def operation(self, node: Node, args: Sequence[Any]) -> Any:
+        if node.op == "pick":
+            return _pick(*self.xp.broadcast_arrays(*args))
+        return _OWN[node.op](*args) if node.op in _OWN else super().operation(node, args)
+
+
+class _KeepingRoundings(_Tracing):
+    """Each step rounds as it would alone. XLA has no switch for that, but it cannot see through a test for NaN."""
+
+    def operation(self, node: Node, args: Sequence[Any]) -> Any:
+        if node.type not in types.FLOATS:
+            return super().operation(node, args)
+        merged = _MERGES.get(node.op, ())
+        args = [self._hidden(x, arg) if arg.op in merged else x for arg, x in zip(node.args, args)]
+        if node.op == "divide":  # XLA would multiply by the reciprocal of a divisor that is constant or broadcast
+            args[1] = self.xp.where(args[0] != args[0], *args)
+        if node.op == "astype" and node.args[0].op == "astype" and node.args[0].type in types.HALVES:
+            args[0] = self._hidden(args[0], node.args[0])  # XLA may skip a rounding to a narrower type and back
+        return super().operation(node, args)
+
+    def _hidden(self, value: Any, node: Node) -> Any:
+        return self.xp.where(value != value, self.number(np.nan, node.type), value)
