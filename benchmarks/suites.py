@@ -4,6 +4,7 @@ import itertools
 from fnmatch import fnmatch
 from typing import NamedTuple
 
+from benchmarks.cliffs import CLIFFS
 from benchmarks.fused import FUSED, RECORDING, WRAPPED
 from benchmarks.libraries import ON_JAX, ON_TORCH, OWN_FUNCTIONS
 from benchmarks.names import CORES, OURS, PEERS
@@ -20,7 +21,7 @@ SPECIAL_KINDS = ("masked", "huge", "nan", "subnormal", "underflow")
 EVERYONE = (*OURS, *PEERS, "copy")
 # The array API path makes a temporary at every step. Past this size it runs only when it is asked for.
 ARRAY_API_LIMIT = 4 * M
-FIXED = ("import", "one_line", "fused_chain", *OVERHEADS, *FUSED)  # cases that have no type or size to choose
+FIXED = ("import", "one_line", "fused_chain", *OVERHEADS, *CLIFFS, *FUSED)  # cases that have no type or size to choose
 FIXED += (*TRAINING,)
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
@@ -70,6 +71,7 @@ SUITES = {
     "backward": Suite(
         "Forward and backward on torch tensors of 1,000", ("actkit", "torch"), [Grid(tuple(SMALL_PASSES))]
     ),
+    "cliffs": Suite("Where plain NumPy is hard to beat", ("actkit", "plain"), [Grid(tuple(CLIFFS))]),
     "existing": Suite(
         "Other libraries' functions under `fuse`", ("actkit", "plain", "torch.compile", "numba"), [Grid(tuple(WRAPPED))]
     ),

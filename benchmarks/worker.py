@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import footprint, suites
+from benchmarks.cliffs import CLIFFS
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import FUSED
 from benchmarks.libraries import OWN_FUNCTIONS
@@ -49,6 +50,8 @@ def build_problem(case):
         return OWN_FUNCTIONS[case.name]()
     if case.name in OVERHEADS:
         return OVERHEADS[case.name]()
+    if case.name in CLIFFS:
+        return CLIFFS[case.name]()
     if case.name in FUSED:
         return FUSED[case.name]()
     if case.name in TRAINING:

@@ -75,6 +75,7 @@ def fits(type):
         "expm1": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 11), lambda r: r**2 / mp.expm1(r)),
         "log1p": log1p_fit(type, 0.5, by_type(9, 8)),
         "log1p_unit": log1p_fit(type, 1, by_type(9, 10)),
+        "inverse_cbrt": Fit(lambda f: 1 / mp.cbrt(1 + f), -0.25, 0.5, by_type(5, 6), lambda f: mp.cbrt(1 + f)),
         "sin": odd_fit(mp.sin, by_type(0.83, 0.786), by_type(4, 6)),
         "cos": Fit(lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, 0, by_type(0.69, 0.618), by_type(4, 7), lambda z: z),
         "atan": odd_fit(mp.atan, 1, by_type(8, 20)),

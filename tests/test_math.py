@@ -70,6 +70,7 @@ def true_sinh(x):
 
 
 ANGLES = (*(k * pi / 4 for k in (1, 2, 3, 4, -2, 6, 8, 200, 20002, 400000)), 2.0**15, 2.0**17, 2.0**20, 2.0**30, 1e22)
+ANGLES += (2.0**40, *(k * pi / 2 for k in (10**6 + 1, 10**8, 10**11 + 3)), 21053343141.0, 1783366216531.0 / 2)
 HALVES = (0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 2.0**22 + 0.5, 2.0**23, -(2.0**23), 2.0**31, 2.0**51 + 0.5, 2.0**52)
 HALVES += (-(2.0**52), 2.0**63)
 UNIT_SEAMS = (-1.0, -0.5, 0.5, 0.5**0.5, 1.0)
@@ -336,6 +337,13 @@ def test_powers_with_a_constant_exponent(backend, exponent, dtype):
     result = machine.run(actkit.kernel(lambda x: x**exponent), x)
     true = exactly(lambda x: true_pow(x, mp.mpf(exponent)), x)
     assert_no_faults(machine.faults(f"pow[{exponent}]", Bound(4), [x], result, true))
+
+
+@both_types
+def test_the_root_of_a_cube_is_exact(dtype):
+    roots = np.arange(1, int(2 ** ((np.finfo(dtype).nmant + 1) / 3)), dtype=dtype)
+    for scale in (1, -0.5, 2.0**-49, 2.0**30):
+        assert_array_equal(apply_alone("cbrt", (roots * scale) ** 2 * (roots * scale)), roots * scale)
 
 
 @both_types

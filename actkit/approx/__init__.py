@@ -19,12 +19,22 @@ tests enforce on a CPU with FMA; without FMA they allow 1 ULP more. docs/accurac
 
 from collections.abc import Iterable
 
-from actkit.approx import arithmetic, conversions, exponential, gaussian, hardware, logarithm, trigonometric
+from actkit.approx import arithmetic, conversions, exponential, gaussian, hardware, logarithm, powers, trigonometric
 from actkit.approx.tools import EXPANSIONS, Target
 from actkit.graph.node import Node, rewrite
 from actkit.graph.operations import APPROXIMATE, COARSE
 
-__all__ = ["Target", "arithmetic", "conversions", "expand", "exponential", "gaussian", "logarithm", "trigonometric"]
+__all__ = [
+    "Target",
+    "arithmetic",
+    "conversions",
+    "expand",
+    "exponential",
+    "gaussian",
+    "logarithm",
+    "powers",
+    "trigonometric",
+]
 
 
 def expand(roots: Iterable[Node], target: Target) -> tuple[Node, ...]:

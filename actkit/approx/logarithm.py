@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 from actkit.approx import pairs
 from actkit.approx.coefficients import COEFFICIENTS
-from actkit.approx.exponential import LN2, ln2_parts, lowest_exponent, nearest_whole, scale
+from actkit.approx.exponential import LN2, ln2_parts
 from actkit.approx.tools import (
     Target,
-    at_least,
     at_most,
     bits,
     bits_of,
@@ -17,7 +16,6 @@ from actkit.approx.tools import (
     expansion,
     fma,
     from_bits,
-    library,
     nudged,
     over_smallest,
     polynomial,
@@ -35,10 +33,6 @@ _LARGE_MARGIN = 4
 # logaddexp's sum counts as cancelling when it is less than this share of `rise`. Until then, the relative error of
 # `rise` grows by 4/3 at most.
 _CANCELLATION = 0.75
-_LAST_ATANH_POWER = 27  # |s| is at most 1/5, so the next term is under 2**-69 of the first
-_LAST_EXP_POWER = 14  # |r| is at most (ln 2)/2, so the next term of exp(r) is under 2**-63
-_LAST_ATANH_POWER_32, _LAST_EXP_POWER_32 = 13, 8  # for a float32 result; the next terms are 2**-36 and 2**-32
-_TWO_THIRDS_LOW = 2.0**-53 / 3  # what rounding takes from 2/3
 
 
 def _log1p_reduced(target: Target, f: Node, fit: str = "log1p") -> Node:
@@ -76,7 +70,7 @@ def _split(x: Node) -> tuple[Node, Node]:
     return -(apply("exponent", mantissa) - apply("exponent", x)), mantissa
 
 
-def _reduced(target: Target, x: Node) -> tuple[Node, Node]:
+def reduced(target: Target, x: Node) -> tuple[Node, Node]:
     """k and f, for a positive and finite x."""
     if "mantissa" in target.native:
         k, mantissa = _split(x)
@@ -93,7 +87,7 @@ def _reduced(target: Target, x: Node) -> tuple[Node, Node]:
 
 def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
     """A logarithm in any base. `finish` makes it from k and the natural log of 1 + f."""
-    k, f = _reduced(target, x)
+    k, f = reduced(target, x)
     result = finish(k, _log1p_reduced(target, f))
     return result if "mantissa" in target.native else _at_the_edges(x, 0, result)
 
@@ -186,87 +180,3 @@ def logaddexp(target: Target, a: Node, b: Node) -> Node:
     # Where the sum cancels, take log1p of exp(a) + exp(b) - 1, computed at twice the precision.
     excess, _ = pairs.add(pairs.exp(target, high, minus_one=True), pairs.exp(target, low))
     return apply("rarely", abs(high + rise) < rise * _CANCELLATION, apply("log1p", excess), high + rise)
-
-
-@expansion
-def cbrt(target: Target, x: Node) -> Node:
-    """Floats, any x. Within 4 ULP."""
-    a = abs(x)
-    guess = apply("exp2", apply("log2", a) * (1 / 3))
-    root = fma(a / (guess * guess) - guess, 1 / 3, guess)  # one step of Newton's method
-    return where((a > 0) & (a <= FORMATS[x.type].largest), with_sign_of(x, root), x)
-
-
-def _power_in_pairs(target: Target, x: Node, y: Node) -> Node:
-    """exp(y log x) in float64, for x not below 0. That product reaches 745, so it needs ten more bits than a float has.
-
-    log(1 + f) is 2 atanh(s) = 2s + 2s³/3 + 2s⁵/5 + ..., with s = f/(2 + f). The first two terms are kept as sums of a
-    float and its error, each of which is named `..._low` here.
-    """
-    k, f = _reduced(target, x)
-    divisor = f + 2
-    inverse = 1 / divisor
-    s = f * inverse
-    s_low = fma(-s, f - (divisor - 2), fma(-s, divisor, f)) * inverse
-    square = s * s
-    cube = square * s
-    cube_low = fma(fma(s, s, -square), s, fma(square, s, -cube))
-    second = cube * (2 / 3)
-    second_low = fma(cube_low, 2 / 3, fma(cube, _TWO_THIRDS_LOW, fma(cube, 2 / 3, -second)))
-    rest = polynomial(square, [2 / power for power in range(5, _LAST_ATANH_POWER + 1, 2)])
-    slope = fma(fma(square, 2, 2), square, 2)  # of 2 atanh(s), which carries s_low through
-    low = fma(cube * square, rest, fma(s_low, slope, second_low))
-
-    ln2_high, ln2_low = ln2_parts(x.type)
-    log, low = k * ln2_high, fma(k, ln2_low, low)
-    for term in (s + s, second):  # each is smaller than the sum before it, unless that is 0
-        total = log + term
-        log, low = total, low + (term - (total - log))
-    total = log + low
-    log, low = total, low - (total - log)
-    log = where(x < math.inf, where(equal(x, 0), -math.inf, log), x)
-    product = y * log
-    return _exp_of_pair(target, product, fma(y, low, fma(y, log, -product)))
-
-
-def _exp_of_pair(target: Target, x: Node, x_low: Node) -> Node:
-    """exp(x + x_low). Before its one rounding it is within a quarter of an ULP, so a result that fits is exact."""
-    lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2  # powers of two that are 0 and infinite
-    x_low = where(abs(x) < -lowest * LN2, x_low, 0)  # beyond that it may be large or NaN
-    x = at_least(at_most(x, highest * LN2), lowest * LN2)
-    n, (ln2_high, ln2_low) = nearest_whole(x, 1 / LN2), ln2_parts(x.type)
-    r_high, r_low = fma(n, -ln2_high, x), fma(n, -ln2_low, x_low)
-    r, first = r_high + r_low, 1 + r_high
-    rest = polynomial(r, [1 / math.factorial(power) for power in range(2, _LAST_EXP_POWER + 1)])
-    return scale(target, first + fma(r * r, rest, (1 - first) + r_high + r_low), n, lowest, highest)
-
-
-def _power_in_float64(target: Target, x: Node, y: Node) -> Node:
-    """2**(y log2 x) in float32, for x not below 0. That product needs 8 bits before the point, and 27 after."""
-    k, f = _reduced(target, x)
-    k = where(x < math.inf, where(equal(x, 0), -math.inf, k), x)
-    k, f, y = (convert(each, "float64") for each in (k, f, y))
-    s = f / (f + 2)
-    log2 = fma(s, polynomial(s * s, [2 / LN2 / power for power in range(1, _LAST_ATANH_POWER_32 + 1, 2)]), k)
-    lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2
-    product = at_least(at_most(y * log2, highest), lowest)
-    n = nearest_whole(product, 1)
-    terms = [LN2**power / math.factorial(power) for power in range(_LAST_EXP_POWER_32 + 1)]
-    return convert(scale(target, polynomial(product - n, terms), n, lowest, highest), x.type)
-
-
-@expansion
-def pow_(target: Target, x: Node, y: Node) -> Node:
-    """Floats, any values. Within 4 ULP, and exact if the type can hold the true power.
-
-    Without FMA, float64 calls the C library.
-    """
-    if x.type == "float64" and "fma" not in target.native:
-        return library("pow", x, y)
-    power = (_power_in_pairs if x.type == "float64" else _power_in_float64)(target, abs(x), y)
-    power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & apply("isinf", y)), 1, power)
-    if x.low > 0:
-        return power
-    whole = equal(apply("round", y), y)
-    odd = whole & apply("not_equal", apply("round", y * 0.5) * 2, y)
-    return where((x < 0) & (x > -math.inf) & ~whole, math.nan, where(odd, with_sign_of(x, power), power))

@@ -23,6 +23,7 @@ class Target(NamedTuple):
       for a negative x.
     - "flush": float32 arithmetic takes and gives 0 in place of a subnormal number.
     - "fast_subnormals": they take no longer than other numbers.
+    - "costly_branches": a `rarely` that is taken costs far more than its slow side, so it must really be rare.
     - "ex2", "lg2" and "rcp": a GPU's approximate 2**x, log2(x) and 1/x, in float32.
     - the name of any other operation that has an expansion, which `expand` then leaves as it is.
     """
@@ -49,6 +50,11 @@ def expansion(function: _Expansion) -> _Expansion:
 
 def where(condition: Node, a: Node | float, b: Node | float) -> Node:
     return apply("where", condition, a, b)
+
+
+def skippable(target: Target, condition: Node, a: Node, b: Node) -> Node:
+    """`where`, for an `a` that many calls never need, although others need it throughout."""
+    return apply("where" if "costly_branches" in target.native else "rarely", condition, a, b)
 
 
 def fma(a: Node | float, b: Node | float, c: Node | float) -> Node:

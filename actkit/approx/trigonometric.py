@@ -20,9 +20,13 @@ from actkit.approx.tools import (
 from actkit.graph.node import Node, apply, constant
 from actkit.graph.types import FORMATS
 
-# Above this the C library takes over. Up to it, n has at most 20 bits, so its products with float64's 33-bit parts of
-# pi/2 are exact. float32 relies on FMA for that.
-_HUGE_ANGLE = 2.0**20
+# Up to this, n has at most 20 bits, so its products with float64's 33-bit parts of pi/2 are exact. float32 relies on
+# FMA for that.
+_LARGE_ANGLE = 2.0**20
+# Larger angles are reduced in float64 with FMA. Above this, n could be so far off that r leaves the range of the fits,
+# and the C library takes over.
+_HUGE_ANGLE = 2.0**40
+_HALF_PI_PARTS = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)  # each the nearest to the rest
 # Where the "asin" fit in ci/fit.py ends. Above it, acos(a) = 2 asin(sqrt((1 - a)/2)) brings the argument back under.
 _ASIN_FIT_END = 0.5
 
@@ -40,9 +44,23 @@ def _periodic(target: Target, name: str, x: Node, pick: Callable[[Node, Node, No
     n = nearest_whole(a, 2 / math.pi)
     for part in COEFFICIENTS["half_pi", x.type]:
         r = fma(n, -part, r)
+    quadrant, limit = bits(n + FORMATS[x.type].magic), _LARGE_ANGLE
+    if "fma" in target.native:
+        wide = _reduced_in_float64(a)
+        r, quadrant = (apply("rarely", a > _LARGE_ANGLE, *pair) for pair in zip(wide, (r, quadrant)))
+        limit = _HUGE_ANGLE
     cosine = polynomial(r * r, (1, *COEFFICIENTS["cos", x.type]))
-    result = pick(bits(n + FORMATS[x.type].magic), _odd(r, r * r, "sin"), cosine)
-    return apply("rarely", a > _HUGE_ANGLE, library(name, x), result)
+    result = pick(quadrant, _odd(r, r * r, "sin"), cosine)
+    return apply("rarely", a > limit, library(name, x), result)
+
+
+def _reduced_in_float64(a: Node) -> tuple[Node, Node]:
+    """r and the quadrant. The first step is exact, as its result is under 1 and a multiple of 2**-52."""
+    r = convert(a, "float64")
+    n = nearest_whole(r, 2 / math.pi)
+    for part in _HALF_PI_PARTS:
+        r = fma(n, -part, r)
+    return convert(r, a.type), convert(bits(n + FORMATS["float64"].magic), bits(a).type)
 
 
 def _sine(n: Node, sine: Node, cosine: Node) -> Node:

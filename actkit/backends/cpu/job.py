@@ -13,7 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from actkit.backends.cpu.abi import immortal
-from actkit.backends.cpu.ir import I64, POINTER, VOID, Value, Writer
+from actkit.backends.cpu.ir import I64, POINTER, VOID, Operand, Value, Writer
 from actkit.backends.cpu.jit import Code
 from actkit.backends.cpu.machine import host
 from actkit.backends.cpu.plan import Plan
@@ -69,31 +69,48 @@ def _work(writer: Writer) -> str:
     cuts = writer.offset(job, 8 * len(Header))
     addresses = writer.offset(cuts, axes, 3 * 8)
     strides = writer.offset(addresses, arrays, 8)
-    pointers, extents = writer.stack_words(arrays), writer.stack_words(axes)
+    pointers, positions = writer.stack_words(arrays), writer.stack_words(axes)
+    with writer.range(0, arrays, 1) as at:
+        writer.store_word(writer.load_word(addresses, at), pointers, at)
+    with writer.range(0, axes, 1) as axis:
+        writer.store_word(0, positions, axis)
 
-    def find_tile(number: Value) -> None:
-        with writer.range(0, arrays, 1) as at:
-            writer.store_word(writer.load_word(addresses, at), pointers, at)
-        rest = writer.variable(number)
-        with writer.range(0, axes, 1, rest) as axis:
-            length, piece, count = (writer.load_word(writer.offset(cuts, axis, 3 * 8), word) for word in range(3))
-            start = writer.binary("mul", writer.binary("urem", rest.value, count), piece)
-            rest.set(writer.binary("udiv", rest.value, count))
-            writer.store_word(writer.minimum(writer.binary("sub", length, start), piece), extents, axis)
-            own = writer.offset(strides, writer.binary("mul", writer.binary("add", axis, 1), arrays), 8)
-            with writer.range(0, arrays, 1) as at:
-                distance = writer.binary("mul", start, writer.load_word(own, at))
+    def cut_of(axis: Operand) -> list[Value]:
+        return [writer.load_word(writer.offset(cuts, axis, 3 * 8), word) for word in range(3)]
+
+    def advance(steps: Value) -> None:
+        """Move on by so many tiles, as an odometer does. Most moves change one axis, and need no division."""
+        carry, axis = writer.variable(steps), writer.variable(0)
+        with writer.while_(lambda: writer.compare("icmp ne", carry.value, 0), carry, axis):
+            (_, piece, count), before = cut_of(axis.value), writer.load_word(positions, axis.value)
+            total = writer.binary("add", before, carry.value)
+            carry.set(writer.select(writer.compare("icmp slt", total, count), 0, 1))
+            with writer.if_(writer.compare("icmp sgt", total, count), carry):
+                carry.set(writer.binary("udiv", total, count))
+            position = writer.binary("sub", total, writer.binary("mul", carry.value, count))
+            writer.store_word(position, positions, axis.value)
+            moved = writer.binary("mul", writer.binary("sub", position, before), piece)
+            axis.set(writer.binary("add", axis.value, 1))
+            own = writer.offset(strides, writer.binary("mul", axis.value, arrays), 8)
+            with writer.if_(writer.compare("icmp ne", moved, 0)), writer.range(0, arrays, 1) as at:
+                distance = writer.binary("mul", moved, writer.load_word(own, at))
                 writer.store_word(writer.binary("add", writer.load_word(pointers, at), distance), pointers, at)
 
+    def extent(axis: int) -> Value:
+        length, piece, _ = cut_of(axis)
+        start = writer.binary("mul", writer.load_word(positions, axis), piece)
+        return writer.minimum(writer.binary("sub", length, start), piece)
+
     add_atomically(Header.ACTIVE_THREADS, 1)
-    left = writer.variable(budget)
-    with writer.while_(lambda: writer.compare("icmp ne", left.value, 0), left):
+    left, last = writer.variable(budget), writer.variable(0)
+    with writer.while_(lambda: writer.compare("icmp ne", left.value, 0), left, last):
         number = add_atomically(Header.NEXT_TILE, 1)
         with writer.if_(writer.compare("icmp sge", number, tiles)):
             add_atomically(Header.ACTIVE_THREADS, -1)
             writer.return_(0)
-        find_tile(number)
-        columns, rows = writer.load_word(extents, 0), writer.load_word(extents, 1)
+        advance(writer.binary("sub", number, last.value))
+        last.set(number)
+        columns, rows = extent(0), extent(1)
         tile = writer.load_word(job, Header.TILE_FUNCTION.value, POINTER)
         writer.call(VOID, tile, pointers, strides, rows, columns, scratch)
         left.set(writer.binary("sub", left.value, 1))

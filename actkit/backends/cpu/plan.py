@@ -49,6 +49,7 @@ _LONGEST_INTERLEAVED = 768  # four such slices of float32, in, out and saved, ab
 _LONGEST_PREFETCHED = 1 << 15  # two such slices of float32, in and out, fill half a second-level cache of 1 MB
 _MOST_SAVED_BYTES = (4 << 20) + 1024  # for each thread: one float32 for each element of the longest fused slice
 _SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that stay in the first-level cache
+_TINY_SIDE = 8  # a tile this small would fill a quarter of a square of 16 lanes, yet pay for all its shuffles
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
 _CROSSING_COLUMNS_OF_FEW_ROWS = 2048  # 16 such rows of float32 stay in the second-level cache
@@ -123,6 +124,8 @@ class _Planner:
         channel = self.outer.pop(0) if has_channels else self.absent
         channels, columns = int(channel.length), self._take_columns()
         rows, crossing = self._take_rows(columns)
+        if crossing and not has_channels and columns.length < 2 * SHORT_AXIS and rows.length >= _CROSSING_COLUMNS:
+            columns, rows = rows, columns  # more arrays may then be transposed, but the vectors are full
 
         accesses = self._accesses(columns, channel)
         contiguous = not has_channels and all(access.step in (0, 1) for access in accesses)
@@ -130,6 +133,10 @@ class _Planner:
         loop = Loop(ElementwiseTile, accesses, channels, light=light)
         if not has_channels:
             loop = self._storing_together(loop, columns, rows)
+        if crossing and not has_channels:
+            is_tiny = columns.length <= _TINY_SIDE and rows.length <= _TINY_SIDE
+            self.lanes = min(self.lanes, _TINY_SIDE if is_tiny else SHORT_AXIS)
+            loop = loop._replace(most_lanes=self.lanes)
         if rows is not self.absent:
             loop = self._transposing(self._noting_repeated_rows(loop, rows), rows)
         if may_stream and self._should_stream(loop, columns):

@@ -50,6 +50,7 @@ class Loop(NamedTuple):
     few_rows: bool = False  # chooses the shape of the buffers of transposed arrays
     reduced: tuple[bool, ...] = ()  # in a row loop, for each output, whether it has one value for each slice
     light: bool = False  # a light program on long contiguous rows, which does best with more and narrower registers
+    most_lanes: int = 64  # elements that are transposed, or moved one by one, do better with fewer
     stored_together: tuple[int, ...] = ()  # if the outputs are one array's channels, their numbers in memory order
 
     def source(self, program: Program, machine: Machine) -> str:
@@ -95,7 +96,8 @@ class Tile(ABC):
 
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
         self.program, self.loop, self.writer = program, loop, Writer()
-        self.lanes, self.unroll = lanes_for(program, machine, light=loop.light), unroll_for(program, loop)
+        self.lanes = min(lanes_for(program, machine, light=loop.light), loop.most_lanes)
+        self.unroll = unroll_for(program, loop)
         self.vectors = Vectors(self.writer, machine, self.lanes)
         self.rows_at_once = 1  # if more, the unrolled groups lie on that many rows instead of end to end
         self.scratch = SCRATCH  # what is left of it after the transposition buffers

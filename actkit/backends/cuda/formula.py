@@ -18,7 +18,8 @@ Outputs = tuple[Node, ...]
 Names = ChainMap[Node, str]  # a variable or a literal for each node, in nested scopes
 
 _INSTRUCTIONS = ("fma", "floor", "ceil", "trunc", "round", "quotient", "ex2", "lg2", "rcp", *types.HALVES)
-_TARGET = Target(frozenset({*_INSTRUCTIONS, "flush", "fast_subnormals"}))  # CuPy always compiles with -ftz=true
+# CuPy always compiles with -ftz=true.
+_TARGET = Target(frozenset({*_INSTRUCTIONS, "flush", "fast_subnormals", "costly_branches"}))
 OPTIONS = ("--fmad=false",)  # only the graph's own fma may fuse, or the bits would not be the CPU's
 
 # The 16-bit floats are only ever converted, so they travel as their bits.

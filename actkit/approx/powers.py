@@ -1,0 +1,136 @@
+"""pow and cbrt. Each splits x as the logarithms do."""
+
+import math
+
+from actkit.approx.coefficients import COEFFICIENTS
+from actkit.approx.exponential import LN2, ln2_parts, lowest_exponent, nearest_whole, scale
+from actkit.approx.logarithm import reduced
+from actkit.approx.tools import (
+    Target,
+    at_least,
+    at_most,
+    convert,
+    equal,
+    expansion,
+    fma,
+    library,
+    polynomial,
+    skippable,
+    where,
+    with_sign_of,
+)
+from actkit.graph.node import Node, apply
+from actkit.graph.types import FORMATS
+
+_LAST_ATANH_POWER = 27  # |s| is at most 1/5, so the next term is under 2**-69 of the first
+_LAST_EXP_POWER = 14  # |r| is at most (ln 2)/2, so the next term of exp(r) is under 2**-63
+_LAST_ATANH_POWER_32, _LAST_EXP_POWER_32 = 13, 8  # for a float32 result; the next terms are 2**-36 and 2**-32
+_TWO_THIRDS_LOW = 2.0**-53 / 3  # what rounding takes from 2/3
+_CUBE_ROOT_OF_2 = 2 ** (1 / 3)
+
+
+@expansion
+def cbrt(target: Target, x: Node) -> Node:
+    """Floats, any x. Within 4 ULP, and exact for a cube.
+
+    With |x| = 2**(3q) z, it finds r near z**(-1/3), whose Newton steps need no division. The root of z is then z r².
+    """
+    k, f = reduced(target, abs(x))
+    q = nearest_whole(k, 1 / 3)
+    rest = fma(q, -3, k)  # -1, 0 or 1
+    z = scale(target, f + 1, rest, -1, 1)
+    below, above = _CUBE_ROOT_OF_2, 1 / _CUBE_ROOT_OF_2
+    of_rest = polynomial(rest, [1, (above - below) / 2, (above + below) / 2 - 1])  # the parabola through 2**(-rest/3)
+    r = polynomial(f, COEFFICIENTS["inverse_cbrt", x.type]) * of_rest
+    if x.type == "float64":
+        r = fma(r * (1 / 3), fma(-(z * r), r * r, 1), r)
+    root = z * (r * r)
+    root = fma(fma(-(root * root), root, z), r * r * (1 / 3), root)
+    limit = -lowest_exponent(x.type) / 3 + 1
+    return where((abs(x) > 0) & (abs(x) < math.inf), with_sign_of(x, scale(target, root, q, -limit, limit)), x)
+
+
+def _power_in_pairs(target: Target, x: Node, y: Node) -> Node:
+    """exp(y log x) in float64, for x not below 0. That product reaches 745, so it needs ten more bits than a float has.
+
+    log(1 + f) is 2 atanh(s) = 2s + 2s³/3 + 2s⁵/5 + ..., with s = f/(2 + f). The first two terms are kept as sums of a
+    float and its error, each of which is named `..._low` here.
+    """
+    k, f = reduced(target, x)
+    divisor = f + 2
+    inverse = 1 / divisor
+    s = f * inverse
+    s_low = fma(-s, f - (divisor - 2), fma(-s, divisor, f)) * inverse
+    square = s * s
+    cube = square * s
+    cube_low = fma(fma(s, s, -square), s, fma(square, s, -cube))
+    second = cube * (2 / 3)
+    second_low = fma(cube_low, 2 / 3, fma(cube, _TWO_THIRDS_LOW, fma(cube, 2 / 3, -second)))
+    rest = polynomial(square, [2 / power for power in range(5, _LAST_ATANH_POWER + 1, 2)])
+    slope = fma(fma(square, 2, 2), square, 2)  # of 2 atanh(s), which carries s_low through
+    low = fma(cube * square, rest, fma(s_low, slope, second_low))
+
+    ln2_high, ln2_low = ln2_parts(x.type)
+    log, low = k * ln2_high, fma(k, ln2_low, low)
+    for term in (s + s, second):  # each is smaller than the sum before it, unless that is 0
+        total = log + term
+        log, low = total, low + (term - (total - log))
+    total = log + low
+    log, low = total, low - (total - log)
+    log = where(x < math.inf, where(equal(x, 0), -math.inf, log), x)
+    product = y * log
+    return _exp_of_pair(target, product, fma(y, low, fma(y, log, -product)))
+
+
+def _exp_of_pair(target: Target, x: Node, x_low: Node) -> Node:
+    """exp(x + x_low). Before its one rounding it is within a quarter of an ULP, so a result that fits is exact."""
+    lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2  # powers of two that are 0 and infinite
+    x_low = where(abs(x) < -lowest * LN2, x_low, 0)  # beyond that it may be large or NaN
+    x = at_least(at_most(x, highest * LN2), lowest * LN2)
+    n, (ln2_high, ln2_low) = nearest_whole(x, 1 / LN2), ln2_parts(x.type)
+    r_high, r_low = fma(n, -ln2_high, x), fma(n, -ln2_low, x_low)
+    r, first = r_high + r_low, 1 + r_high
+    rest = polynomial(r, [1 / math.factorial(power) for power in range(2, _LAST_EXP_POWER + 1)])
+    return scale(target, first + fma(r * r, rest, (1 - first) + r_high + r_low), n, lowest, highest)
+
+
+def _power_in_float64(target: Target, x: Node, y: Node) -> Node:
+    """2**(y log2 x) in float32, for x not below 0. That product needs 8 bits before the point, and 27 after."""
+    k, f = reduced(target, x)
+    if "mantissa" not in target.native:
+        k = where(x < math.inf, where(equal(x, 0), -math.inf, k), x)
+    k, f, y = (convert(each, "float64") for each in (k, f, y))
+    s = f / (f + 2)
+    log2 = fma(s, polynomial(s * s, [2 / LN2 / power for power in range(1, _LAST_ATANH_POWER_32 + 1, 2)]), k)
+    lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2
+    product = at_least(at_most(y * log2, highest), lowest)
+    n = nearest_whole(product, 1)
+    terms = [LN2**power / math.factorial(power) for power in range(_LAST_EXP_POWER_32 + 1)]
+    return convert(scale(target, polynomial(product - n, terms), n, lowest, highest), x.type)
+
+
+@expansion
+def pow_(target: Target, x: Node, y: Node) -> Node:
+    """Floats, any values. Within 4 ULP, and exact if the type can hold the true power.
+
+    Without FMA, float64 calls the C library.
+    """
+    if y.op == "constant" or x.op == "constant":
+        return _power(target, x, y)
+    root = where(equal(x, -math.inf), math.inf, abs(apply("sqrt", x)))
+    cheap = skippable(target, equal(y, 0.5), root, x * x)
+    return skippable(target, ~(equal(y, 2) | equal(y, 0.5)), _power(target, x, y), cheap)
+
+
+def _power(target: Target, x: Node, y: Node) -> Node:
+    if x.type == "float64" and "fma" not in target.native:
+        return library("pow", x, y)
+    plain = (_power_in_pairs if x.type == "float64" else _power_in_float64)(target, abs(x), y)
+    power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & apply("isinf", y)), 1, plain)
+    if x.low > 0:
+        return power
+    whole = equal(apply("round", y), y)
+    odd = whole & apply("not_equal", apply("round", y * 0.5) * 2, y)
+    power = where((x < 0) & (x > -math.inf) & ~whole, math.nan, where(odd, with_sign_of(x, power), power))
+    # Each special case has an x that is not positive, or else makes NaN of the plain power.
+    return skippable(target, ~((x > 0) & equal(plain, plain)), power, plain)
