@@ -5,11 +5,15 @@ from functools import partial
 import numpy as np
 
 import actkit
-from benchmarks import data
+from benchmarks import data, peers
 from benchmarks.problem import Problem, require_shape, scaled_error
 from benchmarks.timing import Form
 
 SIZE = 1 << 18
+
+
+def _is_float_array(value):
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
 
 
 class Plain(Problem):
@@ -17,10 +21,10 @@ class Plain(Problem):
 
     def __init__(self, formula, *arguments):
         self.formula, self.arguments = formula, arguments
-        plain = formula(*arguments)
+        plain = np.asarray(formula(*arguments))
         self.dtype, self.shape = plain.dtype, plain.shape
         self.traffic = plain.nbytes + sum(np.asarray(each).nbytes for each in arguments)
-        self.true = formula(*(each.astype(float) if isinstance(each, np.ndarray) else each for each in arguments))
+        self.true = formula(*(each.astype(float) if _is_float_array(each) else each for each in arguments))
 
     def enter_actkit(self):
         # Without `dtype`, a kernel would give floats for integers.
@@ -31,7 +35,7 @@ class Plain(Problem):
 
     def error(self, result):
         require_shape(result, self.shape)
-        return scaled_error(result, self.true, self.dtype)
+        return scaled_error(result, np.asarray(self.true, float), self.dtype)
 
 
 class Shifted(Plain):
@@ -51,6 +55,21 @@ class Shifted(Plain):
 
     def enter_plain(self):
         return Form(partial(np.negative, self.x, out=self.out))
+
+
+class Gamma(Plain):
+    """A curve from bytes to bytes, which OpenCV looks up in a table that was made beforehand."""
+
+    def __init__(self, gamma):
+        pixels = data.uniform((1080, 1920, 3), 0, 256, np.uint8)
+        super().__init__(lambda x, gamma: ((x / np.float32(255)) ** gamma * 255 + 0.5).astype(np.uint8), pixels, gamma)
+
+    def enter_opencv(self):
+        import cv2
+
+        cv2.setNumThreads(peers.thread_count())
+        pixels, gamma = self.arguments
+        return Form(partial(cv2.LUT, pixels, self.formula(np.arange(256, dtype=np.uint8)[None, :, None], gamma)))
 
 
 def _of(formula, dtype, *domains, numbers=(), shape=SIZE):
@@ -96,6 +115,8 @@ CLIFFS = {
     **{f"mixed/5^7/{dtype}": partial(_mixed, (5,) * 7, dtype) for dtype in ("uint8", "float32")},
     "sums/chained": partial(_of, _alternating, "float32", ORDINARY, shape=(1500, 1500)),
     "sums/apart": partial(_of, _sums, "float32", (0, 4), shape=(1500, 1500)),
+    "gamma/one": partial(Gamma, 2.2),
+    "gamma/by_channel": partial(Gamma, np.float32([2.2, 1.8, 2.4])),
     "shifted/later": partial(Shifted, 1),
     "shifted/earlier": partial(Shifted, -1),
     **{

@@ -71,7 +71,7 @@ SUITES = {
     "backward": Suite(
         "Forward and backward on torch tensors of 1,000", ("actkit", "torch"), [Grid(tuple(SMALL_PASSES))]
     ),
-    "cliffs": Suite("Where plain NumPy is hard to beat", ("actkit", "plain"), [Grid(tuple(CLIFFS))]),
+    "cliffs": Suite("Where plain NumPy is hard to beat", ("actkit", "plain", "opencv"), [Grid(tuple(CLIFFS))]),
     "existing": Suite(
         "Other libraries' functions under `fuse`", ("actkit", "plain", "torch.compile", "numba"), [Grid(tuple(WRAPPED))]
     ),

@@ -109,6 +109,7 @@ def targets(cores):
             max,
         ),
         Target("Where plain NumPy is hard to beat", "worst", select(["cliffs"]), against("plain"), 0.9),
+        Target("A uint8 gamma curve against `cv2.LUT`", "worst", select(["cliffs"], ["gamma"]), against("opencv"), 1),
         Target("A fused function's first call, for each pass", "worst", select(["first"]), value, 100, max, " ms"),
         Target("Time of a 16-element call over `np.exp(x, out=y)`", "worst", calls, cost("np.exp"), 1.5, max),
         Target("Time of a 16-element call over torch's", "worst", calls, cost("torch"), 1, max),

@@ -8,7 +8,7 @@ gets a stage of its own, which reduces the data to a few partial results and the
 from collections.abc import Sequence
 
 from actkit.backends import layout, scheduler
-from actkit.backends.cpu import columns
+from actkit.backends.cpu import columns, tables
 from actkit.backends.cpu.arrays import Array, NumPyArrays
 from actkit.backends.cpu.levels import Levels, longest_fused, with_axes_merged
 from actkit.backends.cpu.running import Jobs
@@ -55,6 +55,9 @@ class Stages:
             may_stream = outputs[0].example is not None and not any(
                 array.example is not None and layout.coincide(array.layout, outputs[0].layout) for array in inputs
             )
+            if stage.results and (at := tables.byte_input(stage.program, inputs)) is not None:
+                tables.run(self._jobs, self._levels, stage.program, inputs, outputs, at)
+                return outputs
             domain = broadcast([*(array.layout.shape for array in outputs), shape])
             self._jobs.run(stage.program, domain, [*inputs, *outputs], may_stream)
             return outputs

@@ -164,11 +164,32 @@ class Vectors:
                 entries, every_lane = writer.let(Type("ptr", self.lanes), entry), self.constant(True, "bool")
                 name = f"llvm.masked.gather.{type.suffix}.{entries.type.suffix}"
                 return writer.call(type, name, entries, i32(1), every_lane, poison(type))
+            case "look_up_byte":
+                return self._look_up_byte(*args)
             case "library" if node.attr == "fmod":
                 return writer.binary("frem", *args)
             case "library":
                 return writer.call(type, f"llvm.{node.attr}.{type.suffix}", *args)
         return avx512.instruction(writer, op, *args) if op in avx512.INSTRUCTIONS else self._call_copy(node, *args)
+
+    def _look_up_byte(self, address: Value, index: Value) -> Value:
+        """`look_up` in a table of 256 bytes. x86 shuffles by an index's low four bits; each higher one then selects."""
+        writer = self.writer
+        table = writer.cast("inttoptr", writer.let(I64, f"extractelement {address}, i32 0"), POINTER)
+        lanes, found = max(16, self.lanes), []
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[lanes]
+        low = writer.shuffle(
+            writer.binary("and", index, self.constant(15, "uint8")), [at % self.lanes for at in range(lanes)]
+        )
+        for start in range(0, 256, 16):
+            entries = writer.load(Type("i8", 16), writer.offset(table, start))
+            repeated = writer.shuffle(entries, [lane % 16 for lane in range(lanes)])
+            found.append(writer.shuffle(writer.call(low.type, f"llvm.x86.{name}", repeated, low), range(self.lanes)))
+        for bit in (16, 32, 64, 128):
+            flags = writer.binary("and", index, self.constant(bit, "uint8"))
+            is_set = writer.compare("icmp ne", flags, self.constant(0, "uint8"))
+            found = [writer.select(is_set, high, lower) for lower, high in zip(found[::2], found[1::2])]
+        return found[0]
 
     def _call_copy(self, node: Node, *args: Value) -> Value:
         """Call the module's one copy of an operation that was not expanded in place."""
