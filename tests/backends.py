@@ -1,14 +1,27 @@
 """The array libraries that the `backend` fixture runs a test on."""
 
+from contextlib import nullcontext
+
+import ml_dtypes
 import numpy as np
 import pytest
 
+import actkit
 from tests import cuda
 
 
 class Library:
-    name: str  # what actkit.backend_for reports
+    name: str  # in the fixture's parameters
+    runs_on: str  # what actkit.backend_for reports
     compiled: bool  # whether the promises about ULP, bits and `order=` apply
+    writable = True  # whether `out=` and `inplace=True` work
+    flushes = False  # whether it reads a subnormal number of any type as 0
+    share = 1  # it runs one case in so many, unless ACTKIT_TEST_EVERY_CASE is set
+    limits = ()  # of the library itself, each with a pattern for the tests that it rules out
+
+    def context(self):
+        """What a test runs within."""
+        return nullcontext()
 
     def array(self, values):
         """A copy of a NumPy array in this library."""
@@ -31,7 +44,7 @@ class Library:
 
 
 class NumPy(Library):
-    name, compiled = "numpy", True
+    name, runs_on, compiled = "numpy", "numpy", True
 
     def __init__(self):
         self.xp = np
@@ -48,7 +61,7 @@ class NumPy(Library):
 
 
 class CuPy(Library):
-    name, compiled = "cupy", True
+    name, runs_on, compiled = "cupy", "cupy", True
 
     def __init__(self):
         self.xp = cuda.load()
@@ -77,7 +90,7 @@ class CuPy(Library):
 
 
 class ArrayApiStrict(Library):
-    name, compiled = "array-api", False
+    name, runs_on, compiled = "array-api", "array-api", False
 
     def __init__(self):
         self.xp = pytest.importorskip("array_api_strict")
@@ -97,4 +110,105 @@ class ArrayApiStrict(Library):
         return self.xp.asarray(np.ndarray(shape, dtype, np.from_dlpack(memory), offset, strides), copy=False)
 
 
-LIBRARIES = {library.name: library for library in (NumPy, CuPy, ArrayApiStrict)}
+class Torch(Library):
+    """On torch's own functions, as on a GPU. CPU tensors otherwise run NumPy's loops, as tests/interop checks."""
+
+    name, runs_on, compiled = "torch", "array-api", False
+    share = 3
+    limits = (
+        ("torch has no negative steps", r"reversed|slice\(None, None, -1\)"),
+        ("torch's sqrt is not always correctly rounded", r"(accuracy.py::test_(a_str|float64)|whole_range).*-sqrt-"),
+        ("torch's sqrt is not always correctly rounded", r"test_float64_dtype_or_out_computes_in_float64"),
+        ("torch's sinh and cosh overflow where exp does", r"test_whole_range.*-(sinh|cosh)-"),
+        ("torch's remainder is NaN if the quotient overflows, and has other zeros", r"test_math.py.*-remainder-"),
+        ("a tensor is never captured, as it may be being differentiated", r"own_arrays_can_be_captured"),
+    )
+
+    def __init__(self):
+        self.xp = pytest.importorskip("torch")
+
+    def context(self):
+        return actkit.use_backend("array-api")
+
+    def array(self, values):
+        values = np.array(values)
+        if not values.dtype.isnative:
+            pytest.skip("torch has no byte-swapped types")
+        if values.dtype == ml_dtypes.bfloat16:
+            return self.xp.from_numpy(values.view(np.int16)).view(self.xp.bfloat16)
+        return self.xp.from_numpy(values)
+
+    def numpy(self, result):
+        assert type(result) is self.xp.Tensor, type(result)
+        if result.dtype == self.xp.bfloat16:
+            return result.view(self.xp.int16).numpy().view(ml_dtypes.bfloat16).copy(order="K")
+        return result.numpy().copy(order="K")
+
+    def view(self, memory, shape, dtype, offset, strides):
+        size = np.dtype(dtype).itemsize
+        if any(count < 0 or count % size for count in (offset, *strides)):
+            pytest.skip("torch has no negative or unaligned strides")
+        elements = memory[: len(memory) // size * size].view(self.dtype(dtype))
+        return elements.as_strided(shape, [stride // size for stride in strides], offset // size)
+
+
+class Immutable(Library):
+    writable = False
+
+    def view(self, memory, shape, dtype, offset, strides):
+        pytest.skip(f"{self.name} has no views of memory")
+
+
+class Jax(Immutable):
+    """With 64-bit types, so that the type rules are NumPy's."""
+
+    name, runs_on, compiled = "jax", "array-api", False
+    share, flushes = 16, True
+    limits = (
+        ("JAX's remainder and floor_divide have other zeros", r"test_special_cases.*-(remainder|floor_divide)-"),
+        ("XLA rounds its functions differently in a vector and alone", r"test_the_tail_has_the_bits_of_the_body"),
+        ("JAX flushes subnormal numbers", r"one_ieee_product|comparisons_logic_and|inverse_deviation_is_right"),
+        ("JAX flushes subnormal numbers", r"test_whole_range.*-remainder-"),
+        ("JAX's arrays are immutable", r"never_the_argument_itself|own_arrays_can_be_captured"),
+    )
+
+    def __init__(self):
+        self.jax = pytest.importorskip("jax")
+        self.xp = self.jax.numpy
+
+    def context(self):
+        return self.jax.enable_x64(True)
+
+    def array(self, values):
+        values = np.array(values)
+        if not values.dtype.isnative:
+            pytest.skip("JAX has no byte-swapped types")
+        return self.jax.device_put(values)
+
+    def numpy(self, result):
+        assert isinstance(result, self.jax.Array), type(result)
+        return np.array(result)
+
+
+class Dask(Immutable):
+    """Each axis is cut in two."""
+
+    name, runs_on, compiled = "dask", "dask", False
+    share = 16
+    limits = (("Dask has no mT", r"test_layouts.py.*(last two swapped|copied.dask-transposed)"),)
+
+    def __init__(self):
+        self.xp = pytest.importorskip("dask.array")
+
+    def array(self, values):
+        values = np.array(values)
+        return self.xp.from_array(values, [max(1, -(-length // 2)) for length in values.shape])
+
+    def numpy(self, result):
+        assert isinstance(result, self.xp.Array), type(result)
+        values = np.asarray(result.compute(scheduler="synchronous"))
+        assert (values.dtype, values.shape) == (result.dtype, result.shape)
+        return values
+
+
+LIBRARIES = {library.name: library for library in (NumPy, CuPy, ArrayApiStrict, Torch, Jax, Dask)}

@@ -1,5 +1,8 @@
 """The `backend` fixture, which runs a test on every array library, and the fixtures that watch what a call does."""
 
+import os
+import re
+import zlib
 from collections import Counter
 
 import pytest
@@ -32,6 +35,37 @@ def pytest_collection_modifyitems(items):
         if on_host:
             item.add_marker("slow")
     items[:] = [item for item in items if not (item.get_closest_marker("no_cupy") and _uses_cupy(item))]
+    items[:] = [item for item in items if _is_in_the_sample(item)]
+    for item in filter(_library_of, items):
+        if _library_of(item).share > 1:
+            item.add_marker("slow")
+        for reason, pattern in _library_of(item).limits:
+            if re.search(pattern, item.nodeid):
+                item.add_marker(pytest.mark.skip(reason))
+
+
+def _library_of(item):
+    """The class that the `backend` fixture gives a test, or None."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return LIBRARIES.get(parameters.get("backend"))
+
+
+def _is_in_the_sample(item):
+    """Every case on torch, JAX and Dask takes a quarter of an hour. The sample is the same in every run."""
+    library = _library_of(item)
+    is_wanted = library is None or os.environ.get("ACTKIT_TEST_EVERY_CASE")
+    return is_wanted or zlib.crc32(item.nodeid.encode()) % library.share == 0
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On a library that cannot be written to, a test runs as far as its first write."""
+    try:
+        return (yield)
+    except (TypeError, AssertionError) as error:
+        if (library := _library_of(item)) and not library.writable and "is lazy or immutable" in str(error):
+            pytest.skip(f"{library.name} has no out= or inplace=True")
+        raise
 
 
 def _uses_cupy(item):
@@ -42,7 +76,9 @@ def _uses_cupy(item):
 @pytest.fixture(params=LIBRARIES)
 def backend(request):
     """Each library in turn. To choose some: `@pytest.mark.parametrize("backend", ["numpy"], indirect=True)`."""
-    yield LIBRARIES[request.param]()
+    library = LIBRARIES[request.param]()
+    with library.context():
+        yield library
     host.raise_faults()
 
 

@@ -46,15 +46,16 @@ class Machine:
     compiled: bool = True
     gpu: bool = False
     fma: bool = True
+    flushes: bool = False
 
     @np.errstate(all="ignore")
     def covers(self, *operands):
-        """Where the bounds apply: a GPU reads a subnormal float32 or bfloat16 as zero."""
+        """Where the bounds apply: a GPU reads a subnormal float32 or bfloat16 as zero, and JAX any subnormal."""
         covered = np.ones(len(operands[0]), bool)
         for operand in operands:
-            if self.gpu and operand.dtype != np.float64:
+            if self.flushes or (self.gpu and operand.dtype != np.float64):
                 size = np.abs(operand.astype(np.float64))
-                covered &= ~((size > 0) & (size < 2.0**-126))
+                covered &= ~((size > 0) & (size < 2.0 ** (-1022 if operand.dtype == np.float64 else -126)))
         return covered
 
     @np.errstate(all="ignore")
@@ -94,14 +95,15 @@ class Machine:
 
 def machine_of(backend):
     def run(kernel, *arrays, **keywords):
-        if not backend.compiled and arrays[0].dtype in (np.float16, ml_dtypes.bfloat16):
+        if backend.name == "array-api" and arrays[0].dtype in (np.float16, ml_dtypes.bfloat16):
             # array-api-strict has no 16-bit floats, so NumPy stands in as the library.
             with actkit.use_backend("array-api"):
                 return kernel(*arrays, **keywords)
         result = kernel(*map(backend.array, arrays), **keywords)
         return tuple(map(backend.numpy, result)) if isinstance(result, tuple) else backend.numpy(result)
 
-    return Machine(run, backend.compiled, gpu=backend.name == "cupy", fma=backend.name != "numpy" or cpu_has_fma())
+    fma = backend.name != "numpy" or cpu_has_fma()
+    return Machine(run, backend.compiled, gpu=backend.name == "cupy", fma=fma, flushes=backend.flushes)
 
 
 def require_level(level):

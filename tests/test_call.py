@@ -16,7 +16,9 @@ nan, inf = np.nan, np.inf
 def assert_accurate(backend, name, result, *operands):
     function = BY_NAME[name]
     true = function.reference(*operands)
-    if not backend.compiled:
+    if not backend.compiled and result.itemsize == 2:
+        assert ulp_error(result, true, floor=2.0**-118).max(initial=0) <= 1
+    elif not backend.compiled:
         assert ulp_error(result, true, floor=2.0**-118, relative=True).max(initial=0) <= 3e-5
     else:
         bound = 0.51 if result.itemsize == 2 else function.bound.ulp + 1  # the accuracy tests know when FMA saves the 1
@@ -192,7 +194,7 @@ class TestArguments:
         assert_same(backend.numpy(actkit.clamp_max(backend.array(x), high)), np.minimum(x, high))
 
     def test_the_operands_choose_the_backend(self, backend):
-        assert actkit.backend_for(backend.array(np.zeros(1))).name == backend.name
+        assert actkit.backend_for(backend.array(np.zeros(1))).name == backend.runs_on
 
     def test_no_floating_point_warnings(self, backend):
         x = backend.array(np.float32([-100, -1, 0, 1e38, inf, nan]))

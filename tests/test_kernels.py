@@ -440,9 +440,9 @@ def test_nan_to_num_takes_replacements(backend):
 def test_explain_describes_a_call_without_running_it(backend):
     x = backend.array(sample(40))
     text = actkit.kernel(window_in_numpy).explain(x, 0, 1, inplace=True)
-    for part in ["window_in_numpy", f"backend: {backend.name}", "float32", "(40,)", "maximum("]:
+    for part in ["window_in_numpy", f"backend: {backend.runs_on}", "float32", "(40,)", "maximum("]:
         assert part in text
-    assert {"numpy": "x float>", "cupy": "float ", "array-api": "graph"}[backend.name] in text
+    assert {"numpy": "x float>", "cupy": "float ", "array-api": "graph", "dask": "graph"}[backend.runs_on] in text
     assert_same(backend.numpy(x), sample(40))
 
 

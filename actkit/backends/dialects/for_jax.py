@@ -12,6 +12,7 @@ from jax import lax
 from actkit.approx.portable import ndtr_from_erfc
 from actkit.backends.dialects.standard import Dialect, portable_copy
 from actkit.graph import types
+from actkit.graph.evaluate import round_to_half
 from actkit.graph.formula import Formula
 from actkit.graph.node import Node
 from actkit.graph.program import Program, Shape
@@ -75,11 +76,18 @@ def _expit(x: Any) -> Any:
 
 @_with_jvp(lambda ok, fast, general, d_ok, d_fast, d_general: d_general)
 def _pick(ok: Any, fast: Any, general: Any) -> Any:
-    """Where `fast` is not picked it may be infinite, which must not reach a gradient."""
+    """It has the derivative of `general`. Where `fast` is not picked it may be infinite, which must not reach that."""
     return lax.select(ok, fast, general)
 
 
-_OWN = {"expit": _expit, "erf": lax.erf, "erfc": lax.erfc, "cbrt": lax.cbrt, "fma": lambda a, b, c: a * b + c}
+# Not `cbrt`, which gives a subnormal number's root the wrong sign.
+_OWN = {
+    "abs": jax.numpy.abs,  # its slope at 0 is 1, as ours is
+    "expit": _expit,
+    "erf": lambda x: jax.numpy.clip(lax.erf(x), -1, 1),  # it overshoots near 3.75
+    "erfc": lax.erfc,
+    "fma": lambda a, b, c: a * b + c,
+}
 
 
 class _Tracing(Dialect):
@@ -123,6 +131,9 @@ class _KeepingRoundings(_Tracing):
             args[1] = self.xp.where(args[0] != args[0], *args)
         if node.op == "astype" and node.args[0].op == "astype" and node.args[0].type in types.HALVES:
             args[0] = self._hidden(args[0], node.args[0])  # XLA may skip a rounding to a narrower type and back
+        if node.op == "astype" and node.type in types.HALVES and node.args[0].type == "float64":
+            rounded = round_to_half(self.xp, self.number, args[0], node.type)  # XLA would round to float32 on the way
+            args[0] = _pick(True, rounded, args[0])
         return super().operation(node, args)
 
     def _hidden(self, value: Any, node: Node) -> Any:
