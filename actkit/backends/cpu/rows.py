@@ -38,6 +38,7 @@ from actkit.graph.program import Program
 
 _IN_A_BRANCH = -1  # as the number of a pass
 _LONG_PREFETCH_BYTES = 4096  # a page, where the processor's own prefetcher stops; 1,024 and 16,384 were slower
+_SWEPT_PREFETCH_BYTES = 512  # two iterations on; 256 and 1,024 were slower, and with one input none helped
 
 
 def saved_values(program: Program, loop: Loop) -> list[Node]:
@@ -361,7 +362,20 @@ class SweepingBatchAxisTile(BatchAxisTile):
 
     def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         with self.writer.range(start, ROWS, self._blocks, *changed) as index:
-            yield Iteration(self.row(index), self._span, index, 0)
+            row = self.row(index)
+            if len(self._swept) > 1:
+                self.prefetch(self._swept, row, self._span, _SWEPT_PREFETCH_BYTES)
+            yield Iteration(row, self._span, index, 0)
+
+    @property
+    def _swept(self) -> list[int]:
+        """The inputs that move with both the rows and the columns."""
+        accesses = self.loop.accesses[: len(self.program.inputs)]
+        return [at for at, access in enumerate(accesses) if access.step != 0 and not access.one_row]
+
+    def block_length(self) -> int:
+        """Each row of each input is a stream, so with several inputs a block has half as many rows."""
+        return max(1, super().block_length() // (2 if len(self._swept) > 1 else 1))
 
     def _accumulators(self, resumed: bool) -> dict[Node, Accumulator]:
         (only_pass,) = self.order
