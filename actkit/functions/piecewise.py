@@ -105,7 +105,10 @@ def hardsigmoid(x: Array, /, *, alpha: Array = 1 / 6, beta: Array = 0.5, **call:
     >>> actkit.hardsigmoid(np.float32([-2, 0, 1]))
     array([0.16666666, 0.5       , 0.6666667 ], dtype=float32)
     """
-    return xp.clip(xp.fma(xp.where(alpha == 0, xp.clip(x, -_FINITE, _FINITE), xp.flush(x)), alpha, beta), 0, 1)
+    x = xp.where(alpha == 0, xp.clip(x, -_FINITE, _FINITE), xp.flush(x))
+    line = x * alpha + beta  # rounded twice, it is exactly 0 at x = -3 in every type, which fixes the side of that kink
+    is_flat = (line < 0) | (line >= 1)
+    return xp.with_differential(xp.clip(xp.fma(x, alpha, beta), 0, 1), lambda d: xp.where(is_flat, 0, d), line)
 
 
 @built_in()

@@ -53,6 +53,7 @@ KEPT = {
     "fused": (fused, (), [-10, 0, 15]),
     "fused_by_call": (actkit.fuse(plain), (1,), [-4, 0, 6]),
     "older_operator": (actkit.onnx.lookup("Erf", opset=9), (), actkit.erf(X)),
+    "backward": (actkit.vjp(named, "x"), (X,), [-4, 0, 6]),
 }
 
 
@@ -63,6 +64,18 @@ def test_a_stored_pickle_loads(name):
         assert pickle.loads(data)(X, *args).tolist() == list(wanted)
         words = {word for _, word, _ in pickletools.genops(data) if isinstance(word, str)}
         assert {word for word in words if word.startswith("actkit")} <= {"actkit", "actkit.onnx"}
+
+
+@pytest.mark.slow
+def test_a_stored_layer_loads():
+    torch = pytest.importorskip("torch")
+    stored = Path(__file__).with_name("pickles").joinpath("layer.pickle").read_bytes()
+    for data in (stored, pickle.dumps(pickle.loads(stored), 4)):
+        layer = pickle.loads(data)  # of normalize, with a parameter as the mean, a buffer as the std and a divisor
+        assert layer(torch.tensor(X)).tolist() == [-1, -0.5, 0.25]
+        assert (list(dict(layer.named_parameters())), list(dict(layer.named_buffers()))) == (["mean"], ["std"])
+        words = {word for _, word, _ in pickletools.genops(data) if isinstance(word, str)}
+        assert {word for word in words if word.startswith("actkit")} == {"actkit", "actkit.torch"}
 
 
 def test_every_public_kernel_comes_back_as_itself():

@@ -28,6 +28,7 @@ def test_the_public_names():
     assert sorted(actkit.__all__) == sorted(KERNELS.split() + OTHERS.split())
     assert {name for name in members(actkit) if not inspect.ismodule(getattr(actkit, name))} < set(actkit.__all__)
     assert actkit.onnx.__all__ == ["OPERATORS", "lookup"]
+    assert "torch" not in actkit.__all__  # `from actkit import *` must neither import torch nor hide it
     assert members(actkit.Call) == {
         "apply",
         "dtypes",
