@@ -26,6 +26,11 @@ def opaque(function: F) -> F:
     return function
 
 
+def is_reading() -> bool:
+    """True only to Dynamo, as it reads the caller's code rather than running it."""
+    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
 def torch_is_tracing() -> bool:
     """Whether a model is being compiled, exported or traced."""
     compiler, jit = sys.modules.get("torch.compiler"), sys.modules.get("torch.jit")

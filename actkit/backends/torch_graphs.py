@@ -112,7 +112,7 @@ def _empty_results(task: Task) -> list[Any]:
     """The graph is told each result's strides beforehand, so torch chooses them, on real and on fake tensors alike."""
     results = []
     for shape, type in zip(task.shapes, task.dtypes):
-        dtype, order = getattr(torch, type), range(len(shape))
+        dtype, order = getattr(torch, type), tuple(range(len(shape)))
         like = [x for x in task.arrays if isinstance(x, torch.Tensor) and x.shape == shape and task.order == "K"]
         if like:
             results.append(torch.empty_like(like[0], dtype=dtype))

@@ -107,7 +107,9 @@ class _Method(Kernel[P]):
     _is_method = True
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else BoundMethod(self, instance)
+        if instance is None:
+            return self
+        return (functools.partial if dynamo.is_reading() else BoundMethod)(self, instance)  # it traces no subclass
 
 
 class BoundMethod(functools.partial[Any]):

@@ -31,12 +31,19 @@ def _fits_rows(x: Any, axis: Any, eps: Any, *parameters: Any) -> bool:
 
 
 def _layer_norm(x: Any, *, weight: Any = None, bias: Any = None, eps: Any = 1e-5, axis: Any = -1) -> Any:
-    fits = _fits_rows(x, axis, eps, weight, bias)
-    return F.layer_norm(x, x.shape[-1:], weight, bias, eps) if fits else NotImplemented
+    if not _fits_rows(x, axis, eps, weight, bias) or (torch.jit.is_tracing() and weight is None):
+        return NotImplemented  # the older exporter needs a fixed length, which only a weight makes sure of
+    return F.layer_norm(x, [int(x.shape[-1])] if torch.jit.is_tracing() else x.shape[-1:], weight, bias, eps)
 
 
 def _rms_norm(x: Any, *, weight: Any = None, eps: Any = 1e-6, axis: Any = -1) -> Any:
-    return F.rms_norm(x, x.shape[-1:], weight, eps) if _fits_rows(x, axis, eps, weight) else NotImplemented
+    if not _fits_rows(x, axis, eps, weight):
+        return NotImplemented
+    if not torch.jit.is_tracing():
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))  # the older exporter lacks that function
+    y = (wide / torch.sqrt((wide * wide).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    return y if weight is None else y * weight
 
 
 def _l2_normalize(x: Any, axis: Any = -1, *, eps: Any = 1e-12) -> Any:
@@ -62,7 +69,8 @@ def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
 _SPELLINGS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in ("abs", "erf", "minimum", "maximum", "relu", "sigmoid", "sign", "tanh")},
     **{name: getattr(F, name) for name in ("hardswish", "mish", "relu6", "selu", "silu", "softsign")},
-    **{name: getattr(F, name) for name in ("celu", "elu", "hardshrink", "leaky_relu", "softshrink", "threshold")},
+    **{name: getattr(F, name) for name in ("celu", "elu", "hardshrink", "leaky_relu", "softshrink")},
+    "threshold": lambda x, threshold, value: torch.where(x <= threshold, value, x),
     "clamp_min": torch.clamp_min,
     "clamp_max": torch.clamp_max,
     "clip": _clip,

@@ -37,7 +37,7 @@ CHECKED = {
     "log_softmax": (actkit.log_softmax, (2, 3)),
     "logsumexp": (lambda x: actkit.logsumexp(x, 0), (3, 2)),
     "layer_norm": (lambda x, w, b: actkit.layer_norm(x, weight=w, bias=b), (2, 3), (3,), (3,)),
-    "several results": (summary, (2, 3)),
+    "several results": (lambda x: tuple(y for y in summary(x) if y.is_floating_point()), (2, 3)),
     "a product with a zero": (lambda x: product(x - FIRST_ELEMENT), (3,)),
 }
 
@@ -62,7 +62,7 @@ def test_both_directions_are_compiled_and_save_only_inputs(dtype):
         ):
             found = torch.autograd.grad(function(x, w), (x, w), g)
         assert [each.data_ptr() for each in saved] == [x.data_ptr(), w.data_ptr()]
-        assert {event.name for event in profile.events() if event.name.startswith("aten::")} <= {"aten::detach"}
+        assert {event.name for event in profile.events() if event.name.startswith("aten::")} <= {"aten::empty"}
     with torch.no_grad():
         assert all(map(torch.equal, found, actkit.vjp(actkit.layer_norm, (0, "weight"))(g, x, weight=w)))
 

@@ -20,6 +20,7 @@ pytestmark = [
 ]
 
 scaled = actkit.kernel(lambda x, /, n, shift: x / n + shift)
+moments_backward, onnx_elu = actkit.vjp(actkit.moments), actkit.onnx.lookup("Elu")
 
 
 class Model(torch.nn.Module):
@@ -37,7 +38,7 @@ class Model(torch.nn.Module):
     def forward(self, x):
         mean, variance = actkit.moments(x, axis=(0,))
         y = self.stretch(centred(self.norm(actkit.gelu(x.T.contiguous().T, approximate="tanh"))))
-        y = y + actkit.vjp(actkit.moments)((mean, None), x, 0) + actkit.onnx.lookup("Elu")(variance, alpha=0.5)
+        y = y + moments_backward((mean, None), x, 0) + onnx_elu(variance, alpha=0.5)
         return scaled(y, x.shape[0], [1.0, 2, 3, 4])
 
 
