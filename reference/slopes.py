@@ -16,7 +16,8 @@ GATED = ("hardswish", "silu", "mish", "gelu", "gelu_tanh", "quick_gelu", "swiglu
 BOUNDS = {
     0: "relu abs negative sign clip clamp_min clamp_max relu6 hardtanh threshold hardshrink softshrink"
     " add subtract multiply minimum maximum",
-    4: "leaky_relu prelu hardsigmoid hardswish sqrt exp expm1 log log1p logit elu celu selu divide softplus log_sigmoid",
+    4: "leaky_relu prelu hardsigmoid hardswish sqrt exp expm1 log log1p logit elu celu selu divide"
+    " softplus log_sigmoid",
     6: "sigmoid tanh softsign",
     10: "erf fast_tanh fast_tanh_bare silu quick_gelu gelu_tanh swiglu mish gelu geglu",
 }

@@ -14,6 +14,7 @@ import pytest
 from benchmarks import footprint, fused, names, report, results, suites, tables, targets, timing, worker
 from benchmarks.functions import FunctionProblem
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
+from benchmarks.training import LAYERS, network, one_layer
 from benchmarks.workloads import REDUCTIONS, WORKLOADS
 from reference.catalog import BY_NAME
 from reference.spellings import SPELLINGS
@@ -284,6 +285,18 @@ def test_numpys_conversion_is_taken_off_the_cost_of_a_list():
 def test_live_kernels_are_weighed():
     (case,) = suites.select(["kernels"])
     assert footprint.kernels(case, warm_up=1, count=2).keys() == {"value", "unit"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*LAYERS, "network"])
+def test_both_passes_are_checked(name):
+    pytest.importorskip("torch")
+    problem = network(4, 8, 16) if name == "network" else one_layer(name, (3, 20))
+    form = problem.enter_actkit()
+    *others, last = form.read(form.call())
+    assert problem.error([*others, last]) < 64
+    with pytest.raises(timing.WrongResult):
+        problem.error([*others, last + 0.01])
 
 
 def test_ratios_are_taken_within_rounds():

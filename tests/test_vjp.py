@@ -71,7 +71,8 @@ def documented_kinks():
 
 
 def test_the_documented_kinks():
-    assert len(kinks := documented_kinks()) > 25
+    kinks = documented_kinks()
+    assert len(kinks) > 25
     for call, point, slope in kinks:
         function = kernel(eval(f"lambda x: {call}", {"np": np, **vars(actkit)}))
         for dtype in (np.float32, np.float64):

@@ -90,7 +90,7 @@ class _Recording(BuiltInBackend):
 
 
 class _Step:
-    """One formula, on operands of fixed types and ranks. Its loops are spelled out, as a small call feels each frame."""
+    """One formula, on operands of fixed types and ranks. Its loops are written out: a small call feels each frame."""
 
     def __init__(self, name: str, formula: Formula, numbers: int, library: Library, order: str, compiled: Any) -> None:
         self.name, self.formula, self.numbers, self.library, self.order = name, formula, numbers, library, order

@@ -3,6 +3,8 @@
 It takes over any Python function that starts while a compiled function is running. So each function that compiled
 code calls back is marked, with all that it calls in turn, as one to leave alone. `torch.compiler.disable` does the
 same, but takes a second to import and slows every call.
+
+What a call becomes in a compiled graph is up to call/torch_compile.py.
 """
 
 import sys
@@ -31,12 +33,20 @@ def is_reading() -> bool:
     return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
 
 
+def torch_is_compiling() -> bool:
+    """Whether `torch.compile` or `torch.export` is at work."""
+    return _ask("torch.compiler", "is_compiling")
+
+
 def torch_is_tracing() -> bool:
-    """Whether a model is being compiled, exported or traced."""
-    compiler, jit = sys.modules.get("torch.compiler"), sys.modules.get("torch.jit")
-    with suppress(AttributeError):  # torch has not been imported, or another thread is still importing it
-        return bool(compiler.is_compiling() or jit.is_tracing())  # type: ignore[union-attr]
-    return False
+    """The same, or `torch.jit.trace`."""
+    return torch_is_compiling() or _ask("torch.jit", "is_tracing")
+
+
+def _ask(module: str, function: str) -> bool:
+    """False if torch has not been imported, or another thread is still importing it."""
+    found = getattr(sys.modules.get(module), function, None)
+    return found is not None and bool(found())
 
 
 def mark() -> bool:

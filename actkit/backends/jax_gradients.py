@@ -56,7 +56,7 @@ def _with_rule(task: Task) -> Any:
             jax.numpy.broadcast_to(made[at], y.shape) if at in made else _zero(y) for at, y in enumerate(results)
         )
 
-    function = jax.custom_jvp(values)
+    function: Any = jax.custom_jvp(values)
     function.defjvp(rule, symbolic_zeros=True)
     return task.packed(function(*(task.arrays[at] for at in places)))
 

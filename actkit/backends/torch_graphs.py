@@ -44,7 +44,7 @@ class _WithSymbols(Task):
         """NumPy would need each length's value, and so fix the graph to it. These steps become a part of the graph."""
         formula = self.formula
         known = [*formula.counts([x.shape for x in self.arrays]), *self.numbers]
-        values = [known[index] for index in formula.scalar_inputs]
+        values: list[Any] = [known[index] for index in formula.scalar_inputs]
         if not any(map(_is_symbol, values)):
             return super().scalars
         device = next(x.device for x in self.arrays if isinstance(x, torch.Tensor))

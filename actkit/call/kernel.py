@@ -28,7 +28,7 @@ class MethodOfEachInstance(property):
     """Python looks for `__call__` on the class. This hands it the instance's own, and runs no Python to do so.
 
     `torch.compile` traces a `__call__` only if that is a Python function, and its ways to register another kind would
-    need torch to be imported first. So to whatever inspects it, this is `_as_dynamo_reads_it`.
+    need torch to be imported first. So while torch compiles, this poses as `_as_dynamo_reads_it`.
     """
 
     def __call__(self, instance: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -36,7 +36,7 @@ class MethodOfEachInstance(property):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
-        return FunctionType
+        return FunctionType if dynamo.torch_is_compiling() else type(self)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_as_dynamo_reads_it, name)

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 
 _by_id: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_kept: dict[int, Any] = {}  # the objects that can have no weak reference
 
 
 def traced_call(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -27,12 +28,12 @@ def traced_call(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) ->
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _remember(value: Any) -> None:
     """Dynamo calls this at once, on the real object."""
-    _by_id[id(value)] = value
+    (_by_id if type(value).__weakrefoffset__ else _kept)[id(value)] = value
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call_in_graph(ids: list[int], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    kernel, *instance = (_by_id[each] for each in ids)
+    kernel, *instance = (_kept[each] if each in _kept else _by_id[each] for each in ids)
     return kernel(*instance, *map(_plain, args), **{name: _plain(value) for name, value in keywords.items()})
 
 

@@ -1,6 +1,7 @@
 """Once released, a public name cannot go. Adding one is a decision, so it is listed here too."""
 
 import inspect
+import pydoc
 
 import pytest
 
@@ -41,6 +42,10 @@ def test_the_public_names():
         "whole_axes",
     }
     assert members(actkit.relu) == {"explain"}
+
+
+def test_help_describes_a_kernel():
+    assert "explain" in pydoc.render_doc(actkit.Kernel)
 
 
 def test_each_kernel_shows_its_own_signature_and_the_call_keywords():
