@@ -44,7 +44,7 @@ class _WithSymbols(Task):
         """NumPy would need each length's value, and so fix the graph to it. These steps become a part of the graph."""
         formula = self.formula
         known = [*formula.counts([x.shape for x in self.arrays]), *self.numbers]
-        values = [known[index] for index in formula.scalar_inputs]
+        values: list[Any] = [known[index] for index in formula.scalar_inputs]
         if not any(map(_is_symbol, values)):
             return super().scalars
         device = next(x.device for x in self.arrays if isinstance(x, torch.Tensor))
@@ -112,7 +112,7 @@ def _empty_results(task: Task) -> list[Any]:
     """The graph is told each result's strides beforehand, so torch chooses them, on real and on fake tensors alike."""
     results = []
     for shape, type in zip(task.shapes, task.dtypes):
-        dtype, order = getattr(torch, type), range(len(shape))
+        dtype, order = getattr(torch, type), tuple(range(len(shape)))
         like = [x for x in task.arrays if isinstance(x, torch.Tensor) and x.shape == shape and task.order == "K"]
         if like:
             results.append(torch.empty_like(like[0], dtype=dtype))
