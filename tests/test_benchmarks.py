@@ -199,6 +199,19 @@ def short(name):
     return problem
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", suites.select(["jax", "portable"], ["*/bias_gelu", "*/softmax"]), ids=lambda c: c.name)
+def test_a_case_on_a_librarys_own_functions_is_right_and_has_its_peer(case):
+    jax, contestants = pytest.importorskip("jax"), suites.contestants(case, ())
+    pytest.importorskip("torch")
+    before = jax.config.jax_enable_x64
+    try:
+        figures, reasons = timing.measure(worker.build_problem(case), contestants, rounds=1)
+    finally:
+        jax.config.update("jax_enable_x64", before)  # the benchmark turns it on for good
+    assert (set(figures), reasons) == (set(contestants), {})
+
+
 @pytest.mark.parametrize("case", suites.select(["changing", "arguments", "containers"]), ids=lambda case: case.name)
 def test_each_overhead_case_is_right_and_has_its_yardsticks(case):
     problem = short(case.name)
