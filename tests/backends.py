@@ -169,7 +169,6 @@ class Jax(Immutable):
         ("XLA rounds its functions differently in a vector and alone", r"test_the_tail_has_the_bits_of_the_body"),
         ("JAX flushes subnormal numbers", r"one_ieee_product|comparisons_logic_and|inverse_deviation_is_right"),
         ("JAX flushes subnormal numbers", r"test_whole_range.*-remainder-"),
-        ("JAX's arrays are immutable", r"never_the_argument_itself|own_arrays_can_be_captured"),
     )
 
     def __init__(self):
@@ -195,7 +194,10 @@ class Dask(Immutable):
 
     name, runs_on, compiled = "dask", "dask", False
     share = 16
-    limits = (("Dask has no mT", r"test_layouts.py.*(last two swapped|copied.dask-transposed)"),)
+    limits = (
+        ("Dask has no mT", r"test_layouts.py.*(last two swapped|copied.dask-transposed)"),
+        ("Dask's blocks have layouts of their own to compile", r"test_a_new_number_or_shape_is_not_traced"),
+    )
 
     def __init__(self):
         self.xp = pytest.importorskip("dask.array")

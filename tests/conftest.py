@@ -15,6 +15,8 @@ from tests import cuda
 from tests.backends import LIBRARIES
 from tests.cuda import compilers, host
 
+_NO_WRITING = "is lazy or immutable|JAX arrays are immutable"  # actkit's refusal, and that of JAX
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "no_cupy: a broad grid, left out on CuPy, where each kernel takes long to build")
@@ -63,8 +65,8 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except (TypeError, AssertionError) as error:
-        if (library := _library_of(item)) and not library.writable and "is lazy or immutable" in str(error):
-            pytest.skip(f"{library.name} has no out= or inplace=True")
+        if (library := _library_of(item)) and not library.writable and re.search(_NO_WRITING, str(error)):
+            pytest.skip(f"{library.name} cannot be written to")
         raise
 
 

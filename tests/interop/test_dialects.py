@@ -107,6 +107,7 @@ def test_steps_that_only_resemble_a_function_are_not_taken_for_it(run):
         lambda x, y: np.where(x > 0, x, y * 0.5),
         lambda x, y: np.where(x > 1, x, x * 0.5),
         lambda x, y: x * actkit.sigmoid(y),
+        lambda x, y: np.where(x < y[None].max(1), 1.0, 0.0) + np.where(x > 0, 0.0, 1.0),
         lambda x, y: np.where(np.logical_and(False, x > 0), x, y[None].max(1)).sum(0),  # x still gives its shape
     ]
     y = noise(X.shape, seed=1)

@@ -14,7 +14,8 @@ from actkit.backends.dialects.standard import Dialect, portable_copy
 from actkit.graph import types
 from actkit.graph.evaluate import round_to_half
 from actkit.graph.formula import Formula
-from actkit.graph.node import Node
+from actkit.graph.node import Node, walk
+from actkit.graph.operations import REDUCTIONS
 from actkit.graph.program import Program, Shape
 from actkit.graph.shortcuts import branches_of
 
@@ -126,6 +127,8 @@ class _KeepingRoundings(_Tracing):
         if node.type not in types.FLOATS:
             return super().operation(node, args)
         merged = _MERGES.get(node.op, ())
+        if node.op in ("add", "subtract") and any(each.op in REDUCTIONS for each in walk(node.args[1:])):
+            merged = ("multiply",)  # XLA regroups only constants, and a needless test would cost a row function a pass
         args = [self._hidden(x, arg) if arg.op in merged else x for arg, x in zip(node.args, args)]
         if node.op == "divide":  # XLA would multiply by the reciprocal of a divisor that is constant or broadcast
             args[1] = self.xp.where(args[0] != args[0], *args)

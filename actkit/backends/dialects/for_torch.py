@@ -33,6 +33,7 @@ _ELEMENTWISE: dict[str, Any] = {
     **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log1p")},
     "expit": torch.sigmoid,
 }
+_COMPARISONS = {"equal": torch.eq, "not_equal": torch.ne, "less": torch.lt, "less_equal": torch.le}
 # Each takes the node, whether it may overwrite its tensor, that tensor, and then Python numbers.
 _FUSED: dict[str, Callable[..., Any]] = {
     "leaky": lambda node, spare, x, slope: F.leaky_relu(x, slope, spare),
@@ -116,6 +117,8 @@ class Unobserved(_Torch):
             numbers = [arg.attr if arg.op == "constant" else float(x) for arg, x in zip(node.args[1:], args[1:])]
             return _FUSED[node.op](node, 0 in spare, self.moved(args[0]), *numbers)
         args = [*map(self.moved, args)]
+        if node.op == "as a float":  # one vector loop, where making bools and converting them takes two slow ones
+            return _COMPARISONS[node.attr](*args, out=args[0].new_empty(0))
         if node.op == "astype" and node.type in types.HALVES and node.args[0].type == "float64":
             args = [round_to_half(self.xp, self.number, args[0], node.type)]  # torch would round to float32 on the way
         if node.op not in _ELEMENTWISE or node.type not in types.FLOATS:
@@ -134,7 +137,9 @@ def _fused(node: Node, is_number: Callable[[Node], bool]) -> Node | None:
     if node.type not in ("float32", "float64"):
         return None
     if node.op == "where" and node.args[1:] == (constant(1, node.type), constant(0, node.type)):
-        return make("astype", node.type, node.args[0])
+        test = node.args[0]
+        is_direct = test.op in _COMPARISONS and test.args[0].type == node.type
+        return make("as a float", node.type, *test.args, attr=test.op) if is_direct else make("astype", node.type, test)
     for name, pattern, defaults in _patterns(node.type):
         if (found := matched(pattern, node)) and all(is_number(found[each]) for each in found if each != "x"):
             return make(name, node.type, *(defaults | found).values())

@@ -72,6 +72,9 @@ class Dialect(Evaluator):
         """A scalar, parameter or captured array, which may be NumPy's, as one of the library's."""
         if not isinstance(array, np.ndarray) or self.xp is np:
             return array
+        if not array.ndim:  # such as eps or a row's length, which seldom change, and on a GPU would each be a transfer
+            array = portable_copy(array)
+            return self.number(array.item(), types.name_of(array.dtype))
         return self.xp.asarray(portable_copy(array), device=self.device)
 
 
