@@ -14,6 +14,7 @@ from reference.catalog import FUNCTIONS
 from reference.ulp import mp
 from tests.test_random_formulas import PARAMETERS, REDUCING, SMOOTH, random_formula, random_shapes, random_values
 
+on_two_backends = pytest.mark.parametrize("backend", ["numpy", "array-api"], indirect=True)  # the rest build slowly
 DIFFERENTIABLE = [function for function in FUNCTIONS if not function.boolean]
 TAILS = np.array([5.5, 9.1, 12.9, 17, 26, 37, 50, 86, 200, 700, 1e6, 1e18])
 
@@ -65,7 +66,7 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.no_cupy
+@on_two_backends
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_each_other_operation(backend, name):
     function, exact, *operands = OPERATIONS[name]
@@ -108,7 +109,8 @@ PIECEWISE = ["np.maximum(a, b + 0.5)", "np.where(a > 0, np.sqrt(a), b)", "np.cli
 DROPPING = ["a + b.sum(-1)[..., None] / 99", "a * np.tanh(b.max(-1).mean())", "a + np.tanh(b).prod(0)"]
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.no_cupy] * (seed > 0)) for seed in range(12)])
+@on_two_backends
+@pytest.mark.parametrize("seed", range(12))
 @np.errstate(all="ignore")
 def test_random_formulas_agree_with_finite_differences(backend, seed):
     rng = np.random.default_rng([5, seed])
@@ -155,7 +157,7 @@ SHAPED = {
 }
 
 
-@pytest.mark.no_cupy
+@on_two_backends
 @pytest.mark.parametrize("name", SHAPED)
 def test_broadcast_and_reduced_shapes(backend, name):
     formula, plain, *shapes = SHAPED[name]

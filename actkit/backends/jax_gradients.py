@@ -45,7 +45,8 @@ def _with_rule(task: Task) -> Any:
         return own.unpacked(array_api.BACKEND.run_task(own))
 
     def rule(traced: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        own, results = task_on(traced), function(*traced)
+        own = task_on(traced)
+        results: Sequence[Any] = function(*traced)
         seeds = {
             at: jax.numpy.asarray(each) for at, each in zip(places, tangents) if not isinstance(each, SymbolicZero)
         }

@@ -23,8 +23,8 @@ def vjp(kernel: Kernel[...], wrt: Place | tuple[Place, ...] = 0) -> Kernel[...]:
     `wrt` is the position or the name of an argument, and the gradient has that argument's shape and type. A tuple
     gives a tuple. A kernel with several results takes a tuple of cotangents, with None for any that is not used.
 
-    >>> actkit.vjp(actkit.tanh)(np.float32([1, 1]), np.float32([0, 10]))
-    array([1.000000e+00, 8.244614e-09], dtype=float32)
+    >>> actkit.vjp(actkit.tanh)(np.array([2.0, 1.0]), np.array([0.0, 20.0]))
+    array([2.0000000e+00, 1.6993417e-17])
     >>> actkit.vjp(actkit.multiply, wrt=(0, 1))(1, np.float32([[1, 2], [3, 4]]), np.float32([5, 6]))
     (array([[5., 6.], [5., 6.]], dtype=float32), array([4., 6.], dtype=float32))
     """

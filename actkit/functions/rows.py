@@ -12,32 +12,29 @@ def _only(where: Array | None, x: Array, otherwise: float) -> Array:
     return x if where is None else xp.where(where, x, otherwise)
 
 
-def _sum_in_parts(shifted: Array, axis: Axis) -> tuple[Array, Array, Array]:
-    """Of exp(shifted), where the greatest is 0: which terms are 1, how many they are, and the sum of the others."""
-    is_greatest = xp.where(shifted == 0, 1.0, 0.0)
-    return is_greatest, *(xp.sum(terms, axis, keepdims=True) for terms in (is_greatest, xp.exp(shifted) - is_greatest))
-
-
 def _log_of_sum(shifted: Array, axis: Axis) -> Array:
     """log(sum(exp(shifted))), where the greatest is 0. Its 1 stays out of the sum, or the rest would round away."""
-    _, ones, others = _sum_in_parts(shifted, axis)
-    rest = others + (ones - 1)
+    is_greatest = xp.where(shifted == 0, 1.0, 0.0)
+    rest = xp.sum(xp.exp(shifted) - is_greatest, axis, keepdims=True) + (xp.sum(is_greatest, axis, keepdims=True) - 1)
     return xp.where(rest == -1, -math.inf, xp.log1p(xp.where(rest == -1, 0, rest)))  # an empty row's gradient stays 0
 
 
-def _with_differential(y: Array, x: Array, shifted: Array, axis: Axis, is_log: bool) -> Array:
+def _with_differential(y: Array, x: Array, axis: Axis, is_log: bool) -> Array:
     """y is softmax(x) or its logarithm. The latter changes by dx - sum(softmax(x) * dx).
 
     The gradient of an element that leads by far would then be 1 - (1 - tiny), and cancel. So the greatest elements and
     the others are summed apart, and a lone greatest one cancels exactly against itself.
     """
-    e, (is_greatest, ones, others) = xp.exp(shifted), _sum_in_parts(shifted, axis)
+    greatest = xp.max_of_numbers(x, axis, True)
+    # Not x - greatest == 0: a compiler may fuse that subtraction with a product in x, and then it need not be.
+    e, is_greatest = xp.exp(x - greatest), xp.where(x == greatest, 1.0, 0.0)
+    ones, others = (xp.sum(terms, axis, keepdims=True) for terms in (is_greatest, e - is_greatest))
     inverse = 1 / (ones + others)
 
     def differential(dx: Array) -> Array:
         d = dx * (inverse if is_log else inverse * inverse)
         lead = d * ones
-        of_greatest = lead - is_greatest * (xp.sum(e * lead, axis, keepdims=True) / ones)
+        of_greatest = lead - is_greatest * (xp.sum(e * lead, axis, keepdims=True) / xp.maximum(ones, 1))
         of_others = d * others - (1 - is_greatest) * xp.sum(e * d, axis, keepdims=True)
         return of_greatest + of_others if is_log else (of_greatest + of_others) * e
 
@@ -56,9 +53,8 @@ def softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call:
            [0.01766842, 0.01766842, 0.9646632 ]], dtype=float32)
     """
     x = _only(where, x * 1.0, -math.inf)
-    shifted = x - xp.max_of_numbers(x, axis, True)
-    e = xp.exp(shifted)
-    return _only(where, _with_differential(e * (1 / xp.sum(e, axis, keepdims=True)), x, shifted, axis, False), 0)
+    e = xp.exp(x - xp.max_of_numbers(x, axis, True))
+    return _only(where, _with_differential(e * (1 / xp.sum(e, axis, keepdims=True)), x, axis, is_log=False), 0)
 
 
 @built_in(static=("axis",))
@@ -73,7 +69,7 @@ def log_softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **c
     """
     x = _only(where, x * 1.0, -math.inf)
     shifted = x - xp.max_of_numbers(x, axis, True)
-    return _only(where, _with_differential(shifted - _log_of_sum(shifted, axis), x, shifted, axis, True), -math.inf)
+    return _only(where, _with_differential(shifted - _log_of_sum(shifted, axis), x, axis, is_log=True), -math.inf)
 
 
 @built_in(static=("axis", "keepdims"), keepdims=FLAG)
@@ -90,8 +86,8 @@ def logsumexp(
     x = _only(where, x * 1.0, -math.inf)
     greatest = xp.max_of_numbers(x, axis, True)
     shifted = x - xp.where(xp.isinf(greatest), 0, greatest)
-    _, ones, others = _sum_in_parts(shifted, axis)
-    weights = xp.exp(shifted) * xp.where(ones + others == 0, 0, 1 / (ones + others))
+    terms = xp.sum(xp.exp(shifted), axis, keepdims=True)
+    weights = xp.exp(shifted) * xp.where(terms == 0, 0, 1 / terms)
     total = xp.with_differential(
         greatest + _log_of_sum(shifted, axis), lambda dx: xp.sum(dx * weights, axis, keepdims=True), x
     )

@@ -162,6 +162,12 @@ def test_tails_unselected_branches_and_constant_rows_in_every_mode(mode):
         assert_allclose(MODES[mode](function, x), true, rtol=1e-5)
 
 
+def test_softmax_of_a_product_that_xla_fuses_with_the_shift():
+    x = np.random.default_rng(0).uniform(-3, 3, (8, 20)).astype(np.float32)
+    scores = actkit.kernel(lambda x: actkit.softmax(x * 1.7).max(-1).sum()[None])
+    assert_allclose(by_jax("jacrev")(scores, x), actkit.vjp(scores)(1, x), atol=1e-5)
+
+
 def test_a_layers_tensors_are_its_parameters_and_buffers():
     mean, std = torch.ones(3, requires_grad=True), torch.full((3,), 2.0)
     model = torch.nn.Sequential(actkit.torch.Layer(actkit.normalize, mean=mean, std=std, divisor=2))

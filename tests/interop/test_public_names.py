@@ -45,7 +45,7 @@ def test_the_public_names():
 
 
 def test_help_describes_a_kernel():
-    assert "explain" in pydoc.render_doc(actkit.Kernel)
+    assert "explain" in pydoc.plain(pydoc.render_doc(actkit.Kernel))
 
 
 def test_each_kernel_shows_its_own_signature_and_the_call_keywords():
