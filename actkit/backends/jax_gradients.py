@@ -46,7 +46,8 @@ def _with_rule(task: Task) -> Any:
         return own.unpacked(array_api.BACKEND.run_task(own))
 
     def rule(traced: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        own, results = task_on(traced), function(*traced)
+        own = task_on(traced)
+        results: Sequence[Any] = function(*traced)
         seeds = {
             at: jax.numpy.asarray(each) for at, each in zip(places, tangents) if not isinstance(each, SymbolicZero)
         }
@@ -57,7 +58,7 @@ def _with_rule(task: Task) -> Any:
             jax.numpy.broadcast_to(made[at], y.shape) if at in made else _zero(y) for at, y in enumerate(results)
         )
 
-    function = jax.custom_jvp(values)
+    function: Any = jax.custom_jvp(values)
     function.defjvp(rule, symbolic_zeros=True)
     return task.packed(function(*(task.arrays[at] for at in places)))
 

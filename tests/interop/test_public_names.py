@@ -1,6 +1,7 @@
 """Once released, a public name cannot go. Adding one is a decision, so it is listed here too."""
 
 import inspect
+import pydoc
 
 import pytest
 
@@ -28,6 +29,7 @@ def test_the_public_names():
     assert sorted(actkit.__all__) == sorted(KERNELS.split() + OTHERS.split())
     assert {name for name in members(actkit) if not inspect.ismodule(getattr(actkit, name))} < set(actkit.__all__)
     assert actkit.onnx.__all__ == ["OPERATORS", "lookup"]
+    assert "torch" not in actkit.__all__  # `from actkit import *` must neither import torch nor hide it
     assert members(actkit.Call) == {
         "apply",
         "dtypes",
@@ -40,6 +42,10 @@ def test_the_public_names():
         "whole_axes",
     }
     assert members(actkit.relu) == {"explain"}
+
+
+def test_help_describes_a_kernel():
+    assert "explain" in pydoc.plain(pydoc.render_doc(actkit.Kernel))
 
 
 def test_each_kernel_shows_its_own_signature_and_the_call_keywords():
