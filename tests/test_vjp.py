@@ -48,11 +48,13 @@ UNSELECTED = {
 }
 
 
+@pytest.mark.no_cupy
 @pytest.mark.parametrize("name", UNSELECTED)
 def test_a_branch_that_was_not_selected_contributes_exactly_zero(backend, name):
     assert slope_at(backend, kernel(UNSELECTED[name]), [-1, 0, 4]) == pytest.approx([0, 0, 0.25], rel=1e-6, abs=0)
 
 
+@pytest.mark.no_cupy
 def test_that_holds_through_a_broadcast_and_for_an_infinite_cotangent(backend):
     scaled = kernel(lambda x, w: np.where(x > 0, x * np.sqrt(w), 0))
     assert slope_at(backend, scaled, [[-1, 2], [-1, -3]], [-4, 4], wrt=1) == [0, 0.5]
@@ -79,6 +81,7 @@ def test_the_documented_kinks():
             assert vjp(function)(1, dtype([point])) == pytest.approx([eval(slope)], rel=1e-4), (call, point)
 
 
+@pytest.mark.no_cupy
 def test_ties_and_zeros_in_a_reduction(backend):
     assert slope_at(backend, kernel(lambda x: x.max()), [3, 1, 3]) == [0.5, 0, 0.5]
     products = slope_at(backend, kernel(lambda x: x.prod(-1)), [[2, 3, 4], [0, 3, 4], [0, 0, 4]])
@@ -144,6 +147,7 @@ def test_new_lengths_are_not_checked_again(counts):
     assert counts["traces"] == 1 and counts["checks"] <= 3
 
 
+@pytest.mark.no_cupy
 def test_empty_arrays(backend):
     none = backend.array(np.zeros((0, 3), np.float32))
     found = vjp(actkit.multiply, (0, 1))(none, none, backend.array(W))
@@ -172,6 +176,7 @@ def test_a_backward_kernel_is_a_kernel():
     assert_allclose(vjp(backward, 1)(1, 1, X), density * (2 - X * X), rtol=1e-5)
 
 
+@pytest.mark.no_cupy
 def test_in_another_kernel_its_arguments_may_depend_on_each_other(backend):
     nested = kernel(
         lambda x, w: (

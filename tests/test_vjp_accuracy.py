@@ -199,6 +199,7 @@ def test_a_row_gradient_keeps_its_bound_on_long_rows(name, dtype):
     assert (abs(actkit.vjp(getattr(actkit, name))(g, x) - true) / size).max() <= 16 * np.finfo(dtype).eps
 
 
+@on_two_backends
 @pytest.mark.parametrize("lead", [5, 20, 80])
 def test_the_gradient_of_an_element_that_leads_its_row_does_not_cancel(backend, lead):
     x, g, small = np.float32([0, -lead, -np.inf]), np.float32([1, 0, 0]), 1 / (1 + np.exp(float(lead)))

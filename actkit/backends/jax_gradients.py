@@ -40,13 +40,13 @@ def _with_rule(task: Task) -> Any:
         rest = map(jax.numpy.asarray, traced)  # a traced number comes back as a Python one
         return Task(name, formula, numbers, [next(rest) if x is None else x for x in parameters], library)
 
+    @jax.custom_jvp  # type: ignore[untyped-decorator]
     def values(*traced: Any) -> tuple[Any, ...]:
         own = task_on(traced)
         return own.unpacked(array_api.BACKEND.run_task(own))
 
     def rule(traced: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        own = task_on(traced)
-        results: Sequence[Any] = function(*traced)
+        own, results = task_on(traced), values(*traced)
         seeds = {
             at: jax.numpy.asarray(each) for at, each in zip(places, tangents) if not isinstance(each, SymbolicZero)
         }
@@ -57,9 +57,8 @@ def _with_rule(task: Task) -> Any:
             jax.numpy.broadcast_to(made[at], y.shape) if at in made else _zero(y) for at, y in enumerate(results)
         )
 
-    function: Any = jax.custom_jvp(values)
-    function.defjvp(rule, symbolic_zeros=True)
-    return task.packed(function(*(task.arrays[at] for at in places)))
+    values.defjvp(rule, symbolic_zeros=True)
+    return task.packed(values(*(task.arrays[at] for at in places)))
 
 
 def _zero(y: Any) -> Any:
