@@ -13,38 +13,20 @@ from actkit.backends.cpu.arrays import Array, NumPyArrays
 from actkit.backends.cpu.compiled import CompiledBackend
 from actkit.backends.layout import Layout
 from actkit.backends.libraries import torch_forbids_writing
+from actkit.backends.plain_tensors import is_plain
 from actkit.graph import types
 from actkit.graph.program import Shape
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # Compiled code takes its types from the graph, so bfloat16 can pass as 16-bit words, with no need for ml_dtypes.
 _STORAGE = {
     getattr(torch, name): np.dtype(name.replace("bfloat", "uint")).str for name in types.BITS if hasattr(torch, name)
 }
-_C, _forward_ad = torch._C, torch.autograd.forward_ad
 # The allocator of torch.compile's own kernels, since torch 2.3. The public one takes longer than a small call runs.
 _empty_strided = getattr(
-    _C._dynamo.guards,
+    torch._C._dynamo.guards,
     "_empty_strided_cpu",
     lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device="cpu"),
 )
-
-
-def is_plain(x: Any, despite_gradient: bool = False) -> bool:
-    """Whether a tensor is no more than its memory, and nothing is recording the operations on it."""
-    try:
-        return bool(
-            type(x) in _PLAIN_TYPES
-            and x.is_cpu
-            and not (
-                x.is_nested or x.is_neg() or (x.requires_grad and not despite_gradient and torch.is_grad_enabled())
-            )
-            and x.data_ptr()
-            and not (_C._is_tracing() or _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
-            and (_forward_ad._current_level < 0 or _forward_ad.unpack_dual(x)[1] is None)
-        )
-    except (RuntimeError, AttributeError):  # it has no memory of its own, or this torch cannot be asked
-        return False
 
 
 class Tensors(NumPyArrays):

@@ -32,7 +32,7 @@ class TensorExchange:
         return bool(array.is_cuda)
 
     def can_share(self, array: Any, is_out: bool) -> bool:
-        return bool(array.is_cuda) and is_plain(array) and not (is_out and torch_forbids_writing(array))
+        return is_plain(array, on="is_cuda") and not (is_out and torch_forbids_writing(array))
 
     def view(self, array: Any) -> Any:
         itemsize, dtype = array.element_size(), types.numpy_dtype(types.name_of(array.dtype))
