@@ -200,7 +200,7 @@ def test_a_refusal_names_a_conversion_that_works(make, advice, convert):
     assert np.ravel(actkit.relu(convert(make()))).tolist() == [2]
 
 
-@pytest.mark.parametrize("value", [np.dtype("float32"), np.ndarray, object(), len], ids=repr)
+@pytest.mark.parametrize("value", [np.dtype("float32"), np.ndarray, object(), len], ids=lambda x: type(x).__name__)
 def test_what_holds_no_data_is_refused(value):
     with pytest.raises(TypeError, match=r"relu: x is of type .*pass a real number"):
         actkit.relu(value)
