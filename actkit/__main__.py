@@ -1,4 +1,4 @@
-"""`python -m actkit`: run some kernels on each backend present, check them, and time them beside plain NumPy."""
+"""`python -m actkit`: try a function, `fuse` and `kernel` on each backend present, and time them beside plain NumPy."""
 
 import argparse
 import statistics
@@ -18,21 +18,44 @@ def _window(x: Any) -> Any:
     return (np.clip(x * 100 + 40, -160, 240) + 160) / 400
 
 
+def _prepare(x: Any) -> Any:
+    x = np.asarray(x, np.float32)
+    if x.max() > 1:
+        x = x / 255
+    x[x < 0] = 0
+    return (np.sqrt(x) - 0.45) / 0.225
+
+
 def _softmax(x: Any) -> Any:
     e = np.exp(x - x.max(axis=-1, keepdims=True))
     return e / e.sum(axis=-1, keepdims=True)
 
 
-_CASES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "relu": (actkit.relu, lambda x: np.maximum(x, 0)),
-    "exp": (actkit.exp, np.exp),
-    "tanh": (actkit.tanh, np.tanh),
-    "sigmoid": (actkit.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
-    "hardswish": (actkit.hardswish, lambda x: x * np.clip(x + 3, 0, 6) / 6),
-    "mish": (actkit.mish, lambda x: x * np.tanh(np.log1p(np.exp(x)))),
-    "softmax": (actkit.softmax, _softmax),
-    "own kernel": (actkit.kernel(_window), _window),
-}
+class _Way(NamedTuple):
+    """One of the ways to use actkit, with a few cases: actkit's form of each, and the plain one."""
+
+    heading: str
+    cases: dict[str, tuple[Callable[..., Any], Callable[..., Any]]]
+    on_every_backend: bool = True
+
+
+_WAYS = [
+    _Way(
+        "A function: actkit.sigmoid(x)",
+        {
+            "relu": (actkit.relu, lambda x: np.maximum(x, 0)),
+            "sigmoid": (actkit.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+            "mish": (actkit.mish, lambda x: x * np.tanh(np.log1p(np.exp(x)))),
+            "softmax": (actkit.softmax, _softmax),
+        },
+    ),
+    _Way(
+        "@actkit.fuse: a NumPy function that you have, with its branches and masks",
+        {"prepare": (actkit.fuse(_prepare), _prepare)},
+        on_every_backend=False,
+    ),
+    _Way("@actkit.kernel: a new operation, for every array library", {"window": (actkit.kernel(_window), _window)}),
+]
 
 
 class _Place(NamedTuple):
@@ -63,24 +86,29 @@ def _seconds(function: Callable[[Any], Any], x: Any, finish: Callable[[Any], Any
     return (time.perf_counter() - start) / 3
 
 
+def _report(place: _Place, name: str, ours: Callable[..., Any], plain: Callable[..., Any], x: Any) -> bool:
+    """Print one case's line. Gives whether its result is right."""
+    with actkit.use_backend(place.backend):
+        placed = place.put(x)
+        right = np.allclose(place.fetch(ours(placed)), plain(x.astype(np.float64)), rtol=3e-5, atol=1e-6)
+        rounds = [(_seconds(ours, placed, place.finish), _seconds(plain, x, np.asarray)) for _ in range(9)]
+    our_time, plain_time = (statistics.median(times) * 1e6 for times in zip(*rounds))
+    ratio, verdict = statistics.median(b / a for a, b in rounds), "right" if right else "WRONG"
+    print(f"{place.backend:<11}{name:<12}{verdict:<8}{our_time:>7.0f} us{plain_time:>11.0f} us{ratio:>9.2f}x")
+    return right
+
+
 def main() -> int:
     argparse.ArgumentParser(prog="python -m actkit", description=__doc__).parse_args()
-    x = np.random.default_rng(0).normal(0, 2, (256, 256)).astype(np.float32)
-    places, wrong = _places(), 0
+    x = np.random.default_rng(0).normal(0, 2, (512, 512)).astype(np.float32)
+    places, verdicts = _places(), []
     print(f"{x.size:,} float32 values, a new result each call; the median of 9 rounds\n")
-    print(f"{'backend':<11}{'kernel':<12}{'result':<8}{'actkit':>10}{'plain NumPy':>14}{'speed-up':>10}")
-    for place in places:
-        for name, (kernel, plain) in _CASES.items():
-            with actkit.use_backend(place.backend):
-                placed = place.put(x)
-                right = np.allclose(place.fetch(kernel(placed)), plain(x.astype(np.float64)), rtol=3e-5, atol=1e-6)
-                rounds = [(_seconds(kernel, placed, place.finish), _seconds(plain, x, np.asarray)) for _ in range(9)]
-            ours, theirs = (statistics.median(times) * 1e6 for times in zip(*rounds))
-            ratio = statistics.median(b / a for a, b in rounds)
-            verdict = "right" if right else "WRONG"
-            print(f"{place.backend:<11}{name:<12}{verdict:<8}{ours:>7.0f} us{theirs:>11.0f} us{ratio:>9.2f}x")
-            wrong += not right
-    return 1 if wrong else 0
+    print(f"{'backend':<11}{'case':<12}{'result':<8}{'actkit':>10}{'plain NumPy':>14}{'speed-up':>10}")
+    for way in _WAYS:
+        print(f"\n{way.heading}")
+        for place in places if way.on_every_backend else places[:1]:
+            verdicts += [_report(place, name, *forms, x) for name, forms in way.cases.items()]
+    return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":

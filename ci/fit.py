@@ -11,6 +11,7 @@ from typing import NamedTuple
 import mpmath as mp
 
 PRECISION = {"float32": 24, "float64": 53}
+ERF_SPACING = mp.mpf(33) / 256
 TARGET = Path(__file__).parent.parent / "actkit" / "approx" / "coefficients.py"
 
 
@@ -137,6 +138,18 @@ def split(value, *widths):
     return parts
 
 
+def erf_pieces(bits):
+    """For each of 32 points, the polynomial in the distance from it. erf rounds to 1 all around the last."""
+    half = ERF_SPACING / 2
+    first, _, _ = solve(Fit(lambda d: mp.erf(d) / d, 0, half, 4, lambda d: d / mp.erf(d)), bits)
+    yield [0, *first]
+    for point in (ERF_SPACING * number for number in range(1, 32)):
+        fit = Fit(
+            lambda d, point=point: mp.erf(point + d), -half, half, 5, lambda d, point=point: 1 / mp.erf(point + d)
+        )
+        yield solve(fit, None)[0]
+
+
 def tables(type):
     bits = PRECISION[type]
     exact = bits - (9 if type == "float32" else 12)  # leaves room for any exponent as a factor
@@ -145,6 +158,10 @@ def tables(type):
         yield "ln2_long", split(mp.log(2), exact, exact, bits), "as a sum"
     yield "log10_2", split(mp.log10(2), exact, bits), "as a sum"
     yield "half_pi", split(mp.pi / 2, *((24, 24, 24) if type == "float32" else (33, 33, 33, 53))), "as a sum"
+    if type == "float32":
+        yield "erf_spacing", [ERF_SPACING], "of the points that the next tables are for"
+        for power, table in enumerate(zip(*erf_pieces(bits))):
+            yield f"erf_power_{power}", [rounded(value, bits) for value in table], "one coefficient for each point"
     for name, fit in fits(type).items():
         top, bottom, error = solve(fit, bits)
         note = f"relative error {float(error):.1e}"

@@ -1,7 +1,8 @@
 """Every element-wise built-in, in every float type, gives on the GPU the bits that it gives on the CPU.
 
 The exceptions are a NaN's payload, a zero's sign, and what the flushing of subnormals explains. A 16-bit
-result may also be the neighbour of the CPU's, since the GPU computes it with approximate instructions.
+result may also be the neighbour of the CPU's, since the GPU computes it with approximate instructions. And
+AVX-512 has a method of its own for `erf` in float32.
 """
 
 import multiprocessing
@@ -43,6 +44,8 @@ def difference(cupy, function, dtype, count):
     same = (on_cpu == on_gpu) | (np.isnan(on_cpu) & np.isnan(on_gpu))
     if results[0].itemsize == 2:
         same |= abs(np.subtract(*(result.view(np.uint16) for result in results), dtype=np.int32)) == 1
+    if function.name == "erf" and dtype == np.float32:
+        same |= abs(on_cpu - on_gpu) <= function.bound.ulp * abs(np.spacing(results[0]))
     if dtype == np.float64:  # the CPU takes other steps around subnormals, which are slow there
         same |= np.maximum(abs(on_cpu), abs(on_gpu)) < 2 * np.finfo(np.float64).smallest_normal
     else:

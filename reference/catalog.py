@@ -252,7 +252,7 @@ UNARY = (
         "erf",
         lambda m, x: m.erf(x),
         Bound(4),
-        "−expm1 of a polynomial in |x|",
+        "32 polynomials in register tables; without AVX-512, −expm1 of a polynomial in |x|",
         domain=(-4.0, 4.0),
         range=SIGNED_UNIT,
         landmarks=(-1.0, 0.47693628, 1.0, 3.92, 5.92),

@@ -76,3 +76,16 @@ def test_chains_on_integers_with_extreme_parameters():
     scale, mean, std = (axis[..., None] for axis in np.ix_(extremes, extremes, extremes))
     with np.errstate(all="ignore"):
         assert same_bits(actkit.kernel(chain)(x, scale, mean, std), chain(x.astype(np.float32), scale, mean, std))
+
+
+@pytest.mark.parametrize("divisor", [255, 3, 400, 0.75, 65535, 2**20 - 1, 2**20 - 3, 2**21 - 1, 0.1, -255, 1e-30])
+def test_division_by_a_constant(divisor):
+    """A constant of at most 20 digits takes a shorter way. The dividends bring the quotient close to a midpoint."""
+    odd = abs(float(np.float32(divisor))).as_integer_ratio()[0]
+    odd //= odd & -odd
+    near = [k * pow(2, -shift, odd) % odd for shift in range(24, 48) for k in range(-4, 5)]
+    hard = np.int32([a + odd * (start // odd) for a in near for start in (2**23, 2**24 - 1)])
+    whole = np.concatenate([hard, np.arange(-(2**15), 2**15, dtype=np.int32)])
+    divide = actkit.kernel(lambda x: x.astype(np.float32) * 0.5 / divisor)
+    for x in (whole, -whole.astype(np.float32)):
+        assert same_bits(divide(x), x.astype(np.float32) * np.float32(0.5) / np.float32(divisor))

@@ -65,3 +65,5 @@ def test_the_demonstration_runs():
     assert run.returncode == 0, run.stderr
     for backend in ("numpy", "array-api"):
         assert f"{backend:<11}sigmoid     right" in run.stdout
+        assert f"{backend:<11}window      right" in run.stdout
+    assert "numpy      prepare     right" in run.stdout

@@ -5,6 +5,7 @@ After `expand`, a graph holds `input`, `constant`, the reductions, and:
 - add, subtract, multiply and negative, which wrap on integers; divide, abs and sqrt, on floats only.
 - less, less_equal, equal, not_equal and where(condition, a, b).
 - rarely(condition, slow, fast): a `where` whose `slow` side is worth skipping when no element needs it.
+- bounded(x): x, with the range in `attr`.
 - and, or and xor, on integers and bools; shift_left, and shift_right, which keeps a signed type's sign.
 - bitcast, and convert, which is C's cast and is never given a float outside an integer type's range.
 - look_up(address, index): an entry of a table, which has one for every index that can occur.

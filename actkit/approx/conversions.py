@@ -25,9 +25,12 @@ def astype(target: Target, x: Node, type: str) -> Node:
     if type in types.HALVES:
         x = _double_rounded_to_odd(x) if type == "bfloat16" and x.type in types.INTEGERS and x.high > 1 << 24 else x
         single = _round_to_odd(x) if x.type == "float64" else to(x, "float32")
-        return (
-            convert(single, type) if type in target.native else from_bits(convert(_narrow(single, type), "int16"), type)
-        )
+        if type in target.native:
+            return convert(single, type)
+        word = convert(_narrow(single, type), "int16")
+        if type == "bfloat16" and "normal_to_bfloat16" in target.native:
+            word = apply("rarely", make("subnormal", "bool", single), word, make("normal_to_bfloat16", "int16", single))
+        return from_bits(word, type)
     if x.type == "bool":
         return where(x, constant(1, type), 0)
     if type in types.FLOATS:

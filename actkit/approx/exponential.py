@@ -21,7 +21,7 @@ from actkit.approx.tools import (
     with_nudge_undone,
     with_sign_of,
 )
-from actkit.graph.node import Node, apply
+from actkit.graph.node import Node, apply, make
 from actkit.graph.operations import COARSE
 from actkit.graph.types import FORMATS
 
@@ -78,6 +78,19 @@ def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
     return p * power_of_two(half) * power_of_two(n - half)
 
 
+def exp_in_parts(target: Target, x: Node, base_two: bool = False) -> tuple[Node, Node]:
+    """p near 1 and a whole n, such that exp(x), or 2**x, is p * 2**n. x must not be far past underflow or overflow."""
+    n = nearest_whole(x, 1 if base_two else 1 / LN2)
+    if base_two:
+        r = (x - n) * LN2
+    elif target.coarse and "fma" in target.native:
+        r = fma(n, -LN2, x)
+    else:
+        ln2_high, ln2_low = ln2_parts(x.type)
+        r = fma(n, -ln2_low, fma(n, -ln2_high, x))
+    return exp_reduced(target, r), n
+
+
 def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flushed: bool = False) -> Node:
     """exp(x), or 2**x with `base_two`, times 2**shift. With `flushed`, a result that would be subnormal is 0."""
     unit = 1 if base_two else LN2
@@ -96,15 +109,7 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
     if target.flushes(x) and not shift:
         exponents = -FORMATS[x.type].bias, exponents[1]
     y = nudged(target, y)
-    n = nearest_whole(y, 1 / unit)
-    if base_two:
-        r = (y - n) * LN2
-    elif target.coarse and "fma" in target.native:
-        r = fma(n, -LN2, y)
-    else:
-        ln2_high, ln2_low = ln2_parts(x.type)
-        r = fma(n, -ln2_low, fma(n, -ln2_high, y))
-    p = exp_reduced(target, r)
+    p, n = exp_in_parts(target, y, base_two)
     if doubles:
         return (p + p) * power_of_two(n, -1)
     if x.low < low and not target.flushes(x):
@@ -130,7 +135,7 @@ def flush(target: Target, x: Node) -> Node:
 @expansion
 def expit(target: Target, x: Node) -> Node:
     """Floats, any x. Within 3 ULP, and never outside [0, 1]. Has a coarse form."""
-    e = _exp(target, at_most(x, _EXP_DWARFS_ONE))
+    e = make("exp", x.type, at_most(x, _EXP_DWARFS_ONE), attr=COARSE if target.coarse else None)
     return apply("divide_in_range", e, 1 + e)
 
 

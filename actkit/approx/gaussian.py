@@ -10,14 +10,28 @@ from functools import partial
 
 from actkit.approx.coefficients import COEFFICIENTS
 from actkit.approx.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_whole, scale
-from actkit.approx.tools import Target, at_least, at_most, expansion, fma, halves, polynomial, rational, where
-from actkit.graph.node import Node, apply, constant
+from actkit.approx.tools import (
+    Target,
+    at_least,
+    at_most,
+    bits,
+    expansion,
+    fma,
+    halves,
+    polynomial,
+    rational,
+    where,
+    with_sign_of,
+)
+from actkit.graph.node import Node, apply, constant, make
+from actkit.graph.types import FORMATS
 
 Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * factor
 
 # Where the "erf" fits in ci/fit.py end. In float32, erf rounds to 1 from 3.92 on. In float64, 1 - erfc takes over at
 # 1, where erfc is down to 0.16 and the subtraction loses no digits.
 _ERF_FIT_END = {"float32": 4, "float64": 1}
+_ERF_PIECE_TERMS = 5
 # `tail_end` rounds up, which takes n as much as 6 below `lowest_exponent` (for erfc in float64).
 _EXPONENT_MARGIN = 8
 
@@ -75,6 +89,19 @@ def erf_from(bell: Bell, x: Node) -> Node:
     return where(x < 0, -value, value)
 
 
+def _erf_in_pieces(x: Node) -> Node:
+    """A short polynomial around the nearest of 32 points. Its coefficients come from tables that stay in registers."""
+    (spacing,), magic = COEFFICIENTS["erf_spacing", x.type], FORMATS[x.type].magic
+    tables = [COEFFICIENTS[f"erf_power_{power}", x.type] for power in range(_ERF_PIECE_TERMS)]
+    a = at_most(abs(x), spacing * (len(tables[0]) - 1))
+    shifted = fma(a, 1 / spacing, magic)  # its lowest bits are the point's number
+    distance = fma(shifted - magic, -spacing, a)
+    value, *lower = (make("pick", x.type, bits(shifted), attr=table) for table in tables[::-1])
+    for coefficient in lower:
+        value = fma(value, distance, coefficient)
+    return with_sign_of(x, value)
+
+
 @expansion
 def ndtr(target: Target, x: Node) -> Node:
     """Floats, any x. Within 8 ULP, in the lower tail too. Has a coarse form."""
@@ -96,4 +123,6 @@ def erfc(target: Target, x: Node) -> Node:
 @expansion
 def erf(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP."""
+    if x.type == "float32" and "pick" in target.native:
+        return _erf_in_pieces(x)
     return erf_from(partial(_bell, target), x)

@@ -21,6 +21,8 @@ class Target(NamedTuple):
     - "exponent": floor(log2|x|) as a float.
     - "mantissa": x divided by the power of two that brings it between 3/4 and 3/2. It is 1 for 0 and infinity, and NaN
       for a negative x.
+    - "pick": of the 32 float32 numbers in `attr`, the one that an int32's lowest five bits choose.
+    - "normal_to_bfloat16": the int16 bits of a float32 rounded to bfloat16, unless the test "subnormal" is true of it.
     - "flush": float32 arithmetic takes and gives 0 in place of a subnormal number.
     - "fast_subnormals": they take no longer than other numbers.
     - "costly_branches": a `rarely` that is taken costs far more than its slow side, so it must really be rare.
@@ -73,6 +75,11 @@ def at_least(x: Node, limit: float) -> Node:
     return apply("maximum", x, limit)
 
 
+def bounded(x: Node, low: float, high: float) -> Node:
+    """x itself, with a range that the caller knows and its steps do not show."""
+    return make("bounded", x.type, x, attr=(low, high))
+
+
 def convert(x: Node, type: str) -> Node:
     return x if x.type == type else make("convert", type, x)
 
@@ -102,7 +109,7 @@ def power_of_two(n: Node, shift: int = 0) -> Node:
 
 def may_be_subnormal(x: Node) -> bool:
     """False if x was flushed, or converted from float16 or an integer, perhaps with a sign change or clamp since."""
-    while x.op in ("abs", "negative") or (x.op in ("minimum", "maximum") and x.args[1].op == "constant"):
+    while x.op in ("abs", "negative", "bounded") or (x.op in ("minimum", "maximum") and x.args[1].op == "constant"):
         x = x.args[0]
     return x.op != "flush" and (x.op != "astype" or x.args[0].type in ("bfloat16", "float32", "float64"))
 

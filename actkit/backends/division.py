@@ -6,21 +6,26 @@ method), so long as nothing overflows or underflows. A rarely taken branch divid
 Testing each dividend for that costs instructions. They are saved where the dividend is computed from integers, as in
 (pixel - mean)/std: its exponent then has a known range, provided that the loop-invariant values are in a safe range.
 That condition is tested once, outside the loop.
+
+A constant with few digits, such as 255, takes two steps in place of three: see `_quotient_by_short`.
 """
 
+import math
 from collections.abc import Collection, Iterable
+from fractions import Fraction
 from functools import reduce
 from operator import or_
 
-from actkit.approx.tools import bits, equal, fma
+from actkit.approx.tools import bits, bounded, equal, fma
 from actkit.graph import types
-from actkit.graph.node import Node, apply, make, walk
+from actkit.graph.node import Node, apply, make, rounded, walk
 from actkit.graph.operations import APPROXIMATE, REDUCTIONS
 from actkit.graph.types import FORMATS
 
 # A loop-invariant value is safe if it is 0 or within 2**±24. That covers ordinary scales and offsets, and leaves
 # room in float32's exponent for a few products and sums of them.
 _SAFE_EXPONENT = 24
+_SAFE_SIZE = 2.0**_SAFE_EXPONENT
 _Exponents = tuple[int, int]  # a value is 0, or its size lies between these powers of two
 
 
@@ -36,16 +41,22 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], on
         if node.type not in ("float32", "float64"):
             continue
         if node in invariant:
-            exponents[node], guards[node] = (-_SAFE_EXPONENT, _SAFE_EXPONENT), _out_of_safe_range(done[node])
+            exponents[node] = -_SAFE_EXPONENT, _SAFE_EXPONENT
+            if node.op != "constant" or not (node.attr == 0 or 1 / _SAFE_SIZE <= abs(node.attr) <= _SAFE_SIZE):
+                guards[node] = _out_of_safe_range(done[node])
             continue
         divides = node.op == "divide" and node.attr != APPROXIMATE and node.args[1] in invariant
         divides = divides and (node.args[0] in exponents or not only_untested)
         inherited = [guards[arg] for arg in node.args if arg in guards]
         if divides:
             a, b = (done[arg] for arg in node.args)
-            inherited.append(b <= 0)
+            inherited += [] if b.low > 0 else [b <= 0]
             checks = inherited if node.args[0] in exponents else [*inherited, _extreme(a)]
-            done[node] = apply("rarely", reduce(or_, checks), done[node], _quotient(a, b))
+            done[node] = (
+                apply("rarely", reduce(or_, checks), done[node], _quotient(a, b)) if checks else _quotient(a, b)
+            )
+            if b.op == "constant" and 0 < b.attr < math.inf:  # the range spares a conversion to integers its clamp
+                done[node] = bounded(done[node], a.low / b.attr, a.high / b.attr)
         if (divides or node.op != "divide") and (found := _exponents(node, exponents)):
             exponents[node] = found
             if inherited:
@@ -54,12 +65,28 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], on
 
 
 def _quotient(a: Node, b: Node) -> Node:
+    if b.op == "constant" and 1 / _SAFE_SIZE <= b.attr <= _SAFE_SIZE and (short := _quotient_by_short(a, b.attr)):
+        return short
     estimate = a * (1 / b)
     return fma(-fma(estimate, b, -a), 1 / b, estimate)  # with these signs, a zero keeps its own
 
 
+def _quotient_by_short(a: Node, b: float) -> Node | None:
+    """a times 1/b in two parts, if b has at least four digits fewer than the type's p.
+
+    Before its last rounding, that is within 2**(2 - 2p) of a/b in relative terms. A divisor of k digits cannot bring a
+    quotient within 2**-(k + p + 1) of a point where the rounding changes.
+    """
+    digits = FORMATS[a.type].fraction + 1
+    if math.ldexp(math.frexp(b)[0], digits - 4) % 1:
+        return None
+    unit = Fraction(2) ** (math.frexp(1 / b)[1] - digits)
+    high = 1 / Fraction(b) // unit * unit  # rounded down, so that both parts are positive and a zero keeps its sign
+    return fma(a, float(high), a * rounded(float(1 / Fraction(b) - high), a.type))
+
+
 def _out_of_safe_range(x: Node) -> Node:
-    return ~(equal(x, 0) | ((abs(x) >= 2.0**-_SAFE_EXPONENT) & (abs(x) <= 2.0**_SAFE_EXPONENT)))
+    return ~(equal(x, 0) | ((abs(x) >= 1 / _SAFE_SIZE) & (abs(x) <= _SAFE_SIZE)))
 
 
 def _extreme(x: Node) -> Node:

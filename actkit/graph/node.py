@@ -130,6 +130,8 @@ def _extremes(op: str, attr: Any, *args: Node) -> list[float] | None:
             return [a.low, a.high] + [0.0] * (op == "flush")
         case "with_differential", (a, _):
             return [a.low, a.high]
+        case "bounded", (a,):
+            return [max(a.low, attr[0]), min(a.high, attr[1])]
         case "negative", (a,):
             return [-a.low, -a.high]
         case "abs", (a,):

@@ -1,40 +1,52 @@
-"""AVX-512's instructions for the parts of a float. They take subnormals and special values at full speed."""
+"""AVX-512's own instructions. Those for the parts of a float take subnormals and special values at full speed."""
 
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from actkit.approx.tools import at_most, equal, fma, over_smallest, where, with_sign_of
-from actkit.backends.cpu.ir import Type, Value, Writer, i32, poison
+from actkit.backends.cpu.ir import Type, Value, Writer, i32, integers, poison
 from actkit.graph.node import Node, apply, make
 from actkit.graph.operations import COARSE
 from actkit.graph.types import FORMATS
 
-_CURRENT_ROUNDING = i32(4)
+_CURRENT_ROUNDING, _SUBNORMAL_CLASS = i32(4), i32(32)
 # op: (intrinsic, arguments after the operands, arguments after the mask)
-INSTRUCTIONS = {
+_PARTS = {
     "scale": ("mask.scalef", [], [_CURRENT_ROUNDING]),
     "exponent": ("mask.getexp", [], [_CURRENT_ROUNDING]),
     "mantissa": ("mask.getmant", [i32(15)], [_CURRENT_ROUNDING]),
     "root_mantissa": ("mask.getmant", [i32(13)], [_CURRENT_ROUNDING]),  # over an even power of two, from 1/2 to 2
     "inverse_root": ("rsqrt14", [], []),  # good to 14 bits
 }
+OPERATIONS = (*_PARTS, "subnormal", "pick", "normal_to_bfloat16")
 
 
-def instruction(writer: Writer, op: str, *args: Value) -> Value:
+def instruction(writer: Writer, node: Node, *args: Value) -> Value:
     """Each takes exactly one register, and the float64 steps of a float32 loop fill two."""
-    (element, total), (stem, before, after) = args[0].type, INSTRUCTIONS[op]
-    lanes, kind = (16, "ps") if element == "float" else (8, "pd")
-    type, every_lane, pieces = Type(element, lanes), Value(Type(f"i{lanes}"), "-1"), []
+    total, lanes, pieces = args[0].type.lanes, 64 // args[0].type.element_bytes, []
     for start in range(0, total, lanes):
         wanted = [lane if lane < total else None for lane in range(start, start + lanes)]
-        operands = [*(writer.shuffle(arg, wanted) for arg in args), *before, poison(type), every_lane, *after]
-        pieces.append(writer.call(type, f"llvm.x86.avx512.{stem}.{kind}.512", *operands))
+        pieces.append(_on_one_register(writer, node, *(writer.shuffle(arg, wanted) for arg in args)))
     return writer.shuffle(writer.join(pieces), range(total))
 
 
-def is_subnormal(writer: Writer, single: Value) -> Value:
-    lanes = single.type.lanes
-    return writer.call(Type("i1", lanes), f"llvm.x86.avx512.fpclass.ps.{lanes * 32}", single, i32(32))
+def _on_one_register(writer: Writer, node: Node, *args: Value) -> Value:
+    type = args[0].type
+    match node.op:
+        case "subnormal":
+            return writer.call(Type("i1", type.lanes), "llvm.x86.avx512.fpclass.ps.512", *args, _SUBNORMAL_CLASS)
+        case "pick":
+            words = np.array(node.attr, np.float32).view(np.int32).reshape(2, -1).tolist()
+            low, high = (writer.cast("bitcast", integers("i32", half), Type("float", type.lanes)) for half in words)
+            return writer.call(low.type, "llvm.x86.avx512.vpermi2var.ps.512", low, *args, high)
+        case "normal_to_bfloat16":
+            halves = writer.call(Type("bfloat", type.lanes), "llvm.x86.avx512bf16.cvtneps2bf16.512", *args)
+            return writer.cast("bitcast", halves, Type("i16", type.lanes))
+    (stem, before, after), kind = _PARTS[node.op], "ps" if type.element == "float" else "pd"
+    operands = [*args, *before, poison(type), Value(Type(f"i{type.lanes}"), "-1"), *after]
+    return writer.call(type, f"llvm.x86.avx512.{stem}.{kind}.512", *operands)
 
 
 def sqrt_for(node: Node) -> Callable[[Node], Node]:

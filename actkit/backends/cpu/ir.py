@@ -48,6 +48,7 @@ class Value(NamedTuple):
 
 Operand = Value | int  # an int is an i64 constant
 NULL = Value(POINTER, "null")
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'
 
 
 def i32(number: int) -> Value:
@@ -213,8 +214,7 @@ class Writer:
     def if_(self, condition: Value, *changed: Variable, rarely: bool = False) -> Iterator[None]:
         before, (inside, after) = self._label, self._new_labels(2)
         skipping = [variable.value for variable in changed]
-        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rarely else ""
-        self.do(f"br {condition}, label %{inside}, label %{after}{weights}")
+        self.do(f"br {condition}, label %{inside}, label %{after}{_RARELY if rarely else ''}")
         with self._block(inside, changed, then=after):
             yield
         last = self._label
@@ -223,6 +223,18 @@ class Writer:
             variable.set(
                 self.let(old.type, f"phi {old.type} [{old.name}, %{before}], [{variable.value.name}, %{last}]")
             )
+
+    def if_else(self, rare: Value, *sides: Callable[[], list[Value]]) -> list[Value]:
+        """The values that the first side writes where the condition holds, and else those of the second."""
+        *labels, after = self._new_labels(3)
+        self.do(f"br {rare}, label %{labels[0]}, label %{labels[1]}{_RARELY}")
+        incoming = []
+        for label, side in zip(labels, sides):
+            with self._block(label, (), then=after):
+                values = side()
+            incoming.append([f"[{value.name}, %{self._label}]" for value in values])
+        self._enter(after)
+        return [self.let(value.type, f"phi {value.type} {a}, {b}") for value, a, b in zip(values, *incoming)]
 
     def switch(self, selector: Value, count: int) -> Iterator[int]:
         """Yields each case from 0 to count - 1 in turn, for its code to be written. No other value may occur."""

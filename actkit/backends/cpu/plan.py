@@ -53,6 +53,7 @@ _TINY_SIDE = 8  # a tile this small would fill a quarter of a square of 16 lanes
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
 _CROSSING_COLUMNS_OF_FEW_ROWS = 2048  # 16 such rows of float32 stay in the second-level cache
+_CROSSING_COLUMNS_OF_CHANNELS = 8192  # as many pixels stay in the first-level cache, while each channel is taken out
 _FEWEST_STREAMED_BYTES = 1 << 25  # a Zen core's last-level cache: a smaller result may be found there again
 _FEWEST_STREAMED_COLUMNS = 4096  # a row's unaligned ends are stored as usual, and must be a small share
 
@@ -145,7 +146,8 @@ class _Planner:
         if self.is_small:
             return self._finished(loop, channel, columns, rows, columns.length, rows.length)
         if crossing and rows.length <= SHORT_AXIS:
-            return self._finished(loop, channel, columns, rows, _CROSSING_COLUMNS_OF_FEW_ROWS, rows.length)
+            width = _CROSSING_COLUMNS_OF_CHANNELS if rows.length <= MOST_CHANNELS else _CROSSING_COLUMNS_OF_FEW_ROWS
+            return self._finished(loop, channel, columns, rows, width, rows.length)
         elements = self._tile_elements() // channels
         if crossing:
             tile_rows = minimum(elements // _CROSSING_COLUMNS, _MOST_CROSSING_ROWS)

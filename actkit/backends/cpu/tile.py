@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from actkit.approx import expand
-from actkit.backends.cpu import transpose
+from actkit.backends.cpu import exponentials, transpose
 from actkit.backends.cpu.access import Access, Memory, Span
 from actkit.backends.cpu.ir import I64, POINTER, Operand, Value, Variable, Writer
 from actkit.backends.cpu.machine import Machine
@@ -142,14 +142,14 @@ class Tile(ABC):
         self.origins.append(origin)
         self.memories.append(memory)
 
-    def lowered(self, roots: Sequence[Node]) -> tuple[Node, ...]:
+    def lowered(self, roots: Sequence[Node], branching_on_size: bool = False) -> tuple[Node, ...]:
         """The same values in primitives."""
         target = self.vectors.target_for(self.program)
+        invariant = [node for node, access in zip(self.program.inputs, self.loop.accesses) if self.is_invariant(access)]
         if "fma" in target.native and self.unroll * self.loop.channels > 1:
-            invariant = [
-                node for node, access in zip(self.program.inputs, self.loop.accesses) if self.is_invariant(access)
-            ]
             roots = by_reciprocals(roots, invariant, self.vectors.machine.divides_quickly)
+        if branching_on_size:
+            roots = exponentials.by_size(roots, invariant, target)
         return expand(roots, target)
 
     @staticmethod
@@ -216,11 +216,12 @@ class Tile(ABC):
     def columns_until_aligned(self, row: list[Value], at: int) -> Value | None:
         """How many columns to do first, so that no later store to this array straddles two cache lines."""
         writer, memory = self.writer, self.memories[at]
-        if self.loop.channels > 1 or memory.access.step != 1:
+        if memory.access.step != (channels := self.loop.channels):
             return None
-        address = writer.cast("ptrtoint", row[at], I64)
-        index = writer.binary("lshr", address, memory.size.bit_length() - 1)
-        head = writer.binary("and", writer.binary("sub", 0, index), self.lanes - 1)
+        # Solve address + head * (bytes of a column) = 0, modulo a vector. Of those bytes, only 3 is not a power of two.
+        address, odd = writer.cast("ptrtoint", row[at], I64), 3 if channels == 3 else 1
+        index = writer.binary("lshr", address, (memory.size * channels // odd).bit_length() - 1)
+        head = writer.binary("and", writer.binary("mul", index, -pow(odd, -1, self.lanes)), self.lanes - 1)
         if memory.access.streams:  # such a store faults unless it is aligned, which an unaligned array never is
             never = writer.compare("icmp ne", writer.binary("and", address, memory.size - 1), 0)
             return writer.select(never, COLUMNS, writer.minimum(head, COLUMNS))
@@ -233,12 +234,15 @@ class ElementwiseTile(Tile):
     description = "element-wise"
 
     def write_loops(self) -> None:
-        outputs, first_output = self.lowered(self.program.outputs), len(self.program.inputs)
+        first_output, masked = len(self.program.inputs), self.lowered(self.program.outputs)
+        # Branches add code, so only the unrolled loop of a short formula has them. The bits are the same either way.
+        unrolled = self.lowered(self.program.outputs, self.program.cost <= _MOST_COST_FOR_FULL_UNROLL)
         with self.writer.range(0, ROWS, 1) as index:
             row = self.row(index)
             values = self.invariant_inputs(row)
-            self.vectors.hoist(outputs, values)
+            self.vectors.hoist([*masked, *unrolled], values)
             for span in self.spans(0, COLUMNS, head=self.columns_until_aligned(row, first_output)):
+                outputs = unrolled if span.limit is None else masked
                 if self.loop.stored_together:  # the outputs share their cache lines, so one is prefetched for all
                     self.prefetch(range(first_output + 1), row, span, _PREFETCH_BYTES)
                     self._store_together(outputs, values, row, span)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial, reduce
 
 from actkit.approx import Target, expand
+from actkit.approx.tools import bits
 from actkit.backends.cpu import avx512
 from actkit.backends.cpu.ir import I1, I32, I64, POINTER, Operand, Type, Value, Writer, as_value, i32, integers, poison
 from actkit.backends.cpu.machine import Machine
@@ -61,7 +62,9 @@ def _reasons(rarely: Node) -> list[Node]:
 
 
 def _needed(node: Node) -> Sequence[Node]:
-    """What must be computed before a node. A rare branch computes its slow side itself."""
+    """What must be computed before a node. A branch computes its own side itself."""
+    if node.op == "by_size":
+        return node.args[2:]
     return [*_reasons(node), node.args[2]] if node.op == "rarely" else () if node.op in BY_ROW_LOOPS else node.args
 
 
@@ -97,13 +100,15 @@ class Vectors:
                 values[node] = load(node)
             elif node.op == "rarely":
                 values[node] = self._rarely(node, values, load)
+            elif node.op == "by_size":
+                values[node] = self._by_size(node, values, load)
             else:
                 values[node] = self._each(node, [values[arg] for arg in node.args])
 
     def hoist(self, roots: Iterable[Node], values: Values) -> None:
         """Compute now whatever follows from `values` alone, so that a loop need not."""
         for node in walk(roots, values, _needed):
-            if node.op not in ("input", "rarely", *BY_ROW_LOOPS) and all(arg in values for arg in node.args):
+            if node.op not in ("input", "rarely", "by_size", *BY_ROW_LOOPS) and all(arg in values for arg in node.args):
                 values[node] = self._each(node, [values[arg] for arg in node.args])
 
     def call(self, formula: Callable[..., Node], type: str, *args: Parts) -> Parts:
@@ -117,8 +122,7 @@ class Vectors:
     def _each(self, node: Node, args: list[Parts]) -> Parts:
         count = max(map(len, args), default=1)
         if node.op == "any":
-            flags = reduce(partial(self.writer.binary, "or"), args[0])
-            return [self.writer.call(I1, f"llvm.vector.reduce.or.{flags.type.suffix}", flags)]
+            return [self._any(args[0])]
         if node.op == "sqrt" and count > 1 and "mantissa" in self.machine.target.native:
             return self.call(avx512.sqrt_for(node), node.type, *args)
         return [self._instruction(node, *(parts[at % len(parts)] for parts in args)) for at in range(count)]
@@ -135,6 +139,26 @@ class Vectors:
                 result.set(part)
         return [result.value for result in results]
 
+    def _by_size(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
+        """by_size(general, ordinary, x, ...) is `ordinary` if no |x| of this iteration is above `attr`."""
+        writer, (general, ordinary, x, *_) = self.writer, node.args
+        # Sizes are ordered as their bits are, and integer steps leave the multipliers free. NaN counts as large.
+        sizes = self.call(lambda x: bits(abs(x)), x.type, values[x])
+        greatest = reduce(lambda a, b: writer.call(a.type, f"llvm.smax.{a.type.suffix}", a, b), sizes)
+        limit = writer.cast("bitcast", self.constant(node.attr, x.type), greatest.type)
+
+        def side(result: Node) -> Parts:
+            inside = ChainMap({}, values)
+            self.evaluate([result], inside, load)
+            return inside[result]
+
+        is_large = self._any([writer.compare("icmp sgt", greatest, limit)])
+        return writer.if_else(is_large, partial(side, general), partial(side, ordinary))
+
+    def _any(self, parts: Parts) -> Value:
+        flags = reduce(partial(self.writer.binary, "or"), parts)
+        return self.writer.call(I1, f"llvm.vector.reduce.or.{flags.type.suffix}", flags)
+
     def _instruction(self, node: Node, *args: Value) -> Value:
         writer, op, type = self.writer, node.op, self.type(node.type)
         if op in _BINARY:
@@ -146,14 +170,14 @@ class Vectors:
         match op:
             case "constant":
                 return self.constant(node.attr, node.type)
+            case "bounded":
+                return args[0]
             case "where":
                 return writer.select(*args)
             case "negative" if node.type in types.FLOATS:
                 return writer.let(type, f"fneg {args[0]}")
             case "negative":
                 return writer.binary("sub", self.constant(0, node.type), args[0])
-            case "subnormal":
-                return avx512.is_subnormal(writer, *args)
             case "bitcast":
                 return writer.cast("bitcast", args[0], type)
             case "convert":
@@ -170,7 +194,7 @@ class Vectors:
                 return writer.binary("frem", *args)
             case "library":
                 return writer.call(type, f"llvm.{node.attr}.{type.suffix}", *args)
-        return avx512.instruction(writer, op, *args) if op in avx512.INSTRUCTIONS else self._call_copy(node, *args)
+        return avx512.instruction(writer, node, *args) if op in avx512.OPERATIONS else self._call_copy(node, *args)
 
     def _look_up_byte(self, address: Value, index: Value) -> Value:
         """`look_up` in a table of 256 bytes. x86 shuffles by an index's low four bits; each higher one then selects."""
