@@ -2,6 +2,7 @@
 
 python -m benchmarks [SUITE ...] [filters]    measure; with no suite, all of them
 python -m benchmarks compare OLD NEW          compare two JSON files
+python -m benchmarks show FILE                print every figure and target in a JSON file
 python -m benchmarks report FILE              write performance.md and its pictures beside a JSON file
 """
 
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import names, report, results, suites, tables
+from benchmarks import names, page, report, results, suites, tables
 from benchmarks.worker import run_in_process
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -116,19 +117,30 @@ def compare(arguments):
     print(tables.comparison(results.load(options.old), results.load(options.new)))
 
 
+def show(arguments):
+    parser = argparse.ArgumentParser("python -m benchmarks show")
+    parser.add_argument("file", type=Path)
+    print(report.summary(results.load(parser.parse_args(arguments).file)))
+
+
 def write_page(arguments):
     from benchmarks import plots
 
     parser = argparse.ArgumentParser("python -m benchmarks report")
     parser.add_argument("file", type=Path)
     path = parser.parse_args(arguments).file
-    stored, page = results.load(path), path.with_name("performance.md")
-    page.write_text(report.page(stored, plots.draw(stored, path.parent)), encoding="utf-8")
-    print(f"Wrote {page}")
+    stored, written, avx2_path = (
+        results.load(path),
+        path.with_name("performance.md"),
+        path.with_stem(f"{path.stem}-avx2"),
+    )
+    on_avx2 = results.load(avx2_path) if avx2_path.exists() else None
+    written.write_text(page.text(stored, plots.draw(stored, path.parent), on_avx2), encoding="utf-8")
+    print(f"Wrote {written}")
 
 
 def main(arguments):
-    command = {"compare": compare, "report": write_page}.get(arguments[0] if arguments else "")
+    command = {"compare": compare, "show": show, "report": write_page}.get(arguments[0] if arguments else "")
     try:
         return command(arguments[1:]) if command else measure(arguments)
     except FileNotFoundError as error:

@@ -11,8 +11,8 @@ from benchmarks.results import key, lead
 from benchmarks.suites import CORE, TUNED
 from benchmarks.tables import describe_case
 
-# A median of a few rounds wanders by about this much, so "never slower" and "about ten" allow for it.
 LIBRARIES = ("numpy", "plain", "torch", "onnxruntime", "jax")
+# A median of a few rounds wanders by about this much, so "about ten" allows for it.
 NOISE = 0.05
 
 
@@ -72,7 +72,8 @@ def targets(cores):
     select = functools.partial(suites.select, cores=cores)
     chains, calls, startup, memory = (select([suite]) for suite in ("workloads", "calls", "startup", "memory"))
     threads = [case for case in select(["threads"]) if case.threads > 1]
-    special = [case for case in select(["inputs"]) if not case.name.endswith("/underflow")]
+    underflow = [case for case in select(["inputs"]) if case.name.endswith("/underflow")]
+    special = [case for case in select(["inputs"]) if case not in underflow]
     changing, containers, kernels = (select([suite]) for suite in ("changing", "containers", "kernels"))
     short = [case for case in changing if case.name != "photos"]
     odd, tensors = select(["arguments"], ARGUMENTS), select(["arguments"], TENSORS)
@@ -86,7 +87,7 @@ def targets(cores):
         *leads("Twelve functions, float16, 64K", functions(TUNED, "float16"), 3.0, 1.1),
         *leads("Twelve functions, float64, 64K", functions(TUNED, "float64"), 1.8, 0.95),
         *leads("Twelve functions, float32, 16M, all cores", select(["large"]), 1.8, 1.0),
-        *leads("Workloads", chains, 1.8, 0.95),
+        *leads("Workloads", chains, 2.0, 0.97),
         Target("Workloads against plain NumPy", "geometric mean", chains, against("plain"), 8, geometric_mean),
         *leads("Rows against the faster of torch and JAX", select(["rows"]), 2, 1.1, against("torch", "jax")),
         Target("Rows against any peer", "worst", select(["rows"]), lead, 1),
@@ -121,10 +122,11 @@ def targets(cores):
         Target("Eager JAX against `jax.nn`", "worst", select(["jax"], ["eager"]), against("jax"), 0.8),
         Target("`jit(grad(...))` against `jax.nn`", "worst", select(["jax"], ["grad"]), against("jax"), 0.8),
         Target("torch on the array API path", "geometric mean", select(["portable"]), lead, 0.5, geometric_mean),
-        Target("All cores against one, 1K to 64M", "worst", threads, against("one-thread"), 1 - NOISE),
+        Target("All cores against one, 1K to 64M", "worst", threads, against("one-thread"), 0.97),
         Target("Time of ten times the data", "worst", select(["scaling"]), cost("tenth"), 10 * (1 + NOISE), max),
         Target("`relu` and `clip` from memory against a copy", "worst", select(["bandwidth"]), against("copy"), 0.9),
         Target("Masked, huge, NaN, subnormal inputs' time over ordinary", "worst", special, cost("ordinary"), 2, max),
+        Target("Time of inputs whose `exp` is subnormal over ordinary", "worst", underflow, cost("ordinary"), 3, max),
         Target("`import actkit` after NumPy", "median", startup[:1], value, 50, max, " ms"),
         Target("First call once LLVM is loaded", "worst", startup[1:], value, 100, max, " ms"),
         Target("Peak memory of an in-place call on 1 GB", "rise", memory[:1], value, 16, max, " MB"),

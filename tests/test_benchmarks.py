@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import footprint, fused, names, report, results, suites, tables, targets, timing, worker
+from benchmarks import footprint, fused, names, page, report, results, suites, tables, targets, timing, worker
 from benchmarks.functions import FunctionProblem
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
 from benchmarks.training import LAYERS, network, one_layer
@@ -280,7 +280,7 @@ def test_a_case_without_its_library_is_skipped(monkeypatch):
     (case,) = suites.select(["containers"], ["series/new"])
     row = worker.run_case(case, ["actkit", "plain"], rounds=1)
     assert row["skipped"] == {"all": "pandas is not installed"}
-    assert "pandas is not installed" in report.page(results.new({}) | {"rows": [row]})
+    assert "pandas is not installed" in report.summary(results.new({}) | {"rows": [row]})
 
 
 def test_a_loop_is_reported_for_one_call(monkeypatch):
@@ -360,16 +360,22 @@ def test_a_target_is_not_met_with_a_case_or_a_peer_left_out():
     assert all("partial" in core_verdicts(made)[0].status for made in (fewer_cases, fewer_peers))
 
 
-def test_page_opens_with_the_targets_and_shows_losses():
-    page = report.page(core_results())
-    headings = [line for line in page.splitlines() if line.startswith("## ")]
-    losses = page.partition("## Losses")[2].partition("\n## ")[0]
-    assert headings[0] == "## Targets"
-    assert "**missed**" in page
-    assert "not run" in page
-    assert "tanh" in losses
-    assert "relu" not in losses
-    assert "numba (numba is not installed)" in page
+def test_a_runs_output_shows_missed_targets():
+    assert "**missed**" in report.summary(core_results())
+
+
+def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
+    made = core_results()
+    text = page.text(made)
+    losses = text.partition("## Losses")[2].partition("\n## ")[0]
+    assert "1 of 6" in losses
+    assert "tanh: 0.50 of jax" in losses
+    assert "numba (numba is not installed)" in text
+    assert "not run" in page.results_table(made).splitlines()[2]
+    rest = suites.select(["functions"], suites.TUNED[len(suites.CORE) :], ["float32"])
+    results.update(made, [race_row(case, torch=2.0) for case in rest])
+    cells = page.results_table(made, made).splitlines()[2].split("|")
+    assert [cell.strip() for cell in cells[3:6]] == ["1.78", "0.50 (tanh)", "1.78; 0.50"]
 
 
 @pytest.mark.slow
@@ -379,8 +385,8 @@ def test_both_pictures_are_drawn(tmp_path):
 
     made = core_results()
     results.update(made, [race_row(case, torch=2.0, copy=0.8) for case in suites.select(["sizes"])])
-    assert plots.draw(made, tmp_path) == list(report.PICTURES)
-    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in report.PICTURES)
+    assert plots.draw(made, tmp_path) == list(page.PICTURES)
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in page.PICTURES)
 
 
 @pytest.mark.parametrize("name", fused.RECORDING)
