@@ -71,7 +71,13 @@ def fits(type):
         "tanh_coarse": Fit(tanh_ratio, 0, 4.7**2, 3, lambda z: 1 / tanh_ratio(z), 3),
         "ndtr_coarse": tail_fit(0.5, 0.5, 13.5, 4),
     }
-    return by_type(coarse, {}) | {
+    # pow works in float64 for both types. With z = s*s, these are log2(1 + f)/s, and 2 atanh(s) past its second term.
+    of_powers = {
+        "pow_log2": Fit(lambda z: 2 * (1 + z * odd_rest(mp.atanh, z)) / mp.ln2, 0, 0.04, 5, lambda z: mp.ln2 / 2),
+        "pow_exp2": Fit(lambda r: mp.powm1(2, r) / r, -0.5, 0.5, 6, lambda r: r / 2**r),
+        "pow_atanh": Fit(lambda z: 2 * (odd_rest(mp.atanh, z) - mp.mpf(1) / 3) / z, 0, 0.04, 8, lambda z: z * z / 2),
+    }
+    return by_type(coarse, of_powers) | {
         "exp": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 10), lambda r: r**2 / mp.exp(r)),
         "expm1": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 11), lambda r: r**2 / mp.expm1(r)),
         "log1p": log1p_fit(type, 0.5, by_type(9, 8)),

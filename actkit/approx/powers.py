@@ -22,9 +22,6 @@ from actkit.approx.tools import (
 from actkit.graph.node import Node, apply
 from actkit.graph.types import FORMATS
 
-_LAST_ATANH_POWER = 27  # |s| is at most 1/5, so the next term is under 2**-69 of the first
-_LAST_EXP_POWER = 14  # |r| is at most (ln 2)/2, so the next term of exp(r) is under 2**-63
-_LAST_ATANH_POWER_32, _LAST_EXP_POWER_32 = 13, 8  # for a float32 result; the next terms are 2**-36 and 2**-32
 _TWO_THIRDS_LOW = 2.0**-53 / 3  # what rounding takes from 2/3
 _CUBE_ROOT_OF_2 = 2 ** (1 / 3)
 
@@ -66,7 +63,7 @@ def _power_in_pairs(target: Target, x: Node, y: Node) -> Node:
     cube_low = fma(fma(s, s, -square), s, fma(square, s, -cube))
     second = cube * (2 / 3)
     second_low = fma(cube_low, 2 / 3, fma(cube, _TWO_THIRDS_LOW, fma(cube, 2 / 3, -second)))
-    rest = polynomial(square, [2 / power for power in range(5, _LAST_ATANH_POWER + 1, 2)])
+    rest = polynomial(square, COEFFICIENTS["pow_atanh", x.type])
     slope = fma(fma(square, 2, 2), square, 2)  # of 2 atanh(s), which carries s_low through
     low = fma(cube * square, rest, fma(s_low, slope, second_low))
 
@@ -90,7 +87,7 @@ def _exp_of_pair(target: Target, x: Node, x_low: Node) -> Node:
     n, (ln2_high, ln2_low) = nearest_whole(x, 1 / LN2), ln2_parts(x.type)
     r_high, r_low = fma(n, -ln2_high, x), fma(n, -ln2_low, x_low)
     r, first = r_high + r_low, 1 + r_high
-    rest = polynomial(r, [1 / math.factorial(power) for power in range(2, _LAST_EXP_POWER + 1)])
+    rest = polynomial(r, COEFFICIENTS["expm1", x.type])
     return scale(target, first + fma(r * r, rest, (1 - first) + r_high + r_low), n, lowest, highest)
 
 
@@ -101,12 +98,15 @@ def _power_in_float64(target: Target, x: Node, y: Node) -> Node:
         k = where(x < math.inf, where(equal(x, 0), -math.inf, k), x)
     k, f, y = (convert(each, "float64") for each in (k, f, y))
     s = f / (f + 2)
-    log2 = fma(s, polynomial(s * s, [2 / LN2 / power for power in range(1, _LAST_ATANH_POWER_32 + 1, 2)]), k)
+    product = y * fma(s, polynomial(s * s, COEFFICIENTS["pow_log2", s.type]), k)
     lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2
-    product = at_least(at_most(y * log2, highest), lowest)
-    n = nearest_whole(product, 1)
-    terms = [LN2**power / math.factorial(power) for power in range(_LAST_EXP_POWER_32 + 1)]
-    return convert(scale(target, polynomial(product - n, terms), n, lowest, highest), x.type)
+    if "off_whole" in target.native:
+        r = apply("off_whole", product)
+    else:
+        product = at_least(at_most(product, highest), lowest)
+        r = product - nearest_whole(product, 1)
+    p = polynomial(r, (1, *COEFFICIENTS["pow_exp2", r.type]))
+    return convert(scale(target, p, product - r, lowest, highest), x.type)
 
 
 @expansion

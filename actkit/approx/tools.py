@@ -21,6 +21,7 @@ class Target(NamedTuple):
     - "exponent": floor(log2|x|) as a float.
     - "mantissa": x divided by the power of two that brings it between 3/4 and 3/2. It is 1 for 0 and infinity, and NaN
       for a negative x.
+    - "off_whole": x less the nearest whole number, and 0 for infinity. It comes with "scale".
     - "pick": of the 32 float32 numbers in `attr`, the one that an int32's lowest five bits choose.
     - "normal_to_bfloat16": the int16 bits of a float32 rounded to bfloat16, unless the test "subnormal" is true of it.
     - "flush": float32 arithmetic takes and gives 0 in place of a subnormal number.

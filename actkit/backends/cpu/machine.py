@@ -38,7 +38,7 @@ def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Ma
     native = {"floor", "ceil", "trunc", "round"} if arm or "sse4.1" in present else set()
     native |= {"fma"} if arm or "fma" in present else set()
     native |= {"float16"} if arm or "f16c" in present else set()
-    native |= {"scale", "exponent", "mantissa", "pick"} if avx512 else set()
+    native |= {"scale", "exponent", "mantissa", "off_whole", "pick"} if avx512 else set()
     native |= {"normal_to_bfloat16"} if avx512 and "avx512bf16" in present else set()
     return Machine(triple, cpu, features, 64 if avx512 else 32 if "avx2" in present else 16, Target(frozenset(native)))
 
