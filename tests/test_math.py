@@ -359,3 +359,12 @@ def test_logaddexp_where_the_result_crosses_zero(dtype):
     a = samples.uniform(dtype, 200, (-6, -0.01))
     b = (np.log(-np.expm1(a.astype(np.float64))) * (1 + samples.logarithmic(np.float64, 200, -12, -2))).astype(dtype)
     assert ulp_error(apply_alone("logaddexp", a, b), exactly(true_logaddexp, a, b)).max() <= 4
+
+
+@both_types
+@pytest.mark.parametrize("name", ["power", "remainder", "floor_divide", "logaddexp", "divide"])
+def test_a_rare_branch_serves_every_vector_when_one_operand_is_broadcast(name, dtype):
+    kernel = actkit.kernel(lambda x, y: getattr(np, name)(x, y))
+    column, row = np.array([[0], [-2], [0.5], [2], [3], [1e30]], dtype), np.linspace(-4, 4, 513, dtype=dtype)
+    for operands in ((column, row), (row, column)):
+        assert_array_equal(kernel(*operands), kernel(*(x.copy() for x in np.broadcast_arrays(*operands))))

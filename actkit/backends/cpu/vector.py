@@ -130,13 +130,17 @@ class Vectors:
     def _rarely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
         writer, (condition, slow, fast) = self.writer, node.args
         some = reduce(partial(writer.binary, "or"), [values[reason][0] for reason in _reasons(node)])
-        results = [writer.variable(part) for part in values[fast]]
+        # The fast side may be the same for every group, although the condition or the slow side is not.
+        steps = walk([condition, slow], values)
+        self.evaluate([step for step in steps if step.op == "input"], values, load)
+        count = max(len(values[arg]) for step in (*steps, node) for arg in step.args if arg in values)
+        results = [writer.variable(values[fast][at % len(values[fast])]) for at in range(count)]
         with writer.if_(some, *results, rarely=True):
             inside = ChainMap({}, values)  # what is computed in the branch does not exist after it
             self.evaluate([condition, slow], inside, load)
             mended = self._each(make("where", node.type, *node.args), [inside[condition], inside[slow], values[fast]])
-            for result, part in zip(results, mended):
-                result.set(part)
+            for at, result in enumerate(results):
+                result.set(mended[at % len(mended)])
         return [result.value for result in results]
 
     def _by_size(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
