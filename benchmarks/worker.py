@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import footprint, suites
+from benchmarks import avx2, footprint, suites
 from benchmarks.cliffs import CLIFFS
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import FUSED
@@ -29,13 +29,14 @@ def run_in_process(jobs, threads, rounds):
     def pin():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
 
+    settings = dict.fromkeys(THREAD_VARIABLES, str(threads)) | {"JAX_PLATFORMS": "cpu"} | avx2.switches(os.environ)
     with subprocess.Popen(
         [sys.executable, "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         cwd=Path(__file__).parent.parent,
-        env=os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads)) | {"JAX_PLATFORMS": "cpu"},
+        env=os.environ | settings,
         preexec_fn=pin if hasattr(os, "sched_setaffinity") else None,
     ) as process:
         with process.stdin:
