@@ -106,9 +106,15 @@ def jax_form(function, arrays, out=None):
     return Form(call, lambda result: np.asarray(result.copy()))  # a view of it would forbid the next donation
 
 
-def onnxruntime_form(text, arrays, dtype, out=None, constants=None):
+def load_onnxruntime():
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it reports to Microsoft, and writes to the home folder
     import onnxruntime
 
+    return onnxruntime
+
+
+def onnxruntime_form(text, arrays, dtype, out=None, constants=None):
+    onnxruntime = load_onnxruntime()
     onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()

@@ -58,7 +58,8 @@ def _jax():
 
 def _onnxruntime():
     import onnx  # noqa: F401 - `as_onnx` needs it, and a missing peer must show here, where it is skipped
-    import onnxruntime
+
+    onnxruntime = peers.load_onnxruntime()
 
     def run(text, x):
         model = expressions.as_onnx(text, {"x": x}, x.dtype, {}, ONNX_OPSET)

@@ -19,6 +19,7 @@ _NO_WRITING = "is lazy or immutable|JAX arrays are immutable"  # actkit's refusa
 
 
 def pytest_configure(config):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to Microsoft otherwise
     config.addinivalue_line("markers", "no_cupy: a broad grid, left out on CuPy, where each kernel takes long to build")
     config.addinivalue_line("markers", "cupy: runs on CuPy (added automatically)")
     if cuda.prepare() == "host":
