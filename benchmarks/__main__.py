@@ -61,7 +61,9 @@ def measuring_parser():
     optional = (*names.OURS, *names.PEERS)
     add_list("--peers", one_of(optional), f"any of {', '.join(optional)}; actkit always runs")
     parser.add_argument("--rounds", type=positive, default=11, help="turns for each contestant (default: 11)")
-    parser.add_argument("--quick", action="store_true", help="a selection that takes about a minute")
+    parser.add_argument(
+        "--quick", action="store_true", help="a selection that takes about a minute, without torch.compile"
+    )
     parser.add_argument("--list", action="store_true", help="name the cases and run nothing")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
@@ -98,11 +100,11 @@ def measure(arguments):
 
 
 def run(cases, options, absent):
-    def entrants(case, wanted):
-        return [name for name in suites.contestants(case, wanted) if name not in absent]
+    def entrants(case, wanted, quick=False):
+        return [name for name in suites.contestants(case, wanted, quick) if name not in absent]
 
     for threads in sorted({case.threads for case in cases}):
-        jobs = [(case, entrants(case, options.peers)) for case in cases if case.threads == threads]
+        jobs = [(case, entrants(case, options.peers, options.quick)) for case in cases if case.threads == threads]
         for row, (case, entered) in zip(run_in_process(jobs, threads, options.rounds), jobs):
             left_out = [name for name in entrants(case, ()) if name in names.PEERS and name not in entered]
             yield row | ({"filtered": left_out} if left_out else {})

@@ -40,6 +40,11 @@ def parse(text):
     return visit(ast.parse(text, mode="eval").body)
 
 
+def variables_of(text):
+    """The names in a formula, those of its functions among them."""
+    return {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
+
+
 def as_function(text, variables, namespace):
     """The formula as it stands, with a temporary for every step."""
     return eval(f"lambda {', '.join(variables)}: {text}", dict(namespace))

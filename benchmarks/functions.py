@@ -5,7 +5,7 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from benchmarks import data, expressions, peers
+from benchmarks import compilers, data, expressions, peers
 from benchmarks.problem import Problem, each, require_shape, scaled_error
 from benchmarks.timing import Form
 from reference.catalog import BY_NAME, ulp_error
@@ -112,17 +112,32 @@ class FunctionProblem(Problem):
 
         return each(build, self.spelling.formula, self.spelling.torch)
 
+    def enter_torch_compile(self):
+        torch = peers.load_torch()
+        names = vars(torch) | vars(torch._C._nn)
+        function = expressions.as_function(self.spelling.torch or self.spelling.formula, self.arrays, names)
+        tensors = map(peers.to_torch, (self.out, *self.operands))
+        # Inductor turns the copy into the loop's own store.
+        return compilers.torch_compile_form(lambda out, *operands: out.copy_(function(*operands)), tensors)
+
     def enter_jax(self):
         jax = peers.load_jax()
         names = vars(jax.scipy.special) | vars(jax.nn) | vars(jax.numpy)
         function = expressions.as_function(self.spelling.jax or self.spelling.formula, self.arrays, names)
         return peers.jax_form(function, self.operands, self.out)
 
-    def forms_of_onnxruntime(self):
-        def build(text):
-            return peers.onnxruntime_form(text, self.arrays, self.input_type, self.out)
+    def model_forms(self, *runtimes):
+        texts, rest = (self.spelling.formula, self.spelling.onnx), (self.arrays, self.input_type, self.out)
+        return [functools.partial(runtime, text, *rest) for runtime in runtimes for text in texts if text]
 
-        return each(build, self.spelling.formula, self.spelling.onnx)
+    def forms_of_onnxruntime(self):
+        return self.model_forms(peers.onnxruntime_form)
+
+    def forms_of_openvino(self):
+        return self.model_forms(*compilers.openvino_runtimes(self.input_type))
+
+    def forms_of_litert(self):
+        return self.model_forms(compilers.litert_form)
 
     def enter_numexpr(self):
         peers.require_wide_floats(self.input_type)

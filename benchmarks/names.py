@@ -6,11 +6,13 @@ from importlib.util import find_spec
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 OURS = ("actkit", "actkit-array-api")
 PEERS = ("numpy", "plain", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv", "bottleneck", "torch.compile")
+PEERS += ("openvino", "litert")
 # Yardsticks that do another job than the one being checked, or repeat a job that is checked elsewhere.
 BASELINES = ("copy", "np.exp", "np.add", "one-thread", "tenth", "ordinary", "repeated", "small", "np.asarray")
 
 MODULES = {name: [name] for name in ("torch", "jax", "numexpr", "numba", "bottleneck")}
 MODULES |= {"onnxruntime": ["onnxruntime", "onnx"], "opencv": ["cv2"], "torch.compile": ["torch"]}
+MODULES |= {"openvino": ["openvino", "onnx"], "litert": ["ai_edge_litert"]}
 
 
 def absent():

@@ -9,6 +9,9 @@ from benchmarks.tables import count
 
 COLOURS = ("#d62728", "#f4a6a0", "#7b1113", "#1f77b4", "#9ecae1", "#ff9f1c", "#2ca02c", "#9467bd", "#8c564b", "#17becf")
 STYLES = {name: {"color": c, "marker": m} for name, c, m in zip((*OURS, *PEERS), COLOURS, "oooss^Dv<>")}
+STYLES["torch.compile"] = {"color": "#b35806", "marker": "P"}
+STYLES["openvino"] = {"color": "#e377c2", "marker": "X"}
+STYLES["litert"] = {"color": "#bcbd22", "marker": "*"}
 STYLES["actkit"] |= {"linewidth": 2.5, "markersize": 8, "zorder": 3}
 STYLES["copy"] = {"color": "grey", "linestyle": "--"}
 ERROR_AXIS_END = 1e4

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.names import CORES, PEERS
 
 PACKAGES = ("actkit", "numpy", "scipy", "llvmlite", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv")
-PACKAGES += ("bottleneck", "scikit", "transformers")
+PACKAGES += ("bottleneck", "scikit", "transformers", "openvino", "ai-edge-litert")
 KEY_FIELDS = ("suite", "name", "dtype", "size", "threads")
 
 
@@ -29,8 +29,8 @@ def describe_machine():
 
 def describe_versions():
     installed = {package.name.lower(): package.version for package in metadata.distributions()}
-    versions = {name: version for name, version in sorted(installed.items()) if name.split("-")[0] in PACKAGES}
-    return {"python": platform.python_version()} | versions
+    wanted = [name for name in sorted(installed) if name in PACKAGES or name.split("-")[0] in PACKAGES]
+    return {"python": platform.python_version()} | {name: installed[name] for name in wanted if "telemetry" not in name}
 
 
 def new(absent):

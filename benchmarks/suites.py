@@ -167,8 +167,10 @@ def is_quick(case):
     return everyday and matches(case.name, QUICK_NAMES) and (case.suite != "startup" or case.name == "import")
 
 
-def contestants(case, wanted):
+def contestants(case, wanted, quick=False):
     """actkit and the suite's yardsticks always take part; `wanted` chooses among the others."""
     optional = {*OURS[1:], *PEERS}
-    chosen = set(wanted) if wanted else optional - ({"actkit-array-api"} if case.size > ARRAY_API_LIMIT else set())
+    too_slow = {"actkit-array-api"} if case.size > ARRAY_API_LIMIT else set()
+    too_slow |= {"torch.compile"} if quick else set()  # it compiles for seconds in every case
+    chosen = set(wanted) if wanted else optional - too_slow
     return [name for name in SUITES[case.suite].contestants if name in chosen or name not in optional]

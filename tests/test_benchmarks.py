@@ -11,7 +11,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import footprint, fused, names, report, results, suites, tables, targets, timing, worker
+from benchmarks import (
+    avx2,
+    compilers,
+    footprint,
+    fused,
+    names,
+    report,
+    results,
+    suites,
+    tables,
+    targets,
+    timing,
+    worker,
+)
 from benchmarks.functions import FunctionProblem
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
 from benchmarks.training import LAYERS, network, one_layer
@@ -21,6 +34,7 @@ from reference.spellings import SPELLINGS
 
 ROOT = Path(__file__).parent.parent
 SMALL_SHAPES = {"image": (2, 8, 8, 3), "yolo/scores": (2, 2, 3, 85), "yolo/boxes": (1, 20, 85), "small/sigmoid": (100,)}
+SMALL_SHAPES["tabular"] = (24, 16)  # not square, so that a transposed result shows
 
 
 def small(name):
@@ -124,11 +138,95 @@ def test_bottleneck_is_right(name):
     assert timing.check(problem, "bottleneck", build())[0] < 16
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("peer", ["torch", "onnxruntime", "jax", "numexpr", "numba", "opencv"])
-def test_each_peer_is_checked_and_timed_in_a_process_of_its_own(peer, tmp_path):
+def require(peer):
+    """Unlike `importorskip` it imports nothing, which would start OpenVINO's telemetry."""
     if reason := names.absent().get(peer):
         pytest.skip(reason)
+
+
+def reasons_against(peer, problem):
+    """Why each of the peer's forms is unsupported, or None for one that is right. A wrong one raises."""
+    reasons = []
+    for build in problem.builders(peer):
+        problem.reset()
+        try:
+            timing.check(problem, peer, build())
+            reasons.append(None)
+        except timing.Unsupported as lack:
+            reasons.append(str(lack))
+    return reasons
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", [*suites.TUNED, "relu6", "prelu", "swiglu"])
+@pytest.mark.parametrize("peer", ["openvino", "litert"])
+def test_a_model_runtime_computes_the_function(peer, name, dtype):
+    require(peer)
+    assert None in reasons_against(peer, FunctionProblem(name, dtype, 500))
+
+
+BEYOND_XNNPACK = ("image/*/bgr", "image/*/float16", "ct_window", "tabular", "*/bfloat16", "*/int16", "argmax")
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("peer", ["openvino", "litert"])
+def test_a_model_runtime_computes_the_workload(peer, name):
+    require(peer)
+    problem = small(name)
+    is_beyond = problem.dtype == np.float64 or (peer == "litert" and suites.matches(name, BEYOND_XNNPACK))
+    assert all(bool(reason) == is_beyond for reason in reasons_against(peer, problem))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "reason"),
+    [
+        ("erf", "float32", "XNNPACK has no erf"),
+        ("exp", "bfloat16", "XNNPACK lacks an operator in this type"),
+        ("exp", "float64", "it has no buffers of float64"),
+    ],
+)
+def test_litert_does_not_enter_without_xnnpack(name, dtype, reason):
+    require("litert")
+    assert reasons_against("litert", FunctionProblem(name, dtype, 100)) == [reason]
+
+
+def test_openvino_is_loaded_without_its_telemetry():
+    require("openvino")
+    compilers.load_openvino()
+    assert sys.modules["openvino.tools.ovc.telemetry_utils"].tm.__name__.endswith("telemetry_stub")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gelu", "log_mel/80x3001", "yolo/boxes/1x8400x85", "ct_window/300x512x512/memmap"])
+def test_torch_compile_makes_one_right_graph(name, monkeypatch):
+    """Inductor takes seconds for each, so it runs only in the test of a whole process below."""
+    torch = pytest.importorskip("torch")
+    compile_ = partial(torch.compile, backend="aot_eager")
+    monkeypatch.setattr(torch, "compile", lambda function, options, **keywords: compile_(function, **keywords))
+    problem = small(name) if name in WORKLOADS else FunctionProblem(name, "float32", 500)
+    assert reasons_against("torch.compile", problem) == [None]
+
+
+def test_a_quick_run_has_torch_compile_only_on_request():
+    (case,) = suites.select(["functions"], ["exp"], ["float32"])
+    assert set(suites.contestants(case, ())) - set(suites.contestants(case, (), quick=True)) == {"torch.compile"}
+    assert "torch.compile" in suites.contestants(case, ["torch.compile"], quick=True)
+
+
+def test_the_peers_are_held_to_avx2_only_with_actkit():
+    assert avx2.switches({}) == avx2.switches({"ACTKIT_CPU": "x86-64-v4"}) == {}
+    switches = avx2.switches({"ACTKIT_CPU": "x86-64-v3", "XLA_FLAGS": "--other"})
+    assert switches["XLA_FLAGS"] == "--other --xla_cpu_max_isa=AVX2"
+    script = "import numpy; print(numpy.lib.introspect.opt_func_info('^exp$', 'float32')['exp']['ff']['current'])"
+    environment = os.environ | {"NPY_DISABLE_CPU_FEATURES": switches["NPY_DISABLE_CPU_FEATURES"]}
+    target = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert not target.startswith(("AVX512", "X86_V4"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("peer", [name for name in names.MODULES if name != "bottleneck"])
+def test_each_peer_is_checked_and_timed_in_a_process_of_its_own(peer, tmp_path):
+    require(peer)
     only, path = "hardswish,image/224x224x3/chw", tmp_path / "results.json"
     run("functions", "workloads", "--only", only, "--dtypes", "float32", "--peers", peer, "--json", path)
     function, image = results.load(path)["rows"]

@@ -98,6 +98,9 @@ class AlongAxis(Reduction):
 
         return each(build, *self.torch_spellings)
 
+    def torch_to_compile(self, torch, x):
+        return self.torch_spellings[0](torch, *((x.ravel(), 0) if self.axis is None else (x, self.axis)))
+
     def enter_numba(self):
         x = self.arrays[0].reshape(self.split)
         jit = functools.partial(peers.numba_function, **(FLOAT_KEYS if x.dtype == f32 else INTEGER_KEYS))
@@ -131,6 +134,13 @@ class LogSumExp(AlongAxis):
     def reduce(x, axis):
         top = x.max(axis, keepdims=True)
         return np.log(np.exp(x - top).sum(axis)) + top.squeeze(axis)
+
+    @property
+    def onnx(self):
+        x = "x" if self.arrays[0].dtype == f32 else "Cast(x, to=1)"
+        axes = list(range(self.arrays[0].ndim)) if self.axis is None else [self.axis]
+        top = f"ReduceMax({x}, {axes})"
+        return f"ReduceSum(log(ReduceSum(exp({x} - {top}), {axes})) + {top}, {axes}, keepdims=0)"
 
     def kernel_call(self, views):
         return functools.partial(actkit.logsumexp, *views, self.axis)
@@ -251,6 +261,10 @@ class ArgMax(AlongAxis):
     @staticmethod
     def reduce(x, axis):
         return np.argmax(x, axis=axis)
+
+    @property
+    def onnx(self):
+        return f"ArgMax({'Reshape(x, [-1])' if self.axis is None else 'x'}, axis={self.axis or 0}, keepdims=0)"
 
     def forms_of_numpy(self):
         """Along any axis but the last, `np.argmax` transposes its input. A bool array is cheaper to transpose."""

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 import actkit
-from benchmarks import data, peers
+from benchmarks import compilers, data, peers
 from benchmarks.problem import Problem, each, require_shape, scaled_error
 from benchmarks.timing import Form
 
@@ -17,7 +17,7 @@ prange = range  # numba's own takes its place when a loop is compiled
 class Workload(Problem):
     """A subclass gives the data, the function that users write, and each peer's best form of it.
 
-    NumPy, torch and numexpr are given the views. JAX, ONNX Runtime and numba do better on the whole arrays.
+    NumPy, torch and numexpr are given the views. The others do better on the whole arrays.
     """
 
     arrays: tuple
@@ -26,7 +26,7 @@ class Workload(Problem):
     order = "K"
     builtin = None  # where actkit has this very function
     numexpr = ""
-    onnx = ""
+    onnx = ""  # for ONNX Runtime, OpenVINO and LiteRT
 
     def views(self, *arrays):
         return arrays
@@ -95,6 +95,15 @@ class Workload(Problem):
         call = functools.partial(self.torch, peers.load_torch(), *self.torch_operands())
         return Form(call, lambda result: self.read(peers.from_torch(result)))
 
+    def torch_to_compile(self, torch, *tensors):
+        """The eager form serves, unless it has steps that would keep Inductor from making one graph or one loop."""
+        return self.torch(torch, *tensors)
+
+    def enter_torch_compile(self):
+        torch = peers.load_torch()
+        form = compilers.torch_compile_form(lambda *xs: self.torch_to_compile(torch, *xs), self.torch_operands())
+        return Form(form.call, lambda result: self.read(form.read(result)))
+
     def whole_arrays(self):
         """The arrays in C order, as the libraries without strides would hold them."""
         return [array if array.flags.c_contiguous else array.T for array in self.arrays]
@@ -105,12 +114,21 @@ class Workload(Problem):
     def enter_jax(self):
         return self.reading(peers.jax_form(functools.partial(self.jax, peers.load_jax()), self.whole_arrays()))
 
-    def forms_of_onnxruntime(self):
-        def build(text):
-            arrays, dtype = self.named(self.whole_arrays()), self.working_type()
-            return self.reading(peers.onnxruntime_form(text, arrays, dtype, constants=self.constants()))
+    def model_form(self, runtime):
+        arrays, dtype = self.named(self.whole_arrays()), self.working_type()
+        return self.reading(runtime(self.onnx, arrays, dtype, constants=self.constants()))
 
-        return each(build, self.onnx)
+    def model_forms(self, *runtimes):
+        return each(self.model_form, *runtimes) if self.onnx else []
+
+    def forms_of_onnxruntime(self):
+        return self.model_forms(peers.onnxruntime_form)
+
+    def forms_of_openvino(self):
+        return self.model_forms(*compilers.openvino_runtimes(self.arrays[0].dtype))
+
+    def forms_of_litert(self):
+        return self.model_forms(compilers.litert_form)
 
     def working_type(self):
         return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)

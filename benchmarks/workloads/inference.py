@@ -176,7 +176,7 @@ class YoloScores(Sigmoid):
 
 
 class InPlace(Workload):
-    """JAX and ONNX Runtime cannot write to a view. They return a new array, and are spared writing it back."""
+    """JAX and the model runtimes cannot write to a view. They return another array, and are spared writing it back."""
 
     consumes_input = True
 
@@ -220,6 +220,9 @@ class YoloBoxes(InPlace):
 
     def torch(self, torch, x, stride):
         return torch.mul(x.contiguous().exp_(), stride, out=x)
+
+    def torch_to_compile(self, torch, x, stride):
+        return x.copy_(x.exp() * stride)
 
     def jax(self, jax, p, stride):
         return jax.numpy.exp(p[..., 2:4]) * stride.astype(f32)

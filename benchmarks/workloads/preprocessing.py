@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 
-from benchmarks import data, peers
+from benchmarks import compilers, data, peers
 from benchmarks.timing import Form
 from benchmarks.workloads.base import Workload, prange
 
@@ -177,11 +177,11 @@ class CtWindow(Workload):
         return self.mapped
 
     def reading(self, form):
-        """JAX and ONNX Runtime hold their own results, which then have to reach the file."""
+        """JAX holds its own result, which then has to reach the file."""
         return form if self.mapped is None else Form(lambda: self.store(np.asarray(form.call())))
 
-    def forms_of_onnxruntime(self):
-        return [lambda: peers.onnxruntime_form(self.onnx, self.named(self.arrays), f32, self.mapped)]
+    def model_form(self, runtime):
+        return runtime(self.onnx, self.named(self.arrays), np.dtype(f32), self.mapped)
 
     def plain(self, x):
         y = self.formula(x)
@@ -203,6 +203,16 @@ class CtWindow(Workload):
             t.copy_(source).mul_(SLOPE).add_(INTERCEPT).clamp_(LOW, HIGH).mul_(self.gain).add_(self.offset)
             target.copy_(t)
         return y
+
+    def enter_torch_compile(self):
+        def window(x):
+            y = (x * SLOPE + INTERCEPT).clamp(LOW, HIGH) * self.gain + self.offset
+            return y.byte() if as_bytes else y
+
+        as_bytes, (x,) = self.dtype == np.uint8, self.torch_operands()
+        if self.mapped is None:
+            return compilers.torch_compile_form(window, [x])
+        return compilers.torch_compile_form(lambda x, y: y.copy_(window(x)), [x, peers.to_torch(self.mapped)])
 
     def jax(self, jax, x):
         return ((x.astype(f32) * SLOPE + INTERCEPT).clip(LOW, HIGH) * self.gain + self.offset).astype(self.dtype)
@@ -242,7 +252,8 @@ class Tabular(Workload):
         self.arrays = (x if order == "C" else x.T, *(data.uniform(columns, 1, 5, float, seed) for seed in (1, 2)))
         self.along = (columns,) if order == "C" else (columns, 1)
         self.numexpr = f"(log1p(where(x > 0, minimum(x, {CEILING}), 0)) - mean) / std"
-        self.onnx = f"(log1p(Where(x > Cast(0, to=11), Min(Cast(x, to=1), {CEILING}), 0)) - centre) * scale"
+        # OpenVINO's Greater is true of NaN, and its Less is not.
+        self.onnx = f"(log1p(Where(Less(Cast(0, to=11), x), Min(Cast(x, to=1), {CEILING}), 0)) - centre) * scale"
 
     @staticmethod
     def formula(x, mean, std):

@@ -72,6 +72,9 @@ class Reduction(Workload):
 class Pooling(Reduction):
     """Sentence embeddings: the mean over the tokens that are not padding, scaled to unit length."""
 
+    # The count of tokens cancels in the scaling.
+    onnx = "LpNormalization(ReduceSum(h * Unsqueeze(Cast(mask, to=1), [2]), [1], keepdims=0))"
+
     def __init__(self, shape):
         batch, tokens, width = shape
         lengths = data.uniform((batch, 1), tokens // 4, tokens + 1, np.int64)
@@ -211,6 +214,11 @@ class Columns(Reduction):
         std = (torch.sub(x, mean, out=y).square_().nansum(0) / count).sqrt_()
         return mean, std, torch.sub(x, mean, out=y).mul_(1 / std)
 
+    def torch_to_compile(self, torch, x):
+        mean = x.nanmean(0)
+        std = (x - mean).square().nanmean(0).sqrt()
+        return mean, std, (x - mean) * (1 / std)
+
     def jax(self, jax, x):
         axis = 0 if self.order == "C" else 1  # it holds the transpose of an F-order table
         mean, std = jax.numpy.nanmean(x, axis, keepdims=True), jax.numpy.nanstd(x, axis, keepdims=True)
@@ -321,6 +329,8 @@ class Quantise(Reduction):
 
 class Clips(Reduction):
     """Log-mel for a batch, with a floor below each clip's own maximum."""
+
+    onnx = f"log(maximum(m, maximum(ReduceMax(m, [1, 2]) * 1e-8, 1e-10))) * {0.25 / math.log(10)} + 1"
 
     def __init__(self, shape):
         m = data.tiled(10 ** data.uniform(shape, -12, 2).ravel(), shape)

@@ -47,6 +47,10 @@ class LogMel(Rows):
         y = m.clamp_min(1e-10).log10_()
         return y.clamp_min_(y.max().item() - 8).add_(4).mul_(0.25)
 
+    def torch_to_compile(self, torch, m):
+        logs = m.clamp_min(1e-10).log10()
+        return (logs.maximum(logs.max() - 8) + 4) * 0.25
+
     def jax(self, jax, m):
         logs = jax.numpy.log10(m[:, :-1].clip(min=1e-10))
         return (logs.clip(min=logs.max() - 8) + 4) / 4
