@@ -115,6 +115,7 @@ class FunctionProblem(Problem):
     def enter_torch_compile(self):
         torch = peers.load_torch()
         names = vars(torch) | vars(torch._C._nn)
+        del names["__name__"]  # or the compiler would look for every function in that one module
         function = expressions.as_function(self.spelling.torch or self.spelling.formula, self.arrays, names)
         tensors = map(peers.to_torch, (self.out, *self.operands))
         # Inductor turns the copy into the loop's own store.

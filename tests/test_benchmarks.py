@@ -197,7 +197,7 @@ def test_openvino_is_loaded_without_its_telemetry():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gelu", "log_mel/80x3001", "yolo/boxes/1x8400x85", "ct_window/300x512x512/memmap"])
+@pytest.mark.parametrize("name", [*suites.CORE, "log_mel/80x3001", "yolo/boxes/1x8400x85", "columns/1000000x50/F"])
 def test_torch_compile_makes_one_right_graph(name, monkeypatch):
     """Inductor takes seconds for each, so it runs only in the test of a whole process below."""
     torch = pytest.importorskip("torch")
