@@ -11,7 +11,7 @@ from benchmarks.results import key, lead
 from benchmarks.suites import CORE, TUNED
 from benchmarks.tables import describe_case
 
-LIBRARIES = ("numpy", "plain", "torch", "onnxruntime", "jax")
+LIBRARIES = ("numpy", "plain", "torch", "onnxruntime", "jax", "openvino", "litert")
 # A median of a few rounds wanders by about this much, so "about ten" allows for it.
 NOISE = 0.05
 
