@@ -43,7 +43,8 @@ def _needs_gradient(arrays: Sequence[Any]) -> bool:
 
 def _is_transformed(arrays: Sequence[Any]) -> bool:
     """By `torch.func` or forward-mode AD. torch has no public way to ask about the first."""
-    tensors = [x for x in arrays if isinstance(x, torch.Tensor)]
+    # Under `vectorize=True` a tangent is batched in an older way, and `unpack_dual` raises for it.
+    tensors = [x for x in arrays if isinstance(x, torch.Tensor) and not _functorch.is_legacy_batchedtensor(x)]
     return bool(_functorch.get_interpreter_stack()) or any(_forward_ad.unpack_dual(x)[1] is not None for x in tensors)
 
 

@@ -119,6 +119,18 @@ def test_second_derivatives_in_every_order_of_modes():
             assert torch.allclose(outer(inner(lambda x: actkit.softmax(actkit.gelu(x))[0]))(x), wanted)
 
 
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorized_jacobian(strategy):
+    def ours(x, w):
+        return bias_gelu(x, w), *actkit.moments(actkit.softmax(x), 0)
+
+    def theirs(x, w):
+        return F.gelu(x + w), x.softmax(-1).mean(0), x.softmax(-1).var(0, correction=0)
+
+    inputs, jacobian = tuple(leaves((2, 3), (3,))), torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(ours, inputs, vectorize=True, strategy=strategy), jacobian(theirs, inputs))
+
+
 def by_autograd(function, x):
     x = torch.tensor(x, requires_grad=True)
     return torch.autograd.grad(function(x)[0], x)[0]

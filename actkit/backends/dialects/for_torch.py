@@ -58,6 +58,7 @@ def is_unobserved(x: Any) -> bool:
             and not (x.is_meta or x.is_nested or (x.requires_grad and torch.is_grad_enabled()))
             and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
             and not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
+            and not _C._functorch.is_legacy_batchedtensor(x)  # a cotangent under `is_grads_batched=True`
             and _forward_ad._current_level < 0
         )
     except AttributeError:  # a version of torch with other private names
