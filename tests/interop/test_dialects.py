@@ -175,6 +175,16 @@ def test_jax_differentiates_twice_beside_a_hard_row():
     assert_allclose(result[1:], curvature(jnp.asarray(X))[1:], atol=1e-6)
 
 
+@pytest.mark.parametrize("scale", [1, 2.0**100])
+@pytest.mark.parametrize("kernel", [actkit.layer_norm, actkit.rms_norm, actkit.l2_normalize])
+def test_jax_differentiates_a_norm_that_vmap_has_batched(kernel, scale):
+    x, cotangent = X.reshape(2, 3, -1).copy(), X[::-1].reshape(2, 3, -1)
+    x[0, 0] *= scale
+    result, backward = jax.vjp(jax.vmap(jax.vmap(kernel)), jnp.asarray(x))
+    assert_allclose(result, kernel(np.float64(x)), atol=1e-5)
+    assert_allclose(backward(jnp.asarray(cotangent))[0], actkit.vjp(kernel)(cotangent, np.float64(x)), atol=1e-5)
+
+
 CHAINS = [
     lambda a, b, c: a * b + c,
     lambda a, b, c: c - -(a * b),

@@ -81,6 +81,15 @@ def _pick(ok: Any, fast: Any, general: Any) -> Any:
     return lax.select(ok, fast, general)
 
 
+@jax.custom_batching.custom_vmap  # type: ignore[untyped-decorator]
+def _in_every_row(ok: Any) -> Any:
+    """Of a whole batch too. A `cond` on a batched test would run both branches, and JAX could not transpose it."""
+    return ok.all()
+
+
+_in_every_row.def_vmap(lambda size, is_batched, ok: (_in_every_row(ok), False))
+
+
 # Not `cbrt`, which gives a subnormal number's root the wrong sign.
 _OWN = {
     "abs": jax.numpy.abs,  # its slope at 0 is 1, as ours is
@@ -105,7 +114,7 @@ class _Tracing(Dialect):
 
         # Without the checkpoints, a gradient would fill an array with zeros for each step of the branch not taken.
         fast, mixed = (jax.checkpoint(partial(branch, part)) for part in (branches.fast, branches.mixed))
-        return lax.cond(ok.all(), fast, mixed, *inputs, *sums), inputs
+        return lax.cond(_in_every_row(ok), fast, mixed, *inputs, *sums), inputs
 
     def _run(self, program: Program, *inputs: Any) -> list[Any]:
         return self.run(self.lowered(program), inputs)
