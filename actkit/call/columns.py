@@ -12,6 +12,13 @@ from actkit.graph import types
 
 Pieces = Sequence[Any]  # the chunks of one column, as 1-D NumPy arrays that are masked where it has nulls
 
+_POLARS_REMEDIES = {
+    "array": "pass x.to_numpy()",
+    "list": "pass x.explode()",
+    "struct": "pass x.struct.unnest()",
+    **dict.fromkeys(("categorical", "enum"), "pass its codes, x.to_physical(), or select others"),
+}
+
 
 class Columnar(ABC):
     title: str
@@ -65,7 +72,7 @@ class Polars(Columnar):
     def dtype(self, column: Any, name: str) -> np.dtype[Any]:
         held = type(column.dtype).__name__.lower().replace("boolean", "bool")
         if held not in types.BITS:
-            remedy = "pass x.to_numpy()" if held == "array" else "convert it with cast(pl.Float64), or select others"
+            remedy = _POLARS_REMEDIES.get(held, "convert it with cast(pl.Float64), or select others")
             raise TypeError(f"{name} holds {column.dtype} data; {remedy}")
         return np.dtype(held)
 
@@ -82,7 +89,8 @@ class Polars(Columnar):
         return self._series(inputs[0].name if self.names(inputs[0]) is None else "", pieces)
 
     def table(self, names: Sequence[str], columns: Sequence[Pieces], inputs: Sequence[Any]) -> Any:
-        return sys.modules["polars"].DataFrame([*map(self._series, names, columns)])
+        # Given a list, Polars would rename a column named "", as the index in a CSV file from pandas is.
+        return sys.modules["polars"].DataFrame(dict(zip(names, map(self._series, names, columns))))
 
     def scalar(self, value: Any) -> Any:
         return value.item()
@@ -109,10 +117,24 @@ class Arrow(Columnar):
         if pa.types.is_boolean(held):
             return np.dtype(bool)
         if not (pa.types.is_floating(held) or pa.types.is_integer(held)):
-            remedy = "pass x.flatten()" if held.num_fields else "convert it with cast(pa.float64()), or select others"
-            raise TypeError(f"{name} holds {held} data; {remedy}")
+            raise TypeError(f"{name} holds {held} data; {self._remedy(held)}")
         kind = "f" if pa.types.is_floating(held) else "i" if pa.types.is_signed_integer(held) else "u"
         return np.dtype(f"{kind}{held.byte_width}")
+
+    def _remedy(self, held: Any) -> str:
+        pa = sys.modules["pyarrow"]
+        if isinstance(held, pa.FixedShapeTensorType):
+            return "pass x.to_numpy_ndarray()"
+        if pa.types.is_run_end_encoded(held):
+            return "pass pyarrow.compute.run_end_decode(x)"
+        if pa.types.is_struct(held):
+            return "pass pa.Table.from_struct_array(x)"
+        if held.num_fields:
+            return "pass pyarrow.compute.list_flatten(x)"
+        # Arrow casts a date or a time only to the integer that stores it.
+        is_stored_as_integer = pa.types.is_temporal(held) and not pa.types.is_interval(held)
+        target = f"int{held.bit_width}" if is_stored_as_integer else "float64"
+        return f"convert it with cast(pa.{target}()), or select others"
 
     def chunk_lengths(self, column: Any) -> list[int]:
         return [*map(len, getattr(column, "chunks", [column]))]

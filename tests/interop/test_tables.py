@@ -1,6 +1,7 @@
 """Polars and Arrow. Every expected value is written out, or comes from NumPy on the plain values."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -247,6 +248,39 @@ def test_a_column_that_is_not_real_numbers_is_refused(kind, column):
         actkit.relu(kind.column(column))
     with pytest.raises(TypeError, match=r"relu: the column 'odd' of x holds .*cast\("):
         actkit.relu(kind.table({"fine": [1.0], "odd": column}))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        pa.array([2], pa.date32()),
+        pa.array([2], pa.timestamp("s")),
+        pa.array([2], pa.duration("s")),
+        pa.array([2]).dictionary_encode(),
+        pa.array([{"a": 2}]),
+        pa.chunked_array([[[2]]]),
+        pa.RunEndEncodedArray.from_arrays([1], [2]),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[2]])),
+        pl.Series([2], dtype=pl.Date),
+        pl.Series(["c"], dtype=pl.Enum(["a", "b", "c"])),
+        pl.Series([[2]]),
+        pl.Series([{"a": 2}]),
+        pl.Series(np.array([[2]])),
+    ],
+    ids=lambda x: str(x.dtype if isinstance(x, pl.Series) else x.type),
+)
+def test_the_conversion_that_a_refusal_names_works(x):
+    pytest.importorskip("pyarrow.compute")
+    with pytest.raises(TypeError, match="relu: x holds") as caught:
+        actkit.relu(x)
+    advice = re.search(r"[\w.]+\(\S*\)", str(caught.value).partition("; ")[2])[0]
+    names = {"x": x, "cast": x.cast, "pa": pa, "pyarrow": pa, "pl": pl}
+    assert np.ravel(actkit.relu(eval(advice, names))).tolist() == [2]
+
+
+def test_a_column_keeps_an_empty_name():
+    table = pl.DataFrame({"": [-1, 2], "column_0": [3, -4]})
+    assert actkit.relu(table).to_dict(as_series=False) == {"": [0, 2], "column_0": [3, 0]}
 
 
 def test_what_would_lose_nulls_is_refused(kind):
