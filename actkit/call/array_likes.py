@@ -1,7 +1,6 @@
 """Objects that belong to no array library, but that `np.asarray` reads: images, buffers, datasets in files."""
 
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +24,8 @@ _CONVERSIONS = {
     ("builtins", "bytes"): "pass np.frombuffer(x, dtype)",
     ("decimal", "Decimal"): "pass float(x)",
     ("fractions", "Fraction"): "pass float(x)",
+    ("pandas", "BaseGroupBy"): "write x.transform(kernel)",
+    ("torch", "Proxy"): "trace the model with torch.export, or mark the caller with torch.fx.wrap",
     ("polars", "Expr"): "write x.map_batches(kernel)",
     ("polars", "LazyFrame"): "pass x.collect()",
     ("pyarrow", "RecordBatchReader"): "pass x.read_all()",
@@ -64,7 +65,7 @@ def read(name: str, value: Any) -> Any:
         if container_of(array):
             raise TypeError(f"{what}, which reads as a {type(array).__name__}; pass np.asanyarray(x)")
         return array
-    if isinstance(value, Mapping):
+    if hasattr(type(value), "keys"):  # a mapping; a group of Zarr's is not registered as one
         raise TypeError(f"{what}; pass one of its values, or list(x.values())")
     if hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__") and not isinstance(value, np.dtype):
         with suppress(TypeError, LookupError):  # it is no sequence after all
@@ -75,6 +76,8 @@ def read(name: str, value: Any) -> Any:
 
 
 def _would_lose(value: Any) -> str | None:
+    if isinstance(value, np.flatiter):  # its `coords` and `index` only tell how far it has got
+        return None
     for attribute, lost in _CARRIED_BY.items():
         held = getattr(value, attribute, None)
         if held is not None and held is not False and not callable(held):  # every sequence has a method named `index`

@@ -168,6 +168,23 @@ def test_what_would_lose_something_is_refused(attribute, lost):
     assert_acts_as(Readable(VALUES, **{attribute: None}), VALUES)
 
 
+def test_a_flat_iterator():
+    assert actkit.relu(np.array([[-1, 2], [3, -4]]).T.flat).tolist() == [0, 3, 2, 0]
+
+
+@pytest.mark.slow  # importing torch takes seconds
+def test_what_only_resembles_data_is_told_what_to_write():
+    pd, zarr, torch = map(pytest.importorskip, ("pandas", "zarr", "torch"))
+    with pytest.raises(TypeError, match="Group; pass one of its values"):
+        actkit.relu(zarr.group())
+    groups = pd.Series([-1.0, 2]).groupby([0, 1])
+    with pytest.raises(TypeError, match=r"x\.transform\(kernel\)"):
+        actkit.relu(groups)
+    assert groups.transform(actkit.relu).tolist() == [0, 2]
+    with pytest.raises(TypeError, match=r"Proxy; .*torch\.export"):
+        torch.fx.symbolic_trace(lambda x: actkit.relu(x))
+
+
 def test_what_reads_as_a_masked_array_is_refused():
     x = Readable(np.ma.array([1.0, 2], mask=[1, 0]))  # as a variable of a netCDF file does
     with pytest.raises(TypeError, match=r"np\.asanyarray\(x\)"):
