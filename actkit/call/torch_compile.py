@@ -8,6 +8,7 @@ so the kernel, and a method's object, go by their ids.
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
 _by_id: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -17,12 +18,26 @@ _kept: dict[int, Any] = {}  # the objects that can have no weak reference
 def traced_call(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Dynamo reads this function, and so learns what the call depends on."""
     values = [*args, *keywords.values(), *(args[0] if args and isinstance(args[0], tuple) else ())]
-    if not any(isinstance(value, torch.Tensor) for value in values):
+    if not any(isinstance(value, torch.Tensor) for value in values) or any(_is_lost(kernel, each) for each in values):
         return _call_outside_graph(kernel, args, keywords)
     objects = [kernel, args[0]] if kernel._is_method else [kernel]
     for each in objects:
         _remember(each)
-    return _call_in_graph([id(each) for each in objects], args[len(objects) - 1 :], keywords)
+    args = args[len(objects) - 1 :]
+    scalars = [at for at, value in [*enumerate(args), *keywords.items()] if _is_numpy_scalar(value)]
+    return _call_in_graph([id(each) for each in objects], args, keywords, scalars)
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    """Dynamo takes one for a 0-d array, and its graph holds that as a tensor."""
+    return isinstance(value, np.ndarray) and value.ndim == 0
+
+
+def _is_lost(kernel: Any, value: Any) -> bool:
+    """Whether a tensor cannot stand for a NumPy scalar: in a list, as an axis, or where a formula may test its type."""
+    if isinstance(value, list | tuple):
+        return any(_is_numpy_scalar(item) or _is_lost(kernel, item) for item in value)
+    return _is_numpy_scalar(value) and not (kernel._definition.built_in and torch.as_tensor(value).is_floating_point())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -32,9 +47,24 @@ def _remember(value: Any) -> None:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call_in_graph(ids: list[int], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _call_in_graph(ids: list[int], args: tuple[Any, ...], keywords: dict[str, Any], scalars: list[int | str]) -> Any:
+    """`scalars` has the positions and names of the tensors that stand for NumPy's floats."""
     kernel, *instance = (_kept[each] if each in _kept else _by_id[each] for each in ids)
-    return kernel(*instance, *map(_plain, args), **{name: _plain(value) for name, value in keywords.items()})
+
+    def restored(place: int | str, value: Any) -> Any:
+        return _as_number(value) if place in scalars else _plain(value)
+
+    args = tuple(restored(at, value) for at, value in enumerate(args))
+    return kernel(*instance, *args, **{name: restored(name, value) for name, value in keywords.items()})
+
+
+def _as_number(tensor: Any) -> Any:
+    """A number must not widen the result, as a tensor would. A fake one has no value, so it is marked instead."""
+    if type(tensor) is torch.Tensor:
+        return tensor.numpy()[()]
+    marked = tensor.detach()
+    marked.weak_type = True  # as JAX marks a number that it traces
+    return marked
 
 
 def _plain(value: Any) -> Any:

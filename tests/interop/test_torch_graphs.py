@@ -74,6 +74,30 @@ def test_a_compiled_call_runs_the_compiled_loops_and_follows_its_kernel_and_numb
     assert "actkit::kernel" in {event.name for event in profile.events()}
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_a_numpy_scalar_widens_no_more_in_a_compiled_call(dtype, backend):
+    def call(x, number):
+        return actkit.multiply(x, number), actkit.divide(x, np.sqrt(16.0))
+
+    torch.compiler.reset()
+    given = torch.tensor([2, -6], dtype=dtype), np.float64(0.5)
+    results = torch.compile(call, fullgraph=True, backend=backend)(*given)
+    assert [y.tolist() for y in results] == [[1, -3], [0.5, -1.5]]
+    assert [y.dtype for y in results] == [y.dtype for y in call(*given)]
+
+
+def test_a_numpy_scalar_whose_value_or_type_is_needed_breaks_the_graph():
+    by_type = actkit.kernel(lambda x, /, factor: x * factor if isinstance(factor, float) else x)
+    axis, factor, mean = np.int64(0), np.float64(3), [*np.float32([1, 2])]
+
+    def call(x):
+        return actkit.softmax(x, axis), actkit.softmax(x, (axis,)), by_type(x, factor), actkit.subtract(x, mean)
+
+    results = torch.compile(call, backend="aot_eager")(torch.ones(1, 2))
+    assert [y.tolist() for y in results] == [[[1, 1]], [[1, 1]], [[3, 3]], [[0, -1]]]
+
+
 def test_a_compiled_call_may_write_in_place():
     x = torch.tensor([-1.0, 2])
     torch.compile(lambda x: actkit.relu(x, inplace=True), fullgraph=True, backend="aot_eager")(x)
