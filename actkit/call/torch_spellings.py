@@ -24,25 +24,28 @@ def _along_one_axis(function: Callable[[Any, int], Any]) -> Callable[..., Any]:
     return spelled
 
 
-def _fits_rows(x: Any, axis: Any, eps: Any, *parameters: Any) -> bool:
-    is_last = isinstance(axis, int) and x.ndim > 0 and axis in (-1, x.ndim - 1)
-    fit = all(each is None or (torch.is_tensor(each) and each.shape == x.shape[-1:]) for each in parameters)
-    return is_last and fit and not torch.is_tensor(eps)
+def _last_axes(x: Any, axis: Any, eps: Any, *parameters: Any) -> list[int]:
+    """The axes of a norm, counted from the end; none unless they are the last ones, and torch takes the rest too."""
+    given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    axes = sorted(each % x.ndim - x.ndim for each in given) if x.ndim else []
+    fit = all(each is None or each.shape == x.shape[-len(axes) :] for each in parameters)
+    return axes if axes == [*range(-len(axes), 0)] and fit and not torch.is_tensor(eps) else []
 
 
 def _layer_norm(x: Any, *, weight: Any = None, bias: Any = None, eps: Any = 1e-5, axis: Any = -1) -> Any:
-    if not _fits_rows(x, axis, eps, weight, bias) or (torch.jit.is_tracing() and weight is None):
+    if not (axes := _last_axes(x, axis, eps, weight, bias)) or (torch.jit.is_tracing() and weight is None):
         return NotImplemented  # the older exporter needs a fixed length, which only a weight makes sure of
-    return F.layer_norm(x, [int(x.shape[-1])] if torch.jit.is_tracing() else x.shape[-1:], weight, bias, eps)
+    shape = x.shape[axes[0] :]
+    return F.layer_norm(x, [*map(int, shape)] if torch.jit.is_tracing() else shape, weight, bias, eps)
 
 
 def _rms_norm(x: Any, *, weight: Any = None, eps: Any = 1e-6, axis: Any = -1) -> Any:
-    if not _fits_rows(x, axis, eps, weight):
+    if not (axes := _last_axes(x, axis, eps, weight)):
         return NotImplemented
     if not torch.jit.is_tracing():
-        return F.rms_norm(x, x.shape[-1:], weight, eps)
+        return F.rms_norm(x, x.shape[axes[0] :], weight, eps)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))  # the older exporter lacks that function
-    y = (wide / torch.sqrt((wide * wide).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    y = (wide / torch.sqrt((wide * wide).mean(axes, keepdim=True) + eps)).to(x.dtype)
     return y if weight is None else y * weight
 
 
@@ -55,7 +58,8 @@ def _logsumexp(x: Any, axis: Any = -1, *, keepdims: bool = False, where: Any = N
 
 
 def _prelu(x: Any, weight: Any, *, axis: int = 1) -> Any:
-    return F.prelu(x, weight) if axis == 1 and x.ndim > 1 and weight.shape == x.shape[1:2] else NotImplemented
+    is_shared, is_per_channel = weight.shape == (1,), axis == 1 and weight.shape == x.shape[1:2]
+    return F.prelu(x, weight) if x.ndim > 1 and (is_shared or is_per_channel) else NotImplemented
 
 
 def _hardsigmoid(x: Any, *, alpha: float = 1 / 6, beta: float = 0.5) -> Any:

@@ -147,6 +147,21 @@ def test_a_built_in_is_as_few_onnx_nodes_as_torchs_own(dynamo):
     assert operators == ["Gelu", "Gelu", "Softmax"]
 
 
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_shared_slope_and_a_norm_of_several_axes_are_few_onnx_nodes_too(dynamo):
+    slope, weight = torch.tensor([0.25]), torch.linspace(0.5, 2, 4).view(2, 2)
+
+    def function(x):
+        y = actkit.layer_norm(actkit.prelu(x, slope).view(-1, 2, 2), weight=weight, axis=(2, -2))
+        return y, actkit.rms_norm(y, weight=weight, axis=(1, 2))
+
+    x = batch(3).detach()
+    operators, run = in_onnx(function, x, dynamo)
+    assert {"PRelu", "LayerNormalization"} <= set(operators) and len(operators) - operators.count("Constant") < 15
+    for found, wanted in zip(run(x), function(x), strict=True):
+        assert_allclose(found, np.asarray(wanted), rtol=1e-4, atol=1e-5, strict=True)
+
+
 def test_every_spelling_and_a_users_kernel_compute_the_same_in_onnx():
     from actkit.call.torch_spellings import _SPELLINGS
 
