@@ -71,13 +71,17 @@ def fits(type):
         "tanh_coarse": Fit(tanh_ratio, 0, 4.7**2, 3, lambda z: 1 / tanh_ratio(z), 3),
         "ndtr_coarse": tail_fit(0.5, 0.5, 13.5, 4),
     }
-    # pow works in float64 for both types. With z = s*s, these are log2(1 + f)/s, and 2 atanh(s) past its second term.
+    # Without tables, pow works in float64. With z = s*s, these are log2(1 + f)/s, and 2 atanh(s) past its second term.
     of_powers = {
         "pow_log2": Fit(lambda z: 2 * (1 + z * odd_rest(mp.atanh, z)) / mp.ln2, 0, 0.04, 5, lambda z: mp.ln2 / 2),
         "pow_exp2": Fit(lambda r: mp.powm1(2, r) / r, -0.5, 0.5, 6, lambda r: r / 2**r),
         "pow_atanh": Fit(lambda z: 2 * (odd_rest(mp.atanh, z) - mp.mpf(1) / 3) / z, 0, 0.04, 8, lambda z: z * z / 2),
     }
-    return by_type(coarse, of_powers) | {
+    after_tables = {
+        "pow_log2": Fit(lambda r: (mp.log1p(r) - r) / r**2 / mp.ln2, -1 / 32, 1 / 32, 4, lambda r: r * mp.ln2),
+        "pow_exp2": Fit(lambda r: mp.powm1(2, r) / r, -1 / 63, 1 / 63, 3, lambda r: r),
+    }
+    return by_type(coarse | after_tables, of_powers) | {
         "exp": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 10), lambda r: r**2 / mp.exp(r)),
         "expm1": Fit(exp_rest, -0.3467, 0.3467, by_type(5, 11), lambda r: r**2 / mp.expm1(r)),
         "log1p": log1p_fit(type, 0.5, by_type(9, 8)),
@@ -156,6 +160,26 @@ def erf_pieces(bits):
         yield solve(fit, None)[0]
 
 
+def short_inverse(low, high):
+    """Near the inverse of a float32 m in this range, and so short that m times it, less 1, is exact."""
+    for digits in (7, 6):
+        inverse = mp.nint(2**digits * 2 / (low + high)) / 2**digits
+        if max(1 - low * inverse, high * inverse - 1) <= mp.ldexp(1, 1 - digits):
+            return inverse
+    raise ValueError("the range is too wide")
+
+
+def power_tables(bits):
+    inverses = [short_inverse(1 + mp.mpf(2 * point - 1) / 64, 1 + mp.mpf(2 * point + 1) / 64) for point in range(32)]
+    logs, powers = [-mp.log(value, 2) for value in inverses], [2 ** (mp.mpf(point) / 32) for point in range(32)]
+    high_logs = [mp.nint(value * 2**16) / 2**16 for value in logs]  # any exponent can be added to these exactly
+    yield "pow_inverses", inverses, "of 1 + i/32, with few digits"
+    yield "pow_logs", high_logs, "-log2 of those"
+    yield "pow_logs_low", [rounded(a - b, bits) for a, b in zip(logs, high_logs)], "the rest of that"
+    yield "pow_powers", [rounded(value, bits) for value in powers], "2**(i/32)"
+    yield "pow_powers_low", [rounded(value - rounded(value, bits), bits) for value in powers], "the rest of that"
+
+
 def tables(type):
     bits = PRECISION[type]
     exact = bits - (9 if type == "float32" else 12)  # leaves room for any exponent as a factor
@@ -168,6 +192,8 @@ def tables(type):
         yield "erf_spacing", [ERF_SPACING], "of the points that the next tables are for"
         for power, table in enumerate(zip(*erf_pieces(bits))):
             yield f"erf_power_{power}", [rounded(value, bits) for value in table], "one coefficient for each point"
+        yield from power_tables(bits)
+        yield "log2_e", split(1 / mp.ln2, bits, bits), "as a sum"
     for name, fit in fits(type).items():
         top, bottom, error = solve(fit, bits)
         note = f"relative error {float(error):.1e}"

@@ -368,3 +368,11 @@ def test_a_rare_branch_serves_every_vector_when_one_operand_is_broadcast(name, d
     column, row = np.array([[0], [-2], [0.5], [2], [3], [1e30]], dtype), np.linspace(-4, 4, 513, dtype=dtype)
     for operands in ((column, row), (row, column)):
         assert_array_equal(kernel(*operands), kernel(*(x.copy() for x in np.broadcast_arrays(*operands))))
+
+
+def test_float32_powers_of_numbers_near_one():
+    """There the logarithm's relative error is greatest, and a large exponent magnifies it."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0.95, 1.05, 200_000).astype(np.float32)
+    y = (rng.uniform(-87, 88, x.size) / np.log(np.float64(x) + 1e-12)).astype(np.float32)
+    assert ulp_error(actkit.kernel(lambda x, y: x**y)(x, y), np.float64(x) ** np.float64(y)).max() <= 4

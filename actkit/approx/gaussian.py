@@ -18,12 +18,13 @@ from actkit.approx.tools import (
     expansion,
     fma,
     halves,
+    pick,
     polynomial,
     rational,
     where,
     with_sign_of,
 )
-from actkit.graph.node import Node, apply, constant, make
+from actkit.graph.node import Node, apply, constant
 from actkit.graph.types import FORMATS
 
 Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * factor
@@ -31,7 +32,7 @@ Bell = Callable[[Node, float, Node], Node]  # (a, c, factor) -> exp(-a*a*c) * fa
 # Where the "erf" fits in ci/fit.py end. In float32, erf rounds to 1 from 3.92 on. In float64, 1 - erfc takes over at
 # 1, where erfc is down to 0.16 and the subtraction loses no digits.
 _ERF_FIT_END = {"float32": 4, "float64": 1}
-_ERF_PIECE_TERMS = 5
+_ERF_PIECES, _ERF_PIECE_TERMS = 32, 5
 # `tail_end` rounds up, which takes n as much as 6 below `lowest_exponent` (for erfc in float64).
 _EXPONENT_MARGIN = 8
 
@@ -92,11 +93,10 @@ def erf_from(bell: Bell, x: Node) -> Node:
 def _erf_in_pieces(x: Node) -> Node:
     """A short polynomial around the nearest of 32 points. Its coefficients come from tables that stay in registers."""
     (spacing,), magic = COEFFICIENTS["erf_spacing", x.type], FORMATS[x.type].magic
-    tables = [COEFFICIENTS[f"erf_power_{power}", x.type] for power in range(_ERF_PIECE_TERMS)]
-    a = at_most(abs(x), spacing * (len(tables[0]) - 1))
+    a = at_most(abs(x), spacing * (_ERF_PIECES - 1))
     shifted = fma(a, 1 / spacing, magic)  # its lowest bits are the point's number
     distance = fma(shifted - magic, -spacing, a)
-    value, *lower = (make("pick", x.type, bits(shifted), attr=table) for table in tables[::-1])
+    value, *lower = (pick(bits(shifted), f"erf_power_{power}") for power in reversed(range(_ERF_PIECE_TERMS)))
     for coefficient in lower:
         value = fma(value, distance, coefficient)
     return with_sign_of(x, value)

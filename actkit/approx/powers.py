@@ -9,11 +9,14 @@ from actkit.approx.tools import (
     Target,
     at_least,
     at_most,
+    bits,
     convert,
     equal,
     expansion,
     fma,
+    from_bits,
     library,
+    pick,
     polynomial,
     skippable,
     where,
@@ -23,6 +26,7 @@ from actkit.graph.node import Node, apply
 from actkit.graph.types import FORMATS
 
 _TWO_THIRDS_LOW = 2.0**-53 / 3  # what rounding takes from 2/3
+_TABLE_BITS = 5
 _CUBE_ROOT_OF_2 = 2 ** (1 / 3)
 
 
@@ -94,19 +98,44 @@ def _exp_of_pair(target: Target, x: Node, x_low: Node) -> Node:
 def _power_in_float64(target: Target, x: Node, y: Node) -> Node:
     """2**(y log2 x) in float32, for x not below 0. That product needs 8 bits before the point, and 27 after."""
     k, f = reduced(target, x)
-    if "mantissa" not in target.native:
-        k = where(x < math.inf, where(equal(x, 0), -math.inf, k), x)
+    k = where(x < math.inf, where(equal(x, 0), -math.inf, k), x)
     k, f, y = (convert(each, "float64") for each in (k, f, y))
     s = f / (f + 2)
     product = y * fma(s, polynomial(s * s, COEFFICIENTS["pow_log2", s.type]), k)
     lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2
-    if "off_whole" in target.native:
-        r = apply("off_whole", product)
-    else:
-        product = at_least(at_most(product, highest), lowest)
-        r = product - nearest_whole(product, 1)
-    p = polynomial(r, (1, *COEFFICIENTS["pow_exp2", r.type]))
-    return convert(scale(target, p, product - r, lowest, highest), x.type)
+    product = at_least(at_most(product, highest), lowest)
+    n = nearest_whole(product, 1)
+    p = polynomial(product - n, (1, *COEFFICIENTS["pow_exp2", n.type]))
+    return convert(scale(target, p, n, lowest, highest), x.type)
+
+
+def _power_by_tables(x: Node, y: Node) -> Node:
+    """2**(y log2 x) in float32, for x not below 0. Tables of 32 entries leave each function a short polynomial.
+
+    x is 2**k m, with m near one of the points 1 + i/32. Times a short inverse of that point, m gives 1 + r exactly.
+    """
+    format = FORMATS[x.type]
+    shift = format.fraction - _TABLE_BITS
+    m = apply("mantissa_from_one", x)
+    nearest = bits(m) + (1 << (shift - 1))
+    carry = apply("exponent", from_bits(nearest))  # 1 where the nearest point is 2, which counts as 1
+    inverse, log, log_low = (pick(nearest >> shift, f"pow_{name}") for name in ("inverses", "logs", "logs_low"))
+    r, start = fma(apply("scale", m, -carry), inverse, -1), apply("exponent", x) + carry + log
+    factor, factor_low = COEFFICIENTS["log2_e", x.type]
+    log = fma(r, factor, start)
+    log_low = fma(r, polynomial(r, (factor_low, *COEFFICIENTS["pow_log2", x.type])), log_low)
+    log_low = log_low + fma(r, factor, start - log)
+
+    product = y * log
+    in_range = abs(product) < -2 * lowest_exponent(x.type)  # beyond that, the low parts may be large or NaN
+    product_low = where(in_range, fma(y, log_low, fma(y, log, -product)), 0)
+    magic = format.magic / (1 << _TABLE_BITS)
+    shifted = product + product_low + magic  # its lowest bits count in 32nds
+    n = shifted - magic
+    r = where(in_range, product - n + product_low, 0)
+    power, power_low = (pick(bits(shifted), f"pow_{name}") for name in ("powers", "powers_low"))
+    p = power + fma(power * r, polynomial(r, COEFFICIENTS["pow_exp2", x.type]), power_low)
+    return apply("scale", p, n)  # it takes the floor of n
 
 
 @expansion
@@ -119,13 +148,17 @@ def pow_(target: Target, x: Node, y: Node) -> Node:
         return _power(target, x, y)
     root = where(equal(x, -math.inf), math.inf, abs(apply("sqrt", x)))
     cheap = skippable(target, equal(y, 0.5), root, x * x)
-    return skippable(target, ~(equal(y, 2) | equal(y, 0.5)), _power(target, x, y), cheap)
+    is_cheap = equal(y, 2) | equal(y, 0.5)
+    return skippable(target, is_cheap, cheap, skippable(target, ~is_cheap, _power(target, x, y), x, often=True))
 
 
 def _power(target: Target, x: Node, y: Node) -> Node:
     if x.type == "float64" and "fma" not in target.native:
         return library("pow", x, y)
-    plain = (_power_in_pairs if x.type == "float64" else _power_in_float64)(target, abs(x), y)
+    if x.type == "float32" and "pick" in target.native:
+        plain = _power_by_tables(abs(x), y)
+    else:
+        plain = (_power_in_pairs if x.type == "float64" else _power_in_float64)(target, abs(x), y)
     power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & apply("isinf", y)), 1, plain)
     if x.low > 0:
         return power

@@ -21,8 +21,8 @@ class Target(NamedTuple):
     - "exponent": floor(log2|x|) as a float.
     - "mantissa": x divided by the power of two that brings it between 3/4 and 3/2. It is 1 for 0 and infinity, and NaN
       for a negative x.
-    - "off_whole": x less the nearest whole number, and 0 for infinity. It comes with "scale".
-    - "pick": of the 32 float32 numbers in `attr`, the one that an int32's lowest five bits choose.
+    - "pick": of the 32 float32 numbers in `attr`, the one that an int32's lowest five bits choose. It comes with
+      the three above, and with "mantissa_from_one", which lies from 1 to 2.
     - "normal_to_bfloat16": the int16 bits of a float32 rounded to bfloat16, unless the test "subnormal" is true of it.
     - "flush": float32 arithmetic takes and gives 0 in place of a subnormal number.
     - "fast_subnormals": they take no longer than other numbers.
@@ -39,6 +39,7 @@ class Target(NamedTuple):
         return "flush" in self.native and x.type == "float32"
 
 
+OFTEN = "often"  # as the `attr` of a `rarely`: its slow side is worth registers, as some calls always take it
 _NUDGE_MARGIN = 8  # a nudge's square is 64 times the smallest normal number, so a 64th of it is still normal
 
 _Expansion = TypeVar("_Expansion", bound=Callable[..., Node | None])
@@ -55,9 +56,11 @@ def where(condition: Node, a: Node | float, b: Node | float) -> Node:
     return apply("where", condition, a, b)
 
 
-def skippable(target: Target, condition: Node, a: Node, b: Node) -> Node:
+def skippable(target: Target, condition: Node, a: Node, b: Node, often: bool = False) -> Node:
     """`where`, for an `a` that many calls never need, although others need it throughout."""
-    return apply("where" if "costly_branches" in target.native else "rarely", condition, a, b)
+    if "costly_branches" in target.native:
+        return where(condition, a, b)
+    return make("rarely", a.type, condition, a, b, attr=OFTEN if often else None)
 
 
 def fma(a: Node | float, b: Node | float, c: Node | float) -> Node:
@@ -141,6 +144,11 @@ def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     for coefficient in coefficients[-2::-1]:
         value = fma(value, x, coefficient)
     return value
+
+
+def pick(index: Node, table: str) -> Node:
+    """The entry of one of ci/fit.py's tables that the lowest five bits choose."""
+    return make("pick", "float32", index, attr=COEFFICIENTS[table, "float32"])
 
 
 def over_smallest(x: Node) -> Node:

@@ -32,7 +32,10 @@ class Lanes(NamedTuple):
 
 
 def accumulator_for(vectors: Vectors, reduction: Node, lanes: Lanes) -> "Accumulator":
-    return (_Position if reduction.op in POSITIONS else _Value)(vectors, reduction, lanes)
+    if reduction.op not in POSITIONS:
+        return _Value(vectors, reduction, lanes)
+    is_narrow = lanes.share_a_slice and types.BITS[reduction.args[0].type] < 32
+    return (_NarrowPosition if is_narrow else _Position)(vectors, reduction, lanes)
 
 
 class Accumulator(ABC):
@@ -205,6 +208,27 @@ class _Position(Accumulator):
         """A NaN beats any number, and nothing beats a NaN."""
         is_no_better = x <= best if self._reduction.op == "argmax" else x >= best
         return ~is_no_better & apply("equal", best, best) if self._type in types.FLOATS else ~is_no_better
+
+
+class _NarrowPosition(_Position):
+    """For terms of 8 or 16 bits, whose indices fill more registers than they do, and so are updated only when need be.
+
+    Lanes that share a slice take its blocks in order, so the totals can serve for the block too.
+    """
+
+    def begin_block(self) -> list[Variable]:
+        return self.totals
+
+    def add(self, terms: Parts, span: Span, index: Operand) -> None:
+        writer, terms = self._writer, self._existing(terms, span)
+        wins = self._vectors.call(self._beats, self._type, terms, _values(self._best[: len(terms)]))
+        with writer.if_(self._vectors.any(wins), *self.totals):
+            here = writer.splat(writer.cast("trunc", as_value(index), I32), self._vectors.lanes)
+            self._take(wins, self._best, terms)
+            self._take(wins, self._index, [here] * len(terms))
+
+    def end_block(self) -> None:
+        pass
 
 
 def _greater_magnitude(total: Node, x: Node) -> Node:

@@ -18,7 +18,7 @@ _PARTS = {
     "exponent": ("mask.getexp", [], [_CURRENT_ROUNDING]),
     "mantissa": ("mask.getmant", [i32(15)], [_CURRENT_ROUNDING]),
     "root_mantissa": ("mask.getmant", [i32(13)], [_CURRENT_ROUNDING]),  # over an even power of two, from 1/2 to 2
-    "off_whole": ("mask.reduce", [i32(8)], [_CURRENT_ROUNDING]),  # to nearest, whatever the rounding mode
+    "mantissa_from_one": ("mask.getmant", [i32(4)], [_CURRENT_ROUNDING]),
     "inverse_root": ("rsqrt14", [], []),  # good to 14 bits
 }
 OPERATIONS = (*_PARTS, "subnormal", "pick", "normal_to_bfloat16")

@@ -69,7 +69,7 @@ def _last_step(roots: Sequence[Node], nodes: Sequence[Node], e: Node, has_fma: b
     multiples, absorbing = {e: 1.0}, dict[Node, float]()  # nodes that are then k * e; and those that are then k
     last: tuple[Node, Node | None] = e, None
     for node in nodes:
-        found = None
+        found: tuple[Node, Node | None] | None = None
         match node.op, [multiples.get(arg) for arg in node.args]:
             case ("add", [float(a), float(b)]):
                 multiples[node] = a + b

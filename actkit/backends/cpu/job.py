@@ -3,7 +3,8 @@
 It has a `Header`; then for each axis its length, a tile's length and the number of tiles; then each array's address;
 then the strides, as a tile function takes them, with those of the outer axes after.
 
-Threads claim tiles by counting up `Header.NEXT_TILE`. A tile's number is its position on each axis, in mixed radix.
+Threads claim tiles by counting up `Header.NEXT_TILE`, several at a time if there are many.
+A tile's number is its position on each axis, in mixed radix.
 """
 
 import ctypes
@@ -13,12 +14,13 @@ from functools import cache
 from typing import NamedTuple
 
 from actkit.backends.cpu.abi import immortal
-from actkit.backends.cpu.ir import I64, POINTER, VOID, Operand, Value, Writer
+from actkit.backends.cpu.ir import I64, POINTER, VOID, Operand, Value, Writer, as_value
 from actkit.backends.cpu.jit import Code
 from actkit.backends.cpu.machine import host
 from actkit.backends.cpu.plan import Plan
 
-UNLIMITED = -1  # as a budget of tiles
+UNLIMITED = 1 << 62  # as a budget of tiles
+_FEWEST_CLAIMS, _MOST_TILES_A_CLAIM = 256, 16  # a claim takes as long as a tiny tile does
 _PAST_EVERY_TILE = 1 << 62
 _SPINS = 100_000  # some tens of microseconds, in which most tiles under way end
 
@@ -59,11 +61,11 @@ def runner() -> Runner:
 
 
 def _work(writer: Writer) -> str:
-    """`work(job, scratch, budget)` claims and computes up to `budget` tiles. It gives 0 if none is left, else 1."""
+    """`work(job, scratch, budget)` claims and computes about `budget` tiles. It gives 0 if none is left, else 1."""
     job, scratch, budget = Value(POINTER, "%job"), Value(POINTER, "%scratch"), Value(I64, "%budget")
 
-    def add_atomically(field: Header, amount: int) -> Value:
-        return writer.let(I64, f"atomicrmw add {writer.offset(job, 8 * field)}, i64 {amount} seq_cst")
+    def add_atomically(field: Header, amount: Operand) -> Value:
+        return writer.let(I64, f"atomicrmw add {writer.offset(job, 8 * field)}, {as_value(amount)} seq_cst")
 
     tiles, arrays, axes = (writer.load_word(job, at.value) for at in (Header.TILES, Header.ARRAYS, Header.AXES))
     cuts = writer.offset(job, 8 * len(Header))
@@ -103,17 +105,20 @@ def _work(writer: Writer) -> str:
 
     add_atomically(Header.ACTIVE_THREADS, 1)
     left, last = writer.variable(budget), writer.variable(0)
-    with writer.while_(lambda: writer.compare("icmp ne", left.value, 0), left, last):
-        number = add_atomically(Header.NEXT_TILE, 1)
-        with writer.if_(writer.compare("icmp sge", number, tiles)):
+    share = writer.minimum(writer.binary("udiv", tiles, _FEWEST_CLAIMS), _MOST_TILES_A_CLAIM - 1)
+    at_once = writer.minimum(writer.binary("add", share, 1), budget)
+    with writer.while_(lambda: writer.compare("icmp sgt", left.value, 0), left, last):
+        first = add_atomically(Header.NEXT_TILE, at_once)
+        with writer.if_(writer.compare("icmp sge", first, tiles)):
             add_atomically(Header.ACTIVE_THREADS, -1)
             writer.return_(0)
-        advance(writer.binary("sub", number, last.value))
-        last.set(number)
-        columns, rows = extent(0), extent(1)
-        tile = writer.load_word(job, Header.TILE_FUNCTION.value, POINTER)
-        writer.call(VOID, tile, pointers, strides, rows, columns, scratch)
-        left.set(writer.binary("sub", left.value, 1))
+        with writer.range(first, writer.minimum(writer.binary("add", first, at_once), tiles), 1, last) as number:
+            advance(writer.binary("sub", number, last.value))
+            last.set(number)
+            columns, rows = extent(0), extent(1)
+            tile = writer.load_word(job, Header.TILE_FUNCTION.value, POINTER)
+            writer.call(VOID, tile, pointers, strides, rows, columns, scratch)
+        left.set(writer.binary("sub", left.value, at_once))
     add_atomically(Header.ACTIVE_THREADS, -1)
     return writer.function("work", [job, scratch, budget], Value(I64, "1"))
 

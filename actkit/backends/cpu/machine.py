@@ -27,6 +27,10 @@ class Machine(NamedTuple):
         """Whether stores past the cache pay. They gain a third on AMD's Zen 3, and lose a sixth on Intel's Skylake."""
         return self.cpu.startswith("znver")
 
+    def prefetch_bytes(self, wanted: int) -> int:
+        """How far ahead to ask for a stream's lines. On Zen 4, more than four lines cost up to a third of the speed."""
+        return min(wanted, 256) if self.cpu.startswith("znver") else wanted
+
     @property
     def divides_quickly(self) -> bool:
         """Zen's divider takes about as long as three multiplications. Intel's takes over twenty."""
@@ -38,7 +42,7 @@ def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Ma
     native = {"floor", "ceil", "trunc", "round"} if arm or "sse4.1" in present else set()
     native |= {"fma"} if arm or "fma" in present else set()
     native |= {"float16"} if arm or "f16c" in present else set()
-    native |= {"scale", "exponent", "mantissa", "off_whole", "pick"} if avx512 else set()
+    native |= {"scale", "exponent", "mantissa", "pick"} if avx512 else set()
     native |= {"normal_to_bfloat16"} if avx512 and "avx512bf16" in present else set()
     return Machine(triple, cpu, features, 64 if avx512 else 32 if "avx2" in present else 16, Target(frozenset(native)))
 

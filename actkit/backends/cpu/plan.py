@@ -130,7 +130,9 @@ class _Planner:
 
         accesses = self._accesses(columns, channel)
         contiguous = not has_channels and all(access.step in (0, 1) for access in accesses)
-        light = contiguous and is_light(self.program) and (rows is self.absent or columns.length >= _LONG_RUN)
+        light = (
+            contiguous and is_light(self.program, self.machine) and (rows is self.absent or columns.length >= _LONG_RUN)
+        )
         loop = Loop(ElementwiseTile, accesses, channels, light=light)
         if not has_channels:
             loop = self._storing_together(loop, columns, rows)

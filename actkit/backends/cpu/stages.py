@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from actkit.backends import layout, scheduler
 from actkit.backends.cpu import columns, tables
 from actkit.backends.cpu.arrays import Array, NumPyArrays
-from actkit.backends.cpu.levels import Levels, longest_fused, with_axes_merged
+from actkit.backends.cpu.levels import Levels, is_better_swept, longest_fused, with_axes_merged
+from actkit.backends.cpu.narrowing import narrowed
 from actkit.backends.cpu.running import Jobs
 from actkit.backends.scheduler import Placement, Stage, same_shape
 from actkit.graph.node import Node
@@ -29,7 +30,7 @@ class Stages:
 
     def run(self, program: Program, inputs: list[Array], results: list[Array]) -> None:
         """The results have their shapes in the graph."""
-        program, arrays = with_axes_merged(program, [*inputs, *results])
+        program, arrays = with_axes_merged(narrowed(program), [*inputs, *results])
         inputs, results = arrays[: len(inputs)], arrays[len(inputs) :]
         if program.reductions and (parts := columns.parted(program, inputs, results)):
             return self._run_parted(parts, inputs, results)
@@ -107,12 +108,14 @@ def _schedule(program: Program, inputs: list[Array], results: list[Array]) -> tu
 def _placements(program: Program, shapes: dict[Node, Shape], inputs: list[Array], main: Shape) -> dict[Node, Placement]:
     """Reductions share a loop if they have the same axis and operands of one shape. `main` is the last stage's."""
     placements, seen = {}, list[Shape]()
+    has_shortcuts = any(node.op == "shortcut" for node in program.nodes)  # those save passes only within one loop
     for node in program.reductions:
         shape, axes = shapes[node.args[0]], node.attr
         if not any(same_shape(shape, other) for other in seen):
             seen.append(shape)
         group = axes, next(at for at, other in enumerate(seen) if same_shape(shape, other))
         fuses = len(axes) == 1 and 0 < length_at(shape, axes[0]) <= longest_fused(inputs, axes[0])
+        fuses = fuses and (has_shortcuts or not is_better_swept(inputs, axes[0]))
         joins_last = fuses and (same_shape(shape, main) or same_shape(reduced_shape(shape, axes), main))
         placements[node] = Placement(group, nests=fuses, joins_last=joins_last)
     return placements

@@ -58,12 +58,14 @@ class Loop(NamedTuple):
         return self.strategy(program, self, machine).source()
 
 
-def is_light(program: Program) -> bool:
+def is_light(program: Program, machine: Machine) -> bool:
     """Whether the cache or the divider sets the pace. Wider registers help neither, and may lower the clock."""
     if program.reductions or any(types.BITS[node.type] < 32 for node in (*program.inputs, *program.outputs)):
         return False
     steps = [node for node in program.nodes if any(arg.op != "constant" for arg in node.args)]
     dividing = [node for node in steps if node.op == "divide" or (node.op, node.type) == ("sqrt", "float32")]
+    if dividing and machine.divides_quickly:
+        return False
     most = _MOST_LIGHT_STEPS_WITH_DIVISION if dividing else _MOST_LIGHT_STEPS
     return all(node in dividing or cost(node.op) == 1 for node in steps) and len(steps) <= most
 
@@ -83,9 +85,16 @@ def unroll_for(program: Program, loop: Loop) -> int:
     if loop.light:
         return _LIGHT_UNROLL
     invariant = {node for node, access in zip(program.inputs, loop.accesses) if loop.strategy.is_invariant(access)}
-    if (total := sum(costs_per_element(program, invariant).values())) > _MOST_COST_FOR_ANY_UNROLL:
+    costs = costs_per_element(program, invariant)
+    if (total := sum(costs.values())) > _MOST_COST_FOR_ANY_UNROLL:
         return 1
     halved = total > _MOST_COST_FOR_FULL_UNROLL or any(access.is_gathered for access in loop.accesses)
+    # Four copies of a power with two varying operands do not fit in the registers beside its tables.
+    halved |= any(
+        (node.op, node.type) == ("pow", "float32")
+        and all(arg.op != "constant" and arg not in invariant for arg in node.args)
+        for node in costs
+    )
     return max(1, (UNROLL // 2 if halved else UNROLL) // (len(loop.stored_together) or loop.channels))
 
 
@@ -183,7 +192,7 @@ class Tile(ABC):
     def prefetch(self, arrays: Iterable[int], row: list[Value], span: Span, ahead: int = 0) -> None:
         if span.limit is None:
             for at in arrays:
-                self.memories[at].prefetch(row[at], span, ahead)
+                self.memories[at].prefetch(row[at], span, self.vectors.machine.prefetch_bytes(ahead))
 
     def spans(self, start: Operand, stop: Operand, *changed: Variable, head: Value | None = None) -> Iterator[Span]:
         """Write the loops over some columns. It yields twice, for the caller to write each loop's body.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial, reduce
 
 from actkit.approx import Target, expand
-from actkit.approx.tools import bits
+from actkit.approx.tools import OFTEN, bits
 from actkit.backends.cpu import avx512
 from actkit.backends.cpu.ir import I1, I32, I64, POINTER, Operand, Type, Value, Writer, as_value, i32, integers, poison
 from actkit.backends.cpu.machine import Machine
@@ -31,6 +31,7 @@ _BINARY = {
     "subtract": ("fsub", "sub", "sub"),
     "multiply": ("fmul", "mul", "mul"),
     "divide": ("fdiv", "", ""),
+    "unsigned_divide": ("", "udiv", "udiv"),
     "shift_left": ("", "shl", "shl"),
     "shift_right": ("", "ashr", "lshr"),
     **{op: ("", op, op) for op in ("and", "or", "xor")},
@@ -122,7 +123,7 @@ class Vectors:
     def _each(self, node: Node, args: list[Parts]) -> Parts:
         count = max(map(len, args), default=1)
         if node.op == "any":
-            return [self._any(args[0])]
+            return [self.any(args[0])]
         if node.op == "sqrt" and count > 1 and "mantissa" in self.machine.target.native:
             return self.call(avx512.sqrt_for(node), node.type, *args)
         return [self._instruction(node, *(parts[at % len(parts)] for parts in args)) for at in range(count)]
@@ -135,7 +136,7 @@ class Vectors:
         self.evaluate([step for step in steps if step.op == "input"], values, load)
         count = max(len(values[arg]) for step in (*steps, node) for arg in step.args if arg in values)
         results = [writer.variable(values[fast][at % len(values[fast])]) for at in range(count)]
-        with writer.if_(some, *results, rarely=True):
+        with writer.if_(some, *results, rarely=node.attr != OFTEN):
             inside = ChainMap({}, values)  # what is computed in the branch does not exist after it
             self.evaluate([condition, slow], inside, load)
             mended = self._each(make("where", node.type, *node.args), [inside[condition], inside[slow], values[fast]])
@@ -156,10 +157,10 @@ class Vectors:
             self.evaluate([result], inside, load)
             return inside[result]
 
-        is_large = self._any([writer.compare("icmp sgt", greatest, limit)])
+        is_large = self.any([writer.compare("icmp sgt", greatest, limit)])
         return writer.if_else(is_large, partial(side, general), partial(side, ordinary))
 
-    def _any(self, parts: Parts) -> Value:
+    def any(self, parts: Parts) -> Value:
         flags = reduce(partial(self.writer.binary, "or"), parts)
         return self.writer.call(I1, f"llvm.vector.reduce.or.{flags.type.suffix}", flags)
 
