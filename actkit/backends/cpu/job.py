@@ -47,17 +47,20 @@ def job_words(plan: Plan, tile_function: int, addresses: Sequence[int]) -> list[
 
 class Runner(NamedTuple):
     work_address: int
-    work: Callable[[int, int, int], int]  # these two release the GIL
+    work: Callable[[int, int, int], int]  # these release the GIL
     close: Callable[[int], int]
+    lead: Callable[[int, int, int, int], int]
+    watch: Callable[[int, int, int], int]
 
 
 @cache
 def runner() -> Runner:
     writer = Writer()
-    code = Code(writer.module(_work(writer), _close(Writer(writer.others))), host())
+    code = Code(writer.module(*(write(Writer(writer.others)) for write in (_work, _close, _lead, _watch))), host())
     immortal(code)
-    work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(code.address("work"))
-    return Runner(code.address("work"), work, ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code.address("close")))
+    arities = {"work": 3, "close": 1, "lead": 4, "watch": 3}
+    functions = (ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + n))(code.address(name)) for name, n in arities.items())
+    return Runner(code.address("work"), *functions)
 
 
 def _work(writer: Writer) -> str:
@@ -121,6 +124,24 @@ def _work(writer: Writer) -> str:
         left.set(writer.binary("sub", left.value, at_once))
     add_atomically(Header.ACTIVE_THREADS, -1)
     return writer.function("work", [job, scratch, budget], Value(I64, "1"))
+
+
+def _lead(writer: Writer) -> str:
+    """`lead(job, scratch, budget, calls)` counts up the word at `calls`, which workers may watch, and then works."""
+    parameters = [Value(POINTER, "%job"), Value(POINTER, "%scratch"), Value(I64, "%budget"), Value(POINTER, "%calls")]
+    writer.let(I64, f"atomicrmw add {parameters[-1]}, i64 1 seq_cst")
+    return writer.function("lead", parameters, writer.call(I64, Value(POINTER, "@work"), *parameters[:-1]))
+
+
+def _watch(writer: Writer) -> str:
+    """`watch(calls, seen, spins)` waits, for at most that many spins, until the word at `calls` is not `seen`."""
+    calls, seen, spins = Value(POINTER, "%calls"), Value(I64, "%seen"), Value(I64, "%spins")
+    with writer.range(0, spins, 1):
+        with writer.if_(writer.compare("icmp ne", writer.let(I64, f"load atomic i64, {calls} acquire, align 8"), seen)):
+            writer.return_(1)
+        if host().triple.startswith("x86_64"):
+            writer.call(VOID, "llvm.x86.sse2.pause")
+    return writer.function("watch", [calls, seen, spins], Value(I64, "0"))
 
 
 def _close(writer: Writer) -> str:

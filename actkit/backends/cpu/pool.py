@@ -1,4 +1,4 @@
-"""Worker threads. They claim a job's tiles beside the calling thread, and sleep when there is none.
+"""Worker threads. They claim a job's tiles beside the calling thread, watch briefly for the next, and then sleep.
 
 The caller never waits for a worker to start: one that comes late finds no tile left. So a busy pool, or one lost
 in a fork, only makes a call slower.
@@ -22,12 +22,15 @@ from actkit.backends.threads import get_num_threads
 # The least work, by a plan's rough guess, that pays for waking a worker. Lower figures were timed, and lost.
 PICOSECONDS_PER_THREAD = 100 * MICROSECOND
 _PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for switching threads
+# About 0.3 ms. A core that has gone idle, above all a virtual one, can take longer to wake than the next call lasts.
+_SPINS = 10_000
 
 
 class _Pool:
     def __init__(self) -> None:
         self.jobs: SimpleQueue[tuple[Any, int, int, int]] = SimpleQueue()
         self.workers = 0
+        self.calls = ctypes.c_int64()  # counts up as a caller starts to work, and so has let go of the GIL
 
     def grow(self, wanted: int) -> int:
         """How many of the wanted workers there are."""
@@ -40,11 +43,14 @@ class _Pool:
         return min(self.workers, wanted)
 
     def _serve(self) -> None:
-        work = runner().work
+        work, watch = runner().work, runner().watch
         while True:
             _keeps_job_alive, job, scratch, mode = self.jobs.get()
             float_register.control().set(mode)  # the caller's, so that no result depends on which thread took its tile
             work(job, scratch, UNLIMITED)
+            seen = self.calls.value
+            if self.jobs.empty():
+                watch(ctypes.addressof(self.calls), seen, _SPINS)
 
 
 _pool = _Pool()
@@ -54,7 +60,7 @@ if hasattr(os, "register_at_fork"):
 
 def run(table: bytearray, scratch_bytes: int, picoseconds: int) -> None:
     """Compute a job. On any exit, no thread is still writing."""
-    work, close = runner().work, runner().close
+    lead, close, calls = runner().lead, runner().close, _pool.calls
     job, tiles = ctypes.addressof(ctypes.c_char.from_buffer(table)), memoryview(table).cast("q")[Header.TILES]
     worthwhile = min(picoseconds // PICOSECONDS_PER_THREAD, tiles)
     helpers = _pool.grow(min(get_num_threads(), worthwhile) - 1) if worthwhile > 1 else 0
@@ -67,7 +73,7 @@ def run(table: bytearray, scratch_bytes: int, picoseconds: int) -> None:
     try:
         for helper in range(1, helpers + 1):
             _pool.jobs.put((table, job, scratch + helper * pitch, float_register.control().get()))
-        while work(job, scratch, budget):  # Python handles Ctrl-C between these calls
+        while lead(job, scratch, budget, ctypes.addressof(calls)):  # Python handles Ctrl-C between these calls
             pass
     finally:
         if helpers:
