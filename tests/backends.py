@@ -118,7 +118,7 @@ class Torch(Library):
     limits = (
         ("torch has no negative steps", r"reversed|slice\(None, None, -1\)"),
         ("torch's sqrt is not always correctly rounded", r"(accuracy.py::test_(a_str|float64)|whole_range).*-sqrt-"),
-        ("torch's sqrt is not always correctly rounded", r"test_float64_dtype_or_out_computes_in_float64"),
+        ("torch's sqrt is not always correctly rounded", r"test_float64_dtype_or_out|into_a_buffer|ignoring NaN"),
         ("torch's sinh and cosh overflow where exp does", r"test_whole_range.*-(sinh|cosh)-"),
         ("torch's remainder is NaN if the quotient overflows, and has other zeros", r"test_math.py.*-remainder-"),
         ("a tensor is never captured, as it may be being differentiated", r"own_arrays_can_be_captured"),

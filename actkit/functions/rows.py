@@ -16,28 +16,25 @@ def _log_of_sum(shifted: Array, axis: Axis) -> Array:
     """log(sum(exp(shifted))), where the greatest is 0. Its 1 stays out of the sum, or the rest would round away."""
     is_greatest = xp.where(shifted == 0, 1.0, 0.0)
     rest = xp.sum(xp.exp(shifted) - is_greatest, axis, keepdims=True) + (xp.sum(is_greatest, axis, keepdims=True) - 1)
-    is_empty = rest < -0.5  # then it is -1; in any other row it is positive, but for rounding
-    return xp.where(is_empty, -math.inf, xp.log1p(xp.where(is_empty, 0, rest)))  # an empty row's gradient stays 0
+    # It is -1 in an empty row. In any other, only a compiler that fuses the shift with a product can make it negative.
+    return xp.where(rest < -0.5, -math.inf, xp.log1p(xp.where(rest < 0, 0, rest)))
 
 
 def _with_differential(y: Array, x: Array, axis: Axis, is_log: bool) -> Array:
     """y is softmax(x) or its logarithm. The latter changes by dx - sum(softmax(x) * dx).
 
-    The gradient of an element that leads by far would then be 1 - (1 - tiny), and cancel. So the greatest elements and
-    the others are summed apart, and a lone greatest one cancels exactly against itself.
+    The gradient of an element that leads by far would then be 1 - (1 - tiny), and cancel. So the step is taken twice.
+    In exact arithmetic the second changes nothing; in floats it puts back what the first has rounded away.
     """
-    greatest = xp.max_of_numbers(x, axis, True)
-    # Not x - greatest == 0: a compiler may fuse that subtraction with a product in x, and then it need not be.
-    e, is_greatest = xp.exp(x - greatest), xp.where(x == greatest, 1.0, 0.0)
-    ones, others = (xp.sum(terms, axis, keepdims=True) for terms in (is_greatest, e - is_greatest))
-    inverse = 1 / (ones + others)
+    e = xp.exp(x - xp.max_of_numbers(x, axis, True))
+    inverse = 1 / xp.sum(e, axis, keepdims=True)
 
     def differential(dx: Array) -> Array:
-        d = dx * (inverse if is_log else inverse * inverse)
-        lead = d * ones
-        of_greatest = lead - is_greatest * (xp.sum(e * lead, axis, keepdims=True) / xp.maximum(ones, 1))
-        of_others = d * others - (1 - is_greatest) * xp.sum(e * d, axis, keepdims=True)
-        return of_greatest + of_others if is_log else (of_greatest + of_others) * e
+        d = dx if is_log else dx * inverse * e
+        for _ in range(2):
+            total = xp.sum(d * e if is_log else d, axis, keepdims=True) * inverse
+            d = d - (total if is_log else total * e)
+        return d
 
     return xp.with_differential(y, differential, x)
 

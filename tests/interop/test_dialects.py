@@ -302,3 +302,9 @@ def test_torchs_wide_unsigned_types_compute_as_numpys(dtype):
     assert_same(in_torch(lambda x: actkit.minmax(x, 0)[1], a.reshape(5, 20)), a.reshape(5, 20).max(0))
     assert_same(in_torch(actkit.abs, ends, dtype="int16"), ends.clip(0, 2**15 - 1).astype(np.int16))
     assert actkit.add(*[torch.from_numpy(ends[:0])] * 2).dtype == getattr(torch, dtype)
+
+
+def test_log_softmax_stays_accurate_near_0_when_jit_sees_a_product_before_it():
+    x, factor = np.random.default_rng(0).normal(0, 8, (64, 3)).astype(np.float32), np.float32(1.37)
+    result = jax.jit(lambda x, factor: actkit.log_softmax(x * factor))(x, factor)
+    assert_allclose(result, actkit.log_softmax(np.float64(x * factor)), rtol=3e-5)

@@ -125,7 +125,7 @@ class _Planner:
         channel = self.outer.pop(0) if has_channels else self.absent
         channels, columns = int(channel.length), self._take_columns()
         rows, crossing = self._take_rows(columns)
-        if crossing and not has_channels and columns.length < 2 * SHORT_AXIS and rows.length >= _CROSSING_COLUMNS:
+        if crossing and not has_channels and rows.length >= _CROSSING_COLUMNS and columns.length < 2 * SHORT_AXIS:
             columns, rows = rows, columns  # more arrays may then be transposed, but the vectors are full
 
         accesses = self._accesses(columns, channel)

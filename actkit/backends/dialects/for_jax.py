@@ -132,12 +132,22 @@ class _Tracing(Dialect):
 class _KeepingRoundings(_Tracing):
     """Each step rounds as it would alone. XLA has no switch for that, but it cannot see through a test for NaN."""
 
+    def __init__(self, xp: Any) -> None:
+        super().__init__(xp)
+        self._compared = set[Node]()
+
+    def _run(self, program: Program, *inputs: Any) -> list[Any]:
+        self._compared.update(node.args[0] for node in self.lowered(program).nodes if node.op == "equal")
+        return super()._run(program, *inputs)
+
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
         if node.type not in types.FLOATS:
             return super().operation(node, args)
         merged = _MERGES.get(node.op, ())
         if node.op in ("add", "subtract") and any(each.op in REDUCTIONS for each in walk(node.args[1:])):
             merged = ("multiply",)  # XLA regroups only constants, and a needless test would cost a row function a pass
+            if node in self._compared:  # x - max(x) must be 0 somewhere, though x is a product in the caller's `jit`
+                merged += ("input",)
         args = [self._hidden(x, arg) if arg.op in merged else x for arg, x in zip(node.args, args)]
         if node.op == "divide":  # XLA would multiply by the reciprocal of a divisor that is constant or broadcast
             args[1] = self.xp.where(args[0] != args[0], *args)
