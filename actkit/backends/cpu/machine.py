@@ -27,9 +27,10 @@ class Machine(NamedTuple):
         """Whether stores past the cache pay. They gain a third on AMD's Zen 3, and lose a sixth on Intel's Skylake."""
         return self.cpu.startswith("znver")
 
-    def prefetch_bytes(self, wanted: int) -> int:
-        """How far ahead to ask for a stream's lines. On Zen 4, more than four lines cost up to a third of the speed."""
-        return min(wanted, 256) if self.cpu.startswith("znver") else wanted
+    @property
+    def follows_streams(self) -> bool:
+        """Whether its own prefetcher needs little help. On Zen 4, asking far ahead costs up to a third of the speed."""
+        return self.cpu.startswith("znver")
 
     @property
     def divides_quickly(self) -> bool:

@@ -37,6 +37,7 @@ _MOST_COST_FOR_FULL_UNROLL, _MOST_COST_FOR_ANY_UNROLL = 128, 512
 _MOST_LIGHT_STEPS, _MOST_LIGHT_STEPS_WITH_DIVISION = 4, 7
 _LIGHT_REGISTER_BYTES = 32
 _PREFETCH_BYTES = 1024  # 16 cache lines, about as many misses as a core can have under way
+_NEAR_PREFETCH_BYTES = 256
 _FEWEST_VECTORS_TO_ALIGN = 32  # in a shorter row, the extra masked step costs more than split stores do
 
 
@@ -190,9 +191,11 @@ class Tile(ABC):
             self.memories[at].store(row[at], span, values[node])
 
     def prefetch(self, arrays: Iterable[int], row: list[Value], span: Span, ahead: int = 0) -> None:
+        if self.vectors.machine.follows_streams:
+            arrays, ahead = () if self.loop.light else arrays, min(ahead, _NEAR_PREFETCH_BYTES)
         if span.limit is None:
             for at in arrays:
-                self.memories[at].prefetch(row[at], span, self.vectors.machine.prefetch_bytes(ahead))
+                self.memories[at].prefetch(row[at], span, ahead)
 
     def spans(self, start: Operand, stop: Operand, *changed: Variable, head: Value | None = None) -> Iterator[Span]:
         """Write the loops over some columns. It yields twice, for the caller to write each loop's body.
