@@ -81,8 +81,14 @@ def check(problem, name, form):
 
 
 def summarise(seconds, our_seconds, error):
-    """Ratios are taken within a round, so that a drift in the machine's speed cancels."""
-    low, ratio, high = np.percentile([theirs / ours for theirs, ours in zip(seconds, our_seconds)], [25, 50, 75])
+    """Ratios are taken within a round, so that a drift in the machine's speed cancels.
+
+    A peer that was dropped early has too few for a median, so its best time counts, against actkit's usual one.
+    """
+    ratios = [theirs / ours for theirs, ours in zip(seconds, our_seconds)]
+    if len(seconds) < len(our_seconds):
+        ratios = [min(seconds) / statistics.median(our_seconds)]
+    low, ratio, high = np.percentile(ratios, [25, 50, 75])
     figures = {"seconds": statistics.median(seconds), "ratio": ratio, "low": low, "high": high, "error": error}
     return {key: value and float(f"{value:.4g}") for key, value in figures.items()} | {"rounds": len(seconds)}
 
@@ -93,7 +99,7 @@ def race(owners, times, rounds, reset):
     gc.disable()
     try:
         for done in range(rounds):
-            if done and time.perf_counter() > deadline:
+            if done >= 2 and time.perf_counter() > deadline:  # one round may have paid for memory's first use
                 if done >= FEWEST_ROUNDS:
                     break
                 forms = contenders({form: owners[form] for form in forms}, times)
@@ -113,7 +119,6 @@ def contenders(owners, times):
         for form, name in owners.items()
         if name in ("actkit", *BASELINES)
         or min(times[form]) < max(CONTENDER_MARGIN * fastest_peer, LONG_CALL_SECONDS)
-        or (name == "plain" and len(times[form]) < 2)
     ]
 
 

@@ -416,6 +416,10 @@ def test_ratios_are_taken_within_rounds():
     assert figures == {"seconds": 200, "ratio": 2, "low": 2, "high": 2, "error": 0.5, "rounds": 5}
 
 
+def test_a_slow_first_round_does_not_decide_the_ratio_of_a_dropped_peer():
+    assert timing.summarise([900, 30], [600, 10, 10, 10, 10], error=0.5)["ratio"] == 3
+
+
 @pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="peak memory is read from Linux's /proc")
 def test_peak_memory_counts_a_temporary_but_not_the_result():
     x = np.ones(10_000_000, np.float32)
