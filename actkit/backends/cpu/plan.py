@@ -46,8 +46,6 @@ MOST_CHANNELS = 4  # as in RGBA; also the longest step that is loaded whole and 
 SHORT_AXIS = 16  # one AVX-512 vector of float32: combining its lanes would take longer than a slice's own work
 _FEWEST_SLICES_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
 _LONGEST_INTERLEAVED = 768  # four such slices of float32, in, out and saved, about fill the first-level cache
-# A prefetcher that follows streams loses track of four longer slices at once, which then take twice as long.
-_LONGEST_INTERLEAVED_IN_STREAMS = 127
 _LONGEST_PREFETCHED = 1 << 15  # two such slices of float32, in and out, fill half a second-level cache of 1 MB
 _MOST_SAVED_BYTES = (4 << 20) + 1024  # for each thread: one float32 for each element of the longest fused slice
 _SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that stay in the first-level cache
@@ -192,8 +190,7 @@ class _Planner:
         rows, channels = self.outer.pop(0) if self.outer else self.absent, int(channel.length)
         loop = self._row_loop(ReducedAxisTile, self._accesses(reduced, channel), reduced)._replace(channels=channels)
         tile_rows = rows.length if self.is_small else maximum(1, self._tile_elements() // (reduced.length * channels))
-        longest = _LONGEST_INTERLEAVED_IN_STREAMS if self.machine.follows_streams else _LONGEST_INTERLEAVED
-        if channels == 1 and reduced.length <= longest:
+        if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED:
             loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
             tile_rows = tile_rows if self.is_small else _rounded_up(tile_rows, UNROLL)
         elif self._is_streamed(loop, reduced.length * channels):
@@ -204,8 +201,6 @@ class _Planner:
 
     def _is_streamed(self, loop: Loop, elements: int) -> bool:
         """Whether it gains nothing from having the next slice in cache."""
-        if self.machine.follows_streams and elements <= _LONGEST_INTERLEAVED:
-            return True
         if all(loop.reduced):
             return has_one_pass(self.program) or elements > 2 * _LONGEST_PREFETCHED
         return elements > _LONGEST_PREFETCHED
