@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -23,14 +24,19 @@ PUBLIC = {
 WITH_EXAMPLES = [name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")]
 
 
-def script_of(page):
-    """The page's Python blocks as one program, each line under the number that it has in the page."""
-    lines, indent = [], None
-    for line in page.read_text("utf-8").splitlines():
-        if fence := re.fullmatch(r"( *)```(\w*)", line):
-            indent = len(fence[1]) if fence[2] == "python" else None
-        lines.append("" if fence or indent is None else line[indent:])
-    return "\n".join(lines) + "\n"
+def scripts_of(page):
+    """The page's Python blocks as one program, each line under the number that it has in the page.
+
+    A block that starts processes is a program by itself, or each of them would load the other blocks' libraries too.
+    """
+    text, shared, alone = page.read_text("utf-8"), "", []
+    for block in re.finditer(r"(?ms)^( *)```python\n(.*?)^\1```", text):
+        code, start = textwrap.dedent(block[2]), text.count("\n", 0, block.start(2))
+        if "__main__" in code:
+            alone.append("\n" * start + code)
+        else:
+            shared += "\n" * (start - shared.count("\n")) + code
+    return [script for script in (shared, *alone) if script]
 
 
 def imports_of(script):
@@ -45,16 +51,15 @@ def imports_of(script):
 
 def runnable_pages():
     for page in filter(Path.exists, PAGES):
-        if (script := script_of(page)).strip():
+        for script in scripts_of(page):
             on_cupy = re.search(r"^\s*(import|from) cupy", script, re.MULTILINE)
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.cupy] if on_cupy else [])
+            yield pytest.param(page, script, id=page.name, marks=[pytest.mark.cupy] if on_cupy else [])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(runnable_pages()))
-def test_a_pages_blocks_run(page, tmp_path, request):
+@pytest.mark.parametrize(("page", "script"), list(runnable_pages()))
+def test_a_pages_blocks_run(page, script, tmp_path, request):
     """As a script in a process of its own, since a page may change settings or start a local cluster."""
-    script = script_of(page)
     needs = imports_of(script)
     if missing := sorted(name for name in needs if not importlib.util.find_spec(name)):
         pytest.skip(f"{page.name} needs {', '.join(missing)}")
@@ -69,7 +74,7 @@ def test_a_pages_blocks_run(page, tmp_path, request):
         env={**os.environ, "PYTHONPATH": path},
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=180,
     )
     assert done.returncode == 0, f"line numbers are those of {page}\n{done.stderr}"
 

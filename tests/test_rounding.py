@@ -86,6 +86,6 @@ def test_division_by_a_constant(divisor):
     near = [k * pow(2, -shift, odd) % odd for shift in range(24, 48) for k in range(-4, 5)]
     hard = np.int32([a + odd * (start // odd) for a in near for start in (2**23, 2**24 - 1)])
     whole = np.concatenate([hard, np.arange(-(2**15), 2**15, dtype=np.int32)])
-    divide = actkit.kernel(lambda x: x.astype(np.float32) * 0.5 / divisor)
+    divide = actkit.kernel(lambda unit, /, x: x * unit / divisor)  # as a parameter, int32 keeps the steps in float32
     for x in (whole, -whole.astype(np.float32)):
-        assert same_bits(divide(x), x.astype(np.float32) * np.float32(0.5) / np.float32(divisor))
+        assert same_bits(divide(np.float32([0.5]), x), x.astype(np.float32) * np.float32(0.5) / np.float32(divisor))

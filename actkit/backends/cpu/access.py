@@ -106,15 +106,11 @@ class Memory:
         step = (self.access.step or 0) * self.size
         if not step or self.access.streams or self.access.one_row:
             return
-        # Interleaved rows usually follow each other. Asking for their lines in the order of memory, rather than in
-        # the order of use, lets the processor's own prefetcher join in.
-        if self._row_offsets:
-            start = self.writer.offset(row, span.column, step * span.groups)
-        else:
-            start = self._groups(row, span)[0]
-        for distance in range(0, abs(step) * self.lanes * span.groups, _CACHE_LINE_BYTES):
-            line = self.writer.offset(start, distance + (ahead if step > 0 else -ahead))
-            self.writer.call(VOID, "llvm.prefetch.p0", line, i32(0), i32(3), i32(1))  # read, all levels, data
+        starts = self._groups(row, span)[: len(self._row_offsets) or 1]
+        for start in starts:
+            for distance in range(0, abs(step) * self.lanes * span.groups // len(starts), _CACHE_LINE_BYTES):
+                line = self.writer.offset(start, distance + (ahead if step > 0 else -ahead))
+                self.writer.call(VOID, "llvm.prefetch.p0", line, i32(0), i32(3), i32(1))  # read, all levels, data
 
     def columns_from(self, pointer: Value, count: Operand | None) -> list[Value]:
         """A pointer for each lane. Those past `count` repeat the last, so store through them in reverse order."""

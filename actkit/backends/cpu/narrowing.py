@@ -27,6 +27,8 @@ _MONOTONE: dict[str, Callable[[int, int], int]] = {
 
 def narrowed(program: Program) -> Program:
     """A program with the same inputs and results."""
+    if not any(node.type in types.INTEGERS for node in program.nodes):
+        return program
     if "narrowed" not in program.cache:
         found = program.part(rewrite(_in_narrow_lanes(program), {}, _divided_by_constant))
         program.cache["narrowed"] = None if found is program else found  # a cycle would delay freeing its code

@@ -192,7 +192,8 @@ class _Planner:
         tile_rows = rows.length if self.is_small else maximum(1, self._tile_elements() // (reduced.length * channels))
         if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED:
             loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
-            tile_rows = tile_rows if self.is_small else _rounded_up(tile_rows, UNROLL)
+            # Bands of an odd number of rows seldom lie 2**n bytes apart, where they would share a set of the cache.
+            tile_rows = tile_rows if self.is_small else _rounded_up(tile_rows, 2 * UNROLL) - UNROLL
         elif self._is_streamed(loop, reduced.length * channels):
             loop = loop._replace(strategy=LongReducedAxisTile)
         if loop.strategy.scratch_bytes(self.program, loop, self.machine, 1, reduced.length) > _MOST_SAVED_BYTES:

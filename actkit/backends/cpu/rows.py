@@ -235,14 +235,15 @@ class ReducedAxisTile(RowTile):
         return columns + lanes  # the last, masked, vector is saved whole
 
     def write_loops(self) -> None:
-        with self.writer.range(0, ROWS, self.rows_at_once) as index:
-            self._row, self._next_row = self.row(index), self.row(self.writer.binary("add", index, self.rows_at_once))
-            self.begin_rows(index)
+        band = self.writer.binary("udiv", self.writer.binary("add", ROWS, self.rows_at_once - 1), self.rows_at_once)
+        with self.writer.range(0, band, 1) as index:
+            self._row, self._next_row = self.row(index), self.row(self.writer.binary("add", index, 1))
+            self.begin_rows(index, band)
             one_element = Span(0, self.rows_at_once, limit=1)
             self.write_passes(self.invariant_inputs(self._row), self._row, one_element)
 
-    def begin_rows(self, index: Value) -> None:
-        """Called before the passes over the rows from `index` on."""
+    def begin_rows(self, index: Value, band: Value) -> None:
+        """Called before the passes over row `index` of each band of that many rows."""
 
     def iterations(self, number: int, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         head = None
@@ -277,7 +278,11 @@ class LongReducedAxisTile(ReducedAxisTile):
 
 
 class InterleavedReducedAxisTile(ReducedAxisTile):
-    """Each unrolled group takes a row of its own. The waits for their reductions, long beside a short row, overlap."""
+    """Each unrolled group takes a row of its own. The waits for their reductions, long beside a short row, overlap.
+
+    The tile is cut into a band of rows for each group. So each group reads a stream that runs on in order, which a
+    processor's prefetcher can follow.
+    """
 
     description = "vectors along the reduced axis, several rows at once"
 
@@ -289,11 +294,12 @@ class InterleavedReducedAxisTile(ReducedAxisTile):
     def scratch_places(lanes: int, unroll: int, rows: int, columns: int) -> int:
         return (columns + lanes) * unroll
 
-    def begin_rows(self, index: Value) -> None:
+    def begin_rows(self, index: Value, band: Value) -> None:
         if self.rows_at_once > 1:
-            # Where the tile has too few rows left, its last row is computed in place of each that is missing.
-            last = self.writer.binary("sub", self.writer.binary("sub", ROWS, index), 1)
-            further = [self.writer.minimum(at, last) for at in range(1, self.rows_at_once)]
+            # Where the last bands have too few rows, the first band's row is computed in place of each that is missing.
+            writer, left = self.writer, self.writer.binary("sub", ROWS, index)
+            distances = [writer.binary("mul", band, at) for at in range(1, self.rows_at_once)]
+            further = [writer.select(writer.compare("icmp slt", each, left), each, 0) for each in distances]
             for memory in self.memories:
                 memory.interleave_rows(further)
 
