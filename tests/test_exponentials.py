@@ -20,6 +20,8 @@ OWN = {
     "its own factor": lambda x, w: np.exp(x) * (np.exp(x) + w),
     "other quotient": lambda x, w: np.exp(x) / (np.exp(x) + 3) * w,
     "also returned": lambda x, w: (np.exp(x) * w, np.exp(x)),
+    "softplus": lambda x, w: np.log1p(np.exp(-abs(x))) * w,
+    "expm1 of a negative": lambda x, w: np.expm1(-np.exp(x)) * w,
 }
 WHOLE_ITERATIONS = 768  # a multiple of every unrolled loop's width
 DENORMAL_OPERAND, UNDERFLOW = 1 << 1, 1 << 4  # flags of x86's MXCSR

@@ -53,7 +53,9 @@ def _branched(roots: Sequence[Node], nodes: Sequence[Node], e: Node, target: Tar
     normal, is_subnormal, lifted = _without_subnormals(target, e.args[0])
     (general,) = rewrite([last], kept | {e: normal})
     general = apply("rarely", is_subnormal, _lowered_product(lifted, factor), general)
-    return rewrite(roots, {last: make("by_size", e.type, general, ordinary, x, *shared, attr=limit)})
+    branch = make("by_size", e.type, general, ordinary, x, *shared, attr=limit)
+    # A later step, such as log1p, chooses its method by the range of its argument, so that range must stay the same.
+    return rewrite(roots, {last: bounded(branch, last.low, last.high)})
 
 
 def _bound_of_clamp(node: Node) -> float | None:
