@@ -89,3 +89,15 @@ def test_division_by_a_constant(divisor):
     divide = actkit.kernel(lambda x: x.astype(np.float32) * 0.5 / divisor)
     for x in (whole, -whole.astype(np.float32)):
         assert same_bits(divide(x), x.astype(np.float32) * np.float32(0.5) / np.float32(divisor))
+
+
+def test_division_of_a_tiny_value_made_from_integers():
+    """The dividend is near 2**-95, where its product with the low part of the divisor's inverse would underflow."""
+
+    def chain(x, /, scale, offset, gain):
+        return (x * scale - offset) * scale * gain / 15_000_000
+
+    x, scale = np.ones(256, np.uint8), np.float32(1.25 * 2.0**-24)
+    offset = np.nextafter(scale, np.float32(0))
+    gain = np.float32(np.random.default_rng(0).uniform(1, 2, (4000, 1)) * 2.0**-24)
+    assert same_bits(actkit.kernel(chain)(x, scale, offset, gain), chain(np.float32(x), scale, offset, gain))

@@ -52,9 +52,8 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], on
             a, b = (done[arg] for arg in node.args)
             inherited += [] if b.low > 0 else [b <= 0]
             checks = inherited if node.args[0] in exponents else [*inherited, _extreme(a)]
-            done[node] = (
-                apply("rarely", reduce(or_, checks), done[node], _quotient(a, b)) if checks else _quotient(a, b)
-            )
+            quotient = _quotient(a, b, exponents.get(node.args[0]))
+            done[node] = apply("rarely", reduce(or_, checks), done[node], quotient) if checks else quotient
             if b.op == "constant" and 0 < b.attr < math.inf:  # the range spares a conversion to integers its clamp
                 done[node] = bounded(done[node], a.low / b.attr, a.high / b.attr)
         if (divides or node.op != "divide") and (found := _exponents(node, exponents)):
@@ -64,8 +63,13 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], on
     return tuple(done[root] for root in roots)
 
 
-def _quotient(a: Node, b: Node) -> Node:
-    if b.op == "constant" and 1 / _SAFE_SIZE <= b.attr <= _SAFE_SIZE and (short := _quotient_by_short(a, b.attr)):
+def _quotient(a: Node, b: Node, exponents: _Exponents | None) -> Node:
+    """`exponents` are those of a. Without them, the caller tests that a is not extreme."""
+    format = FORMATS[a.type]
+    # The short way multiplies a by the low part of 1/b, and loses digits that it needs if that product is subnormal.
+    may_underflow = exponents and exponents[0] - _SAFE_EXPONENT - format.fraction - 1 < format.min_exponent
+    is_safe_constant = b.op == "constant" and 1 / _SAFE_SIZE <= b.attr <= _SAFE_SIZE
+    if is_safe_constant and not may_underflow and (short := _quotient_by_short(a, b.attr)):
         return short
     estimate = a * (1 / b)
     return fma(-fma(estimate, b, -a), 1 / b, estimate)  # with these signs, a zero keeps its own
