@@ -101,3 +101,16 @@ def test_division_of_a_tiny_value_made_from_integers():
     offset = np.nextafter(scale, np.float32(0))
     gain = np.float32(np.random.default_rng(0).uniform(1, 2, (4000, 1)) * 2.0**-24)
     assert same_bits(actkit.kernel(chain)(x, scale, offset, gain), chain(np.float32(x), scale, offset, gain))
+
+
+def test_a_function_of_a_quotient_keeps_its_bits_when_the_dividend_is_broadcast():
+    kernel = actkit.kernel(lambda x, gain: (np.log1p(x / 255) * gain, np.expm1(x * -1.0 / 37) * gain))
+    x, gain = np.arange(256, dtype=np.uint8)[:, None], np.ones((256, 12), np.float32)
+    assert same_bits(np.array(kernel(x, gain)), np.array(kernel(x.repeat(12, 1), gain)))
+
+
+@pytest.mark.parametrize("divisor", [3, 255, 257, 300])
+def test_a_quotient_saturates_on_its_way_to_an_integer(divisor):
+    x = np.arange(-(2**15), 2**15, dtype=np.int16)
+    kernel, whole = actkit.kernel(lambda x: x / divisor + 128), np.round(np.float32(x) / np.float32(divisor) + 128)
+    assert np.array_equal(kernel(x, dtype="uint8"), np.clip(whole, 0, 255))

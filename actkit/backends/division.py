@@ -34,8 +34,14 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], on
     roots, invariant, done = tuple(roots), set(invariant_inputs), dict[Node, Node]()
     exponents: dict[Node, _Exponents] = {}
     guards: dict[Node, Node] = {}  # for a node, the loop-invariant condition under which its `exponents` do not hold
+    # A copy of the graph in which quotients have ranges. Only conversions to integers see those, and so skip a clamp.
+    # Steps such as log1p must not: they choose their method by a range, so their bits would depend on the layout.
+    ranged: dict[Node, Node] = {}
     for node in walk(roots):
         done[node] = make(node.op, node.type, *(done[arg] for arg in node.args), attr=node.attr)
+        ranged[node] = make(node.op, node.type, *(ranged[arg] for arg in node.args), attr=node.attr)
+        if node.op == "astype" and node.type in types.INTEGERS:
+            done[node] = make("astype", node.type, _with_range_of(ranged[node.args[0]], done[node.args[0]]))
         if node.op in (*REDUCTIONS, "shortcut") or (node.op != "input" and all(arg in invariant for arg in node.args)):
             invariant.add(node)
         if node.type not in ("float32", "float64"):
@@ -54,13 +60,21 @@ def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], on
             checks = inherited if node.args[0] in exponents else [*inherited, _extreme(a)]
             quotient = _quotient(a, b, exponents.get(node.args[0]))
             done[node] = apply("rarely", reduce(or_, checks), done[node], quotient) if checks else quotient
-            if b.op == "constant" and 0 < b.attr < math.inf:  # the range spares a conversion to integers its clamp
-                done[node] = bounded(done[node], a.low / b.attr, a.high / b.attr)
+            if b.op == "constant" and 0 < b.attr < math.inf:
+                dividend = ranged[node.args[0]]
+                ranged[node] = bounded(ranged[node], dividend.low / b.attr, dividend.high / b.attr)
         if (divides or node.op != "divide") and (found := _exponents(node, exponents)):
             exponents[node] = found
             if inherited:
                 guards[node] = reduce(or_, inherited)
     return tuple(done[root] for root in roots)
+
+
+def _with_range_of(twin: Node, x: Node) -> Node:
+    """x, with the range of `twin` if that is narrower. A conversion looks past a rounding, so the range goes inside."""
+    if x.op == "round":
+        return make("round", x.type, _with_range_of(twin.args[0], x.args[0]), attr=x.attr)
+    return bounded(x, twin.low, twin.high) if twin.low > x.low or twin.high < x.high else x
 
 
 def _quotient(a: Node, b: Node, exponents: _Exponents | None) -> Node:
