@@ -25,6 +25,7 @@ OWN = {
 }
 WHOLE_ITERATIONS = 768  # a multiple of every unrolled loop's width
 DENORMAL_OPERAND, UNDERFLOW = 1 << 1, 1 << 4  # flags of x86's MXCSR
+FLUSH_BITS = {"x86_64": 0x8040, "AMD64": 0x8040, "aarch64": 1 << 24, "arm64": 1 << 24}
 
 
 def underflowing(dtype, count):
@@ -61,6 +62,21 @@ def test_a_kernel_keeps_its_bits(name, dtype):
     x, rng = arguments(dtype), np.random.default_rng(1)
     factors = rng.choice([0, -0.0, 1, -3.7, 1e-30, 5e6, -1e30, 3e38, np.inf, np.nan], x.size) * rng.random(x.size)
     assert_same_as_one_at_a_time(actkit.kernel(OWN[name]), x, factors.astype(dtype))
+
+
+@pytest.mark.skipif(platform.machine() not in FLUSH_BITS, reason="it sets a mode register")
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_callers_flush_mode_holds_at_every_position(name, dtype):
+    x, register = arguments(dtype), float_register.control()
+    mode = register.get()
+    register.set(mode | FLUSH_BITS[platform.machine()])
+    try:
+        whole = BUILT_IN[name](x)
+        pieces = [BUILT_IN[name](x[at : at + 3]) for at in range(0, len(x), 3)]
+    finally:
+        register.set(mode)
+    np.testing.assert_array_equal(whole, np.concatenate(pieces))
+    assert not whole[WHOLE_ITERATIONS : 2 * WHOLE_ITERATIONS].any()
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="it reads x86's status flags")

@@ -15,12 +15,14 @@ from collections.abc import Collection, Iterable, Sequence
 from actkit.approx import Target
 from actkit.approx.exponential import LN2, exp_in_parts, expit, lowest_exponent, scale
 from actkit.approx.tools import at_least, at_most, bits, bits_of, bounded, fma, from_bits, nudged, where, with_sign_of
-from actkit.graph.node import Node, apply, make, rewrite, walk
+from actkit.graph.node import Node, apply, constant, make, rewrite, walk
 from actkit.graph.operations import COARSE
 from actkit.graph.types import FORMATS
 
 _LIMITS = {"float32": 80.0, "float64": 700.0}  # round numbers, up to which exp(±x) is normal with room to spare
 _LEAST_LIMIT = 16  # a clamp inside this is there for ordinary values too, so it stays on both sides
+# Whether the thread has set its processor to give 0 for subnormal numbers. A tile reads that once, before its loops.
+IS_FLUSHING = make("is_flushing", "bool")
 
 
 def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: Target) -> tuple[Node, ...]:
@@ -96,7 +98,8 @@ def _without_subnormals(target: Target, x: Node) -> tuple[Node, Node, Node]:
     p, n = exp_in_parts(target, nudged(target, held if "scale" in target.native else at_least(held, lowest * LN2)))
     is_tiny = x < math.log(format.smallest)
     normal = scale(target, where(is_tiny, 0, p), n, lowest, held.high / LN2 + 1)
-    is_subnormal = is_tiny & (x >= lowest * LN2)
+    # The integer steps that make a subnormal result would ignore a flush mode, so then no result counts as one.
+    is_subnormal = is_tiny & (x >= where(IS_FLUSHING, math.inf, constant(lowest * LN2, x.type)))
     lifted = scale(target, p, where(is_subnormal, n - format.min_exponent, 0), lowest - format.min_exponent, 1)
     return normal, is_subnormal, lifted
 

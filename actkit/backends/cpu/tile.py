@@ -22,7 +22,7 @@ from actkit.backends.cpu.vector import Values, Vectors
 from actkit.backends.division import by_reciprocals
 from actkit.backends.passes import costs_per_element
 from actkit.graph import types
-from actkit.graph.node import Node
+from actkit.graph.node import Node, walk
 from actkit.graph.operations import cost
 from actkit.graph.program import Program
 
@@ -249,9 +249,11 @@ class ElementwiseTile(Tile):
         first_output, masked = len(self.program.inputs), self.lowered(self.program.outputs)
         # Branches add code, so only the unrolled loop of a short formula has them. The bits are the same either way.
         unrolled = self.lowered(self.program.outputs, self.program.cost <= _MOST_COST_FOR_FULL_UNROLL)
+        mode: Values = {}
+        self.vectors.hoist([node for node in walk(unrolled) if node is exponentials.IS_FLUSHING], mode)
         with self.writer.range(0, ROWS, 1) as index:
             row = self.row(index)
-            values = self.invariant_inputs(row)
+            values = {**mode, **self.invariant_inputs(row)}
             self.vectors.hoist([*masked, *unrolled], values)
             for span in self.spans(0, COLUMNS, head=self.columns_until_aligned(row, first_output)):
                 outputs = unrolled if span.limit is None else masked
