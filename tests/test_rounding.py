@@ -87,8 +87,9 @@ def test_division_by_a_constant(divisor):
     hard = np.int32([a + odd * (start // odd) for a in near for start in (2**23, 2**24 - 1)])
     whole = np.concatenate([hard, np.arange(-(2**15), 2**15, dtype=np.int32)])
     divide = actkit.kernel(lambda x: x.astype(np.float32) * 0.5 / divisor)
-    for x in (whole, -whole.astype(np.float32)):
+    for x in (whole[len(hard) :].astype(np.int16), whole.astype(np.float32), -whole.astype(np.float32)):
         assert same_bits(divide(x), x.astype(np.float32) * np.float32(0.5) / np.float32(divisor))
+    assert same_bits(divide(whole), np.float64(np.float32(whole)) * 0.5 / divisor)  # int32 is computed in float64
 
 
 def test_division_of_a_tiny_value_made_from_integers():
