@@ -27,7 +27,7 @@ from actkit.graph.rewrites import first_extreme
 _LONGEST_CONTIGUOUS, _CONTIGUOUS_PIECE = 1 << 20, 1 << 16
 # Strided slices are taken 64 at a time, so this many elements of each fill a second-level cache of 1 MB.
 _LONGEST_STRIDED = _STRIDED_PIECE = 1 << 12
-_MOST_ROWS_WALKED, _MOST_ELEMENTS_WALKED = 256, 1 << 19  # from here on, sweeps were as fast or up to three times faster
+_LONGEST_UNSWEPT = 256  # on longer strided slices of large arrays, sweeps were as fast or up to three times faster
 _LONG_ENOUGH_TO_REDUCE = 64  # four vectors; along a shorter axis, the partial results would be too many
 _FOLD = 16  # rows of any length then fill whole vectors of float32
 _COPIES = {size: Program.of([make("input", f"uint{8 * size}", attr=0)]) for size in (1, 2, 4, 8)}
@@ -39,15 +39,15 @@ def longest_fused(inputs: Sequence[Array], axis: int) -> int:
 
 
 def is_better_swept(inputs: Sequence[Array], axis: int) -> bool:
-    """Whether a large array is strided along this axis. Then one sweep for each pass, in the order of memory, is faster
-    than all the passes over a few slices at a time."""
+    """Whether each pass should sweep the whole array in memory order, rather than all passes take a few slices at once.
+
+    That is faster for long strided slices. The two ways add in different orders, so the number of slices must not
+    decide between them: a slice's bits would then depend on how many others there are.
+    """
     largest = _largest(inputs)
-    if (
-        axis == -1 and largest.shape and largest.strides[axis] == largest.itemsize
-    ):  # the usual case needs no more guards
-        return False
-    is_large = length_at(largest.shape, axis) > _MOST_ROWS_WALKED and largest.size > _MOST_ELEMENTS_WALKED
-    return is_large and inner_axis(largest, axis).length > MOST_CHANNELS
+    if axis == -1 and largest.shape and largest.strides[axis] == largest.itemsize:
+        return False  # the usual case, which then needs no further guards
+    return length_at(largest.shape, axis) > _LONGEST_UNSWEPT and inner_axis(largest, axis).length > MOST_CHANNELS
 
 
 def _is_strided(inputs: Sequence[Array], axis: int) -> bool:
