@@ -33,7 +33,7 @@ def in_three_channels(x):
 
 # For each loop: a length, how many rows of each kind, their layout, and what `explain` says.
 LOOPS = {
-    "interleaved": (130, 24, np.asarray, "reduced axis, several rows at once"),
+    "interleaved": (126, 24, np.asarray, "reduced axis, several rows at once"),
     "long": (1030, 6, np.asarray, "along the reduced axis"),
     "short": (16, 120, np.asarray, "a batch axis"),
     "triples": (3, 240, np.asarray, "a batch axis"),

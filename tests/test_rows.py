@@ -54,6 +54,7 @@ def rows_one_at_a_time(request, monkeypatch):
     if hasattr(request.node, "callspec") and request.node.callspec.params.get("loop") == "alone":
         request.getfixturevalue("own_launches")
         monkeypatch.setattr("actkit.backends.cpu.plan._LONGEST_INTERLEAVED", 0)
+        monkeypatch.setattr("actkit.backends.cpu.plan._LONGEST_INTERLEAVED_IN_STREAMS", 0)
 
 
 @contextmanager
@@ -93,7 +94,7 @@ def check_kernel(backend, formula, *arrays):
 @each_loop
 @pytest.mark.parametrize("name", TRUE)
 def test_values(backend, name, loop):
-    check(backend, name, LOOPS[loop](noise((67, 131))))
+    check(backend, name, LOOPS[loop](noise((67, 123))))
 
 
 @no_cupy
@@ -453,4 +454,4 @@ def test_a_whole_array_reduction_of_a_large_array_makes_no_full_size_temporary()
     ],
 )
 def test_each_shape_gets_its_own_loop(loop, kind):
-    assert f"loop: vectors along {kind}" in actkit.softmax.explain(LOOPS[loop](noise((67, 131))))
+    assert f"loop: vectors along {kind}" in actkit.softmax.explain(LOOPS[loop](noise((67, 123))))
