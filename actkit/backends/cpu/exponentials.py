@@ -70,7 +70,9 @@ def _bound_of_clamp(node: Node) -> float | None:
 
 def _last_step(roots: Sequence[Node], nodes: Sequence[Node], e: Node, has_fma: bool) -> tuple[Node, Node | None]:
     """The furthest node through which alone e is used, and which for a subnormal e is e, or e times the factor."""
-    multiples, absorbing = {e: 1.0}, dict[Node, float]()  # nodes that are then k * e; and those that are then k
+    # For a subnormal e, `multiples` has k for each node that equals k * e, and `absorbing` has k for each that rounds
+    # to k. So e + e is in the first, 1 + e is in the second, and e / (1 + e) is in the first again.
+    multiples, absorbing = {e: 1.0}, dict[Node, float]()
     last: tuple[Node, Node | None] = e, None
     for node in nodes:
         found: tuple[Node, Node | None] | None = None

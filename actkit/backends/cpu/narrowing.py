@@ -60,7 +60,7 @@ def _in_narrow_lanes(program: Program) -> tuple[Node, ...]:
 
 
 def _range(node: Node, known: dict[Node, _Range]) -> _Range | None:
-    """None for a step that is not understood here, or that may wrap."""
+    """A node's least and greatest value; or None for a step that is not understood here, or that may wrap."""
     if node.type in types.FLOATS:
         return None
     whole = (0, 1) if node.type == "bool" else types.integer_range(node.type)
