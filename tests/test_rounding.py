@@ -86,6 +86,32 @@ def test_division_by_a_constant(divisor):
     near = [k * pow(2, -shift, odd) % odd for shift in range(24, 48) for k in range(-4, 5)]
     hard = np.int32([a + odd * (start // odd) for a in near for start in (2**23, 2**24 - 1)])
     whole = np.concatenate([hard, np.arange(-(2**15), 2**15, dtype=np.int32)])
-    divide = actkit.kernel(lambda unit, /, x: x * unit / divisor)  # as a parameter, int32 keeps the steps in float32
-    for x in (whole, -whole.astype(np.float32)):
-        assert same_bits(divide(np.float32([0.5]), x), x.astype(np.float32) * np.float32(0.5) / np.float32(divisor))
+    divide = actkit.kernel(lambda x: x.astype(np.float32) * 0.5 / divisor)
+    for x in (whole[len(hard) :].astype(np.int16), whole.astype(np.float32), -whole.astype(np.float32)):
+        assert same_bits(divide(x), x.astype(np.float32) * np.float32(0.5) / np.float32(divisor))
+    assert same_bits(divide(whole), np.float64(np.float32(whole)) * 0.5 / divisor)  # int32 is computed in float64
+
+
+def test_division_of_a_tiny_value_made_from_integers():
+    """The dividend is near 2**-95, where its product with the low part of the divisor's inverse would underflow."""
+
+    def chain(x, /, scale, offset, gain):
+        return (x * scale - offset) * scale * gain / 15_000_000
+
+    x, scale = np.ones(256, np.uint8), np.float32(1.25 * 2.0**-24)
+    offset = np.nextafter(scale, np.float32(0))
+    gain = np.float32(np.random.default_rng(0).uniform(1, 2, (4000, 1)) * 2.0**-24)
+    assert same_bits(actkit.kernel(chain)(x, scale, offset, gain), chain(np.float32(x), scale, offset, gain))
+
+
+def test_a_function_of_a_quotient_keeps_its_bits_when_the_dividend_is_broadcast():
+    kernel = actkit.kernel(lambda x, gain: (np.log1p(x / 255) * gain, np.expm1(x * -1.0 / 37) * gain))
+    x, gain = np.arange(256, dtype=np.uint8)[:, None], np.ones((256, 12), np.float32)
+    assert same_bits(np.array(kernel(x, gain)), np.array(kernel(x.repeat(12, 1), gain)))
+
+
+@pytest.mark.parametrize("divisor", [3, 255, 257, 300])
+def test_a_quotient_saturates_on_its_way_to_an_integer(divisor):
+    x = np.arange(-(2**15), 2**15, dtype=np.int16)
+    kernel, whole = actkit.kernel(lambda x: x / divisor + 128), np.round(np.float32(x) / np.float32(divisor) + 128)
+    assert np.array_equal(kernel(x, dtype="uint8"), np.clip(whole, 0, 255))
