@@ -50,7 +50,7 @@ class Task:
     @property
     def whole_axes(self) -> tuple[int, ...]:
         """The axes that the formula reduces or counts: of the domain, or if a result is reduced, of the inputs."""
-        axes = {*chain(*(node.attr for node in self.program.reductions), *self.formula.counted_axes)}
+        axes = set(chain(*self.formula.spanned_axes))
         ndim = max(x.ndim for x in self.arrays) if self.formula.returns_reductions else len(self.domain)
         return tuple(axis for axis in range(ndim) if axis - ndim in axes)
 

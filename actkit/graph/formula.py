@@ -79,6 +79,11 @@ class Formula:
     def returns_reductions(self) -> bool:
         return any(result.is_reduced for result in self.results)
 
+    @property
+    def spanned_axes(self) -> list[Axes]:
+        """Those of each reduction and of each count."""
+        return [*(node.attr for node in self.program.reductions), *self.counted_axes]
+
     def shapes(self, arrays: Sequence[Shape]) -> Shapes:
         if self.is_elementwise:  # then it serves arrays of any rank, such as the stored values of a sparse one
             domain = broadcast(arrays)

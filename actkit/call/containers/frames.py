@@ -13,6 +13,7 @@ from actkit.call.columns import ARROW
 from actkit.call.containers.request import ContainerCall, Request, mixes_columns
 from actkit.call.prepare import Prepared
 from actkit.call.single import with_attrs_of
+from actkit.graph import types
 
 Columns = list[int] | slice
 
@@ -180,7 +181,7 @@ def _column(values: Any, in_arrow: bool = False) -> Any:
         return sys.modules["pandas"].arrays.ArrowExtensionArray(ARROW.array(values))
     if not is_masked(values):
         return values
-    if values.dtype.name in ("float16", "bfloat16"):
+    if values.dtype.name in types.HALVES:
         remedy = "pass dtype='float32', or make the missing values NaN with x.astype('float32')"
         raise TypeError(f"pandas has no nullable {values.dtype}; {remedy}")
     # `pd.array` would make each NaN a missing value.

@@ -31,11 +31,10 @@ def prepare_call(request: Request) -> ContainerCall:
         return request.prepare({at: plain(array) for at, array in inputs.items()}, outs)
 
     formula = prepare(lambda array: _laid_out(array, list(sizes)), ()).task.formula
-    counted = [*(node.attr for node in formula.program.reductions), *formula.counted_axes]
     if formula.returns_reductions and not inputs:  # the outs alone have names, so there are none to match
         prepared = prepare(lambda array: array.data, request.outs)
         return ContainerCall(prepared, lambda: _written(prepared, request.outs))
-    by_position = formula.returns_reductions or any(len(axes) < max(len(sizes), 2) for axes in counted)
+    by_position = formula.returns_reductions or any(len(axes) < max(len(sizes), 2) for axes in formula.spanned_axes)
     if by_position:
         # An axis number must mean what it would to the undecorated function, so no input's dimensions may move.
         placed = [*inputs.values()] if formula.returns_reductions else labelled

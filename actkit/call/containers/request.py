@@ -54,6 +54,6 @@ class Request:
 def mixes_columns(prepared: Prepared, inputs: Mapping[int, Any]) -> bool:
     """Whether the kernel needs all the columns at once, and so in one type."""
     formula = prepared.task.formula
-    whole = [*(node.attr for node in formula.program.reductions), *formula.counted_axes]
     is_moved = any(axes != (-2, -1) for at, axes in prepared.positions() if at in inputs and inputs[at].ndim == 2)
-    return is_moved or any(-1 in axes for axes in whole) or any(-1 not in result.axes for result in formula.results)
+    is_spanned = any(-1 in axes for axes in formula.spanned_axes)
+    return is_moved or is_spanned or any(-1 not in result.axes for result in formula.results)

@@ -9,6 +9,7 @@ import numpy as np
 from actkit.backends import registry
 from actkit.backends.libraries import NUMPY, container_of
 from actkit.call.containers.request import ContainerCall, Request
+from actkit.graph import types
 
 _FLAT = ("csr", "csc", "coo")  # the formats whose `data` lists the stored values
 _LARGEST_SIZE = np.iinfo(np.intp).max
@@ -94,7 +95,7 @@ def _gathered(dense: Any, pattern: Any) -> Any:
 
 
 def _like(original: Any, pattern: Any, data: Any) -> Any:
-    if data.dtype.name in ("float16", "bfloat16"):
+    if data.dtype.name in types.HALVES:
         raise TypeError(f"SciPy has no sparse {data.dtype}; pass dtype='float32'")
     pattern.data = data
     return pattern.tobsr(original.blocksize) if original.format == "bsr" else pattern.asformat(original.format)
