@@ -50,9 +50,8 @@ def input_sources(definition: Definition, arguments: list[Argument], prepared: P
             argument.position, argument.given if argument.position is None else None, convert and opaque(convert)
         )
 
-    numbers = [at for at, conversion in enumerate(prepared.conversions) if conversion.slot.kind == "number"]
     return [
-        *(source(at, number) for at, number in zip(numbers, task.numbers)),
+        *(source(at, number) for at, number in zip(prepared.number_positions(), task.numbers)),
         *(source(at, array, axes) for (at, axes), array in zip(prepared.positions(), task.arrays)),
     ]
 

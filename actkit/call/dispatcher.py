@@ -78,7 +78,7 @@ class Dispatcher:
                 if result is not NotImplemented:
                     return result
             if _has_containers(arguments, options):
-                call_on_containers = _containers().prepare_call(self.definition, self.cache, arguments, options)
+                call_on_containers = _module("containers").prepare_call(self.definition, self.cache, arguments, options)
                 traps.warn_of_defaults(self.definition, call_on_containers.prepared.traced, arguments)
                 return call_on_containers.run()
             context, prepared = signature.context(), prepare(self.definition, self.cache, arguments, options)
@@ -100,7 +100,7 @@ class Dispatcher:
         with errors_naming(self.definition.name):
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
             if _has_containers(arguments, options):
-                prepared = _containers().prepare_call(self.definition, self.cache, arguments, options).prepared
+                prepared = _module("containers").prepare_call(self.definition, self.cache, arguments, options).prepared
             else:
                 prepared = prepare(self.definition, self.cache, arguments, options)
             task = prepared.task
@@ -126,28 +126,25 @@ class Dispatcher:
         prepared: Prepared,
         launches: tuple[Launch, ...],
     ) -> None:
+        values, places = [*args, *keywords.values()], [*range(len(args)), *keywords]
         for asked, fact in prepared.traced.answers:  # an axis: from now on, its value is part of the signature
             if fact == "value" and (at := arguments[asked].position) is not None:
-                self._roles.setdefault([*range(len(args)), *keywords][at], signature.STATIC)
+                self._roles.setdefault(places[at], signature.STATIC)
 
         # Lists are described as the checks saw them, since converting one again is slow and might give another type.
-        values, places = [*args, *keywords.values()], [*range(len(args)), *keywords]
-        lists = [each for each in arguments if binding.is_list(each) and each.position is not None]
-        lists = [each for each in lists if places[each.position or 0] not in self._roles or each.name == "self"]
-        for argument in lists:
-            values = [None if at == argument.position else value for at, value in enumerate(values)]
+        lists = {each.position: each for each in arguments if binding.is_list(each) and each.position is not None}
+        lists = {at: each for at, each in lists.items() if places[at] not in self._roles or each.name == "self"}
+        values = [None if at in lists else value for at, value in enumerate(values)]
         if (described := signature.describe_all(self._roles, values, [*keywords])) is None:
             return
-        for argument in lists:
-            if argument.position is not None:
-                described[argument.position] = signature.describe_list(argument.value)
+        for at, argument in lists.items():
+            described[at] = signature.describe_list(argument.value)
 
         sources = binding.input_sources(self.definition, arguments, prepared)
         if prepared.task.outs:
             is_given = keywords.get("out") is not None
-            if (
-                position := len(args) + [*keywords].index("out") if is_given else first_argument(arguments).position
-            ) is None:
+            position = len(args) + [*keywords].index("out") if is_given else first_argument(arguments).position
+            if position is None:
                 return  # a default is written in place
             sources += binding.output_sources(position, values[position])
         made = Binding(tuple(sources), launches, binding.finish_of(prepared), prepared.traced)
@@ -162,10 +159,6 @@ def _moves_axes(prepared: Prepared) -> bool:
 
 def _has_containers(arguments: list[Argument], options: Options) -> bool:
     return any(map(container_of, (*(argument.given for argument in arguments), *outs_of(arguments, options))))
-
-
-def _containers() -> ModuleType:
-    return _module("containers")
 
 
 @cache

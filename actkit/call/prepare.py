@@ -32,6 +32,10 @@ class Prepared(NamedTuple):
         """For each of the task's arrays, its position among the arguments (-1 if captured), and where its axes lie."""
         return [(source if isinstance(source, int) else -1, axes) for source, axes in self.traced.arrays]
 
+    def number_positions(self) -> list[int]:
+        """For each of the task's numbers, its position among the arguments."""
+        return [at for at, conversion in enumerate(self.conversions) if conversion.slot.kind == "number"]
+
     def arrays_with(self, others: dict[int, Any]) -> list[Any]:
         """The task's arrays, with `others` in place of the arguments at those positions."""
         pairs = zip(self.positions(), self.task.arrays)

@@ -58,7 +58,7 @@ def _with_lengths(
         prepared = prepare(definition, cache, arguments, options)
     except (TypeError, ValueError):  # the number is an axis, or must fit a small type; or the usual path will raise
         return NotImplemented
-    task, numbers = prepared.task, [at for at, each in enumerate(prepared.conversions) if each.slot.kind == "number"]
+    task, numbers = prepared.task, prepared.number_positions()
     if task.library.name != "torch" or any((at, "value") in prepared.traced.answers for at in lengths):
         return NotImplemented
     return registry.run(replace(task, numbers=[lengths.get(at, number) for at, number in zip(numbers, task.numbers)]))
