@@ -239,9 +239,7 @@ def _conversion_recipe(function: Callable[..., Any], options: Options, form: For
         raise Unfused("it gives a view, or moves data between libraries")
     if options.keywords.get("casting") == "same_value" or "same_value" in options.args:
         raise Unfused("it must check the values")
-    found = recipe(lambda x: x, [form], [new.type], new)
-    found.step.plain_ufunc = np.positive if new.type == form.type != "bool" else None
-    return found
+    return _copy_recipe(form, new)
 
 
 def filled_like(fill: Any, function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:

@@ -133,6 +133,10 @@ def tried(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         raise Unfused(f"the library refuses these arguments ({type(error).__name__})") from None
 
 
+def is_read_only(array: Any) -> bool:
+    return type(array) is np.ndarray and not array.flags.writeable
+
+
 def address_of(array: Any) -> int:
     address: int = array.ctypes.data if type(array) is np.ndarray else array.data.ptr
     return address

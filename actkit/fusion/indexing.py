@@ -19,6 +19,7 @@ from actkit.fusion.forms import (
     Unfused,
     address_of,
     form_like,
+    is_read_only,
     tried,
 )
 from actkit.fusion.inert import is_constant
@@ -179,11 +180,7 @@ def set_item(function: Any, x: Any, index: Any, new: Any) -> None:
 
 def _is_same_array(a: Any, b: Any) -> bool:
     a, b = (each.array if type(each) is Deferred and not each.is_pending else each for each in (a, b))
-    return type(a) in LIBRARIES and type(a) is type(b) and is_same_view(a, b) and _is_writable(a)
-
-
-def _is_writable(array: Any) -> bool:
-    return type(array) is not np.ndarray or bool(array.flags.writeable)
+    return type(a) in LIBRARIES and type(a) is type(b) and is_same_view(a, b) and not is_read_only(a)
 
 
 def _set_masked(x: Any, mask: Any, new: Any) -> None:
@@ -205,7 +202,7 @@ def _set_masked(x: Any, mask: Any, new: Any) -> None:
 # Tables
 
 
-def look_up(function: Callable[..., Any], table: Any, index: Any) -> Any:
+def look_up(function: Callable[..., Any], table: Any, index: Any, /) -> Any:
     """The step's inputs are the index, and the address of a copy of the table with an entry for every index."""
     table, index = real(table), whole(index)
     form, index_form = form_of(table), form_of(index)

@@ -9,7 +9,16 @@ import numpy as np
 from actkit.backends import layout
 from actkit.fusion import operations, passes, trials
 from actkit.fusion.deferred import Deferred, Parts, is_same_view, pending
-from actkit.fusion.forms import LARGE, LIBRARIES, MOST_REMEMBERED, NUMBER_FORMS, Form, Unfused, form_of_array
+from actkit.fusion.forms import (
+    LARGE,
+    LIBRARIES,
+    MOST_REMEMBERED,
+    NUMBER_FORMS,
+    Form,
+    Unfused,
+    form_of_array,
+    is_read_only,
+)
 from actkit.fusion.inert import ATOMS, DTYPES, is_constant
 from actkit.fusion.values import Step, Value, applied, cost_of, expanded, type_of, walk
 from actkit.graph.errors import ONLY_ACTKIT, users_place
@@ -263,8 +272,7 @@ def writable(out: Any) -> Any:
         out = out.computed()
     if type(out) not in LIBRARIES:
         raise Unfused(f"it writes to a {type(out).__name__}")
-    is_read_only = type(out) is np.ndarray and not out.flags.writeable
-    if is_read_only or (not out.flags.forc and layout.overlaps_itself(out.shape, out.strides, out.itemsize)):
+    if is_read_only(out) or (not out.flags.forc and layout.overlaps_itself(out.shape, out.strides, out.itemsize)):
         raise Unfused("it writes to an array that is read-only or broadcast")
     if not out.ndim:
         raise Unfused("it writes to a 0-d array")

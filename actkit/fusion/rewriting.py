@@ -292,13 +292,12 @@ class _Rewriter:
         if not isinstance(target, ast.Tuple | ast.List):
             new = self.through("held" if self._is_lazy(target) else "real", value)
             return ast.Assign([self._target(target)], new)
-        is_pairwise = isinstance(value, ast.Tuple) and not any(isinstance(x, ast.Starred) for x in value.elts)
-        if is_pairwise and isinstance(value, ast.Tuple) and all(map(self._is_lazy, target.elts)):
+        if not all(map(self._is_lazy, target.elts)):
+            return ast.Assign([self._target(target)], self.through("used" if _is_flat(target) else "finished", value))
+        if isinstance(value, ast.Tuple) and not any(isinstance(x, ast.Starred) for x in value.elts):
             value.elts = [self.through("held", each) for each in value.elts]
             return ast.Assign([target], value)
-        if all(map(self._is_lazy, target.elts)):
-            return ast.Assign([target], _hook("held_items", value, self.lazy(value), ast.Constant(len(target.elts))))
-        return ast.Assign([self._target(target)], self.through("used" if _is_flat(target) else "finished", value))
+        return ast.Assign([target], _hook("held_items", value, self.lazy(value), ast.Constant(len(target.elts))))
 
     def _augmented(self, node: ast.AugAssign) -> list[ast.stmt]:
         """As `x = operator.iadd(x, value)`, with the parts of the target evaluated once."""

@@ -20,16 +20,13 @@ def _rows(handler: Handler, names: str) -> dict[str, Handler]:
     return dict.fromkeys(names.split(), handler)
 
 
-def _take(function: Any, table: Any, index: Any, /) -> Any:
-    return indexing.look_up(function, table, index)
-
-
 _FUNCTIONS_AND_METHODS: dict[str, Handler] = {
     **{name: partial(reductions.reduce, name) for name in reductions.NAMES},
     **_rows(elementwise.convert, "astype copy"),
     **_rows(indexing.view, "transpose swapaxes squeeze"),
     **_rows(indexing.reshape, "reshape ravel"),
-    **{"clip": elementwise.clip, "round": elementwise.round_, "dot": assembly.matmul, "take": _take},
+    **{"clip": elementwise.clip, "round": elementwise.round_, "dot": assembly.matmul},
+    "take": indexing.look_up,
 }
 _FUNCTIONS: dict[str, Handler] = {
     **_FUNCTIONS_AND_METHODS,
