@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from actkit.backends.layout import Layout, overlaps_itself
 from actkit.graph.formula import Formula, Shapes
 
+CHANGED_MEANWHILE = "another thread changed an array's shape or flags during the call"
+
 
 def checked_shapes(formula: Formula, inputs: Sequence[Layout], outs: Sequence[Layout]) -> Shapes:
     shapes = formula.shapes([array.shape for array in inputs])
@@ -19,4 +21,4 @@ def checked_shapes(formula: Formula, inputs: Sequence[Layout], outs: Sequence[La
 
 def require(condition: bool) -> None:
     if not condition:
-        raise RuntimeError("another thread changed an array's shape or flags during the call")
+        raise RuntimeError(CHANGED_MEANWHILE)

@@ -12,6 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from actkit.backends.float_mode import default_float_mode
+from actkit.backends.geometry import CHANGED_MEANWHILE
 from actkit.backends.libraries import NUMPY, library_of
 from actkit.backends.task import Launch, Task
 from actkit.graph import types
@@ -67,7 +68,7 @@ class BuiltInBackend(ABC):
                 earlier = task.formula.launches.get(key, [])
                 task.formula.launches[key] = [*earlier[1 - MOST_LAYOUT_CLASSES :], (size, launch)]
         if (result := launch(*operands)) is NotImplemented:
-            raise RuntimeError(f"{task.name}: another thread changed an array's shape or flags during the call")
+            raise RuntimeError(f"{task.name}: {CHANGED_MEANWHILE}")
         return result
 
     def launches(self, task: Task) -> tuple[Launch, ...]:

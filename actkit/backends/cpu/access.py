@@ -7,10 +7,10 @@ fills one register a channel, with the channels of a column side by side.
 from typing import NamedTuple
 
 from actkit.backends.cpu.ir import VOID, Operand, Type, Value, i32, integers
+from actkit.backends.cpu.machine import CACHE_LINE_BYTES
 from actkit.backends.cpu.vector import NO_COLUMN, Parts, Vectors, element
 from actkit.graph import types
 
-_CACHE_LINE_BYTES = 64
 _ONE = {"float32": "1.0", "float64": "1.0", "float16": "15360", "bfloat16": "16256"}  # the 16-bit ones as their bits
 
 
@@ -112,7 +112,7 @@ class Memory:
             start = self.writer.offset(row, span.column, step * span.groups)
         else:
             start = self._groups(row, span)[0]
-        for distance in range(0, abs(step) * self.lanes * span.groups, _CACHE_LINE_BYTES):
+        for distance in range(0, abs(step) * self.lanes * span.groups, CACHE_LINE_BYTES):
             line = self.writer.offset(start, distance + (ahead if step > 0 else -ahead))
             self.writer.call(VOID, "llvm.prefetch.p0", line, i32(0), i32(3), i32(1))  # read, all levels, data
 

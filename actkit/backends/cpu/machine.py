@@ -9,6 +9,8 @@ import llvmlite.binding as llvm
 from actkit.approx import Target
 from actkit.graph.lock import LOCK
 
+CACHE_LINE_BYTES = 64
+
 _V2 = ("sse2", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from actkit.backends.cpu import abi, job, pool, scalars
 from actkit.backends.cpu.arrays import Array
 from actkit.backends.cpu.jit import Code
-from actkit.backends.cpu.machine import host
+from actkit.backends.cpu.machine import CACHE_LINE_BYTES, host
 from actkit.backends.cpu.plan import MICROSECOND, Plan, plan
 from actkit.backends.cpu.script import Script
 from actkit.backends.symbolic import always_equal
@@ -14,7 +14,6 @@ from actkit.graph.program import Program, Shape
 
 # Another thread that takes the GIL may keep it for 5 ms, so a call shorter than this does not let go.
 _LONGEST_HOLDING_GIL = 10 * MICROSECOND
-_SCRATCH_ALIGNMENT = 64  # a cache line
 
 
 class Jobs:
@@ -54,8 +53,8 @@ class Jobs:
     def _run_here(self, chosen: Plan, function: int, addresses: list[int], release_gil: bool) -> None:
         script, scratch, owner = self.script, 0, None
         if not always_equal(chosen.scratch, 0):
-            owner = script.call_for_object("PyBytes_FromStringAndSize", 0, chosen.scratch + _SCRATCH_ALIGNMENT)
-            scratch = (owner + (abi.BYTES_DATA + _SCRATCH_ALIGNMENT - 1)) & -_SCRATCH_ALIGNMENT
+            owner = script.call_for_object("PyBytes_FromStringAndSize", 0, chosen.scratch + CACHE_LINE_BYTES)
+            scratch = (owner + (abi.BYTES_DATA + CACHE_LINE_BYTES - 1)) & -CACHE_LINE_BYTES
         thread = script.call("PyEval_SaveThread") if release_gil else 0
         if always_equal(chosen.tiles, 1):
             columns, rows = (axis.length for axis in chosen.axes[:2])

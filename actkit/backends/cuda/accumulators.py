@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from actkit.backends.cuda.formula import C_TYPES, literal
+from actkit.backends.cuda.formula import C_TYPES, literal, wrapping_type
 from actkit.graph import types
 from actkit.graph.evaluate import identity_of
 from actkit.graph.node import Node, make
@@ -57,8 +57,7 @@ class Accumulator(NamedTuple):
 
     @property
     def _type(self) -> str:
-        """C lets only unsigned integers wrap."""
         type = self.reduction.args[0].type
         if type in types.FLOATS or self._combine not in ("Add", "Multiply"):
             return type
-        return "uint64" if types.BITS[type] == 64 else "uint32"
+        return wrapping_type(type)

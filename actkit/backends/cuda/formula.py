@@ -73,7 +73,7 @@ _PRIMITIVES = {
     "convert": "({T}){0}",
     "bitcast": "bit_cast<{T}>({0})",
 }
-_WRAPPING = {"add", "subtract", "multiply", "negative", "shift_left"}  # C defines these for unsigned types only
+_WRAPPING = {"add", "subtract", "multiply", "negative", "shift_left"}
 _HALF_CONVERSIONS = {
     ("float16", "float32"): "__half2float(__ushort_as_half({0}))",
     ("float32", "float16"): "__half_as_ushort(__float2half_rn({0}))",
@@ -174,9 +174,14 @@ def _expression(node: Node, args: list[str]) -> str:
     if node.op == "where" and (clamp := _as_clamp(*node.args)):
         return f"{clamp}({args[1]}, {args[2]})"
     if node.op in _WRAPPING and node.type in types.INTEGERS:
-        args = [f"({C_TYPES['uint64' if types.BITS[node.type] == 64 else 'uint32']}){arg}" for arg in args]
+        args = [f"({C_TYPES[wrapping_type(node.type)]}){arg}" for arg in args]
     conversion = node.op == "convert" and _HALF_CONVERSIONS.get((node.args[0].type, node.type))
     return (conversion or _PRIMITIVES[node.op]).format(*args, T=C_TYPES[node.type], f=suffix)
+
+
+def wrapping_type(type: str) -> str:
+    """The one to compute an integer type's sums and products in. C lets only unsigned words wrap."""
+    return "uint64" if types.BITS[type] == 64 else "uint32"
 
 
 def _as_clamp(condition: Node, limit: Node, x: Node) -> str | None:

@@ -88,6 +88,11 @@ def hides_a_division(moving: Iterable[Operand]) -> bool:
     return sum(types.BITS[each.type] for each in moving) >= 64
 
 
+def inverse_of(length: int) -> int:
+    """What `quotient` in common.cuh multiplies by, to divide by this length."""
+    return ceil_divide(1 << 62, length)
+
+
 class Axes(NamedTuple):
     """Axes that a loop numbers as one, the fastest first. Their name is the prefix of their parameters."""
 
@@ -99,7 +104,7 @@ class Axes(NamedTuple):
         found = {self.stride(number, at): axis.strides[number] for number in strided for at, axis in enumerate(axes)}
         for at, axis in enumerate(axes[:-1] if found else ()):
             found[f"{self.name}_length{at}"] = axis.length
-            found[f"{self.name}_inverse{at}"] = ceil_divide(1 << 62, axis.length)
+            found[f"{self.name}_inverse{at}"] = inverse_of(axis.length)
         return found
 
     def stride(self, operand: int, axis: int) -> str:

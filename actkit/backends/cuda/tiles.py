@@ -19,6 +19,7 @@ from actkit.backends.cuda.operands import (
     Axes,
     Operand,
     index_type_for,
+    inverse_of,
     is_aligned,
     operands_of,
     parameter_types,
@@ -72,7 +73,7 @@ def plan(arrays: Mapping[int, Layout], starts: Sequence[int], axes: list[Axis], 
     geometry = {"width": across.length, "height": down.length} | loop.outer.geometry(outer, arrays)
     for name, axis in (("across", across), ("down", down)):
         geometry[f"tiles_{name}"] = tiles = ceil_divide(axis.length, side)
-        geometry[f"tiles_{name}_inverse"] = ceil_divide(1 << 62, tiles)
+        geometry[f"tiles_{name}_inverse"] = inverse_of(tiles)
         geometry |= {f"{name}_stride_of{at}": axis.strides[at] for at in arrays}
     blocks = geometry["tiles_across"] * geometry["tiles_down"] * math.prod(axis.length for axis in outer)
     return Grid(loop, starts, geometry, blocks)
