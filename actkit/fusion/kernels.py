@@ -67,7 +67,7 @@ def _described(value: Any) -> Any:
     return repr(value)
 
 
-class _Plan(NamedTuple):
+class _KernelSteps(NamedTuple):
     recipes: list[Recipe]
     sources: list[Any]  # for each input of their steps, a position among the call's values, or an array of its own
     out: int | None  # the position of the array that it writes to
@@ -80,24 +80,24 @@ def call_kernel(kernel: Kernel[...], /, *args: Any, **keywords: Any) -> Any:
     values = [value if is_large(value) and not _is_read(value) else real(value) for value in map(whole, given)]
     call = _Call(values[: len(args)], dict(zip(keywords, values[len(args) :])))
     try:
-        plan = remembered(_plan, kernel, call)
+        steps = remembered(_steps_of, kernel, call)
     finally:
         call.values = []  # the key must not keep the arrays alive
-    check_ready(plan.recipes[0].form.library)
-    target = None if plan.out is None else writable(values[plan.out])
-    operands = [values[source] if type(source) is int else source for source in plan.sources]
+    check_ready(steps.recipes[0].form.library)
+    target = None if steps.out is None else writable(values[steps.out])
+    operands = [values[source] if type(source) is int else source for source in steps.sources]
     inputs = values_of(operands, [None] * len(operands))
     if target is not None:
-        assign(target, following(plan.recipes[0], inputs))
-        return given[plan.out]
-    results = [deferred(following(each, inputs), each.form) for each in plan.recipes]
-    if not plan.is_tuple:
+        assign(target, following(steps.recipes[0], inputs))
+        return given[steps.out]
+    results = [deferred(following(each, inputs), each.form) for each in steps.recipes]
+    if not steps.is_tuple:
         return results[0]
     pending.compute_all(results)  # a tuple holds only real arrays
     return tuple(each.array for each in results)
 
 
-def _plan(kernel: Kernel[...], call: _Call) -> _Plan:
+def _steps_of(kernel: Kernel[...], call: _Call) -> _KernelSteps:
     definition, forms = kernel._definition, {}
     values = list(call.values)
     for at, value in enumerate(values):
@@ -145,4 +145,4 @@ def _plan(kernel: Kernel[...], call: _Call) -> _Plan:
         form: Form = dense_form(library, dtype, shape, layout.axis_order(shape, task.order, layouts))
         own = program.shapes([each.shape for each in (*task.scalars, *task.arrays)])[output]
         recipes.append(Recipe(Step(program), form, (), own != shape))
-    return _Plan(recipes, sources, out, formula.is_tuple)
+    return _KernelSteps(recipes, sources, out, formula.is_tuple)

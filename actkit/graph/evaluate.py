@@ -105,7 +105,7 @@ def _operation(xp: Any, number: Number, node: Node, *args: Any) -> Any:
             floor = a // divisor
             rounded_down = (floor * divisor != a) & ((a < 0) != (divisor < 0))
             return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
-        case "pick":
+        case "by_row":
             return xp.where(*args)
         case "convert":
             return xp.astype(xp.asarray(a) if isinstance(a, np.generic) else a, dtype_in(xp, node.type))

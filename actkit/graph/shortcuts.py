@@ -12,8 +12,8 @@ from actkit.graph.program import Program
 class Branches(NamedTuple):
     """`test` runs first. Its first output tells for each row whether `fast` serves, and its others follow the inputs.
 
-    `mixed` serves any rows. It holds `pick(ok, fast, general)`, whose value is that of `where`. So a row's bits do not
-    depend on which branch the other rows call for.
+    `mixed` serves any rows. It holds `by_row(ok, fast, general)`, whose value is that of `where`. So a row's bits do
+    not depend on which branch the other rows call for.
     """
 
     test: Program
@@ -45,4 +45,4 @@ def _fast(node: Node) -> Node | None:
 
 
 def _mixed(node: Node) -> Node | None:
-    return make("pick", node.type, *node.args) if node.op == "shortcut" else None
+    return make("by_row", node.type, *node.args) if node.op == "shortcut" else None

@@ -12,7 +12,15 @@ from typing import NamedTuple
 from actkit.backends.cuda import formula
 from actkit.backends.cuda.formula import block, unrolled
 from actkit.backends.cuda.grid import Source
-from actkit.backends.cuda.operands import WARP, Access, Axes, Operand, hides_a_division, operands_of, parameter_types
+from actkit.backends.cuda.operands import (
+    WARP,
+    Access,
+    FlatAxes,
+    Operand,
+    hides_a_division,
+    operands_of,
+    parameter_types,
+)
 from actkit.graph.program import Program
 
 _SHARED_BY_LANES = (Access.VALUE, Access.CYCLIC, Access.REPEATED)
@@ -33,8 +41,8 @@ class ThreadLoop(NamedTuple):
         return None
 
     @property
-    def axes(self) -> Axes:
-        return Axes("axis", self.ndim)
+    def axes(self) -> FlatAxes:
+        return FlatAxes("axis", self.ndim)
 
     def summary(self) -> str:
         accesses = "; ".join(access.value for access in self.accesses)

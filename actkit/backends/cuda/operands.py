@@ -93,7 +93,7 @@ def inverse_of(length: int) -> int:
     return ceil_divide(1 << 62, length)
 
 
-class Axes(NamedTuple):
+class FlatAxes(NamedTuple):
     """Axes that a loop numbers as one, the fastest first. Their name is the prefix of their parameters."""
 
     name: str

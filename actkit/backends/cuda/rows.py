@@ -24,7 +24,7 @@ from actkit.backends.cuda import formula
 from actkit.backends.cuda.accumulators import Accumulator
 from actkit.backends.cuda.formula import C_TYPES, Names, block, unrolled
 from actkit.backends.cuda.grid import Source
-from actkit.backends.cuda.operands import Access, Axes, Operand, hides_a_division, operands_of, parameter_types
+from actkit.backends.cuda.operands import Access, FlatAxes, Operand, hides_a_division, operands_of, parameter_types
 from actkit.graph.node import Node, walk
 from actkit.graph.program import Program
 
@@ -54,12 +54,12 @@ class RowLoop(NamedTuple):
         return self.teams.block_size
 
     @property
-    def along(self) -> Axes:
-        return Axes("along", self.along_ndim)
+    def along(self) -> FlatAxes:
+        return FlatAxes("along", self.along_ndim)
 
     @property
-    def batch(self) -> Axes:
-        return Axes("batch", self.batch_ndim)
+    def batch(self) -> FlatAxes:
+        return FlatAxes("batch", self.batch_ndim)
 
     def summary(self) -> str:
         teams, accesses = self.teams, "; ".join(access.value for access in self.accesses)

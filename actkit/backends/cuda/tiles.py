@@ -16,7 +16,7 @@ from actkit.backends.cuda.operands import (
     MOST_SHARED_BYTES,
     WIDE_BYTES,
     Access,
-    Axes,
+    FlatAxes,
     Operand,
     index_type_for,
     inverse_of,
@@ -95,8 +95,8 @@ class TileLoop(NamedTuple):
         return _BLOCK_SIZE
 
     @property
-    def outer(self) -> Axes:
-        return Axes("outer", self.outer_ndim)
+    def outer(self) -> FlatAxes:
+        return FlatAxes("outer", self.outer_ndim)
 
     def summary(self) -> str:
         accesses = "; ".join(access.value for access in self.accesses)

@@ -124,7 +124,7 @@ class _Tracing(Dialect):
         return self.xp.asarray(np.array(value, types.numpy_dtype(type)))
 
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
-        if node.op == "pick":
+        if node.op == "by_row":
             return _pick(*self.xp.broadcast_arrays(*args))
         return _OWN[node.op](*args) if node.op in _OWN else super().operation(node, args)
 
