@@ -246,7 +246,7 @@ class Arithmetic:
         return Integer(word, max(low, self._min), size - 1, above, lost, no_bits, a.modular and b.modular)
 
     def bitwise_left_shift(self, a: Integer, n: Integer) -> Integer:
-        count, lost = self._shift_count(n, self._bits)
+        count, lost = self._shift_count(n)
         ends = [end << min(max(places, 0), self._bits + 1) for end in (a.low, a.high) for places in (n.low, n.high)]
         type = self._word_for(min(ends), max(ends))
         most = types.BITS[type] - 1
@@ -256,7 +256,7 @@ class Arithmetic:
         return replace(shifted, modular=a.modular and lost is None)
 
     def bitwise_right_shift(self, a: Integer, n: Integer) -> Integer:
-        (count, lost), type = self._shift_count(n, self._bits), self._word_for(a.low, a.high)
+        (count, lost), type = self._shift_count(n), self._word_for(a.low, a.high)
         ends = [end >> min(max(places, 0), self._bits) for end in (a.low, a.high) for places in (n.low, n.high)]
         x, count, most = wrapped(a.word, type), wrapped(count, type), types.BITS[type] - 1
         word, above = x >> (apply("minimum", count, most) if n.high > most else count), None
@@ -267,11 +267,11 @@ class Arithmetic:
         fallback = lost and self._floored(self._scaled(a, n, -1), self._float(a))
         return Integer(word, min(ends), max(ends), above, lost, fallback, modular=lost is None)
 
-    def _shift_count(self, n: Integer, most: int) -> tuple[Node, Flag]:
-        """The count held from 0 to `most`, and where it is negative or lost. There a shift is a product of floats."""
-        if n.low >= 0 and n.high <= most and n.lost is None:
+    def _shift_count(self, n: Integer) -> tuple[Node, Flag]:
+        """The count held from 0 to the width, and where it is negative or lost. There a shift is a float product."""
+        if n.low >= 0 and n.high <= self._bits and n.lost is None:
             return wrapped(n.word, "int32"), None
-        held = self.minimum(self.maximum(n, self._number(0)), self._number(most))
+        held = self.minimum(self.maximum(n, self._number(0)), self._number(self._bits))
         return wrapped(held.word, "int32"), _either(n.lost, self.less(n, self._number(0)) if n.low < 0 else None)
 
     def _scaled(self, a: Integer, n: Integer, sign: int) -> Node:

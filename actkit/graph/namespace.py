@@ -206,9 +206,10 @@ def requested_type() -> str | None:
 def along(parameter: Any, x: Any, axis: Any) -> Tracer:
     """Lay a 1-D parameter along an axis of x. Any other is left to broadcast."""
     value = lift(parameter)
-    return (
-        indexing.with_new_axes(value, lift(x).ndim - 1 - axis_number(axis, lift(x).ndim)) if value.ndim == 1 else value
-    )
+    if value.ndim != 1:
+        return value
+    ndim = lift(x).ndim
+    return indexing.with_new_axes(value, ndim - 1 - axis_number(axis, ndim))
 
 
 def _for_promotion(value: Any) -> Any:

@@ -59,20 +59,12 @@ def reduce(op: str, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     call_types, in_graph = current().types, tuple(position for position in positions if -position <= x.rank)
 
     def over(op: str, terms: Node) -> Node:
+        type = call_types.widest_integer if op in POSITIONS else terms.type
+        if in_graph:
+            return make(op, type, terms, attr=in_graph)
         if op in POSITIONS:
-            type = call_types.widest_integer
-            return (
-                make(op, type, terms, attr=in_graph)
-                if in_graph
-                else make("where", type, apply("equal", terms, terms), *[constant(0, type)] * 2)
-            )
-        return (
-            make(op, terms.type, terms, attr=in_graph)
-            if in_graph
-            else terms * terms
-            if op == "sum_of_squares"
-            else terms
-        )
+            return make("where", type, apply("equal", terms, terms), *[constant(0, type)] * 2)
+        return terms * terms if op == "sum_of_squares" else terms
 
     type, exact = _float_type([x], [x]), x.integer()
     arithmetic = _arithmetic(type)

@@ -323,10 +323,8 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any])
     if name not in vars(xp):
         raise unknown_function(name)
     function, outs = vars(xp)[name], keywords.pop("out", None)
-    out, mask = (
-        outs[0] if isinstance(outs, tuple) else outs,
-        True if name in _TAKE_WHERE else keywords.pop("where", True),
-    )
+    out = outs[0] if isinstance(outs, tuple) else outs
+    mask = True if name in _TAKE_WHERE else keywords.pop("where", True)
     dtype = None if name == "astype" or name.endswith("_like") else keywords.pop("dtype", None)
     if mask is not True and out is None:
         raise untraceable(f"{name}(where=...) cannot be fused without out=", "write np.where(condition, new, old)")

@@ -51,10 +51,8 @@ class ThreadLoop(NamedTuple):
 
     def source(self, program: Program, geometry: Iterable[str]) -> Source:
         inputs, outputs = operands_of(program, self.accesses)
-        parameters, graph = (
-            parameter_types(inputs + outputs, geometry, self.index_type),
-            formula.lowered(program.outputs),
-        )
+        parameters = parameter_types(inputs + outputs, geometry, self.index_type)
+        graph = formula.lowered(program.outputs)
         functions = [formula.preamble(graph, self.index_type), formula.function(program.inputs, graph)]
         if self.lanes * self.chunks == 1:
             return Source(
@@ -145,9 +143,8 @@ class ThreadLoop(NamedTuple):
                 return []
             case Access.PIXELS:
                 return [f"load_wide({values}, {self._pixels_address(operand)});"]
-            case (
-                Access.CYCLIC
-            ):  # they are rotated to start at the thread's first channel, so that indices are constants
+            case Access.CYCLIC:
+                # They are rotated to start at the thread's first channel, so that indices are constants.
                 channel = f"(Index)(((unsigned)i % {WARP} * {self.lanes} + at) % {self.channels})"
                 address = f"{operand.name} + {channel} * {self.axes.stride(operand.number, 0)}"
                 return unrolled("at", self.channels, [f"{values}[at] = {operand.load(address)};"])

@@ -186,10 +186,8 @@ class _Writer:
     def _branch(self, ok: Node, shortcuts: list[Node], names: Names) -> list[str]:
         """A row for which the shortcuts hold takes their fast sides, whatever the rows beside it need."""
         fast, general = ([node.args[side] for node in shortcuts] for side in (1, 2))
-        lines, results = (
-            formula.statements([ok, *fast], names, self.numbers),
-            [f"v{self.numbers[x]}" for x in shortcuts],
-        )
+        lines = formula.statements([ok, *fast], names, self.numbers)
+        results = [f"v{self.numbers[x]}" for x in shortcuts]
         lines += [f"{C_TYPES[node.type]} {name} = {names[node]};" for name, node in zip(results, fast)]
         inside = names.new_child()
         slow = [*self._reduce(general, inside, in_branch=True), *formula.statements(general, inside, self.numbers)]

@@ -40,10 +40,8 @@ def _schedule(program: Program, inputs: Sequence[Shape], results: Sequence[Shape
     def fits(node: Node) -> bool:
         return not has_outs and node.type == program.outputs[main].type and same_shape(shapes[node], results[main])
 
-    joined, size = (
-        scheduler.with_riders(finals, results, program, placements),
-        scheduler.largest_operand(program, shapes),
-    )
+    joined = scheduler.with_riders(finals, results, program, placements)
+    size = scheduler.largest_operand(program, shapes)
     stages, in_result = scheduler.schedule_in_bounded_memory(program, placements, joined, _PRICE_OF_STORING, size, fits)
     # All threads of a row read an input that has one element for the row, while one of them writes such a result.
     last = stages[-1].program.reductions
