@@ -14,7 +14,7 @@ A value is saved in the output that is about to replace it if it can be, and oth
 | ---------------------------- | -------------------------- | ----------------------------------------------- |
 | `ReducedAxisTile`            | neighbours in one slice    | long slices: contiguous, or 2 to 4 interleaved  |
 | `LongReducedAxisTile`        | the same                   | slices that leave the cache, or need one pass   |
-| `InterleavedReducedAxisTile` | the same, several at once  | contiguous slices of some dozens or hundreds    |
+| `InterleavedReducedAxisTile` | the same, several at once  | contiguous slices of dozens; off Zen, hundreds  |
 | `BatchAxisTile`              | one element each of slices | very short slices, and those that are strided   |
 | `SweepingBatchAxisTile`      | the same                   | strided slices that need only one pass          |
 """
@@ -265,7 +265,10 @@ class ReducedAxisTile(RowTile):
 
 
 class LongReducedAxisTile(ReducedAxisTile):
-    """The next slice would be gone from the cache before its turn, so each pass prefetches within its own."""
+    """Each pass prefetches within its own slice, as the next would be gone from the cache before its turn.
+
+    It also takes the slices that gain nothing from such help: those of one pass, and on Zen those of some hundreds.
+    """
 
     description = "vectors along the reduced axis, which is long"
 

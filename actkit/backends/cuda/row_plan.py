@@ -148,7 +148,7 @@ def _elements_per_thread(program: Program, varying: Sequence[int]) -> int:
 
 
 def _staged(rows: _Rows, elements: int) -> list[int]:
-    """The operands to copy through shared memory. None, if threads can load whole sectors of their rows themselves."""
+    """The operands to copy through shared memory: none if threads can load whole sectors of their rows themselves."""
     if not 1 < rows.length <= elements or not rows.has_no_gaps(rows.lead):
         return []
     row_bytes = rows.length * rows.layouts[rows.lead].itemsize
