@@ -16,9 +16,10 @@ from actkit.backends.cuda.operands import (
     MOST_SHARED_BYTES,
     WIDE_BYTES,
     Access,
-    Axes,
+    FlatAxes,
     Operand,
     index_type_for,
+    inverse_of,
     is_aligned,
     operands_of,
     parameter_types,
@@ -72,7 +73,7 @@ def plan(arrays: Mapping[int, Layout], starts: Sequence[int], axes: list[Axis], 
     geometry = {"width": across.length, "height": down.length} | loop.outer.geometry(outer, arrays)
     for name, axis in (("across", across), ("down", down)):
         geometry[f"tiles_{name}"] = tiles = ceil_divide(axis.length, side)
-        geometry[f"tiles_{name}_inverse"] = ceil_divide(1 << 62, tiles)
+        geometry[f"tiles_{name}_inverse"] = inverse_of(tiles)
         geometry |= {f"{name}_stride_of{at}": axis.strides[at] for at in arrays}
     blocks = geometry["tiles_across"] * geometry["tiles_down"] * math.prod(axis.length for axis in outer)
     return Grid(loop, starts, geometry, blocks)
@@ -94,8 +95,8 @@ class TileLoop(NamedTuple):
         return _BLOCK_SIZE
 
     @property
-    def outer(self) -> Axes:
-        return Axes("outer", self.outer_ndim)
+    def outer(self) -> FlatAxes:
+        return FlatAxes("outer", self.outer_ndim)
 
     def summary(self) -> str:
         accesses = "; ".join(access.value for access in self.accesses)
