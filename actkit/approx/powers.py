@@ -1,4 +1,4 @@
-"""pow and cbrt. Each splits x as the logarithms do."""
+"""pow and cbrt. Each splits x into a power of two and a number near 1."""
 
 import math
 

@@ -36,8 +36,8 @@ def _odd(x: Node, square: Node, fit: str) -> Node:
     return fma(x * square, polynomial(square, COEFFICIENTS[fit, x.type]), x)
 
 
-def _periodic(target: Target, name: str, x: Node, pick: Callable[[Node, Node, Node], Node]) -> Node:
-    """Split |x| into n pi/2 + r, and return pick(quadrant, sin r, cos r). The quadrant's low bits are those of n."""
+def _periodic(target: Target, name: str, x: Node, choose: Callable[[Node, Node, Node], Node]) -> Node:
+    """Split |x| into n pi/2 + r, and return choose(quadrant, sin r, cos r). The quadrant's low bits are those of n."""
     if x.type == "float32" and "fma" not in target.native:
         return convert(apply(name, convert(x, "float64")), x.type)
     r = a = abs(x)
@@ -50,7 +50,7 @@ def _periodic(target: Target, name: str, x: Node, pick: Callable[[Node, Node, No
         r, quadrant = (apply("rarely", a > _LARGE_ANGLE, *pair) for pair in zip(wide, (r, quadrant)))
         limit = _HUGE_ANGLE
     cosine = polynomial(r * r, (1, *COEFFICIENTS["cos", x.type]))
-    result = pick(quadrant, _odd(r, r * r, "sin"), cosine)
+    result = choose(quadrant, _odd(r, r * r, "sin"), cosine)
     return apply("rarely", a > limit, library(name, x), result)
 
 
@@ -85,11 +85,11 @@ def cos(target: Target, x: Node) -> Node:
 def tan(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP. Beyond `_HUGE_ANGLE` it calls the C library."""
 
-    def pick(n: Node, sine: Node, cosine: Node) -> Node:
+    def choose(n: Node, sine: Node, cosine: Node) -> Node:
         even = equal(n & 1, 0)
         return with_sign_of(x, where(even, sine, -cosine) / where(even, cosine, sine))
 
-    return _periodic(target, "tan", x, pick)
+    return _periodic(target, "tan", x, choose)
 
 
 @expansion

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from actkit.backends import layout
 from actkit.backends.cpu.arrays import Array
-from actkit.backends.cpu.levels import inner_axis
-from actkit.backends.cpu.plan import MOST_CHANNELS, SHORT_AXIS
+from actkit.backends.cpu.levels import has_batch_inside
+from actkit.backends.cpu.plan import SHORT_AXIS
 from actkit.backends.scheduler import by_shape, same_shape
 from actkit.graph.node import Node, walk
 from actkit.graph.operations import REDUCTIONS
@@ -66,7 +66,7 @@ def parted(program: Program, inputs: Sequence[Array], results: Sequence[Array]) 
 
 
 def _is_slow_to_walk(array: layout.Layout, axis: int) -> bool:
-    return length_at(array.shape, axis) > SHORT_AXIS and inner_axis(array, axis).length > MOST_CHANNELS
+    return length_at(array.shape, axis) > SHORT_AXIS and has_batch_inside(array, axis)
 
 
 def _is_overwritten(array: Array, result: Array) -> bool:

@@ -22,7 +22,7 @@ from actkit.backends.cpu.plan import Plan
 UNLIMITED = 1 << 62  # as a budget of tiles
 _FEWEST_CLAIMS, _MOST_TILES_A_CLAIM = 256, 16  # a claim takes as long as a tiny tile does
 _PAST_EVERY_TILE = 1 << 62
-_SPINS = 100_000  # some tens of microseconds, in which most tiles under way end
+_CLOSING_SPINS = 100_000  # some tens of microseconds, in which most tiles under way end
 
 
 class Header(IntEnum):
@@ -148,7 +148,7 @@ def _close(writer: Writer) -> str:
     """`close(job)` lets no more tiles be claimed, and waits a little. It gives 1 if a thread is still at work."""
     job = Value(POINTER, "%job")
     writer.do(f"store atomic i64 {_PAST_EVERY_TILE}, {writer.offset(job, 8 * Header.NEXT_TILE)} seq_cst, align 8")
-    with writer.range(0, _SPINS, 1):
+    with writer.range(0, _CLOSING_SPINS, 1):
         active = writer.let(I64, f"load atomic i64, {writer.offset(job, 8 * Header.ACTIVE_THREADS)} seq_cst, align 8")
         with writer.if_(writer.compare("icmp eq", active, 0)):
             writer.return_(0)

@@ -48,14 +48,19 @@ def is_better_swept(inputs: Sequence[Array], axis: int) -> bool:
         return False
     length = largest.shape[axis]
     is_spread = length > _MOST_ROWS_WALKED and length * abs(largest.strides[axis]) > _MOST_BYTES_WALKED
-    return is_spread and inner_axis(largest, axis).length > MOST_CHANNELS
+    return is_spread and has_batch_inside(largest, axis)
 
 
 def _is_strided(inputs: Sequence[Array], axis: int) -> bool:
     """Whether the planner would run the vectors along another axis."""
     if length_at(_largest(inputs).shape, axis) <= _LONGEST_STRIDED:  # then it makes no difference, and needs no guards
         return False
-    return inner_axis(_largest(inputs), axis).length > MOST_CHANNELS
+    return has_batch_inside(_largest(inputs), axis)
+
+
+def has_batch_inside(array: Layout, axis: int) -> bool:
+    """Whether neighbours in memory belong to more slices than would stay interleaved as channels."""
+    return inner_axis(array, axis).length > MOST_CHANNELS
 
 
 def _largest(inputs: Sequence[Array]) -> Layout:

@@ -30,7 +30,7 @@ class Machine(NamedTuple):
         return self.cpu.startswith("znver")
 
     @property
-    def follows_streams(self) -> bool:
+    def prefetches_well(self) -> bool:
         """Whether its own prefetcher needs little help. On Zen 4, asking far ahead costs up to a third of the speed."""
         return self.cpu.startswith("znver")
 

@@ -65,7 +65,7 @@ def _range(node: Node, known: dict[Node, _Range]) -> _Range | None:
     """A node's least and greatest value; or None for a step that is not understood here, or that may wrap."""
     if node.type in types.FLOATS:
         return None
-    whole = (0, 1) if node.type == "bool" else types.integer_range(node.type)
+    whole = types.integer_range(node.type)
     ranges, number = [known[arg] for arg in node.args], _constant_operand(node)
     if node.op == "input" or node.op in _COMPARISONS:
         return whole
@@ -92,7 +92,7 @@ def _range(node: Node, known: dict[Node, _Range]) -> _Range | None:
 
 
 def _holds(type: str, ends: _Range) -> bool:
-    low, high = (0, 1) if type == "bool" else types.integer_range(type)
+    low, high = types.integer_range(type)
     return low <= ends[0] and ends[1] <= high
 
 

@@ -194,13 +194,13 @@ class _Planner:
             loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
             # Bands of an odd number of rows seldom lie 2**n bytes apart, where they would share a set of the cache.
             tile_rows = tile_rows if self.is_small else _rounded_up(tile_rows, 2 * UNROLL) - UNROLL
-        elif self._is_streamed(loop, reduced.length * channels):
+        elif self._prefetches_within_slice(loop, reduced.length * channels):
             loop = loop._replace(strategy=LongReducedAxisTile)
         if loop.strategy.scratch_bytes(self.program, loop, self.machine, 1, reduced.length) > _MOST_SAVED_BYTES:
             loop = loop._replace(saves=False)
         return self._finished(loop, channel, reduced, rows, reduced.length, tile_rows)
 
-    def _is_streamed(self, loop: Loop, elements: int) -> bool:
+    def _prefetches_within_slice(self, loop: Loop, elements: int) -> bool:
         """Whether it gains nothing from having the next slice in cache."""
         if all(loop.reduced):
             return has_one_pass(self.program) or elements > 2 * _LONGEST_PREFETCHED

@@ -16,6 +16,7 @@ import numpy as np
 
 from actkit.backends.cpu import float_register
 from actkit.backends.cpu.job import UNLIMITED, Header, runner
+from actkit.backends.cpu.machine import CACHE_LINE_BYTES
 from actkit.backends.cpu.plan import MICROSECOND
 from actkit.backends.threads import get_num_threads
 
@@ -23,7 +24,7 @@ from actkit.backends.threads import get_num_threads
 PICOSECONDS_PER_THREAD = 100 * MICROSECOND
 _PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for switching threads
 # About 0.3 ms. A core that has gone idle, above all a virtual one, can take longer to wake than the next call lasts.
-_SPINS = 10_000
+_WATCHING_SPINS = 10_000
 
 
 class _Pool:
@@ -50,7 +51,7 @@ class _Pool:
             work(job, scratch, UNLIMITED)
             seen = self.calls.value
             if self.jobs.empty():
-                watch(ctypes.addressof(self.calls), seen, _SPINS)
+                watch(ctypes.addressof(self.calls), seen, _WATCHING_SPINS)
 
 
 _pool = _Pool()
@@ -66,9 +67,9 @@ def run(table: bytearray, scratch_bytes: int, picoseconds: int) -> None:
     helpers = _pool.grow(min(get_num_threads(), worthwhile) - 1) if worthwhile > 1 else 0
     scratch = pitch = 0
     if scratch_bytes:
-        pitch = scratch_bytes + -scratch_bytes % 64
-        memory = np.empty(pitch * (helpers + 1) + 64, np.uint8)
-        scratch = (memory.ctypes.data + 63) & -64
+        pitch = scratch_bytes + -scratch_bytes % CACHE_LINE_BYTES
+        memory = np.empty(pitch * (helpers + 1) + CACHE_LINE_BYTES, np.uint8)
+        scratch = (memory.ctypes.data + CACHE_LINE_BYTES - 1) & -CACHE_LINE_BYTES
     budget = max(1, tiles * _PICOSECONDS_BETWEEN_SIGNALS // picoseconds)
     try:
         for helper in range(1, helpers + 1):

@@ -191,7 +191,7 @@ class Tile(ABC):
             self.memories[at].store(row[at], span, values[node])
 
     def prefetch(self, arrays: Iterable[int], row: list[Value], span: Span, ahead: int = 0) -> None:
-        if self.vectors.machine.follows_streams:
+        if self.vectors.machine.prefetches_well:
             arrays, ahead = () if self.loop.light else arrays, min(ahead, _NEAR_PREFETCH_BYTES)
         if span.limit is None:
             for at in arrays:
