@@ -148,3 +148,19 @@ def test_memmap_to_memmap(tmp_path, name):
     assert result is target and peak < source.nbytes / 4
     target.flush()
     assert_same_bits(np.fromfile(tmp_path / "out", np.float32), (np.float32(volume).ravel() / 255 - 0.5) / 3)
+
+
+def test_repeated_calls_on_the_array_api_path_follow_their_shapes_numbers_and_layouts():
+    def formula(x, /, bias, gain):
+        return np.minimum(np.maximum(np.exp(x * gain) + bias, 1.5), 4) / x.shape[-1]
+
+    kernel, rng = actkit.kernel(formula), np.random.default_rng(0)
+    with actkit.use_backend("array-api"):
+        for gain, shape in enumerate([(3, 5), (3, 5), (700, 600), (700, 600), (1, 600), (0, 5)] * 2):
+            x = np.asarray(rng.normal(0, 0.2, shape), np.float32, order="CF"[gain % 2])
+            bias, before = rng.random(shape[-1], np.float32), x.copy()
+            result = kernel(x, bias, gain + 0.5)
+            assert np.array_equal(result, formula(x, bias, gain + 0.5)) and np.array_equal(x, before)
+            assert result.flags.f_contiguous == x.flags.f_contiguous
+        with pytest.raises(ValueError, match="broadcast"):
+            kernel(np.ones((3, 5), np.float32), np.ones(4, np.float32), 0.5)

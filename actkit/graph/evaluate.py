@@ -123,8 +123,8 @@ def _reduction(xp: Any, node: Node, x: Any) -> Any:
         x = xp.permute_dims(x, tuple(at + x.ndim for at in (*others, *axes)))
         flat = xp.reshape(x, (*x.shape[: len(others)], math.prod(x.shape[len(others) :])))
         return xp.reshape(getattr(xp, op)(flat, axis=-1, keepdims=True), shape)
-    if op == "sum" and xp is np and node.type in types.FLOATS:  # NumPy adds pairwise only along the contiguous axis
-        return np.sum(x, axes, np.float64, keepdims=True).astype(x.dtype)
+    if op == "sum" and xp is np and node.type in types.FLOATS and not (axes == (-1,) and x.flags.c_contiguous):
+        return np.sum(x, axes, np.float64, keepdims=True).astype(x.dtype)  # NumPy would not add these pairwise
     keywords = {"dtype": x.dtype} if op in ("sum", "prod") else {}
     return getattr(xp, op)(x, axis=axes if len(axes) > 1 else axes[0], keepdims=True, **keywords)
 
