@@ -38,8 +38,8 @@ def narrowed(program: Program) -> Program:
 def _in_narrow_lanes(program: Program) -> tuple[Node, ...]:
     ranges: dict[Node, _Range] = {}
     for node in program.nodes:
-        if node.op in POSITIONS and node in program.outputs and not any(node in step.args for step in program.nodes):
-            continue  # it keeps its own type
+        if _is_search_in_bytes(node, program):
+            continue  # the position keeps its own type
         if (found := _range(node, ranges)) is None:
             return program.outputs
         ranges[node] = found
@@ -59,6 +59,13 @@ def _in_narrow_lanes(program: Program) -> tuple[Node, ...]:
         else:
             done[node] = make(node.op, type, *args, attr=node.attr)
     return tuple(wrapped(done[node], node.type) for node in program.outputs)
+
+
+def _is_search_in_bytes(node: Node, program: Program) -> bool:
+    """Other searches are slower in narrow lanes, as their 32-bit positions then no longer fit in the registers."""
+    if node.op not in POSITIONS or node.attr != (-1,) or any(node in step.args for step in program.nodes):
+        return False
+    return all(types.BITS[each.type] == 8 for each in program.inputs)
 
 
 def _range(node: Node, known: dict[Node, _Range]) -> _Range | None:

@@ -115,7 +115,8 @@ def _placements(program: Program, shapes: dict[Node, Shape], inputs: list[Array]
             seen.append(shape)
         group = axes, next(at for at, other in enumerate(seen) if same_shape(shape, other))
         fuses = len(axes) == 1 and 0 < length_at(shape, axes[0]) <= longest_fused(inputs, axes[0])
-        fuses = fuses and (has_shortcuts or not is_better_swept(inputs, axes[0]))
+        if fuses and not has_shortcuts and same_shape(shape, main):
+            fuses = not is_better_swept(inputs, axes[0])
         joins_last = fuses and (same_shape(shape, main) or same_shape(reduced_shape(shape, axes), main))
         placements[node] = Placement(group, nests=fuses, joins_last=joins_last)
     return placements
