@@ -107,3 +107,17 @@ def test_integers_do_not_wrap_inside_a_kernel(run):
 def test_a_long_float16_row_is_summed_in_a_wider_type(run):
     result = run(actkit.softmax, np.zeros(70_000, np.float16))
     assert_array_equal(result, np.full(70_000, 1 / 70_000, np.float16), strict=True)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_a_choice_between_narrow_channels_in_a_float64_formula(dtype, channels):
+    """LLVM 20, which llvmlite has up to 0.47, once ended the process on this."""
+
+    def formula(z, /, x, gain):
+        product = x.astype(np.float64) * gain
+        return np.where(product > 3, (product * product).astype(dtype), z)
+
+    z = np.arange(200 * channels, dtype=dtype).reshape(200, channels)
+    x, gain = np.float16(z % 7), np.arange(1.0, channels + 1)
+    assert np.array_equal(actkit.kernel(formula)(z, x, gain, dtype=dtype), formula(z, x, gain))

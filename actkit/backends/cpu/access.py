@@ -143,7 +143,11 @@ class Memory:
         return self._split(self.writer.join(planes), order)
 
     def _split(self, vector: Value, order: list[int]) -> Parts:
-        return [self.writer.shuffle(vector, order[at : at + self.lanes]) for at in range(0, len(order), self.lanes)]
+        parts = [self.writer.shuffle(vector, order[at : at + self.lanes]) for at in range(0, len(order), self.lanes)]
+        if self.lanes * self.size < self.vectors.machine.register_bytes == 64 < len(order) * self.size:
+            # LLVM 20 aborts when it joins such parts again across a select. `freeze` hides where they came from.
+            return [self.writer.let(part.type, f"freeze {part}") for part in parts]
+        return parts
 
     def _window(self, pointer: Value, channels: int, step: int) -> tuple[Value, list[int], list[int]]:
         """The memory that a group spans: where it begins, each lane's place in it, and each place's column."""
