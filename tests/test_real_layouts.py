@@ -164,3 +164,13 @@ def test_repeated_calls_on_the_array_api_path_follow_their_shapes_numbers_and_la
             assert result.flags.f_contiguous == x.flags.f_contiguous
         with pytest.raises(ValueError, match="broadcast"):
             kernel(np.ones((3, 5), np.float32), np.ones(4, np.float32), 0.5)
+
+
+@pytest.mark.parametrize("dtype, far", [(np.float32, -89), (np.float64, -710)])
+def test_sigmoid_on_the_array_api_path_keeps_a_tail_that_a_later_step_magnifies(dtype, far):
+    x = np.array([far, -np.inf, np.inf, np.nan, 40], dtype)
+    with actkit.use_backend("array-api"):
+        logs = actkit.kernel(lambda x: np.log(actkit.sigmoid(x)))(x)
+        gated = actkit.swiglu(x[:1], 1e30)
+    np.testing.assert_allclose(logs, [far, -np.inf, 0, np.nan, 0], rtol=1e-6, atol=1e-15)
+    np.testing.assert_allclose(gated, far * np.exp(far + np.log(1e30)), rtol=3e-5)

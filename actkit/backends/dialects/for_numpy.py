@@ -15,11 +15,13 @@ _NAMES = "add subtract multiply divide maximum minimum abs negative sqrt exp exp
 _UFUNCS: dict[str, Any] = {name: getattr(np, name) for name in _NAMES.split()} | {
     "clip": lambda x, low, high, out: x.clip(low, high, out)
 }
+_EXP_DWARFS_ONE = 40.0  # from here on, expit rounds to 1 in float64 too
 
 
 def _expit(x: Node) -> Node:
-    """`np.where` would take longer than all of this. Where exp overflows, the true value is under the error bound."""
-    return 1 / (1 + apply("exp", -x))
+    """`np.where` would take longer than all of this. In 1/(1 + exp(-x)), an overflow would cut off the tail."""
+    e = apply("exp", apply("minimum", x, _EXP_DWARFS_ONE))
+    return e / (1 + e)
 
 
 class Blockwise(NumPyLike):
