@@ -37,7 +37,7 @@ _MOST_COST_FOR_FULL_UNROLL, _MOST_COST_FOR_ANY_UNROLL = 128, 512
 _MOST_LIGHT_STEPS, _MOST_LIGHT_STEPS_WITH_DIVISION = 4, 7
 _LIGHT_REGISTER_BYTES = 32
 _PREFETCH_BYTES = 1024  # 16 cache lines, about as many misses as a core can have under way
-_NEAR_PREFETCH_BYTES = 256
+_NEAR_PREFETCH_BYTES = 256  # four lines, for a processor that prefetches well; further ahead was slower on Zen 4
 _FEWEST_VECTORS_TO_ALIGN = 32  # in a shorter row, the extra masked step costs more than split stores do
 
 

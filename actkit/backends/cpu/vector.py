@@ -7,22 +7,8 @@ from functools import partial, reduce
 
 from actkit.approx import Target, expand
 from actkit.approx.tools import OFTEN, bits
-from actkit.backends.cpu import avx512
-from actkit.backends.cpu.ir import (
-    I1,
-    I32,
-    I64,
-    POINTER,
-    VOID,
-    Operand,
-    Type,
-    Value,
-    Writer,
-    as_value,
-    i32,
-    integers,
-    poison,
-)
+from actkit.backends.cpu import avx512, float_register
+from actkit.backends.cpu.ir import I1, I32, I64, POINTER, Operand, Type, Value, Writer, as_value, i32, integers, poison
 from actkit.backends.cpu.machine import Machine
 from actkit.backends.passes import BY_ROW_LOOPS
 from actkit.graph import types
@@ -38,7 +24,6 @@ NO_COLUMN = 1 << 30  # the column of a lane that every mask leaves out
 # LLVM's time grows faster than a block's length, so a costlier formula calls one copy of each costly operation.
 _MOST_COST_INLINED = 1024
 _COSTLY = frozenset(op for op in ELEMENTWISE if cost(op) > 1) - {"divide", "sqrt"}
-_X86_FLUSH_BITS, _ARM_FLUSH_BIT = 0x8040, 1 << 24  # FTZ and DAZ in the register MXCSR; FZ in FPCR
 
 # For floats, signed integers and unsigned integers.
 _BINARY = {
@@ -193,7 +178,7 @@ class Vectors:
             case "bounded":
                 return args[0]
             case "is_flushing":
-                return writer.splat(self._is_flushing(), self.lanes)
+                return writer.splat(float_register.is_flushing(writer, self.machine.triple), self.lanes)
             case "where":
                 return writer.select(*args)
             case "negative" if node.type in types.FLOATS:
@@ -217,18 +202,6 @@ class Vectors:
             case "library":
                 return writer.call(type, f"llvm.{node.attr}.{type.suffix}", *args)
         return avx512.instruction(writer, node, *args) if op in avx512.OPERATIONS else self._call_copy(node, *args)
-
-    def _is_flushing(self) -> Value:
-        """Whether the thread's mode turns subnormal numbers into 0. It takes stack space, so keep it out of loops."""
-        writer = self.writer
-        if self.machine.triple.startswith("x86_64"):
-            writer.call(VOID, "llvm.x86.sse.stmxcsr", word := writer.stack_words(1))
-            flags = writer.binary("and", writer.load(I32, word), _X86_FLUSH_BITS)
-        elif self.machine.triple.startswith(("aarch64", "arm64")):
-            flags = writer.binary("and", writer.call(I64, "llvm.aarch64.get.fpcr"), _ARM_FLUSH_BIT)
-        else:
-            return Value(I1, "false")
-        return writer.compare("icmp ne", flags, 0)
 
     def _look_up_byte(self, address: Value, index: Value) -> Value:
         """`look_up` in a table of 256 bytes. x86 shuffles by an index's low four bits; each higher one then selects."""

@@ -32,9 +32,8 @@ class Blockwise(NumPyLike):
 
     def makes_temporaries(self, program: Program, outs: Sequence[Any]) -> bool:
         """False if one ufunc does it all."""
-        last, *others = self.lowered(program).outputs
-        is_direct = not others and _has_ufunc(last) and all(out.dtype == last.type for out in outs)
-        return not is_direct or any(arg.args for arg in last.args)
+        program = self.lowered(program)
+        return not _writes_directly(program, outs) or any(arg.args for arg in program.outputs[0].args)
 
     def write(self, program: Program, inputs: Sequence[Any], targets: Sequence[Any]) -> None:
         """An input may be the very elements of a target, but must not overlap it in any other way.
@@ -43,7 +42,7 @@ class Blockwise(NumPyLike):
         """
         program = self.lowered(program)
         last, *others = program.outputs
-        if not others and _has_ufunc(last) and targets[0].dtype == last.type:
+        if _writes_directly(program, targets):
             if "operands" not in program.cache:
                 program.cache["operands"] = Program.of(last.args)
             _UFUNCS[last.op](*self.run(program.cache["operands"], inputs), out=targets[0])
@@ -64,6 +63,12 @@ class Blockwise(NumPyLike):
             if x.ndim and all(not other.ndim or other.shape == x.shape for other in args):
                 return _UFUNCS[node.op](*args, out=x)
         return _UFUNCS[node.op](*args, out=None)
+
+
+def _writes_directly(program: Program, outs: Sequence[Any]) -> bool:
+    """Whether its last step is one ufunc that can take the result as `out`."""
+    last, *others = program.outputs
+    return not others and _has_ufunc(last) and all(out.dtype == last.type for out in outs)
 
 
 def _has_ufunc(node: Node) -> bool:
