@@ -1,4 +1,4 @@
-"""The calls by which the GPU's kernels are judged. Each builds NumPy inputs of any size, and runs on any library.
+"""The calls by which the GPU's kernels are judged. Each builds NumPy inputs, and runs on any library.
 
 For example, `case.call(*map(cupy.asarray, case.arrays(1 << 20)))`, with `case = BY_NAME["softmax/768/float16"]`.
 """
@@ -18,7 +18,7 @@ from reference.spellings import GELU, SPELLINGS
 
 TYPES = ("float32", "float16", "bfloat16")
 ROW_LENGTHS = (10, 768, 4096, 50257)  # classes, two models' widths, and GPT-2's vocabulary
-FEWEST_ROWS = 160  # more than an H100 has multiprocessors
+SMALLER_SIZES = (8, 512, 8192)  # in rows of 768: one sentence, a batch for inference, and one for training
 WIDTH = 4096  # of the arrays that have a parameter for each column
 IMAGE = (224, 224, 3)
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "divisor": 255}
@@ -34,18 +34,18 @@ class Input:
 
 @dataclass(frozen=True)
 class Case:
-    kind: str  # "function", "chain", "image", "transpose" or "rows"
+    kind: str  # one of KINDS
     function: str
     dtype: str
     call: Callable
     inputs: tuple[Input, ...]
     formula: str  # of x, y and z, in NumPy's names; "" if plain CuPy does not race
     in_torch: str = ""  # unless it is the same
-    length: int = 0  # of a row, for a row function
+    size: str = ""  # the length of the rows, or the whole shape if that is fixed
 
     @property
     def name(self):
-        return "/".join(str(part) for part in (self.function, self.length, self.dtype) if part)
+        return "/".join(part for part in (self.function, self.size, self.dtype) if part)
 
     def arrays(self, elements):
         """C-ordered and seeded. The largest has about that many elements, in whole rows or images."""
@@ -59,8 +59,15 @@ def _flat(domain=ORDINARY, dtype=""):
     return Input(lambda elements: (elements,), domain, dtype)
 
 
-def _rows(length, fewest=1):
-    return Input(lambda elements: (max(fewest, elements // length), length))
+def _rows(length):
+    return Input(lambda elements: (max(1, elements // length), length))
+
+
+def _fixed(kind, name, dtype, call, shape, parameters, formula, in_torch):
+    """A case of one shape, with so many parameters that have an element for each column."""
+    inputs = (Input(lambda _: shape), *[_parameter(shape[-1])] * parameters)
+    texts = (text.format(n=shape[-1]) for text in (formula, in_torch))
+    return Case(kind, name, dtype, call, inputs, *texts, "x".join(map(str, shape)))
 
 
 def _parameter(length):
@@ -82,7 +89,7 @@ def _normalize(x, mean, std):
 
 
 def _to_planes(images, dtype):
-    return actkit.normalize(images.transpose(0, 3, 1, 2), axis=1, order="C", dtype=dtype, **IMAGENET)
+    return actkit.normalize(images.swapaxes(1, 3).swapaxes(2, 3), axis=1, order="C", dtype=dtype, **IMAGENET)
 
 
 def _layer_norm(x, weight, bias):
@@ -154,32 +161,90 @@ _ROW_FUNCTIONS = {
 def _row_cases(type):
     for name, (call, parameters, *texts) in _ROW_FUNCTIONS.items():
         for length in ROW_LENGTHS:
-            inputs = (_rows(length, FEWEST_ROWS), *[_parameter(length)] * parameters)
-            yield Case("rows", name, type, call, inputs, *(text.format(n=length) for text in texts), length)
+            inputs = (_rows(length), *[_parameter(length)] * parameters)
+            yield Case("rows", name, type, call, inputs, *(text.format(n=length) for text in texts), str(length))
 
 
-# A function's three types stand together.
-CASES = tuple(case for cases in (_elementwise_cases, _row_cases) for same in zip(*map(cases, TYPES)) for case in same)
-CASES += tuple(_user_chains())
+def _along_axes():
+    """Reductions along strided axes, of whole arrays, and of a few long rows."""
+    total, likeliest = actkit.kernel(lambda x: x.sum(0)), actkit.kernel(lambda x: x.argmax(-1))
+    whole_total, batch_moments = actkit.kernel(lambda x: x.sum()), partial(actkit.moments, axis=(0, 2, 3))
+    vocabularies = [(1, 50257), (8, 50257), (32, 128256), (512, 50257)]
+    for name, call, in_torch, shapes in [
+        ("column_sum", total, "x.sum(0)", [(8192, 256), (8192, 768), (512, 4096), (32768, 2048), (1 << 22, 16)]),
+        ("column_minmax", partial(actkit.minmax, axis=0), "tuple(aminmax(x, dim=0))", [(8192, 64), (200_000, 40)]),
+        ("column_softmax", partial(actkit.softmax, axis=0), "softmax(x, 0)", [(21, 1 << 21), (4096, 4096)]),
+        ("column_standardize", partial(actkit.standardize, axis=0), _STANDARDIZED, [(200_000, 40)]),
+        ("batch_moments", batch_moments, "var_mean(x, (0, 2, 3), correction=0)[::-1]", [(32, 64, 56, 56)]),
+        ("whole_moments", actkit.moments, "var_mean(x, correction=0)[::-1]", [(512, 512), (8192, 8192)]),
+        ("whole_sum", whole_total, "x.sum()", [(1024, 1024), (8192, 8192)]),
+        ("softmax", actkit.softmax, "softmax(x, -1)", vocabularies),
+        ("argmax", likeliest, "x.argmax(-1)", vocabularies[1:]),
+    ]:
+        for shape in shapes:
+            for type in ("float32", "bfloat16"):
+                yield _fixed("axes", name, type, call, shape, 0, "", in_torch)
+
+
+_STANDARDIZED = "((x.float() - x.float().mean(0)) / x.float().std(0, correction=0)).to(x.dtype)"
+_LAYERS = {  # name: the call, how many parameters it takes, and torch's spelling
+    "relu": (actkit.relu, 0, "relu(x)"),
+    "bias_gelu": (bias_gelu, 1, "gelu(x + y)"),
+    "softmax": (actkit.softmax, 0, "softmax(x, -1)"),
+    "layer_norm": (_layer_norm, 2, "layer_norm(x, ({n},), y, z)"),
+}
+
+
+def _layers():
+    for name, (call, parameters, in_torch) in _LAYERS.items():
+        for rows in SMALLER_SIZES:
+            yield _fixed("sizes", name, "float32", call, (rows, 768), parameters, "", in_torch)
+        for shape in [(8192, 768), (16384, WIDTH)]:
+            yield _fixed("training", f"train_{name}", "float32", call, shape, parameters, "", in_torch)
+
+
+def _three_steps(x):
+    return (x * 2 + 1) / 3
+
+
+def _tanh_gelu(x):
+    return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+
+
+def _plain_softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def _fused():
+    for function in (_three_steps, _tanh_gelu, _plain_softmax):
+        for rows in (1 << 6, 1 << 10, 1 << 12, 1 << 14, 1 << 16):
+            yield _fixed("fuse", function.__name__[1:], "float32", actkit.fuse(function), (rows, 1024), 0, "", "")
+
+
+# The kinds that say most come first, in case a run is cut short. A function's three types stand together.
+KINDS = ("chain", "image", "transpose", "sizes", "axes", "rows", "training", "fuse", "function")
+_IN_EACH_TYPE = [
+    case for cases in (_elementwise_cases, _row_cases) for same in zip(*map(cases, TYPES)) for case in same
+]
+CASES = sorted(
+    [*_IN_EACH_TYPE, *_user_chains(), *_along_axes(), *_layers(), *_fused()], key=lambda case: KINDS.index(case.kind)
+)
 BY_NAME = {case.name: case for case in CASES}
 
 
 def select(words):
     """The cases that the words name: all of them, if there are none.
 
-    A word is a function, a kind, a row length or a type, or several of those joined by slashes. Words of one sort are
-    alternatives, and those of different sorts narrow each other. A length leaves cases that have no rows alone, if they
-    are named.
+    A word is a function, a kind, a size or a type, or several of those joined by slashes. Words of one sort are
+    alternatives, and those of different sorts narrow each other.
     """
-    parts = {part for word in words for part in word.split("/")}
-    functions = parts & {name for case in CASES for name in (case.function, case.kind)}
-    lengths, types = parts & set(map(str, ROW_LENGTHS)), parts & set(TYPES)
-    if unknown := parts - functions - lengths - types:
-        raise ValueError(f"no case has the function, kind, row length or type {', '.join(sorted(unknown))}")
-    return [
-        case
-        for case in CASES
-        if (not functions or functions & {case.function, case.kind})
-        and (not lengths or str(case.length) in lengths or (functions and not case.length))
-        and (not types or case.dtype in types)
-    ]
+    parts, chosen = {part for word in words for part in word.split("/")}, CASES
+    for names_of in (lambda case: {case.function, case.kind}, lambda case: {case.size}, lambda case: {case.dtype}):
+        if named := parts & {name for case in CASES for name in names_of(case)}:
+            parts, chosen = parts - named, [case for case in chosen if named & names_of(case)]
+    if parts:
+        raise ValueError(f"no case has the function, kind, size or type {', '.join(sorted(parts))}")
+    if not chosen:
+        raise ValueError(f"no case fits all of {', '.join(words)}")
+    return chosen

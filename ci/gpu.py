@@ -22,18 +22,23 @@ MODULES = {"bits": "ci.gpu_bits", "benchmark": "benchmarks.gpu"}
 # A run that is stopped at its time limit prints no summary, so each failure is printed as it happens.
 GOING_ON = ("--continue-on-collection-errors", "-p", "ci.failures_at_once", "--tb=short")
 NEEDED = ("cupy", "numpy", "array_api_compat", "llvmlite", "ml_dtypes", "mpmath", "scipy", "pytest")
+PACKAGES = {"cupy": "cupy-cuda13x", "array_api_compat": "array-api-compat"}  # where the module has another name
 CHECK_SECONDS, TOTAL_SECONDS = 270, 465
+LAST_ROUND_SECONDS = 30  # the benchmark needs this long to finish the cases that it has started
 
 
-def command(part, options):
+def command(part, options, deadline):
     rehearse = options.rehearse
     if part in SANITIZERS:
         sanitizer = ["env", "ACTKIT_TEST_CUPY_POOL=off", "compute-sanitizer", "--tool", part, "--error-exitcode", "1"]
         return [*sanitizer, sys.executable, "-u", "-m", "pytest", "-q", "-m", "cupy", *GOING_ON, *SANITIZED]
     if part != "tests":
-        words = options.cases if part == "benchmark" else []
+        seconds = str(deadline - time.monotonic() - LAST_ROUND_SECONDS)
+        words = [*options.cases, "--seconds", seconds, "--record", options.record] if part == "benchmark" else []
         return [sys.executable, "-u", "-m", MODULES[part], *["--rehearse"] * rehearse, *words]
-    workers = ["-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
+    workers = (
+        ["-n", "logical", "--maxprocesses", "14", "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
+    )
     selection = ["tests/cuda/test_harness.py"] if rehearse else workers
     return [sys.executable, "-u", "-m", "pytest", "-q", "-m", "cupy", *GOING_ON, *selection]
 
@@ -46,7 +51,7 @@ def finish(process, deadline):
 
 
 def run_together(parts, options, deadline):
-    processes = {part: subprocess.Popen(command(part, options), start_new_session=True) for part in parts}
+    processes = {part: subprocess.Popen(command(part, options, deadline), start_new_session=True) for part in parts}
     try:
         return {part: finish(process, deadline) for part, process in processes.items()}
     finally:
@@ -63,9 +68,15 @@ def main():
     parser.add_argument(
         "--cases", nargs="+", default=[], metavar="WORD", help="benchmark only these, as in `softmax 768`"
     )
+    parser.add_argument("--record", default=os.devnull, metavar="FILE", help="write all the benchmark's times there")
     options = parser.parse_args()
-    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
-        sys.exit(f"{sys.executable} lacks {', '.join(missing)}: install them, or set PYTHON")
+    if missing := " ".join(PACKAGES.get(name, name) for name in NEEDED if not importlib.util.find_spec(name)):
+        version = "{}.{}".format(*sys.version_info)
+        sys.exit(
+            f"{sys.executable} lacks {missing}: install that, or set PYTHON. If this machine has no network, run\n"
+            f"  pip download --only-binary :all: --python-version {version} --dest wheels {missing}\n"
+            f"on another, bring the folder, and run\n  pip install --no-index --find-links wheels {missing}"
+        )
 
     if set(SANITIZERS) & set(options.only) and not shutil.which("compute-sanitizer"):
         sys.exit("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
@@ -85,7 +96,6 @@ def main():
     start, checks = time.monotonic(), [part for part in options.only if part != "benchmark"]
     verdicts = run_together(checks, options, start + (CHECK_SECONDS if "benchmark" in options.only else TOTAL_SECONDS))
     if "benchmark" in options.only:  # alone, so that nothing disturbs it
-        os.environ["ACTKIT_GPU_SECONDS"] = str(start + TOTAL_SECONDS - time.monotonic())
         verdicts |= run_together(["benchmark"], options, start + TOTAL_SECONDS)
     summary = ", ".join(f"{part} {verdict}" for part, verdict in verdicts.items())
     print(f"\n{summary}, in {time.monotonic() - start:.0f} s")
