@@ -1,6 +1,6 @@
 """The array libraries that the `backend` fixture runs a test on."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import ml_dtypes
 import numpy as np
@@ -111,7 +111,7 @@ class ArrayApiStrict(Library):
 
 
 class Torch(Library):
-    """On torch's own functions, as on a GPU. CPU tensors otherwise run NumPy's loops, as tests/interop checks."""
+    """On torch's own functions, as on a device that has no compiled path. tests/interop checks that of the CPU."""
 
     name, runs_on, compiled = "torch", "array-api", False
     share = 3
@@ -150,6 +150,27 @@ class Torch(Library):
             pytest.skip("torch has no negative or unaligned strides")
         elements = memory[: len(memory) // size * size].view(self.dtype(dtype))
         return elements.as_strided(shape, [stride // size for stride in strides], offset // size)
+
+
+class CudaTensors(Torch):
+    """They run CuPy's kernels, so the promises are CuPy's. On host memory a few cases show that they get there."""
+
+    name, runs_on, compiled = "cuda-tensors", "cupy", True
+    share = 2 if cuda.prepare() == "gpu" else 16
+    limits = tuple(limit for limit in Torch.limits if not limit[0].startswith("torch's"))
+
+    @contextmanager
+    def context(self):
+        with cuda.cuda_tensors() as self.device:
+            yield
+
+    def array(self, values):
+        return super().array(values).to(self.device)
+
+    def numpy(self, result):
+        assert result.is_cuda
+        cuda.host.raise_faults()
+        return super().numpy(result.cpu())
 
 
 class Immutable(Library):
@@ -213,4 +234,4 @@ class Dask(Immutable):
         return values
 
 
-LIBRARIES = {library.name: library for library in (NumPy, CuPy, ArrayApiStrict, Torch, Jax, Dask)}
+LIBRARIES = {library.name: library for library in (NumPy, CuPy, ArrayApiStrict, Torch, CudaTensors, Jax, Dask)}

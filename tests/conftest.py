@@ -11,6 +11,7 @@ from actkit.backends import registry
 from actkit.backends.cpu import compiled, tile
 from actkit.backends.protocol import BuiltInBackend
 from actkit.call import dispatcher, prepare
+from actkit.fusion import forms, table
 from tests import cuda
 from tests.backends import LIBRARIES
 from tests.cuda import compilers, host
@@ -73,7 +74,7 @@ def pytest_runtest_call(item):
 
 def _uses_cupy(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("backend") == "cupy" or "cupy" in getattr(item, "fixturenames", ())
+    return parameters.get("backend") in ("cupy", "cuda-tensors") or "cupy" in getattr(item, "fixturenames", ())
 
 
 @pytest.fixture(params=LIBRARIES)
@@ -90,6 +91,13 @@ def cupy():
     """The module, on a GPU or on host memory."""
     yield cuda.load()
     host.raise_faults()
+
+
+@pytest.fixture
+def fusing_on_gpu(cupy, monkeypatch):
+    """`fuse` takes CuPy's arrays from the same size on as NumPy's, so that a test's arrays can be small."""
+    table.add_loaded_libraries()
+    monkeypatch.setitem(forms.LARGE_FOR, cupy.ndarray, forms.LARGE)
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def machine_of(backend):
         return tuple(map(backend.numpy, result)) if isinstance(result, tuple) else backend.numpy(result)
 
     fma = backend.name != "numpy" or cpu_has_fma()
-    return Machine(run, backend.compiled, gpu=backend.name == "cupy", fma=fma, flushes=backend.flushes)
+    return Machine(run, backend.compiled, gpu=backend.runs_on == "cupy", fma=fma, flushes=backend.flushes)
 
 
 def require_level(level):

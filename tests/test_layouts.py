@@ -196,7 +196,7 @@ def random_shapes(random):
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.no_cupy)])
 def test_random_shapes_strides_and_overlap(backend, dtype, shared):
     itemsize = np.dtype(dtype).itemsize
-    for seed in range(16 if backend.name == "cupy" else 100):
+    for seed in range(16 if backend.runs_on == "cupy" else 100):
         random = np.random.default_rng([seed, shared])
         shape, smaller = random_shapes(random)
         layouts = [Layout.draw(random, each, itemsize) for each in (shape, smaller, shape)]
@@ -215,7 +215,7 @@ def test_random_shapes_strides_and_overlap(backend, dtype, shared):
 @pytest.fixture
 def fenced(backend):
     """A page of memory between two pages that end the process when they are touched."""
-    if sys.platform == "win32" or (backend.name == "cupy" and cuda.prepare() == "gpu"):
+    if sys.platform == "win32" or (backend.runs_on == "cupy" and cuda.prepare() == "gpu"):
         pytest.skip("unreadable pages need mprotect, on host memory")
     pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8).reshape(3, -1)
     for fence in (pages[0], pages[2]):

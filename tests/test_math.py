@@ -238,7 +238,7 @@ def special_case_faults(machine, apply, function, dtype):
 
 
 def applier(backend):
-    return apply_among_others if backend.name == "cupy" else apply_alone
+    return apply_among_others if backend.runs_on == "cupy" else apply_alone
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Calls on torch tensors that are being differentiated or recorded. It is imported only once a tensor has been seen.
 
 A call is one node of autograd's graph. That node saves the inputs, and its backward pass is another formula, which
-runs as the first did: compiled for plain CPU tensors, and with torch's functions for the rest. It is recorded in turn
+runs as the first did: compiled for plain tensors, and with torch's functions for the rest. It is recorded in turn
 if need be, which gives derivatives of any order.
 """
 
@@ -27,11 +27,11 @@ _functorch, _forward_ad = torch._C._functorch, torch.autograd.forward_ad
 
 
 def choose(arrays: Sequence[Any], compiled: Any) -> BuiltInBackend:
-    """`compiled` is the backend for plain CPU tensors, or None if it is not to be used."""
+    """`compiled` is the backend for plain tensors on their device, or None if it is not to be used."""
     if compiled and compiled.takes(arrays):
         return compiled  # type: ignore[no-any-return]
     if compiled and compiled.takes(arrays, despite_gradient=True):
-        return _Recording.of("numpy", compiled)
+        return _Recording.of(compiled.name, compiled)
     if _needs_gradient(arrays) or _is_transformed(arrays) or torch_graphs.is_recording():
         return _Recording.of("array-api", compiled)
     return array_api.BACKEND
@@ -60,7 +60,7 @@ class _Recording(BuiltInBackend):
     _made: dict[tuple[str, Any], _Recording] = {}  # noqa: RUF012
 
     def __init__(self, name: str, compiled: Any) -> None:
-        self.name, self.reuses_launches, self._compiled = name, name == "numpy", compiled
+        self.name, self.reuses_launches, self._compiled = name, name != "array-api", compiled
 
     @classmethod
     def of(cls, name: str, compiled: Any) -> _Recording:

@@ -79,17 +79,14 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     if isinstance(choice, tuple):
         return _registered[choice[0]][1]
     backend = _built_in(choice) if choice else _default(library)
-    if choice == "cupy" and library.name not in ("cupy", "numpy"):
-        exchange: Any = _load("cuda.exchange")
-        if exchange.is_for(library, arrays):
-            if exchange.takes(library, arrays):
-                return _load("cuda.exchange")
-            choice, backend = "array-api", _built_in("array-api")
-    if library.name == "torch" and (choice == "numpy" or backend is _built_in("array-api")):
-        may_compile = choice != "array-api" and has_llvm()
-        found: Backend = _module("autograd").choose(arrays, _load("cpu.tensors") if may_compile else None)
-        if found.name == "numpy" or backend.name == "array-api":
+    if library.name == "torch" and (choice in ("numpy", "cupy") or backend is _built_in("array-api")):
+        on_gpu = any(getattr(x, "is_cuda", False) for x in arrays)
+        compiled = None if choice == "array-api" else _for_cuda_tensors() if on_gpu else _for_cpu_tensors()
+        found: Backend = _module("autograd").choose(arrays, compiled)
+        if backend.name in (found.name, "array-api") or (choice == "cupy" and on_gpu):
             return found
+    elif choice == "cupy" and library.name not in ("cupy", "numpy") and _module("cuda.exchange").BACKEND.takes(arrays):
+        return _load("cuda.exchange")
     if library.name == "jax.numpy" and backend is _built_in("array-api") and _module("jax_gradients").takes(arrays):
         return _load("jax_gradients")
     if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
@@ -100,6 +97,20 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
 def has_llvm() -> bool:
     """It is loaded to find out."""
     return _built_in("numpy").name == "numpy"
+
+
+def _for_cpu_tensors() -> BuiltInBackend | None:
+    return _load("cpu.tensors") if has_llvm() else None
+
+
+@cache
+def _for_cuda_tensors() -> BuiltInBackend | None:
+    """CuPy is optional, and a torch user may have one that cannot load or compile on this machine."""
+    try:
+        is_usable = _built_in("cupy").name == "cupy" and _module("cuda.kernels").can_compile()
+    except ImportError:
+        return None
+    return _load("cuda.tensors") if is_usable else None
 
 
 def _default(library: Library) -> Backend:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from actkit.call.kernel import BoundMethod, reduced
-from actkit.fusion.forms import LARGE, LIBRARIES, Transparent
+from actkit.fusion.forms import LARGE_FOR, Transparent
 from actkit.graph.lock import LOCK
 
 P = ParamSpec("P")
@@ -31,8 +31,8 @@ class Fused(Transparent, Generic[P, R]):
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         has_small_array = False
         for value in (*args, *keywords.values()) if keywords else args:
-            if type(value) in LIBRARIES:
-                if value.size >= LARGE:  # type: ignore[attr-defined]
+            if large := LARGE_FOR.get(type(value)):
+                if value.size >= large:  # type: ignore[attr-defined]
                     break
                 has_small_array = True
             elif type(value) in (list, tuple) and value and _is_large(value[0]):  # type: ignore[index]
@@ -69,7 +69,7 @@ class Fused(Transparent, Generic[P, R]):
 
 
 def _is_large(value: Any) -> bool:
-    return type(value) in LIBRARIES and value.size >= LARGE
+    return type(value) in LARGE_FOR and value.size >= LARGE_FOR[type(value)]
 
 
 @functools.cache

@@ -19,9 +19,12 @@ from actkit.graph.program import Shape
 
 # From this many elements on, a step of NumPy's takes longer than recording it and its share of starting a pass.
 LARGE = 1 << 14
+# A GPU runs a step on fewer elements than this in less time than the host takes to record it.
+LARGE_ON_GPU = 1 << 23
 MOST_REMEMBERED = 4096  # of forms, and of recipes; a full table starts afresh, which costs a step some microseconds
 
 LIBRARIES: dict[type, Any] = {np.ndarray: np}  # the module of each type of plain array; CuPy joins once it is loaded
+LARGE_FOR: dict[type, int] = {np.ndarray: LARGE}  # for the same types
 TYPES = frozenset(types.BITS) - {"bfloat16"}
 NUMPY_SCALARS: frozenset[Any] = frozenset(kind for kind in np.sctypeDict.values() if np.dtype(kind).name in TYPES)
 _ALIASES = frozenset(kind for kind in NUMPY_SCALARS if np.dtype(np.dtype(kind).name).type is not kind)  # as longlong
@@ -63,8 +66,8 @@ class Form:
 
     @cached_property
     def shared_sample(self) -> Any:
-        """For code that will not write to it."""
-        return self.sample()
+        """For code that reads only its type and rank."""
+        return self.library.empty([1] * len(self.shape), self.dtype)
 
     def sample(self) -> Any:
         """A tiny array of ones, which is contiguous, broadcast or strided wherever this form is."""
@@ -133,6 +136,13 @@ def tried(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         raise Unfused(f"the library refuses these arguments ({type(error).__name__})") from None
 
 
+def is_being_captured(form: Form) -> bool:
+    """Whether work on such an array would go into a CUDA graph. Work on samples must stay out of one."""
+    if form.library in (None, np):
+        return False
+    return bool(_cuda_arrays().uploads.is_capturing(form.library.cuda.get_current_stream()))
+
+
 def is_read_only(array: Any) -> bool:
     return type(array) is np.ndarray and not array.flags.writeable
 
@@ -144,7 +154,7 @@ def address_of(array: Any) -> int:
 
 def addresses(array: Any) -> Any:
     """A NumPy array at the same addresses, for NumPy's tests of overlap."""
-    return array if type(array) is np.ndarray else _cuda_arrays().addresses(array)
+    return array if type(array) is np.ndarray else _cuda_arrays().CuPyArrays.addresses(array)
 
 
 def _cuda_arrays() -> Any:

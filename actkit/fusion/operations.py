@@ -94,6 +94,14 @@ def _lowest(word: str) -> Node:
     return constant(types.integer_range(word)[0], word)
 
 
+def _as_on_cuda(x: Node, type: str) -> Node:
+    """The same, except that NaN gives a word's top bit if the float or the word has 64 bits."""
+    bits = max(32, types.BITS[type])
+    if bits == 32 and x.type != "float64":
+        return _as_on_arm(x, type)
+    return apply("where", apply("not_equal", x, x), wrapped(_lowest(f"int{bits}"), type), _as_on_arm(x, type))
+
+
 @cache
 def _conversion_of(library: Any, source: str, type: str) -> Callable[[Node, str], Node] | None:
     """C leaves a float outside an integer type's range to the processor. Find the rule that this library follows."""
@@ -102,7 +110,7 @@ def _conversion_of(library: Any, source: str, type: str) -> Callable[[Node, str]
         x = np.array([*sizes, *(-size for size in sizes)] * 8, source)
         # Contiguous data takes NumPy's vector code, and strided data its scalar code, which may differ.
         answers = [library.asarray(x).astype(type), library.asarray(np.repeat(x, 2))[::2].astype(type)]
-    for rule in (_as_on_x86, _as_on_x86_by_halves, _as_on_arm, astype):
+    for rule in (_as_on_x86, _as_on_x86_by_halves, _as_on_arm, _as_on_cuda, astype):
         (found,) = evaluate(Program.of([rule(astype(inputs_of([source])[0], working_type(source)), type)]), np, [x])
         if all(answer.tolist() == found.tolist() for answer in answers):
             return rule

@@ -11,12 +11,14 @@ from actkit.fusion import operations, passes, trials
 from actkit.fusion.deferred import Deferred, Parts, is_same_view, pending
 from actkit.fusion.forms import (
     LARGE,
+    LARGE_FOR,
     LIBRARIES,
     MOST_REMEMBERED,
     NUMBER_FORMS,
     Form,
     Unfused,
     form_of_array,
+    is_being_captured,
     is_read_only,
 )
 from actkit.fusion.inert import ATOMS, DTYPES, is_constant
@@ -54,6 +56,8 @@ def remembered(make: Callable[..., Any], *key: Any) -> Any:
     except TypeError:
         raise Unfused("an argument is of a kind that is not fused") from None
     if found is None:
+        if any(type(each) is Form and is_being_captured(each) for each in key):
+            raise Unfused("it was first met while a CUDA graph was being captured")
         try:
             found = make(*key)
         except Unfused as refusal:
@@ -92,8 +96,8 @@ def _key_of(option: Any) -> Any:
 def is_large(operand: Any) -> bool:
     kind = type(operand)
     if kind is Deferred:
-        return bool(operand.is_pending or operand.array.size >= LARGE)
-    return kind in LIBRARIES and bool(operand.size >= LARGE)
+        return bool(operand.is_pending or is_large(operand.array))
+    return kind in LARGE_FOR and bool(operand.size >= LARGE_FOR[kind])
 
 
 def has_large(operands: Iterable[Any]) -> bool:

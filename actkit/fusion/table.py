@@ -10,7 +10,7 @@ import numpy as np
 
 from actkit.backends import registry
 from actkit.fusion import assembly, elementwise, indexing, operations, reductions
-from actkit.fusion.forms import LIBRARIES, NUMPY_SCALARS
+from actkit.fusion.forms import LARGE_FOR, LARGE_ON_GPU, LIBRARIES, NUMPY_SCALARS
 from actkit.graph.lock import LOCK
 
 Handler = Callable[..., Any]
@@ -84,7 +84,7 @@ def _add_library(library: Any) -> None:
 def _add_cupy(cupy: Any) -> None:
     with registry.use_backend("cupy"):  # which loads that backend
         _add_library(cupy)
-    LIBRARIES[cupy.ndarray] = cupy
+    LIBRARIES[cupy.ndarray], LARGE_FOR[cupy.ndarray] = cupy, LARGE_ON_GPU
 
 
 def _add_scipy(special: Any) -> None:

@@ -1,11 +1,13 @@
 """CuPy for the tests: on a GPU where there is one, else on host memory (see `tests.cuda.host`)."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import os
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -51,6 +53,43 @@ def load():
     if os.environ.get("ACTKIT_TEST_CUPY_POOL") == "off":  # a pool would hide an array's ends from memcheck
         cupy.cuda.set_allocator(None)
     return cupy
+
+
+@contextlib.contextmanager
+def expect(**counts):
+    """Check the `launches`, `uploads`, `downloads` or `waits` of a block. A GPU runs it too, but cannot count them."""
+    with host.watch() as log:
+        yield
+    seen = vars(log) | {"launches": len(log.launches)}
+    assert prepare() == "gpu" or {name: seen[name] for name in counts} == counts
+
+
+torch_stream = SimpleNamespace(handle=0)  # what torch's current stream seems to be, on host memory
+
+
+@contextlib.contextmanager
+def cuda_tensors():
+    """Gives torch's name for the GPU. On host memory that is "cpu", whose tensors pass for CUDA ones meanwhile."""
+    torch = pytest.importorskip("torch")
+    load()
+    if prepare() == "gpu":
+        if not torch.cuda.is_available():
+            pytest.skip("this torch has no CUDA")
+        yield "cuda"
+        return
+    from actkit.backends.cuda import tensors
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in [
+            ("is_cuda", True),
+            ("is_cpu", False),
+            ("get_device", lambda _: 0),
+            ("pin_memory", torch.Tensor.clone),
+        ]:
+            patch.setattr(torch.Tensor, name, value)
+        patch.setattr(tensors, "_stream_handle", lambda _: torch_stream.handle)
+        patch.setattr(tensors, "_empty_strided", lambda *form: torch.empty_strided(*form[:2], dtype=form[2]))
+        yield "cpu"
 
 
 def has_gpu():

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import functools
 import hashlib
+import io
 import os
 import platform
 import re
@@ -71,6 +72,16 @@ class Kernel:
             path.write_bytes(program.compile((*self.options, *NVRTC_FLAGS, *shared_headers))[0])
 
         return _cached(_digest(self.source, self.options) + ".ptx", write).read_text()
+
+    @functools.cached_property
+    def resources(self):
+        """Each thread's registers and its bytes of local memory, which spills use, as ptxas reports them."""
+        from cupy.cuda import compiler
+
+        program = compiler._NVRTCProgram(self.source, "kernel.cu", method="cubin")
+        log = io.StringIO()
+        program.compile((*self.options, *NVRTC_FLAGS, "--ptxas-options=-v"), log_stream=log)
+        return tuple(int(re.search(rf"(\d+) {name}", log.getvalue())[1]) for name in ("registers", "bytes stack frame"))
 
     @functools.cached_property
     def _entry(self):

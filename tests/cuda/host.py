@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 
 from tests.cuda.compilers import Kernel
 
-DEVICES = 2
+DEVICES, MULTIPROCESSORS = 2, 132  # an H100 has so many
+MULTIPROCESSOR_COUNT = 16  # cudaDeviceAttr
 ALLOCATION_ALIGNMENT = 512  # what CuPy's pool expects of cudaMalloc
 TO_DEVICE, TO_HOST = 1, 2  # cudaMemcpyKind
 
@@ -24,7 +25,7 @@ TO_DEVICE, TO_HOST = 1, 2  # cudaMemcpyKind
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
-    threads: int
+    blocks: int
     device: int
     stream: int
 
@@ -133,7 +134,7 @@ def _record(event):
 def _launch(handle, blocks, _y, _z, block_size, _block_y, _block_z, _shared_bytes, stream, arguments):
     kernel = _kernels[handle]
     for log in _thread.logs:
-        log.launches.append(Launch(kernel, blocks * block_size, _thread.device, stream))
+        log.launches.append(Launch(kernel, blocks, _thread.device, stream))
     try:
         if not _thread.dry:
             kernel.run(blocks, block_size, arguments, _thread.order)
@@ -147,7 +148,7 @@ _RUNTIME = {
     "getDeviceCount": (c_int, (), lambda: DEVICES),
     "getDevice": (c_int, (), lambda: _thread.device),
     "setDevice": (py_object, (c_int,), _set_device),
-    "deviceGetAttribute": (c_int, (), lambda: 0),
+    "deviceGetAttribute": (c_int, (c_int,), lambda attribute: MULTIPROCESSORS * (attribute == MULTIPROCESSOR_COUNT)),
     "deviceCanAccessPeer": (c_int, (), lambda: 0),
     "_ensure_context": (py_object, (), _ignore),
     "malloc": (_ADDRESS, (c_ssize_t,), _allocate),

@@ -13,31 +13,29 @@ from tests.arrays import assert_same, assert_same_bits, noise, sample
 from tests.machines import cpu_has_fma
 
 
-def test_one_launch_and_no_transfer_or_wait(cupy, watch):
+def test_one_launch_and_no_transfer_or_wait(cupy):
     x, bias = cupy.asarray(sample((8, 12))), cupy.asarray(sample(12))
     chain = actkit.kernel(lambda x, /, bias, scale: actkit.sigmoid(x + bias) * scale)
     for scale in (2.0, 2.0, 3.0):
-        with watch() as log:
-            chain(x, bias, scale)
-        assert (len(log.launches), log.uploads, log.downloads, log.waits) == (1, 0, 0, 0)
+        with cuda.expect(launches=1, uploads=0, downloads=0, waits=0):
+            result = chain(x, bias, scale)
+        np.testing.assert_allclose(result.get(), scale / (1 + np.exp(-np.float64(x.get() + bias.get()))), rtol=1e-6)
 
 
-def test_a_parameter_on_the_device_stays_there(cupy, watch):
+def test_a_parameter_on_the_device_stays_there(cupy):
     values = sample(50)
     x = cupy.asarray(values)
-    with watch() as log:
+    with cuda.expect(uploads=0, downloads=0, waits=0):
         result = actkit.divide(x, x.max())
-    assert (log.uploads, log.downloads, log.waits) == (0, 0, 0)
     assert_same(result.get(), values / values.max())
 
 
 @pytest.mark.parametrize("kind", [list, np.float32])
-def test_a_small_host_parameter_is_uploaded_once(cupy, watch, kind):
+def test_a_small_host_parameter_is_uploaded_once(cupy, kind):
     values, low = sample((10, 3)), [-1.25, 0.125, 3 if kind is list else 4]
     x = cupy.asarray(values)
-    with watch() as log:
+    with cuda.expect(uploads=1, downloads=0, waits=0):
         results = [actkit.clamp_min(x[:rows], kind(low)) for rows in (10, 10, 10, 7)]
-    assert (log.uploads, log.downloads, log.waits) == (1, 0, 0)
     assert_same(results[2].get(), np.maximum(values, np.float32(low)))
 
 
@@ -134,11 +132,11 @@ def test_results_that_overlap_are_refused(cupy):
     assert_same(storage.get(), values)
 
 
-def test_interleaved_views_are_not_copied(cupy, watch):
+def test_interleaved_views_are_not_copied(cupy):
     x = cupy.asarray(sample((8, 16)))
-    with watch() as log:
+    with cuda.expect(launches=1):
         actkit.negative(x[:, :8], out=x[:, 8:])
-    assert len(log.launches) == 1
+    assert_same(x.get()[:, 8:], -sample((8, 16))[:, :8])
 
 
 def test_offsets_beyond_32_bits(cupy):

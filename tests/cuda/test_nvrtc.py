@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import actkit
+from benchmarks import gpu_cases
 from reference.catalog import FUNCTIONS
 from tests.arrays import FLOATS
 
@@ -48,6 +49,24 @@ def test_built_in(cupy, compiled, name, dtype):
     assert dtype == "float64" or ".f64" not in ptx
     assert access_bits(ptx, "ld").count(128) >= arity
     assert 128 in access_bits(ptx, "st") or name in NARROWER + REDUCING
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("tanh/float32", "logit/bfloat16", "bias_gelu/bfloat16", "quantize/float16", "transpose/float16"),
+        *("image_hwc/float16", "image_chw/float32", "logsumexp/10/bfloat16", "layer_norm/10/float16"),
+        *("softmax/768/bfloat16", "layer_norm/4096/bfloat16", "softmax/50257/float16", "standardize/50257/float32"),
+    ],
+)
+def test_each_kind_of_loop_is_one_launch_with_no_spills(cupy, watch, name):
+    case = gpu_cases.BY_NAME[name]
+    with watch(dry=True) as log:
+        case.call(*(cupy.empty(each.shape(1 << 23), each.dtype or case.dtype) for each in case.inputs))
+    (launch,) = log.launches
+    registers, local_bytes = launch.kernel.resources
+    assert registers <= 64, "at least half of a multiprocessor's threads must fit"
+    assert local_bytes == 0
 
 
 def test_arithmetic_is_ieee_and_not_contracted(cupy, compiled):

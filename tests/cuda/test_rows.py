@@ -1,7 +1,5 @@
 """The kernels whose threads work together: every kind of team, and tiles. Each runs its threads in both orders."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -46,13 +44,6 @@ def in_both_orders(call):
     return first
 
 
-@contextlib.contextmanager
-def launches(count):
-    with cuda.host.watch() as log:
-        yield
-    assert len(log.launches) == count or cuda.prepare() == "gpu"
-
-
 @each_loop
 def test_softmax(cupy, case):
     shape, view, axis, loop = ROWS[case]
@@ -61,7 +52,7 @@ def test_softmax(cupy, case):
     assert loop in actkit.softmax.explain(x, axis=axis)
     (result,) = in_both_orders(lambda: actkit.softmax(x, axis=axis))
     np.testing.assert_allclose(result, wide / wide.sum(axis, keepdims=True), rtol=20 * 2.0**-24)
-    with launches(3 if "pieces" in case else 1):
+    with cuda.expect(launches=3 if "pieces" in case else 1):
         actkit.softmax(x, axis=axis)
     actkit.softmax(x, axis=axis, inplace=True)
     np.testing.assert_allclose(x.get(), result, rtol=2.0**-21)
@@ -80,7 +71,7 @@ def test_returned_reductions_share_the_launch(cupy, case):
     x = cupy.asarray(values)[view]
     for result, true in zip(in_both_orders(lambda: summary(x, axis)), summary.__wrapped__(values[view], axis)):
         assert_same(result, true)
-    with launches(3 if "pieces" in case else 1):
+    with cuda.expect(launches=3 if "pieces" in case else 1):
         summary(x, axis)
 
 
@@ -128,11 +119,11 @@ def test_rows_with_no_elements(cupy):
     assert_same(results[1].get(), np.ones(200, np.float32))
 
 
-def test_new_lengths_of_one_kind_compile_nothing(cupy, watch):
-    with watch() as log:
+def test_new_lengths_of_one_kind_compile_nothing(cupy):
+    with cuda.host.watch() as log:
         for shape in [(3, 768), (70, 1000), (2, 5, 516)]:
             np.testing.assert_allclose(actkit.softmax(cupy.asarray(noise(shape))).get().sum(-1), 1, rtol=1e-6)
-    assert len({launch.kernel for launch in log.launches}) == 1
+    assert len({launch.kernel for launch in log.launches}) == 1 or cuda.prepare() == "gpu"
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
@@ -160,11 +151,18 @@ def test_threads_take_whole_pixels_in_both_directions(cupy, channels, step):
     assert_same(actkit.negative(back, order="C").get(), -planes.get().transpose(0, 2, 3, 1))
 
 
-def test_a_captured_graph_keeps_its_temporaries(cupy, watch):
-    x, pool = cupy.asarray(noise(270_000)), cupy.cuda.MemoryPool()
-    with cupy.cuda.Stream(), cupy.cuda.using_allocator(pool.malloc):
-        actkit.softmax(x, inplace=True)
-        assert pool.used_bytes() == 0
-        with cuda.host.setting(is_capturing=True):
-            actkit.softmax(x, inplace=True)
-        assert pool.used_bytes() > 0
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        *((shape, 0) for shape in [(8192, 64), (8192, 256), (8192, 768), (32768, 2048)]),
+        ((512, 512), None),
+        ((32, 64, 56, 56), (0, 2, 3)),
+        ((32, 128256), -1),
+    ],
+    ids=str,
+)
+def test_a_middling_reduction_fills_the_device(cupy, watch, shape, axis):
+    with watch(dry=True) as log:
+        actkit.minmax(cupy.empty(shape, np.float32), axis=axis)
+    assert len(log.launches) == 2
+    assert log.launches[0].blocks >= cuda.host.MULTIPROCESSORS

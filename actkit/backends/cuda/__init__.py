@@ -7,6 +7,7 @@ import cupy
 
 from actkit.backends.array_api import ArrayApiBackend
 from actkit.backends.cuda import kernels
+from actkit.backends.cuda.arrays import CuPyArrays
 from actkit.backends.cuda.launch import Recorder
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
@@ -15,14 +16,15 @@ from actkit.backends.task import Launch, Task
 class CudaBackend(BuiltInBackend):
     name = "cupy"
     reuses_launches = True
+    arrays = CuPyArrays
 
     def prepare(self, task: Task) -> Launch:
-        return Recorder(task).launch()
+        return Recorder(task, self.arrays).launch()
 
     def explain(self, task: Task) -> list[str]:
         if all(0 in shape for shape in task.shapes):
             return ["loop: none, as the result is empty"]
-        recorder, lines = Recorder(task), []
+        recorder, lines = Recorder(task, self.arrays), []
         recorder.launch()
         for loop, source, _ in recorder.kernels:
             text = kernels.text_of(task.name, loop.block_size, source)

@@ -11,7 +11,7 @@ class Source(NamedTuple):
     parameters: dict[str, str]  # each one's type: the operands, and then the geometry
     preamble: str
     body: Sequence[str]
-    prefers_registers: bool = False  # to having several blocks on a multiprocessor at once
+    resident_blocks: int = 0  # that must fit on a multiprocessor at once; 0 leaves the registers to the compiler
     phases: int = 1  # the launches that it takes; if several, its last parameters are `phase` and `partials_address`
     partial_bytes: int = 0  # that each of a grid's `partials` takes
 
@@ -34,3 +34,4 @@ class Grid(NamedTuple):
     geometry: Geometry
     size: int  # in blocks; in threads if the loop has no block size
     partials: int = 0  # how many results its blocks pass on from one phase to the next
+    last_size: int = 0  # the blocks of the last of several phases

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import cupy
-import numpy as np
 
 from actkit.backends.cuda import plan, row_plan
-from actkit.backends.cuda.arrays import Array, new_temporary
-from actkit.backends.cuda.formula import C_TYPES, OPTIONS, block
+from actkit.backends.cuda.arrays import Array, CuPyArrays
+from actkit.backends.cuda.formula import C_TYPES, HEADERS, OPTIONS, block
 from actkit.backends.cuda.grid import Loop, Source
-from actkit.backends.cuda.replay import PythonRecording
 from actkit.graph import types
 from actkit.graph.lock import LOCK
 from actkit.graph.program import Program
@@ -25,10 +24,13 @@ class Kernel(NamedTuple):
     start: Any  # CuPy's kernel, which is compiled when it is first called
 
 
-def record(recording: PythonRecording, name: str, program: Program, operands: Sequence[Array]) -> Kernel:
+def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[Array]) -> Kernel:
     """`operands` are the inputs and then the outputs, which are not empty."""
     layouts = {at: each.layout for at, each in enumerate(operands) if not each.by_value}
-    grid = (row_plan if program.reductions else plan).plan(program, layouts)
+    if program.reductions:
+        grid = row_plan.plan(program, layouts, _multiprocessors(arrays.device))
+    else:
+        grid = plan.plan(program, layouts)
     with LOCK:
         if (key := (grid.loop, *grid.geometry)) not in program.cache:
             source = grid.loop.source(program, grid.geometry)
@@ -37,15 +39,31 @@ def record(recording: PythonRecording, name: str, program: Program, operands: Se
 
     addresses = (each.reference if each.by_value else each.base + start for each, start in zip(operands, grid.starts))
     arguments = (*addresses, *grid.geometry.values())
+    start = partial(arrays.recording.act, kernel.start, stream=arrays.stream)
     if grid.loop.block_size is None:
-        recording.act(kernel.start, *arguments, size=grid.size, block_size=_BLOCK_SIZE)
+        start(*arguments, size=grid.size, block_size=_BLOCK_SIZE)
     elif kernel.source.phases == 1:
-        recording.act(kernel.start, (grid.size,), (grid.loop.block_size,), arguments)
+        start((grid.size,), (grid.loop.block_size,), arguments)
     else:
-        partials = new_temporary(recording, (grid.partials * kernel.source.partial_bytes,), [0], np.dtype(np.uint8))
-        for phase in range(kernel.source.phases):
-            recording.act(kernel.start, (grid.size,), (grid.loop.block_size,), (*arguments, phase, partials.base))
+        partials = arrays.new_temporary((grid.partials,), [0], kernel.source.partial_bytes)
+        for phase, blocks in enumerate([*[grid.size] * (kernel.source.phases - 1), grid.last_size]):
+            start((blocks,), (grid.loop.block_size,), (*arguments, phase, partials.base))
     return kernel
+
+
+def can_compile() -> bool:
+    """Whether CuPy finds NVRTC and the headers for this GPU. It does not look for them until it needs them."""
+    source = "".join(f"#include <{header}>\n" for header in HEADERS.values())
+    try:
+        cupy.RawKernel(source + 'extern "C" __global__ void actkit_nothing() {}', "actkit_nothing").compile()
+    except Exception:  # CuPy has no common class for a missing library, a missing header and an old driver
+        return False
+    return True
+
+
+def _multiprocessors(device: int) -> int:
+    count: int = cupy.cuda.runtime.deviceGetAttribute(cupy.cuda.runtime.cudaDevAttrMultiProcessorCount, device)
+    return count
 
 
 def text_of(name: str, block_size: int | None, source: Source) -> str:
@@ -54,7 +72,7 @@ def text_of(name: str, block_size: int | None, source: Source) -> str:
     if block_size is None:
         opening = f"// For each thread i:\nvoid {_prefixed(name)}({parameters})"
     else:
-        bounds = f"{block_size}, 1" if source.prefers_registers else block_size
+        bounds = f"{block_size}, {source.resident_blocks}" if source.resident_blocks else block_size
         opening = f'extern "C" __global__ void __launch_bounds__({bounds}) {_prefixed(name)}({parameters})'
     return "\n".join([source.preamble, *block(opening, source.body)])
 

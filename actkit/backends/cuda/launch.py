@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import geometry, layout, memory, scheduler
-from actkit.backends.cuda import arrays, kernels, stages
-from actkit.backends.cuda.arrays import Array
+from actkit.backends.cuda import kernels, stages
+from actkit.backends.cuda.arrays import Array, CuPyArrays, as_scalar
 from actkit.backends.cuda.replay import PythonRecording
 from actkit.backends.layout import Layout
 from actkit.backends.task import Launch, Task, evaluate_scalars
@@ -21,26 +21,28 @@ _COPIES = {size: Program.of([make("input", f"uint{8 * size}", attr=0)]) for size
 
 
 class Recorder:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, library: type[CuPyArrays]) -> None:
         self.kernels: list[kernels.Kernel] = []
         self._task, self._recording = task, PythonRecording(len(task.operands))
+        self._arrays = library(
+            self._recording, next(x for x in (*task.arrays, *task.outs) if not isinstance(x, np.ndarray))
+        )
 
     def launch(self) -> Launch:
-        task, formula, recording = self._task, self._task.formula, self._recording
+        task, formula, recording, arrays = self._task, self._task.formula, self._recording, self._arrays
         examples, numbers = [*task.arrays, *task.outs], recording.arguments[: len(task.numbers)]
-        device = next(each.data.device_id for each in examples if not isinstance(each, np.ndarray))
-        given = [arrays.read(recording, *each, device) for each in zip(recording.arguments[len(numbers) :], examples)]
+        given = [arrays.read(*each) for each in zip(recording.arguments[len(numbers) :], examples)]
         inputs, outs = given[: len(task.arrays)], given[len(task.arrays) :]
 
         layouts = [array.layout for array in inputs]
         shapes = geometry.checked_shapes(formula, layouts, [out.layout for out in outs])
-        if any(arrays.overlap(recording, out, other) for at, out in enumerate(outs) for other in outs[:at]):
+        if any(arrays.overlap(out, other) for at, out in enumerate(outs) for other in outs[:at]):
             raise ValueError(memory.OUTS_OVERLAP)
+        for out in outs:
+            arrays.note_write(out)
         results = outs or [
-            arrays.new_result(recording, shape, layout.result_order(in_graph, result.axes, task.order, layouts), dtype)
-            for shape, in_graph, result, dtype in zip(
-                shapes.results, shapes.in_graph, formula.results, map(types.numpy_dtype, task.dtypes)
-            )
+            arrays.new_result(shape, layout.result_order(in_graph, result.axes, task.order, layouts), type)
+            for shape, in_graph, result, type in zip(shapes.results, shapes.in_graph, formula.results, task.dtypes)
         ]
         if not all(0 in shape for shape in shapes.results):
             targets = [
@@ -49,13 +51,13 @@ class Recorder:
             ]
             known = [*self._scalars(formula.counts([each.shape for each in layouts]), numbers), *inputs]
             self._run_stages([known[index] for index in formula.program_inputs], targets, outs)
-        return recording.function(task.packed([result.reference for result in results]), device)
+        return recording.function(task.packed([result.reference for result in results]), arrays.device)
 
     def _scalars(self, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
         if not (outputs := self._task.formula.scalars.outputs):
             return []
         values = self._recording.act(_scalars_function(self._task.formula), tuple(counts), tuple(numbers))
-        items = (self._recording.item(values, at) for at in range(len(outputs)))
+        items = self._recording.items(values, [0] * len(outputs))
         return [Array(Layout((), (), 1, 0), item, by_value=True) for item in items]
 
     def _run_stages(self, inputs: list[Array], targets: Sequence[Array], outs: Sequence[Array]) -> None:
@@ -83,10 +85,10 @@ class Recorder:
         scheduler.run(schedule.stages, reads, run_stage, release)
 
     def _temporary(self, shape: Shape, type: str, axes: list[int] | None = None) -> Array:
-        return arrays.new_temporary(self._recording, shape, axes or [*range(len(shape))], types.numpy_dtype(type))
+        return self._arrays.new_temporary(shape, axes or [*range(len(shape))], types.BITS[type] // 8)
 
     def _start(self, name: str, program: Program, operands: Sequence[Array]) -> None:
-        self.kernels.append(kernels.record(self._recording, name, program, operands))
+        self.kernels.append(kernels.record(self._arrays, name, program, operands))
 
     def _unaliased(self, array: Array, outs: Sequence[tuple[Array, Layout | None]]) -> Array:
         """An input, or a copy of it if writing to `outs` could change it before it is read. CuPy never makes that copy.
@@ -94,7 +96,7 @@ class Recorder:
         Each out comes with the layout that an input may have to be overwritten in place, if there is one.
         """
         if array.example is None or all(
-            (in_place and layout.coincide(array.layout, in_place)) or not arrays.overlap(self._recording, array, out)
+            (in_place and layout.coincide(array.layout, in_place)) or not self._arrays.overlap(array, out)
             for out, in_place in outs
         ):
             return array
@@ -111,6 +113,6 @@ def _shapes(operands: Sequence[Array]) -> list[Shape]:
 def _scalars_function(formula: Formula) -> Callable[[Shape, tuple[Any, ...]], list[Any]]:
     @lru_cache(maxsize=256)
     def evaluate(counts: Shape, numbers: tuple[Any, ...], _text: str) -> list[Any]:
-        return [*map(arrays.as_scalar, evaluate_scalars(formula, counts, numbers))]
+        return [*map(as_scalar, evaluate_scalars(formula, counts, numbers))]
 
     return lambda counts, numbers: evaluate(counts, numbers, repr(numbers))  # unlike ==, repr tells -0.0 from 0.0

@@ -1,10 +1,11 @@
 """Replay a recording as one Python function: all its guards first, and then its actions, such as starting a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
 
+from actkit.backends import dynamo
 from actkit.backends.layout import Layout, fix_unit_strides
 from actkit.backends.symbolic import NOT_NEGATIVE, Recording, Symbol
 
@@ -36,15 +37,19 @@ class PythonRecording(Recording):
     def attribute(self, owner: int, name: str, example: int = 0) -> int:
         return self.emit(f"{{}}.{name}", example, owner)
 
-    def item(self, items: int, at: int) -> int:
-        return self.emit("{}[{}]", 0, items, at)
+    def items(self, sequence: int, examples: Sequence[int], **bounds: tuple[int, int]) -> tuple[int, ...]:
+        return tuple(self.emit("{}[{}]", each, sequence, at, pure=True, **bounds) for at, each in enumerate(examples))
+
+    def lengths(self, array: int, examples: Sequence[int]) -> tuple[int, ...]:
+        return self.items(self.attribute(array, "shape"), examples, bounds=NOT_NEGATIVE)
 
     def layout(self, array: int, example: Any, address: int) -> Layout:
         """Its rank and type are taken to be the example's."""
-        shape, strides = self.attribute(array, "shape"), self.attribute(array, "strides")
-        lengths = (self.emit("{}[{}]", n, shape, axis, bounds=NOT_NEGATIVE) for axis, n in enumerate(example.shape))
-        steps = (self.emit("{}[{}]", stride, strides, axis) for axis, stride in enumerate(example.strides))
-        fix_unit_strides(found := Layout(tuple(lengths), tuple(steps), example.itemsize, address))
+        shape, strides = (
+            self.lengths(array, example.shape),
+            self.items(self.attribute(array, "strides"), example.strides),
+        )
+        fix_unit_strides(found := Layout(shape, strides, example.itemsize, address))
         return found
 
     def ask(self, question: Callable[..., bool], *arguments: int, answer: bool) -> bool:
@@ -56,6 +61,11 @@ class PythonRecording(Recording):
         """Record a call. Its arguments are symbols, constants, or tuples of those. No guard may use its result."""
         operands: list[Any] = []
         return self._action(self._call_text(function, arguments, keywords, operands), *operands)
+
+    def later(self, function: Callable[..., Any], *arguments: Any) -> int:
+        """The same for a call that has no effect. It is left out if no action uses its result."""
+        operands: list[Any] = []
+        return self._action(self._call_text(function, arguments, {}, operands), *operands, pure=True)
 
     def release(self, value: int) -> None:
         self._action("{} = None", value)
@@ -79,10 +89,10 @@ class PythonRecording(Recording):
         scope = self._globals | {"current_device": cupy.cuda.runtime.getDevice, "Device": cupy.cuda.Device}
         exec("\n    ".join(["def replay(*arguments):", *lines]), scope)
         replay: Callable[..., Any] = scope["replay"]
-        return replay
+        return dynamo.opaque(replay)
 
-    def _action(self, text: str, *operands: Any) -> int:
-        symbol: Any = self.emit(text, 0, *operands, pure=False)
+    def _action(self, text: str, *operands: Any, pure: bool = False) -> int:
+        symbol: Any = self.emit(text, 0, *operands, pure=pure)
         self._actions.add(symbol.number)
         return symbol  # type: ignore[no-any-return]
 

@@ -26,9 +26,9 @@ from actkit.backends.cuda.operands import (
     is_aligned,
     with_values,
 )
-from actkit.backends.cuda.rows import RowLoop, Teams, carried_values
+from actkit.backends.cuda.rows import RESIDENT_THREADS, RowLoop, Teams, carried_values
 from actkit.backends.layout import Axis, Layout, axes_of, dense_strides, merged, pace
-from actkit.backends.symbolic import ceil_divide, example_of, minimum
+from actkit.backends.symbolic import ceil_divide, example_of, maximum, minimum
 from actkit.graph import types
 from actkit.graph.operations import POSITIONS
 from actkit.graph.program import Program, Shape, broadcast, length_at, reduced_shape
@@ -40,9 +40,9 @@ _REGISTERS_FOR_A_ROW = 48  # of each thread; with more, too few threads would fi
 _MOST_OPERATIONS = 8 * MOST_UNROLLED  # for all of a thread's elements
 _SMALLEST_BLOCK, _LARGEST_HOLDING_BLOCK, _LARGEST_BLOCK = 128, 512, 1024  # the second leaves 128 registers a thread
 
-_MULTIPROCESSORS = 128  # about as many as a large GPU has
-_LONGEST_UNSPLIT = 1 << 18  # elements of a block; fewer take hardly longer than the further launches would
-_SHORTEST_PIECE = 1 << 15
+_LONGEST_UNSPLIT = 1 << 16  # elements of a block; fewer take hardly longer than the further launches would
+_SPLIT_BLOCK = 512  # two fit on a multiprocessor, so one loads while the other combines its results
+_MOST_WAVES = 4  # of blocks; each adds partial results, but lets the multiprocessors finish closer together
 
 
 class _Rows(NamedTuple):
@@ -81,7 +81,7 @@ class _Rows(NamedTuple):
         return Access.REPEATED if at not in self.varying else Access.ROWS if self.is_wide(at, lanes) else Access.STRIDED
 
 
-def plan(program: Program, arrays: Mapping[int, Layout]) -> Grid:
+def plan(program: Program, arrays: Mapping[int, Layout], multiprocessors: int) -> Grid:
     """As `plan.plan`. All reductions must have the same axes, and operands of the same lengths on those."""
     rows = _rows_of(program, arrays)
     elements, staged, columns = _elements_per_thread(program, rows.varying), [], 1
@@ -98,7 +98,9 @@ def plan(program: Program, arrays: Mapping[int, Layout]) -> Grid:
         teams = _teams(rows.length, 1, lanes, _SECTOR_BYTES // (lanes * itemsize), elements, itemsize)
 
     blocks = ceil_divide(rows.total, teams.block_size // (teams.columns * teams.size) * columns)
-    splits = not teams.holds and rows.length * columns > _LONGEST_UNSPLIT and blocks < _MULTIPROCESSORS // 2
+    splits = not teams.holds and rows.length * columns > _LONGEST_UNSPLIT and blocks < multiprocessors
+    if splits:
+        teams = teams._replace(size=_SPLIT_BLOCK // teams.columns, block_size=_SPLIT_BLOCK)
     accesses = [Access.STAGED if at in staged else rows.access(at, teams.lanes) for at in range(len(rows.layouts))]
     index_type = index_type_for(rows.along + rows.batch)
     loop = RowLoop(tuple(accesses), tuple(rows.varying), teams, splits, len(rows.along), len(rows.batch), index_type)
@@ -110,8 +112,9 @@ def plan(program: Program, arrays: Mapping[int, Layout]) -> Grid:
     starts = [layout.address for layout in rows.layouts]
     if not splits:
         return Grid(loop, starts, geometry, blocks)
-    geometry |= _pieces(rows.length, columns, blocks, teams)
-    return Grid(loop, starts, geometry, blocks * geometry["pieces"], rows.total * geometry["pieces"])
+    geometry |= _pieces(rows, blocks, teams, multiprocessors)
+    size, stores_rows = blocks * geometry["pieces"], any(at >= len(program.inputs) for at in rows.varying)
+    return Grid(loop, starts, geometry, size, rows.total * geometry["pieces"], size if stores_rows else blocks)
 
 
 def _rows_of(program: Program, arrays: Mapping[int, Layout]) -> _Rows:
@@ -185,9 +188,10 @@ def _capacity(length: int) -> int:
     return capacity
 
 
-def _pieces(length: int, columns: int, blocks: int, teams: Teams) -> Geometry:
-    """Cut each row so that there are a few blocks for each multiprocessor, in whole steps of a team."""
-    wanted = minimum(ceil_divide(length * columns, _SHORTEST_PIECE), ceil_divide(4 * _MULTIPROCESSORS, blocks))
-    step = teams.size * teams.lanes * teams.chunks
-    piece_length = ceil_divide(length, wanted * step) * step
-    return {"piece_length": piece_length, "pieces": ceil_divide(length, piece_length)}
+def _pieces(rows: _Rows, groups: int, teams: Teams, multiprocessors: int) -> Geometry:
+    """Cut the rows of each of so many groups, so that the blocks just fill a whole number of waves."""
+    resident = multiprocessors * (RESIDENT_THREADS // teams.block_size)
+    waves = minimum(ceil_divide(rows.length * rows.total, resident * _LONGEST_UNSPLIT), _MOST_WAVES)
+    step = min(teams.size, WARP) * teams.lanes
+    piece_length = ceil_divide(rows.length, maximum(waves * resident // groups, 1) * step) * step
+    return {"groups": groups, "piece_length": piece_length, "pieces": ceil_divide(rows.length, piece_length)}

@@ -9,9 +9,9 @@ A team makes a pass over its row for each round of reductions, and a last one th
 If the team *holds* the row, each pass is unrolled, and x and then e stay in registers. A longer row is read again in
 each pass, from the cache. So is any row in the passes that a shortcut usually skips.
 
-A few very long rows would leave most of the GPU idle, so they are *split* into pieces, each with a block. The kernel is
+A few long rows would leave most of the GPU idle, so they are *split* into pieces, each with a block. The kernel is
 then launched once for each pass. In such a *phase* it combines the partial results of the earlier passes, makes its
-own pass, and stores that one's partial results.
+own pass, and stores that one's partial results. They are combined in a fixed order, so every run gives the same bits.
 """
 
 from collections import ChainMap
@@ -28,6 +28,7 @@ from actkit.backends.cuda.operands import Access, FlatAxes, Operand, hides_a_div
 from actkit.graph.node import Node, walk
 from actkit.graph.program import Program
 
+RESIDENT_THREADS = 1024  # on a multiprocessor, of a kernel that reads its rows in each pass; each has 64 registers
 _PARTIAL_BYTES = 16  # the largest partial result is a double with its position
 
 
@@ -72,10 +73,11 @@ class RowLoop(NamedTuple):
         body = writer.body()
         parameters = parameter_types(writer.inputs + writer.outputs, geometry, self.index_type)
         preamble = formula.preamble(writer.graph, self.index_type, "rows.cuh")
+        resident = 0 if self.teams.holds else RESIDENT_THREADS // self.block_size
         if not self.splits:
-            return Source(parameters, preamble, body, prefers_registers=not self.teams.holds)
+            return Source(parameters, preamble, body, resident)
         parameters |= {"phase": "int32", "partials_address": "int64"}
-        return Source(parameters, preamble, body, True, next(writer.phases), next(writer.slots) * _PARTIAL_BYTES)
+        return Source(parameters, preamble, body, resident, next(writer.phases), next(writer.slots) * _PARTIAL_BYTES)
 
 
 def varying_values(outputs: Sequence[Node], varying_inputs: Collection[Node]) -> set[Node]:
@@ -134,7 +136,7 @@ class _Writer:
     def _find_row(self) -> list[str]:
         """A thread beyond the last row repeats it, since all must take part in shuffles and barriers."""
         loop, (columns, size, block_size, *_) = self.loop, self.teams
-        group = "(Index)blockIdx.x / pieces" if loop.splits else "(Index)blockIdx.x"
+        group = "(Index)blockIdx.x % groups" if loop.splits else "(Index)blockIdx.x"
         groups = block_size // (columns * size)
         wanted = f"{group} * {groups} + (int)(threadIdx.x / {columns * size})"
         is_alive = "wanted < rows"
@@ -148,7 +150,7 @@ class _Writer:
             "const Index row = is_alive ? wanted : rows - 1;",
         ]
         if loop.splits:
-            lines.append("const Index piece = (Index)blockIdx.x % pieces, begin = piece * piece_length;")
+            lines.append("const Index piece = (Index)blockIdx.x / groups, begin = piece * piece_length;")
             lines.append("const Index end = length - begin < piece_length ? length : begin + piece_length;")
         else:
             lines.append(f"const Index begin = 0, end = {self.teams.lanes if self._staged() else 'length'};")
@@ -217,7 +219,9 @@ class _Writer:
         phase, slots = next(self.phases), [next(self.slots) for _ in accumulators]
 
         def partial(accumulator: Accumulator, slot: int, piece: str) -> str:
-            number = f"(({slot}ll * rows + row) * pieces + {piece})"
+            # Neighbouring threads read neighbouring rows' results, or else neighbouring pieces'.
+            within = f"{piece} * rows + row" if self.teams.columns > 1 else f"row * pieces + {piece}"
+            number = f"({slot}ll * rows * pieces + {within})"
             return f"global<{accumulator.partial_type}>(partials_address + {number} * {_PARTIAL_BYTES})"
 
         takes = [each.take_partial(partial(each, slot, "other")) for each, slot in zip(accumulators, slots)]

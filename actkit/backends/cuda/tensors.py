@@ -1,23 +1,34 @@
-"""Exchange torch's CUDA tensors with CuPy. Unlike DLPack, this uses torch's stream and its memory pool."""
+"""The CuPy backend, on the memory of torch's CUDA tensors. It uses torch's current stream and torch's memory pool."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import cupy
+import numpy as np
 import torch
 
+from actkit.backends import geometry
+from actkit.backends.cuda import CudaBackend
+from actkit.backends.cuda.arrays import Array, CuPyArrays, addresses_of
+from actkit.backends.cuda.replay import PythonRecording
+from actkit.backends.layout import Layout, dense_strides
 from actkit.backends.libraries import torch_forbids_writing
 from actkit.backends.plain_tensors import is_plain
-from actkit.graph import types
+from actkit.graph.program import Shape
+
+# These are what torch.compile's own kernels use. The public functions take longer than the launch itself.
+_stream_handle = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+_empty_strided = getattr(
+    getattr(getattr(torch._C, "_dynamo", None), "guards", None),
+    "_empty_strided_cuda",
+    lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device="cuda"),
+)
 
 
-class _TorchMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
-    def __init__(self, tensor: Any) -> None:
-        self.storage = tensor.untyped_storage()
-        super().__init__(self.storage.data_ptr(), self.storage.nbytes(), None, tensor.get_device())
-
-
-class _Stream:
+class _Handle:
     """In the form that `Stream.from_external` takes. CuPy can be set to read 0 as each thread's own default stream."""
 
     def __init__(self, handle: int) -> None:
@@ -27,35 +38,73 @@ class _Stream:
         return 0, self._handle
 
 
-class TensorExchange:
-    def is_on_gpu(self, array: Any) -> bool:
-        return bool(array.is_cuda)
+@lru_cache(maxsize=256)
+def _as_stream(handle: int) -> Any:
+    return cupy.cuda.Stream.from_external(_Handle(handle))
 
-    def can_share(self, array: Any, is_out: bool) -> bool:
-        return is_plain(array, on="is_cuda") and not (is_out and torch_forbids_writing(array))
 
-    def view(self, array: Any) -> Any:
-        itemsize, dtype = array.element_size(), types.numpy_dtype(types.name_of(array.dtype))
-        start = cupy.cuda.MemoryPointer(_TorchMemory(array), array.storage_offset() * itemsize)
-        return cupy.ndarray(array.shape, dtype, start, [step * itemsize for step in array.stride()])
+def _is_plain(x: Any, despite_gradient: bool = False) -> bool:
+    return is_plain(x, despite_gradient, "is_cuda")
 
-    def run(self, call: Callable[[], Any], example: Any, outs: Sequence[Any]) -> Any:
-        def allocate(size: int) -> Any:  # an empty tensor would have no address
-            memory = _TorchMemory(torch.empty(max(size, 1), dtype=torch.uint8, device=example.device))
-            return cupy.cuda.MemoryPointer(memory, 0)
 
-        stream = _Stream(torch.cuda.current_stream(example.device).cuda_stream)
-        with (
-            cupy.cuda.Device(example.get_device()),
-            cupy.cuda.Stream.from_external(stream),
-            cupy.cuda.using_allocator(allocate),
-        ):
-            result = call()
-        for out in outs if result is not NotImplemented else ():
-            torch.autograd.graph.increment_version(out)  # so that autograd notices a saved tensor's change
-        return result
+class Tensors(CuPyArrays):
+    def __init__(self, recording: PythonRecording, example: Any) -> None:
+        super().__init__(recording, example)
+        self.stream = recording.later(_as_stream, recording.later(_stream_handle, self.device))
 
-    def adopt(self, result: Any) -> Any:
-        storage, dtype = result.data.mem.storage, getattr(torch, types.name_of(result.dtype))
-        steps = [stride // result.itemsize for stride in result.strides]
-        return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, result.shape, steps)
+    def new_result(self, shape: Shape, axes: list[int], type: str) -> Array:
+        dtype = getattr(torch, type)
+        reference = self.recording.act(_empty_strided, shape, dense_strides(shape, axes, 1), dtype)
+        return self._dense(reference, shape, axes, dtype.itemsize)
+
+    def note_write(self, out: Array) -> None:
+        """So that autograd notices a change to a tensor that it has saved."""
+        forbidden = self.recording.ask(torch_forbids_writing, out.reference, answer=torch_forbids_writing(out.example))
+        geometry.require(not forbidden)
+        self.recording.act(torch.autograd.graph.increment_version, out.reference)
+
+    @staticmethod
+    def allocate(size: int, stream: Any) -> Any:
+        """torch itself keeps what a graph allocates, for as long as the graph lives."""
+        return _empty_strided((size,), (1,), torch.uint8)
+
+    @staticmethod
+    def upload(data: Any) -> Any:
+        return Tensors.allocate(data.size, None).copy_(torch.from_numpy(data).pin_memory(), non_blocking=True)
+
+    address_of = staticmethod(torch.Tensor.data_ptr)
+
+    @classmethod
+    def addresses(cls, array: Any) -> Any:
+        strides = tuple(step * array.itemsize for step in array.stride())
+        return addresses_of(Layout(array.shape, strides, array.itemsize, array.data_ptr()))
+
+    def _device_of(self, example: Any) -> int:
+        device: int = example.get_device()
+        return device
+
+    def _layout(self, reference: int, example: Any) -> Layout:
+        recording = self.recording
+        geometry.require(recording.ask(_is_plain, reference, answer=_is_plain(example)))
+        geometry.require(recording.attribute(reference, "get_device()", example.get_device()) == self.device)
+        shape = recording.lengths(reference, example.shape)
+        steps = recording.items(recording.attribute(reference, "stride()"), example.stride())
+        for length, step, known in zip(example.shape, steps, example.stride()):
+            if length > 1 and known == 1:  # as `layout.fix_unit_strides` does for bytes
+                int(step)
+        address = recording.attribute(reference, "data_ptr()", example.data_ptr())
+        return Layout(shape, tuple(step * example.itemsize for step in steps), example.itemsize, address)
+
+    def _address(self, reference: int) -> int:
+        return self.recording.attribute(reference, "data_ptr()")
+
+
+class TensorBackend(CudaBackend):
+    arrays = Tensors
+    is_plain = staticmethod(_is_plain)
+
+    def takes(self, arrays: Sequence[Any], despite_gradient: bool = False) -> bool:
+        return all([isinstance(x, np.ndarray) or _is_plain(x, despite_gradient) for x in arrays])
+
+
+BACKEND = TensorBackend()

@@ -1,0 +1,64 @@
+"""Bring a parameter from the host to the device, such as a list of means."""
+
+import threading
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any, Protocol
+
+import cupy
+import numpy as np
+
+_SMALL_BYTES = 1 << 18  # hashing this much takes about as long as uploading it
+_DEFAULT_STREAMS = (0, cupy.cuda.runtime.streamLegacy, cupy.cuda.runtime.streamPerThread)
+_ARGUMENT_BYTES = 4000  # a kernel's arguments may take 4,096 bytes in all
+_STORE_ARGUMENT = cupy.RawKernel(
+    f"""struct Bytes {{ char at[{_ARGUMENT_BYTES}]; }};
+    extern "C" __global__ void actkit_upload(const long long address, const long long count, const Bytes bytes) {{
+      for (int at = threadIdx.x; at < count; at += blockDim.x) ((char*)address)[at] = bytes.at[at];
+    }}""",
+    "actkit_upload",
+)
+
+
+class Memory(Hashable, Protocol):
+    """One library's device memory; see `arrays.CuPyArrays`."""
+
+    def allocate(self, size: int, stream: Any) -> Any: ...
+
+    def upload(self, data: Any) -> Any: ...
+
+    def address_of(self, array: Any) -> int: ...
+
+
+def is_capturing(stream: Any) -> bool:
+    """Whether work on it goes into a CUDA graph. The legacy default stream cannot be captured, and refuses to say."""
+    return stream.ptr > cupy.cuda.runtime.streamLegacy and bool(stream.is_capturing())
+
+
+def uploaded(array: Any, memory: Memory, stream: Any) -> Any:
+    """Its elements in C order. A small array is found again by its contents, so one that has changed is never stale."""
+    data = (array if array.dtype.isnative else array.byteswap()).tobytes()
+    if is_capturing(stream):
+        return _stored_by_kernels(data, memory, stream)
+    if len(data) > _SMALL_BYTES:
+        return _upload(data, memory)
+    # Only the current stream waits for the copy. A default stream may be each thread's own, under one handle.
+    thread = threading.current_thread() if stream.ptr in _DEFAULT_STREAMS else None
+    return _upload_once(data, memory, cupy.cuda.runtime.getDevice(), stream.ptr, thread)
+
+
+def _upload(data: bytes, memory: Memory, *_place: Any) -> Any:
+    return memory.upload(np.frombuffer(bytearray(data), np.uint8))
+
+
+_upload_once = lru_cache(maxsize=256)(_upload)
+
+
+def _stored_by_kernels(data: bytes, memory: Memory, stream: Any) -> Any:
+    """A graph cannot capture a copy from the host, but it keeps the arguments of its kernels."""
+    array = memory.allocate(len(data), stream)
+    for start in range(0, len(data), _ARGUMENT_BYTES):
+        part = data[start : start + _ARGUMENT_BYTES]
+        value = np.frombuffer(part.ljust(_ARGUMENT_BYTES), [("at", np.uint8, _ARGUMENT_BYTES)])
+        _STORE_ARGUMENT((1,), (256,), (memory.address_of(array) + start, len(part), value), stream=stream)
+    return array
