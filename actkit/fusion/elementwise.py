@@ -154,7 +154,9 @@ def _ufunc_recipe(ufunc: Any, function: Any, exponent: float | None, options: Op
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, np.dtype(dtype))}
     loop = tried(ufunc.resolve_dtypes, (*(form.dtype for form in forms), None), casting="unsafe", **signature)
     *types, type = (each.name for each in loop)
-    if type != result.type:
+    # CuPy floors the rounded quotient, so that its 5.5 // 0.1 is 55 where NumPy's is 54.
+    floors_otherwise = result.library is not np and ufunc in (np.floor_divide, np.remainder) and "float" in type
+    if type != result.type or floors_otherwise:
         raise Unfused("the library has a rule of its own for these types")
 
     def build(*args: Node) -> Node:
@@ -319,10 +321,18 @@ def _clip_recipe(function: Any, sides: tuple[bool, bool], *forms: Form) -> Recip
     def build(x: Node, *limits: Node) -> Node:
         return reduce(lambda y, pair: operations.ufunc(pair[0], (y, pair[1]), x.type), zip(names, limits), x)
 
+    def build_as_cupy(x: Node, *limits: Node) -> Node:
+        """It ignores a limit that is NaN, and gives the upper one if they cross, even where x is NaN."""
+        y, low, high = x, limits[0], limits[-1]
+        for a, b, limit, applies in [(high, x, high, sides[1]), (x, low, low, sides[0]), (high, low, high, all(sides))]:
+            y = operations.where(operations.ufunc("less", (a, b), "bool"), limit, y) if applies else y
+        return y
+
     def call(x: Any, *limits: Any) -> Any:
         return function(x, limits[0] if sides[0] else None, limits[-1] if sides[1] else None)
 
-    return _in_result_type(build, 0, call, *forms)
+    is_cupy = any(sides) and any(form.library not in (None, np) for form in forms)
+    return _in_result_type(build_as_cupy if is_cupy else build, 0, call, *forms)
 
 
 def _copied_to(out: Any, result: Deferred) -> Any:

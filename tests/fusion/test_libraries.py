@@ -113,6 +113,16 @@ def test_a_cast_out_of_range_gives_what_cupy_gives(cupy, fusing_on_gpu, source, 
     assert cuda.prepare() == "host" or "unfused" not in actkit.fuse(function).explain(x)
 
 
+def test_cupys_own_rules_hold(cupy, fusing_on_gpu):
+    def function(x, y, z):
+        return x // y, x % y, x.clip(y, z), x.clip(y, None), x.clip(None, z)
+
+    values = np.float32([np.nan, np.inf, -np.inf, 0, 5.5, 0.1, -7.25, 6])
+    arrays = [cupy.asarray(each.repeat(32)) for each in np.meshgrid(values, values, values)]
+    for found, plain in zip(actkit.fuse(function)(*arrays), function(*arrays)):
+        np.testing.assert_array_equal(found.get(), plain.get())
+
+
 def test_a_gpu_array_is_fused_only_if_it_is_far_larger(cupy, watch):
     fused = actkit.fuse(lambda x: x * 2 + 1)
     with watch(dry=True):
