@@ -62,7 +62,7 @@ def work(names, barrier, turn, results, deadline):
         except Exception:
             results.put(f"FAILED {name}\n{traceback.format_exc()}")
         barrier.wait()
-        with turn:
+        with turn, gpu_race.ours_on_gpu():
             if calls:
                 results.put(Result(name, gpu_cases.BY_NAME[name].kind, traffic, gpu_race.median_times(calls)))
                 calls.clear()
@@ -155,7 +155,8 @@ def main():
     device = "host memory" if REHEARSAL else cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     torch = f"torch {torch.__version__}" if (torch := gpu_race.load_torch()) else "no torch with CUDA"
     print(f"\n{device}, CuPy {cupy.__version__}, {torch}; large arrays have {gpu_race.ELEMENTS:,} elements")
-    host_ratios, bandwidth = host_time_ratios(), gpu_race.copy_bandwidth()
+    with gpu_race.ours_on_gpu():
+        host_ratios, bandwidth = host_time_ratios(), gpu_race.copy_bandwidth()
     gpu_race.free_memory()
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s. Under each peer is its time over actkit's.\n")
     print_row("", "device, µs", "host, µs", "of a copy", *PEERS)

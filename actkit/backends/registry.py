@@ -80,10 +80,9 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
         return _registered[choice[0]][1]
     backend = _built_in(choice) if choice else _default(library)
     if library.name == "torch" and (choice in ("numpy", "cupy") or backend is _built_in("array-api")):
-        on_gpu = any(getattr(x, "is_cuda", False) for x in arrays)
-        compiled = None if choice == "array-api" else _for_cuda_tensors() if on_gpu else _for_cpu_tensors()
-        found: Backend = _module("autograd").choose(arrays, compiled)
-        if backend.name in (found.name, "array-api") or (choice == "cupy" and on_gpu):
+        found: Backend = _module("autograd").choose(arrays, _for_plain_tensors(choice))
+        on_gpu = choice == "cupy" and any(getattr(x, "is_cuda", False) for x in arrays)
+        if on_gpu or backend.name in (found.name, "array-api"):
             return found
     elif choice == "cupy" and library.name not in ("cupy", "numpy") and _module("cuda.exchange").BACKEND.takes(arrays):
         return _load("cuda.exchange")
@@ -99,18 +98,11 @@ def has_llvm() -> bool:
     return _built_in("numpy").name == "numpy"
 
 
-def _for_cpu_tensors() -> BuiltInBackend | None:
-    return _load("cpu.tensors") if has_llvm() else None
-
-
-@cache
-def _for_cuda_tensors() -> BuiltInBackend | None:
-    """CuPy is optional, and a torch user may have one that cannot load or compile on this machine."""
-    try:
-        is_usable = _built_in("cupy").name == "cupy" and _module("cuda.kernels").can_compile()
-    except ImportError:
-        return None
-    return _load("cuda.tensors") if is_usable else None
+def _for_plain_tensors(choice: str | None) -> BuiltInBackend | None:
+    """The compiled backend, if there is one to use."""
+    if choice == "cupy":
+        return _load("cuda.tensors") if _built_in("cupy").name == "cupy" else None
+    return _load("cpu.tensors") if choice != "array-api" and has_llvm() else None
 
 
 def _default(library: Library) -> Backend:

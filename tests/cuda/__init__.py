@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import actkit
 from tests.cuda import host
 
 HOST_VERSION = "14.2"  # running on the host leans on CuPy's private names
@@ -75,11 +76,12 @@ def cuda_tensors():
     if prepare() == "gpu":
         if not torch.cuda.is_available():
             pytest.skip("this torch has no CUDA")
-        yield "cuda"
+        with actkit.use_backend("cupy"):
+            yield "cuda"
         return
     from actkit.backends.cuda import tensors
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, actkit.use_backend("cupy"):
         for name, value in [
             ("is_cuda", True),
             ("is_cpu", False),

@@ -77,17 +77,14 @@ def test_cupy_replays_a_graph(cupy, fusing_on_gpu, warm):
 @pytest.mark.usefixtures("on_gpu")
 @pytest.mark.parametrize("warm", [False, True], ids=["cold", "warm"])
 def test_torch_replays_a_graph(warm):
+    torch, dtype = pytest.importorskip("torch"), "float32" if warm else "float64"
     with cuda.cuda_tensors() as device:
-        import torch
-    x, graph = (
-        torch.zeros((200, COLUMNS), device=device, dtype=torch.float32 if warm else torch.float64),
-        torch.cuda.CUDAGraph(),
-    )
-    if warm:
-        centre(x, MEANS)
-    with torch.cuda.graph(graph):
-        result = centre(x, MEANS)
+        x, graph = torch.zeros((200, COLUMNS), device=device, dtype=getattr(torch, dtype)), torch.cuda.CUDAGraph()
+        if warm:
+            centre(x, MEANS)
+        with torch.cuda.graph(graph):
+            result = centre(x, MEANS)
     for seed in range(3):
-        x.copy_(torch.from_numpy(values := sample(x.shape, "float32" if warm else "float64", seed)))
+        x.copy_(torch.from_numpy(values := sample(x.shape, dtype, seed)))
         graph.replay()
         assert_same(result.cpu().numpy(), values - MEANS - values.max())

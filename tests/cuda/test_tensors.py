@@ -1,4 +1,4 @@
-"""torch's CUDA tensors on the CuPy backend. With no GPU, CPU tensors pass for them."""
+"""torch's CUDA tensors under `use_backend("cupy")`. With no GPU, CPU tensors pass for them."""
 
 import functools
 from types import SimpleNamespace
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import actkit
-from actkit.backends import registry
 from tests import cuda
 from tests.arrays import FLOATS, assert_same, noise, sample
 
@@ -130,16 +129,10 @@ def test_torch_compile_and_torch_func_take_torchs_functions(gpu):
     torch.testing.assert_close(torch.func.grad(lambda x: actkit.sigmoid(x).sum())(x), (true * (1 - true)).float())
 
 
-def test_torchs_functions_serve_if_cupy_cannot_compile(gpu, cupy, monkeypatch):
-    def refuse(*_, **__):
-        raise RuntimeError("there is no NVRTC")
-
-    monkeypatch.setattr(cupy, "RawKernel", refuse)
-    monkeypatch.setattr(registry, "_for_cuda_tensors", registry._for_cuda_tensors.__wrapped__)
-    assert actkit.backend_for(gpu.tensor(sample(8))).name == "array-api"
-
-
-def test_forcing_it_on_host_memory_is_refused(cupy):
+def test_it_is_opt_in_and_refuses_host_memory(cupy, monkeypatch):
     torch = pytest.importorskip("torch")
     with actkit.use_backend("cupy"), pytest.raises(TypeError, match="forced cupy backend"):
         actkit.relu(torch.ones(3))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert actkit.backend_for(torch.ones(3)).name == "array-api"

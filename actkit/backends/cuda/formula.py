@@ -80,7 +80,7 @@ _HALF_CONVERSIONS = {
     ("bfloat16", "float32"): "from_bfloat16({0})",
     ("float32", "bfloat16"): "bit_cast<unsigned short>(__float2bfloat16_rn({0}))",
 }
-HEADERS = {"float16": "cuda_fp16.h", "bfloat16": "cuda_bf16.h"}
+_HEADERS = {"float16": "cuda_fp16.h", "bfloat16": "cuda_bf16.h"}
 
 
 def lowered(
@@ -96,7 +96,7 @@ def lowered(
 def preamble(outputs: Sequence[Node], index_type: str, *helpers: str) -> str:
     """All that comes before a kernel. `helpers` name further files beside this one."""
     used = {node.type for node in walk(outputs)}
-    includes = [f"#include <{header}>" for type, header in HEADERS.items() if type in used]
+    includes = [f"#include <{header}>" for type, header in _HEADERS.items() if type in used]
     return "\n".join([*includes, f"typedef {C_TYPES[index_type]} Index;", *map(_text_of, ("common.cuh", *helpers))])
 
 

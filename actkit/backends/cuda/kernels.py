@@ -9,7 +9,7 @@ import cupy
 
 from actkit.backends.cuda import plan, row_plan
 from actkit.backends.cuda.arrays import Array, CuPyArrays
-from actkit.backends.cuda.formula import C_TYPES, HEADERS, OPTIONS, block
+from actkit.backends.cuda.formula import C_TYPES, OPTIONS, block
 from actkit.backends.cuda.grid import Loop, Source
 from actkit.graph import types
 from actkit.graph.lock import LOCK
@@ -49,16 +49,6 @@ def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[A
         for phase, blocks in enumerate([*[grid.size] * (kernel.source.phases - 1), grid.last_size]):
             start((blocks,), (grid.loop.block_size,), (*arguments, phase, partials.base))
     return kernel
-
-
-def can_compile() -> bool:
-    """Whether CuPy finds NVRTC and the headers for this GPU. It does not look for them until it needs them."""
-    source = "".join(f"#include <{header}>\n" for header in HEADERS.values())
-    try:
-        cupy.RawKernel(source + 'extern "C" __global__ void actkit_nothing() {}', "actkit_nothing").compile()
-    except Exception:  # CuPy has no common class for a missing library, a missing header and an old driver
-        return False
-    return True
 
 
 def _multiprocessors(device: int) -> int:
