@@ -43,6 +43,8 @@ def fitted_to(
             kept[position] = Conversion(slot, _in_range(values[position], bounds, widest, convert))
         elif fact == "range" and bounds:
             kept[position] = Conversion(slot, then(convert, partial(_still_small, widest)))
+        elif fact == "negative":
+            kept[position] = Conversion(slot, then(convert, partial(_same_sign, bounds)))
     for position in traced.lists_in_work:
         slot, convert = kept[position]
         kept[position] = Conversion(slot, then(convert, lambda array: quietly(array.astype, call_types.work)))
@@ -72,6 +74,12 @@ def _in_range(example: Any, bounds: tuple[int, int] | None, widest: str, to_floa
         raise ValueError("the trace is for integers that no word holds")
 
     return within if bounds else then(beyond, to_float) if isinstance(example, int | np.integer) else to_float
+
+
+def _same_sign(is_negative: bool, number: Any) -> Any:
+    if (number < 0) != is_negative:
+        raise ValueError("the trace is for numbers of the other sign")
+    return number
 
 
 def _still_small(widest: str, array: Any) -> Any:

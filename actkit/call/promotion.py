@@ -30,7 +30,8 @@ def settle_types(
     work = "float64" if "float64" in (natural, *asked) else "float32"
     halves = bool(options.precision) or (natural in types.HALVES and set(asked) <= {None, natural})
     coarse = definition.built_in and len(operands) == 1 and halves
-    return CallTypes(work, natural, options.dtype, outs, options.precision, coarse, widest_integer, widest_float)
+    widest = widest_integer, widest_float
+    return CallTypes(work, natural, options.dtype, outs, options.precision, coarse, *widest, not definition.built_in)
 
 
 def _widened(work: str, dtype: str | None) -> str:

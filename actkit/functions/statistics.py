@@ -75,7 +75,7 @@ class Moments:
     ) -> None:
         self._x = x = x * 1.0
         power, is_number = _powers(x), ~xp.isnan(x)
-        count = xp.count_nonzero(is_number, axis, keepdims=True) * 1.0 if skipna else xp.length(x, axis)
+        count = xp.sum(is_number, axis, keepdims=True) * 1.0 if skipna else xp.length(x, axis)
 
         def terms(values: Array, otherwise: float = 0) -> Array:
             return xp.where(is_number, values, otherwise) if skipna else values

@@ -16,7 +16,7 @@ from actkit.graph.operations import ELEMENTWISE, REDUCTIONS
 from actkit.graph.recording import current
 from actkit.graph.reductions import axis_number, static_axis
 from actkit.graph.steps import combine
-from actkit.graph.tracer import NUMBERS, Tracer, define, lift, xp
+from actkit.graph.tracer import NUMBERS, Tracer, define, float_type, lift, xp
 
 __all__ = ["xp"]
 
@@ -126,7 +126,8 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None)
     if dtype is not None:
         return broadcast_like(astype(fill, dtype), x)
     if x.is_surely_float:
-        fill = fill.like(fill.as_number("float64" if x.wide else None), wide=x.wide or fill.wide)
+        width = max(x.width, fill.width)
+        fill = fill.like(fill.as_number(float_type(width, fill.scalar)), width)
     return broadcast_like(xp.positive(fill), x)
 
 
@@ -172,7 +173,7 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
         return value
     active, floats = current(), [lift(operand) * 1.0 for operand in operands]
     operations = active.operations
-    change = differential(*(x.like(make("tangent", x.node.type, x.node), wide=x.wide) for x in floats))
+    change = differential(*(x.like(make("tangent", x.node.type, x.node), x.width) for x in floats))
     active.operations = operations - len(floats)  # the limit is on what a call computes
     value, change = aligned([value, change])
     return value.but(node=make("with_differential", value.node.type, value.node, change.node))

@@ -19,7 +19,7 @@ MAX_ARRAYS = 64
 SMALL = -(1 << 23), (1 << 23) - 1
 MOST_ELEMENTS_MEASURED = 64  # each call reads them in Python, which is worth it for a mean for each channel
 
-Fact = Literal["class", "range", "value", "unit axes"]
+Fact = Literal["class", "range", "negative", "value", "unit axes"]
 
 
 class Slot(NamedTuple):
@@ -43,6 +43,7 @@ class CallTypes(NamedTuple):
     coarse: bool = False  # a built-in of one 16-bit operand, whose result is rounded to 16 bits again
     widest_integer: str = "int64"  # that the arrays' library has
     widest_float: str = "float64"
+    keeps_integers: bool = False  # a user's kernel returns ids and totals as integers, where a built-in gives `natural`
 
 
 class Question(NamedTuple):
@@ -61,6 +62,8 @@ class Question(NamedTuple):
             return unit_axes(value)
         if self.fact == "range":
             return range_of(value, call_types.widest_integer)
+        if self.fact == "negative":
+            return bool(value < 0)
         if self.fact == "value" and isinstance(value, np.ndarray):  # of a tuple of axes
             return tuple(value.tolist())
         return type(value) if self.fact == "class" else value

@@ -100,7 +100,10 @@ def _total(
     _no_out(op, out)
     x, counted = _terms(x, dtype, where, skip_nan)
     total = _reduce(op, _only(counted, x, int(REDUCTIONS[op].identity)), axis, keepdims)
-    return xp.asarray(total if initial is None else getattr(xp, REDUCTIONS[op].step)(total, initial), dtype)
+    if initial is not None:
+        started = getattr(xp, REDUCTIONS[op].step)(total, initial)
+        total = started.but(integer_type=started.exact and total.integer_type)
+    return xp.asarray(total, dtype)
 
 
 def _extreme(

@@ -1,11 +1,12 @@
 """A kernel's type rules: which type each step on traced values is computed in.
 
-A step on integers alone is exact. Any other is in the working type, or in float64 if it is on numbers alone or
-depends on an explicit float64. A call of an *int* function on integers is apart from all that: its working type is
-an integer type, and it wraps.
+A step on integers alone is exact. Any other is in the working type, or in float64 if it is on numbers and wide data
+alone or depends on an explicit float64. A call of an *int* function on integers is apart from all that: its working
+type is an integer type, and it wraps.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from actkit.graph import types
@@ -16,11 +17,13 @@ from actkit.graph.node import Node, apply, astype, constant, make, rounded, walk
 from actkit.graph.operations import ELEMENTWISE, POSITIONS
 from actkit.graph.program import Axes
 from actkit.graph.recording import current
-from actkit.graph.tracer import Tracer, lift
+from actkit.graph.tracer import Tracer, float_type, lift
+from actkit.graph.types import Width
 
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _ARITHMETIC = ("add", "subtract", "multiply", "floor_divide", "remainder", "negative", "abs", "sign")
 _EXACT = (*_ARITHMETIC, *_COMPARISONS, "minimum", "maximum", "where")
+_SELECTIONS = ("positive", "minimum", "maximum", "where")
 _CHANGE_NO_INTEGER = ("positive", "floor", "ceil", "trunc", "round")
 
 
@@ -31,14 +34,18 @@ def combine(op: str, *operands: Any) -> Tracer:
     conditions = [as_bool(value) for kind, value in zip(takes, values) if kind == "b"]
     numbers = values[len(conditions) :]
     type = _float_type(values, numbers)
+    integer_type = None
     if op in (*_EXACT, *_CHANGE_NO_INTEGER) and (exact := _integers(numbers)):
+        integer_type = _selected_type(numbers) if op in _SELECTIONS else None
+        if integer_type in ("uint32", "uint64"):
+            exact = [_unsigned_if_possible(*each) for each in zip(numbers, exact)]
         result = exact[0] if op in _CHANGE_NO_INTEGER else getattr(_arithmetic(type), op)(*conditions, *exact)
     elif op in _COMPARISONS and (stored := _in_stored_type(*numbers)):
         result = apply(op, *stored)
     else:
         nodes = [value.as_number(type) for value in numbers]
         result = nodes[0] if op == "positive" else apply(op, *conditions, *nodes)
-    return _result(result, type, values, numbers)
+    return _result(result, type, values, numbers, integer_type)
 
 
 def bitwise(op: str, a: Any, b: Any) -> Tracer:
@@ -86,7 +93,9 @@ def reduce(op: str, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
         )
         node = exact.converted(type)
     current().count_operation()
-    result = x.like(node, wide=x.wide and node.type == "float64", exact=exact).but(reduced=not x.scalar)
+    result = x.like(node, Width.of(node.type) if op in POSITIONS else x.width, exact=exact)
+    kept = {"sum": call_types.widest_integer, "min": x.integer_type, "max": x.integer_type}
+    result = result.but(reduced=not x.scalar, integer_type=exact and kept.get(op))
     return result if keepdims else dropping(result, positions)
 
 
@@ -106,23 +115,23 @@ def dropping(x: Tracer, positions: Axes) -> Tracer:
 def convert(x: Tracer, type: str, *, rounds: bool = False) -> Tracer:
     """To an integer type it saturates. `.astype` truncates on the way, where a call's `dtype=` rounds."""
     if type == "bool":
-        return x.like(as_bool(x))
+        return x.like(as_bool(x), Width.ANY)
     call_types, from_float = current().types, rounded_to if rounds else astype
     if type in types.INTEGERS and types.BITS[type] > types.BITS[call_types.widest_integer]:
         type = type.replace("64", "32")
-    # A float64 parameter is rounded to the working type by any other step, but not on its way to an explicit float64.
+    width = Width.FLOAT64 if type == "float64" else Width.ANY if x.scalar else Width.of(type)
     if type == "float64" and not x.is_computed_integer:
-        return x.like(astype(x.node, type), typed=True, wide=True)
+        return x.like(astype(x.node, type), width, typed=True)
     exact = x.integer() if type in types.INTEGERS else x.exact
     if exact is None:
         node = from_float(x.as_number() if x.node.type in types.FLOATS else x.node, type)
-        return x.like(node, typed=True)
+        return x.like(node, width, typed=True)
     node = exact.converted(type, from_float)
     if type in types.FLOATS or exact.lost is not None:
-        return x.like(node, typed=True, wide=type == "float64")
+        return x.like(node, width, typed=True)
     least, greatest = types.integer_range(type)
     bounds = min(max(exact.low, least), greatest), max(min(exact.high, greatest), least)
-    return x.like(node, typed=True, exact=_arithmetic(call_types.work).of(node, bounds))
+    return x.like(node, width, typed=True, exact=_arithmetic(call_types.work).of(node, bounds))
 
 
 def rounded_to(node: Node, type: str) -> Node:
@@ -135,18 +144,38 @@ def with_precision(x: Tracer, precision: str | None) -> Tracer:
     if precision is None or x.node.type == "bool" or current().types.work in types.INTEGERS:
         return x
     half = astype(x.node, precision) if x.exact is None else x.exact.converted(precision)
-    return x.like(astype(half, _float_type([x], [x])), wide=x.wide)
+    width = x.width if x.scalar else max(x.width, Width.NARROW)
+    return x.like(astype(half, float_type(width, x.scalar)), width)
 
 
 def as_bool(x: Tracer) -> Node:
     if x.node.op == "constant":
         return constant(bool(x.node.attr), "bool")
+    if x.exact is None and x.node.type in types.INTEGERS and x.width is Width.WIDE:
+        return apply("not_equal", x.node, 0)  # a mask needs no float64 lanes
     return x.node if x.node.type == "bool" else combine("not_equal", x, 0 if x.is_computed_integer else 0.0).node
 
 
 def _float_type(values: Sequence[Tracer], numbers: Sequence[Tracer]) -> str:
-    is_wide = all(value.scalar for value in values) or any(number.wide for number in numbers)
-    return "float64" if is_wide else current().types.work
+    return float_type(_width(numbers), all(value.scalar for value in values))
+
+
+def _width(values: Sequence[Tracer]) -> Width:
+    return max((value.width for value in values), default=Width.ANY)
+
+
+def _selected_type(choices: Sequence[Tracer]) -> str | None:
+    """The type that a selection among these integers is returned in, if any of them is an id or a total."""
+    found = {x.node.type if x.typed and types.BITS[x.node.type] == 64 else x.integer_type for x in choices} - {None}
+    if len(found) > 1:
+        return "uint64" if "uint64" in found else current().types.widest_integer
+    return next(iter(found), None)
+
+
+def _unsigned_if_possible(x: Tracer, exact: Integer) -> Integer:
+    """A number's range spans 0, so only its sign can tell whether an unsigned type holds it."""
+    is_unsigned = x.node.op == "number" and not current().ask(x.node, "negative")
+    return replace(exact, low=max(exact.low, 0)) if is_unsigned else exact
 
 
 def _arithmetic(real: str) -> Arithmetic:
@@ -174,7 +203,13 @@ def _in_stored_type(*pair: Tracer) -> list[Node] | None:
     return [astype(near if value is number else data.node, compared) for value in pair]
 
 
-def _result(result: Node | Integer, type: str, values: Sequence[Tracer], numbers: Sequence[Tracer]) -> Tracer:
+def _result(
+    result: Node | Integer,
+    type: str,
+    values: Sequence[Tracer],
+    numbers: Sequence[Tracer],
+    integer_type: str | None = None,
+) -> Tracer:
     current().count_operation()
     exact, node = (result, result.converted(type)) if isinstance(result, Integer) else (None, result)
     scalar = all(value.scalar for value in values)
@@ -186,7 +221,8 @@ def _result(result: Node | Integer, type: str, values: Sequence[Tracer], numbers
         exact=exact,
         scalar=scalar,
         reduced=not scalar and all(value.scalar or value.reduced for value in values),
-        wide=node.type == "float64" and any(number.wide for number in numbers),
+        width=Width.ANY if node.type == "bool" else _width(numbers),
+        integer_type=integer_type,
         is_python_number=all(value.is_python_number for value in values),
         selection=_common_selection(values),
     )

@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from actkit.graph import types
-from actkit.graph.errors import untraceable
+from actkit.graph.errors import misuse, untraceable
 from actkit.graph.formula import Formula, Result
 from actkit.graph.namespace import xp
 from actkit.graph.node import Node, astype, make, rewrite, walk
@@ -38,13 +38,15 @@ def trace(
         for position, (slot, value) in enumerate(zip(slots, values)):
             if slot.kind == "array":
                 value = Tracer.of_array(active.array(position, slot.type, slot.ndim))
+                if slot.origin == "number" and work == "float32":  # a narrower NumPy scalar, which comes as a float64
+                    value = value.but(width=types.Width.NARROW)
                 operands += [value.node] * slot.operand
             elif slot.kind == "number":
                 value = Tracer(make("number", slot.type, attr=position), scalar=True, is_python_number=True)
             arguments.append(with_precision(value, precision) if slot.operand and slot.kind != "static" else value)
         returned = function(arguments)
         results = results_of(returned)
-        own_types = [value.node.type if value.typed or value.node.type == "bool" else natural for value in results]
+        own_types = [_own_type(value, call_types) for value in results]
         out_types = outs if len(outs) == len(results) else [None] * len(results)
         outputs = [_stored(*each, call_types) for each in zip(results, own_types, out_types)]
     finally:
@@ -82,6 +84,22 @@ def _result(value: Any) -> Tracer:
     result = lift(value)
     result.require_whole()
     return result
+
+
+def _own_type(value: Tracer, call_types: CallTypes) -> str:
+    """That of a result, before `dtype` and `out`."""
+    if value.typed or value.node.type == "bool":
+        return value.node.type
+    type, natural = value.integer_type, call_types.natural
+    if type is None or not call_types.keeps_integers or (types.BITS[type] == 32 and natural == "float64"):
+        return natural
+    (low, high), exact = types.integer_range(type), value.exact
+    if exact and types.BITS[type] == 32 and not low <= exact.low <= exact.high <= high:
+        return call_types.widest_integer
+    if exact and exact.low < low and not call_types.dtype:
+        remedy = "convert them to one type, as in x.astype(np.int64)"
+        raise misuse("the result selects among uint64 and negative integers, and no type holds both", remedy)
+    return type
 
 
 def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes) -> Node:

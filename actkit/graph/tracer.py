@@ -24,6 +24,7 @@ from actkit.graph.integers import Arithmetic, Integer
 from actkit.graph.node import Node, astype, constant, make, walk
 from actkit.graph.program import Axes
 from actkit.graph.recording import SMALL, ForeignDefault, Recording, current
+from actkit.graph.types import Width
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
@@ -135,14 +136,17 @@ class Tracer:
     reduced: bool = False  # it depends on arrays only through reductions
     has_dropped_axes: bool = False  # it depends on a reduction that dropped some axes, but not all
     typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
-    wide: bool = False  # it depends on an explicit float64
+    width: Width = Width.ANY
+    integer_type: str | None = None  # it is a sum of integers, or a selection among wide ones, and is returned as this
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     selection: Selection | None = None
     owner: Recording = field(default_factory=current)
 
     @staticmethod
     def of_array(node: Node) -> Tracer:
-        return Tracer(node, node.attr[1], rank=len(node.attr[1]))
+        width, rank = Width.of(node.type), len(node.attr[1])
+        is_id = width is Width.WIDE and node.type in types.INTEGERS
+        return Tracer(node, node.attr[1], rank=rank, width=width, integer_type=node.type if is_id else None)
 
     @property
     def ndim(self) -> int:
@@ -152,9 +156,12 @@ class Tracer:
         """A copy. `dataclasses.replace` would be misled by `__class__`."""
         return Tracer(**vars(self) | changes)
 
-    def like(self, node: Node, *, typed: bool = False, wide: bool = False, exact: Integer | None = None) -> Tracer:
+    def like(self, node: Node, width: Width, *, typed: bool = False, exact: Integer | None = None) -> Tracer:
+        """Another value of the same shape."""
         is_python_number = self.is_python_number and not typed
-        return self.but(node=node, typed=typed, wide=wide, exact=exact, is_python_number=is_python_number)
+        return self.but(
+            node=node, width=width, typed=typed, exact=exact, integer_type=None, is_python_number=is_python_number
+        )
 
     def become(self, value: Tracer) -> Tracer:
         """Assign in place, so that other names for this array see the change, as they would in NumPy."""
@@ -210,7 +217,7 @@ class Tracer:
 
     def as_number(self, type: str | None = None) -> Node:
         """By default, in the type that its next step would be in."""
-        type = type or ("float64" if self.wide or self.scalar else self.owner.types.work)
+        type = type or float_type(self.width, self.scalar)
         return astype(self.node, type) if self.exact is None else self.exact.converted(type)
 
     @property  # type: ignore[misc]
@@ -316,6 +323,14 @@ class Tracer:
 
     def __repr__(self) -> str:
         return f"<traced {self.node.type} {'number' if self.scalar else 'array'}>"
+
+
+def float_type(width: Width, on_numbers_alone: bool) -> str:
+    """The type of a float operation on operands of this width."""
+    if on_numbers_alone or width is Width.FLOAT64:
+        return "float64"
+    call_types = current().types
+    return call_types.widest_float if width is Width.WIDE and call_types.work == "float32" else call_types.work
 
 
 def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Element types. They go by name, so that no array library is needed to speak of one."""
 
 from collections.abc import Iterable
+from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -56,6 +57,20 @@ FLOATS = tuple(FORMATS)
 HALVES = tuple(name for name, format in FORMATS.items() if format.integer == "int16")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 BITS = {"bool": 8} | {name: int(name.lstrip("bfloatuin")) for name in FLOATS + INTEGERS}
+
+
+class Width(IntEnum):
+    """What a value's data asks of the float type of an operation. The greatest among the operands decides."""
+
+    ANY = 0  # numbers and bools go with either
+    WIDE = 1  # float64 and integers of 32 bits or more, which float32 would round
+    NARROW = 2  # all other data is computed in the working type
+    FLOAT64 = 3  # an explicit float64 in the formula
+
+    @staticmethod
+    def of(type: str) -> "Width":
+        is_wide = type == "float64" or (type in INTEGERS and BITS[type] >= 32)
+        return Width.ANY if type == "bool" else Width.WIDE if is_wide else Width.NARROW
 
 
 def integer_range(name: str) -> tuple[int, int]:

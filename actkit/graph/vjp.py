@@ -138,7 +138,8 @@ def _seed(result: Tracer, cotangent: Any, reverse: Differentiator) -> Seed | Non
 
 def _laid_out_as(gradient: Node, variable: Node) -> Tracer:
     axes = variable.attr[1] if variable.op == "input" else ()
-    return Tracer(gradient, axes, rank=_rank(gradient), wide=gradient.type == "float64")
+    width = types.Width.FLOAT64 if gradient.type == "float64" else types.Width.NARROW
+    return Tracer(gradient, axes, rank=_rank(gradient), width=width)
 
 
 def _rank(root: Node) -> int:
