@@ -154,7 +154,7 @@ class Dispatcher:
 def _moves_axes(prepared: Prepared) -> bool:
     """Whether a result's axes may be others than those of the first argument."""
     placed = (axes for at, axes in prepared.positions() if at == 0)
-    return prepared.task.formula.returns_reductions or any(axes != last_axes(len(axes)) for axes in placed)
+    return not prepared.task.formula.fills_domain or any(axes != last_axes(len(axes)) for axes in placed)
 
 
 def _has_containers(arguments: list[Argument], options: Options) -> bool:
