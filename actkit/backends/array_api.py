@@ -58,7 +58,7 @@ class ArrayApiBackend(BuiltInBackend):
 
 
 def _runs_in_blocks(task: Task) -> bool:
-    return task.library is NUMPY and not task.formula.returns_reductions
+    return task.library is NUMPY and task.formula.fills_domain
 
 
 def _whole(task: Task) -> Any:

@@ -15,10 +15,10 @@ from actkit.backends.libraries import is_masked
 from actkit.backends.protocol import Apply, BuiltInBackend
 from actkit.backends.task import Launch, Task
 from actkit.graph import types
-from actkit.graph.formula import Formula, without_dropped_axes
+from actkit.graph.formula import NO_ELEMENTS, Formula, without_dropped_axes
 from actkit.graph.node import Node, walk
 from actkit.graph.operations import POSITIONS, REDUCTIONS
-from actkit.graph.program import Program, Shape, broadcast, laid_out, last_axes
+from actkit.graph.program import Program, Shape, broadcast, laid_out, last_axes, length_at
 from actkit.graph.rewrites import simplified
 
 _UNKNOWN_LENGTH = "the kernel needs a length that Dask does not know yet; call x.compute_chunk_sizes()"
@@ -55,11 +55,54 @@ def _lazily(task: Task) -> Any:
 
     # Reductions share a stage, and so a pass over the blocks, if their operands have the same inputs and axes.
     placements = {node: scheduler.Placement((node.attr, _arrays_in(node, inputs))) for node in in_trees}
-    full = tuple(at for at, result in enumerate(formula.results) if not result.is_reduced)
-    finals = (*((at,) for at in range(len(formula.results)) if at not in full), *[full] * bool(full))
-    scheduler.run(scheduler.schedule(program, placements, finals, _PRICE_OF_STORING), inputs, run_stage)
+    stages = scheduler.schedule(program, placements, _finals(formula, in_graph), _PRICE_OF_STORING)
+    scheduler.run(stages, inputs, run_stage)
     stretched = [_stretched(results[at], shape, task) for at, shape in enumerate(in_graph)]
+    for at, op in formula.needing_elements:
+        if math.isnan(counts[at]):
+            stretched = _refusing_empty(task, at, op, stretched)
     return task.packed([*map(without_dropped_axes, stretched, formula.results)])
+
+
+def _finals(formula: Formula, shapes: Sequence[Shape]) -> scheduler.Finals:
+    """Results share their tasks if they have one shape and one mask. Those that are reduced come first, each alone."""
+    groups: dict[Any, list[int]] = {}
+    for at, result in sorted(enumerate(formula.results), key=lambda each: not each[1].is_reduced):
+        arrays = frozenset(formula.arrays_of(at)) if formula.shapes_may_differ else None
+        groups.setdefault(at if result.is_reduced else (arrays, repr(shapes[at])), []).append(at)  # a length may be NaN
+    return tuple(map(tuple, groups.values()))
+
+
+def _refusing_empty(task: Task, count: int, op: str, results: list[Any]) -> list[Any]:
+    """The results, made to raise when they are computed if a length that Dask does not know yet turns out to be 0."""
+    formula, message = task.formula, f"{task.name}: {NO_ELEMENTS.format(op)}"
+    arrays = [task.arrays[node.attr] for node in walk([formula.measured.outputs[count]]) if node.op == "input"]
+    lengths = [
+        _length(x, axis) for x in arrays for axis in formula.counted_axes[count] if math.isnan(length_at(x.shape, axis))
+    ]
+    pairs = [each for length in lengths for each in (length, ())]
+    return [
+        da.blockwise(_unless_empty, last_axes(y.ndim), y, last_axes(y.ndim), *pairs, meta=y._meta, message=message)
+        for y in results
+    ]
+
+
+def _length(array: Any, axis: int) -> Any:
+    """A 0-d array, which is 0 only if the axis is empty."""
+    axes, meta = last_axes(array.ndim), np.empty((0,) * array.ndim, np.int64)
+    return da.blockwise(
+        _block_length, axes, array, axes, meta=meta, adjust_chunks=dict.fromkeys(axes, 1), at=axis
+    ).sum()
+
+
+def _block_length(block: Any, at: int) -> Any:
+    return np.full((1,) * block.ndim, block.shape[at], np.int64)
+
+
+def _unless_empty(block: Any, *lengths: Any, message: str) -> Any:
+    if block.size and not all(lengths):
+        raise ValueError(message)
+    return block
 
 
 def _reduced_in_trees(program: Program, inputs: list[Any], returns_reductions: bool) -> list[Node]:
@@ -88,9 +131,15 @@ def _in_a_tree(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
         axes = tuple(axis + partial.ndim for axis in node.attr)
         type = "float64" if op in ("sum", "prod") and node.type in types.FLOATS else node.type
         # Dask's own min and max fail on a block that is empty along an axis which is kept.
-        combine = getattr(np, op)
+        combine = getattr(np, op) if op != "prod" else _quiet_product
         results.append(da.reduction(partial, combine, combine, axes, True, types.numpy_dtype(type)).astype(node.type))
     return results
+
+
+def _quiet_product(partials: Any, axis: Any, keepdims: bool, dtype: Any) -> Any:
+    """The plain product may overflow, which a kernel then sees and mends."""
+    with np.errstate(all="ignore"):
+        return np.prod(partials, axis, dtype, keepdims=keepdims)
 
 
 def _multiples(shape: Shape, step: int, type: str) -> Any:

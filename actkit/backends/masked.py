@@ -1,4 +1,4 @@
-"""Tasks on masked arrays: the kernel runs on their data, and the result takes the union of their masks."""
+"""Tasks on masked arrays: the kernel runs on their data, and a result takes the union of its inputs' masks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,12 +27,9 @@ def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:
     reduces = task.program.reductions or task.formula.returns_reductions
     if reduces and any(mask.any() for mask in masks):
         raise ValueError(CANNOT_REDUCE)
-    union: Any = np.zeros(task.domain, bool) if masks else np.ma.nomask
-    for mask in [] if reduces else masks:
-        union |= mask
+    unions = [_union(task, at, bool(reduces)) for at in range(len(task.shapes))]
 
     result = run_plain(replace(task, arrays=[*map(np.asarray, task.arrays)], outs=(*map(np.asarray, task.outs),)))
-    unions = [np.ma.nomask if each.is_reduced else union for each in task.formula.results]
     for out, mask in zip(task.outs, unions):
         if is_masked(out):
             out.mask = mask
@@ -42,7 +39,20 @@ def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:
     fills = {array.dtype: array._fill_value for array in masked[::-1]}
     return task.packed(
         [
-            np.ma.MaskedArray(data, mask.copy() if at else mask, fill_value=fills.get(data.dtype))
-            for at, (data, mask) in enumerate(zip(task.unpacked(result), unions))
+            np.ma.MaskedArray(data, mask, fill_value=fills.get(data.dtype))
+            for data, mask in zip(task.unpacked(result), unions)
         ]
     )
+
+
+def _union(task: Task, result: int, is_clear: bool) -> Any:
+    """`is_clear` says that nothing is masked, so the masks need not have the result's shape."""
+    formula = task.formula
+    arrays = [task.arrays[at] for at in formula.arrays_of(result)] if formula.shapes_may_differ else task.arrays
+    masks = [mask for mask in map(np.ma.getmask, filter(is_masked, arrays)) if mask is not np.ma.nomask]
+    if not masks or formula.results[result].is_reduced:
+        return np.ma.nomask
+    union = np.zeros(task.shapes[result], bool)
+    for mask in [] if is_clear else masks:
+        union |= mask
+    return union

@@ -33,7 +33,7 @@ class Task:
     library: Library
     outs: tuple[Any, ...] = ()
     order: str = "K"
-    domain: Shape = field(init=False)  # the shape of the results that are not reduced
+    domain: Shape = field(init=False)  # the broadcast of the results that are not reduced
     shapes: list[Shape] = field(init=False)  # each result's
 
     def __post_init__(self) -> None:
@@ -49,9 +49,9 @@ class Task:
 
     @property
     def whole_axes(self) -> tuple[int, ...]:
-        """The axes that the formula reduces or counts: of the domain, or if a result is reduced, of the inputs."""
+        """The axes that the formula reduces or counts: of the domain, or if a result is smaller, of the inputs."""
         axes = set(chain(*self.formula.spanned_axes))
-        ndim = max(x.ndim for x in self.arrays) if self.formula.returns_reductions else len(self.domain)
+        ndim = len(self.domain) if self.formula.fills_domain else max((x.ndim for x in self.arrays), default=0)
         return tuple(axis for axis in range(ndim) if axis - ndim in axes)
 
     @property

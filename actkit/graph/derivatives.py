@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 
 from actkit.graph.cotangent import Cotangent
 from actkit.graph.node import Node, apply, constant, make
+from actkit.graph.products import stored_type
+from actkit.graph.types import FORMATS
 
 Rule = Callable[..., Sequence[Cotangent | None]]
 
@@ -88,7 +90,14 @@ def _prod(g: Cotangent, y: Node, x: Node) -> Sequence[Cotangent]:
     factors, zeros = apply("where", is_zero, 1, x), apply("where", is_zero, x, 0)
     count = make("sum", y.type, _ones_where(is_zero, y), attr=y.attr) - _ones_where(is_zero, y)
     other_zero = apply("where", count < 2, make("sum", y.type, zeros, attr=y.attr) - zeros, 0)
-    return [g * (make("prod", y.type, factors, attr=y.attr) / factors * apply("where", count < 1, 1, other_zero))]
+    product = make("prod", y.type, factors, attr=y.attr)
+    others = product / factors
+    if stored_type(x) == x.type:  # the product may be out of range where that of the others is not, but its root is not
+        root = make("prod", y.type, apply("copysign", apply("sqrt", abs(factors)), factors), attr=y.attr)
+        is_normal = (abs(product) >= FORMATS[y.type].smallest) & (abs(product) < math.inf)
+        others = apply("where", is_normal, others, root / factors * abs(root))
+    has_overflowed = apply("isinf", others) & apply("isfinite", y)  # another zero still makes it 0
+    return [g * apply("where", count < 1, others, apply("where", has_overflowed, 0, others) * other_zero)]
 
 
 RULES: dict[str, Rule] = {

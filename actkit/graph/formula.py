@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from actkit.graph.lock import LOCK
+from actkit.graph.node import walk
 from actkit.graph.program import Axes, Program, Shape, broadcast, last_axes, length_at
 
 _formulas: WeakValueDictionary[tuple[Any, ...], Formula] = WeakValueDictionary()
@@ -19,7 +20,7 @@ _unpickled: deque[Formula] = deque(maxlen=32)
 
 class Result(NamedTuple):
     axes: Axes  # the positions of its axes in the graph, which has a length of 1 at any other
-    is_reduced: bool  # if so it has a shape of its own; the others are all broadcast to the domain
+    is_reduced: bool  # if so, an operand that the formula ignores has no say in its shape
 
 
 def without_dropped_axes(value: Any, result: Result) -> Any:
@@ -30,9 +31,12 @@ def without_dropped_axes(value: Any, result: Result) -> Any:
 
 
 class Shapes(NamedTuple):
-    domain: Shape  # that of the results which are not reduced
+    domain: Shape  # the broadcast of the results which are not reduced
     in_graph: list[Shape]  # each result's, with the axes that reductions have left
     results: list[Shape]
+
+
+NO_ELEMENTS = "an empty array has no {}; pass one with elements"
 
 
 class EmptyReduction(ValueError):
@@ -59,6 +63,7 @@ class Formula:
     is_elementwise: bool  # it reduces, counts and adds no axis
     needing_elements: Sequence[tuple[int, str]] = ()  # a count that must not be 0, and the reduction that needs that
     source: Program | None = None  # the whole graph as it was traced, to differentiate: see `partition.Graph`
+    shapes_may_differ: bool = False  # among the results that are not reduced; otherwise each fills the domain
     launches: dict[Any, Any] = field(default_factory=dict, init=False)  # what the backends have prepared
     derivatives: dict[Any, Any] = field(default_factory=dict, init=False)  # what has been derived from `source`
 
@@ -80,12 +85,25 @@ class Formula:
         return any(result.is_reduced for result in self.results)
 
     @property
+    def fills_domain(self) -> bool:
+        """Whether every result has the domain's shape, whatever the lengths."""
+        return not (self.returns_reductions or self.shapes_may_differ)
+
+    @property
     def spanned_axes(self) -> list[Axes]:
         """Those of each reduction and of each count."""
         return [*(node.attr for node in self.program.reductions), *self.counted_axes]
 
+    def arrays_of(self, result: int) -> list[int]:
+        """The places of the arrays that a result is computed from."""
+        nodes = walk([self.measured.outputs[len(self.counted_axes) + result]])
+        return [node.attr for node in nodes if node.op == "input"]
+
     def shapes(self, arrays: Sequence[Shape]) -> Shapes:
         if self.is_elementwise:  # then it serves arrays of any rank, such as the stored values of a sparse one
+            if self.shapes_may_differ:
+                own = [broadcast(arrays[place] for place in self.arrays_of(at)) for at in range(len(self.results))]
+                return Shapes(broadcast(own), own, own)
             domain = broadcast(arrays)
             return Shapes(domain, [domain] * len(self.results), [domain] * len(self.results))
         of_nodes = self.measured.shapes(arrays)
@@ -93,15 +111,15 @@ class Formula:
         reduced = {at for at, result in enumerate(self.results) if result.is_reduced}
         common = broadcast(shape for at, shape in enumerate(measured) if at not in reduced)
         in_graph = [
-            broadcast([(1,) * -min(axes, default=0), shape if is_reduced else common])
+            broadcast([(1,) * -min(axes, default=0), shape if is_reduced or self.shapes_may_differ else common])
             for shape, (axes, is_reduced) in zip(measured, self.results)
         ]
         results = [tuple(shape[axis] for axis in result.axes) for shape, result in zip(in_graph, self.results)]
         if self.needing_elements and not all(0 in shape for shape in results):
             counts = self.counts(arrays)
             for op in (op for at, op in self.needing_elements if counts[at] == 0):
-                raise EmptyReduction(f"an empty array has no {op}; pass one with elements")
-        return Shapes(next((shape for at, shape in enumerate(results) if at not in reduced), ()), in_graph, results)
+                raise EmptyReduction(NO_ELEMENTS.format(op))
+        return Shapes(broadcast(shape for at, shape in enumerate(results) if at not in reduced), in_graph, results)
 
     def counts(self, arrays: Sequence[Shape]) -> list[int]:
         shapes = self.measured.shapes(arrays) if self.counted_axes else {}

@@ -180,12 +180,6 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
 
 
 @define()
-def as_reduced(x: Any) -> Any:
-    """For built-ins: x keeps its own shape when it is returned, although a parameter has gone into it."""
-    return lift(x).but(reduced=True)
-
-
-@define()
 def step_type(x: Any) -> str:
     """For built-ins: the float type that a step on x is computed in."""
     return lift(x).as_number().type

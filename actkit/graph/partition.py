@@ -6,6 +6,7 @@ from typing import NamedTuple
 from actkit.graph.formula import Formula, Result
 from actkit.graph.node import Node, make, rewrite, walk
 from actkit.graph.operations import COARSE, COARSE_TERM, HAS_COARSE_FORM, REDUCTIONS
+from actkit.graph.products import with_safe_products
 from actkit.graph.program import Program, extract, last_axes
 from actkit.graph.rewrites import without_differentials
 
@@ -18,13 +19,13 @@ class Graph(NamedTuple):
     is_tuple: bool
     inputs: Sequence[Node]
     rank: int  # the most axes that an input has
-    ignored: Sequence[Node] = ()  # the inputs that only shape the results which are not reduced
+    ignored: Sequence[Node] = ()  # the inputs that only shape a lone result which is not reduced
     needing_elements: Mapping[Node, str] = {}  # counts, and the reductions that need them not to be 0
     matched: Sequence[Node] = ()  # nodes that are never computed, but whose arguments must broadcast
 
 
 def partition(graph: Graph, coarse: bool = False) -> Formula:
-    outputs = without_differentials(graph.outputs)
+    outputs = with_safe_products(without_differentials(graph.outputs))
     outputs = _coarsened(outputs) if coarse else outputs
     needing_elements = dict(zip(without_differentials(graph.needing_elements), graph.needing_elements.values()))
     # `measured` raises for any of its nodes whose arguments do not broadcast. A count of no axes puts one there.
@@ -39,7 +40,8 @@ def partition(graph: Graph, coarse: bool = False) -> Formula:
     counts = [node for node in nodes if node.op == "count"]
 
     shapeless = {node: make("constant", node.type, attr=0) for node in on_host}
-    shaping = [] if all(result.is_reduced for result in graph.results) else graph.ignored
+    full = [node for node, result in zip(outputs, graph.results) if not result.is_reduced]
+    shaping = graph.ignored if full and not graph.is_tuple else []
     measured = rewrite([*(node.args[0] for node in counts), *outputs, *shaping], shapeless)
     # A number may be read both as an integer and as a float.
     numbers = [node for node in nodes if node.op == "number"]
@@ -58,7 +60,13 @@ def partition(graph: Graph, coarse: bool = False) -> Formula:
         is_elementwise,
         [(counts.index(count), op) for count, op in needing_elements.items()],
         Program.of(graph.outputs),
+        graph.is_tuple and not all(_spans(node, graph.inputs) for node in full),
     )
+
+
+def _spans(root: Node, inputs: Sequence[Node]) -> bool:
+    """Whether it has the shape that all the inputs broadcast to, whatever their lengths."""
+    return set(inputs) <= set(walk([root], args=lambda node: () if node.op in (*REDUCTIONS, "count") else node.args))
 
 
 def _coarsened(outputs: Sequence[Node]) -> tuple[Node, ...]:

@@ -122,8 +122,9 @@ def _extreme(
         raise untraceable(f"{op}(where=...) may have no element to give", "pass initial= too")
     x, counted = _terms(x, None, where, skip_nan)
     if initial is not None:
-        extreme = _reduce(op, _only(counted, x, initial), axis, keepdims)
-        return xp.where(length(x, axis) == 0, initial, getattr(xp, REDUCTIONS[op].step)(extreme, initial))
+        extreme = getattr(xp, REDUCTIONS[op].step)(_reduce(op, _only(counted, x, initial), axis, keepdims), initial)
+        # Only floats have an infinity to give for no elements. They thus need no length, which Dask may not know.
+        return extreme if x.is_surely_float else xp.where(length(x, axis) == 0, initial, extreme)
     current().require_elements(op, length(x, axis).node)
     extreme = _reduce(op, _only(counted, x, REDUCTIONS[op].identity), axis, keepdims)
     return extreme if counted is None else xp.where(_any(counted, axis, keepdims=keepdims), extreme, math.nan)

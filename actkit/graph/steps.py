@@ -77,6 +77,8 @@ def reduce(op: str, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     arithmetic = _arithmetic(type)
     if op in POSITIONS:
         node, exact = over(op, x.as_number(type) if exact is None else arithmetic.word(exact)), None
+    elif exact is None and op == "prod" and type == "float32":  # in float64, few products need to be rescaled
+        node = astype(over(op, astype(x.as_number(type), call_types.widest_float)), type)
     elif exact is None:
         node = over(op, x.as_number(type))
     else:

@@ -114,11 +114,10 @@ def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes
 
 
 def placed(values: list[Tracer], operands: list[Node]) -> list[Result]:
-    """Those that are not reduced share one shape, which each operand has a say in."""
+    """Where each result's axes lie, and whether it is reduced."""
     most = max((len(node.attr[1]) for node in operands), default=0)
     reduced = [x.reduced or (x.has_dropped_axes and x.axes != last_axes(max(x.ndim, most))) for x in values]
-    ndim = max((x.ndim for x, is_reduced in zip(values, reduced) if not is_reduced), default=0)
-    return [Result(x.axes if is_reduced else last_axes(ndim), is_reduced) for x, is_reduced in zip(values, reduced)]
+    return [Result(x.axes if is_reduced else last_axes(x.ndim), is_reduced) for x, is_reduced in zip(values, reduced)]
 
 
 def _numbered(
@@ -126,10 +125,10 @@ def _numbered(
 ) -> tuple[Graph, list[tuple[Any, Axes]]]:
     """The graph with its leaves numbered, and where each of its arrays comes from."""
     nodes = walk([*outputs, *active.needing_elements, *active.matched])
-    # An operand that the formula ignores still shapes the results that are not reduced.
+    # An operand that the formula ignores still shapes a lone result that is not reduced.
     inputs = [node for node in nodes if node.op == "input"]
     ignored = [node for node in operands if all(node.attr[0] != other.attr[0] for other in inputs)]
-    ndim = max((len(node.attr[1]) for node in ignored), default=0)
+    ndim = max((len(node.attr[1]) for node in ignored if not is_tuple), default=0)
     results = [each if each.is_reduced else Result(last_axes(max(ndim, len(each.axes))), False) for each in results]
     inputs = sorted(inputs + ignored, key=lambda n: (isinstance(active.arrays[n.attr[0]], int), n.attr))
 

@@ -34,7 +34,9 @@ def gradients(
     outer, active.requested = active.requested, None  # `dtype=` and `out=` are the gradient's, not the formula's
     returned = function([value.but() if isinstance(value, Tracer) else value for value in given])
     active.requested = outer
-    results, domain = _shaped(results_of(returned), [given[at] for at in operands if isinstance(given[at], Tracer)])
+    results = results_of(returned)
+    domain = _domain(results, [given[at] for at in operands if isinstance(given[at], Tracer)])
+    results = results if domain is None or isinstance(returned, tuple) else [domain]
     seeds = [_seed(result, each, reverse) for result, each in zip(results, _cotangents(cotangent, returned))]
     active.matched += [seed.like for seed in seeds if seed] + [result.node for result in results]
 
@@ -95,20 +97,16 @@ def _is_view(node: Node, leaf: Node) -> bool:
     return node is leaf or (node.op == leaf.op == "input" and node.attr[0] == leaf.attr[0])
 
 
-def _shaped(results: list[Tracer], operands: list[Tracer]) -> tuple[list[Tracer], Tracer | None]:
-    """The results in the shapes that a call gives them, and one that has the shape of those which are not reduced."""
+def _domain(results: list[Tracer], operands: list[Tracer]) -> Tracer | None:
+    """The first result that is not reduced, broadcast against the others and the operands that the formula ignores."""
     leaves = [node for node in walk(operand.node for operand in operands) if node.op == "input"]
     is_reduced = [each.is_reduced for each in placed(results, leaves)]
     full = [result for result, reduced in zip(results, is_reduced) if not reduced]
     if not full:
-        return results, None
+        return None
     used = {node.attr[0] for node in walk(result.node for result in results) if node.op == "input"}
     ignored = [x for x in operands if x.node.op == "input" and x.node.attr[0] not in used]
-    domain = reduce(xp.broadcast_like, [*full[1:], *ignored], full[0])
-    return [
-        result if reduced or result is domain else xp.broadcast_like(result, domain)
-        for result, reduced in zip(results, is_reduced)
-    ], domain
+    return reduce(xp.broadcast_like, [*full[1:], *ignored], full[0])
 
 
 def _cotangents(cotangent: Any, returned: Any) -> Sequence[Any]:

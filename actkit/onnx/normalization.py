@@ -41,7 +41,7 @@ def layer_normalization(
     if outputs == 1:
         return y
     stashed = moments.mean(), moments.inverse_deviation(epsilon)
-    return (y, *(xp.as_reduced(each.astype(FLOAT_CODES[stash_type])) for each in stashed))[:outputs]
+    return (y, *(each.astype(FLOAT_CODES[stash_type]) for each in stashed))[:outputs]
 
 
 def rms_normalization(

@@ -339,3 +339,18 @@ def test_a_returned_reduction_needs_a_length_only_for_a_mean_or_a_position(x):
 def test_masked_blocks_do_not_enter_a_tree(x):
     with pytest.raises(ValueError, match="missing values"):
         summary(da.ma.masked_less(x, 0))
+
+
+@pytest.mark.parametrize("chunks", [2, -1])
+@pytest.mark.parametrize("name", ["max", "min", "nanmax", "ptp"])
+def test_an_extreme_of_a_selection_that_turns_out_empty_raises_when_computed(name, chunks):
+    values, extreme = np.float32([[1, 2], [3, 4], [5, 7]]), getattr(np, name)
+    x = da.from_array(values, chunks)
+    for axis in (None, 0):
+        kernel = actkit.kernel(lambda x, axis=axis: (extreme(x, axis), x - extreme(x, axis)), static=["axis"])
+        nothing, centred = kernel(x[x[:, 0] > 9])
+        with pytest.raises(ValueError, match="an empty array has no"):
+            nothing.compute()
+        assert centred.compute().shape == (0, 2)
+        assert kernel(x[x[:, 0] > 4])[0].compute().tolist() == extreme(values[2:], axis).tolist()
+    assert actkit.kernel(lambda x: x.max(initial=0))(x[x > 9]).compute() == 0

@@ -42,7 +42,7 @@ def prepare_call(request: Request) -> ContainerCall:
     if first.task.library is not NUMPY:
         raise TypeError(f"a result of pandas cannot hold a {first.task.library.name} array; convert it to NumPy")
     axes = _labels(request, inputs, first)
-    across, reduces = mixes_columns(first, inputs), first.task.formula.returns_reductions
+    across, reduces = mixes_columns(first, inputs), not first.task.formula.fills_domain
     if across and (reduces or not request.outs):
         selections = [slice(None)]
 
@@ -150,7 +150,11 @@ def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> 
     every = []
     for shape, (axes, is_reduced) in zip(task.shapes, task.formula.results):
         every.append([along(axis, length, is_reduced) for axis, length in zip(axes, shape)])
-        if any(labels is None for labels in every[-1]) or len(shape) > 2 or not (shape or is_reduced):
+        if (
+            any(labels is None for labels in every[-1])
+            or len(shape) > 2
+            or not (shape or is_reduced or task.formula.is_tuple)
+        ):
             raise ValueError(f"the labels do not cover the result's shape, {shape}; pass .to_numpy() to drop them")
     return every
 

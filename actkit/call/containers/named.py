@@ -13,6 +13,8 @@ from actkit.graph.node import Node
 from actkit.graph.operations import REDUCTIONS
 from actkit.graph.program import last_axes
 
+_ABSENT = object()  # in place of a dimension that an array lacks, since any hashable value may be a name
+
 
 def prepare_call(request: Request) -> ContainerCall:
     xr = sys.modules["xarray"]
@@ -47,7 +49,10 @@ def prepare_call(request: Request) -> ContainerCall:
         sizes, prepared = {dim: sizes[dim] for dim in dims}, prepare(lambda array: array.data, request.outs)
     else:
         prepared = prepare(lambda array: _laid_out(array, list(sizes)), request.outs)
-    placed_dims = {at: array.dims if by_position else tuple(sizes) for at, array in inputs.items()}
+    placed_dims = {
+        at: array.dims if by_position else tuple(dim if dim in array.dims else _ABSENT for dim in sizes)
+        for at, array in inputs.items()
+    }
     task, every = prepared.task, _dimensions(prepared, placed_dims, sizes)
     kept = [_coordinates_within(coords, own, sizes) for own in every]
     for out, own, wanted in zip(request.outs, every, kept):
@@ -62,10 +67,15 @@ def prepare_call(request: Request) -> ContainerCall:
             return task.packed(request.outs)
         name, attrs = request.common_name(inputs), labelled[0].attrs
         # Given no name, a DataArray would take that of a Dask array.
-        parts = zip(results, kept, map(list, every))
+        parts = zip(map(_without_absent_axes, results, every), kept, map(list, every))
         return task.packed([xr.DataArray(*each, attrs=attrs).rename(name) for each in parts])
 
     return ContainerCall(prepared, run)
+
+
+def _without_absent_axes(result: Any, own: dict[Any, int]) -> Any:
+    """A result of a tuple has a length of 1 along the dimensions that only other results have."""
+    return result if result.ndim == len(own) else result.reshape(tuple(own.values()))
 
 
 def _written(prepared: Prepared, outs: Sequence[Any]) -> Any:
@@ -84,7 +94,7 @@ def _dims_of_results(prepared: Prepared, input_dims: Mapping[int, Any]) -> list[
     for node in formula.measured.nodes:
         if node.op == "input":
             at, axes = positions[node.attr]
-            found[node] = dict(zip(axes, map(_Dim, input_dims.get(at, ()))))
+            found[node] = {axis: _Dim(dim) for axis, dim in zip(axes, input_dims.get(at, ())) if dim is not _ABSENT}
         elif node.op in REDUCTIONS:
             met = _met(found[arg] for arg in node.args)
             found[node] = {axis: _Dim(dim.name, dim.is_reduced or axis in node.attr) for axis, dim in met.items()}
@@ -93,7 +103,7 @@ def _dims_of_results(prepared: Prepared, input_dims: Mapping[int, Any]) -> list[
     outputs = [found[node] for node in formula.measured.outputs[len(formula.counted_axes) :]]
     reduced = {at for at, result in enumerate(formula.results) if result.is_reduced}
     common = _met(own for at, own in enumerate(outputs) if at not in reduced)
-    return [outputs[at] if at in reduced else common for at in range(len(formula.results))]
+    return [outputs[at] if at in reduced or formula.shapes_may_differ else common for at in range(len(formula.results))]
 
 
 def _met(values: Iterable[dict[int, _Dim]]) -> dict[int, _Dim]:
@@ -118,9 +128,11 @@ def _dimensions(prepared: Prepared, input_dims: Mapping[int, Any], sizes: dict[A
     results = zip(task.shapes, task.formula.results, _dims_of_results(prepared, input_dims))
     for shape, (axes, is_reduced), dims in results:
         names = others | {axis: dim.name for axis, dim in dims.items()}
-        own = {names[axis]: length for axis, length in zip(axes, shape) if axis in names}
-        fits = all(length in (1, sizes[dim]) for dim, length in own.items()) if is_reduced else own == sizes
-        if len(own) < len(shape) or not fits:
+        is_partial = task.formula.shapes_may_differ and not is_reduced
+        lengths = {axis: length for axis, length in zip(axes, shape) if not is_partial or axis in dims or length != 1}
+        own = {names[axis]: length for axis, length in lengths.items() if axis in names}
+        fits = all(length == sizes[dim] or (is_reduced and length == 1) for dim, length in own.items())
+        if len(own) < len(lengths) or not fits or not (is_reduced or is_partial or own == sizes):
             raise ValueError(f"the result's shape, {shape}, is not that of {sizes}; name every array's dimensions")
         every.append(own)
     return every

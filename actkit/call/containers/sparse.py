@@ -30,6 +30,7 @@ def prepare_call(request: Request) -> ContainerCall:
         task.whole_axes
         or task.formula.returns_reductions
         or not fits
+        or any(shape != task.domain for shape in task.shapes)
         or any(x.shape != first.shape for x in inputs.values())
     ):
         raise ValueError("a sparse array can be neither reduced nor broadcast; pass x.toarray()")

@@ -104,6 +104,7 @@ def _computed(prepared: Prepared, inputs: Mapping[int, _Input], masked: Mapping[
     tall = {at for at, x in inputs.items() if x.ndim == rank and x.shape[:1] == task.domain[:1]}
     ends = sorted({0}.union(*(inputs[at].chunk_ends(columns) for at in tall)))
     is_cut = task.formula.is_elementwise and len(ends) > 2 and ends[-1] >= _SHORTEST_MEAN_CHUNK * (len(ends) - 1)
+    is_cut &= all(shape[:1] == task.domain[:1] for shape in task.shapes)
     pieces = []
     for rows in [slice(*each) for each in pairwise(ends)] if is_cut else [_ALL]:
         own = {at: x.values(columns, rows if at in tall else _ALL) for at, x in inputs.items()}
@@ -146,7 +147,7 @@ def _names(request: Request, inputs: Mapping[int, _Input], prepared: Prepared) -
         if len(shape) == 2 and is_reduced and shape[1] == 1 and own[1] is None and found:
             own[1] = ["0"]  # what `keepdims` has left
         is_table = len(shape) == 2 and own[0] is None and own[1] is not None
-        if not (is_table or len(shape) == 1 or (is_reduced and not shape)):
+        if not (is_table or len(shape) == 1 or (not shape and (is_reduced or task.formula.is_tuple))):
             raise ValueError(f"the columns do not cover the result's shape, {shape}; pass NumPy arrays instead")
         every.append(own)
     return every
