@@ -250,37 +250,3 @@ def test_a_generator_that_is_not_drawn_from_or_is_seeded_gets_none():
         return x + (GENERATOR.random() if noisy else np.random.default_rng(0).random())
 
     assert actkit.kernel(formula)(0.0, False) == np.random.default_rng(0).random()
-
-
-def standardised(t):
-    return (t - t.mean()) / t.std()
-
-
-def test_the_defaults_of_pandas_get_a_warning():
-    pd = pytest.importorskip("pandas")
-    kernel, x = actkit.kernel(standardised), sample((6, 3))
-    kernel(x), kernel(x[0])  # the same traces, with no warning
-    for table, advice in [
-        (pd.DataFrame(x), ["axis=0", "ddof", "axis=0"]),
-        (pd.DataFrame(x).astype({0: float}), ["axis=0", "ddof", "axis=0"]),
-        (pd.Series(x[0]), ["ddof"]),
-    ]:
-        with pytest.warns(actkit.TraceWarning) as caught:
-            kernel(table)
-        assert sorted(advice) == sorted("ddof" if "ddof" in str(each.message) else "axis=0" for each in caught)
-        assert {each.lineno for each in caught} == {standardised.__code__.co_firstlineno + 1}
-
-    table = pd.DataFrame(x)
-    as_advised = actkit.kernel(lambda t: (t - t.mean(axis=0)) / t.std(axis=0, ddof=1))
-    np.testing.assert_allclose(as_advised(table), standardised(table), rtol=1e-6)
-    actkit.kernel(lambda t, /, w: t - t.mean(axis=None) + np.std(t) + w.std())(table, x)
-
-
-@pytest.mark.slow
-def test_the_default_of_torch_gets_a_warning():
-    torch = pytest.importorskip("torch")
-    for x in (torch.rand(6, 3), torch.rand(6, 3, requires_grad=True)):
-        with pytest.warns(actkit.TraceWarning, match="ddof=1"):
-            actkit.kernel(standardised)(x)
-        as_advised = actkit.kernel(lambda t: (t - t.mean()) / t.std(ddof=1))
-        assert torch.allclose(as_advised(x), standardised(x), atol=1e-6)

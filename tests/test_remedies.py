@@ -363,10 +363,6 @@ def test_torch_and_jax(advice, wrong, mended, true):
     ("advice", "wrong", "mended", "true"),
     [
         ("draw it outside", lambda t, r: t * np.random.uniform(), lambda t, r: t * r, X / 2),
-        ("write .mean(axis=0)", lambda t, r: t.mean(), lambda t, r: t.mean(axis=0), X.mean(0)),
-        ("or .mean(axis=None)", lambda t, r: t.mean(), lambda t, r: t.mean(axis=None), X.mean()),
-        ("pass ddof=0", lambda t, r: t.std(0), lambda t, r: t.std(0, ddof=0), X.std(0)),
-        ("or ddof=1", lambda t, r: t.var(0), lambda t, r: t.var(0, ddof=1), X.var(0, ddof=1)),
     ],
 )
 def test_warnings(advice, wrong, mended, true):

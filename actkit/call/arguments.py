@@ -13,6 +13,7 @@ from actkit.call import array_likes
 from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
 from actkit.graph.tracer import Tracer
+from actkit.graph.type_tests import refuse_calls_of_type
 
 STATIC_TYPES = (str, bytes, bool, np.bool_, type(None))
 
@@ -57,6 +58,7 @@ class Argument:
     kind: str = "static"
     type: str = ""
     library: Library | None = None  # None for a number or a list, which go with any library and never widen a type
+    unwrapped_from: Any = None  # the class of the container or image whose values `given` is
 
 
 class _Passed(NamedTuple):
@@ -118,6 +120,8 @@ def static_key(name: str, value: Any) -> Any:
 
 def invoke(definition: Definition, arguments: list[Argument], values: list[Any]) -> Any:
     pairs = list(zip(arguments, values))
+    if code := getattr(definition.function, "__code__", None):
+        refuse_calls_of_type(code, [argument.name for argument, value in pairs if isinstance(value, Tracer)])
     return definition.function(*(v for a, v in pairs if not a.keyword), **{a.name: v for a, v in pairs if a.keyword})
 
 

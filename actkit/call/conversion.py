@@ -43,6 +43,8 @@ def fitted_to(
             kept[position] = Conversion(slot, _in_range(values[position], bounds, widest, convert))
         elif fact == "range" and bounds:
             kept[position] = Conversion(slot, then(convert, partial(_still_small, widest)))
+        elif fact == "class" and slot.kind == "array" and slot.origin != "number" and slot.array_class is np.ndarray:
+            kept[position] = Conversion(slot, then(_still_plain, convert))
         elif fact == "negative":
             kept[position] = Conversion(slot, then(convert, partial(_same_sign, bounds)))
     for position in traced.lists_in_work:
@@ -76,6 +78,12 @@ def _in_range(example: Any, bounds: tuple[int, int] | None, widest: str, to_floa
     return within if bounds else then(beyond, to_float) if isinstance(example, int | np.integer) else to_float
 
 
+def _still_plain(array: Any) -> Any:
+    if isinstance(array, np.memmap):  # which has the same signature
+        raise ValueError("the trace is for an array in memory")
+    return array
+
+
 def _same_sign(is_negative: bool, number: Any) -> Any:
     if (number < 0) != is_negative:
         raise ValueError("the trace is for numbers of the other sign")
@@ -105,7 +113,9 @@ def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
         return Conversion(Slot("number", operand, "float64"), convert)
 
     origin = "list" if not argument.library else "parameter" if argument.library is NUMPY and not operand else ""
-    as_given, as_work = (Slot("array", operand, type, argument.value.ndim, origin) for type in (argument.type, work))
+    kind = (argument.unwrapped_from or type(argument.given)) if call_types.is_users else np.ndarray
+    as_given = Slot("array", operand, argument.type, argument.value.ndim, origin, kind)
+    as_work = as_given._replace(type=work)
     if work in types.INTEGERS and not types.holds(work, argument.type):
         # The library lacks 64-bit integers, or this is one of JAX's traced Python numbers.
         if isinstance(argument.value, np.ndarray):

@@ -7,11 +7,13 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from actkit.backends import dynamo, registry
 from actkit.backends.libraries import container_of
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch
-from actkit.call import array_likes, binding, signature, single, traps
+from actkit.call import array_likes, binding, signature, single
 from actkit.call.arguments import Argument, Definition, bind, first_argument
 from actkit.call.cache import Binding, Cache
 from actkit.call.inline import inline
@@ -68,9 +70,12 @@ class Dispatcher:
         if args and 0 not in self._roles and "inplace" not in keywords and array_likes.is_foreign(args[0]):
             with errors_naming(self.definition.name):  # an image, say, whose array may have a binding
                 values = array_likes.read(next(iter(self.definition.positional_names(1)), "x"), args[0])
-            return self._quickest_call()(values, *args[1:], **keywords)
+            unwrapped = {} if self.definition.built_in else {UNWRAPPED_FROM: type(args[0])}
+            return self._quickest_call()(values, *args[1:], **keywords, **unwrapped)
         with errors_naming(self.definition.name):
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
+            if UNWRAPPED_FROM in keywords:
+                arguments[0].unwrapped_from = keywords[UNWRAPPED_FROM]
             if any(isinstance(argument.given, Tracer) for argument in arguments):
                 return inline(self.definition, arguments, options)
             if dynamo.torch_is_tracing():
@@ -78,17 +83,14 @@ class Dispatcher:
                 if result is not NotImplemented:
                     return result
             if _has_containers(arguments, options):
-                call_on_containers = _module("containers").prepare_call(self.definition, self.cache, arguments, options)
-                traps.warn_of_defaults(self.definition, call_on_containers.prepared.traced, arguments)
-                return call_on_containers.run()
+                return _module("containers").prepare_call(self.definition, self.cache, arguments, options).run()
             context, prepared = signature.context(), prepare(self.definition, self.cache, arguments, options)
             task = prepared.task
             self._returns_reductions |= task.formula.returns_reductions
             if HAS_MISSING_VALUES in keywords and task.program.reductions:
                 return NotImplemented  # to `single`, which leaves the masks to be checked by `containers`
-            if UNWRAPPED_FROM in keywords and _moves_axes(prepared):
+            if UNWRAPPED_FROM in keywords and single.container_for(keywords[UNWRAPPED_FROM]) and _moves_axes(prepared):
                 return NotImplemented  # to `single` too: a result of the input's shape may still need other labels
-            traps.warn_of_defaults(self.definition, prepared.traced, arguments, keywords.get(UNWRAPPED_FROM))
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
             result = registry.run_on(backend, task)
         if isinstance(backend, BuiltInBackend) and (launches := backend.launches(task)):
@@ -130,6 +132,8 @@ class Dispatcher:
         for asked, fact in prepared.traced.answers:  # an axis: from now on, its value is part of the signature
             if fact == "value" and (at := arguments[asked].position) is not None:
                 self._roles.setdefault(places[at], signature.STATIC)
+            if fact == "class" and not _class_is_checked(arguments[asked], asked in dict(prepared.positions())):
+                return
 
         # Lists are described as the checks saw them, since converting one again is slow and might give another type.
         lists = {each.position: each for each in arguments if binding.is_list(each) and each.position is not None}
@@ -149,6 +153,12 @@ class Dispatcher:
             sources += binding.output_sources(position, values[position])
         made = Binding(tuple(sources), launches, binding.finish_of(prepared), prepared.traced)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
+
+
+def _class_is_checked(argument: Argument, is_read: bool) -> bool:
+    """A signature tells neither lists from tuples nor `np.memmap` from `np.ndarray`. A conversion tests the latter."""
+    kind = type(argument.given)
+    return is_read if kind is np.ndarray else kind not in (list, tuple, range, np.memmap)
 
 
 def _moves_axes(prepared: Prepared) -> bool:

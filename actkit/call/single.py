@@ -48,7 +48,7 @@ def run_on_values(
         keywords = {**keywords, "out": values}
     if container is _MASKED and x._mask is not np.ma.nomask:
         keywords = {**keywords, HAS_MISSING_VALUES: True}
-    if not built_in:  # a user's formula may need a warning about this container's own defaults
+    if not built_in:  # a user's formula may test the container's class, or call its methods
         keywords = {**keywords, UNWRAPPED_FROM: type(x)}
 
     result = call(values, *others, **keywords)

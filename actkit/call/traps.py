@@ -12,7 +12,6 @@ from typing import Any
 
 from actkit.call.arguments import Argument, Definition
 from actkit.graph.errors import NOT_THE_USER, Place, warn
-from actkit.graph.trace import Trace
 
 _FROZEN_DRAW = (
     "a random number is drawn only once, while the kernel is traced, so every call reuses it; "
@@ -25,17 +24,6 @@ _GENERATORS = {
 }
 _MOST_FUNCTIONS_SEARCHED = 50  # a formula's helpers, without wandering through all of a library that it names
 _NOT_FOUND = object()
-
-
-def warn_of_defaults(
-    definition: Definition, traced: Trace, arguments: list[Argument], unwrapped_from: type | None = None
-) -> None:
-    """`unwrapped_from` is the class of the container whose values the first argument is."""
-    for affected, positions, advice, place in traced.foreign_defaults:
-        classes = [(unwrapped_from if at == 0 else None) or type(arguments[at].given) for at in positions]
-        names = {(base.__module__.partition(".")[0], base.__name__) for each in classes for base in each.__mro__}
-        if names.intersection(affected):
-            warn(f"{definition.name}: {advice}", place)
 
 
 @contextmanager

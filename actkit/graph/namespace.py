@@ -57,6 +57,17 @@ def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: 
 
 
 @define()
+def _clip_as_pandas(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Any:
+    """A bound that is NaN does not bind, and two numbers may come in either order."""
+    low, high = a_min if min is None else min, a_max if max is None else max
+    if low is not None and high is not None and lift(low).scalar and lift(high).scalar:
+        is_crossed = xp.less(high, low)
+        low, high = where(is_crossed, high, low), where(is_crossed, low, high)
+    x = xp.positive(x) if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+@define()
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = lift(x)
     if not x.scalar and (exact := x.integer()) and exact.lost is None:

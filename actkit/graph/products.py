@@ -21,7 +21,7 @@ def with_safe_products(roots: Iterable[Node]) -> tuple[Node, ...]:
     roots, done = tuple(roots), dict[Node, Node]()
     for node in walk(roots):
         if node.op == "prod" and node.type in types.FLOATS and stored_type(node.args[0]) in types.FLOATS:
-            done[node] = _safe_product(*rewrite(node.args, done), node.attr)
+            done[node] = _safe_product(rewrite(node.args, done)[0], node.attr)
     return rewrite(roots, done) if done else roots
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from actkit.graph import types
-from actkit.graph.errors import Place, misuse, users_line
+from actkit.graph.errors import misuse, users_line
 from actkit.graph.node import Node, make, rewrite
 from actkit.graph.program import last_axes
 
@@ -30,6 +30,7 @@ class Slot(NamedTuple):
     type: str = ""
     ndim: int = 0
     origin: str = ""  # of an array: "list", "number", or "parameter" for one of NumPy's that is no operand
+    array_class: Any = np.ndarray  # what a user's kernel was given, which its type tests and methods go by
 
 
 class CallTypes(NamedTuple):
@@ -43,7 +44,7 @@ class CallTypes(NamedTuple):
     coarse: bool = False  # a built-in of one 16-bit operand, whose result is rounded to 16 bits again
     widest_integer: str = "int64"  # that the arrays' library has
     widest_float: str = "float64"
-    keeps_integers: bool = False  # a user's kernel returns ids and totals as integers, where a built-in gives `natural`
+    is_users: bool = False  # a user's kernel returns ids and totals as integers, and may ask for an array's class
 
 
 class Question(NamedTuple):
@@ -83,15 +84,6 @@ def range_of(value: Any, widest: str) -> tuple[int, int] | None:
     return next((each for each in ranges if is_integer and each[0] <= int(value) <= each[1]), None)
 
 
-class ForeignDefault(NamedTuple):
-    """A reduction method was called with a default that means something else on some libraries' arrays."""
-
-    classes: tuple[tuple[str, str], ...]  # of those arrays, each as its package and its name
-    positions: frozenset[int]  # of the arguments that its operand comes from
-    advice: str
-    place: Place
-
-
 @dataclass(eq=False, repr=False)
 class Recording:
     """An `input` node's `attr` is (index into `arrays`, the positions of its axes). A `number`'s is an argument's."""
@@ -103,7 +95,6 @@ class Recording:
     arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
     originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)
     answers: dict[Question, Any] = field(default_factory=dict)
-    foreign_defaults: list[ForeignDefault] = field(default_factory=list)
     operations: int = 0
     requested: str | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them

@@ -222,6 +222,20 @@ def _position(op: str, x: Any, axis: Any = None, out: None = None, *, keepdims: 
     return _reduce(op, x, axis, keepdims).astype("int64")
 
 
+def _position_of_numbers(op: str, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As in pandas and xarray, it skips NaN. It is -1 where there is nothing else."""
+    if _terms(x, skip_nan=True)[1] is None:
+        return _position(f"arg{op}", x, axis, keepdims=keepdims)
+    is_extreme = x == _extreme(op, x, axis, keepdims=True, skip_nan=True)
+    position = _position("argmax", is_extreme, axis, keepdims=keepdims)
+    return xp.where(_any(is_extreme, axis, keepdims=keepdims), position, -1).astype("int64")
+
+
+@define()
+def _any_of_numbers(x: Any, *args: Any, **keywords: Any) -> Any:
+    return _any(x.astype(bool) & ~xp.isnan(x), *args, **keywords)
+
+
 @define()
 def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     ord, size = static_axis(ord), xp.abs(_terms(x)[0] * 1.0)
@@ -249,6 +263,7 @@ vars(xp).update(
     _WITH_NAN_FORMS,
     **{f"nan{name}": partial(function, skip_nan=True) for name, function in _WITH_NAN_FORMS.items()},
     **{op: partial(_position, op) for op in ("argmin", "argmax")},
+    **{f"_arg{op}_of_numbers": partial(_position_of_numbers, op) for op in ("min", "max")},
     **{op: partial(_reduce, op) for op in ("sum_of_squares", "max_of_numbers")},
     linalg=SimpleNamespace(norm=norm, vector_norm=vector_norm),
 )

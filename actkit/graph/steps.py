@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from actkit.graph import types
+from actkit.graph import array_classes, types
 from actkit.graph.axes import aligned
 from actkit.graph.errors import untraceable
 from actkit.graph.integers import Arithmetic, Integer
@@ -226,6 +226,7 @@ def _result(
         width=Width.ANY if node.type == "bool" else _width(numbers),
         integer_type=integer_type,
         is_python_number=all(value.is_python_number for value in values),
+        array_class=array_classes.of_result((value.array_class, value.ndim) for value in values),
         selection=_common_selection(values),
     )
 

@@ -11,7 +11,7 @@ from actkit.graph.namespace import xp
 from actkit.graph.node import Node, astype, make, rewrite, walk
 from actkit.graph.partition import Graph, partition
 from actkit.graph.program import Axes, last_axes
-from actkit.graph.recording import CallTypes, ForeignDefault, Question, Recording, Slot, recording
+from actkit.graph.recording import CallTypes, Question, Recording, Slot, recording
 from actkit.graph.steps import convert, rounded_to, with_precision
 from actkit.graph.tracer import Tracer, lift
 
@@ -21,7 +21,6 @@ class Trace(NamedTuple):
     arrays: list[tuple[Any, Axes]]  # (an argument's position or a captured array, where its axes lie in the graph)
     results: list[str]  # each result's type before `dtype` and `outs`
     answers: dict[Question, Any]  # what it depends on, beyond the slots and the static values
-    foreign_defaults: list[ForeignDefault]
     lists_in_work: frozenset[int]  # the positions of the lists that it takes in the working type
 
 
@@ -43,7 +42,9 @@ def trace(
                 operands += [value.node] * slot.operand
             elif slot.kind == "number":
                 value = Tracer(make("number", slot.type, attr=position), scalar=True, is_python_number=True)
-            arguments.append(with_precision(value, precision) if slot.operand and slot.kind != "static" else value)
+            value = with_precision(value, precision) if slot.operand and slot.kind != "static" else value
+            is_array = slot.kind == "array" and slot.origin != "number"
+            arguments.append(value.but(array_class=slot.array_class) if is_array else value)
         returned = function(arguments)
         results = results_of(returned)
         own_types = [_own_type(value, call_types) for value in results]
@@ -57,7 +58,7 @@ def trace(
     operands = [node for node in operands if active.position_of(node) not in not_data]
     graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
     formula = partition(graph, call_types.coarse)
-    return Trace(formula, arrays, own_types, active.answers, active.foreign_defaults, lists)
+    return Trace(formula, arrays, own_types, active.answers, lists)
 
 
 def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[Node], frozenset[int]]:
@@ -91,7 +92,7 @@ def _own_type(value: Tracer, call_types: CallTypes) -> str:
     if value.typed or value.node.type == "bool":
         return value.node.type
     type, natural = value.integer_type, call_types.natural
-    if type is None or not call_types.keeps_integers or (types.BITS[type] == 32 and natural == "float64"):
+    if type is None or not call_types.is_users or (types.BITS[type] == 32 and natural == "float64"):
         return natural
     (low, high), exact = types.integer_range(type), value.exact
     if exact and types.BITS[type] == 32 and not low <= exact.low <= exact.high <= high:

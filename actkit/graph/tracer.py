@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import abc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
-from actkit.graph import types
+from actkit.graph import array_classes, types
 from actkit.graph.errors import (
     FUSE_CAN,
     TraceError,
@@ -18,21 +19,19 @@ from actkit.graph.errors import (
     misuse,
     unknown_function,
     untraceable,
-    users_place,
 )
 from actkit.graph.integers import Arithmetic, Integer
 from actkit.graph.node import Node, astype, constant, make, walk
 from actkit.graph.program import Axes
-from actkit.graph.recording import SMALL, ForeignDefault, Recording, current
+from actkit.graph.recording import SMALL, Recording, current
+from actkit.graph.type_tests import is_testing_a_type
 from actkit.graph.types import Width
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
-_FRAMES = ("pandas", "DataFrame"), ("polars", "DataFrame")
-_USE_N_MINUS_1 = *_FRAMES, ("pandas", "Series"), ("polars", "Series"), ("torch", "Tensor")
 _TAKE_WHERE = {prefix + name for prefix in ("", "nan") for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
 _TAKE_WHERE |= {"amin", "amax", "any", "all"}  # to these reductions, `where` says which elements count
-_KNOW_TRACERS = ("actkit", "array_api_compat")  # a number's stand-in does not pose as a number to these
+_KNOW_TRACERS = ("actkit", "array_api_compat")  # a stand-in does not pose as its argument to these
 
 
 class _Namespace(ModuleType):
@@ -59,6 +58,8 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
     """The forward, reflected and in-place methods of one operator."""
 
     def forward(a: Any, b: Any) -> Any:
+        if name in ("multiply", "power") and _is_matrix_product(name, a, b):
+            raise misuse("`*` and `**` are matrix products for this class", "pass an array, or write np.multiply(a, b)")
         return getattr(xp, name)(a, b)
 
     def in_place(a: Tracer, b: Any) -> Any:
@@ -66,6 +67,16 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
         return forward(a, b) if immutable else a.become(forward(a, b))
 
     return forward, lambda a, b: forward(b, a), in_place
+
+
+def _is_matrix_product(operator: str, *operands: Any) -> bool:
+    if not any(isinstance(x, Tracer) and array_classes.is_matrix(x.array_class) for x in operands):
+        return False
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    is_ours = frame.f_globals.get("__name__", "").startswith("actkit.")  # a built-in means the element-wise product
+    return not is_ours and all(map(np.ndim, operands[:1] if operator == "power" else operands))
 
 
 def _equality(name: str) -> Any:
@@ -76,24 +87,18 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **keywords: call_numpy_style(name, (self, *args), keywords)
 
 
-def _reduction(name: str) -> Callable[..., Any]:
+def _librarys_method(name: str) -> Callable[..., Any]:
+    """One whose meaning depends on the library of the array that the value stands for."""
+
     def method(self: Tracer, *args: Any, **keywords: Any) -> Any:
-        if not args and "axis" not in keywords and self.ndim == 2:
-            advice = f".{name}() takes the whole table here, but each column in pandas and Polars"
-            _note_default(self, _FRAMES, f"{advice}; write .{name}(axis=0), or .{name}(axis=None)")
-        if name in ("var", "std") and not {"ddof", "correction"} & keywords.keys():
-            advice = f".{name}() divides by n here, but by n - 1 in pandas, Polars and torch"
-            _note_default(self, _USE_N_MINUS_1, f"{advice}; pass ddof=0 or ddof=1")
-        return call_numpy_style(name, (self, *args), keywords)
+        kind = self.array_class
+        if name != "clip":
+            array_classes.check_defaults(kind, self.ndim, name, args, keywords)
+        if name != "clip" and issubclass(kind, np.matrix) and next(iter(args), keywords.get("axis")) is not None:
+            keywords["keepdims"] = True
+        return call_numpy_style(name, (self, *args), keywords, kind)
 
     return method
-
-
-def _note_default(x: Tracer, classes: tuple[tuple[str, str], ...], advice: str) -> None:
-    active = current()
-    positions = frozenset(at for node in walk([x.node]) if (at := active.position_of(node)) is not None)
-    if place := users_place():
-        active.foreign_defaults.append(ForeignDefault(classes, positions, advice, place))
 
 
 def _refuse(what: str, remedy: str) -> Callable[..., NoReturn]:
@@ -139,6 +144,7 @@ class Tracer:
     width: Width = Width.ANY
     integer_type: str | None = None  # it is a sum of integers, or a selection among wide ones, and is returned as this
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
+    array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
     selection: Selection | None = None
     owner: Recording = field(default_factory=current)
 
@@ -159,9 +165,9 @@ class Tracer:
     def like(self, node: Node, width: Width, *, typed: bool = False, exact: Integer | None = None) -> Tracer:
         """Another value of the same shape."""
         is_python_number = self.is_python_number and not typed
-        return self.but(
-            node=node, width=width, typed=typed, exact=exact, integer_type=None, is_python_number=is_python_number
-        )
+        x = self.but(node=node, width=width, typed=typed, exact=exact, is_python_number=is_python_number)
+        x.integer_type, x.array_class = None, array_classes.of_result([(self.array_class, self.ndim)])
+        return x
 
     def become(self, value: Tracer) -> Tracer:
         """Assign in place, so that other names for this array see the change, as they would in NumPy."""
@@ -175,7 +181,7 @@ class Tracer:
             value = +value
         if value.ndim < self.ndim or value.scalar or (value.reduced and not self.reduced):
             value = xp.broadcast_like(value, self)
-        vars(self).update(vars(value))
+        vars(self).update(vars(value), array_class=self.array_class)
         return self
 
     def require_whole(self) -> None:
@@ -222,15 +228,31 @@ class Tracer:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
-        """`isinstance` falls back on this, so a number answers a type test as itself."""
-        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] in _KNOW_TRACERS:
+        """`isinstance` falls back on this, so a value answers a type test as what it stands for."""
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__name__", "").partition(".")[0] in _KNOW_TRACERS:
             return Tracer
+        is_number = self.scalar or self.owner.origin_of(self.node) == "number"
+        if not is_number and not is_testing_a_type(frame):
+            return Tracer
+        kind: type[Any] = array_classes.as_tested(self._true_class())
+        # An abstract class also asks about the stand-in's own class, which has `__len__` and the like.
+        abstract = frame.f_locals.get("cls") if frame.f_globals is vars(abc) else None
+        if abstract and issubclass(Tracer, abstract) and not issubclass(kind, abstract):
+            raise misuse(f"a test for {abstract.__name__} cannot be traced", "write np.ndim(x) > 0, or name a class")
+        return kind
+
+    def _true_class(self) -> type[Any]:
         if self.owner.origin_of(self.node) == "number" and not self.typed:
             given: type[Any] = self.owner.ask(self.node, "class")
             return given
-        if not self.scalar:
-            return Tracer
-        return bool if self.node.type == "bool" else float if self.integer() is None else int
+        if self.scalar:
+            return bool if self.node.type == "bool" else float if self.integer() is None else int
+        for node in walk([self.node]):
+            if node.op == "input" and self.owner.position_of(node) is not None:
+                self.owner.ask(node, "class")
+        is_argument = self.node.op == "input" and not self.reduced
+        return self.array_class if is_argument else array_classes.of_computed(self.array_class, self.ndim, self.dtype)
 
     @property
     def dtype(self) -> Any:
@@ -275,10 +297,9 @@ class Tracer:
     __lt__, __le__, __gt__, __ge__ = map(_method, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
-    astype, clip, round, copy, conj = map(_method, ("astype", "clip", "round", "copy", "conj"))
-    sum, mean, var, std, min, max = map(_reduction, ("sum", "mean", "var", "std", "min", "max"))
-    prod, any, all = map(_reduction, ("prod", "any", "all"))
-    argmin, argmax = map(_method, ("argmin", "argmax"))
+    astype, round, copy, conj = map(_method, ("astype", "round", "copy", "conj"))
+    sum, mean, var, std, min, max = map(_librarys_method, ("sum", "mean", "var", "std", "min", "max"))
+    prod, any, all, argmin, argmax, clip = map(_librarys_method, ("prod", "any", "all", "argmin", "argmax", "clip"))
     __round__, __copy__ = round, copy
 
     def __deepcopy__(self, memo: Any) -> Any:
@@ -293,13 +314,23 @@ class Tracer:
         "use NumPy's functions, such as np.exp for math.exp, and np.ones_like(x) for np.ones(x.shape)",
     )
     __hash__ = _needs_value("a traced value cannot be a key", "choose with np.where(condition, a, b) or np.select")
-    __len__ = _refuse("len() must give a Python number", "write x.shape[0]")
-    __iter__ = _refuse("a traced value cannot be unpacked or looped over", "slice it before the call")
     __array__ = _refuse(
         "a traced value cannot become a NumPy array, or index one",
         "drop np.asarray(x), write x.astype(dtype) for a conversion, and call other code outside the kernel",
     )
     __matmul__ = __rmatmul__ = _refuse("`@` is not element-wise", "multiply the matrices outside the kernel")
+
+    @property
+    def __len__(self) -> Callable[[], NoReturn]:
+        """A number has none, as `hasattr` may ask."""
+        if self.scalar:
+            raise untraceable("a number has no len()", "pass an array", UnknownAttribute)
+        return _refuse("len() must give a Python number", "write x.shape[0]")
+
+    def __iter__(self) -> Iterator[NoReturn]:
+        """An array refuses only at its first item, since `np.iterable` would take an earlier error for a no."""
+        refuse = _refuse("a traced value cannot be unpacked or looped over", "slice it before the call")
+        return iter(refuse, None) if self.ndim else refuse()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -319,7 +350,12 @@ class Tracer:
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
         if function.__module__ == "numpy.lib.scimath":  # the usual names, but complex results
             raise unknown_function(f"emath.{function.__name__}")
-        return call_numpy_style(function.__name__, args, dict(keywords))
+        kind = args[0].array_class if args and isinstance(args[0], Tracer) else np.ndarray
+        result = call_numpy_style(function.__name__, args, dict(keywords), kind)
+        is_new = isinstance(result, Tracer) and all(result is not each for each in (*args, *keywords.values()))
+        if is_new and array_classes.is_converted(result.array_class, function.__name__):
+            result.array_class = np.ndarray
+        return result
 
     def __repr__(self) -> str:
         return f"<traced {self.node.type} {'number' if self.scalar else 'array'}>"
@@ -333,11 +369,11 @@ def float_type(width: Width, on_numbers_alone: bool) -> str:
     return call_types.widest_float if width is Width.WIDE and call_types.work == "float32" else call_types.work
 
 
-def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Call a function of `xp`, seeing to the keywords that NumPy's functions have in common."""
+def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any], kind: type = np.ndarray) -> Any:
+    """Call a function of `xp` as this class of array means it, seeing to the keywords that NumPy's have in common."""
     if name not in vars(xp):
         raise unknown_function(name)
-    function, outs = vars(xp)[name], keywords.pop("out", None)
+    function, outs = vars(xp)[array_classes.function_for(kind, name, keywords)], keywords.pop("out", None)
     out = outs[0] if isinstance(outs, tuple) else outs
     mask = True if name in _TAKE_WHERE else keywords.pop("where", True)
     dtype = None if name == "astype" or name.endswith("_like") else keywords.pop("dtype", None)

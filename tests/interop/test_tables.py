@@ -315,11 +315,11 @@ def test_lazy_polars_is_told_what_to_write():
     assert frame.lazy().select(pl.col("a").map_batches(actkit.relu)).collect()["a"].to_list() == [0, None, 2]
 
 
-def test_the_defaults_of_polars_get_a_warning():
+def test_the_defaults_of_polars_are_refused():
     frame = matrix(Polars)
-    with pytest.warns(actkit.TraceWarning, match="axis=0"):
+    with pytest.raises(actkit.TraceError, match="axis=0"):
         actkit.kernel(lambda t: t - t.mean())(frame)
-    with pytest.warns(actkit.TraceWarning, match="ddof"):
+    with pytest.raises(actkit.TraceError, match="ddof"):
         actkit.kernel(lambda t: t / t.std())(frame["a"])
 
 

@@ -39,7 +39,10 @@ class Request:
 
     def prepare(self, stand_ins: Mapping[int, Any], outs: Sequence[Any]) -> Prepared:
         """Check the call, with plain arrays in place of some arguments and of the outs."""
-        arguments = [replace(each, given=stand_ins.get(at, each.given)) for at, each in enumerate(self.arguments)]
+        arguments = [
+            replace(each, given=stand_ins.get(at, each.given), unwrapped_from=each.unwrapped_from or type(each.given))
+            for at, each in enumerate(self.arguments)
+        ]
         out = tuple(outs) if isinstance(self._options.out, tuple) else outs[0] if outs else None
         options = self._options._replace(out=out) if outs else self._options._replace(out=None, inplace=False)
         return prepare(self._definition, self._cache, arguments, options)

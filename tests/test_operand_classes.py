@@ -1,0 +1,215 @@
+"""Type tests and methods in a formula go by the class of the real argument."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+import pytest
+
+import actkit
+from tests.arrays import assert_same
+
+X, HOLED = (
+    np.float32([1, 2, 4]),
+    np.array([[1, np.nan, np.nan], [np.nan, 0, np.nan], [3, 0, np.nan], [8, np.nan, np.nan]]),
+)
+
+
+def answer(test, *args):
+    """What a type test gives within a kernel, on its first call and on later ones."""
+    kernel = actkit.kernel(lambda x, /, *others: x * 0 + bool(test(x, *others)))
+    (found,) = {float(kernel(*args).max()) for _ in range(3)}
+    return bool(found)
+
+
+def test_isinstance_answers_as_for_the_argument(backend):
+    x = backend.array(X)
+    for kind in (np.ndarray, type(x), float, (list, tuple)):
+        kernel = actkit.kernel(lambda x, kind: x * 2 if isinstance(x, kind) else x, static=["kind"])
+        assert_same(backend.numpy(kernel(x, kind)), X * (1 + isinstance(x, kind)))
+
+
+@functools.singledispatch
+def is_array(x):
+    return False
+
+
+is_array.register(np.ndarray, lambda x: True)
+
+
+def matches(x):
+    match x:
+        case np.ndarray():
+            return True
+
+
+def asserts(x):
+    assert isinstance(x * 2, np.ndarray) and not isinstance(x, list)
+    return True
+
+
+TESTS = {
+    "computed": lambda x: isinstance(np.exp(x if x.ndim else -x), np.ndarray),
+    "a total": lambda x: isinstance(x.sum(), np.ndarray),
+    "a total is a scalar": lambda x: isinstance(x.sum(), np.float32) and np.isscalar(x.sum()),
+    "isscalar": np.isscalar,
+    "iterable": np.iterable,
+    "abstract": lambda x: isinstance(x, Iterable),
+    "the attribute": lambda x: x.__class__ is np.ndarray,
+    "singledispatch": is_array,
+    "match": matches,
+    "assert": asserts,
+}
+
+
+@pytest.mark.parametrize("name", TESTS)
+def test_every_form_of_type_test(name):
+    assert answer(TESTS[name], X) == bool(TESTS[name](X))
+
+
+def test_one_kernel_tells_classes_of_one_signature_apart(tmp_path):
+    mapped = np.memmap(tmp_path / "data", np.float64, "w+", shape=3)
+    kinds = [np.memmap, np.ndarray, list, tuple]
+    kernel = actkit.kernel(lambda x, /, p: x * 0 + [isinstance(p, kind) for kind in kinds].index(True))
+    for given in [np.zeros(3), mapped, [0.0] * 3, (0.0,) * 3] * 3:
+        assert kernel(X, given)[0] == [isinstance(given, kind) for kind in kinds].index(True)
+
+
+def test_a_number_has_no_length_and_refuses_an_abstract_test():
+    assert not answer(lambda x, k: hasattr(k, "__len__") or np.iterable(k), X, 2.0)
+    assert answer(lambda x, k: hasattr(k, "__len__"), X, [2.0])
+    with pytest.raises(actkit.TraceError, match=r"np.ndim\(x\) > 0"):
+        answer(lambda x, k: isinstance(k, Iterable), X, 2.0)
+
+
+def test_a_call_of_type_is_refused_unless_it_is_for_a_message():
+    def checked(x, /, mode):
+        if type(mode) is not str:
+            raise TypeError(f"{type(x)} with {mode}")
+        return x
+
+    assert_same(actkit.kernel(checked)(X, "any"), X)
+    with pytest.raises(actkit.TraceError, match=r"write isinstance\(x, "):
+        actkit.kernel(lambda x: x * 2 if type(x) is np.ndarray else x)(X)
+
+
+def test_containers_and_images_answer_as_themselves():
+    pd, xr, image = (pytest.importorskip(name) for name in ("pandas", "xarray", "PIL.Image"))
+    mixed = pd.DataFrame({"a": X, "b": [1, 2, 3]})
+    given = [pd.Series(X), mixed, xr.DataArray(X), np.ma.masked_equal(X, 2), image.new("L", (2, 2)), X]
+    kinds = [*map(type, given)]
+    kernel = actkit.kernel(lambda x: x * 0 + [isinstance(x, kind) for kind in kinds].index(True))
+    for _ in range(3):
+        assert [np.asarray(kernel(x)).flat[0] for x in given] == [*range(len(given))]
+    assert answer(lambda x: isinstance(x + 1, pd.Series) and isinstance(np.where(x > 0, x, 0), np.ndarray), given[0])
+
+
+@pytest.mark.slow
+def test_tensors_answer_as_tensors_but_never_to_c_code():
+    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+    for x in (torch.ones(3), torch.nn.Parameter(torch.ones(3))):
+        with torch.no_grad():
+            assert answer(lambda x: torch.is_tensor(x) and not isinstance(x * 2, torch.nn.Parameter), x)
+        for function in (torch.as_tensor, torch.tensor, torch.exp, x.add, x.__mul__):
+            with pytest.raises((TypeError, ValueError, RuntimeError)):
+                actkit.kernel(lambda x, f: f(x if isinstance(x, torch.Tensor) else 0), static=["f"])(x, function)
+    assert not answer(torch.is_tensor, X)
+    doubled = actkit.kernel(lambda x: x * 2 if isinstance(x, jax.Array) else x)
+    for run in (doubled, jax.jit(doubled)):
+        assert run(jax.numpy.ones(2)).tolist() == [2, 2]
+
+
+def test_a_gradient_takes_the_same_branch():
+    assert_same(actkit.vjp(actkit.kernel(lambda x: x * 2 if isinstance(x, np.ndarray) else x))(1.0, X), X * 0 + 2)
+
+
+METHODS = {
+    **{
+        name: lambda x, name=name: getattr(x, name)(axis=0)
+        for name in ("sum", "prod", "mean", "min", "max", "any", "all")
+    },
+    "std": lambda x: x.std(axis=0, ddof=1),
+    "var": lambda x: (x * 2).var(axis=0, ddof=0),
+    "skipna=False": lambda x: x.mean(axis=0, skipna=False),
+    "np.mean": lambda x: np.mean(x, axis=0),
+    "np.amax": lambda x: np.amax(x, axis=0),
+    "a plain array": lambda x: np.where(x > 2, 0, x).mean(0),
+    "crossed bounds": lambda x: x.clip(4, 2),
+    "a NaN bound": lambda x: np.clip(x, np.nan, 2),
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_method_means_what_it_does_in_pandas(name):
+    pd = pytest.importorskip("pandas")
+    formula = METHODS[name]
+    kernel, table = actkit.kernel(lambda x: formula(x)), pd.DataFrame(HOLED)
+    for x in (HOLED, table, table.astype({0: "float32"}), table[0], table):
+        if name != "skipna=False" or x is not HOLED:
+            np.testing.assert_allclose(np.asarray(kernel(x), float), np.asarray(formula(x), float), rtol=1e-6)
+
+
+def test_a_series_is_centred_past_its_nan():
+    pd = pytest.importorskip("pandas")
+    centred, x = actkit.kernel(lambda x: x - x.mean()), np.float32([1, np.nan, 3])
+    for _ in range(3):
+        assert_same(centred(pd.Series(x)).to_numpy(), np.float32([-1, np.nan, 1]))
+        assert np.isnan(centred(x)).all()
+    assert actkit.kernel(lambda x: (x.argmax(), np.argmin(x)))(pd.Series(x)) == (2, 0)
+    assert actkit.kernel(lambda x: x.argmax(0))(pd.DataFrame(HOLED)).tolist() == [3, 1, -1]
+    assert np.isnan(actkit.kernel(lambda x: actkit.standardize(x))(pd.Series(x))).all()
+
+
+def test_xarray_skips_nan_and_polars_does_in_its_extremes():
+    xr, pl = pytest.importorskip("xarray"), pytest.importorskip("polars")
+    x = xr.DataArray(HOLED[:, :2], dims=("t", "y"))
+    for given in (x, x.chunk(2)):
+        for result, true in zip(actkit.kernel(lambda x: (x.mean(0), x.std()))(given), (x.mean("t"), x.std())):
+            xr.testing.assert_allclose(result, true)
+    column = pl.Series(HOLED[:, 0])
+    for formula in (lambda x: x.max(), lambda x: x.min(), lambda x: x.mean()):
+        np.testing.assert_equal(actkit.kernel(formula)(column), formula(column))
+
+
+@pytest.mark.parametrize(
+    ("advice", "wrong", "mended", "true"),
+    [
+        (r"write .mean\(axis=0\)", lambda t: t.mean(), lambda t: t.mean(axis=0), np.nanmean(HOLED[:, :2], 0)),
+        (r"or .max\(axis=None\)", lambda t: (t * 2).max(), lambda t: (t * 2).max(axis=None), 16),
+        ("pass ddof=0", lambda t: t.std(0), lambda t: t.std(0, ddof=0), np.nanstd(HOLED[:, :2], 0)),
+        ("or ddof=1", lambda t: t.var(0), lambda t: t.var(0, ddof=1), np.nanvar(HOLED[:, :2], 0, ddof=1)),
+    ],
+)
+def test_a_default_that_differs_is_refused(advice, wrong, mended, true):
+    table, kernel = pytest.importorskip("pandas").DataFrame(HOLED[:, :2]), actkit.kernel(wrong)
+    kernel(HOLED), kernel(HOLED)
+    for given in (table, table.astype({0: "float32"})):
+        with pytest.raises(actkit.TraceError, match=advice) as caught:
+            kernel(given)
+        assert __file__ in str(caught.value)
+        np.testing.assert_allclose(actkit.kernel(mended)(given), true, rtol=1e-6)
+
+
+def test_a_numpy_parameter_keeps_numpys_methods():
+    table = pytest.importorskip("pandas").DataFrame(np.ones((2, 3)))
+    np.testing.assert_allclose(actkit.kernel(lambda t, /, w: t * w.std())(table, X).iloc[0], X.std(), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_torchs_default_deviation_is_refused():
+    torch = pytest.importorskip("torch")
+    for x in (torch.tensor(X), torch.tensor(X, requires_grad=True)):
+        with pytest.raises(actkit.TraceError, match="ddof=1"):
+            actkit.kernel(lambda t: t / t.std())(x)
+        assert torch.allclose(actkit.kernel(lambda t: t / t.std(correction=1))(x), x / x.std())
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_keeps_its_axes_and_refuses_its_product():
+    m = np.matrix([[1.0, 2], [4, 8]])
+    for formula in (lambda m: m - m.mean(1), lambda m: np.multiply(m, m) * 2):
+        assert_same(actkit.kernel(formula)(m), formula(m))
+    assert_same(actkit.kernel(lambda m: actkit.silu(m))(m), actkit.silu(m))
+    for formula in (lambda m: m * m, lambda m: m**2):
+        with pytest.raises(actkit.TraceError, match=r"np.multiply"):
+            actkit.kernel(formula)(m)
