@@ -43,7 +43,7 @@ def test_a_number_answers_type_tests_as_itself(test):
 def test_a_computed_number_and_a_length_answer_too():
     def formula(x, n):
         assert isinstance(x.shape[0], int) and isinstance(n + 1, int) and isinstance(n / 2, float)
-        assert not isinstance(x, np.ndarray | float)
+        assert isinstance(x, np.ndarray) and not isinstance(x, float)
         return x
 
     assert actkit.kernel(formula)(np.ones(1), 3) == 1

@@ -234,9 +234,9 @@ def three_results(x, y):
     return x * y, x > y, (x * 40).astype(np.uint8)
 
 
-def test_tuples_have_a_type_each_and_the_full_shape(backend):
+def test_tuples_have_a_type_and_a_shape_each(backend):
     x, y = sample((4, 1)), sample(5, seed=1)
-    expected = np.broadcast_arrays(x * y, x > y, np.uint8(np.clip(x * 40, 0, 255)))
+    expected = x * y, x > y, np.uint8(np.clip(x * 40, 0, 255))
     for result, true in zip(run(backend, three_results, x, y), expected, strict=True):
         assert_same(result, true)
     outs = tuple(backend.array(np.zeros_like(true, order="C")) for true in expected)

@@ -21,7 +21,8 @@ SMOOTH = [
 ]
 REDUCING = [
     *["a - b.max(axis, keepdims=True)", "a * np.tanh(b.min(axis, keepdims=True))", "a - b.mean(axis, keepdims=True)"],
-    *["a / (1 + abs(b).sum(axis, keepdims=True))", "a / (1 + b.std(axis, keepdims=True))", "a + np.tanh(b.var())"],
+    *["a / (1 + abs(b).sum(axis, keepdims=True))", "a / (1 + np.std(b, axis, keepdims=True))"],
+    "a + np.tanh(np.var(b))",
     *["a - b.max()", "a + np.sin(b.max(axis, keepdims=True).mean())", "np.tanh(a + b)", "np.exp(-a * a)"],
 ]
 NUMBERS = ["0", "1", "-1", "2", "3", "0.1", "0.25", "-7.3", "1e-30", "1e30", "p", "q", "(p * q)", "(1 / p - q)"]

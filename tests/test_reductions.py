@@ -72,7 +72,12 @@ def test_on_every_backend(backend, name):
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("ptp", "count_nonzero")])
 def test_as_a_method_and_in_the_standards_namespace(backend, name):
     x = 1 + noise((4, 6)) / 8
-    check(backend, lambda x: (getattr(x, name)(1), getattr(array_namespace(x), name)(x, axis=0, keepdims=True)), x)
+    ddof = {"ddof": 0} if name in ("var", "std") and backend.name == "torch" else {}  # whose own default is 1
+
+    def formula(x):
+        return getattr(x, name)(1, **ddof), getattr(array_namespace(x), name)(x, axis=0, keepdims=True)
+
+    check(backend, formula, x)
 
 
 @no_cupy
@@ -131,7 +136,7 @@ FORMULAS = {
     "pooling and a norm": lambda x, /, m, w: (
         (p := (x * m[:, :, None]).mean(1)) / np.linalg.norm(p, axis=1)[:, np.newaxis]
     ),
-    "per image": lambda x, /, m, w: (x - x.mean((0, 1))) / x.std((0, 1)),
+    "per image": lambda x, /, m, w: (x - x.mean((0, 1))) / x.std((0, 1), ddof=0),
     "data and scale": lambda x, /, m, w: (x / (scale := abs(x).max(-1, keepdims=True) / 127), scale),
     "columns": lambda x, /, m, w: (mean := np.nanmean(x, 0), std := np.nanstd(x, 0), (x - mean) / std),
     "each axis": lambda x, /, m, w: (x.sum(0), x.sum(1), x.sum(2), x.sum(), x * w),
@@ -166,7 +171,8 @@ def test_a_reduced_mask_selects_rows(backend):
 
 STEPS = [
     *["a.sum(axis, keepdims=keep) / 4", "a.max(axis, keepdims=keep)", "a.mean(axis, keepdims=keep) + n"],
-    *["np.tanh(a.var(axis, keepdims=keep))", "a - a.min(axis, keepdims=True)", "np.exp(-a * a)", "a * b / 4", "a + b"],
+    *["np.tanh(np.var(a, axis, keepdims=keep))", "a - a.min(axis, keepdims=True)", "np.exp(-a * a)", "a * b / 4"],
+    "a + b",
     *["a[..., None]", "a[None]", "a - b.mean()", "np.where(y > 0, a, n)", "a.argmax(one, keepdims=keep) * 0.5"],
 ]
 
@@ -188,7 +194,7 @@ def random_reducing_formula(rng, arrays):
         if np.size(scope[f"v{len(names)}"]) < 200_000:
             lines.append(line)
             names.append(f"v{len(names)}")
-    # Those that are reduced keep their own shapes, where the others would be broadcast together.
+    # Reduced results need not broadcast with each other, as the rest must.
     returned = ", ".join(
         f"({name} + 0 * x.sum() + 0 * y.sum())" + ".max((), keepdims=True)" * (at > 0)
         for at, name in enumerate(names[:-4:-1])

@@ -25,7 +25,7 @@ def log_softmax(x, axis=-1):
 
 
 def layer_norm(x, weight=1, bias=0, eps=1e-5):
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps) * weight + bias
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, ddof=0, keepdims=True) + eps) * weight + bias
 
 
 def rms_norm(x, weight=1, eps=1e-6):
@@ -290,7 +290,8 @@ def test_a_0d_array_is_a_row_of_one(backend, name):
 def test_each_reduction_as_a_method_and_in_both_namespaces(backend, name, axis):
     x = noise((21, 45)) + 9
     keywords = {} if axis is None else {"axis": axis, "keepdims": True}
-    check_kernel(backend, lambda x: x / getattr(x, name)(**keywords), x)
+    ddof = {"ddof": 0} if name in ("var", "std") and backend.name == "torch" else {}  # whose own default is 1
+    check_kernel(backend, lambda x: x / getattr(x, name)(**keywords, **ddof), x)
     check_kernel(backend, lambda x: x / getattr(np, name)(x, **keywords), x)
     check_kernel(backend, lambda x: x / getattr(array_namespace(x), name)(x, **keywords), x)
 
@@ -330,7 +331,7 @@ FORMULAS = {
     "one axis after another": lambda x, w, c: x / x.max(0, keepdims=True).sum(-1, keepdims=True).max(),
     "one axis twice": lambda x, w, c: x - x.max(-1, keepdims=True).sum(-1, keepdims=True),
     "every axis named": lambda x, w, c: x / x.max(axis=(0, 2, 1)) + x.min(keepdims=True),
-    "a parameter": lambda x, w, c: x * (w - w.mean()) / w.std(axis=0),
+    "a parameter": lambda x, w, c: x * (w - w.mean()) / w.std(axis=0, ddof=0),
     "a parameter along another axis": lambda x, w, c: x / abs(c).sum(0, keepdims=True) - c.mean(-1, keepdims=True),
     "a weighted mean": lambda x, w, c: x - (x * abs(w)).sum(-1, keepdims=True) / abs(w).sum(),
     "an outer product": lambda x, w, c: x * softmax(w * c / 64, 0),

@@ -81,6 +81,7 @@ SELECTIONS = {
     "select": lambda v, /, ids: np.select([v > 2, v > 0], [ids, ids.max()], 1),
     "maximum": lambda v, /, ids: np.maximum(ids, ids.min()),
     "clip": lambda v, /, ids: np.clip(ids, 0, ID),
+    "its own dtype": lambda v, /, ids: (latest := ids.max()).astype(latest.dtype),
     "an assignment": assigned,
 }
 

@@ -262,6 +262,8 @@ class Tracer:
             is_input, origin = self.node.op == "input", self.owner.origin_of(self.node)
             name = origins.get(origin, name) if is_input else call_types.natural
             name = self.node.type if is_input and call_types.work in types.INTEGERS else name
+            if not is_input and call_types.is_users and self.integer_type in ("int64", "uint64"):
+                name = self.integer_type
         return name if name == "bfloat16" and "ml_dtypes" not in sys.modules else types.numpy_dtype(name)
 
     @property

@@ -159,6 +159,6 @@ def test_a_subclass_wraps_each_reduction_that_has_axes(x):
 
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_a_matrix_does_not_turn_the_sums_of_its_rows_into_a_row(x):
-    kernel = actkit.kernel(lambda x: (x.sum(1), x.sum(1, keepdims=True), x.sum()))
+    kernel = actkit.kernel(lambda x: (actkit.minmax(x, 1)[1], x.sum(1), x.sum()))
     dropped, kept, total = kernel(np.matrix(x.data))
-    assert (dropped.tolist(), kept.tolist(), total.tolist()) == ([4, 5], [[4], [5]], 9) and type(kept) is np.matrix
+    assert (dropped.tolist(), kept.tolist(), total.tolist()) == ([3, 6], [[4], [5]], 9) and type(kept) is np.matrix
