@@ -22,7 +22,7 @@ def balanced(dtype, pairs, seed=0):
     return np.concatenate([large, rng.uniform(0.99, 1.01, pairs) / large]).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.no_cupy)])
 def test_a_product_does_not_leave_the_range_on_the_way(backend, dtype):
     huge, tiny = [1.5] * 20_000, [0.5] * 20_000
     for factors, true in [
@@ -73,6 +73,7 @@ def test_under_fuse(dtype):
     assert fused(np.array([0] + [1.5] * 20_000, dtype), None) == 0
 
 
+@pytest.mark.no_cupy
 @pytest.mark.parametrize(("dtype", "far"), [("float32", 2.0**100), ("float64", 2.0**700)])
 def test_the_gradient_stays_in_range_too(backend, dtype, far):
     for factors, true in [

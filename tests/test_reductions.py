@@ -194,11 +194,7 @@ def random_reducing_formula(rng, arrays):
         if np.size(scope[f"v{len(names)}"]) < 200_000:
             lines.append(line)
             names.append(f"v{len(names)}")
-    # Reduced results need not broadcast with each other, as the rest must.
-    returned = ", ".join(
-        f"({name} + 0 * x.sum() + 0 * y.sum())" + ".max((), keepdims=True)" * (at > 0)
-        for at, name in enumerate(names[:-4:-1])
-    )
+    returned = ", ".join(names[:-4:-1])
     print(source := "\n    ".join(["def formula(x, y):", *lines, f"return {returned}"]))  # shown when a test fails
     exec(source, scope)
     return scope["formula"]

@@ -15,6 +15,7 @@ FORMULAS = {
     "a mask": (scaled_and_mask, (4, 5, 3), (4, 5, 1)),
     "the smaller first": (lambda a, b: (b * 2, a + b, b), (4, 5), (5,)),
     "a row and a column": (lambda a, b: (a * 2, b * 2), (4, 1), (1, 5)),
+    "shapes that do not broadcast": (lambda a, b: (a * 2, b * 2), (4, 3), (5,)),
     "equal shapes": (lambda a, b: (a * 2, b * 2), (4, 5), (4, 5)),
     "one is empty": (lambda a, b: (a + b, b * 2), (0, 5), (1, 5)),
     "a 0-d array": (lambda a, b: (a * b, b + 1), (4, 5), ()),
@@ -35,7 +36,7 @@ def test_each_result_keeps_its_own_shape(backend, name):
 
 def test_one_kernel_serves_equal_and_unequal_shapes():
     kernel = actkit.kernel(scaled_and_mask)
-    for shapes in [((4, 5), (4, 5)), ((4, 5), (4, 1)), ((1, 5), (4, 5)), ((6, 7), (6, 7))] * 2:
+    for shapes in [((4, 5), (4, 5)), ((4, 5), (4, 1)), ((1, 5), (4, 5)), ((6, 7), (6, 7)), ((2, 3), (6, 7))] * 2:
         assert tuple(y.shape for y in kernel(*map(sample, shapes))) == shapes
 
 
@@ -51,10 +52,11 @@ def test_outs_have_those_shapes_and_may_be_the_inputs(forced):
     assert_same(b, true[1])
 
 
-def test_a_small_results_gradient_is_counted_once(backend):
-    a, b = backend.array(sample((4, 5))), backend.array(sample(5))
+@pytest.mark.parametrize("shape", [(4, 5), (4, 3)])
+def test_a_small_results_gradient_is_counted_once(backend, shape):
+    a, b = backend.array(sample(shape)), backend.array(sample(5))
     by_a, by_b = actkit.vjp(actkit.kernel(lambda a, b: (a * 2, b * 3)), (0, 1))((1.0, 1.0), a, b)
-    assert_same(backend.numpy(by_a), np.full((4, 5), 2, np.float32))
+    assert_same(backend.numpy(by_a), np.full(shape, 2, np.float32))
     assert_same(backend.numpy(by_b), np.full(5, 3, np.float32))
 
 

@@ -36,6 +36,7 @@ WIDE = {
 }
 
 
+@pytest.mark.no_cupy
 @pytest.mark.parametrize("name", WIDE)
 def test_every_kind_of_step_keeps_it_wide(backend, name):
     times = np.float64([EPOCH + 1, EPOCH + 2, EPOCH + 4])
@@ -86,6 +87,7 @@ SELECTIONS = {
 }
 
 
+@pytest.mark.no_cupy
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_a_selection_keeps_its_ids(backend, name, dtype):

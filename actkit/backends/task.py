@@ -33,7 +33,7 @@ class Task:
     library: Library
     outs: tuple[Any, ...] = ()
     order: str = "K"
-    domain: Shape = field(init=False)  # the broadcast of the results that are not reduced
+    domain: Shape = field(init=False)  # the shape of the first result that is not reduced
     shapes: list[Shape] = field(init=False)  # each result's
 
     def __post_init__(self) -> None:

@@ -31,7 +31,7 @@ def without_dropped_axes(value: Any, result: Result) -> Any:
 
 
 class Shapes(NamedTuple):
-    domain: Shape  # the broadcast of the results which are not reduced
+    domain: Shape  # that of the first result which is not reduced
     in_graph: list[Shape]  # each result's, with the axes that reductions have left
     results: list[Shape]
 
@@ -102,24 +102,25 @@ class Formula:
     def shapes(self, arrays: Sequence[Shape]) -> Shapes:
         if self.is_elementwise:  # then it serves arrays of any rank, such as the stored values of a sparse one
             if self.shapes_may_differ:
-                own = [broadcast(arrays[place] for place in self.arrays_of(at)) for at in range(len(self.results))]
-                return Shapes(broadcast(own), own, own)
+                each = [broadcast(arrays[place] for place in self.arrays_of(at)) for at in range(len(self.results))]
+                return Shapes(each[0], each, each)
             domain = broadcast(arrays)
             return Shapes(domain, [domain] * len(self.results), [domain] * len(self.results))
         of_nodes = self.measured.shapes(arrays)
         measured = [of_nodes[node] for node in self.measured.outputs[len(self.counted_axes) :]]
         reduced = {at for at, result in enumerate(self.results) if result.is_reduced}
-        common = broadcast(shape for at, shape in enumerate(measured) if at not in reduced)
+        own = range(len(self.results)) if self.shapes_may_differ else reduced
+        common = broadcast(shape for at, shape in enumerate(measured) if at not in own)
         in_graph = [
-            broadcast([(1,) * -min(axes, default=0), shape if is_reduced or self.shapes_may_differ else common])
-            for shape, (axes, is_reduced) in zip(measured, self.results)
+            broadcast([(1,) * -min(axes, default=0), shape if at in own else common])
+            for at, (shape, (axes, _)) in enumerate(zip(measured, self.results))
         ]
         results = [tuple(shape[axis] for axis in result.axes) for shape, result in zip(in_graph, self.results)]
         if self.needing_elements and not all(0 in shape for shape in results):
             counts = self.counts(arrays)
             for op in (op for at, op in self.needing_elements if counts[at] == 0):
                 raise EmptyReduction(NO_ELEMENTS.format(op))
-        return Shapes(broadcast(shape for at, shape in enumerate(results) if at not in reduced), in_graph, results)
+        return Shapes(next((shape for at, shape in enumerate(results) if at not in reduced), ()), in_graph, results)
 
     def counts(self, arrays: Sequence[Shape]) -> list[int]:
         shapes = self.measured.shapes(arrays) if self.counted_axes else {}

@@ -123,7 +123,7 @@ def test_torch_overwrites_neither_an_argument_nor_a_constant_nor_a_value_in_use(
     kernel, x, row = actkit.kernel(formula), torch.tensor(X), torch.tensor(X[0])
     for _ in range(2):
         for result, true in zip(kernel(x, row), formula(X, X[0])):
-            assert_allclose(result, np.broadcast_to(true, X.shape), rtol=1e-5, atol=1e-6)
+            assert_allclose(result, true, rtol=1e-5, atol=1e-6)
             result.zero_()
         assert_array_equal(x, X), assert_array_equal(row, X[0])
     constant = actkit.kernel(lambda x: 2.5)

@@ -102,8 +102,10 @@ def _dims_of_results(prepared: Prepared, input_dims: Mapping[int, Any]) -> list[
             found[node] = _met(found[arg] for arg in node.args)
     outputs = [found[node] for node in formula.measured.outputs[len(formula.counted_axes) :]]
     reduced = {at for at, result in enumerate(formula.results) if result.is_reduced}
+    if formula.shapes_may_differ:
+        return outputs
     common = _met(own for at, own in enumerate(outputs) if at not in reduced)
-    return [outputs[at] if at in reduced or formula.shapes_may_differ else common for at in range(len(formula.results))]
+    return [outputs[at] if at in reduced else common for at in range(len(formula.results))]
 
 
 def _met(values: Iterable[dict[int, _Dim]]) -> dict[int, _Dim]:
