@@ -5,7 +5,7 @@ Classes are known by their package and name, so that no library is imported.
 
 import sys
 from collections.abc import Iterable, Sequence
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from actkit.graph import types
 from actkit.graph.errors import misuse
 
+_PLAIN = np.ndarray, np.memmap
 # The function of the traced namespace that each of these methods is, where a library skips NaN.
 _SKIPPING_NAN = {name: f"nan{name}" for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
 _SKIPPING_NAN |= {name: f"_{name}_of_numbers" for name in ("argmin", "argmax")}
@@ -36,15 +37,15 @@ def _is_from(kind: type, *packages: str) -> bool:
 
 def is_matrix(kind: type) -> bool:
     """Whether `*` is the matrix product."""
-    return issubclass(kind, np.matrix) or ("scipy", "spmatrix") in _ancestors(kind)
+    return kind is not np.ndarray and (issubclass(kind, np.matrix) or ("scipy", "spmatrix") in _ancestors(kind))
 
 
-def of_result(operands: Iterable[tuple[type, int]]) -> Any:
-    """That of an operation on operands of these classes and ranks. NumPy's arrays give way to any other class."""
-    others = [each for each in operands if each[0] not in (np.ndarray, np.memmap) and hasattr(each[0], "__truediv__")]
+def of_result(operands: Iterable[Any]) -> Any:
+    """That of an operation on these traced values. NumPy's arrays, and all that has no arithmetic, give way."""
+    others = [x for x in operands if x.array_class not in _PLAIN and hasattr(x.array_class, "__truediv__")]
     if not others:
         return np.ndarray
-    kind: Any = max(others, key=itemgetter(1))[0]
+    kind = max(others, key=attrgetter("ndim")).array_class
     return _ancestors(kind)["torch", "Tensor"] if ("torch", "Parameter") in _ancestors(kind) else kind
 
 
@@ -72,6 +73,8 @@ def is_converted(kind: type, function: str) -> bool:
 
 def function_for(kind: type, name: str, keywords: dict[str, Any]) -> str:
     """The function of the traced namespace that computes this class's method. It takes `skipna` from the keywords."""
+    if kind is np.ndarray:
+        return name
     methods = next((methods for package, methods in _METHODS.items() if _is_from(kind, package)), {})
     skips = keywords.pop("skipna", None) if methods else None
     return name if skips is False else methods.get(name, name)

@@ -163,7 +163,7 @@ def _float_type(values: Sequence[Tracer], numbers: Sequence[Tracer]) -> str:
 
 
 def _width(values: Sequence[Tracer]) -> Width:
-    return max((value.width for value in values), default=Width.ANY)
+    return max([value.width for value in values]) if values else Width.ANY
 
 
 def _selected_type(choices: Sequence[Tracer]) -> str | None:
@@ -226,7 +226,7 @@ def _result(
         width=Width.ANY if node.type == "bool" else _width(numbers),
         integer_type=integer_type,
         is_python_number=all(value.is_python_number for value in values),
-        array_class=array_classes.of_result((value.array_class, value.ndim) for value in values),
+        array_class=array_classes.of_result(values),
         selection=_common_selection(values),
     )
 

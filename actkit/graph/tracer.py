@@ -70,7 +70,7 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
 
 
 def _is_matrix_product(operator: str, *operands: Any) -> bool:
-    if not any(isinstance(x, Tracer) and array_classes.is_matrix(x.array_class) for x in operands):
+    if not any(type(x) is Tracer and array_classes.is_matrix(x.array_class) for x in operands):
         return False
     frame = sys._getframe()
     while frame.f_back and frame.f_globals is globals():
@@ -166,7 +166,7 @@ class Tracer:
         """Another value of the same shape."""
         is_python_number = self.is_python_number and not typed
         x = self.but(node=node, width=width, typed=typed, exact=exact, is_python_number=is_python_number)
-        x.integer_type, x.array_class = None, array_classes.of_result([(self.array_class, self.ndim)])
+        x.integer_type, x.array_class = None, array_classes.of_result([self])
         return x
 
     def become(self, value: Tracer) -> Tracer:
