@@ -16,7 +16,7 @@ from actkit.graph.operations import ELEMENTWISE, REDUCTIONS
 from actkit.graph.recording import current
 from actkit.graph.reductions import axis_number, static_axis
 from actkit.graph.steps import combine
-from actkit.graph.tracer import NUMBERS, Tracer, define, lift, xp
+from actkit.graph.tracer import NUMBERS, Tracer, define, float_type, lift, xp
 
 __all__ = ["xp"]
 
@@ -54,6 +54,17 @@ def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: 
     low, high = a_min if min is None else min, a_max if max is None else max
     x = xp.positive(x) if low is None else xp.maximum(x, low)
     return x if high is None else xp.minimum(x, high)
+
+
+@define()
+def _clip_as_pandas(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Any:
+    """A bound that is NaN does not bind, and two numbers may come in either order."""
+    low, high = a_min if min is None else min, a_max if max is None else max
+    if low is not None and high is not None and lift(low).scalar and lift(high).scalar:
+        is_crossed = xp.less(high, low)
+        low, high = where(is_crossed, high, low), where(is_crossed, low, high)
+    x = xp.positive(x) if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
 
 
 @define()
@@ -126,7 +137,8 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None)
     if dtype is not None:
         return broadcast_like(astype(fill, dtype), x)
     if x.is_surely_float:
-        fill = fill.like(fill.as_number("float64" if x.wide else None), wide=x.wide or fill.wide)
+        width = max(x.width, fill.width)
+        fill = fill.like(fill.as_number(float_type(width, fill.scalar)), width)
     return broadcast_like(xp.positive(fill), x)
 
 
@@ -172,16 +184,10 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
         return value
     active, floats = current(), [lift(operand) * 1.0 for operand in operands]
     operations = active.operations
-    change = differential(*(x.like(make("tangent", x.node.type, x.node), wide=x.wide) for x in floats))
+    change = differential(*(x.like(make("tangent", x.node.type, x.node), x.width) for x in floats))
     active.operations = operations - len(floats)  # the limit is on what a call computes
     value, change = aligned([value, change])
     return value.but(node=make("with_differential", value.node.type, value.node, change.node))
-
-
-@define()
-def as_reduced(x: Any) -> Any:
-    """For built-ins: x keeps its own shape when it is returned, although a parameter has gone into it."""
-    return lift(x).but(reduced=True)
 
 
 @define()

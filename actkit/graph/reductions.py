@@ -100,7 +100,10 @@ def _total(
     _no_out(op, out)
     x, counted = _terms(x, dtype, where, skip_nan)
     total = _reduce(op, _only(counted, x, int(REDUCTIONS[op].identity)), axis, keepdims)
-    return xp.asarray(total if initial is None else getattr(xp, REDUCTIONS[op].step)(total, initial), dtype)
+    if initial is not None:
+        started = getattr(xp, REDUCTIONS[op].step)(total, initial)
+        total = started.but(integer_type=started.exact and total.integer_type)
+    return xp.asarray(total, dtype)
 
 
 def _extreme(
@@ -119,8 +122,9 @@ def _extreme(
         raise untraceable(f"{op}(where=...) may have no element to give", "pass initial= too")
     x, counted = _terms(x, None, where, skip_nan)
     if initial is not None:
-        extreme = _reduce(op, _only(counted, x, initial), axis, keepdims)
-        return xp.where(length(x, axis) == 0, initial, getattr(xp, REDUCTIONS[op].step)(extreme, initial))
+        extreme = getattr(xp, REDUCTIONS[op].step)(_reduce(op, _only(counted, x, initial), axis, keepdims), initial)
+        # Only floats have an infinity to give for no elements. They thus need no length, which Dask may not know.
+        return extreme if x.is_surely_float else xp.where(length(x, axis) == 0, initial, extreme)
     current().require_elements(op, length(x, axis).node)
     extreme = _reduce(op, _only(counted, x, REDUCTIONS[op].identity), axis, keepdims)
     return extreme if counted is None else xp.where(_any(counted, axis, keepdims=keepdims), extreme, math.nan)
@@ -218,6 +222,20 @@ def _position(op: str, x: Any, axis: Any = None, out: None = None, *, keepdims: 
     return _reduce(op, x, axis, keepdims).astype("int64")
 
 
+def _position_of_numbers(op: str, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As in pandas and xarray, it skips NaN. It is -1 where there is nothing else."""
+    if _terms(x, skip_nan=True)[1] is None:
+        return _position(f"arg{op}", x, axis, keepdims=keepdims)
+    is_extreme = x == _extreme(op, x, axis, keepdims=True, skip_nan=True)
+    position = _position("argmax", is_extreme, axis, keepdims=keepdims)
+    return xp.where(_any(is_extreme, axis, keepdims=keepdims), position, -1).astype("int64")
+
+
+@define()
+def _any_of_numbers(x: Any, *args: Any, **keywords: Any) -> Any:
+    return _any(x.astype(bool) & ~xp.isnan(x), *args, **keywords)
+
+
 @define()
 def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     ord, size = static_axis(ord), xp.abs(_terms(x)[0] * 1.0)
@@ -245,6 +263,7 @@ vars(xp).update(
     _WITH_NAN_FORMS,
     **{f"nan{name}": partial(function, skip_nan=True) for name, function in _WITH_NAN_FORMS.items()},
     **{op: partial(_position, op) for op in ("argmin", "argmax")},
+    **{f"_arg{op}_of_numbers": partial(_position_of_numbers, op) for op in ("min", "max")},
     **{op: partial(_reduce, op) for op in ("sum_of_squares", "max_of_numbers")},
     linalg=SimpleNamespace(norm=norm, vector_norm=vector_norm),
 )

@@ -5,13 +5,13 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from actkit.graph import types
-from actkit.graph.errors import untraceable
+from actkit.graph.errors import misuse, untraceable
 from actkit.graph.formula import Formula, Result
 from actkit.graph.namespace import xp
 from actkit.graph.node import Node, astype, make, rewrite, walk
 from actkit.graph.partition import Graph, partition
 from actkit.graph.program import Axes, last_axes
-from actkit.graph.recording import CallTypes, ForeignDefault, Question, Recording, Slot, recording
+from actkit.graph.recording import CallTypes, Question, Recording, Slot, recording
 from actkit.graph.steps import convert, rounded_to, with_precision
 from actkit.graph.tracer import Tracer, lift
 
@@ -21,7 +21,6 @@ class Trace(NamedTuple):
     arrays: list[tuple[Any, Axes]]  # (an argument's position or a captured array, where its axes lie in the graph)
     results: list[str]  # each result's type before `dtype` and `outs`
     answers: dict[Question, Any]  # what it depends on, beyond the slots and the static values
-    foreign_defaults: list[ForeignDefault]
     lists_in_work: frozenset[int]  # the positions of the lists that it takes in the working type
 
 
@@ -38,13 +37,17 @@ def trace(
         for position, (slot, value) in enumerate(zip(slots, values)):
             if slot.kind == "array":
                 value = Tracer.of_array(active.array(position, slot.type, slot.ndim))
+                if slot.origin == "number" and work == "float32":  # a narrower NumPy scalar, which comes as a float64
+                    value = value.but(width=types.Width.NARROW)
                 operands += [value.node] * slot.operand
             elif slot.kind == "number":
                 value = Tracer(make("number", slot.type, attr=position), scalar=True, is_python_number=True)
-            arguments.append(with_precision(value, precision) if slot.operand and slot.kind != "static" else value)
+            value = with_precision(value, precision) if slot.operand and slot.kind != "static" else value
+            is_array = slot.kind == "array" and slot.origin != "number"
+            arguments.append(value.but(array_class=slot.array_class) if is_array else value)
         returned = function(arguments)
         results = results_of(returned)
-        own_types = [value.node.type if value.typed or value.node.type == "bool" else natural for value in results]
+        own_types = [_own_type(value, call_types) for value in results]
         out_types = outs if len(outs) == len(results) else [None] * len(results)
         outputs = [_stored(*each, call_types) for each in zip(results, own_types, out_types)]
     finally:
@@ -55,7 +58,7 @@ def trace(
     operands = [node for node in operands if active.position_of(node) not in not_data]
     graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
     formula = partition(graph, call_types.coarse)
-    return Trace(formula, arrays, own_types, active.answers, active.foreign_defaults, lists)
+    return Trace(formula, arrays, own_types, active.answers, lists)
 
 
 def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[Node], frozenset[int]]:
@@ -84,6 +87,22 @@ def _result(value: Any) -> Tracer:
     return result
 
 
+def _own_type(value: Tracer, call_types: CallTypes) -> str:
+    """That of a result, before `dtype` and `out`."""
+    if value.typed or value.node.type == "bool":
+        return value.node.type
+    type, natural = value.integer_type, call_types.natural
+    if type is None or not call_types.is_users or (types.BITS[type] == 32 and natural == "float64"):
+        return natural
+    (low, high), exact = types.integer_range(type), value.exact
+    if exact and types.BITS[type] == 32 and not low <= exact.low <= exact.high <= high:
+        return call_types.widest_integer
+    if exact and exact.low < low and not call_types.dtype:
+        remedy = "convert them to one type, as in x.astype(np.int64)"
+        raise misuse("the result selects among uint64 and negative integers, and no type holds both", remedy)
+    return type
+
+
 def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes) -> Node:
     if own_type in types.FLOATS and call_types.precision:
         value = with_precision(value if value.typed else xp.positive(value), call_types.precision)
@@ -96,11 +115,10 @@ def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes
 
 
 def placed(values: list[Tracer], operands: list[Node]) -> list[Result]:
-    """Those that are not reduced share one shape, which each operand has a say in."""
+    """Where each result's axes lie, and whether it is reduced."""
     most = max((len(node.attr[1]) for node in operands), default=0)
     reduced = [x.reduced or (x.has_dropped_axes and x.axes != last_axes(max(x.ndim, most))) for x in values]
-    ndim = max((x.ndim for x, is_reduced in zip(values, reduced) if not is_reduced), default=0)
-    return [Result(x.axes if is_reduced else last_axes(ndim), is_reduced) for x, is_reduced in zip(values, reduced)]
+    return [Result(x.axes if is_reduced else last_axes(x.ndim), is_reduced) for x, is_reduced in zip(values, reduced)]
 
 
 def _numbered(
@@ -108,10 +126,10 @@ def _numbered(
 ) -> tuple[Graph, list[tuple[Any, Axes]]]:
     """The graph with its leaves numbered, and where each of its arrays comes from."""
     nodes = walk([*outputs, *active.needing_elements, *active.matched])
-    # An operand that the formula ignores still shapes the results that are not reduced.
+    # An operand that the formula ignores still shapes a lone result that is not reduced.
     inputs = [node for node in nodes if node.op == "input"]
     ignored = [node for node in operands if all(node.attr[0] != other.attr[0] for other in inputs)]
-    ndim = max((len(node.attr[1]) for node in ignored), default=0)
+    ndim = max((len(node.attr[1]) for node in ignored if not is_tuple), default=0)
     results = [each if each.is_reduced else Result(last_axes(max(ndim, len(each.axes))), False) for each in results]
     inputs = sorted(inputs + ignored, key=lambda n: (isinstance(active.arrays[n.attr[0]], int), n.attr))
 
