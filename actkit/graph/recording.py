@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from actkit.graph import types
+from actkit.graph.captured import Captured, identity
 from actkit.graph.errors import Place, misuse, users_line
 from actkit.graph.node import Node, make, rewrite
 from actkit.graph.program import last_axes
@@ -30,6 +31,7 @@ class Slot(NamedTuple):
     type: str = ""
     ndim: int = 0
     origin: str = ""  # of an array: "list", "number", or "parameter" for one of NumPy's that is no operand
+    # A number that is no argument has the origin "captured".
 
 
 class CallTypes(NamedTuple):
@@ -91,7 +93,9 @@ class ForeignDefault(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Recording:
-    """An `input` node's `attr` is (index into `arrays`, the positions of its axes). A `number`'s is an argument's."""
+    """An `input` node's `attr` is (index into `arrays`, the positions of its axes). A `number`'s indexes `slots`,
+    where the captured numbers that change follow the arguments.
+    """
 
     types: CallTypes
     slots: Sequence[Slot]
@@ -105,6 +109,8 @@ class Recording:
     requested: str | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
+    captured: Captured = field(default_factory=Captured)
+    in_place: dict[Any, Node] = field(default_factory=dict)  # by their identities
 
     def array(self, source: Any, type: str, ndim: int) -> Node:
         if len(self.arrays) == MAX_ARRAYS:
@@ -112,10 +118,24 @@ class Recording:
         self.arrays.append(source)
         return make("input", type, attr=(len(self.arrays) - 1, last_axes(ndim)))
 
+    def array_in_place(self, array: Any, type: str) -> Node | None:
+        """The input for a captured array that need not be copied; else None."""
+        if (key := identity(array)) in self.captured.in_place and key not in self.in_place:
+            self.in_place[key] = self.array(array, type, array.ndim)
+            self.captured.arrays.add(key)
+        return self.in_place.get(key)
+
+    def changing_number(self, number: Any) -> Node | None:
+        """The run-time number for a captured one that has changed since an earlier trace; else None."""
+        if not self.captured.is_changing(number):
+            return None
+        self.slots, self.values = [*self.slots, Slot("number", False, "float64", 0, "captured")], [*self.values, number]
+        return make("number", "float64", attr=len(self.slots) - 1)
+
     def position_of(self, node: Node) -> int | None:
         """That of the argument which a node stands for, if it does."""
         source = node.attr if node.op == "number" else self.arrays[node.attr[0]] if node.op == "input" else None
-        return source if isinstance(source, int) else None
+        return source if isinstance(source, int) and self.slots[source].origin != "captured" else None
 
     def origin_of(self, node: Node) -> str:
         position = self.position_of(node)
@@ -123,7 +143,8 @@ class Recording:
 
     def ask(self, node: Node, fact: Fact) -> Any:
         position = self.position_of(node)
-        assert position is not None
+        if position is None:  # a captured number, whose guard covers the answer
+            return Question(node.attr, fact).answer(self.values, self.types)
         question = Question(position, fact)
         return self.answers.setdefault(question, question.answer(self.values, self.types))
 
@@ -132,6 +153,8 @@ class Recording:
         source = self.arrays[array.attr[0]]
         if types.BITS[array.type] < 32:
             return None
+        if isinstance(source, np.ndarray) and self.captured.note(source, "range"):
+            return range_of(source, self.types.widest_integer)
         if isinstance(source, np.ndarray) and source.size:
             return int(source.min()), int(source.max())
         return self.ask(array, "range") if self.origin_of(array) in ("list", "parameter") else None
@@ -141,6 +164,7 @@ class Recording:
         if not array.attr[1]:
             return frozenset()
         source = self.arrays[array.attr[0]]
+        self.captured.note(source, "unit axes")
         units = self.ask(array, "unit axes") if isinstance(source, int) else unit_axes(source)
         return frozenset(position for position, is_unit in zip(array.attr[1], units) if not is_unit)
 
