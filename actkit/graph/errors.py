@@ -37,7 +37,7 @@ class TraceError(TypeError):
 
 
 class TraceWarning(UserWarning):
-    """A kernel's formula can be fused, but then does not do what the plain function does."""
+    """A kernel's formula reads state that cannot be checked, so it must run again on every call."""
 
     __module__ = "actkit"
 

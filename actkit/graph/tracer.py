@@ -356,6 +356,8 @@ def lift(value: Any) -> Tracer:
     if isinstance(value, bool | np.bool_):
         return Tracer(constant(bool(value), "bool"), scalar=True, is_python_number=value is True or value is False)
     if isinstance(value, NUMBERS):
+        if node := active.changing_number(value):
+            return Tracer(node, scalar=True, is_python_number=not isinstance(value, np.generic))
         is_exact = isinstance(value, int | np.integer) and active.types.work in types.FLOATS
         exact = Arithmetic(active.types.widest_integer, "float64").literal(int(value)) if is_exact else None
         is_python_number = not isinstance(value, np.generic)
@@ -382,6 +384,8 @@ def _capture(active: Recording, array: Any, type: str) -> Node:
         raise untraceable("capturing this array would lose its mask, labels or gradient", "pass it as an argument")
     if isinstance(array, np.ndarray) and array.__class__.__array_ufunc__ is not np.ndarray.__array_ufunc__:
         raise untraceable(f"capturing a {array.__class__.__name__} would lose its meaning", "capture its plain values")
+    if in_place := active.array_in_place(array, type):
+        return in_place
     if id(array) in active.originals:
         _, copy, node = active.originals[id(array)]
         if not isinstance(array, np.ndarray) or array.tobytes() == copy.tobytes():
