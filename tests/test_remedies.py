@@ -362,7 +362,7 @@ def test_torch_and_jax(advice, wrong, mended, true):
 @pytest.mark.parametrize(
     ("advice", "wrong", "mended", "true"),
     [
-        ("draw it outside", lambda t, r: t * np.random.uniform(), lambda t, r: t * r, X / 2),
+        ("compute the value outside it", lambda t, r: t * np.random.uniform(), lambda t, r: t * r, X / 2),
         ("write .mean(axis=0)", lambda t, r: t.mean(), lambda t, r: t.mean(axis=0), X.mean(0)),
         ("or .mean(axis=None)", lambda t, r: t.mean(), lambda t, r: t.mean(axis=None), X.mean()),
         ("pass ddof=0", lambda t, r: t.std(0), lambda t, r: t.std(0, ddof=0), X.std(0)),

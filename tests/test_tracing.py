@@ -85,23 +85,24 @@ def test_static_values_that_compare_equal_are_told_apart():
         kernel(np.ones(1), [1])
 
 
-def test_captured_values_are_copied_when_the_function_is_traced(backend):
+def test_captured_values_are_read_at_each_call(backend):
     weights, shifts, scale = TABLE.copy(), [1, 2, 3], 2
-    kernel = actkit.kernel(lambda x: x * weights * scale + shifts)
+    kernel, x = actkit.kernel(lambda x: x * weights * scale + shifts), sample((5, 3))
     weights[0] = 4
-    x, expected = sample((5, 3)), sample((5, 3)) * weights * 2 + TABLE
-    assert_same(backend.numpy(kernel(backend.array(x))), expected)
-    weights[:], shifts[0], scale = 0, 0, 0
-    assert_same(backend.numpy(kernel(backend.array(x))), expected)
-    assert_same(backend.numpy(kernel(backend.array(x[:2]))), expected[:2])
+    assert_same(backend.numpy(kernel(backend.array(x))), x * weights * 2 + TABLE)
+    weights[:], shifts[0], scale = 2, 0, 4
+    for rows in (x, x[:2]):
+        assert_same(backend.numpy(kernel(backend.array(rows))), rows * 8 + np.float32([0, 2, 3]))
 
 
 def test_the_librarys_own_arrays_can_be_captured(backend):
     weights = backend.array(TABLE)
     kernel, x = actkit.kernel(lambda x: x * weights), backend.array(sample((5, 3)))
-    kernel(x)
-    weights[...] = 0
     assert_same(backend.numpy(kernel(x)), sample((5, 3)) * TABLE)
+    weights = backend.array(TABLE + 1)
+    assert_same(backend.numpy(kernel(x)), sample((5, 3)) * (TABLE + 1))
+    weights[...] = 2
+    assert_same(backend.numpy(kernel(x)), sample((5, 3)) * 2)
 
 
 def test_a_buffer_that_the_formula_refills_is_captured_at_each_use():

@@ -1,6 +1,5 @@
 """Sort a call's arguments into arrays, numbers and static values."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter, Signature
@@ -34,6 +33,7 @@ class Definition:
     built_in: bool = False  # its defaults are constants, and only its static arguments take text
     integer: bool = False  # it computes in integers when given only those
     requires: Mapping[str, Requirement] = field(default_factory=dict)
+    is_forwarded: bool = False  # the signature is that of a wrapped function, whose wrapper may supply any argument
 
     @property
     def is_method(self) -> bool:
@@ -68,8 +68,10 @@ def bind(definition: Definition, args: tuple[Any, ...], keywords: Mapping[str, A
     """The formula's arguments. The call keywords among `keywords` are left out."""
     passed = [*map(_Passed._make, enumerate((*args, *keywords.values())))]
     named = {name: each for name, each in zip(keywords, passed[len(args) :]) if name not in OPTION_NAMES}
-    bound = definition.signature.bind(*passed[: len(args)], **named)
-    if not definition.built_in:
+    bound = (definition.signature.bind_partial if definition.is_forwarded else definition.signature.bind)(
+        *passed[: len(args)], **named
+    )
+    if not definition.built_in and not definition.is_forwarded:
         bound.apply_defaults()
     parameters = definition.signature.parameters.values()
     operands = sum(parameter.kind is Parameter.POSITIONAL_ONLY for parameter in parameters)
@@ -98,22 +100,17 @@ def is_instance(value: Any) -> bool:
     return not (is_data or container_of(value) or library_of(value))
 
 
-class Identity:
-    """A key that equals only another for the very same object. If it can, it lets the object be freed."""
-
-    def __init__(self, value: Any) -> None:
-        self._id, self._get = id(value), weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
-
-    def __hash__(self) -> int:
-        return self._id
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and self._get() is other._get() is not None
+def is_self(argument: Argument) -> bool:
+    return argument.name == "self" and argument.kind == "static" and is_instance(argument.value)
 
 
-def static_key(name: str, value: Any) -> Any:
-    """`repr` tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    return Identity(value) if name == "self" and is_instance(value) else (value, repr(value))
+def static_key(argument: Argument) -> Any:
+    """`repr` tells 1 from 1.0 and True, and 0.0 from -0.0. A frozenset keeps its hash, even if the value's changes.
+
+    A method's object goes by its id, so that it can be freed. Guards check a later one that has the same id.
+    """
+    value = argument.value
+    return type(value), id(value) if is_self(argument) else (frozenset((value,)), repr(value))
 
 
 def invoke(definition: Definition, arguments: list[Argument], values: list[Any]) -> Any:

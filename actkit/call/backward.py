@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from operator import attrgetter
@@ -82,7 +83,7 @@ class _Gradient:
         return 1 if self.given is None else sum(self.given)
 
     def __post_init__(self) -> None:
-        vars(self)["__wrapped__"] = self.forward.function  # where the search for random generators goes on
+        vars(self).update(__wrapped__=self.forward.function, _cotangents=self.count)  # for reads.py to follow
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         cotangents, arguments = iter(args), bind(self.forward, args[self.count :], keywords)
@@ -152,6 +153,9 @@ class _Backward(Kernel[...]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return vjp, (self._forward, self._gradient.wrt)
+
+    def __deepcopy__(self, memo: Any) -> Kernel[...]:
+        return vjp(copy.deepcopy(self._forward, memo), self._gradient.wrt)
 
 
 vjp.__module__ = "actkit"

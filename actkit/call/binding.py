@@ -11,6 +11,7 @@ from actkit.backends.libraries import NUMPY
 from actkit.call.arguments import Argument, Definition, Requirement
 from actkit.call.cache import Binding, Source
 from actkit.call.conversion import Convert, then
+from actkit.call.guards import Fetched, fetch_all
 from actkit.call.prepare import Prepared
 from actkit.call.signature import Description, describe, describe_list
 from actkit.graph.program import Axes, layout_index
@@ -19,9 +20,11 @@ from actkit.graph.recording import Question, unit_axes
 
 def run_binding(binding: Binding, values: Sequence[Any]) -> Any:
     """The result, or NotImplemented for a call that must be checked in full. native.py has the same, compiled."""
-    operands = []
+    known, operands = fetch_all(binding.guards, values) if binding.guards else values, []
+    if known is None:
+        return NotImplemented
     for position, constant, convert in binding.sources:
-        value = constant if position is None else values[position]
+        value = constant if position is None else known[position]
         try:
             operands.append(value if convert is None else convert(value))
         except Exception:  # the checks will raise it again, with the kernel's name
@@ -36,10 +39,14 @@ def input_sources(definition: Definition, arguments: list[Argument], prepared: P
     """Those of the task's numbers and arrays."""
     task = prepared.task
 
-    def source(at: int, operand: Any, axes: Axes = ()) -> Source:
-        if at < 0 or _is_constant(argument := arguments[at]):
+    def source(origin: Any, operand: Any, axes: Axes = ()) -> Source:
+        laying_out = itemgetter(index) if (index := layout_index(axes)) else None
+        if isinstance(origin, Fetched):
+            is_numpy_scalar = type(operand) is float and type(prepared.known[origin.position]) is not float
+            return Source(origin.position, None, float if is_numpy_scalar else laying_out)
+        if not isinstance(at := origin, int) or _is_constant(argument := arguments[at]):
             return Source(None, operand, None)
-        convert = then(prepared.conversions[at].convert, itemgetter(index) if (index := layout_index(axes)) else None)
+        convert = then(prepared.conversions[at].convert, laying_out)
         if argument.name in definition.requires and argument.library in (None, NUMPY):
             convert = then(_checking(definition.requires[argument.name], argument, task.library is NUMPY), convert)
         if units := prepared.traced.answers.get(Question(at, "unit axes")):
@@ -50,9 +57,11 @@ def input_sources(definition: Definition, arguments: list[Argument], prepared: P
             argument.position, argument.given if argument.position is None else None, convert and opaque(convert)
         )
 
+    numbers = [at for at in prepared.number_positions() if at >= 0]
+    captured = [each if isinstance(each, Fetched) else None for each in prepared.variant.numbers]
     return [
-        *(source(at, number) for at, number in zip(prepared.number_positions(), task.numbers)),
-        *(source(at, array, axes) for (at, axes), array in zip(prepared.positions(), task.arrays)),
+        *(source(origin, number) for origin, number in zip([*numbers, *captured], task.numbers)),
+        *(source(origin, array, axes) for (origin, axes), array in zip(prepared.traced.arrays, task.arrays)),
     ]
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,8 +11,8 @@ from actkit.backends import dynamo, registry
 from actkit.backends.libraries import container_of
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch
-from actkit.call import array_likes, binding, signature, single, traps
-from actkit.call.arguments import Argument, Definition, bind, first_argument
+from actkit.call import array_likes, binding, guards, signature, single, traps, variants
+from actkit.call.arguments import Argument, Definition, bind, first_argument, is_self
 from actkit.call.cache import Binding, Cache
 from actkit.call.inline import inline
 from actkit.call.options import HAS_MISSING_VALUES, UNWRAPPED_FROM, Options, options_in
@@ -40,14 +40,17 @@ class Dispatcher:
             found = self.cache.bindings.get(signature.signature(signature.context(), keywords, described))
             if found and (result := binding.run_binding(found, [each[2] for each in described])) is not NotImplemented:
                 return result
-        return self.check_in_full(args, keywords)
+        return self._slow_path()(args, keywords)
+
+    def _slow_path(self) -> Callable[[Arguments, Keywords], Any]:
+        return self.check_in_full if self.definition.built_in else partial(variants.as_one_call, self.check_in_full)
 
     def native_entry_point(self) -> Callable[..., Any]:
         """A compiled function of (*args, **keywords) that does what `call` does."""
         with LOCK:
             from actkit.call import native
 
-            entry = native.entry_point(self.cache, self._roles, self.check_in_full)
+            entry = native.entry_point(self.cache, self._roles, self._slow_path())
         self._native = weakref.ref(entry)
         return entry
 
@@ -91,7 +94,8 @@ class Dispatcher:
             traps.warn_of_defaults(self.definition, prepared.traced, arguments, keywords.get(UNWRAPPED_FROM))
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
             result = registry.run_on(backend, task)
-        if isinstance(backend, BuiltInBackend) and (launches := backend.launches(task)):
+        is_closed = prepared.variant.guards is not None
+        if is_closed and isinstance(backend, BuiltInBackend) and (launches := backend.launches(task)):
             self.uses_llvm |= backend.name in ("numpy", "cupy") and registry.has_llvm()
             self._add_binding(context, args, keywords, arguments, prepared, launches)
         return finish(result) if (finish := binding.finish_of(prepared)) else result
@@ -147,7 +151,11 @@ class Dispatcher:
             if position is None:
                 return  # a default is written in place
             sources += binding.output_sources(position, values[position])
-        made = Binding(tuple(sources), launches, binding.finish_of(prepared), prepared.traced)
+        if self.definition.is_method and args and is_self(arguments[0]):
+            self._roles.setdefault(type(args[0]), signature.SELF)
+        positions, given = [each.position for each in arguments], [each.given for each in arguments]
+        checks = guards.moved(prepared.variant.guards or (), positions, given)
+        made = Binding(tuple(sources), launches, binding.finish_of(prepared), checks, prepared.variant)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import sys
@@ -82,7 +83,9 @@ class Kernel(Generic[P]):
         return reduced(self, functools.partial(kernel, static=sorted(self._definition.static)))
 
     def __deepcopy__(self, memo: Any) -> Kernel[P]:
-        return self
+        """As with Python's own callables, that of a function is itself, and that of a method follows its object."""
+        function = copy.deepcopy(self._definition.function, memo)
+        return self if function is self._definition.function else kernel(function, static=self._definition.static)
 
     def __repr__(self) -> str:
         return f"<actkit kernel {self.__name__}>"
@@ -109,7 +112,9 @@ class _Method(Kernel[P]):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
             return self
-        return (functools.partial if dynamo.is_reading() else BoundMethod)(self, instance)  # it traces no subclass
+        if "torch._dynamo" in sys.modules and dynamo.is_reading():  # a small call would feel the second test alone
+            return functools.partial(self, instance)  # Dynamo traces no subclass
+        return BoundMethod(self, instance)
 
 
 class BoundMethod(functools.partial[Any]):
@@ -169,15 +174,43 @@ def kernel(function: Any = None, /, *, static: Iterable[str] = ()) -> Any:
         return functools.partial(kernel, static=names)
     if not callable(function):
         raise TypeError(f"kernel: {function!r} is not a function; to name static arguments, write static=[...]")
-    name, signature = getattr(function, "__name__", type(function).__name__), inspect.signature(function)
+    name = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, Kernel):
-        signature, names = function._definition.signature, names | function._definition.static
+        inner = function._definition
+        signature, is_forwarded, names = inner.signature, inner.is_forwarded, names | inner.static
+    else:
+        signature, is_forwarded = _signature_of(function)
     if taken := [keyword for keyword in Options._fields if keyword in signature.parameters]:
         raise TypeError(f"{name}: the argument {taken[0]!r} has the name of a call keyword; rename it")
     if unknown := sorted(names - signature.parameters.keys()):
         raise ValueError(f"{name}: static names {unknown[0]!r}; choose from {list(signature.parameters)}")
-    definition = Definition(name, function, signature, names)
-    return _Method(definition) if definition.is_method else Kernel(definition)
+    definition = Definition(name, function, signature, names, is_forwarded=is_forwarded)
+    made: Kernel[...] = _Method(definition) if definition.is_method else Kernel(definition)
+    if hasattr(function, "__wrapped__") and not isinstance(function, Kernel):
+        vars(made)["__signature__"] = signature
+    return made
+
+
+def _signature_of(function: Any) -> tuple[inspect.Signature, bool]:
+    """Its signature, and whether that is of a function to which it forwards `*args` or `**kwargs`.
+
+    `functools.wraps` lends a wrapper the signature of what it wraps, although the wrapper may take other arguments.
+    """
+    own, inner = inspect.signature(function, follow_wrapped=False), getattr(function, "__wrapped__", None)
+    rest = [each for each in own.parameters.values() if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if not rest or (inner is None and [*own.parameters] == [*inspect.signature(function).parameters]):
+        return own, False
+    if inner is not None and isinstance(function, MethodType):
+        inner = MethodType(inner, function.__self__)
+    if isinstance(inner, Kernel):
+        lent = inner._definition.signature
+    else:
+        lent = inspect.signature(function) if inner is None else _signature_of(inner)[0]
+    leading = [name for name, each in own.parameters.items() if each.kind < each.VAR_POSITIONAL]
+    if leading != [*lent.parameters][: len(leading)]:
+        return own, False
+    added = [x for name, x in own.parameters.items() if x.kind is x.KEYWORD_ONLY and name not in lent.parameters]
+    return lent.replace(parameters=sorted([*lent.parameters.values(), *added], key=attrgetter("kind"))), True
 
 
 Kernel.__module__ = kernel.__module__ = "actkit"

@@ -2,6 +2,7 @@
 
     signature = ...                              as signature.py makes it
     binding = bindings[signature]
+    values += fetch_all(binding.guards, values)  as guards.py does
     result = run_binding(binding, values)        as binding.py does
 
 If there is no binding, or it declines the call, `check_in_full(args, keywords)` is called instead. The commonest
@@ -12,9 +13,10 @@ the call's arguments, to tuples that are so held, or to two dicts that never los
 """
 
 import ctypes
+import operator
 from collections.abc import Callable
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,13 +28,17 @@ from actkit.backends.cpu.abi import (
     POSITIONAL_AND_KEYWORDS,
     ApiWriter,
     NativeFunction,
+    address,
     immortal,
 )
 from actkit.backends.cpu.ir import I32, I64, NULL, POINTER, Value, i32, pointer_to
 from actkit.backends.cpu.jit import Code
 from actkit.backends.cpu.machine import host
 from actkit.call.cache import Binding, Cache, Source
-from actkit.call.signature import DETAILS_BY_TYPE, MOST_VALUES, Roles, describe
+from actkit.call.guards import Guard
+from actkit.call.signature import DETAILS_BY_TYPE, MOST_VALUES, SELF, Roles, describe
+
+_EQUAL = 2  # Py_EQ
 
 
 class _State(IntEnum):
@@ -49,7 +55,7 @@ def entry_point(cache: Cache, roles: Roles, check_in_full: Callable[..., Any]) -
 @cache
 def _compiled() -> NativeFunction:
     writer = ApiWriter()
-    parts = [write(ApiWriter(writer.others)) for write in (_describe, _look_up, _run_binding)]
+    parts = [write(ApiWriter(writer.others)) for write in (_describe, _look_up, _fetch_all, _run_binding)]
     return NativeFunction(Code(writer.module(*parts, _call(writer)), host()), "call", POSITIONAL_AND_KEYWORDS)
 
 
@@ -68,7 +74,12 @@ def _call(writer: ApiWriter) -> str:
         binding = writer.call(POINTER, _function("look_up"), state, args, keywords, positional, count, values, owned)
         result = writer.variable(NULL)
         with writer.if_(writer.compare("icmp ne", binding, NULL), result):
-            result.set(writer.call(POINTER, _function("run_binding"), binding, values))
+            guards = writer.item(binding, Binding._fields.index("guards"))
+            fetched = writer.stack_words(writer.size_of(guards))
+            passed = writer.call(I64, _function("fetch_all"), guards, values, fetched)
+            with writer.if_(writer.compare("icmp ne", passed, 0), result):
+                result.set(writer.call(POINTER, _function("run_binding"), binding, values, fetched))
+                writer.release_all(fetched, writer.size_of(guards))
             writer.api("Py_DecRef", binding)
         writer.release_all(owned, count)
         with writer.if_(writer.compare("icmp ne", result.value, NULL)):
@@ -149,6 +160,11 @@ def _describe(writer: ApiWriter) -> str:
     has_role = writer.compare("icmp ne", role, NULL)
     with writer.if_(writer.binary("and", has_role, writer.is_one_of(kind, int, type))):
         described(kind, value)
+    with writer.if_(writer.is_one_of(role, SELF)):
+        is_instance = writer.api("PyDict_GetItem", writer.item(state, _State.ROLES.value), kind)
+        with writer.if_(writer.compare("icmp ne", is_instance, NULL)):
+            keep(number := writer.api("PyLong_FromVoidPtr", value))
+            described(kind, number)
     with writer.if_(writer.is_null(role)):
         with writer.if_(writer.is_one_of(kind, float, int, np.float64, np.float32)):
             described(kind, none)
@@ -178,9 +194,74 @@ def _describe(writer: ApiWriter) -> str:
     return writer.function("describe", [state, name, signature, place, value_at, owned_at], Value(I64, "0"), "internal")
 
 
+def _fetch_all(writer: ApiWriter) -> str:
+    """Fills `fetched` with new references and gives 1; or gives 0, and holds none, if a guard fails."""
+    guards, values, fetched = _pointers("guards", "values", "fetched")
+    pair, none = writer.stack_words(2), immortal(None)
+    with writer.range(0, writer.size_of(guards), 1) as at:
+        guard = writer.item(guards, at)
+        position, constant, fetch, key, same, kind, test = (writer.item(guard, n) for n in range(len(Guard._fields)))
+
+        def fail_unless(condition: Value, at: Value = at) -> None:
+            with writer.if_(writer.compare("icmp eq", writer.cast("zext", condition, I64), 0), rarely=True):
+                writer.release_all(fetched, writer.binary("add", at, 1))
+                _forget_exception(writer)
+                writer.return_(0)
+
+        owner = _at_position(writer, position, constant, values, fetched)
+        writer.store_word(owner, pair, 0)
+        other = writer.select(writer.is_one_of(fetch, operator.is_), key, none)
+        writer.store_word(key := _at_position(writer, other, key, values, fetched), pair, 1)
+        value = writer.variable(NULL)
+        for function, name in ((getattr, "PyObject_GetAttr"), (operator.getitem, "PyObject_GetItem")):
+            with writer.if_(writer.is_one_of(fetch, function), value):
+                value.set(writer.api(name, owner, key))
+        is_common = writer.cast("zext", writer.is_one_of(fetch, getattr, operator.getitem), I64)
+        with writer.if_(writer.compare("icmp eq", is_common, 0), value):
+            value.set(writer.api("PyObject_Vectorcall", fetch, pair, 2, NULL))
+        writer.store_word(found := value.value, fetched, at)
+
+        with writer.if_(writer.compare("icmp ne", found, same)):
+            fail_unless(writer.compare("icmp ne", found, NULL))
+            holds = writer.variable(writer.compare("icmp eq", writer.type_of(found), kind))
+            has_test = writer.binary("and", holds.value, writer.compare("icmp ne", test, none))
+            with writer.if_(has_test, holds):
+                sides = partial(_passes, writer, found, test, pair), partial(_has_form, writer, found, test)
+                holds.set(*writer.if_else(writer.compare("icmp ne", writer.type_of(test), immortal(tuple)), *sides))
+            fail_unless(holds.value)
+    return writer.function("fetch_all", [guards, values, fetched], Value(I64, "1"), "internal")
+
+
+def _has_form(writer: ApiWriter, array: Value, form: Value) -> list[Value]:
+    ndim = writer.cast("sext", writer.load(I32, writer.offset(array, ARRAY_NDIM)), I64)
+    dtype, compare = writer.new_reference(_dtype(writer, array)), pointer_to(address("PyObject_RichCompareBool"))
+    is_equal = writer.compare("icmp eq", writer.call(I32, compare, dtype, writer.item(form, 0), i32(_EQUAL)), i32(1))
+    writer.api("Py_DecRef", dtype)
+    has_rank = writer.compare("icmp eq", writer.api("PyLong_AsSsize_t", writer.item(form, 1)), ndim)
+    return [writer.binary("and", is_equal, has_rank)]
+
+
+def _passes(writer: ApiWriter, value: Value, test: Value, argument_at: Value) -> list[Value]:
+    writer.store(value, argument_at)
+    answer = writer.api("PyObject_Vectorcall", test, argument_at, 1, NULL)
+    writer.api("Py_DecRef", answer)  # which ignores null; only its address is needed
+    return [writer.is_one_of(answer, True)]
+
+
+def _at_position(writer: ApiWriter, position: Value, constant: Value, values: Value, fetched: Value) -> Value:
+    """A borrowed reference to what a position stands for, or to the constant if the position is None."""
+    found = writer.variable(constant)
+    with writer.if_(writer.compare("icmp ne", position, immortal(None)), found):
+        index = writer.api("PyLong_AsSsize_t", position)
+        is_fetched = writer.compare("icmp slt", index, 0)
+        index = writer.select(is_fetched, writer.binary("xor", index, -1), index)
+        found.set(writer.load_word(writer.select(is_fetched, fetched, values), index, POINTER))
+    return found.value
+
+
 def _run_binding(writer: ApiWriter) -> str:
     """Gives the result; or null, with no exception set if the call is to be checked in full."""
-    binding, values = _pointers("binding", "values")
+    binding, values, fetched = _pointers("binding", "values", "fetched")
     argument, none = writer.stack_words(1), immortal(None)
     sources, launches, finish = (writer.item(binding, Binding._fields.index(name)) for name in Binding._fields[:3])
     count = writer.size_of(sources)
@@ -188,12 +269,9 @@ def _run_binding(writer: ApiWriter) -> str:
 
     with writer.range(0, count, 1) as at:
         source = writer.item(sources, at)
-        position, convert = (writer.item(source, Source._fields.index(name)) for name in ("position", "convert"))
+        position, constant, convert = (writer.item(source, n) for n in range(len(Source._fields)))
         operand_at = writer.offset(operands, at, 8)
-        with writer.if_(writer.compare("icmp eq", position, none)):
-            writer.store(writer.item(source, Source._fields.index("constant")), operand_at)
-        with writer.if_(writer.compare("icmp ne", position, none)):
-            writer.store(writer.load_word(values, writer.api("PyLong_AsSsize_t", position)), operand_at)
+        writer.store(_at_position(writer, position, constant, values, fetched), operand_at)
         writer.store_word(NULL, converted, at)
         with writer.if_(writer.compare("icmp ne", convert, none)):
             operand = writer.api("PyObject_Vectorcall", convert, operand_at, 1, NULL)
@@ -216,7 +294,7 @@ def _run_binding(writer: ApiWriter) -> str:
             writer.return_(finished)
         writer.api("Py_DecRef", result)
     writer.release_all(converted, count)
-    return writer.function("run_binding", [binding, values], NULL, "internal")
+    return writer.function("run_binding", [binding, values, fetched], NULL, "internal")
 
 
 def _holds_only_numbers(writer: ApiWriter, items: Value) -> Value:
@@ -228,7 +306,7 @@ def _holds_only_numbers(writer: ApiWriter, items: Value) -> Value:
 
 
 def _forget_exception(writer: ApiWriter) -> None:
-    """The checks will raise it again if it matters. A KeyboardInterrupt or the like stays."""
+    """The checks will raise it again if it matters. A KeyboardInterrupt or the like stays. There may be none."""
     with writer.if_(writer.compare("icmp ne", writer.api("PyErr_ExceptionMatches", immortal(Exception)), i32(0))):
         writer.api("PyErr_Clear")
 

@@ -1,40 +1,52 @@
 """From a call's arguments to a checked task for a backend."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from actkit.backends.float_mode import default_float_mode
 from actkit.backends.libraries import NUMPY, library_of
 from actkit.backends.task import Task
-from actkit.call import outputs, traps
-from actkit.call.arguments import Argument, Definition, classify, common_library, invoke, static_key
-from actkit.call.cache import Cache
+from actkit.call import outputs
+from actkit.call.arguments import Argument, Definition, classify, common_library, invoke
+from actkit.call.cache import Cache, Variant
 from actkit.call.conversion import Conversion, conversions_for, fitted_to
+from actkit.call.guards import Fetched
 from actkit.call.options import Options
 from actkit.call.promotion import settle_types
+from actkit.call.variants import variant_for
 from actkit.graph import types
+from actkit.graph.captured import Captured
 from actkit.graph.errors import TraceError
 from actkit.graph.formula import EmptyReduction
 from actkit.graph.program import Axes, laid_out
-from actkit.graph.recording import CallTypes, Slot
+from actkit.graph.recording import CallTypes, current
 from actkit.graph.trace import Trace, trace
 
 
 class Prepared(NamedTuple):
     task: Task
-    traced: Trace
+    variant: Variant
+    known: Sequence[Any]  # what the positions in its guards index
     call_types: CallTypes
     conversions: list[Conversion]  # one for each argument
     scalars: tuple[bool, ...]  # for each result, whether it is a 0-d array that is to become a NumPy scalar
+
+    @property
+    def traced(self) -> Trace:
+        return self.variant.traced
 
     def positions(self) -> list[tuple[int, Axes]]:
         """For each of the task's arrays, its position among the arguments (-1 if captured), and where its axes lie."""
         return [(source if isinstance(source, int) else -1, axes) for source, axes in self.traced.arrays]
 
     def number_positions(self) -> list[int]:
-        """For each of the task's numbers, its position among the arguments."""
-        return [at for at, conversion in enumerate(self.conversions) if conversion.slot.kind == "number"]
+        """For each of the task's numbers, its position among the arguments (-1 if captured)."""
+        given = [at for at, conversion in enumerate(self.conversions) if conversion.slot.kind == "number"]
+        return given + [-1] * len(self.variant.numbers)
 
     def arrays_with(self, others: dict[int, Any]) -> list[Any]:
         """The task's arrays, with `others` in place of the arguments at those positions."""
@@ -60,19 +72,33 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
     outs = outputs.writable_outs(arguments, library, options)
     call_types = settle_types(definition, arguments, library, options, tuple(types.name_of(out.dtype) for out in outs))
     conversions = conversions_for(arguments, call_types)
-    given = [argument.value for argument in arguments]
-    traced = _traced(definition, cache, arguments, [each.slot for each in conversions], call_types)
+    given, slots = [argument.value for argument in arguments], [each.slot for each in conversions]
+
+    def run_formula(captured: Captured) -> Trace:
+        def formula(tracers: list[Any]) -> Any:
+            current().captured = captured
+            return invoke(definition, arguments, tracers)
+
+        captured.outermost = sys._getframe().f_code
+        with default_float_mode():
+            return trace(formula, slots, given, call_types)
+
+    variant, known = variant_for(definition, cache, arguments, slots, call_types, run_formula)
+    traced = variant.traced
     conversions = fitted_to(traced, conversions, given, call_types)
     values = [each.convert(value) if each.convert else value for value, each in zip(given, conversions)]
 
     arrays, names = [], []
     for source, axes in traced.arrays:
         array = values[source] if isinstance(source, int) else source
+        array = known[source.position] if isinstance(source, Fetched) else array
+        array = np.asarray(array) if type(array) is np.memmap else array
         if not isinstance(source, int) and library_of(array) not in (NUMPY, library):
             raise TypeError(f"the formula captured an array that is not of {library.name}; capture a NumPy array")
         arrays.append(laid_out(array, axes))
         names.append(arguments[source].name if isinstance(source, int) else "a captured array")
     numbers = [value for value, each in zip(values, conversions) if each.slot.kind == "number"]
+    numbers += [float(known[each.position]) if isinstance(each, Fetched) else each for each in variant.numbers]
     try:
         task = Task(definition.name, traced.formula, numbers, arrays, library, outs, options.order)
     except EmptyReduction as error:
@@ -84,17 +110,4 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
     outputs.check_devices(library, [*arrays, *outs])
     only_numbers, is_new = not any(argument.kind == "array" for argument in arguments), library is NUMPY and not outs
     scalars = tuple(is_new and not axes and (only_numbers or is_reduced) for axes, is_reduced in traced.formula.results)
-    return Prepared(task, traced, call_types, conversions, scalars)
-
-
-def _traced(
-    definition: Definition, cache: Cache, arguments: list[Argument], slots: list[Slot], call_types: CallTypes
-) -> Trace:
-    values = [argument.value for argument in arguments]
-    statics = [static_key(argument.name, argument.value) for argument in arguments if argument.kind == "static"]
-    key = (call_types, *slots, *statics, *(argument.name for argument in arguments))
-    if (traced := cache.find_trace(key, lambda question: question.answer(values, call_types))) is None:
-        with default_float_mode(), traps.watching_for_draws(definition, arguments):
-            traced = trace(lambda tracers: invoke(definition, arguments, tracers), slots, values, call_types)
-        traced = cache.add_trace(key, traced)
-    return traced
+    return Prepared(task, variant, known, call_types, conversions, scalars)

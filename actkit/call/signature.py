@@ -16,7 +16,7 @@ import numpy as np
 from actkit.backends import registry
 from actkit.backends.dynamo import opaque
 from actkit.backends.libraries import container_of, library_seen_for
-from actkit.call.arguments import STATIC_TYPES, Definition, Identity, is_instance
+from actkit.call.arguments import STATIC_TYPES, Definition, is_instance
 from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
 
@@ -31,14 +31,15 @@ _DETAILS_BY_LIBRARY: dict[str, Callable[[Any], Any]] = {
 # For the other libraries' arrays and containers seen so far, what gives the second item; None if there is no binding.
 DETAILS_BY_TYPE: dict[type, Callable[[Any], Any] | None] = {}
 
-Roles = dict[str | int, str]  # by keyword or by position, for the values that are not plain arguments
+# By keyword or by position, for the values that are not plain arguments. Each class that `self` has had is a key too.
+Roles = dict[str | int | type, str]
 # Two items of the signature, then what the binding is to read: the value itself, or for a list its array.
 Description = tuple[Any, Any, Any]
 
 
 def roles_of(definition: Definition) -> Roles:
     names = definition.positional_names(MOST_VALUES)
-    static: list[str | int] = [
+    static: list[str | int | type] = [
         *OPTION_NAMES,
         *definition.static,
         *(at for at, name in enumerate(names) if name in definition.static),
@@ -70,7 +71,7 @@ def describe(value: Any, role: str | None) -> Description | None:
     if kind in (str, bool, type(None)) or (role is not None and kind in (int, type)):
         return kind, value, value
     if role is SELF and is_instance(value):
-        return kind, Identity(value), value
+        return kind, id(value), value
     if role is not STATIC and (details := DETAILS_BY_TYPE.get(kind)):
         return kind, details(value), value
     if role is OUT and kind is tuple:
@@ -98,9 +99,8 @@ def describe_list(array: Any) -> Description:
 
 
 def _by_value(value: Any) -> Description | None:
+    """As `static_key` has it. The `repr` of a dtype is slow, and equal ones mean the same."""
     try:
-        hash(value)
-    except TypeError:
+        return type(value), value if isinstance(value, np.dtype) else (frozenset((value,)), repr(value)), value
+    except TypeError:  # it is not hashable
         return None
-    # repr tells 0.0 from -0.0, and (1,) from (1.0,). That of a dtype is slow, and equal ones mean the same.
-    return type(value), value if isinstance(value, np.dtype) else (value, repr(value)), value
