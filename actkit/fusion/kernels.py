@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends import layout
+from actkit.call import guards
 from actkit.call.arguments import bind, first_argument
 from actkit.call.kernel import Kernel
 from actkit.call.options import options_in
@@ -28,6 +29,7 @@ from actkit.fusion.recording import (
 )
 from actkit.fusion.values import Step
 from actkit.graph import types
+from actkit.graph.captured import identity
 from actkit.graph.program import Program, last_axes
 
 _MOST_BYTES_IN_A_KEY = 1 << 12
@@ -39,6 +41,7 @@ class _Call:
     def __init__(self, args: list[Any], keywords: dict[str, Any]) -> None:
         self.count, self.names, self.values = len(args), tuple(keywords), [*args, *keywords.values()]
         self._key = self.names, *map(_described, self.values)
+        self.is_new = False  # its steps have just been made
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -72,6 +75,22 @@ class _KernelSteps(NamedTuple):
     sources: list[Any]  # for each input of their steps, a position among the call's values, or an array of its own
     out: int | None  # the position of the array that it writes to
     is_tuple: bool
+    guards: tuple[guards.Guard, ...] | None  # on what the kernel captures; None if it must be traced on every call
+    fetched: dict[int, Any]  # by position, the `_stamp` of each captured input that `sources` depends on
+
+    def is_current(self, values: list[Any]) -> bool:
+        known = None if self.guards is None else guards.fetch_all(self.guards, values)
+        return known is not None and all(_stamp(known[at]) == stamp for at, stamp in self.fetched.items())
+
+
+def _stamp(value: Any) -> Any:
+    return float(value).hex() if isinstance(value, float | np.floating) else (identity(value), value.shape)
+
+
+def _kept_steps(kernel: Kernel[...], call: _Call) -> list[_KernelSteps]:
+    """A list, so that its item can be replaced when the captured state has changed."""
+    call.is_new = True
+    return [_steps_of(kernel, call)]
 
 
 def call_kernel(kernel: Kernel[...], /, *args: Any, **keywords: Any) -> Any:
@@ -80,7 +99,10 @@ def call_kernel(kernel: Kernel[...], /, *args: Any, **keywords: Any) -> Any:
     values = [value if is_large(value) and not _is_read(value) else real(value) for value in map(whole, given)]
     call = _Call(values[: len(args)], dict(zip(keywords, values[len(args) :])))
     try:
-        steps = remembered(_steps_of, kernel, call)
+        kept = remembered(_kept_steps, kernel, call)
+        steps = kept[0]
+        if steps.guards != () and not call.is_new and not steps.is_current(call.values):
+            steps = kept[0] = _steps_of(kernel, call)
     finally:
         call.values = []  # the key must not keep the arrays alive
     check_ready(steps.recipes[0].form.library)
@@ -145,4 +167,9 @@ def _steps_of(kernel: Kernel[...], call: _Call) -> _KernelSteps:
         form: Form = dense_form(library, dtype, shape, layout.axis_order(shape, task.order, layouts))
         own = program.shapes([each.shape for each in (*task.scalars, *task.arrays)])[output]
         recipes.append(Recipe(Step(program), form, (), own != shape))
-    return _KernelSteps(recipes, sources, out, formula.is_tuple)
+    checks, fetched = prepared.variant.guards, {}
+    if checks:
+        checks = guards.moved(checks, [each.position for each in arguments], [each.given for each in arguments])
+        origins = [*prepared.variant.numbers, *(origin for origin, _ in prepared.traced.arrays)]
+        fetched = {x.position: _stamp(prepared.known[x.position]) for x in origins if isinstance(x, guards.Fetched)}
+    return _KernelSteps(recipes, sources, out, formula.is_tuple, checks, fetched)
