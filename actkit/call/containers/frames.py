@@ -41,6 +41,8 @@ def prepare_call(request: Request) -> ContainerCall:
     first = prepare(selections[0], selections[0])
     if first.task.library is not NUMPY:
         raise TypeError(f"a result of pandas cannot hold a {first.task.library.name} array; convert it to NumPy")
+    if first.variant.guards is None and request.outs and len(groups) > 1:  # each type would get its own draw
+        raise TypeError("a formula that runs on every call cannot write to columns of several types; take a new result")
     axes = _labels(request, inputs, first)
     across, reduces = mixes_columns(first, inputs), first.task.formula.returns_reductions
     if across and (reduces or not request.outs):

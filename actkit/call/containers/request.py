@@ -56,4 +56,5 @@ def mixes_columns(prepared: Prepared, inputs: Mapping[int, Any]) -> bool:
     formula = prepared.task.formula
     is_moved = any(axes != (-2, -1) for at, axes in prepared.positions() if at in inputs and inputs[at].ndim == 2)
     is_spanned = any(-1 in axes for axes in formula.spanned_axes)
-    return is_moved or is_spanned or any(-1 not in result.axes for result in formula.results)
+    is_open = prepared.variant.guards is None  # a trace for each type of column would draw its own random numbers
+    return is_open or is_moved or is_spanned or any(-1 not in result.axes for result in formula.results)
