@@ -11,6 +11,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from actkit.call.torch_guards import is_guarded, outline
+
 _by_id: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _kept: dict[int, Any] = {}  # the objects that can have no weak reference
 
@@ -23,7 +25,11 @@ def traced_call(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) ->
     objects = [kernel, args[0]] if kernel._is_method else [kernel]
     for each in objects:
         _remember(each)
-    args = args[len(objects) - 1 :]
+    rest = args[len(objects) - 1 :]
+    outlines = tuple([outline(each) for each in rest]), tuple([(name, outline(x)) for name, x in keywords.items()])
+    if not kernel._definition.built_in and not is_guarded(kernel, objects[-1], *outlines):
+        return _call_outside_graph(kernel, args, keywords)
+    args = rest
     scalars = [at for at, value in [*enumerate(args), *keywords.items()] if _is_numpy_scalar(value)]
     return _call_in_graph([id(each) for each in objects], args, keywords, scalars)
 
