@@ -1,4 +1,4 @@
-"""Figures that are not a race: start-up time, peak memory, and the memory that a kernel keeps."""
+"""Figures that are not a race: start-up time, loops compiled, peak memory, and the memory that a kernel keeps."""
 
 import ctypes
 import functools
@@ -13,6 +13,7 @@ import numpy as np
 
 import actkit
 from benchmarks import data, fused
+from benchmarks.overheads import captured
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.reductions import parts
 from reference.catalog import BY_NAME
@@ -86,6 +87,11 @@ def first(case):
     if not importlib.util.find_spec(library := case.name.partition("/")[0]):
         return {"skipped": {"all": f"{library} is not installed"}}
     return {"value": round(figure_from_fresh_process(FIRST_FUSED_CALL.format(name=case.name)) * 1e3, 1), "unit": "ms"}
+
+
+def compiles(case):
+    program = captured.CHANGING_NUMBER.format(factor=captured.FACTORS[case.name])
+    return {"value": round(figure_from_fresh_process(program)), "unit": "loops"}
 
 
 def memory(case):

@@ -8,7 +8,8 @@ from benchmarks.cliffs import CLIFFS
 from benchmarks.fused import FUSED, RECORDING, WRAPPED
 from benchmarks.libraries import ON_JAX, ON_TORCH, OWN_FUNCTIONS
 from benchmarks.names import CORES, OURS, PEERS
-from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
+from benchmarks.overheads import ARGUMENTS, ATTRIBUTES, CHANGING, CONTAINERS, OVERHEADS, TENSORS
+from benchmarks.overheads.captured import FACTORS
 from benchmarks.training import LARGE_PASSES, NETWORKS, SMALL_PASSES, TRAINING
 from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
 from reference.catalog import BY_NAME
@@ -22,7 +23,7 @@ EVERYONE = (*OURS, *PEERS, "copy")
 # The array API path makes a temporary at every step. Past this size it runs only when it is asked for.
 ARRAY_API_LIMIT = 4 * M
 FIXED = ("import", "one_line", "fused_chain", *OVERHEADS, *CLIFFS, *FUSED)  # cases that have no type or size to choose
-FIXED += (*TRAINING,)
+FIXED += (*TRAINING, *FACTORS)
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 
@@ -90,6 +91,12 @@ SUITES = {
         ("actkit", "plain", "torch", "small", "np.asarray"),
         [Grid((*ARGUMENTS, *TENSORS))],
     ),
+    "captured": Suite(
+        "A method that reads three attributes, beside a kernel that is given them",
+        ("actkit", "plain", "arguments"),
+        [Grid(tuple(ATTRIBUTES))],
+    ),
+    "compiles": Suite("Loops compiled for a captured number that is new at every call", (), [Grid(tuple(FACTORS))]),
     "containers": Suite("`tanh` of pandas, xarray and masked arrays", ("actkit", "plain"), [Grid(tuple(CONTAINERS))]),
     "jax": Suite(
         "JAX arrays of (256, 4096), eagerly and under `jit(grad(...))`", ("actkit", "jax"), [Grid(tuple(ON_JAX))]

@@ -75,6 +75,7 @@ def targets(cores):
     underflow = [case for case in select(["inputs"]) if case.name.endswith("/underflow")]
     special = [case for case in select(["inputs"]) if case not in underflow]
     changing, containers, kernels = (select([suite]) for suite in ("changing", "containers", "kernels"))
+    captured, compiles = select(["captured"]), select(["compiles"])
     short = [case for case in changing if case.name != "photos"]
     odd, tensors = select(["arguments"], ARGUMENTS), select(["arguments"], TENSORS)
     return [
@@ -117,6 +118,8 @@ def targets(cores):
         Target("Time with a new shape or number over a repeated call", "worst", short, cost("repeated"), 2, max),
         Target("Changing calls against plain NumPy", "geometric mean", changing, against("plain"), 2, geometric_mean),
         Target("Time with an unusual argument over a small call", "worst", odd, cost_beyond_conversion, 5, max),
+        Target("Time with three attributes over three arguments", "worst", captured, cost("arguments"), 2, max),
+        Target("Compiling for a captured number that keeps changing", "worst", compiles, value, 2, max, " loops"),
         Target("Time on a tensor of 100 over torch's", "worst", tensors, cost("torch"), 2, max),
         Target("Time on a container over `np.tanh` of it", "worst", containers, cost("plain"), 1.5, max),
         Target("Eager JAX against `jax.nn`", "worst", select(["jax"], ["eager"]), against("jax"), 0.8),

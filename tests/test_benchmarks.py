@@ -311,7 +311,9 @@ def test_a_case_on_a_librarys_own_functions_is_right_and_has_its_peer(case):
     assert (set(figures), reasons) == (set(contestants), {})
 
 
-@pytest.mark.parametrize("case", suites.select(["changing", "arguments", "containers"]), ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", suites.select(["changing", "arguments", "captured", "containers"]), ids=lambda case: case.name
+)
 def test_each_overhead_case_is_right_and_has_its_yardsticks(case):
     problem = short(case.name)
     if case.name in CHANGING:
@@ -320,6 +322,8 @@ def test_each_overhead_case_is_right_and_has_its_yardsticks(case):
     yardsticks = {"plain", "repeated"} if case.name in CHANGING else {"plain"}
     if case.suite == "arguments":
         yardsticks = {"torch"} if case.name in TENSORS else {"plain", "small"}
+    if case.suite == "captured":
+        yardsticks.add("arguments")
     if case.name in ("list", "parameters/lists"):
         yardsticks.add("np.asarray")
     assert reasons == {}
@@ -397,6 +401,12 @@ def test_numpys_conversion_is_taken_off_the_cost_of_a_list():
 def test_live_kernels_are_weighed():
     (case,) = suites.select(["kernels"])
     assert footprint.kernels(case, warm_up=1, count=2).keys() == {"value", "unit"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", suites.select(["compiles"]), ids=lambda case: case.name)
+def test_compiled_loops_are_counted(case):
+    assert footprint.compiles(case) == {"value": 2, "unit": "loops"}
 
 
 @pytest.mark.slow

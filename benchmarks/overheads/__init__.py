@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.overheads import arguments, changing, containers
+from benchmarks.overheads import arguments, captured, changing, containers
 
 CHANGING = {
     "ragged": changing.Ragged,
@@ -24,6 +24,8 @@ ARGUMENTS = {
 }
 TENSORS = {f"tensor/{name}": partial(arguments.Tensor, name) for name in ("relu", "tanh", "gelu")}
 
+ATTRIBUTES = {f"attributes/{kind}": partial(captured.Attributes, kind) for kind in ("numbers", "arrays")}
+
 CONTAINERS = {
     f"{name}/{'inplace' if inplace else 'new'}": partial(container, shape, inplace)
     for name, container, shape in [
@@ -36,4 +38,4 @@ CONTAINERS = {
     for inplace in (False, True)
 }
 
-OVERHEADS = CHANGING | ARGUMENTS | TENSORS | CONTAINERS
+OVERHEADS = CHANGING | ARGUMENTS | TENSORS | ATTRIBUTES | CONTAINERS
