@@ -181,10 +181,9 @@ class Objects(Interpreter):
         if type(found) is property and not is_class:
             getter = self.fetch(self.fetch(self.constant(kind), getattr, name), getattr, "fget")
             return self.invoke(getter, [owner], {}, False)
-        if found is NOTHING and not is_own:
-            if _lookup(kind, "__getattr__") is not NOTHING:
-                raise Open(f"reads .{name} through {kind.__name__}.__getattr__")
-            return self._absent(owner, name, default)
+        fallback = _lookup(kind, "__getattr__")
+        if found is NOTHING and not is_own and fallback is not NOTHING and not _is_shared("__getattr__", fallback):
+            raise Open(f"reads .{name} through {kind.__name__}.__getattr__")
         if not (_is_plain(found) or type(found) is property or (is_own and not _is_data(found))):
             raise Open(f"reads .{name}, which a {type(found).__name__} computes")
         return self.fetch(owner, getattr, name) if hasattr(value, name) else self._absent(owner, name, default)

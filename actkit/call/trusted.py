@@ -28,7 +28,7 @@ _IMPURE_NAMES = """get load from_ fromfile fromregex genfromtxt memmap open Data
 _PURE = {
     "builtins": """abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format frozenset
         hex int isinstance issubclass iter len list map max min next object ord pow print range repr reversed round set
-        slice sorted str sum super tuple type zip getattr hasattr""",
+        slice sorted str sum super tuple type zip getattr hasattr hash""",
     "functools": "partial",
     "_functools": "reduce",
     "_operator": "getitem",
