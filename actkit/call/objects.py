@@ -229,7 +229,9 @@ class Objects(Interpreter):
         elif kind in (dict, set):
             for key in self.keys(known):
                 self.escape(self.fetch(known, getitem, key) if kind is dict else UNKNOWN)
-        else:
+        elif kind in (staticmethod, classmethod, property):
+            self.escape(self.fetch(known, getattr, "fget" if kind is property else "__func__"))
+        elif _is_routine(value) or not (_is_descriptor(value) and _is_plain(value)):  # a slot or a field has no state
             if kind is not MethodType and not issubclass(kind, partial):  # each look-up binds a new one
                 self._guard_identity(known)
             self._by_name.append((known, self.place, set()))
@@ -261,11 +263,7 @@ class Objects(Interpreter):
     def _follow_member(self, base: type, name: str) -> None:
         """As it is stored. `super()` and `type(self)` reach members that the instance's own attributes hide."""
         member = self.fetch(self.constant(base), _member, name)
-        if type(member.value) in (staticmethod, classmethod, property):
-            member = self.fetch(member, getattr, "fget" if type(member.value) is property else "__func__")
-            self.escape(self.constant(base) if type(_member(base, name)) is classmethod else UNKNOWN)
-        if type(member.value) is FunctionType or not _is_plain(member.value) or not _is_descriptor(member.value):
-            self.escape(member)
+        self.escape(member, self.constant(base) if type(member.value) is classmethod else UNKNOWN)
 
     def follow_names(self) -> None:
         """Read every name from every escaped object, until that finds no more of either."""
@@ -279,7 +277,9 @@ class Objects(Interpreter):
                     done.add(name)
                     is_there = _lookup(type(value), name) is not NOTHING or name in _own(value)
                     is_needed = is_there or not (_is_routine(value) or _is_pure_module(value)) or name == "random"
-                    if not is_needed or (name == "__class__" and not is_plain):
+                    # Only Python's own immutable classes can have given it a compiled method.
+                    is_compiled = type(_lookup(kind, name)) in trusted.COMPILED_METHODS
+                    if not is_needed or is_compiled or (name == "__class__" and not is_plain):
                         continue
                     self.escape(self.attribute_of(known, name))
                     for base in bases:

@@ -40,6 +40,7 @@ _PURE = {
 _GENERATORS = {("numpy", "default_rng"), ("numpy", "RandomState"), ("random", "Random")}
 _STATELESS_BASES = ("abc", "enum", "typing", "collections.abc")
 _HEAP_TYPE = 1 << 9
+COMPILED_METHODS = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
 def is_immutable(value: Any) -> bool:
@@ -117,9 +118,8 @@ def python_bases(kind: type, *harmless: type) -> list[type] | None:
     """The classes whose code a use of `kind` may run. None if one is compiled, and so may hide state."""
     bases = [base for base in kind.__mro__ if base.__module__ not in _STATELESS_BASES]
     bases = [base for base in bases if base not in (object, tuple, int, float, str, SimpleNamespace, *harmless)]
-    compiled = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
     for base in bases:
-        own = [each for each in vars(base).values() if type(each) in compiled]
+        own = [each for each in vars(base).values() if type(each) in COMPILED_METHODS]
         if not base.__flags__ & _HEAP_TYPE or any(_defining_class(each) is base for each in own):
             return None
     return bases
