@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from actkit.call.torch_guards import is_guarded, outline
+from actkit.call.torch_guards import add_guards, outline
 
 _by_id: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _kept: dict[int, Any] = {}  # the objects that can have no weak reference
@@ -25,13 +25,13 @@ def traced_call(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) ->
     objects = [kernel, args[0]] if kernel._is_method else [kernel]
     for each in objects:
         _remember(each)
-    rest = args[len(objects) - 1 :]
+    ids, rest = [id(each) for each in objects], args[len(objects) - 1 :]
     outlines = tuple([outline(each) for each in rest]), tuple([(name, outline(x)) for name, x in keywords.items()])
-    if not kernel._definition.built_in and not is_guarded(kernel, objects[-1], *outlines):
+    if not kernel._definition.built_in and not _is_guarded(ids, *outlines):
         return _call_outside_graph(kernel, args, keywords)
     args = rest
     scalars = [at for at, value in [*enumerate(args), *keywords.items()] if _is_numpy_scalar(value)]
-    return _call_in_graph([id(each) for each in objects], args, keywords, scalars)
+    return _call_in_graph(ids, args, keywords, scalars)
 
 
 def _is_numpy_scalar(value: Any) -> bool:
@@ -52,10 +52,20 @@ def _remember(value: Any) -> None:
     (_by_id if type(value).__weakrefoffset__ else _kept)[id(value)] = value
 
 
+def _objects(ids: list[int]) -> list[Any]:
+    return [_kept[each] if each in _kept else _by_id[each] for each in ids]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_guarded(ids: list[int], args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> bool:
+    kernel, *instance = _objects(ids)
+    return add_guards(kernel, instance, args, keywords)
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call_in_graph(ids: list[int], args: tuple[Any, ...], keywords: dict[str, Any], scalars: list[int | str]) -> Any:
     """`scalars` has the positions and names of the tensors that stand for NumPy's floats."""
-    kernel, *instance = (_kept[each] if each in _kept else _by_id[each] for each in ids)
+    kernel, *instance = _objects(ids)
 
     def restored(place: int | str, value: Any) -> Any:
         return _as_number(value) if place in scalars else _plain(value)

@@ -9,8 +9,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from actkit.call.bytecode import UNKNOWN
 from actkit.call.guards import fetch_all
 from actkit.call.reads import Reads
@@ -21,10 +19,8 @@ def outline(value: Any) -> Any:
     return value if value is None or isinstance(value, bool | str) else ...
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def is_guarded(kernel: Any, instance: Any, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> bool:
-    """Dynamo calls this at once, on the real objects. The other arguments come as `outline` gives them."""
-    owners = [instance] * kernel._is_method
+def add_guards(kernel: Any, owners: list[Any], args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> bool:
+    """False if the call must be a graph break. `owners` has a method's object; `outline` gives the other arguments."""
     arguments = [*((None, each) for each in (*owners, *args)), *keywords]
     read = Reads(kernel, [(name, UNKNOWN if value is ... else value) for name, value in arguments])
     read.arrays_in_place(None)
