@@ -33,6 +33,7 @@ from actkit.graph.tracer import Tracer, xp
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _UNTRACED_RESULTS = {"shape", "ndim", "size", "result_type", "iscomplexobj", "finfo", "iinfo", "isdtype", *types.BITS}
 _POWERS = ("**", "**=", "pow", "power", "float_power")  # they look at an exponent before it enters the graph
+_PLAIN_METACLASSES = ("builtins", "abc", "enum", "numpy", "torch", "jax", "jaxlib", "nanobind")  # by their packages
 _READING_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")
 _WRITING_METHODS = ("append", "extend", "add")  # they read nothing, so like `print` they change no value
 
@@ -397,7 +398,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 def _is_plain_class(value: Any) -> bool:
     """Whether `isinstance` needs only the type of its first argument."""
     kind = type(value.value) if type(value) is Known else None
-    return kind is not None and issubclass(kind, type) and kind.__module__ in ("builtins", "abc", "enum", "torch._C")
+    return kind is not None and issubclass(kind, type) and trusted.package_of(kind) in _PLAIN_METACLASSES
 
 
 def _unit_axes(array: Any, _: Any) -> tuple[bool, ...]:
