@@ -16,7 +16,7 @@ from actkit.call.reads import Reads
 
 def outline(value: Any) -> Any:
     """An argument that may choose a branch of the formula, and on which Dynamo guards; `...` for any other."""
-    return value if value is None or isinstance(value, bool | str) else ...
+    return value if value is None or isinstance(value, (bool, str)) else ...  # an older Dynamo cannot read a union
 
 
 def add_guards(kernel: Any, owners: list[Any], args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> bool:
