@@ -362,7 +362,7 @@ def test_torch_and_jax(advice, wrong, mended, true):
 @pytest.mark.parametrize(
     ("advice", "wrong", "mended", "true"),
     [
-        ("draw it outside", lambda t, r: t * np.random.uniform(), lambda t, r: t * r, X / 2),
+        ("compute the value outside it", lambda t, r: t * np.random.uniform(), lambda t, r: t * r, X / 2),
     ],
 )
 def test_warnings(advice, wrong, mended, true):
