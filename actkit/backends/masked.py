@@ -10,8 +10,9 @@ from actkit.backends.libraries import NUMPY, is_masked
 from actkit.backends.task import Task
 
 CANNOT_REDUCE = (
-    "missing values would enter the kernel's reduction; "
-    "fill them first, as in x.filled(0), x.fillna(0), x.fill_null(0) or dask.array.ma.filled(x, 0)"
+    "missing values would enter the kernel's reduction; drop them, or make them NaN and leave those out with "
+    "skipna=True or the likes of np.nanmean. For NaN, pass x.astype(float) from pandas, or from floats "
+    "x.filled(np.nan), x.fill_null(np.nan) or dask.array.ma.filled(x, np.nan)"
 )
 
 

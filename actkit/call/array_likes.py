@@ -8,6 +8,7 @@ import numpy as np
 
 from actkit.backends.libraries import container_of, is_array_like, library_of
 from actkit.call.columns import ARROW
+from actkit.graph import types
 
 # No protocol tells what `np.asarray` would drop, so this goes by the attributes that libraries commonly have.
 _CARRIED_BY = {
@@ -53,7 +54,7 @@ def read(name: str, value: Any) -> Any:
         raise TypeError(f"{what}; {conversion}")
     if (pa := sys.modules.get("pyarrow")) and isinstance(value, pa.Scalar):
         if not value.is_valid:
-            raise TypeError(f"{name} is a null; pass a number, as x.fill_null(0) gives")
+            raise TypeError(f"{name} is a null; pass a number, or np.nan for one that is missing")
         column = pa.repeat(value, 1)
         return ARROW.dtype(column, name).type(ARROW.values(column)[0])
     if _is_pandas_values(value):
@@ -61,6 +62,7 @@ def read(name: str, value: Any) -> Any:
     if lost := _would_lose(value):
         raise TypeError(f"{what}, whose {lost} would be lost; pass np.asarray(x) to compute on its values alone")
     if is_array_like(value):
+        types.refuse_palette(name, value)
         array = np.asanyarray(value)
         if container_of(array):
             raise TypeError(f"{what}, which reads as a {type(array).__name__}; pass np.asanyarray(x)")
@@ -96,5 +98,5 @@ def _pandas_values(what: str, value: Any) -> Any:
     if dtype.kind not in "biuf":
         raise TypeError(f"{what} and holds {dtype} data; convert it to numbers, as x.astype(float) does")
     if getattr(dtype, "na_value", None) is sys.modules["pandas"].NA and value.isna().any():
-        raise TypeError(f"{what}, whose missing values would be lost; pass pandas.Series(x), or x.fillna(0)")
+        raise TypeError(f"{what}, whose missing values would be lost; pass pandas.Series(x), which keeps them")
     return np.asarray(value, getattr(dtype, "numpy_dtype", None))

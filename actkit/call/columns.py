@@ -14,7 +14,7 @@ Pieces = Sequence[Any]  # the chunks of one column, as 1-D NumPy arrays that are
 
 _POLARS_REMEDIES = {
     "array": "pass x.to_numpy()",
-    "list": "pass x.explode()",
+    "list": "pass np.stack(x.to_numpy()), which has a row for each list",
     "struct": "pass x.struct.unnest()",
     **dict.fromkeys(("categorical", "enum"), "pass its codes, x.to_physical(), or select others"),
 }
@@ -130,7 +130,7 @@ class Arrow(Columnar):
         if pa.types.is_struct(held):
             return "pass pa.Table.from_struct_array(x)"
         if held.num_fields:
-            return "pass pyarrow.compute.list_flatten(x)"
+            return "pass np.stack(x.to_numpy(zero_copy_only=False)), which has a row for each list"
         # Arrow casts a date or a time only to the integer that stores it.
         is_stored_as_integer = pa.types.is_temporal(held) and not pa.types.is_interval(held)
         target = f"int{held.bit_width}" if is_stored_as_integer else "float64"

@@ -58,14 +58,25 @@ def unknown_function(name: str, kind: type[TraceError] = TraceError) -> TraceErr
 
 
 def untraceable(what: str, remedy: str, kind: type[TraceError] = TraceError) -> TraceError:
-    """For code that plain NumPy would run."""
+    """For code that plain NumPy would run. `fuse` is not offered for a function that it cannot fuse either."""
+    other_way = "" if remedy is _GENERAL_REMEDY else f". {FUSE_CAN}"
     if name := _scipy_function():  # the user cannot change what that does inside
         what, remedy = f"SciPy's {name} cannot be fused", _INSTEAD_OF_SCIPY.get(name, "call it outside the kernel")
-    return kind(f"{what}: {remedy}. {FUSE_CAN}{users_line()}")
+        other_way = ""
+    return kind(f"{what}: {remedy}{other_way}{users_line()}")
 
 
 def misuse(what: str, remedy: str) -> TraceError:
     return TraceError(f"{what}: {remedy}{users_line()}")
+
+
+def broadcast_remedy(shapes: list[tuple[int, ...]], takes_axis: bool) -> str:
+    """It never says to reshape: a CHW image that is reshaped to fit three means has its channels scrambled."""
+    lengths = {shape[0] for shape in shapes if len(shape) == 1} - {1}
+    axes = [f"axis={at}" for at, length in enumerate(max(shapes, key=len)) if {length} == lengths]
+    if takes_axis and axes:
+        return f"to lay a 1-D parameter along the axis of its length, pass {' or '.join(axes)}"
+    return "add axes of length 1, as in w[:, None], so that the last axes agree"
 
 
 def _library_frames(packages: tuple[str, ...] = NOT_THE_USER) -> list[FrameType]:

@@ -50,7 +50,7 @@ def assert_acts_as(x, values):
         assert_same(result, call(values))
 
 
-@pytest.mark.parametrize("mode", ["RGB", "L", "1", "P", "I", "I;16", "I;16B", "F"])
+@pytest.mark.parametrize("mode", ["RGB", "L", "1", "I", "I;16", "I;16B", "F"])
 def test_an_image(mode):
     image = pytest.importorskip("PIL.Image")
     pixels = np.random.default_rng(0).integers(0, 256, (5, 40), np.uint8)

@@ -90,7 +90,7 @@ def test_missing_values_stay_missing():
     assert_series_equal(both(x)[1], pd.Series([False, None, True], dtype="boolean"))
     assert_series_equal(actkit.abs(x.astype("Float64")[::2]), x.astype("Float64")[::2].abs())
     assert actkit.add(pd.Series([1.0, 2]), np.ma.array([1, 1], mask=[1, 0])).isna().tolist() == [True, False]
-    with pytest.raises(ValueError, match="fillna"):
+    with pytest.raises(ValueError, match="skipna"):
         actkit.softmax(x)
     with pytest.raises(TypeError, match="nullable float16"):
         actkit.exp(x, dtype="float16")

@@ -274,7 +274,7 @@ def test_the_conversion_that_a_refusal_names_works(x):
     with pytest.raises(TypeError, match="relu: x holds") as caught:
         actkit.relu(x)
     advice = re.search(r"[\w.]+\(\S*\)", str(caught.value).partition("; ")[2])[0]
-    names = {"x": x, "cast": x.cast, "pa": pa, "pyarrow": pa, "pl": pl}
+    names = {"x": x, "cast": x.cast, "pa": pa, "pyarrow": pa, "pl": pl, "np": np}
     assert np.ravel(actkit.relu(eval(advice, names))).tolist() == [2]
 
 
