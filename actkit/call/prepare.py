@@ -14,7 +14,7 @@ from actkit.call.conversion import Conversion, conversions_for, fitted_to
 from actkit.call.options import Options
 from actkit.call.promotion import settle_types
 from actkit.graph import types
-from actkit.graph.errors import TraceError
+from actkit.graph.errors import TraceError, broadcast_remedy
 from actkit.graph.formula import EmptyReduction
 from actkit.graph.program import Axes, laid_out
 from actkit.graph.recording import CallTypes, Slot
@@ -79,7 +79,9 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
         raise ValueError(*error.args) from None
     except ValueError:
         shapes = ", ".join(f"{name} {tuple(array.shape)}" for name, array in zip(names, arrays))
-        raise ValueError(f"these shapes do not broadcast: {shapes}; reshape so that the last axes agree") from None
+        takes_axis = definition.built_in and "axis" in definition.static and traced.formula.is_elementwise
+        remedy = broadcast_remedy([getattr(value, "shape", ()) for value in values], takes_axis)
+        raise ValueError(f"these shapes do not broadcast: {shapes}; {remedy}") from None
     outputs.check_results(traced, task.shapes, outs, options)
     outputs.check_devices(library, [*arrays, *outs])
     only_numbers, is_new = not any(argument.kind == "array" for argument in arguments), library is NUMPY and not outs
