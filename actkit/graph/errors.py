@@ -73,7 +73,8 @@ def misuse(what: str, remedy: str) -> TraceError:
 def broadcast_remedy(shapes: list[tuple[int, ...]], takes_axis: bool) -> str:
     """It never says to reshape: a CHW image that is reshaped to fit three means has its channels scrambled."""
     lengths = {shape[0] for shape in shapes if len(shape) == 1} - {1}
-    axes = [f"axis={at}" for at, length in enumerate(max(shapes, key=len)) if {length} == lengths]
+    largest = max(shapes, key=len)
+    axes = [f"axis={at}" for at, length in enumerate(largest) if {length} == lengths]
     if takes_axis and axes:
         return f"to lay a 1-D parameter along the axis of its length, pass {' or '.join(axes)}"
     return "add axes of length 1, as in w[:, None], so that the last axes agree"

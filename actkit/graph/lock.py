@@ -1,12 +1,13 @@
-"""The one lock around tracing, compiling and late imports.
+"""The lock around tracing, compiling and late imports; and one around LLVM, which may outlast an interrupted call.
 
-`fork` waits for it, so a child never inherits a compiler, or an import, that another thread left half way.
+`fork` waits for both, so a child never inherits a compiler, or an import, that another thread left half way.
 """
 
 import os
 import threading
 
-LOCK = threading.RLock()
+LOCK, LLVM_LOCK = threading.RLock(), threading.RLock()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit)  # type: ignore[attr-defined]
+    for lock in (LLVM_LOCK, LOCK):  # `fork` takes the last first, and the holder of that may be waiting for the other
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]

@@ -2,8 +2,10 @@
 
 import sys
 import warnings
+from importlib import import_module
 
 from actkit.backends.array_api import ArrayApiBackend
+from actkit.backends.cpu.shield import shielded
 from actkit.backends.protocol import BuiltInBackend
 
 
@@ -11,6 +13,7 @@ def _load() -> BuiltInBackend:
     try:
         if sys.maxsize < 1 << 32:
             raise OSError("a 64-bit Python is needed")
+        shielded(import_module)("llvmlite.binding")  # importing it calls LLVM too
         from actkit.backends.cpu import abi, compiled, jit
 
         jit.start()

@@ -1,20 +1,20 @@
 """From LLVM IR text to machine code in this process. The IR is already vector code, so no optimiser runs."""
 
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from actkit.backends.cpu.machine import Machine
-from actkit.graph.lock import LOCK
+from actkit.backends.cpu.shield import shielded
 
-# The loaders of code that is no longer used. The garbage collector may run in any thread, even during a fork, so
-# they wait here to be freed under the lock.
-_retired: list[tuple[Any, Any]] = []
-_STACK_BYTES = 8 << 20  # what a main thread has on Linux, which LLVM is made for
+# For each `Code`, its loader, that loader's context, and the object file, which the loader does not copy. The garbage
+# collector may run in any thread, even during a fork, so it only lists the dead, and the next compilation frees them.
+_loaded: dict[weakref.ref["Code"], tuple[Any, Any, bytes]] = {}
+_dead: list[weakref.ref["Code"]] = []
 
 
 class Code:
@@ -24,32 +24,33 @@ class Code:
     finished object file: that takes about 50 KB, and LLVM frees code no other way than a whole engine at a time.
     """
 
+    @shielded
     def __init__(self, ir: str, machine: Machine) -> None:
-        with LOCK:
-            while _retired:
-                for resource in _retired.pop():
-                    resource.close()
-            with llvm.create_context() as context, _parse(ir, machine, context) as module:
-                # The loader does not copy this.
-                self._object_file = _on_a_large_stack(_code_generator(machine).emit_object, module)
-            context = llvm.create_context()
-            self._loader = llvm.create_mcjit_compiler(_parse("", machine, context), _target_machine(machine))
-            self._loader.add_object_file(llvm.ObjectFileRef.from_data(self._object_file))
-            self._loader.finalize_object()
-        weakref.finalize(self, _retired.append, (self._loader, context)).atexit = False
+        while _dead:
+            for resource in _loaded.pop(_dead.pop())[:2]:
+                resource.close()
+        with _parsed(ir, machine) as module:
+            names = [function.name for function in module.functions if not function.is_declaration]
+            object_file = _code_generator(machine).emit_object(module)
+        context = llvm.create_context()
+        loader = llvm.create_mcjit_compiler(_module("", machine, context), _target_machine(machine))
+        _loaded[weakref.ref(self, _dead.append)] = loader, context, object_file
+        loader.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        loader.finalize_object()
+        self._addresses = {name: int(loader.get_function_address(name)) for name in names}
 
     def address(self, function: str) -> int:
-        with LOCK:
-            return int(self._loader.get_function_address(function))
+        return self._addresses[function]
 
 
+@shielded
 def assembly(ir: str, machine: Machine) -> str:
-    with LOCK, llvm.create_context() as context, _parse(ir, machine, context) as module:
+    with _parsed(ir, machine) as module:
         module.verify()
-        return str(_on_a_large_stack(_code_generator(machine).emit_assembly, module))
+        return str(_code_generator(machine).emit_assembly(module))
 
 
-@cache
+@shielded
 def start() -> None:
     """Raises OSError where memory cannot be made executable."""
     llvm.initialize_all_targets()
@@ -57,28 +58,16 @@ def start() -> None:
     llvm.check_jit_execution()
 
 
-def _on_a_large_stack(generate: Callable[[Any], Any], module: Any) -> Any:
-    """LLVM recurses deeply, and would overflow the stack of a thread that was given a small one."""
-    if threading.current_thread() is threading.main_thread():
-        return generate(module)
-    results: list[Any] = []
-    thread = threading.Thread(target=lambda: results.append(generate(module)), name="actkit compiler")
-    size = threading.stack_size(_STACK_BYTES)
-    try:
-        thread.start()
-    except RuntimeError:  # the system has no thread to give, or the interpreter is ending
-        return generate(module)
-    finally:
-        threading.stack_size(size)
-    thread.join()
-    return results[0]
+@contextmanager
+def _parsed(ir: str, machine: Machine) -> Iterator[Any]:
+    with llvm.create_context() as context, _module(ir, machine, context) as module:
+        yield module
 
 
-def _parse(ir: str, machine: Machine, context: Any) -> Any:
-    start()
+def _module(ir: str, machine: Machine, context: Any) -> Any:
+    layout = str(_code_generator(machine).target_data)  # it may raise, and a module must not outlive its context
     module = llvm.parse_assembly(ir, context)
-    module.triple = machine.triple
-    module.data_layout = str(_code_generator(machine).target_data)
+    module.triple, module.data_layout = machine.triple, layout
     return module
 
 

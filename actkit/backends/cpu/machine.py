@@ -7,7 +7,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from actkit.approx import Target
-from actkit.graph.lock import LOCK
+from actkit.backends.cpu.shield import shielded
 
 CACHE_LINE_BYTES = 64
 
@@ -51,9 +51,9 @@ def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Ma
 
 
 @cache
+@shielded
 def host() -> Machine:
-    with LOCK:  # llvmlite holds a lock of its own meanwhile, which a fork must not copy
-        triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     present = {name for name, has in features.items() if has}
     if not (level := os.environ.get("ACTKIT_CPU")):
         return describe(triple, cpu, present, features.flatten())

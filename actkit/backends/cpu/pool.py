@@ -76,9 +76,11 @@ def run(table: bytearray, scratch_bytes: int, picoseconds: int) -> None:
             _pool.jobs.put((table, job, scratch + helper * pitch, float_register.control().get()))
         while lead(job, scratch, budget, ctypes.addressof(calls)):  # Python handles Ctrl-C between these calls
             pass
-    finally:
         if helpers:
             _drain(close, job)
+    except BaseException:  # with `finally`, a Ctrl-C on the way into `_drain` would skip it
+        _drain(close, job)
+        raise
 
 
 def _drain(close: Callable[[int], int], job: int) -> None:
