@@ -74,6 +74,11 @@ def is_array_like(value: Any) -> bool:
     return not isinstance(value, bytes)  # which NumPy takes for text
 
 
+def is_table(kind: type) -> bool:
+    tables = {"pandas": ("DataFrame",), "polars": ("DataFrame",), "pyarrow": ("RecordBatch", "Table")}
+    return any(base.__name__ in tables.get(base.__module__.partition(".")[0], ()) for base in kind.__mro__)
+
+
 def is_masked(value: Any) -> bool:
     return _is_one_of(value, "numpy.ma", ("MaskedArray",))
 

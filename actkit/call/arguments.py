@@ -34,6 +34,7 @@ class Definition:
     built_in: bool = False  # its defaults are constants, and only its static arguments take text
     integer: bool = False  # it computes in integers when given only those
     requires: Mapping[str, Requirement] = field(default_factory=dict)
+    tables_need_axis: bool = False  # its default, the last axis, is seldom what is meant for a table
 
     @property
     def is_method(self) -> bool:

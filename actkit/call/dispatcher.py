@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from actkit.backends import dynamo, registry
-from actkit.backends.libraries import container_of
+from actkit.backends.libraries import container_of, is_table
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch
 from actkit.call import array_likes, binding, signature, single, traps
@@ -56,6 +56,8 @@ class Dispatcher:
         if dynamo.mark():  # this frame may be one that torch.compile has already taken over
             return self.check_in_full(args, keywords)
         first_is_static = self._roles.get(0) is signature.STATIC
+        if self.definition.tables_need_axis and len(args) == 1 and "axis" not in keywords and is_table(type(args[0])):
+            raise TypeError(f"{self.definition.name}: x is a table; pass axis=0 for each column, axis=1 for each row")
         if (
             args
             and not first_is_static

@@ -35,14 +35,26 @@ def with_slope(y: Array, x: Array, slope: Array) -> Array:
 
 
 def built_in(
-    *, integer: bool = False, static: tuple[str, ...] = (), made_by: Any = Kernel, **requires: Requirement
+    *,
+    integer: bool = False,
+    static: tuple[str, ...] = (),
+    tables_need_axis: bool = False,
+    made_by: Any = Kernel,
+    **requires: Requirement,
 ) -> Callable[[Callable[P, Any]], Kernel[P]]:
     """A formula's `**call` is there for type checkers: the kernel takes those keywords, and the formula none."""
 
     def define(formula: Callable[P, Any]) -> Kernel[P]:
         own = [p for p in inspect.signature(formula).parameters.values() if p.kind is not p.VAR_KEYWORD]
         definition = Definition(
-            formula.__name__, formula, inspect.Signature(own), frozenset(static), True, integer, requires
+            formula.__name__,
+            formula,
+            inspect.Signature(own),
+            frozenset(static),
+            True,
+            integer,
+            requires,
+            tables_need_axis,
         )
         made: Kernel[P] = made_by(definition)
         made.__module__ = "actkit"

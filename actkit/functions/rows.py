@@ -119,13 +119,14 @@ def moments(
     return (mean, variance) if keepdims else (xp.dropping(mean, axis), xp.dropping(variance, axis))
 
 
-@built_in(static=("axis", "skipna"), eps=NOT_NEGATIVE, skipna=FLAG)
+@built_in(static=("axis", "skipna"), tables_need_axis=True, eps=NOT_NEGATIVE, skipna=FLAG)
 def standardize(
     x: Array, /, axis: Axis = -1, *, eps: Array = 0, skipna: bool = False, **call: Unpack[CallKeywords]
 ) -> Array:
     """y = (x - mean)/sqrt(variance + eps), with the biased variance, within 11 ULP of max(|y|, rms(y)).
 
-    A constant row gives 0. With `skipna`, a NaN is left out of its row's moments, and stays NaN.
+    A constant row gives 0. With `skipna`, a NaN is left out of its row's moments, and stays NaN. A table, such as a
+    DataFrame, needs an explicit `axis`.
 
     >>> actkit.standardize(np.float32([[1, 3], [5, 5]]))
     array([[-1.,  1.],

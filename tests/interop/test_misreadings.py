@@ -51,6 +51,18 @@ def test_the_advice_on_missing_values_keeps_the_statistics(x, advice):
     assert_allclose(np.asarray(actkit.standardize(eval(advice), skipna=True)), [-1, np.nan, 1])
 
 
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch])
+@pytest.mark.parametrize("pay", [[3e4, 5e4], [30_000, 50_000]], ids=["one type", "two types"])
+def test_a_table_is_standardized_only_along_an_explicit_axis(table, pay):
+    people = table({"age": [20.0, 40.0], "pay": pay})
+    for _ in range(2):
+        assert "axis=0" in message(lambda: actkit.standardize(people), TypeError)
+        assert_allclose(np.asarray(actkit.standardize(people, axis=0)), [[-1, -1], [1, 1]])
+        assert_allclose(np.asarray(actkit.standardize(people, 1)), [[-1, 1], [-1, 1]])
+        assert_allclose(np.asarray(actkit.standardize(np.asarray(people))), [[-1, 1], [-1, 1]])
+        assert_allclose(np.asarray(actkit.standardize(people["age"])), [-1, 1])
+
+
 ROWS = [[3.0, 4.0], [0.0, 2.0]]
 
 
