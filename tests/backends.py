@@ -119,8 +119,6 @@ class Torch(Library):
         ("torch has no negative steps", r"reversed|slice\(None, None, -1\)"),
         ("torch's sqrt is not always correctly rounded", r"(accuracy.py::test_(a_str|float64)|whole_range).*-sqrt-"),
         ("torch's sqrt is not always correctly rounded", r"test_float64_dtype_or_out|into_a_buffer|ignoring NaN"),
-        ("torch's sinh and cosh overflow where exp does", r"test_whole_range.*-(sinh|cosh)-"),
-        ("torch's remainder is NaN if the quotient overflows, and has other zeros", r"test_math.py.*-remainder-"),
         ("a tensor is never captured, as it may be being differentiated", r"own_arrays_can_be_captured"),
     )
 
@@ -165,7 +163,6 @@ class Jax(Immutable):
     name, runs_on, compiled = "jax", "array-api", False
     share, flushes = 16, True
     limits = (
-        ("JAX's remainder and floor_divide have other zeros", r"test_special_cases.*-(remainder|floor_divide)-"),
         ("XLA rounds its functions differently in a vector and alone", r"test_the_tail_has_the_bits_of_the_body"),
         ("JAX flushes subnormal numbers", r"one_ieee_product|comparisons_logic_and|inverse_deviation_is_right"),
         ("JAX flushes subnormal numbers", r"test_whole_range.*-remainder-"),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from actkit.backends import array_api, dynamo, torch_graphs
+from actkit.backends import array_api, dynamo, torch_graphs, torch_internals
 from actkit.backends.libraries import Library
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
@@ -22,8 +22,6 @@ from actkit.graph.adjoint import Derivative, UnitAxes, backward_of, tangents_of
 from actkit.graph.formula import Formula
 from actkit.graph.program import laid_out
 from actkit.graph.recording import unit_axes
-
-_functorch, _forward_ad = torch._C._functorch, torch.autograd.forward_ad
 
 
 def choose(arrays: Sequence[Any], compiled: Any) -> BuiltInBackend:
@@ -42,18 +40,14 @@ def _needs_gradient(arrays: Sequence[Any]) -> bool:
 
 
 def _is_transformed(arrays: Sequence[Any]) -> bool:
-    """By `torch.func` or forward-mode AD. torch has no public way to ask about the first."""
-    # Under `vectorize=True` a tangent is batched in an older way, and `unpack_dual` raises for it.
-    tensors = [x for x in arrays if isinstance(x, torch.Tensor) and not _functorch.is_legacy_batchedtensor(x)]
-    return bool(_functorch.get_interpreter_stack()) or any(_forward_ad.unpack_dual(x)[1] is not None for x in tensors)
+    """By `torch.func` or forward-mode AD."""
+    tensors = [x for x in arrays if isinstance(x, torch.Tensor)]
+    return torch_internals.has_func_transforms() or any(map(torch_internals.has_tangent, tensors))
 
 
 def _takes_no_functions() -> bool:
     """Whether the graph that is being made cannot hold an `autograd.Function`."""
-    transforms = [each.key() for each in _functorch.get_interpreter_stack() or ()]
-    return (
-        torch.jit.is_tracing() or torch.compiler.is_exporting() or _functorch.TransformType.Functionalize in transforms
-    )
+    return torch.jit.is_tracing() or torch_internals.is_exporting() or torch_internals.is_functionalizing()
 
 
 class _Recording(BuiltInBackend):
@@ -134,8 +128,9 @@ class _Step:
             return result
         if self._compiled and torch_graphs.can_hold_compiled(task):
             return torch_graphs.as_one_operator(task, self._compiled)
+        results = task.unpacked(torch_graphs.evaluate(task))
         # autograd would forbid writing to a result that is a view.
-        return task.packed([y if y._base is None else y.clone() for y in task.unpacked(torch_graphs.evaluate(task))])
+        return task.packed([y.clone() if torch_internals.may_be_view(y) else y for y in results])
 
     def units(self, operands: Sequence[Any]) -> tuple[UnitAxes, ...]:
         return tuple([unit_axes(x) for x in operands[self.numbers :]])
@@ -238,8 +233,7 @@ class _Reversible(torch.autograd.Function):  # type: ignore[misc]
     backward = staticmethod(_backward)
 
 
-# `Function.apply` first sees to `torch.func`, which plain tensors have nothing to do with.
-_record_plain = super(torch.autograd.Function, _Reversible).apply
+_record_plain = torch_internals.apply_without_transforms(_Reversible)
 
 
 class _Transformable(torch.autograd.Function):  # type: ignore[misc]

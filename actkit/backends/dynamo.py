@@ -15,6 +15,9 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_FRAMES = "torch._C._dynamo.eval_frame"
+
+_lacks_marks = False
 _unmarked: list[CodeType] = []  # waiting for torch to be imported
 _known: set[CodeType] = set()
 
@@ -34,28 +37,50 @@ def is_reading() -> bool:
 
 
 def torch_is_compiling() -> bool:
-    """Whether `torch.compile` or `torch.export` is at work."""
-    return _ask("torch.compiler", "is_compiling")
+    """Whether `torch.compile` or `torch.export` is at work. Before torch 2.12, `is_compiling` misses the first."""
+    context = getattr(sys.modules.get("torch._guards"), "CompileContext", None)
+    return _ask(sys.modules.get("torch.compiler"), "is_compiling") or _ask(context, "try_get")
 
 
 def torch_is_tracing() -> bool:
     """The same, or `torch.jit.trace`."""
-    return torch_is_compiling() or _ask("torch.jit", "is_tracing")
+    return torch_is_compiling() or _ask(sys.modules.get("torch.jit"), "is_tracing")
 
 
-def _ask(module: str, function: str) -> bool:
+def _ask(owner: Any, function: str) -> bool:
     """False if torch has not been imported, or another thread is still importing it."""
-    found = getattr(sys.modules.get(module), function, None)
+    found = getattr(owner, function, None)
     return found is not None and bool(found())
 
 
+def check_version() -> None:
+    """An older Dynamo has no marks, and may crash on reading actkit's code."""
+    if (version := sys.modules["torch"].__version__) < "2.7":
+        raise RuntimeError(f"a kernel under torch.compile or a strict export needs torch 2.7 or later, not {version}")
+
+
+def _is_exposed() -> bool:
+    return _lacks_marks and _ask(sys.modules[_FRAMES], "get_eval_frame_callback")
+
+
+def unseen(function: F) -> F:
+    """The function; or if torch lacks the private names for marks, its public way to the same end."""
+    if not _is_exposed():
+        return function
+    check_version()
+    return sys.modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
+
+
 def mark() -> bool:
-    """Mark the functions that are waiting, if torch is loaded now. True if there were any."""
-    if not _unmarked or (frames := sys.modules.get("torch._C._dynamo.eval_frame")) is None:
-        return False
+    """Mark the functions that are waiting, if torch is loaded now. True if the caller must start again, by `unseen`."""
+    global _lacks_marks
+    if not _unmarked or (frames := sys.modules.get(_FRAMES)) is None:
+        return _lacks_marks and _is_exposed()
     with suppress(IndexError):  # the list has been emptied, perhaps with another thread's help
         while code := _unmarked.pop():
-            with suppress(AttributeError):  # a version of torch with other private names
+            try:
                 skip = frames._FrameAction.SKIP
                 frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-    return True
+            except AttributeError:
+                _lacks_marks = True
+    return not _lacks_marks or _is_exposed()

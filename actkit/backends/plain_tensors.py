@@ -4,8 +4,15 @@ from typing import Any
 
 import torch
 
+from actkit.backends.torch_internals import (
+    dispatch_modes,
+    forward_mode,
+    has_func_transforms,
+    has_tangent,
+    is_jit_tracing,
+)
+
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_C, _forward_ad = torch._C, torch.autograd.forward_ad
 
 
 def is_plain(x: Any, despite_gradient: bool = False, on: str = "is_cpu") -> bool:
@@ -20,8 +27,8 @@ def is_plain(x: Any, despite_gradient: bool = False, on: str = "is_cpu") -> bool
             and not (x.is_nested or x.is_neg())
             and (despite_gradient or not (x.requires_grad and torch.is_grad_enabled()))
             and x.data_ptr()
-            and not (_C._is_tracing() or _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
-            and (_forward_ad._current_level < 0 or _forward_ad.unpack_dual(x)[1] is None)
+            and not (is_jit_tracing() or dispatch_modes() or has_func_transforms())
+            and (forward_mode._current_level < 0 or not has_tangent(x))
         )
-    except (RuntimeError, AttributeError):  # it has no memory of its own, or this torch cannot be asked
+    except RuntimeError:  # it has no memory of its own
         return False

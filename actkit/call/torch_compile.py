@@ -11,6 +11,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from actkit.backends import dynamo
+from actkit.backends.torch_internals import as_handle, from_handle
+
+dynamo.check_version()
+
 _by_id: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _kept: dict[int, Any] = {}  # the objects that can have no weak reference
 
@@ -22,7 +27,7 @@ def traced_call(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) ->
         return _call_outside_graph(kernel, args, keywords)
     objects = [kernel, args[0]] if kernel._is_method else [kernel]
     for each in objects:
-        _remember(each)
+        _remember(as_handle(each))
     args = args[len(objects) - 1 :]
     scalars = [at for at, value in [*enumerate(args), *keywords.items()] if _is_numpy_scalar(value)]
     return _call_in_graph([id(each) for each in objects], args, keywords, scalars)
@@ -35,14 +40,15 @@ def _is_numpy_scalar(value: Any) -> bool:
 
 def _is_lost(kernel: Any, value: Any) -> bool:
     """Whether a tensor cannot stand for a NumPy scalar: in a list, as an axis, or where a formula may test its type."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):  # an older Dynamo cannot read a union
         return any(_is_numpy_scalar(item) or _is_lost(kernel, item) for item in value)
     return _is_numpy_scalar(value) and not (kernel._definition.built_in and torch.as_tensor(value).is_floating_point())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _remember(value: Any) -> None:
+def _remember(handle: Any) -> None:
     """Dynamo calls this at once, on the real object."""
+    value = from_handle(handle)
     (_by_id if type(value).__weakrefoffset__ else _kept)[id(value)] = value
 
 

@@ -12,6 +12,8 @@ _ORDERING = ("less", "less_equal", "maximum", "minimum", "max", "min", *POSITION
 def in_signed_steps(node: Node) -> Node | None:
     """A rule for `rebuilt`. Sums, products and bits are the same in either type; only uint64's order differs."""
     source = node.args[-1].type if node.args else None
+    if node.op == "astype" and source in types.FLOATS and node.type in _LACKING:
+        return _from_float(node.args[0], node.type)
     if source not in _LACKING or node.op == "convert" or (node.op == "astype" and node.type not in types.INTEGERS):
         return None
     if node.op == "astype":
@@ -35,6 +37,15 @@ def in_signed_steps(node: Node) -> Node | None:
     else:
         value = make(node.op, type, *args, attr=node.attr)
     return wrapped(value, node.type) if node.type == source else value
+
+
+def _from_float(x: Node, type: str) -> Node:
+    """It saturates, as every conversion does."""
+    x = astype(x, "float32") if x.type in types.HALVES else x
+    value = apply("maximum", astype(x, "int64"), 0)
+    if type != "uint64":
+        return wrapped(apply("minimum", value, types.integer_range(type)[1]), type)
+    return wrapped(apply("where", x >= 2.0**63, astype(x - 2.0**63, "int64") ^ _TOP_BIT, value), type)
 
 
 def _shifted(x: Node, count: Node) -> Node:

@@ -95,6 +95,30 @@ def test_own_functions_keep_limits_tails_and_nan(run):
     assert abs(run(actkit.erf, np.linspace(-4, 4, 4001, dtype=np.float32))).max() == 1
 
 
+@pytest.mark.parametrize(("dtype", "x", "up"), [(np.float32, -90, 1e30), (np.float64, -712, 1e300)])
+def test_no_later_step_magnifies_a_false_zero_of_torchs_sigmoid(dtype, x, up):
+    gate, ups, tail = np.full(40, x, dtype), np.full(40, up, dtype), np.exp(x + np.log(up))
+    cases = [
+        (actkit.swiglu, x * tail),
+        (actkit.kernel(lambda x, up: actkit.sigmoid(x) * up), tail),
+        (actkit.kernel(lambda x, up: np.log(actkit.sigmoid(x + 0 * up))), x),
+    ]
+    for kernel, true in cases:
+        assert_allclose(in_torch(kernel, gate, ups), true, rtol=3e-5)
+        twos = np.full_like(EDGES, 2)
+        assert_allclose(in_torch(kernel, EDGES, twos), in_compiled(kernel, EDGES, twos), rtol=3e-5)
+
+
+@each_library
+@np.errstate(all="ignore")
+def test_remainders_and_quotients_have_numpys_bits(run):
+    sizes = np.float32([0, 0.1, 1, 2, 3, 5.5, 1e30, 3e38, np.inf])
+    a, b = (each.ravel() for each in np.meshgrid(*[np.r_[sizes, -sizes]] * 2))
+    for formula in (lambda a, b: a % b, lambda a, b: a // b):
+        found, true = run(actkit.kernel(formula), a, b), formula(a, b)
+        assert_same_bits(*(np.where(np.isnan(y), np.nan, y) for y in (found, true)))
+
+
 @each_library
 def test_steps_that_only_resemble_a_function_are_not_taken_for_it(run):
     def other_axis(x, y):

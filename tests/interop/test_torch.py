@@ -176,6 +176,8 @@ def test_bfloat16_needs_no_other_package_and_loaders_and_the_compiler_work(tmp_p
                 loader = torch.utils.data.DataLoader(Data(), None, num_workers=1, multiprocessing_context=method)
                 assert list(loader) == [[0.5, 1]] * 4
 
+            if torch.__version__ < "2.7":  # which torch.compile needs
+                sys.exit()
             scale = actkit.kernel(lambda x, k: x * k)
             model = torch.compile(lambda x: scale(actkit.silu(x + 1), 3) - 1, backend="aot_eager")
             for size, needs_gradient in [(4, False), (4, False), (5, True), (6, True)]:
@@ -211,6 +213,7 @@ def test_a_repeated_call_converts_its_parameters_as_the_first_did():
         ]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch.compile needs torch 2.7")
 def test_the_compiler_works_on_kernels_that_ran_before_torch_was_imported(tmp_path):
     program = """
         import numpy as np, actkit
@@ -241,8 +244,8 @@ def test_wide_unsigned_types_are_kept(name, value):
             assert (y.dtype, y.tolist()) == (dtype, [value + 1])
     for backend in ("numpy", "array-api"):
         with actkit.use_backend(backend):
-            y = actkit.relu(torch.tensor([-1.0, 7, 1e30]), dtype=name)
-        assert (y.dtype, y.tolist()) == (dtype, [0, 7, np.iinfo(name).max])
+            y = actkit.relu(torch.tensor([-1.0, 7, 1e30, np.nan, 0.75 * 2.0 ** np.iinfo(name).bits]), dtype=name)
+        assert (y.dtype, y.tolist()) == (dtype, [0, 7, np.iinfo(name).max, 0, 3 << np.iinfo(name).bits - 2])
 
 
 @pytest.mark.parametrize("backend", ["numpy", "array-api"])

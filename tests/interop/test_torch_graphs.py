@@ -1,6 +1,7 @@
 """Kernels under `torch.compile`, `torch.export`, `torch.jit.trace` and the export to ONNX."""
 
 import io
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ pytestmark = [
         "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
     ),
 ]
+
+needs_dynamo = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch.compile needs torch 2.7")
 
 scaled = actkit.kernel(lambda x, /, n, shift: x / n + shift)
 moments_backward, onnx_elu = actkit.vjp(actkit.moments), actkit.onnx.lookup("Elu")
@@ -51,6 +54,7 @@ def with_gradients(model, x):
     return y, *torch.autograd.grad((y * y).sum(), [x, *model.parameters()])
 
 
+@needs_dynamo
 def test_compile_makes_one_graph_for_every_length():
     from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -61,6 +65,7 @@ def test_compile_makes_one_graph_for_every_length():
     assert counter.frame_count == 1
 
 
+@needs_dynamo
 def test_a_compiled_call_runs_the_compiled_loops_and_follows_its_kernel_and_numbers():
     def call(kernel, x, number):
         return kernel(x, number)
@@ -74,6 +79,7 @@ def test_a_compiled_call_runs_the_compiled_loops_and_follows_its_kernel_and_numb
     assert "actkit::kernel" in {event.name for event in profile.events()}
 
 
+@needs_dynamo
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
 def test_a_numpy_scalar_widens_no_more_in_a_compiled_call(dtype, backend):
@@ -87,6 +93,7 @@ def test_a_numpy_scalar_widens_no_more_in_a_compiled_call(dtype, backend):
     assert [y.dtype for y in results] == [y.dtype for y in call(*given)]
 
 
+@needs_dynamo
 def test_a_numpy_scalar_whose_value_or_type_is_needed_breaks_the_graph():
     by_type = actkit.kernel(lambda x, /, factor: x * factor if isinstance(factor, float) else x)
     axis, factor, mean = np.int64(0), np.float64(3), [*np.float32([1, 2])]
@@ -98,15 +105,33 @@ def test_a_numpy_scalar_whose_value_or_type_is_needed_breaks_the_graph():
     assert [y.tolist() for y in results] == [[[1, 1]], [[1, 1]], [[3, 3]], [[0, -1]]]
 
 
+def test_a_call_in_a_loop_that_the_compiler_has_given_up_on():
+    double, ones = actkit.kernel(lambda x: x * 2), np.ones(1 << 21)
+
+    def call(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = double(x) * float(actkit.exp(ones)[-1])
+        return x
+
+    compiled, x = torch.compile(call, backend="eager"), batch(3)
+    for each in (compiled, compiled, torch.compile(lambda x: double(double(x)) * np.e**2, backend="eager")):
+        with nullcontext() if torch.__version__ >= "2.7" else pytest.raises(RuntimeError, match=r"needs torch 2\.7"):
+            torch.testing.assert_close(each(x), x * (2 * np.e) ** 2)
+
+
+@needs_dynamo
 def test_a_compiled_call_may_write_in_place():
     x = torch.tensor([-1.0, 2])
     torch.compile(lambda x: actkit.relu(x, inplace=True), fullgraph=True, backend="aot_eager")(x)
     assert x.tolist() == [0, 2]
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=needs_dynamo)])
 def test_an_exported_program_has_only_torchs_operators_and_any_length(strict):
     model = Model()
+    if strict and torch.__version__ < "2.11":
+        model.stretch = actkit.kernel(lambda x: x * 3)  # an older Dynamo refuses a module's method kernel
     exported = torch.export.export(model, (batch(3),), dynamic_shapes=[{0: torch.export.Dim("rows")}], strict=strict)
     assert not [node for node in exported.graph.nodes if "actkit" in str(node.target)]
     torch.testing.assert_close(exported.module()(batch(7)), model(batch(7)))
@@ -131,6 +156,8 @@ def in_onnx(function, x, dynamo):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     options = {"input_names": ["x"], "opset_version": 20, "dynamo": dynamo}
     if dynamo:
+        if torch.__version__ < "2.8":
+            pytest.skip("this exporter does not yet say that it is at work, so a call becomes its formula's steps")
         pytest.importorskip("onnxscript")
         shapes = [{0: torch.export.Dim("rows")}]
         model = torch.onnx.export(Calling(function).eval(), (x,), dynamic_shapes=shapes, **options).model_proto

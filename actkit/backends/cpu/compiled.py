@@ -8,6 +8,7 @@ from actkit.backends.cpu.running import Jobs
 from actkit.backends.cpu.script import Script
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
+from actkit.backends.threads import get_num_threads
 from actkit.graph.program import Program
 
 
@@ -15,10 +16,11 @@ class CompiledBackend(BuiltInBackend):
     name = "numpy"
     reuses_launches = True
     arrays = NumPyArrays
+    most_threads = staticmethod(get_num_threads)
 
     def prepare(self, task: Task) -> Launch:
         script = Script(len(task.operands))
-        return script.launch(launch.record(task, self.arrays(script), Jobs(script)))
+        return script.launch(launch.record(task, self.arrays(script), Jobs(script, self.most_threads)))
 
     def explain(self, task: Task) -> list[str]:
         jobs, machine = _NotedJobs(Script(len(task.operands))), host()
@@ -37,7 +39,7 @@ class _NotedJobs(Jobs):
     """Notes the plans, and compiles nothing."""
 
     def __init__(self, script: Script) -> None:
-        super().__init__(script)
+        super().__init__(script, get_num_threads)
         self.plans: list[tuple[Program, Plan]] = []
 
     def tile_function(self, program: Program, chosen: Plan) -> int:

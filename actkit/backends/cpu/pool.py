@@ -18,7 +18,6 @@ from actkit.backends.cpu import float_register
 from actkit.backends.cpu.job import UNLIMITED, Header, runner
 from actkit.backends.cpu.machine import CACHE_LINE_BYTES
 from actkit.backends.cpu.plan import MICROSECOND
-from actkit.backends.threads import get_num_threads
 
 # The least work, by a plan's rough guess, that pays for waking a worker. Lower figures were timed, and lost.
 PICOSECONDS_PER_THREAD = 100 * MICROSECOND
@@ -59,12 +58,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
-def run(table: bytearray, scratch_bytes: int, picoseconds: int) -> None:
+def run(table: bytearray, scratch_bytes: int, picoseconds: int, most_threads: Callable[[], int]) -> None:
     """Compute a job. On any exit, no thread is still writing."""
     lead, close, calls = runner().lead, runner().close, _pool.calls
     job, tiles = ctypes.addressof(ctypes.c_char.from_buffer(table)), memoryview(table).cast("q")[Header.TILES]
     worthwhile = min(picoseconds // PICOSECONDS_PER_THREAD, tiles)
-    helpers = _pool.grow(min(get_num_threads(), worthwhile) - 1) if worthwhile > 1 else 0
+    helpers = _pool.grow(min(most_threads(), worthwhile) - 1) if worthwhile > 1 else 0
     scratch = pitch = 0
     if scratch_bytes:
         pitch = scratch_bytes + -scratch_bytes % CACHE_LINE_BYTES

@@ -17,8 +17,8 @@ _LONGEST_HOLDING_GIL = 10 * MICROSECOND
 
 
 class Jobs:
-    def __init__(self, script: Script) -> None:
-        self.script = script
+    def __init__(self, script: Script, most_threads: Callable[[], int]) -> None:
+        self.script, self._most_threads = script, most_threads
 
     def run(self, program: Program, domain: Shape, arrays: Sequence[Array], may_stream: bool = False) -> None:
         """`arrays` are the inputs and then the outputs."""
@@ -34,7 +34,8 @@ class Jobs:
         else:
             words = job.job_words(chosen, function, addresses)
             table = script.call_for_object("PyByteArray_FromStringAndSize", script.words(words), 8 * len(words))
-            script.call_python(pool.run, table, script.new_int(chosen.scratch), script.new_int(chosen.picoseconds))
+            sizes = script.new_int(chosen.scratch), script.new_int(chosen.picoseconds)
+            script.call_python(pool.run, table, *sizes, script.constant(self._most_threads))
 
     def tile_function(self, program: Program, chosen: Plan) -> int:
         return self._compiled(program, chosen.loop, "tile", lambda: chosen.loop.source(program, host()))

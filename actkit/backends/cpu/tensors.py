@@ -14,6 +14,8 @@ from actkit.backends.cpu.compiled import CompiledBackend
 from actkit.backends.layout import Layout
 from actkit.backends.libraries import torch_forbids_writing
 from actkit.backends.plain_tensors import is_plain
+from actkit.backends.threads import get_num_threads
+from actkit.backends.torch_internals import empty_strided
 from actkit.graph import types
 from actkit.graph.program import Shape
 
@@ -21,12 +23,6 @@ from actkit.graph.program import Shape
 _STORAGE = {
     getattr(torch, name): np.dtype(name.replace("bfloat", "uint")).str for name in types.BITS if hasattr(torch, name)
 }
-# The allocator of torch.compile's own kernels, since torch 2.3. The public one takes longer than a small call runs.
-_empty_strided = getattr(
-    torch._C._dynamo.guards,
-    "_empty_strided_cpu",
-    lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device="cpu"),
-)
 
 
 class Tensors(NumPyArrays):
@@ -70,7 +66,7 @@ class Tensors(NumPyArrays):
         script, itemsize = self.script, types.BITS[type] // 8
         steps, strides = (layout.dense_strides(shape, axes, size) for size in (1, itemsize))
         arguments = [script.new_tuple([*map(script.new_int, numbers)]) for numbers in (shape, steps)]
-        reference = script.call_python(_empty_strided, *arguments, script.constant(getattr(torch, type)))
+        reference = script.call_python(empty_strided, *arguments, script.constant(getattr(torch, type)))
         address = self._integer(script.call_python(torch.Tensor.data_ptr, reference))
         return Array(Layout(shape, strides, itemsize, address), reference)
 
@@ -84,6 +80,7 @@ class Tensors(NumPyArrays):
 
 class TensorBackend(CompiledBackend):
     arrays = Tensors
+    most_threads = staticmethod(lambda: min(get_num_threads(), torch.get_num_threads()))
     is_plain = staticmethod(is_plain)
 
     def takes(self, arrays: Sequence[Any], despite_gradient: bool = False) -> bool:

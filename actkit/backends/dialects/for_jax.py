@@ -124,6 +124,9 @@ class _Tracing(Dialect):
         return self.xp.asarray(np.array(value, types.numpy_dtype(type)))
 
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
+        if node.op in ("remainder", "floor_divide") and node.type in types.FLOATS:  # a zero has the sign of NumPy's
+            y, like = super().operation(node, args), args[1] if node.op == "remainder" else args[0] / args[1]
+            return self.xp.where(y == 0, self.xp.copysign(y, like), y)
         if node.op == "by_row":
             return _pick(*self.xp.broadcast_arrays(*args))
         return _OWN[node.op](*args) if node.op in _OWN else super().operation(node, args)

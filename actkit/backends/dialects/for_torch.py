@@ -3,10 +3,11 @@
 When nothing differentiates or records the steps, their slopes at kinks do not matter. Runs of steps then become one
 function where torch has one that keeps the limits, NaN and the error bound, and temporaries are overwritten.
 Not used: `gelu`, `ndtr` and `log_softmax`, which lose a tail, and `hardswish` and the norms, which overflow.
+`sigmoid` and `silu` give 0 from -88.8 down in float32, so they serve only as a last step, which nothing magnifies.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from actkit.approx.portable import ndtr_from_erfc
+from actkit.backends import dynamo, torch_internals
 from actkit.backends.dialects.standard import Dialect, kept
 from actkit.graph import types
 from actkit.graph.evaluate import round_to_half
@@ -23,7 +25,6 @@ from actkit.graph.program import Program, broadcast
 from actkit.graph.shortcuts import branches_of
 from actkit.graph.unsigned import in_signed_steps
 
-_C, _forward_ad = torch._C, torch.autograd.forward_ad
 _SOFTPLUS_IS_LINEAR = 40  # from here on, log(1 + exp(x)) rounds to x in float64; below, exp(x) is finite in float32
 
 # These take `out=`, and give NaN for NaN.
@@ -40,7 +41,37 @@ _FUSED: dict[str, Callable[..., Any]] = {
     "exponential below 0": lambda node, spare, x, alpha: F.elu(x, alpha, spare),
     "soft maximum with 0": lambda node, spare, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
     "gated by expit": lambda node, spare, x: F.silu(x, spare),
+    # The derivative of softplus is exp(x)/(1 + exp(x)), whose tail is whole. It takes a fifth longer than `sigmoid`.
+    "expit with its tail": lambda node, spare, x: _times_expit(x.new_ones(()), x, spare),
+    "gated with its tail": lambda node, spare, x: _times_expit(x, x, spare),
     "shares of exp": lambda node, spare, x: torch.softmax(x, *node.attr),
+}
+_WITH_ITS_TAIL = {"expit": "expit with its tail", "gated by expit": "gated with its tail"}
+
+
+def _times_expit(factor: Any, x: Any, spare: bool) -> Any:
+    backward = torch.ops.aten.softplus_backward
+    if spare:
+        return backward.grad_input(factor, x, 1, _SOFTPLUS_IS_LINEAR, grad_input=x)
+    return backward.default(factor, x, 1, _SOFTPLUS_IS_LINEAR)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    """torch's is NaN if the quotient overflows, so multiples of b come off first. A zero has b's sign, as in NumPy."""
+    scale = 2.0 ** (700 if a.dtype == torch.float64 else 93)  # a third of the greatest quotient's exponent
+    return torch.remainder(a.fmod(b * scale * scale).fmod(b * scale), b).copysign(b)
+
+
+def _hyperbolic(function: Any, x: Any) -> Any:
+    """torch's overflow where exp(x) does, although they are half of that."""
+    y = function(x)
+    return torch.where(y.isinf(), function(x / 2) * 2 * torch.cosh(x / 2), y)
+
+
+_MENDED: dict[str, Callable[..., Any]] = {
+    "remainder": _remainder,
+    "sinh": partial(_hyperbolic, torch.sinh),
+    "cosh": partial(_hyperbolic, torch.cosh),
 }
 
 
@@ -50,24 +81,27 @@ def dialect_for(xp: Any, arrays: Sequence[Any]) -> Dialect:
 
 
 def is_unobserved(x: Any) -> bool:
-    """Whether the operations on a tensor only compute. torch has no public way to ask about its transforms."""
-    try:
-        return bool(
-            type(x) in (torch.Tensor, torch.nn.Parameter)
-            and x.layout is torch.strided
-            and not (x.is_meta or x.is_nested or (x.requires_grad and torch.is_grad_enabled()))
-            and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-            and not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
-            and not _C._functorch.is_legacy_batchedtensor(x)  # a cotangent under `is_grads_batched=True`
-            and _forward_ad._current_level < 0
-        )
-    except AttributeError:  # a version of torch with other private names
-        return False
+    """Whether the operations on a tensor only compute."""
+    return bool(
+        type(x) in (torch.Tensor, torch.nn.Parameter)
+        and x.layout is torch.strided
+        and not (x.is_meta or x.is_nested or (x.requires_grad and torch.is_grad_enabled()))
+        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and not (torch_internals.dispatch_modes() or torch_internals.has_func_transforms())
+        and not torch_internals.may_be_legacy_batched(x)
+        and torch_internals.forward_mode._current_level < 0
+    )
 
 
 class _Torch(Dialect):
     def lower(self, program: Program) -> Program:
         return Program.of(rebuilt(super().lower(program).outputs, in_signed_steps))
+
+    def operation(self, node: Node, args: Sequence[Any]) -> Any:
+        # A recorded graph is run by a compiler or a runtime, which has functions of its own and may lack these.
+        if node.op in _MENDED and node.type in ("float32", "float64") and not dynamo.torch_is_tracing():
+            return _MENDED[node.op](*args)
+        return super().operation(node, args)
 
 
 class Observed(_Torch):
@@ -109,6 +143,7 @@ class Unobserved(_Torch):
             return node.op == "constant" or (node.op == "input" and node.attr in numbers)
 
         outputs = rebuilt(self.lowered(program).outputs, lambda node: folded(node) or _fused(node, is_number), flags)
+        outputs = rebuilt(outputs, _reading_tails)
         return None if outputs == program.outputs else Program.of(outputs)
 
     def step(self, node: Node, args: Sequence[Any], spare: Sequence[int]) -> Any:
@@ -145,6 +180,13 @@ def _fused(node: Node, is_number: Callable[[Node], bool]) -> Node | None:
         if (found := matched(pattern, node)) and all(is_number(found[each]) for each in found if each != "x"):
             return make(name, node.type, *(defaults | found).values())
     return _shares_of_exp(node)
+
+
+def _reading_tails(node: Node) -> Node | None:
+    if not any(arg.op in _WITH_ITS_TAIL for arg in node.args) or node.op == "astype":
+        return None
+    args = [make(_WITH_ITS_TAIL[x.op], x.type, *x.args) if x.op in _WITH_ITS_TAIL else x for x in node.args]
+    return make(node.op, node.type, *args, attr=node.attr)
 
 
 @cache
