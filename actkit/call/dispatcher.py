@@ -54,7 +54,7 @@ class Dispatcher:
     @dynamo.opaque
     def check_in_full(self, args: Arguments, keywords: Keywords) -> Any:
         if dynamo.mark():  # this frame may be one that torch.compile has already taken over
-            return self.check_in_full(args, keywords)
+            return dynamo.unseen(self.check_in_full)(args, keywords)
         first_is_static = self._roles.get(0) is signature.STATIC
         if self.definition.tables_need_axis and len(args) == 1 and "axis" not in keywords and is_table(type(args[0])):
             raise TypeError(f"{self.definition.name}: x is a table; pass axis=0 for each column, axis=1 for each row")

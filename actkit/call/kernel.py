@@ -71,7 +71,7 @@ class Kernel(Generic[P]):
         """Once LLVM is in use, an attribute of the same name takes this method's place."""
         result = self._dispatcher.call(args, keywords)
         if self._dispatcher.uses_llvm:
-            vars(self)["_call"] = self._dispatcher.native_entry_point()
+            vars(self)["_call"] = dynamo.unseen(self._dispatcher.native_entry_point)()
         return result
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:

@@ -78,6 +78,13 @@ def _masked_like(x: Any, values: Any) -> Any:
 
 
 def _pandas_values(x: Any, in_place: bool) -> Any:
+    try:
+        return _from_blocks(x, in_place)
+    except AttributeError:  # a pandas with other private names takes the full path, which uses its public ones
+        return None
+
+
+def _from_blocks(x: Any, in_place: bool) -> Any:
     """Only the private blocks tell quickly whether all columns have one type, and whether another frame shares them."""
     blocks = x._mgr.blocks
     dtypes = {block.values.dtype if type(block.values) is np.ndarray else None for block in blocks}

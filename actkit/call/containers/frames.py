@@ -81,8 +81,10 @@ def prepare_call(request: Request) -> ContainerCall:
 
 def _writable(x: Any) -> bool:
     """pandas' public views are all read-only, so only its blocks can tell."""
-    blocks = getattr(getattr(x, "_mgr", None), "blocks", ())
-    return all(block.values.flags.writeable for block in blocks if isinstance(block.values, np.ndarray))
+    try:
+        return all(block.values.flags.writeable for block in x._mgr.blocks if isinstance(block.values, np.ndarray))
+    except AttributeError:  # with other private names, pandas' own assignment raises for read-only data
+        return True
 
 
 def _dtypes(x: Any, columns: Columns) -> set[Any]:
