@@ -11,25 +11,39 @@ from itertools import product
 
 alone = ContextVar("alone", default=False)  # set where a scheduler already has a task on every core
 _chosen: int | None = None
+_limit: int | None = None  # threadpoolctl's
 
 
 def set_num_threads(n: int) -> None:
     """Let each call use up to `n` threads, the caller's included. Small arrays use one whatever it is."""
-    global _chosen
+    global _chosen, _limit
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"set_num_threads: n is {n!r}; pass an integer")
     if n < 1:
         raise ValueError(f"set_num_threads: n is {n}; pass 1 or more")
-    _chosen = operator.index(n)
+    _chosen, _limit = operator.index(n), None
 
 
 def get_num_threads() -> int:
     """The number set; else ACTKIT_NUM_THREADS, else OMP_NUM_THREADS, else the cores that this process may use.
 
-    In a process that `multiprocessing` started, the last is 1, as its siblings want the other cores.
+    In a process that `multiprocessing` started, the last is 1, as its siblings want the other cores. It is never
+    more than `threadpoolctl.threadpool_limits` allows.
     """
-    if alone.get():
-        return 1
+    return 1 if alone.get() else get_limit()
+
+
+def get_limit() -> int:
+    return min(_limit or sys.maxsize, _wanted())
+
+
+def set_limit(n: int) -> None:
+    """threadpoolctl ends a limit by setting the number that it read before. That must not pin the default."""
+    global _limit
+    _limit = None if n == _wanted() else max(n, 1)
+
+
+def _wanted() -> int:
     if _chosen is not None:
         return _chosen
     for name in ("ACTKIT_NUM_THREADS", "OMP_NUM_THREADS"):
@@ -46,7 +60,7 @@ def _parse(name: str, text: str) -> int | None:
     first = text.partition(",")[0].strip()  # OpenMP takes a count for each level of nesting
     if first.isdecimal() and int(first) > 0:
         return int(first)
-    warnings.warn(f"actkit: ignoring {name}={text!r}; set it to 1 or more", RuntimeWarning, stacklevel=3)
+    warnings.warn(f"actkit: ignoring {name}={text!r}; set it to 1 or more", RuntimeWarning, stacklevel=5)
     return None
 
 
