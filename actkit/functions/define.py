@@ -54,7 +54,7 @@ def built_in(
             True,
             integer,
             requires,
-            tables_need_axis,
+            tables_need_axis=tables_need_axis,
         )
         made: Kernel[P] = made_by(definition)
         made.__module__ = "actkit"
