@@ -27,8 +27,8 @@ def in_another_thread(call):
 
 def check_usable():
     '''From another thread too, which any lock that was left held would stop.'''
-    for run in (in_another_thread, lambda call: call()):
-        assert np.allclose(run(lambda: actkit.kernel(lambda x: np.tanh(x) - id(run) % 7)(x)), np.tanh(x) - id(run) % 7)
+    assert np.allclose(in_another_thread(lambda: actkit.kernel(lambda x: np.tanh(x) + 2)(x)), np.tanh(x) + 2)
+    assert np.allclose(actkit.kernel(lambda x: np.tanh(x) + 3)(x), np.tanh(x) + 3)
     assert gc.isenabled()
 """
 
