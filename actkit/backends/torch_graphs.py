@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from actkit.backends import array_api, dynamo, torch_internals
+from actkit.backends import array_api, torch_internals
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
 from actkit.graph.formula import Formula
@@ -22,7 +22,7 @@ from actkit.graph.lock import LOCK
 
 
 def is_recording() -> bool:
-    return dynamo.torch_is_compiling() or torch_internals.is_jit_tracing()
+    return torch_internals.is_compiling() or torch_internals.is_jit_tracing()
 
 
 def _is_symbol(number: Any) -> bool:
@@ -62,7 +62,7 @@ def can_hold_compiled(task: Task) -> bool:
     """The operator has no rules for `torch.func` or for subclasses, and holds its numbers as constants."""
     tensors = [x for x in task.arrays if not isinstance(x, np.ndarray)]
     return (
-        dynamo.torch_is_compiling()
+        torch_internals.is_compiling()
         and not (torch_internals.is_exporting() or torch_internals.has_func_transforms())
         and not any(map(_is_symbol, task.numbers))
         and all(x.is_cpu and type(x).__module__.startswith("torch._subclasses") for x in tensors)

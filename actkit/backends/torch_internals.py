@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from actkit.backends import dynamo
+
 
 def _find(path: str, fallback: Any) -> Any:
     try:
@@ -37,17 +39,18 @@ is_exporting: Callable[[], bool] = _find("compiler.is_exporting", torch.compiler
 # Its `_current_level` is negative outside forward-mode AD. A function to read that would slow each small call.
 forward_mode: Any = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
 _transforms = _find("_C._functorch.get_interpreter_stack", lambda: None)
-_PASSES_OBJECTS = bool(torch.__version__ >= "2.12")
+_SINCE_2_12 = bool(torch.__version__ >= "2.12")
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling if _SINCE_2_12 else dynamo.torch_is_compiling
 
 
 def as_handle(value: Any) -> Any:
     """An object as an argument of an `assume_constant_result` function. Before torch 2.12, it takes only constants."""
-    return value if _PASSES_OBJECTS else id(value)
+    return value if _SINCE_2_12 else id(value)
 
 
 def from_handle(handle: Any) -> Any:
     """Dynamo's `id` is that of an object which it holds while it reads the code."""
-    return handle if _PASSES_OBJECTS else ctypes.cast(handle, ctypes.py_object).value
+    return handle if _SINCE_2_12 else ctypes.cast(handle, ctypes.py_object).value
 
 
 def is_functionalizing() -> bool:

@@ -59,7 +59,7 @@ def torch_calls(call):
         (actkit.elu, "elu"),
         (partial(actkit.elu, alpha=0.5), "elu"),
         (actkit.softplus, "softplus"),
-        (actkit.silu, "maximum silu_"),
+        (actkit.silu, "maximum softplus_backward"),
         (actkit.softmax, "softmax"),
         (actkit.gelu, "maximum multiply erfc multiply multiply"),
     ],
@@ -96,10 +96,12 @@ def test_own_functions_keep_limits_tails_and_nan(run):
 
 
 @pytest.mark.parametrize(("dtype", "x", "up"), [(np.float32, -90, 1e30), (np.float64, -712, 1e300)])
+@np.errstate(over="ignore")
 def test_no_later_step_magnifies_a_false_zero_of_torchs_sigmoid(dtype, x, up):
     gate, ups, tail = np.full(40, x, dtype), np.full(40, up, dtype), np.exp(x + np.log(up))
     cases = [
         (actkit.swiglu, x * tail),
+        (lambda x, up: actkit.silu(x) * up, x * tail),
         (actkit.kernel(lambda x, up: actkit.sigmoid(x) * up), tail),
         (actkit.kernel(lambda x, up: np.log(actkit.sigmoid(x + 0 * up))), x),
     ]

@@ -2,8 +2,8 @@
 
 When nothing differentiates or records the steps, their slopes at kinks do not matter. Runs of steps then become one
 function where torch has one that keeps the limits, NaN and the error bound, and temporaries are overwritten.
-Not used: `gelu`, `ndtr` and `log_softmax`, which lose a tail, and `hardswish` and the norms, which overflow.
-`sigmoid` and `silu` give 0 from -88.8 down in float32, so they serve only as a last step, which nothing magnifies.
+Not used: `gelu`, `silu`, `ndtr` and `log_softmax`, which lose a tail, and `hardswish` and the norms, which overflow.
+`sigmoid` gives 0 for a subnormal result, so it serves only as a last step, which nothing magnifies.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -40,16 +40,15 @@ _FUSED: dict[str, Callable[..., Any]] = {
     "leaky": lambda node, spare, x, slope: F.leaky_relu(x, slope, spare),
     "exponential below 0": lambda node, spare, x, alpha: F.elu(x, alpha, spare),
     "soft maximum with 0": lambda node, spare, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
-    "gated by expit": lambda node, spare, x: F.silu(x, spare),
-    # The derivative of softplus is exp(x)/(1 + exp(x)), whose tail is whole. It takes a fifth longer than `sigmoid`.
     "expit with its tail": lambda node, spare, x: _times_expit(x.new_ones(()), x, spare),
-    "gated with its tail": lambda node, spare, x: _times_expit(x, x, spare),
+    "gated by expit": lambda node, spare, x: _times_expit(x, x, spare),
+    "affine": lambda node, spare, x, a, b: torch.add(x.new_full((), b), x, alpha=a, out=x if spare else None),
     "shares of exp": lambda node, spare, x: torch.softmax(x, *node.attr),
 }
-_WITH_ITS_TAIL = {"expit": "expit with its tail", "gated by expit": "gated with its tail"}
 
 
 def _times_expit(factor: Any, x: Any, spare: bool) -> Any:
+    """The derivative of softplus is exp(x)/(1 + exp(x)), which keeps the tail. It is a fifth slower than `sigmoid`."""
     backward = torch.ops.aten.softplus_backward
     if spare:
         return backward.grad_input(factor, x, 1, _SOFTPLUS_IS_LINEAR, grad_input=x)
@@ -93,6 +92,12 @@ def is_unobserved(x: Any) -> bool:
     )
 
 
+def _fma(x: Node, a: Node, b: Node) -> Node:
+    """With two constants it is one pass."""
+    is_affine = a.op == b.op == "constant" and x.type in ("float32", "float64")
+    return make("affine", x.type, x, a, b) if is_affine else x * a + b
+
+
 class _Torch(Dialect):
     def lower(self, program: Program) -> Program:
         return Program.of(rebuilt(super().lower(program).outputs, in_signed_steps))
@@ -112,6 +117,7 @@ class Unobserved(_Torch):
     forms: ClassVar[Mapping[str, Callable[..., Node] | None]] = {
         **dict.fromkeys(("expit", "erf", "erfc", "exp2")),
         "ndtr": ndtr_from_erfc,
+        "fma": _fma,
     }
 
     def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
@@ -183,9 +189,9 @@ def _fused(node: Node, is_number: Callable[[Node], bool]) -> Node | None:
 
 
 def _reading_tails(node: Node) -> Node | None:
-    if not any(arg.op in _WITH_ITS_TAIL for arg in node.args) or node.op == "astype":
+    if all(arg.op != "expit" for arg in node.args) or node.op == "astype":
         return None
-    args = [make(_WITH_ITS_TAIL[x.op], x.type, *x.args) if x.op in _WITH_ITS_TAIL else x for x in node.args]
+    args = [make("expit with its tail", x.type, *x.args) if x.op == "expit" else x for x in node.args]
     return make(node.op, node.type, *args, attr=node.attr)
 
 
