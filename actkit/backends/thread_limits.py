@@ -42,7 +42,7 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != "threadpoolctl":
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
         spec = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
         if spec:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
