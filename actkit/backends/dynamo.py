@@ -10,14 +10,14 @@ What a call becomes in a compiled graph is up to call/torch_compile.py.
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FRAMES = "torch._C._dynamo.eval_frame"
 
-_lacks_marks = False
+_lacks_marks, _is_disabled = False, ContextVar("is_disabled", default=False)
 _unmarked: list[CodeType] = []  # waiting for torch to be imported
 _known: set[CodeType] = set()
 
@@ -53,28 +53,30 @@ def _ask(owner: Any, function: str) -> bool:
     return found is not None and bool(found())
 
 
-def check_version() -> None:
-    """An older Dynamo has no marks, and may crash on reading actkit's code."""
-    if (version := sys.modules["torch"].__version__) < "2.7":
-        raise RuntimeError(f"a kernel under torch.compile or a strict export needs torch 2.7 or later, not {version}")
-
-
 def _is_exposed() -> bool:
-    return _lacks_marks and _ask(sys.modules[_FRAMES], "get_eval_frame_callback")
+    """torch has no public way to tell whether a compiled function is running, so any call may be inside one."""
+    return _lacks_marks and "torch._dynamo" in sys.modules and not _is_disabled.get()
 
 
 def unseen(function: F) -> F:
     """The function; or if torch lacks the private names for marks, its public way to the same end."""
     if not _is_exposed():
         return function
-    check_version()
-    return sys.modules["torch"].compiler.disable(function)  # type: ignore[no-any-return]
+
+    def call(*args: Any) -> Any:
+        token = _is_disabled.set(True)
+        try:
+            return function(*args)
+        finally:
+            _is_disabled.reset(token)
+
+    return sys.modules["torch"].compiler.disable(call)  # type: ignore[no-any-return]
 
 
 def mark() -> bool:
     """Mark the functions that are waiting, if torch is loaded now. True if the caller must start again, by `unseen`."""
     global _lacks_marks
-    if not _unmarked or (frames := sys.modules.get(_FRAMES)) is None:
+    if not _unmarked or (frames := sys.modules.get("torch._C._dynamo.eval_frame")) is None:
         return _lacks_marks and _is_exposed()
     with suppress(IndexError):  # the list has been emptied, perhaps with another thread's help
         while code := _unmarked.pop():

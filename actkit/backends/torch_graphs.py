@@ -113,7 +113,9 @@ def _empty_results(task: Task) -> list[Any]:
     results = []
     for shape, type in zip(task.shapes, task.dtypes):
         dtype, order = getattr(torch, type), tuple(range(len(shape)))
-        like = [x for x in task.arrays if isinstance(x, torch.Tensor) and x.shape == shape and task.order == "K"]
+        # Tuples compare their items before their lengths, and each comparison of a symbol becomes a guard.
+        tensors = [x for x in task.arrays if isinstance(x, torch.Tensor) and x.ndim == len(shape)]
+        like = [x for x in tensors if x.shape == shape and task.order == "K"]
         if like:
             results.append(torch.empty_like(like[0], dtype=dtype))
         else:

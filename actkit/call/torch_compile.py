@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from actkit.backends import dynamo
 from actkit.backends.torch_internals import as_handle, from_handle
 
-dynamo.check_version()
+if torch.__version__ < "2.7":  # its Dynamo cannot read a method kernel, nor the types of the custom operator
+    raise RuntimeError("actkit needs torch 2.7 or later under torch.compile, and 2.11 for a strict export")
 
 _by_id: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _kept: dict[int, Any] = {}  # the objects that can have no weak reference

@@ -47,10 +47,9 @@ WITHOUT_TORCHS = """
 """
 
 WITHOUT_DYNAMOS = """
-    import sys, types, torch._dynamo
+    import torch._dynamo
 
-    frames = torch._C._dynamo.eval_frame
-    sys.modules[frames.__name__] = types.SimpleNamespace(get_eval_frame_callback=frames.get_eval_frame_callback)
+    vars(torch._C._dynamo.eval_frame).pop("set_code_exec_strategy", None)
     import actkit
 
     def call(x):
@@ -68,8 +67,7 @@ WITHOUT_DYNAMOS = """
 @pytest.mark.slow
 @pytest.mark.parametrize("program", [WITHOUT_TORCHS, WITHOUT_DYNAMOS], ids=["eager", "compiled"])
 def test_without_torchs(tmp_path, program):
-    if pytest.importorskip("torch").__version__ < "2.7" and program is WITHOUT_DYNAMOS:
-        pytest.skip("torch.compile needs torch 2.7")
+    pytest.importorskip("torch")
     run_python(tmp_path, program, PYTHONWARNINGS="ignore", limit=300)
 
 

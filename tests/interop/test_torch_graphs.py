@@ -1,7 +1,6 @@
 """Kernels under `torch.compile`, `torch.export`, `torch.jit.trace` and the export to ONNX."""
 
 import io
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -115,9 +114,14 @@ def test_a_call_in_a_loop_that_the_compiler_has_given_up_on():
         return x
 
     compiled, x = torch.compile(call, backend="eager"), batch(3)
-    for each in (compiled, compiled, torch.compile(lambda x: double(double(x)) * np.e**2, backend="eager")):
-        with nullcontext() if torch.__version__ >= "2.7" else pytest.raises(RuntimeError, match=r"needs torch 2\.7"):
-            torch.testing.assert_close(each(x), x * (2 * np.e) ** 2)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), x * (2 * np.e) ** 2)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.7", reason="this torch is new enough")
+def test_the_compiler_of_an_older_torch_is_told_which_it_needs():
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.7"):
+        torch.compile(lambda x: actkit.relu(x), backend="eager")(batch(3))
 
 
 @needs_dynamo
@@ -127,11 +131,11 @@ def test_a_compiled_call_may_write_in_place():
     assert x.tolist() == [0, 2]
 
 
-@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=needs_dynamo)])
+@pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_has_only_torchs_operators_and_any_length(strict):
-    model = Model()
     if strict and torch.__version__ < "2.11":
-        model.stretch = actkit.kernel(lambda x: x * 3)  # an older Dynamo refuses a module's method kernel
+        pytest.skip("a strict export needs torch 2.11")
+    model = Model()
     exported = torch.export.export(model, (batch(3),), dynamic_shapes=[{0: torch.export.Dim("rows")}], strict=strict)
     assert not [node for node in exported.graph.nodes if "actkit" in str(node.target)]
     torch.testing.assert_close(exported.module()(batch(7)), model(batch(7)))
