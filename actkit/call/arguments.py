@@ -35,6 +35,7 @@ class Definition:
     integer: bool = False  # it computes in integers when given only those
     requires: Mapping[str, Requirement] = field(default_factory=dict)
     is_forwarded: bool = False  # the signature is that of a wrapped function, whose wrapper may supply any argument
+    tables_need_axis: bool = False  # its default, the last axis, is seldom what is meant for a table
 
     @property
     def is_method(self) -> bool:

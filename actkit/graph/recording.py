@@ -30,9 +30,9 @@ class Slot(NamedTuple):
     operand: bool
     type: str = ""
     ndim: int = 0
-    origin: str = ""  # of an array: "list", "number", or "parameter" for one of NumPy's that is no operand
+    # Of an array: "list", "number", or "parameter" for one of NumPy's that is no operand. Of a number: "captured".
+    origin: str = ""
     array_class: Any = np.ndarray  # what a user's kernel was given, which its type tests and methods go by
-    # A number that is no argument has the origin "captured".
 
 
 class CallTypes(NamedTuple):
