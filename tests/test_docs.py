@@ -16,7 +16,7 @@ import pytest
 import actkit
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = {
     **{name: getattr(actkit, name) for name in actkit.__all__},
     **{f"onnx.{name}": getattr(actkit.onnx, name) for name in actkit.onnx.__all__},

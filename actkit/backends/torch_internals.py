@@ -23,12 +23,17 @@ def _find(path: str, fallback: Any) -> Any:
         return fallback
 
 
-def _public_empty_strided(shape: Any, steps: Any, dtype: Any) -> Any:
-    return torch.empty_strided(shape, steps, dtype=dtype, device="cpu")
+def _allocator(device: str) -> Any:
+    """That of torch.compile's own kernels. The public one takes longer than a small call runs."""
+
+    def public(shape: Any, steps: Any, dtype: Any) -> Any:
+        return torch.empty_strided(shape, steps, dtype=dtype, device=device)
+
+    return _find(f"_C._dynamo.guards._empty_strided_{device}", public)
 
 
-# The allocator of torch.compile's own kernels. The public one takes longer than a small call runs.
-empty_strided = _find("_C._dynamo.guards._empty_strided_cpu", _public_empty_strided)
+empty_strided, empty_strided_cuda = _allocator("cpu"), _allocator("cuda")
+cuda_stream = _find("_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)
 dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
 has_func_transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)

@@ -79,7 +79,7 @@ def cuda_tensors():
         with actkit.use_backend("cupy"):
             yield "cuda"
         return
-    from actkit.backends.cuda import tensors
+    from actkit.backends import torch_internals
 
     with pytest.MonkeyPatch.context() as patch, actkit.use_backend("cupy"):
         for name, value in [
@@ -89,8 +89,8 @@ def cuda_tensors():
             ("pin_memory", torch.Tensor.clone),
         ]:
             patch.setattr(torch.Tensor, name, value)
-        patch.setattr(tensors, "_stream_handle", lambda _: torch_stream.handle)
-        patch.setattr(tensors, "_empty_strided", lambda *form: torch.empty_strided(*form[:2], dtype=form[2]))
+        patch.setattr(torch_internals, "cuda_stream", lambda _: torch_stream.handle)
+        patch.setattr(torch_internals, "empty_strided_cuda", torch_internals.empty_strided)
         yield "cpu"
 
 

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 import torch
 
-from actkit.backends import geometry
+from actkit.backends import geometry, torch_internals
 from actkit.backends.cuda import CudaBackend
 from actkit.backends.cuda.arrays import Array, CuPyArrays, addresses_of
 from actkit.backends.cuda.replay import PythonRecording
@@ -16,16 +16,6 @@ from actkit.backends.layout import Layout, dense_strides
 from actkit.backends.libraries import torch_forbids_writing
 from actkit.backends.plain_tensors import is_plain
 from actkit.graph.program import Shape
-
-# These are what torch.compile's own kernels use. The public functions take longer than the launch itself.
-_stream_handle = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
-)
-_empty_strided = getattr(
-    getattr(getattr(torch._C, "_dynamo", None), "guards", None),
-    "_empty_strided_cuda",
-    lambda shape, steps, dtype: torch.empty_strided(shape, steps, dtype=dtype, device="cuda"),
-)
 
 
 class _Handle:
@@ -50,11 +40,11 @@ def _is_plain(x: Any, despite_gradient: bool = False) -> bool:
 class Tensors(CuPyArrays):
     def __init__(self, recording: PythonRecording, example: Any) -> None:
         super().__init__(recording, example)
-        self.stream = recording.later(_as_stream, recording.later(_stream_handle, self.device))
+        self.stream = recording.later(_as_stream, recording.later(torch_internals.cuda_stream, self.device))
 
     def new_result(self, shape: Shape, axes: list[int], type: str) -> Array:
         dtype = getattr(torch, type)
-        reference = self.recording.act(_empty_strided, shape, dense_strides(shape, axes, 1), dtype)
+        reference = self.recording.act(torch_internals.empty_strided_cuda, shape, dense_strides(shape, axes, 1), dtype)
         return self._dense(reference, shape, axes, dtype.itemsize)
 
     def note_write(self, out: Array) -> None:
@@ -66,7 +56,7 @@ class Tensors(CuPyArrays):
     @staticmethod
     def allocate(size: int, stream: Any) -> Any:
         """torch itself keeps what a graph allocates, for as long as the graph lives."""
-        return _empty_strided((size,), (1,), torch.uint8)
+        return torch_internals.empty_strided_cuda((size,), (1,), torch.uint8)
 
     @staticmethod
     def upload(data: Any) -> Any:
