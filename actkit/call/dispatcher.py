@@ -161,6 +161,8 @@ class Dispatcher:
             self._roles.setdefault(type(args[0]), signature.SELF)
         positions, given = [each.position for each in arguments], [each.given for each in arguments]
         checks = guards.moved(prepared.variant.guards or (), positions, given)
+        if checks and self.uses_llvm:
+            _module("native").compile_guard_checks()
         made = Binding(tuple(sources), launches, binding.finish_of(prepared), checks, prepared.variant)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
 

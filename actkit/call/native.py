@@ -39,6 +39,7 @@ from actkit.call.guards import Guard
 from actkit.call.signature import DETAILS_BY_TYPE, MOST_VALUES, SELF, Roles, describe
 
 _EQUAL = 2  # Py_EQ
+_fetch_all_at = ctypes.c_void_p()  # null until `compile_guard_checks` has run
 
 
 class _State(IntEnum):
@@ -55,8 +56,16 @@ def entry_point(cache: Cache, roles: Roles, check_in_full: Callable[..., Any]) -
 @cache
 def _compiled() -> NativeFunction:
     writer = ApiWriter()
-    parts = [write(ApiWriter(writer.others)) for write in (_describe, _look_up, _fetch_all, _run_binding)]
+    parts = [write(ApiWriter(writer.others)) for write in (_describe, _look_up, _run_binding)]
     return NativeFunction(Code(writer.module(*parts, _call(writer)), host()), "call", POSITIONAL_AND_KEYWORDS)
+
+
+@cache
+def compile_guard_checks() -> None:
+    """Until then a binding that has guards declines every call. No built-in has any, so it need not wait for this."""
+    writer = ApiWriter()
+    immortal(code := Code(writer.module(_fetch_all(writer)), host()))
+    _fetch_all_at.value = code.address("fetch_all")
 
 
 def _call(writer: ApiWriter) -> str:
@@ -76,8 +85,13 @@ def _call(writer: ApiWriter) -> str:
         with writer.if_(writer.compare("icmp ne", binding, NULL), result):
             guards = writer.item(binding, Binding._fields.index("guards"))
             fetched = writer.stack_words(writer.size_of(guards))
-            passed = writer.call(I64, _function("fetch_all"), guards, values, fetched)
-            with writer.if_(writer.compare("icmp ne", passed, 0), result):
+            passed = writer.variable(writer.compare("icmp eq", writer.size_of(guards), 0))
+            immortal(_fetch_all_at)
+            fetch_all = writer.load(POINTER, pointer_to(ctypes.addressof(_fetch_all_at)))
+            has_guards = writer.compare("icmp ne", writer.size_of(guards), 0)
+            with writer.if_(writer.binary("and", has_guards, writer.compare("icmp ne", fetch_all, NULL)), passed):
+                passed.set(writer.compare("icmp ne", writer.call(I64, fetch_all, guards, values, fetched), 0))
+            with writer.if_(passed.value, result):
                 result.set(writer.call(POINTER, _function("run_binding"), binding, values, fetched))
                 writer.release_all(fetched, writer.size_of(guards))
             writer.api("Py_DecRef", binding)
@@ -229,7 +243,7 @@ def _fetch_all(writer: ApiWriter) -> str:
                 sides = partial(_passes, writer, found, test, pair), partial(_has_form, writer, found, test)
                 holds.set(*writer.if_else(writer.compare("icmp ne", writer.type_of(test), immortal(tuple)), *sides))
             fail_unless(holds.value)
-    return writer.function("fetch_all", [guards, values, fetched], Value(I64, "1"), "internal")
+    return writer.function("fetch_all", [guards, values, fetched], Value(I64, "1"))
 
 
 def _has_form(writer: ApiWriter, array: Value, form: Value) -> list[Value]:
