@@ -21,6 +21,8 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
         if not isinstance(value, Tracer):
             classify(definition, argument)
             value = argument.value if argument.kind == "static" else lift(argument.value)
+            if isinstance(value, Tracer) and not definition.built_in and type(argument.given) not in (int, float):
+                value = value.but(array_class=type(argument.given))  # which its type tests and methods go by
         elif argument.name in definition.static:
             raise misuse(f"{argument.name} is static, but was given a traced value", "make it static here too")
         else:

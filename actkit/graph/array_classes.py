@@ -43,6 +43,7 @@ def is_matrix(kind: type) -> bool:
 def of_result(operands: Iterable[Any]) -> Any:
     """That of an operation on these traced values. NumPy's arrays, and all that has no arithmetic, give way."""
     others = [x for x in operands if x.array_class not in _PLAIN and hasattr(x.array_class, "__truediv__")]
+    others = [x for x in others if not x.scalar]
     if not others:
         return np.ndarray
     kind = max(others, key=attrgetter("ndim")).array_class

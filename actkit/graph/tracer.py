@@ -246,12 +246,12 @@ class Tracer:
         if self.owner.origin_of(self.node) == "number" and not self.typed:
             given: type[Any] = self.owner.ask(self.node, "class")
             return given
-        if self.scalar:
+        if self.scalar and self.array_class is np.ndarray:
             return bool if self.node.type == "bool" else float if self.integer() is None else int
         for node in walk([self.node]):
             if node.op == "input" and self.owner.position_of(node) is not None:
                 self.owner.ask(node, "class")
-        is_argument = self.node.op == "input" and not self.reduced
+        is_argument = self.scalar or (self.node.op == "input" and not self.reduced)
         return self.array_class if is_argument else array_classes.of_computed(self.array_class, self.ndim, self.dtype)
 
     @property
