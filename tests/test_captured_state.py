@@ -1,5 +1,6 @@
 """A kernel uses globals, closure variables, attributes and captured arrays as they are at each call."""
 
+import collections
 import copy
 import dataclasses
 import enum
@@ -7,6 +8,7 @@ import functools
 import gc
 import inspect
 import itertools
+import logging
 import math
 import operator
 import os
@@ -28,7 +30,7 @@ from array_api_compat import array_namespace
 from numpy.testing import assert_allclose
 
 import actkit
-from actkit.call import cache
+from actkit.call import cache, prepare
 from tests.arrays import assert_same, sample
 
 pytestmark = pytest.mark.filterwarnings("error::actkit.TraceWarning")
@@ -325,6 +327,93 @@ def test_the_sign_of_a_zero_is_a_change():
     kernel = K(lambda x: np.copysign(x, zero))
     for zero in (0.0, -0.0, 0.0):
         assert kernel(X)[0, 0] == math.copysign(1, zero)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, functools.partial(collections.defaultdict, float)])
+@pytest.mark.parametrize("key", ["gain", Mode.ADD, np.float32, enum.IntEnum("Level", "LOW").LOW])
+def test_mappings_and_their_keys_leave_a_formula_closed(kind, key):
+    table = kind({key: 2.0})
+    view = types.MappingProxyType(table)
+    kernel = K(lambda x: x * table[key] + view.get(key) + sum(table.values()) + view.get("shift", 0))
+    with actkit.use_backend("array-api"):
+        for change in ({}, {key: 3.0}, {key: 4.0}, {"shift": 1.0}):
+            table.update(change)
+            assert_same(kernel(X), kernel.__wrapped__(X))
+
+
+def test_looking_for_reads_adds_no_key_to_a_defaultdict():
+    table = collections.defaultdict(float, gain=2.0)
+    assert_same(K(lambda x: x * table["gain"] if x.ndim else x * table["other"])(X), X * 2)
+    assert [*table] == ["gain"]
+
+
+def test_logging_leaves_a_formula_closed():
+    log, gain = logging.getLogger(__name__), 2.0
+
+    @K
+    def kernel(x):
+        log.debug("tracing for %s", x.dtype)
+        return x * gain
+
+    for gain in (2.0, 3.0):
+        assert_same(kernel(X), X * gain)
+
+
+def test_namespaces_that_are_compared():
+    settings, default = types.SimpleNamespace(gain=1.0), types.SimpleNamespace(gain=1.0)
+    kernel = K(lambda x: x if settings == default else -x)
+    for settings.gain, sign in ((1.0, 1), (2.0, -1), (1.0, 1)):
+        assert_same(kernel(X), X * sign)
+
+
+def test_an_inner_kernel_sees_the_class_of_a_captured_value():
+    def formula(x, /, value):
+        return x * isinstance(value, float) + 2 * isinstance(value, np.generic) + 4 * isinstance(value, list) + value
+
+    inner, value = K(formula), None
+    kernel = K(lambda x: inner(x, value))
+    for value in (1.0, np.float32(2), np.float64(3), 4, np.int64(5), [1.0, 2.0, 3.0], np.float32([1, 2, 3]), 6.0):
+        assert_same(kernel(X), np.float32(formula(X, value)))
+
+
+def test_a_captured_value_is_as_wide_as_an_argument():
+    v, t, start = np.float32([1]), np.float64([1.75e9 + 1]), None
+    kernel = K(lambda v, /, t: v * (t - start))
+    for start in (1.75e9, 1.75e9 - 1, 1.75e9 - 2, 1_749_999_997, np.float64([1.75e9 - 4]), np.float64([1.75e9 - 5])):
+        assert_same(kernel(v, t), np.float32(t - start))
+
+
+def test_a_captured_integer_may_change_its_sign_and_range():
+    ids, least = np.uint64([2**63 + 1, 5]), None
+    kernel = K(lambda x: np.maximum(x, least))
+    for least in (7, 8, -1, 9, 2**63 + 3, -2):
+        assert kernel(ids).tolist() == [max(each, least) for each in ids.tolist()]
+
+
+def test_a_value_that_is_changed_back_during_a_trace_is_not_kept():
+    scaler, trace = Scaler(1.0), prepare.trace
+
+    def disturbed(*args):  # as by another thread
+        with mock.patch.object(scaler, "mean", 5.0):
+            return trace(*args)
+
+    with mock.patch.object(prepare, "trace", disturbed):
+        assert_same(scaler.transform(X), X - 5)
+    assert_same(scaler.transform(X), X - 1)
+
+
+def test_an_array_that_leaves_its_range_after_a_trace_is_not_taken_for_small():
+    offsets, trace = np.int64([1, 2, 3]), prepare.trace
+    kernel, x = K(lambda x: x + offsets), np.int16([1, 1, 1])
+
+    def disturbed(*args):  # as by another thread
+        traced = trace(*args)
+        offsets[0] = 2**40
+        return traced
+
+    with mock.patch.object(prepare, "trace", disturbed):
+        kernel(x)
+    assert kernel(x).tolist() == [2**40, 3, 4]  # rounded to float32
 
 
 def test_a_static_argument_that_has_changed():

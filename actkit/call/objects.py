@@ -8,11 +8,22 @@ instance may be asked for any attribute whose name occurs in the code. What cann
 import inspect
 import weakref
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from operator import contains, getitem, is_
-from types import CellType, CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -26,6 +37,8 @@ from actkit.graph.errors import Place
 from actkit.graph.tracer import Tracer
 
 MOST_GUARDS = 4096  # compiled code keeps their values on its stack
+MAPPINGS = (dict, OrderedDict, defaultdict, MappingProxyType)
+CONTAINERS = (list, tuple, set, *MAPPINGS)
 
 # Looking these up on an object runs no code but Python's own.
 _PLAIN_DESCRIPTORS = (FunctionType, staticmethod, classmethod, MemberDescriptorType, GetSetDescriptorType)
@@ -131,9 +144,11 @@ class Objects(Interpreter):
         return int(self.fetch(owner, _length, None).value)
 
     def keys(self, owner: Known) -> tuple[Any, ...]:
-        if not trusted.is_immutable(keys := self.fetch(owner, _keys, None).value):
+        keys = self.fetch(owner, _keys, None)
+        if not all(isinstance(key, Enum | type) or trusted.is_immutable(key) for key in keys.value):
             raise Open(f"uses a {type(owner.value).__name__} whose keys are objects")
-        return tuple(keys)
+        self.escape(keys)
+        return tuple(keys.value)
 
     def has(self, owner: Known, key: Any) -> bool:
         """Of a dict. Where the key is there, the guard that fetches it covers that."""
@@ -226,9 +241,11 @@ class Objects(Interpreter):
             self.guard_contents(known)
         elif kind in (list, tuple):
             self._follow_items(known, getitem)
-        elif kind in (dict, set):
+        elif kind in CONTAINERS:
             for key in self.keys(known):
-                self.escape(self.fetch(known, getitem, key) if kind is dict else UNKNOWN)
+                self.escape(UNKNOWN if kind is set else self.fetch(known, getitem, key))
+            if kind in (OrderedDict, defaultdict):
+                self.escape(self.fetch(known, getattr, "__dict__" if kind is OrderedDict else "default_factory"))
         elif kind in (staticmethod, classmethod, property):
             self.escape(self.fetch(known, getattr, "fget" if kind is property else "__func__"))
         elif _is_routine(value) or not (_is_descriptor(value) and _is_plain(value)):  # a slot or a field has no state
@@ -252,6 +269,8 @@ class Objects(Interpreter):
             raise unchecked(value)
         if isinstance(value, tuple):
             self._follow_items(known, tuple.__getitem__)
+        if isinstance(value, SimpleNamespace):  # its compiled `==` and `repr` read every attribute
+            self.escape(self.fetch(known, getattr, "__dict__"))
         skipped = _NEVER_IMPLICIT if is_class else _NEVER_IMPLICIT | _CONSTRUCTING
         for base in bases:
             for name, member in [*vars(base).items()]:
@@ -352,6 +371,8 @@ def _is_code(member: Any) -> bool:
 def _is_shared(name: str, member: Any) -> bool:
     """Whether it is a method that the standard library gives enums and records, and that only reads their fields."""
     function = member.__func__ if type(member) is staticmethod else member
+    if type(function) in trusted.COMPILED_METHODS:  # an IntEnum is given those of int
+        return getattr(function, "__objclass__", None) in (int, float, str)
     if not _is_python(function) or not trusted.is_library_code(function.__globals__):
         return False
     return function.__module__ == "enum" or name in ("__repr__", "__getnewargs__", "__getstate__", "__setstate__")

@@ -22,7 +22,7 @@ from actkit.call import trusted
 from actkit.call.arguments import Definition
 from actkit.call.bytecode import TRACED, UNKNOWN, Known, Open
 from actkit.call.guards import NOTHING
-from actkit.call.objects import Objects, is_array, unchecked
+from actkit.call.objects import CONTAINERS, MAPPINGS, Objects, is_array, unchecked
 from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
 from actkit.graph.captured import Captured, identity
@@ -92,15 +92,17 @@ class Reads(Objects):
             self.escape(*(each for each in direct if identity(each.value) not in self._in_place))
         return {} if self.cause else self._in_place
 
-    def complete(self, captured: Captured, widest_integer: str) -> dict[int, int]:
+    def guard_fact(self, widest_integer: str, key: Hashable, fact: str) -> None:
+        """The trace is about to ask this of an array that it reads in place."""
+        with self._noting_cause():
+            self.fetch(self._in_place[key], range_of if fact == "range" else _unit_axes, widest_integer)
+
+    def complete(self, captured: Captured) -> dict[int, int]:
         """Add the guards that the trace calls for. Gives the positions of the direct floats, by their ids."""
         with self._noting_cause():
             for key, known in self._in_place.items():
                 if key not in captured.arrays:  # its branch was not taken, or it has been used in some other way
                     self.escape(known)
-                for fact, fetch in (("range", range_of), ("unit axes", _unit_axes)):
-                    if (key, fact) in captured.facts:
-                        self.fetch(known, fetch, widest_integer)
         changing, positions = {*map(id, captured.changing)} - {*map(id, captured.constants)}, {}
         for known in self._direct:
             is_float = isinstance(known.value, float | np.floating) and self.occurrences[id(known.value)] == 1
@@ -153,7 +155,9 @@ class Reads(Objects):
                 is_view or name in ("shape", "ndim", "size") or (name == "dtype" and isinstance(value, np.ndarray))
             )
             return self.fetch(owner, getattr, name) if is_path else self.escape(owner)
-        if type(value) in (list, tuple, dict, set):
+        if trusted.is_logging(value, name):
+            return _Operation("append", (owner,))
+        if type(value) in CONTAINERS:
             if name not in (*_READING_METHODS, *_WRITING_METHODS):
                 raise Open(f"changes a {type(value).__name__} that outlives the call")
             return _Operation(name, (owner,))
@@ -168,13 +172,20 @@ class Reads(Objects):
             return owner[index]
         value = owner.value if type(owner) is Known else None
         is_basic = all(type(x) in (int, slice) or x is None or x is ... for x in _as_tuple(index))
-        if type(value) in (list, tuple, dict) or (isinstance(value, np.ndarray) and is_array(value) and is_basic):
+        if type(value) in MAPPINGS:
+            return self._look_up(owner, index, NOTHING)
+        if type(value) in (list, tuple) or (isinstance(value, np.ndarray) and is_array(value) and is_basic):
             try:
                 value[index]  # type: ignore[index]
             except (LookupError, TypeError):
                 return self.escape(owner)
             return self.fetch(owner, getitem, index)
         return self.escape(owner)
+
+    def _look_up(self, mapping: Known, key: Any, default: Any) -> Any:
+        if type(key) is slice or (default is NOTHING and key not in mapping.value):
+            return self.escape(mapping)
+        return self.fetch(mapping, getitem, key) if self.has(mapping, key) else default
 
     def _immutable(self, value: Any) -> Any:
         """What it stands for, on which the trace then depends; or NOTHING."""
@@ -189,7 +200,7 @@ class Reads(Objects):
     def truth(self, value: Any) -> bool | None:
         if (immutable := self._immutable(value)) is not NOTHING:
             return bool(immutable)
-        if type(value) is Known and type(value.value) in (list, tuple, dict, set):
+        if type(value) is Known and type(value.value) in CONTAINERS:
             return bool(self.length(value))
         self.escape(value)
         return None
@@ -242,10 +253,9 @@ class Reads(Objects):
         owner = callee.args[0] if callee.args else None
         if type(owner) is Known and callee.name in _WRITING_METHODS:
             return self.escape(*args)
-        is_look_up = type(owner) is Known and type(owner.value) is dict and callee.name == "get" and args
-        if is_look_up and (key := self._immutable(args[0])) is not NOTHING and type(key) is not slice:
-            dictionary, default = callee.args[0], [*args, self.constant(None)][1]
-            return self.fetch(dictionary, getitem, key) if self.has(dictionary, key) else default
+        is_look_up = type(owner) is Known and type(owner.value) in MAPPINGS and callee.name == "get" and args
+        if is_look_up and (key := self._immutable(args[0])) is not NOTHING:
+            return self._look_up(callee.args[0], key, [*args, self.constant(None)][1])
         return self._pure(callee.name, [*callee.args, *args], keywords)
 
     def invoke(self, callee: Known, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool) -> Any:
@@ -298,7 +308,7 @@ class Reads(Objects):
                 return UNKNOWN
             case "type", 1 if value is not NOTHING or first is TRACED:
                 return UNKNOWN if first is TRACED else self.constant(type(value))
-            case "len", 1 if type(value) in (list, tuple, dict, set) or (is_array(value) and value.ndim):
+            case "len", 1 if type(value) in CONTAINERS or (is_array(value) and value.ndim):
                 return self.constant(self.length(args[0]))
             case "slice", _ if (parts := self._immutable(tuple(args))) is not NOTHING and 1 <= len(args) <= 3:
                 return self.constant(slice(*parts))

@@ -24,7 +24,7 @@ _PURE_PACKAGES = """actkit numpy cupy jax.numpy dask.array scipy.special ml_dtyp
 # How the names of their functions start that read a file, a clock or a setting, or find an attribute by its name.
 _IMPURE_NAMES = """get load from_ fromfile fromregex genfromtxt memmap open DataSource datetime64 rand attrgetter
     methodcaller backend_for""".split()  # noqa: SIM905
-# Printing and warning are side effects, which happen only when the formula runs, but change no value.
+# Printing, logging and warning are side effects, which happen only when the formula runs, but change no value.
 _PURE = {
     "builtins": """abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format frozenset
         hex int isinstance issubclass iter len list map max min next object ord pow print range repr reversed round set
@@ -35,6 +35,7 @@ _PURE = {
     "copy": "copy deepcopy",
     "typing": "cast",
     "_warnings": "warn",
+    "logging": "debug info warning error critical",
     "torch": "is_tensor finfo iinfo Tensor",
 }
 _GENERATORS = {("numpy", "default_rng"), ("numpy", "RandomState"), ("random", "Random")}
@@ -84,6 +85,11 @@ def _is_plain_error(value: Any) -> bool:
         return False
     members = [each for base in value.__mro__ if base.__module__ != "builtins" for each in vars(base).items()]
     return all(name.startswith("__") and not callable(member) for name, member in members)
+
+
+def is_logging(owner: Any, name: str) -> bool:
+    """Whether this attribute is a logger's method that writes a message."""
+    return type(owner).__module__ == "logging" and name in _PURE["logging"].split()
 
 
 def makes_generator(value: Any) -> bool:

@@ -7,6 +7,7 @@ call. Either way equal graphs are one object, so only a new graph is compiled.
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from actkit.backends.dynamo import opaque
@@ -92,13 +93,15 @@ def _traced_anew(
     given = [(x.name if x.keyword else None, x.value if x.kind == "static" else bytecode.TRACED) for x in arguments]
     read = reads.Reads(definition.function, given)
     in_place = read.arrays_in_place(widest_integer)
-    captured = Captured(in_place, past.numbers)
+    captured = Captured(in_place, past.numbers, partial(read.guard_fact, widest_integer))
+    if read.guards and not read.cause:
+        captured.guards_hold = lambda: guards.fetch_all(read.guards, values) is not None
     traced = as_one_call(trace, captured, is_nested=True)  # the formula's own calls are not a part of this one
     past.keep(traced.formula)
-    floats = read.complete(captured, widest_integer)
+    floats = read.complete(captured)
     numbers = [rounded(x, "float64") if range_of(x, widest_integer) is None else int(x) for x in captured.changing]
 
-    known = None if read.cause else guards.fetch_all(read.guards, values)
+    known = None if read.cause or captured.is_disturbed else guards.fetch_all(read.guards, values)
     is_repeated, past.is_unsettled = past.is_unsettled, known is None
     if known is None:
         # A formula may fill a cache when it first runs, and another thread may just have changed a guarded value.

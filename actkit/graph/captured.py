@@ -5,7 +5,8 @@ a number that differs from an earlier trace's becomes a run-time number, and an 
 """
 
 import sys
-from collections.abc import Container, Hashable
+import time
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -25,12 +26,24 @@ class Captured:
 
     in_place: Container[Hashable] = ()  # the `identity` of each array that guards can fetch
     history: History | None = None
+    guard_fact: Callable[[Hashable, str], None] = lambda *_: None  # of an array of `in_place`
+    guards_hold: Callable[[], bool] | None = None
+    is_disturbed: bool = False  # a guard failed at some moment of the trace
     outermost: CodeType | None = None  # the code that calls the formula
     constants: list[Any] = field(default_factory=list)
     changing: list[Any] = field(default_factory=list)  # the run-time numbers, which follow the arguments'
     arrays: set[Hashable] = field(default_factory=set)  # those of `in_place` that the formula used
-    facts: set[tuple[Hashable, str]] = field(default_factory=set)  # what the trace asked about those
     _visits: dict[int, int] = field(default_factory=dict)
+    _next_check: float = 0
+
+    def check(self) -> None:
+        """Called at each operation, as another thread may change a value and have changed it back when the trace ends.
+
+        Guards that compare large arrays are slow, so the checks are spaced to take at most half of the time.
+        """
+        if self.guards_hold and not self.is_disturbed and (start := time.perf_counter()) >= self._next_check:
+            self.is_disturbed = not self.guards_hold()
+            self._next_check = 2 * time.perf_counter() - start
 
     def is_changing(self, number: Any) -> bool:
         """Note a number that enters the graph, and tell whether an earlier trace had another at this site."""
@@ -61,7 +74,7 @@ class Captured:
     def note(self, array: Any, fact: str) -> bool:
         """Tell whether an array is read in place. If so, the trace depends on this fact about it from now on."""
         if is_in_place := (key := identity(array)) in self.in_place:
-            self.facts.add((key, fact))
+            self.guard_fact(key, fact)
         return is_in_place
 
 

@@ -171,6 +171,7 @@ class Recording:
         self.needing_elements.setdefault(count, reduction)
 
     def count_operation(self) -> None:
+        self.captured.check()
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
             raise ValueError(f"a kernel holds at most {MAX_OPERATIONS} operations; split it{users_line()}")

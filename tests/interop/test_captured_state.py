@@ -149,6 +149,19 @@ def test_torch_compile_follows_the_state_and_compiles_only_for_a_change(model):
     assert counter.frame_count == len(changes)
 
 
+@pytest.mark.parametrize("name", ["torch._C._dynamo.guards.RootGuardManager", "torch._dynamo.source.GlobalStateSource"])
+def test_without_a_private_name_a_call_that_captures_state_is_a_graph_break(monkeypatch, name):
+    torch, affine = pytest.importorskip("torch"), Affine()
+    torch.compiler.reset()
+    x, stateless = torch.tensor(X), actkit.kernel(lambda x: x * 2)
+    compiled = torch.compile(lambda x: affine.apply(x + 1) - 1, backend="aot_eager")
+    monkeypatch.delattr(name)
+    for _ in range(3):
+        assert_allclose(compiled(x), affine.plain(X + 1) - 1)
+        affine.change()
+    assert_allclose(torch.compile(lambda x: stateless(x), backend="aot_eager", fullgraph=True)(x), X * 2)
+
+
 def test_a_compiled_function_may_change_the_state_itself():
     torch, affine, gains = pytest.importorskip("torch"), Affine(), [1.0]
     kernel = actkit.kernel(lambda x: x * gains[0])
