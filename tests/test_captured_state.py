@@ -30,7 +30,7 @@ from array_api_compat import array_namespace
 from numpy.testing import assert_allclose
 
 import actkit
-from actkit.call import cache, prepare
+from actkit.call import cache, native, prepare
 from tests.arrays import assert_same, sample
 
 pytestmark = pytest.mark.filterwarnings("error::actkit.TraceWarning")
@@ -691,6 +691,17 @@ def test_a_dead_objects_data_is_freed(kind):
         assert tracemalloc.get_traced_memory()[0] < x.nbytes
     finally:
         tracemalloc.stop()
+
+
+def test_guards_are_not_skipped_before_their_checks_are_compiled(counts):
+    scaler = Scaler(1.0)
+    scaler.transform(X)
+    native.compile_guard_checks.cache_clear()
+    native._fetch_all_at.value, scaler.mean = None, 2.0
+    assert_same(scaler.transform(X), X - 2)
+    before = counts.copy()
+    assert_same(scaler.transform(X), X - 2)
+    assert counts == before
 
 
 def test_guards_leak_no_references():

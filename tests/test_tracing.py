@@ -21,7 +21,7 @@ TABLE = np.float32([1, 2, 3])
 @pytest.fixture
 def compiled(monkeypatch):
     """A weak reference to each piece of machine code that the test has made so far."""
-    actkit.relu(sample(3))
+    actkit.kernel(lambda x: np.abs(x))(sample(3))  # compiles the code that all kernels share, guard checks included
     made, make = [], jit.Code.__init__
 
     def record(code, *args, **keywords):
