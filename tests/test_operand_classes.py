@@ -1,10 +1,13 @@
 """Type tests and methods in a formula go by the class of the real argument."""
 
+import builtins
 import functools
+import sys
 from collections.abc import Iterable
 
 import numpy as np
 import pytest
+from array_api_compat import is_numpy_array, is_torch_array
 
 import actkit
 from tests.arrays import assert_same
@@ -48,6 +51,7 @@ def asserts(x):
     return True
 
 
+is_a = isinstance
 TESTS = {
     "computed": lambda x: isinstance(np.exp(x if x.ndim else -x), np.ndarray),
     "a total": lambda x: isinstance(x.sum(), np.ndarray),
@@ -59,6 +63,15 @@ TESTS = {
     "singledispatch": is_array,
     "match": matches,
     "assert": asserts,
+    "an alias": lambda x: is_a(x, np.ndarray),
+    "a default": lambda x, test=isinstance: test(x, np.ndarray),
+    "from its module": lambda x: builtins.isinstance(x, np.ndarray),
+    "another library": is_torch_array,
+    "an attribute of both": lambda x: hasattr(x, "shape"),
+    "an attribute of neither": lambda x: hasattr(x, "iloc") or getattr(x, "values", None),
+    "the type of a dtype": lambda x: type(x.dtype) is np.dtypes.Float32DType and x.dtype.type(2),
+    "the type of a tuple": lambda x: (lambda *parts: type(parts) is tuple)(x),
+    "a type in a message": lambda x: f"{type(x).__name__} and {type(x)!r}",
 }
 
 
@@ -91,6 +104,63 @@ def test_a_call_of_type_is_refused_unless_it_is_for_a_message():
     assert_same(actkit.kernel(checked)(X, "any"), X)
     with pytest.raises(actkit.TraceError, match=r"write isinstance\(x, "):
         actkit.kernel(lambda x: x * 2 if type(x) is np.ndarray else x)(X)
+
+
+def asks_of_a_variable(x):
+    y = x * 2
+    return type(y) is np.ndarray
+
+
+def catches_errors(x):
+    try:
+        return type(x) is np.ndarray
+    except TypeError:
+        return False
+
+
+UNANSWERED = {
+    "a helper": (lambda x: type(x) is np.ndarray, X),
+    "a variable": (asks_of_a_variable, X),
+    "an expression": (lambda x: type(x * 2) is np.ndarray, X),
+    "a name": (lambda x: type(x).__name__ == "ndarray", X),
+    "a loop": (lambda *args: all(type(x) is np.ndarray for x in args), X),
+    "an item": (lambda *args: type(args[0]) is np.ndarray, X),
+    "a handler": (catches_errors, X),
+    "an open formula": (lambda x: np.random.default_rng().random() < 2 and type(x) is np.ndarray, X),
+    "array-api-compat": (lambda x: is_numpy_array(x + 1), X),
+    "an attribute of the argument": (lambda x: hasattr(x, "flags"), X),
+    "a special one": (lambda x: hasattr(x, "__array_interface__"), X),
+    "a default": (lambda x: getattr(x, "itemsize", 0), X),
+    "an attribute of the stand-in": (lambda k: hasattr(k, "shape"), 2.0),
+}
+
+
+@pytest.mark.parametrize("name", UNANSWERED)
+def test_a_test_that_would_see_the_stand_in_is_refused(name):
+    test, given = UNANSWERED[name]
+    with pytest.raises(actkit.TraceError) as caught:
+        actkit.kernel(lambda x, /, y: x * 2 if test(y) else x)(X, given)
+    assert __file__ in str(caught.value) and sys.getprofile() is None
+
+
+def test_a_table_needs_an_axis_within_a_kernel_too():
+    table = pytest.importorskip("pandas").DataFrame({"age": [20.0, 40], "pay": [1e3, 3e3]})
+    for given in (table, table.astype({"age": "int16"})):
+        with pytest.raises(TypeError, match="pass axis=0"):
+            actkit.kernel(lambda t: actkit.standardize(t + 1))(given)
+        assert actkit.kernel(lambda t: actkit.standardize(t, axis=0))(given)["pay"].tolist() == [-1, 1]
+    assert actkit.kernel(lambda t: actkit.standardize(t.mean(0)))(table).tolist() == [-1, 1]
+
+
+@pytest.mark.slow
+def test_torchs_pair_of_values_and_indices_is_refused():
+    x = pytest.importorskip("torch").ones(2, 2)
+    for formula in (lambda x: x.max(1)[0], lambda x: tuple(x.min(1))):
+        with pytest.raises(actkit.TraceError, match="the values alone"):
+            actkit.kernel(formula)(x)
+    for formula in (lambda x: x.max(1).values, lambda x: x * is_torch_array(x), lambda x: x * hasattr(x, "detach")):
+        with pytest.raises(actkit.TraceError):
+            actkit.kernel(formula)(x)
 
 
 def test_containers_and_images_answer_as_themselves():

@@ -12,7 +12,6 @@ from actkit.call import array_likes
 from actkit.call.options import OPTION_NAMES
 from actkit.graph import types
 from actkit.graph.tracer import Tracer
-from actkit.graph.type_tests import refuse_calls_of_type
 
 STATIC_TYPES = (str, bytes, bool, np.bool_, type(None))
 
@@ -118,8 +117,6 @@ def static_key(argument: Argument) -> Any:
 
 def invoke(definition: Definition, arguments: list[Argument], values: list[Any]) -> Any:
     pairs = list(zip(arguments, values))
-    if code := getattr(definition.function, "__code__", None):
-        refuse_calls_of_type(code, [argument.name for argument, value in pairs if isinstance(value, Tracer)])
     return definition.function(*(v for a, v in pairs if not a.keyword), **{a.name: v for a, v in pairs if a.keyword})
 
 

@@ -61,7 +61,7 @@ class Dispatcher:
         if dynamo.mark():  # this frame may be one that torch.compile has already taken over
             return dynamo.unseen(self.check_in_full)(args, keywords)
         first_is_static = self._roles.get(0) is signature.STATIC
-        if self.definition.tables_need_axis and len(args) == 1 and "axis" not in keywords and is_table(type(args[0])):
+        if self.definition.tables_need_axis and len(args) == 1 and "axis" not in keywords and _is_table(args[0]):
             raise TypeError(f"{self.definition.name}: x is a table; pass axis=0 for each column, axis=1 for each row")
         if (
             args
@@ -163,6 +163,10 @@ class Dispatcher:
         checks = guards.moved(prepared.variant.guards or (), positions, given)
         made = Binding(tuple(sources), launches, binding.finish_of(prepared), checks, prepared.variant)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
+
+
+def _is_table(x: Any) -> bool:
+    return x.ndim == 2 and is_table(x.array_class) if type(x) is Tracer else is_table(type(x))
 
 
 def _class_is_checked(argument: Argument, is_read: bool) -> bool:

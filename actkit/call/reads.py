@@ -51,6 +51,7 @@ class Reads(Objects):
         """Each argument has its keyword or None, and then its value if it is static, or else TRACED or UNKNOWN."""
         super().__init__()
         self.cause: tuple[str, Place | None] | None = None  # if the formula is open
+        self.library_calls: set[str] = set()  # the names of the pure functions that it may call
         self._direct: dict[Known, None] = {}
         self._in_place: dict[Hashable, Known] = {}
         self._results: dict[Any, Any] = {}
@@ -254,6 +255,7 @@ class Reads(Objects):
         if definition and definition.built_in:
             return self._built_in(definition, args, keywords)
         if name := trusted.pure_name(value):
+            self.library_calls.add(name)
             result = NOTHING if keywords or has_more else self._python_function(callee, name, args)
             if result is NOTHING:
                 self.escape(callee)

@@ -6,6 +6,7 @@ call. Either way equal graphs are one object, so only a new graph is compiled.
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,12 +15,14 @@ from actkit.call import guards
 from actkit.call.arguments import Argument, Definition, is_self, static_key
 from actkit.call.cache import Cache, Variant
 from actkit.call.guards import Fetched
+from actkit.graph import type_tests
 from actkit.graph.captured import Captured, identity
 from actkit.graph.errors import users_place, warn
 from actkit.graph.lock import LOCK
 from actkit.graph.node import rounded
 from actkit.graph.recording import CallTypes, Slot, range_of
 from actkit.graph.trace import Trace
+from actkit.graph.tracer import Tracer
 
 if TYPE_CHECKING:
     from actkit.call.reads import Reads
@@ -93,7 +96,9 @@ def _traced_anew(
     read = reads.Reads(definition.function, given)
     in_place = read.arrays_in_place(widest_integer)
     captured = Captured(in_place, past.numbers)
-    traced = as_one_call(trace, captured, is_nested=True)  # the formula's own calls are not a part of this one
+    is_watched = read.cause or any(map(type_tests.may_see_stand_in, read.library_calls))
+    with type_tests.refusing_wrong_answers(Tracer) if is_watched else nullcontext():
+        traced = as_one_call(trace, captured, is_nested=True)  # the formula's own calls are not a part of this one
     past.keep(traced.formula)
     floats = read.complete(captured, widest_integer)
     numbers = [rounded(x, "float64") if range_of(x, widest_integer) is None else int(x) for x in captured.changing]

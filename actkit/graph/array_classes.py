@@ -31,7 +31,7 @@ def _ancestors(kind: Any) -> dict[tuple[str, str], type]:
     return {(str(base.__module__).partition(".")[0], base.__name__): base for base in kind.__mro__}
 
 
-def _is_from(kind: type, *packages: str) -> bool:
+def is_from(kind: type, *packages: str) -> bool:
     return any(package in packages for package, _ in _ancestors(kind))
 
 
@@ -56,13 +56,20 @@ def as_tested(kind: Any) -> Any:
 
 def of_computed(kind: type, ndim: int, dtype: Any) -> type:
     """That of a computed value, which may have fewer axes than its operands."""
-    if not ndim and (issubclass(kind, np.ndarray) or _is_from(kind, "pandas")):
+    if not ndim and (issubclass(kind, np.ndarray) or is_from(kind, "pandas")):
         return types.numpy_dtype(types.name_of(dtype)).type
-    if not ndim and _is_from(kind, "polars", "pyarrow"):
+    if not ndim and is_from(kind, "polars", "pyarrow"):
         raise misuse("the class of this reduction's result is not known while tracing", "test the argument instead")
     if ndim == 1 and ("pandas", "DataFrame") in _ancestors(kind):
         return sys.modules["pandas"].Series  # type: ignore[no-any-return]
     return kind
+
+
+def remedy_for_pair(x: Any, otherwise: str) -> str:
+    """The remedy for indexing or unpacking x, which may be a `max` that torch would give together with its indices."""
+    if x.reduced and is_from(x.array_class, "torch"):
+        return f"{otherwise}; here x.max(axis) and x.min(axis) are the values alone, and x.argmax(axis) the indices"
+    return otherwise
 
 
 def is_converted(kind: type, function: str) -> bool:
@@ -75,19 +82,19 @@ def function_for(kind: type, name: str, keywords: dict[str, Any]) -> str:
     """The function of the traced namespace that computes this class's method. It takes `skipna` from the keywords."""
     if kind is np.ndarray:
         return name
-    methods = next((methods for package, methods in _METHODS.items() if _is_from(kind, package)), {})
+    methods = next((methods for package, methods in _METHODS.items() if is_from(kind, package)), {})
     skips = keywords.pop("skipna", None) if methods else None
     return name if skips is False else methods.get(name, name)
 
 
 def check_defaults(kind: type, ndim: int, name: str, args: Sequence[Any], keywords: dict[str, Any]) -> None:
     """Refuse a reduction method whose default is another in its own library than in NumPy."""
-    is_table = ndim == 2 and _is_from(kind, "pandas", "polars")
+    is_table = ndim == 2 and is_from(kind, "pandas", "polars")
     if is_table and not args and "axis" not in keywords:
         what = f".{name}() takes each column in pandas and Polars, but the whole array in NumPy"
         raise misuse(what, f"write .{name}(axis=0), or .{name}(axis=None)")
     has_ddof = "ddof" in keywords or "correction" in keywords
-    if name in ("var", "std") and not has_ddof and _is_from(kind, "pandas", "polars", "torch"):
+    if name in ("var", "std") and not has_ddof and is_from(kind, "pandas", "polars", "torch"):
         raise misuse(
             f".{name}() divides by n - 1 in pandas, Polars and torch, but by n in NumPy", "pass ddof=0 or ddof=1"
         )

@@ -83,18 +83,18 @@ def broadcast_remedy(shapes: list[tuple[int, ...]], takes_axis: bool) -> str:
 def _library_frames(packages: tuple[str, ...] = NOT_THE_USER) -> list[FrameType]:
     """The running frames, from the innermost to the last before the user's."""
     frames = [sys._getframe(1)]  # with this very frame, the list would refer to itself and keep them all alive
-    while (caller := frames[-1].f_back) and _package(caller) in packages:
+    while (caller := frames[-1].f_back) and package_of(caller) in packages:
         frames.append(caller)
     return frames
 
 
-def _package(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
 
 def _scipy_function() -> str | None:
     """The name of the one that the user's line has called, if it has, past the decorators that wrap it."""
-    names = [frame.f_code.co_name for frame in _library_frames()[::-1] if _package(frame) == "scipy"]
+    names = [frame.f_code.co_name for frame in _library_frames()[::-1] if package_of(frame) == "scipy"]
     return next((name for name in names if "wrap" not in name and not name.startswith("_")), None)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from actkit.graph.array_classes import remedy_for_pair
 from actkit.graph.axes import aligned, with_new_axis
 from actkit.graph.errors import untraceable, users_line
 from actkit.graph.steps import combine, convert
@@ -15,7 +16,7 @@ def get_item(x: Tracer, index: Any) -> Tracer:
         return expanded
     if (mask := _mask(x, index)) is None:
         remedy = "slice or reshape before the call, or select with np.where(condition, a, b)"
-        raise untraceable("this indexing cannot be fused", remedy)
+        raise untraceable("this indexing cannot be fused", remedy_for_pair(x, remedy))
     x, mask = aligned([x, mask])
     return x.but(selection=Selection(mask.node, users_line()))
 

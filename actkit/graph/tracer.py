@@ -24,7 +24,7 @@ from actkit.graph.integers import Arithmetic, Integer
 from actkit.graph.node import Node, astype, constant, make, walk
 from actkit.graph.program import Axes
 from actkit.graph.recording import SMALL, Recording, current
-from actkit.graph.type_tests import is_testing_a_type
+from actkit.graph.type_tests import is_testing_a_type, is_users
 from actkit.graph.types import Width
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
@@ -235,14 +235,14 @@ class Tracer:
         is_number = self.scalar or self.owner.origin_of(self.node) == "number"
         if not is_number and not is_testing_a_type(frame):
             return Tracer
-        kind: type[Any] = array_classes.as_tested(self._true_class())
+        kind: type[Any] = array_classes.as_tested(self.true_class())
         # An abstract class also asks about the stand-in's own class, which has `__len__` and the like.
         abstract = frame.f_locals.get("cls") if frame.f_globals is vars(abc) else None
         if abstract and issubclass(Tracer, abstract) and not issubclass(kind, abstract):
             raise misuse(f"a test for {abstract.__name__} cannot be traced", "write np.ndim(x) > 0, or name a class")
         return kind
 
-    def _true_class(self) -> type[Any]:
+    def true_class(self) -> type[Any]:
         if self.owner.origin_of(self.node) == "number" and not self.typed:
             given: type[Any] = self.owner.ask(self.node, "class")
             return given
@@ -331,13 +331,16 @@ class Tracer:
 
     def __iter__(self) -> Iterator[NoReturn]:
         """An array refuses only at its first item, since `np.iterable` would take an earlier error for a no."""
-        refuse = _refuse("a traced value cannot be unpacked or looped over", "slice it before the call")
+        remedy = array_classes.remedy_for_pair(self, "slice it before the call")
+        refuse = _refuse("a traced value cannot be unpacked or looped over", remedy)
         return iter(refuse, None) if self.ndim else refuse()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise unknown_function(f".{name}", UnknownAttribute)
+        # An AttributeError would tell `hasattr` and `getattr` that the real argument lacks it too.
+        is_real = is_users(sys._getframe(1)) and hasattr(self.true_class(), name)
+        raise unknown_function(f".{name}", TraceError if is_real else UnknownAttribute)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return xp
