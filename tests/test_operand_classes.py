@@ -226,7 +226,12 @@ def test_a_series_is_centred_past_its_nan():
         assert_same(centred(pd.Series(x)).to_numpy(), np.float32([-1, np.nan, 1]))
         assert np.isnan(centred(x)).all()
     assert actkit.kernel(lambda x: (x.argmax(), np.argmin(x)))(pd.Series(x)) == (2, 0)
-    assert actkit.kernel(lambda x: x.argmax(0))(pd.DataFrame(HOLED)).tolist() == [3, 1, -1]
+    position = actkit.kernel(lambda x: x.argmax(0))
+    assert_same(position(pd.DataFrame(HOLED[:, :2])).to_numpy(), np.int64([3, 1]))
+    assert_same(position(pd.DataFrame(HOLED), dtype="float64").to_numpy(), np.float64([3, 1, np.nan]))
+    for given in (pd.DataFrame(HOLED), pd.DataFrame(HOLED).astype({0: "float32"}), pd.Series([np.nan])):
+        with pytest.raises(ValueError, match="NaN alone"):
+            position(given)
     assert np.isnan(actkit.kernel(lambda x: actkit.standardize(x))(pd.Series(x))).all()
 
 

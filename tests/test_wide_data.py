@@ -137,3 +137,56 @@ def test_jax_without_64_bits_keeps_32_bit_ids_and_totals():
     jnp = pytest.importorskip("jax.numpy")
     latest, total = actkit.kernel(lambda t: (t.max(), t.sum()))(jnp.int32([2**30 + 1, 2]))
     assert (latest.item(), total.item()) == (2**30 + 1, 2**30 + 3)
+
+
+def test_a_total_beyond_its_type_is_refused(backend):
+    total, ordinary = actkit.kernel(lambda x: x.sum(-1)), np.int64([[2**62, 5], [-1, -2]])
+    for _ in range(2):  # the second round runs by the binding
+        assert backend.numpy(total(backend.array(ordinary))).tolist() == [2**62 + 5, -3]
+        for beyond in (np.int64([[2**62, 2**62], [1, 2]]), np.int64([[-(2**62), -(2**62) - 9], [1, 2]])):
+            with pytest.raises(ValueError, match="pass a float dtype="):
+                backend.numpy(total(backend.array(beyond)))
+            assert backend.numpy(total(backend.array(beyond), dtype="float64"))[0] == beyond[0].sum(dtype=float)
+
+
+def test_a_total_is_checked_in_containers_and_under_fuse():
+    total = actkit.kernel(lambda x: x.sum(0, keepdims=True))
+    large = np.full((20_000, 2), 2**60)
+    for run, x in [
+        (total, np.uint64([2**63, 5])),
+        (total, pytest.importorskip("pandas").DataFrame(large)),
+        (actkit.fuse(lambda x: total(x + 1)), large),
+    ]:
+        with pytest.raises(ValueError, match="has no int64 value"):
+            run(x)
+
+
+@pytest.mark.slow
+def test_jax_without_64_bits_refuses_a_total_beyond_32():
+    jax = pytest.importorskip("jax")
+    total = actkit.kernel(lambda x: x.sum())
+    with jax.enable_x64(False):
+        for run in (total, jax.jit(total), lambda x: jax.vmap(total)(x[None])):
+            assert run(jax.numpy.int32([2**30, 5])) == 2**30 + 5
+            with pytest.raises((ValueError, RuntimeError), match="has no int32 value"):
+                run(jax.numpy.int32([2**30, 2**30, 5])).block_until_ready()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("t", [np.float64([1.75e9 + 1, 1.75e9 + 3]), [1.75e9 + 1, 1.75e9 + 3]], ids=["array", "list"])
+def test_jax_without_64_bits_keeps_numpy_parameters_wide(t):
+    jax = pytest.importorskip("jax")
+    ramp, captured = actkit.kernel(lambda v, /, t, t0: v * (t - t0)), np.asarray(t)
+    with jax.enable_x64(False):
+        v = jax.numpy.float32([2, 2])
+        for run in (
+            lambda v: ramp(v, t, 1.75e9),
+            jax.jit(lambda v: ramp(v, t, 1.75e9)),
+            jax.grad(lambda v: 2 * ramp(v, t, 1.75e9).sum()),
+            lambda v: actkit.vjp(ramp)(v, v, t, 1.75e9),
+            lambda v: ramp(v, captured, captured * 0 + 1.75e9),
+            lambda v: ramp(v, np.int64(t) + 10**10, 11_750_000_000),
+            lambda v: actkit.kernel(lambda v, /, t: v * (t - t.mean() + 2))(v, t),
+            lambda v: actkit.kernel(lambda v, /, t: np.where(t > 1.75e9 + 2, 6, v))(v, t),
+        ):
+            assert_same(np.asarray(run(v)), np.float32([2, 6]))

@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from actkit.backends import masked
+from actkit.backends import masked, overflow
 from actkit.backends.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
 from actkit.backends.protocol import Backend, BuiltInBackend, Call
 from actkit.backends.task import Task
@@ -126,6 +126,7 @@ def run(task: Task) -> Any:
 def run_on(backend: Backend, task: Task) -> Any:
     if (result := backend.run(Call(task, run))) is NotImplemented:
         result = _built_in("array-api").run_task(task)
+    result = overflow.checked(task, result)
     if not task.outs:
         return result
     for out, value in zip(task.outs, result if isinstance(result, tuple) else [result]):

@@ -33,6 +33,7 @@ class Task:
     library: Library
     outs: tuple[Any, ...] = ()
     order: str = "K"
+    may_overflow: tuple[int, ...] = ()  # the results that overflow.py must check
     domain: Shape = field(init=False)  # the shape of the first result that is not reduced
     shapes: list[Shape] = field(init=False)  # each result's
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import dynamo, registry
+from actkit.backends import dynamo, overflow, registry
 from actkit.backends.libraries import container_of, is_table
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch
@@ -101,6 +101,7 @@ class Dispatcher:
         is_closed = prepared.variant.guards is not None
         if is_closed and isinstance(backend, BuiltInBackend) and (launches := backend.launches(task)):
             self.uses_llvm |= backend.name in ("numpy", "cupy") and registry.has_llvm()
+            launches = tuple(overflow.checking(task, launch) for launch in launches)
             self._add_binding(context, args, keywords, arguments, prepared, launches)
         return finish(result) if (finish := binding.finish_of(prepared)) else result
 

@@ -100,7 +100,7 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
     numbers = [value for value, each in zip(values, conversions) if each.slot.kind == "number"]
     numbers += [float(known[each.position]) if isinstance(each, Fetched) else each for each in variant.numbers]
     try:
-        task = Task(definition.name, traced.formula, numbers, arrays, library, outs, options.order)
+        task = Task(definition.name, traced.formula, numbers, arrays, library, outs, options.order, traced.may_overflow)
     except EmptyReduction as error:
         raise ValueError(*error.args) from None
     except ValueError:

@@ -139,6 +139,8 @@ def _steps_of(kernel: Kernel[...], call: _Call) -> _KernelSteps:
     except (TypeError, ValueError):
         raise Unfused("the kernel refuses these arguments") from None
     task, formula = prepared.task, prepared.task.formula
+    if task.may_overflow:
+        raise Unfused("the kernel must check its integer total")
     out = call.count + call.names.index("out") if options.out is not None else None
     out = first_argument(arguments).position if options.inplace else out
     shapes = formula.shapes([array.shape for array in task.arrays])

@@ -223,12 +223,12 @@ def _position(op: str, x: Any, axis: Any = None, out: None = None, *, keepdims: 
 
 
 def _position_of_numbers(op: str, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    """As in pandas and xarray, it skips NaN. It is -1 where there is nothing else."""
+    """As in pandas and xarray, it skips NaN. Where there is nothing else it is 0 // 0, which has no value."""
     if _terms(x, skip_nan=True)[1] is None:
         return _position(f"arg{op}", x, axis, keepdims=keepdims)
     is_extreme = x == _extreme(op, x, axis, keepdims=True, skip_nan=True)
     position = _position("argmax", is_extreme, axis, keepdims=keepdims)
-    return xp.where(_any(is_extreme, axis, keepdims=keepdims), position, -1).astype("int64")
+    return (position // _any(is_extreme, axis, keepdims=keepdims)).but(integer_type=position.node.type)
 
 
 @define()

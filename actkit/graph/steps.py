@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from actkit.graph import array_classes, types
 from actkit.graph.axes import aligned
 from actkit.graph.errors import untraceable
@@ -159,7 +161,17 @@ def as_bool(x: Tracer) -> Node:
 
 
 def _float_type(values: Sequence[Tracer], numbers: Sequence[Tracer]) -> str:
-    return float_type(_width(numbers), all(value.scalar for value in values))
+    width = _width(numbers)
+    if width is Width.WIDE and current().types.widest_integer == "int32" and _are_numpys(values):
+        return "float64"  # JAX lacks that type here, so its dialect leaves the operation to NumPy
+    return float_type(width, all(value.scalar for value in values))
+
+
+def _are_numpys(values: Sequence[Tracer]) -> bool:
+    """Whether they depend on no array but lists, NumPy parameters and captured NumPy arrays."""
+    active = current()
+    inputs = [node for node in walk([value.node for value in values]) if node.op == "input"]
+    return all(active.origin_of(node) or isinstance(active.arrays[node.attr[0]], np.ndarray) for node in inputs)
 
 
 def _width(values: Sequence[Tracer]) -> Width:

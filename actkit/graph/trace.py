@@ -8,7 +8,7 @@ from actkit.graph import types
 from actkit.graph.errors import misuse, untraceable
 from actkit.graph.formula import Formula, Result
 from actkit.graph.namespace import xp
-from actkit.graph.node import Node, astype, make, rewrite, walk
+from actkit.graph.node import Node, apply, astype, make, rewrite, walk
 from actkit.graph.partition import Graph, partition
 from actkit.graph.program import Axes, last_axes
 from actkit.graph.recording import CallTypes, Question, Recording, Slot, recording
@@ -22,6 +22,7 @@ class Trace(NamedTuple):
     results: list[str]  # each result's type before `dtype` and `outs`
     answers: dict[Question, Any]  # what it depends on, beyond the slots and the static values
     lists_in_work: frozenset[int]  # the positions of the lists that it takes in the working type
+    may_overflow: tuple[int, ...]  # the integer results that hold a limit of their type where they have no value
 
 
 def trace(
@@ -49,7 +50,9 @@ def trace(
         results = results_of(returned)
         own_types = [_own_type(value, call_types) for value in results]
         out_types = outs if len(outs) == len(results) else [None] * len(results)
-        outputs = [_stored(*each, call_types) for each in zip(results, own_types, out_types)]
+        stored = [*zip(results, own_types, out_types)]
+        outputs = [_stored(*each, call_types) for each in stored]
+        may_overflow = tuple(at for at, each in enumerate(stored) if _may_overflow(*each, call_types))
     finally:
         recording.reset(token)
     outputs, lists = _with_lists_in_work(outputs, active)
@@ -58,7 +61,7 @@ def trace(
     operands = [node for node in operands if active.position_of(node) not in not_data]
     graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
     formula = partition(graph, call_types.coarse)
-    return Trace(formula, arrays, own_types, active.answers, lists)
+    return Trace(formula, arrays, own_types, active.answers, lists, may_overflow)
 
 
 def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[Node], frozenset[int]]:
@@ -103,6 +106,13 @@ def _own_type(value: Tracer, call_types: CallTypes) -> str:
     return type
 
 
+def _may_overflow(value: Tracer, own_type: str, out: str | None, call_types: CallTypes) -> bool:
+    """Whether it may have no value in an integer type that the user did not ask for, and so would not saturate."""
+    if value.typed or call_types.dtype or own_type not in ("int32", "int64") or out not in (None, own_type):
+        return False
+    return bool(value.exact and (value.exact.lost or value.exact.high > types.integer_range(own_type)[1]))
+
+
 def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes) -> Node:
     if own_type in types.FLOATS and call_types.precision:
         value = with_precision(value if value.typed else xp.positive(value), call_types.precision)
@@ -111,6 +121,8 @@ def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes
         node = rounded_to(value.node, first)
     else:
         node = convert(value, first, rounds=True).node
+    if value.exact and value.exact.fallback and _may_overflow(value, own_type, out, call_types):
+        node = apply("where", apply("isnan", value.as_number()), types.integer_range(first)[0], node)
     return reduce(rounded_to, others, node)
 
 

@@ -120,7 +120,9 @@ def _calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int
             found = [frame.f_locals.get(name) for name in _names(each) if "LOAD" in each.opname]
         if any(value is function for value in found):
             loads.append(at)
-        elif each.opname.startswith("CALL") and loads and _span(each.positions)[0] <= _span(code[loads[-1]].positions)[0]:
+        elif (
+            each.opname.startswith("CALL") and loads and _span(each.positions)[0] <= _span(code[loads[-1]].positions)[0]
+        ):
             yield loads.pop(), at
 
 

@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -16,9 +17,10 @@ from actkit.graph.evaluate import round_to_half
 from actkit.graph.formula import Formula
 from actkit.graph.node import Node, walk
 from actkit.graph.operations import REDUCTIONS
-from actkit.graph.program import Program, Shape
+from actkit.graph.program import Program, Shape, extract
 from actkit.graph.shortcuts import branches_of
 
+_NUMPY = Dialect(np)
 # For each step, those before it that XLA would merge with it. It fuses a * b + c, regroups (x + 1e8) - 1e8 and
 # a / b / c, takes 1 / sqrt(x) for one function, and drops log(exp(x)). It sees through a negation too.
 _SUMS_AND_PRODUCTS = ("add", "subtract", "multiply")
@@ -45,11 +47,42 @@ class Jitted(Dialect):
         self._anchor = arrays[0] if arrays else None  # it puts the result on its device, even if it is not read
 
     def results(self, formula: Formula, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
+        if (is_numpys := tuple([isinstance(x, np.ndarray) for x in inputs])) not in formula.launches:
+            formula.launches[is_numpys] = _split(formula, is_numpys)
+        if (parts := formula.launches[is_numpys]) and not jax.config.jax_enable_x64:
+            formula, inputs = parts.rest, parts.inputs_of_rest(inputs)
         if (jitted := formula.launches.get(self._tracing)) is None:
             function = partial(_traced, self._tracing(self.xp), weakref.proxy(formula))  # the formula owns it
             jitted = formula.launches.setdefault(self._tracing, jax.jit(function, static_argnums=0, keep_unused=True))
         inputs = [portable_copy(x) if isinstance(x, np.ndarray) else x for x in inputs]
         return list(jitted(tuple(shapes), self._anchor, *inputs))
+
+
+class _Split(NamedTuple):
+    """Without `jax_enable_x64`, JAX would narrow a NumPy parameter t before `t - t0`. So NumPy computes that first."""
+
+    first: Program
+    rest: Formula  # its inputs are among the formula's, followed by the outputs of `first`
+    reads: list[int]
+
+    def inputs_of_rest(self, inputs: Sequence[Any]) -> list[Any]:
+        values = _NUMPY.run(_NUMPY.lowered(self.first), [x if isinstance(x, np.ndarray) else None for x in inputs])
+        known = [*inputs, *map(np.asarray, values)]
+        return [known[at] for at in self.reads]
+
+
+def _split(formula: Formula, is_numpys: Sequence[bool]) -> _Split | None:
+    program, on_host, wide = formula.program, set[Node](), set[Node]()
+    for node in program.nodes:
+        if is_numpys[node.attr] if node.op == "input" else on_host.issuperset(node.args):
+            on_host.add(node)
+            if any(x in wide or (x.type == "float64" and node.op != "astype") for x in node.args):
+                wide.add(node)
+    edge = [*program.outputs, *(arg for node in walk(program.outputs, on_host) for arg in node.args)]
+    if not (first := [node for node in dict.fromkeys(edge) if node in wide]):
+        return None
+    rest, reads = extract(program.outputs, [*program.inputs, *first])
+    return _Split(Program.of(first), replace(formula, program=rest), reads)
 
 
 def _traced(dialect: Dialect, formula: Formula, shapes: Sequence[Shape], _: Any, *inputs: Any) -> list[Any]:
