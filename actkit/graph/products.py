@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 
 from actkit.graph import types
-from actkit.graph.node import Node, apply, constant, make, rewrite, walk
+from actkit.graph.node import Node, apply, astype, constant, make, rewrite, walk
 
 # Powers are multiples of this. Their sums are then exact for 2**23 factors in float64, and a product of rests stays in
 # range for 2**23 factors in float32, which only a library without float64 multiplies in.
@@ -22,12 +22,33 @@ def with_safe_products(roots: Iterable[Node]) -> tuple[Node, ...]:
     for node in walk(roots):
         if node.op == "prod" and node.type in types.FLOATS and stored_type(node.args[0]) in types.FLOATS:
             done[node] = _safe_product(rewrite(node.args, done)[0], node.attr)
+        elif (node.op, node.type) == ("astype", "float32") and _is_widened_product(product := node.args[0]):
+            done[node] = astype(_float32_product(rewrite(product.args, done)[0], product.attr), "float32")
     return rewrite(roots, done) if done else roots
 
 
 def stored_type(x: Node) -> str:
     """That which x was converted from, if it was. Integers need no care: none but 0 is a small factor."""
     return x.args[0].type if x.op == "astype" else x.type
+
+
+def _is_widened_product(node: Node) -> bool:
+    return (node.op, node.type) == ("prod", "float64") and stored_type(node.args[0]) in ("float32", *types.HALVES)
+
+
+def _float32_product(x: Node, axes: tuple[int, ...]) -> Node:
+    """In float64, of narrower factors, and to be rounded to float32. That leaves both range and digits to spare.
+
+    If the large factors give less than 2**800, a product that underflows on the way is 0 in float32 anyway.
+    """
+    narrow = astype(x.args[0], "float32")
+    size = abs(narrow)
+    is_ordinary = (size > 0) & (size < math.inf)
+    is_safe = make("prod", x.type, apply("maximum", abs(x), 1), attr=axes) < 2.0**800
+    power = make("sum", x.type, apply("log2", astype(apply("where", is_ordinary, size, 1), x.type)), attr=axes)
+    rest = make("prod", "float32", apply("where", is_ordinary, apply("sign", narrow), narrow), attr=axes)
+    scaled = astype(rest, x.type) * apply("exp2", apply("minimum", apply("maximum", power, -1000), 1000))
+    return apply("shortcut", is_safe, make("prod", x.type, x, attr=axes), scaled)
 
 
 def _safe_product(x: Node, axes: tuple[int, ...]) -> Node:
@@ -42,14 +63,9 @@ def _safe_product(x: Node, axes: tuple[int, ...]) -> Node:
     # A zero, an infinity or a NaN is its own rest, so it acts as IEEE 754 says.
     is_ordinary = (size > 0) & (size < math.inf)
     power = apply("log2", apply("where", is_ordinary, size, 1))
-    if types.BITS[stored_type(x)] < types.BITS[x.type]:  # the logarithm has digits to spare
-        rest = apply("where", is_ordinary, apply("sign", x), x)
-    else:
-        power = apply("round", power / _GRID[x.type]) * _GRID[x.type]
-        shift = apply("where", power > 0, constant(-_SHIFT, x.type), _SHIFT)
-        rest = (
-            x * apply("where", power > 0, constant(2.0**-_SHIFT, x.type), 2.0**_SHIFT) * apply("exp2", -power - shift)
-        )
+    power = apply("round", power / _GRID[x.type]) * _GRID[x.type]
+    shift = apply("where", power > 0, constant(-_SHIFT, x.type), _SHIFT)
+    rest = x * apply("where", power > 0, constant(2.0**-_SHIFT, x.type), 2.0**_SHIFT) * apply("exp2", -power - shift)
     whole, fraction = over("sum", apply("round", power)), over("sum", power - apply("round", power))
     carry = apply("round", fraction)
 

@@ -42,7 +42,7 @@ def may_see_stand_in(function: str) -> bool:
 
 
 @contextmanager
-def refusing_wrong_answers(stand_in: type) -> Iterator[None]:
+def refusing_wrong_answers(stand_in: Any) -> Iterator[None]:
     """Raise after the block if it ran a type test that a stand-in cannot intercept, such as `type(x)`.
 
     A profile function sees each call and its variables. It only notes the error, which the formula could catch.
@@ -65,7 +65,7 @@ def refusing_wrong_answers(stand_in: type) -> Iterator[None]:
             raise errors.pop(0)
 
 
-def _wrong_answers(frame: FrameType, event: str, stand_in: type) -> Iterator[TraceError]:
+def _wrong_answers(frame: FrameType, event: str, stand_in: Any) -> Iterator[TraceError]:
     if is_users(frame):
         yield from _wrong_built_ins(frame, event, stand_in)
     elif package_of(frame) == "array_api_compat" and may_see_stand_in(name := frame.f_code.co_name):
@@ -75,7 +75,7 @@ def _wrong_answers(frame: FrameType, event: str, stand_in: type) -> Iterator[Tra
             yield _error(f"{name} would not recognise a stand-in", "x", caller, caller.f_lineno)
 
 
-def _wrong_built_ins(frame: FrameType, event: str, stand_in: type) -> Iterator[TraceError]:
+def _wrong_built_ins(frame: FrameType, event: str, stand_in: Any) -> Iterator[TraceError]:
     code = _instructions(frame.f_code)
 
     def traced(start: int, end: int) -> Iterator[tuple[str, Any]]:
