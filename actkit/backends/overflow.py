@@ -1,7 +1,7 @@
 """Refuse an integer result that has no value. A loop cannot raise, so it stores one of the type's limits instead."""
 
 import sys
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,10 @@ import numpy as np
 from actkit.backends import dynamo
 from actkit.backends.task import Launch, Task
 from actkit.graph import types
+
+
+class NoIntegerValue(ValueError):
+    """Its message names the kernel already, as it may be raised outside the checks of a call."""
 
 
 def checked(task: Task, result: Any) -> Any:
@@ -53,16 +57,22 @@ def _can_be_read(library: str, y: Any) -> bool:
 
 
 def _at_limit(y: Any) -> Any:
-    low, high = types.integer_range(types.name_of(y.dtype))
+    low, high = _limits(y.dtype)
     return (y == high) | (y == low)
 
 
+@cache
+def _limits(dtype: Any) -> tuple[int, int]:
+    return types.integer_range(types.name_of(dtype))
+
+
 def _within_limits(name: str, y: Any) -> Any:
-    found = _at_limit(y[()] if type(y) is np.ndarray else y)  # a NumPy scalar compares ten times faster
-    if found.ndim:
+    if type(y) is np.ndarray and not y.ndim:  # a small call would feel NumPy's comparisons
+        found: Any = y.item() in _limits(y.dtype)
+    elif (found := _at_limit(y)).ndim:
         found = found.any() if hasattr(found, "any") else found.__array_namespace__().any(found)
     if found:
-        raise ValueError(
+        raise NoIntegerValue(
             f"{name}: the result has no {types.name_of(y.dtype)} value, as a total reaches that type's limit or a "
             "position is asked of NaN alone; pass a float dtype=, which gives the total, or NaN"
         )
