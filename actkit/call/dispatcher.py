@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import dynamo, registry
+from actkit.backends import dynamo, overflow, registry
 from actkit.backends.libraries import container_of, is_table
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch
@@ -61,7 +61,7 @@ class Dispatcher:
         if dynamo.mark():  # this frame may be one that torch.compile has already taken over
             return dynamo.unseen(self.check_in_full)(args, keywords)
         first_is_static = self._roles.get(0) is signature.STATIC
-        if self.definition.tables_need_axis and len(args) == 1 and "axis" not in keywords and is_table(type(args[0])):
+        if self.definition.tables_need_axis and len(args) == 1 and "axis" not in keywords and _is_table(args[0]):
             raise TypeError(f"{self.definition.name}: x is a table; pass axis=0 for each column, axis=1 for each row")
         if (
             args
@@ -101,6 +101,7 @@ class Dispatcher:
         is_closed = prepared.variant.guards is not None
         if is_closed and isinstance(backend, BuiltInBackend) and (launches := backend.launches(task)):
             self.uses_llvm |= backend.name in ("numpy", "cupy") and registry.has_llvm()
+            launches = tuple(overflow.checking(task, launch) for launch in launches)
             self._add_binding(context, args, keywords, arguments, prepared, launches)
         return finish(result) if (finish := binding.finish_of(prepared)) else result
 
@@ -165,6 +166,10 @@ class Dispatcher:
             _module("native").compile_guard_checks()
         made = Binding(tuple(sources), launches, binding.finish_of(prepared), checks, prepared.variant)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
+
+
+def _is_table(x: Any) -> bool:
+    return x.ndim == 2 and is_table(x.array_class) if type(x) is Tracer else is_table(type(x))
 
 
 def _class_is_checked(argument: Argument, is_read: bool) -> bool:
