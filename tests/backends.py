@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import actkit
+from actkit.backends import registry
 from tests import cuda
 
 
@@ -159,8 +160,12 @@ class CudaTensors(Torch):
 
     @contextmanager
     def context(self):
-        with cuda.cuda_tensors() as self.device:
+        """The tests call on NumPy's arrays too, so the backend is chosen for tensors rather than forced."""
+        compiled = registry._for_plain_tensors
+        with cuda.cuda_tensors(forced=False) as self.device, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(registry, "_for_plain_tensors", lambda choice: compiled(choice or "cupy"))
             yield
+        registry.generation.value += 1  # which outdates the bindings that were made meanwhile
 
     def array(self, values):
         return super().array(values).to(self.device)

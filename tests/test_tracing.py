@@ -47,13 +47,13 @@ def test_a_new_number_or_shape_is_not_traced_or_compiled_again(backend, compiled
     assert len(compiled) == 2 * (backend.name == "numpy")  # one loop, and the function of the numbers
 
 
-@pytest.mark.parametrize(("lengths", "loops"), [(range(1, 17), 6), (range(17, 300), 1)])
-def test_rows_of_every_length_share_a_few_loops(compiled, lengths, loops):
+@pytest.mark.parametrize(("lengths", "loops"), [(range(1, 17), 5), (range(17, 300), 1)])
+def test_rows_of_every_length_share_a_few_loops(counts, lengths, loops):
     centre = actkit.kernel(lambda x: x * x.shape[-1] - x.sum(-1, keepdims=True))
     for length in lengths:
         x = sample((length % 7 + 1, length))
         assert_same(centre(x), centre.__wrapped__(x))
-    assert len(compiled) <= loops
+    assert 1 <= counts["loops"] <= loops
 
 
 @pytest.mark.no_cupy

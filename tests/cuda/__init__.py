@@ -69,19 +69,20 @@ torch_stream = SimpleNamespace(handle=0)  # what torch's current stream seems to
 
 
 @contextlib.contextmanager
-def cuda_tensors():
+def cuda_tensors(forced=True):
     """Gives torch's name for the GPU. On host memory that is "cpu", whose tensors pass for CUDA ones meanwhile."""
     torch = pytest.importorskip("torch")
     load()
+    forcing = actkit.use_backend("cupy") if forced else contextlib.nullcontext()
     if prepare() == "gpu":
         if not torch.cuda.is_available():
             pytest.skip("this torch has no CUDA")
-        with actkit.use_backend("cupy"):
+        with forcing:
             yield "cuda"
         return
     from actkit.backends import torch_internals
 
-    with pytest.MonkeyPatch.context() as patch, actkit.use_backend("cupy"):
+    with pytest.MonkeyPatch.context() as patch, forcing:
         for name, value in [
             ("is_cuda", True),
             ("is_cpu", False),
