@@ -4,10 +4,8 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from actkit import onnx
-from actkit.backends import thread_limits as _thread_limits
 from actkit.backends.protocol import Backend, Call
 from actkit.backends.registry import backend_for, register_backend, use_backend
-from actkit.backends.threads import get_num_threads, set_num_threads
 from actkit.call.backward import vjp
 from actkit.call.kernel import Kernel, kernel
 from actkit.functions.arithmetic import (
@@ -54,7 +52,9 @@ from actkit.functions.rows import (
 )
 from actkit.functions.smooth import celu, elu, geglu, gelu, log_sigmoid, mish, quick_gelu, selu, silu, softplus, swiglu
 from actkit.fusion.decorator import fuse
-from actkit.graph.errors import TraceError, TraceWarning
+from actkit.support import thread_limits as _thread_limits
+from actkit.support.threads import get_num_threads, set_num_threads
+from actkit.trace.errors import TraceError, TraceWarning
 
 _thread_limits.register()
 

@@ -18,7 +18,7 @@ import numpy as np
 import actkit
 from benchmarks import gpu_cases
 from benchmarks.expressions import as_function
-from tests import cuda
+from tests.backends import cuda
 
 REHEARSAL = "--rehearse" in sys.argv
 BLOCK = 1 << 14  # elements; a large array repeats a block of about this many

@@ -1,4 +1,4 @@
-"""Fit the approximations' coefficients and write actkit/approx/coefficients.py: `python ci/fit.py`.
+"""Fit the approximations' coefficients and write actkit/lower/math/coefficients.py: `python ci/fit.py`.
 
 Each fit is a weighted least-squares one on Chebyshev points, reweighted toward the minimax fit by Lawson's rule.
 The coefficients are then rounded one at a time, and those that remain are solved for again to make up for it.
@@ -12,7 +12,7 @@ import mpmath as mp
 
 PRECISION = {"float32": 24, "float64": 53}
 ERF_SPACING = mp.mpf(33) / 256
-TARGET = Path(__file__).parent.parent / "actkit" / "approx" / "coefficients.py"
+TARGET = Path(__file__).parent.parent / "actkit" / "lower" / "math" / "coefficients.py"
 
 
 class Fit(NamedTuple):

@@ -17,7 +17,10 @@ import time
 
 PARTS = ("tests", "bits", "benchmark")
 SANITIZERS = ("memcheck", "racecheck")
-SANITIZED = ("tests/cuda/test_rows.py", "tests/test_layouts.py")  # between them, every kind of loop and of edge
+SANITIZED = (
+    "tests/backends/cuda/test_rows.py",
+    "tests/backends/test_layouts.py",
+)  # between them, every kind of loop and of edge
 MODULES = {"bits": "ci.gpu_bits", "benchmark": "benchmarks.gpu"}
 # A run that is stopped at its time limit prints no summary, so each failure is printed as it happens.
 GOING_ON = ("--continue-on-collection-errors", "-p", "ci.failures_at_once", "--tb=short")
@@ -39,7 +42,7 @@ def command(part, options, deadline):
     workers = (
         ["-n", "logical", "--maxprocesses", "14", "--dist", "worksteal"] if importlib.util.find_spec("xdist") else []
     )
-    selection = ["tests/cuda/test_harness.py"] if rehearse else workers
+    selection = ["tests/backends/cuda/test_harness.py"] if rehearse else workers
     return [sys.executable, "-u", "-m", "pytest", "-q", "-m", "cupy", *GOING_ON, *selection]
 
 
@@ -82,7 +85,7 @@ def main():
         sys.exit("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
 
     from benchmarks import gpu_cases
-    from tests.cuda import compilers, has_gpu
+    from tests.backends.cuda import compilers, has_gpu
 
     try:
         gpu_cases.select(options.cases)

@@ -15,8 +15,8 @@ import numpy as np
 
 from reference import samples
 from reference.catalog import BY_NAME
-from tests import cuda
 from tests.arrays import FLOATS
+from tests.backends import cuda
 from tests.machines import FLUSH_FLOOR, cpu_has_fma
 
 REHEARSED = ("gelu", "swiglu")

@@ -22,7 +22,7 @@ from benchmarks import gpu_cases
 from benchmarks.fused import WRAPPED
 from benchmarks.workloads import WORKLOADS
 from reference.catalog import FUNCTIONS
-from tests import cuda
+from tests.backends import cuda
 
 ADDRESS = re.compile(r"\b(9\d{13}|1[34]\d{13})\b")  # where Linux loads programs and libraries
 ON_INTEGERS = {"sum": lambda x: x + x // 3, "ratio": lambda x: (x - 3) % 7 / 5, "total": lambda x: x.sum(0) << 1}

@@ -8,13 +8,15 @@ from collections import Counter
 import pytest
 
 from actkit.backends import registry
-from actkit.backends.cpu import compiled, tile
+from actkit.backends.cpu import compiled
+from actkit.backends.cpu.codegen import tile
 from actkit.backends.protocol import BuiltInBackend
 from actkit.call import dispatcher, prepare
-from actkit.fusion import forms, table
-from tests import cuda
-from tests.backends import LIBRARIES
-from tests.cuda import compilers, host
+from actkit.fusion.lazy import metadata as forms
+from actkit.fusion.numpy_ops import table
+from tests.backends import cuda
+from tests.backends.cuda import compilers, host
+from tests.libraries import LIBRARIES
 
 _NO_WRITING = "is lazy or immutable|JAX arrays are immutable"  # actkit's refusal, and that of JAX
 

@@ -65,7 +65,7 @@ def test_a_pages_blocks_run(page, script, tmp_path, request):
         pytest.skip(f"{page.name} needs {', '.join(missing)}")
     if "cupy" in needs:  # on a GPU if there is one, else on host memory
         request.getfixturevalue("cupy")
-        script = "import tests.cuda; tests.cuda.load()" + script
+        script = "import tests.backends.cuda; tests.backends.cuda.load()" + script
     (tmp_path / "page.py").write_text(script, "utf-8")
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(

@@ -36,7 +36,7 @@ def test_the_application_runs_on_the_modules_that_the_hook_names(tmp_path):
 
 def test_the_cuda_headers_are_bundled_where_they_are_read():
     bundled = {Path(folder, Path(source).name) for source, folder in hook("actkit")["datas"]}
-    assert bundled >= {Path("actkit/backends/cuda", name) for name in ("common.cuh", "rows.cuh")}
+    assert bundled >= {Path("actkit/backends/cuda/codegen", name) for name in ("common.cuh", "rows.cuh")}
 
 
 def test_the_modules_that_array_api_compat_imports_by_name_are_bundled():

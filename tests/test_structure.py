@@ -43,7 +43,7 @@ def test_no_modules_import_each_other_even_inside_functions():
 def test_a_numpy_user_loads_no_other_array_library():
     script = """
 import sys, actkit
-assert not {"llvmlite", "actkit.approx", "actkit.fusion.hooks"} & set(sys.modules)
+assert not {"llvmlite", "actkit.lower.math", "actkit.fusion.capture.hooks"} & set(sys.modules)
 actkit.gelu([1.0, 2.0])
 print(*{name.partition(".")[0] for name in sys.modules})
 """

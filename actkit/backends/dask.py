@@ -10,16 +10,18 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from actkit.backends import masked, registry, scheduler, threads
-from actkit.backends.libraries import is_masked
+from actkit.backends import masked, registry
 from actkit.backends.protocol import Apply, BuiltInBackend
 from actkit.backends.task import Launch, Task
-from actkit.graph import types
-from actkit.graph.formula import NO_ELEMENTS, Formula, without_dropped_axes
-from actkit.graph.node import Node, walk
-from actkit.graph.operations import POSITIONS, REDUCTIONS
-from actkit.graph.program import Program, Shape, broadcast, laid_out, last_axes, length_at
-from actkit.graph.rewrites import simplified
+from actkit.ir import types
+from actkit.ir.formula import NO_ELEMENTS, Formula, without_dropped_axes
+from actkit.ir.node import Node, walk
+from actkit.ir.operations import POSITIONS, REDUCTIONS
+from actkit.ir.program import Program, Shape, broadcast, laid_out, last_axes, length_at
+from actkit.lower.simplify import simplified
+from actkit.schedule import stages as scheduler
+from actkit.support import threads
+from actkit.support.libraries import is_masked
 
 _UNKNOWN_LENGTH = "the kernel needs a length that Dask does not know yet; call x.compute_chunk_sizes()"
 _PRICE_OF_STORING = 64  # in operations: Dask holds a stored value's blocks until their last use, or spills them

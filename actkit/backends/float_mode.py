@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 
-from actkit.graph.lock import LOCK
+from actkit.support.lock import LOCK
 
 _SMALLEST, _EPSILON = sys.float_info.min, sys.float_info.epsilon
 
@@ -19,7 +19,7 @@ def default_float_mode() -> Iterator[None]:
     control, rounds_to_nearest = None, 1 + _EPSILON / 8 == 1 - _EPSILON / 8
     if _SMALLEST / 2 == 0 or not rounds_to_nearest:
         with LOCK, suppress(ImportError, OSError):  # without LLVM, Python has no way to the register
-            control = import_module("actkit.backends.cpu.float_register").control()
+            control = import_module("actkit.backends.cpu.runtime.float_register").control()
     if control is None:
         yield
         return

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.libraries import NUMPY, is_masked
 from actkit.backends.task import Task
+from actkit.support.libraries import NUMPY, is_masked
 
 CANNOT_REDUCE = (
     "missing values would enter the kernel's reduction; drop them, or make them NaN and leave those out with "

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import dynamo
 from actkit.backends.task import Launch, Task
-from actkit.graph import types
+from actkit.ir import types
+from actkit.support import dynamo
 
 
 class NoIntegerValue(ValueError):
@@ -44,12 +44,12 @@ def _checked(name: str, library: str, places: tuple[int, ...], result: Any) -> A
 def _can_be_read(library: str, y: Any) -> bool:
     """An array has no values yet while a CUDA graph or one of torch's is being recorded."""
     if library == "cupy":
-        from actkit.backends.cuda import uploads
+        from actkit.backends.cuda.runtime import uploads
 
         return not uploads.is_capturing(sys.modules["cupy"].cuda.get_current_stream())
     if library != "torch":
         return True
-    from actkit.backends import torch_internals
+    from actkit.interop.torch import internals as torch_internals
 
     is_captured = y.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()
     is_watched = torch_internals.has_func_transforms() or torch_internals.dispatch_modes()

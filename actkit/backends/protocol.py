@@ -12,13 +12,13 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from actkit.backends.float_mode import default_float_mode
-from actkit.backends.geometry import CHANGED_MEANWHILE
-from actkit.backends.libraries import NUMPY, library_of
 from actkit.backends.task import Launch, Task
-from actkit.graph import types
-from actkit.graph.formula import Formula
-from actkit.graph.lock import LOCK
-from actkit.graph.program import Shape
+from actkit.ir import types
+from actkit.ir.formula import Formula
+from actkit.ir.program import Shape
+from actkit.schedule.checks import CHANGED_MEANWHILE
+from actkit.support.libraries import NUMPY, library_of
+from actkit.support.lock import LOCK
 
 # For one formula and set of types and ranks. They are tried in turn, and a loop seldom meets more than a few.
 MOST_LAYOUT_CLASSES = 64

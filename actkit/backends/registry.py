@@ -11,17 +11,17 @@ from types import ModuleType
 from typing import Any
 
 from actkit.backends import masked, overflow
-from actkit.backends.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
 from actkit.backends.protocol import Backend, BuiltInBackend, Call
 from actkit.backends.task import Task
-from actkit.graph.lock import LOCK
+from actkit.support.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
+from actkit.support.lock import LOCK
 
 # name: (module, the namespace that it serves). Each is imported when it is first needed.
 _BUILT_IN = {
-    "numpy": ("cpu", "numpy"),
-    "cupy": ("cuda", "cupy"),
-    "dask": ("dask", "dask.array"),
-    "array-api": ("array_api", None),
+    "numpy": ("actkit.backends.cpu", "numpy"),
+    "cupy": ("actkit.backends.cuda", "cupy"),
+    "dask": ("actkit.backends.dask", "dask.array"),
+    "array-api": ("actkit.backends.array_api.backend", None),
 }
 
 # Beside the arrays, a choice depends only on what is forced, or if nothing is, on the generation.
@@ -80,14 +80,22 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
         return _registered[choice[0]][1]
     backend = _built_in(choice) if choice else _default(library)
     if library.name == "torch" and (choice in ("numpy", "cupy") or backend is _built_in("array-api")):
-        found: Backend = _module("autograd").choose(arrays, _for_plain_tensors(choice))
+        found: Backend = _module("actkit.interop.torch.autograd").choose(arrays, _for_plain_tensors(choice))
         on_gpu = choice == "cupy" and any(getattr(x, "is_cuda", False) for x in arrays)
         if on_gpu or backend.name in (found.name, "array-api"):
             return found
-    elif choice == "cupy" and library.name not in ("cupy", "numpy") and _module("cuda.exchange").BACKEND.takes(arrays):
-        return _load("cuda.exchange")
-    if library.name == "jax.numpy" and backend is _built_in("array-api") and _module("jax_gradients").takes(arrays):
-        return _load("jax_gradients")
+    elif (
+        choice == "cupy"
+        and library.name not in ("cupy", "numpy")
+        and _module("actkit.backends.cuda.exchange").BACKEND.takes(arrays)
+    ):
+        return _load("actkit.backends.cuda.exchange")
+    if (
+        library.name == "jax.numpy"
+        and backend is _built_in("array-api")
+        and _module("actkit.interop.jax.gradients").takes(arrays)
+    ):
+        return _load("actkit.interop.jax.gradients")
     if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
         raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
     return backend
@@ -101,8 +109,8 @@ def has_llvm() -> bool:
 def _for_plain_tensors(choice: str | None) -> BuiltInBackend | None:
     """The compiled backend, if there is one to use."""
     if choice == "cupy":
-        return _load("cuda.tensors") if _built_in("cupy").name == "cupy" else None
-    return _load("cpu.tensors") if choice != "array-api" and has_llvm() else None
+        return _load("actkit.interop.torch.cuda") if _built_in("cupy").name == "cupy" else None
+    return _load("actkit.interop.torch.cpu") if choice != "array-api" and has_llvm() else None
 
 
 def _default(library: Library) -> Backend:
@@ -153,7 +161,7 @@ def _load(module: str) -> BuiltInBackend:
 @cache
 def _module(name: str) -> ModuleType:
     with LOCK:
-        return import_module(f"actkit.backends.{name}")
+        return import_module(name)
 
 
 def _load_plug_ins() -> None:

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from actkit.backends.dialects import dialect_for
-from actkit.backends.dialects.standard import Dialect
-from actkit.backends.libraries import Library
-from actkit.graph import types
-from actkit.graph.formula import Formula
-from actkit.graph.program import Program, Shape
+from actkit.backends.array_api.dialects import dialect_for
+from actkit.backends.array_api.standard import Dialect
+from actkit.ir import types
+from actkit.ir.formula import Formula
+from actkit.ir.program import Program, Shape
+from actkit.support.libraries import Library
 
 T = TypeVar("T")
 _ON_HOST = Dialect(np)

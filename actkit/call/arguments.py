@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.backends.libraries import NUMPY, Library, container_of, has_own_arithmetic, is_masked, library_of
 from actkit.call import array_likes
 from actkit.call.options import OPTION_NAMES
-from actkit.graph import types
-from actkit.graph.tracer import Tracer
+from actkit.ir import types
+from actkit.support.libraries import NUMPY, Library, container_of, has_own_arithmetic, is_masked, library_of
+from actkit.trace.tracer import Tracer
 
 STATIC_TYPES = (str, bytes, bool, np.bool_, type(None))
 

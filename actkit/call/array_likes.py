@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.libraries import container_of, is_array_like, library_of
 from actkit.call.columns import ARROW
-from actkit.graph import types
+from actkit.ir import types
+from actkit.support.libraries import container_of, is_array_like, library_of
 
 # No protocol tells what `np.asarray` would drop, so this goes by the attributes that libraries commonly have.
 _CARRIED_BY = {

@@ -9,10 +9,10 @@ from operator import attrgetter
 from types import MethodType
 from typing import Any
 
-from actkit.backends import dynamo
+from actkit.autodiff.vjp import gradients
 from actkit.call.arguments import Argument, Definition, bind, invoke
 from actkit.call.kernel import BoundMethod, Kernel, MethodOfEachInstance
-from actkit.graph.vjp import gradients
+from actkit.support import dynamo
 
 Place = int | str
 Given = tuple[bool, ...] | None  # for a tuple of cotangents, which of them are not None

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.dynamo import opaque
-from actkit.backends.libraries import NUMPY
 from actkit.call.arguments import Argument, Definition, Requirement
 from actkit.call.cache import Binding, Source
 from actkit.call.conversion import Convert, then
-from actkit.call.guards import Fetched, fetch_all
 from actkit.call.prepare import Prepared
 from actkit.call.signature import Description, describe, describe_list
-from actkit.graph.program import Axes, layout_index
-from actkit.graph.recording import Question, unit_axes
+from actkit.ir.program import Axes, layout_index
+from actkit.support.dynamo import opaque
+from actkit.support.libraries import NUMPY
+from actkit.trace.captured.guards import Fetched, fetch_all
+from actkit.trace.context import Question, unit_axes
 
 
 def run_binding(binding: Binding, values: Sequence[Any]) -> Any:

@@ -19,11 +19,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from actkit.backends.task import Launch
-from actkit.call.guards import Guard
-from actkit.graph.captured import History
-from actkit.graph.formula import Formula
-from actkit.graph.lock import LOCK
-from actkit.graph.trace import Trace
+from actkit.ir.formula import Formula
+from actkit.support.lock import LOCK
+from actkit.trace.captured.guards import Guard
+from actkit.trace.captured.values import History
+from actkit.trace.trace import Trace
 
 MOST_TRACES = 256  # the docs promise this figure
 MOST_BINDINGS = 4 * MOST_TRACES  # a few spellings of each

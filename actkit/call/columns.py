@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.libraries import is_masked
-from actkit.graph import types
+from actkit.ir import types
+from actkit.support.libraries import is_masked
 
 Pieces = Sequence[Any]  # the chunks of one column, as 1-D NumPy arrays that are masked where it has nulls
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.backends.libraries import NUMPY
-from actkit.backends.quiet import quietly
 from actkit.call.arguments import Argument
-from actkit.graph import types
-from actkit.graph.recording import CallTypes, Slot, range_of
-from actkit.graph.trace import Trace
+from actkit.ir import types
+from actkit.support.libraries import NUMPY
+from actkit.support.quiet import quietly
+from actkit.trace.context import CallTypes, Slot, range_of
+from actkit.trace.trace import Trace
 
 Convert = Callable[[Any], Any]
 

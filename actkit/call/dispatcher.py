@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import dynamo, overflow, registry
-from actkit.backends.libraries import container_of, is_table
+from actkit.backends import overflow, registry
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch
-from actkit.call import array_likes, binding, guards, signature, single, variants
+from actkit.call import array_likes, binding, signature, single, variants
 from actkit.call.arguments import Argument, Definition, bind, first_argument, is_self
 from actkit.call.cache import Binding, Cache
 from actkit.call.inline import inline
 from actkit.call.options import HAS_MISSING_VALUES, UNWRAPPED_FROM, Options, options_in
 from actkit.call.outputs import outs_of
 from actkit.call.prepare import Prepared, errors_naming, prepare
-from actkit.graph.lock import LOCK
-from actkit.graph.program import last_axes
-from actkit.graph.tracer import Tracer
+from actkit.ir.program import last_axes
+from actkit.support import dynamo
+from actkit.support.libraries import container_of, is_table
+from actkit.support.lock import LOCK
+from actkit.trace.captured import guards
+from actkit.trace.tracer import Tracer
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -84,11 +86,15 @@ class Dispatcher:
             if any(isinstance(argument.given, Tracer) for argument in arguments):
                 return inline(self.definition, arguments, options)
             if dynamo.torch_is_tracing():
-                result = _module("torch_tracing").call(self.definition, self.cache, arguments, options)
+                result = _module("actkit.interop.torch.tracing").call(self.definition, self.cache, arguments, options)
                 if result is not NotImplemented:
                     return result
             if _has_containers(arguments, options):
-                return _module("containers").prepare_call(self.definition, self.cache, arguments, options).run()
+                return (
+                    _module("actkit.interop.containers")
+                    .prepare_call(self.definition, self.cache, arguments, options)
+                    .run()
+                )
             context, prepared = signature.context(), prepare(self.definition, self.cache, arguments, options)
             task = prepared.task
             self._returns_reductions |= task.formula.returns_reductions
@@ -109,7 +115,11 @@ class Dispatcher:
         with errors_naming(self.definition.name):
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
             if _has_containers(arguments, options):
-                prepared = _module("containers").prepare_call(self.definition, self.cache, arguments, options).prepared
+                prepared = (
+                    _module("actkit.interop.containers")
+                    .prepare_call(self.definition, self.cache, arguments, options)
+                    .prepared
+                )
             else:
                 prepared = prepare(self.definition, self.cache, arguments, options)
             task = prepared.task
@@ -163,7 +173,7 @@ class Dispatcher:
         positions, given = [each.position for each in arguments], [each.given for each in arguments]
         checks = guards.moved(prepared.variant.guards or (), positions, given)
         if checks and self.uses_llvm:
-            _module("native").compile_guard_checks()
+            _module("actkit.call.native").compile_guard_checks()
         made = Binding(tuple(sources), launches, binding.finish_of(prepared), checks, prepared.variant)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
 
@@ -191,4 +201,4 @@ def _has_containers(arguments: list[Argument], options: Options) -> bool:
 @cache
 def _module(name: str) -> ModuleType:
     with LOCK:
-        return import_module(f"actkit.call.{name}")
+        return import_module(name)

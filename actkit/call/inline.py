@@ -4,12 +4,12 @@ from typing import Any
 
 from actkit.call.arguments import Argument, Definition, classify, first_argument, invoke
 from actkit.call.options import Options
-from actkit.graph import types
-from actkit.graph.errors import misuse, untraceable
-from actkit.graph.recording import current
-from actkit.graph.reductions import static_axis
-from actkit.graph.steps import convert, with_precision
-from actkit.graph.tracer import Tracer, lift
+from actkit.ir import types
+from actkit.trace.context import current
+from actkit.trace.errors import misuse, untraceable
+from actkit.trace.promotion import convert, with_precision
+from actkit.trace.reductions import static_axis
+from actkit.trace.tracer import Tracer, lift
 
 
 def inline(definition: Definition, arguments: list[Argument], options: Options) -> Any:

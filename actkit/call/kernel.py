@@ -11,16 +11,16 @@ from operator import attrgetter
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, cast, overload
 
-from actkit.backends import dynamo
 from actkit.call.arguments import Definition
 from actkit.call.dispatcher import Dispatcher
 from actkit.call.options import Options
+from actkit.support import dynamo
 
 P = ParamSpec("P")
 
 
 def _as_dynamo_reads_it(self: Any, /, *args: Any, **keywords: Any) -> Any:
-    from actkit.call.torch_compile import traced_call
+    from actkit.interop.torch.compile import traced_call
 
     return traced_call(self, args, keywords)
 

@@ -22,7 +22,9 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import registry
-from actkit.backends.cpu.abi import (
+from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, Value, i32, pointer_to
+from actkit.backends.cpu.codegen.machine import host
+from actkit.backends.cpu.runtime.abi import (
     ARRAY_DTYPE,
     ARRAY_NDIM,
     POSITIONAL_AND_KEYWORDS,
@@ -31,12 +33,10 @@ from actkit.backends.cpu.abi import (
     address,
     immortal,
 )
-from actkit.backends.cpu.ir import I32, I64, NULL, POINTER, Value, i32, pointer_to
-from actkit.backends.cpu.jit import Code
-from actkit.backends.cpu.machine import host
+from actkit.backends.cpu.runtime.jit import Code
 from actkit.call.cache import Binding, Cache, Source
-from actkit.call.guards import Guard
 from actkit.call.signature import DETAILS_BY_TYPE, MOST_VALUES, SELF, Roles, describe
+from actkit.trace.captured.guards import Guard
 
 _EQUAL = 2  # Py_EQ
 _fetch_all_at = ctypes.c_void_p()  # null until `compile_guard_checks` has run

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from actkit.graph import types
+from actkit.ir import types
 
 
 class CallKeywords(TypedDict, total=False):

@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends import layout, memory
-from actkit.backends.libraries import (
+from actkit.call.arguments import Argument, first_argument
+from actkit.call.options import Options
+from actkit.ir import types
+from actkit.ir.program import Shape
+from actkit.schedule import layout, memory
+from actkit.support.libraries import (
     NUMPY,
     Library,
     device_of,
@@ -16,11 +20,7 @@ from actkit.backends.libraries import (
     library_of,
     torch_forbids_writing,
 )
-from actkit.call.arguments import Argument, first_argument
-from actkit.call.options import Options
-from actkit.graph import types
-from actkit.graph.program import Shape
-from actkit.graph.trace import Trace
+from actkit.trace.trace import Trace
 
 
 def label(options: Options) -> str:

@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends.float_mode import default_float_mode
-from actkit.backends.libraries import NUMPY, library_of
 from actkit.backends.task import Task
 from actkit.call import outputs
 from actkit.call.arguments import Argument, Definition, classify, common_library, invoke
 from actkit.call.cache import Cache, Variant
 from actkit.call.conversion import Conversion, conversions_for, fitted_to
-from actkit.call.guards import Fetched
 from actkit.call.options import Options
 from actkit.call.promotion import settle_types
 from actkit.call.variants import variant_for
-from actkit.graph import types
-from actkit.graph.captured import Captured
-from actkit.graph.errors import TraceError, broadcast_remedy
-from actkit.graph.formula import EmptyReduction
-from actkit.graph.program import Axes, laid_out
-from actkit.graph.recording import CallTypes, current
-from actkit.graph.trace import Trace, trace
+from actkit.ir import types
+from actkit.ir.formula import EmptyReduction
+from actkit.ir.program import Axes, laid_out
+from actkit.support.libraries import NUMPY, library_of
+from actkit.trace.captured.guards import Fetched
+from actkit.trace.captured.values import Captured
+from actkit.trace.context import CallTypes, current
+from actkit.trace.errors import TraceError, broadcast_remedy
+from actkit.trace.trace import Trace, trace
 
 
 class Prepared(NamedTuple):

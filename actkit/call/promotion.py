@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from actkit.backends.libraries import NUMPY, Library, has_type
 from actkit.call.arguments import Argument, Definition
 from actkit.call.options import Options
-from actkit.graph import types
-from actkit.graph.recording import CallTypes
+from actkit.ir import types
+from actkit.support.libraries import NUMPY, Library, has_type
+from actkit.trace.context import CallTypes
 
 
 def settle_types(

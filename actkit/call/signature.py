@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import registry
-from actkit.backends.dynamo import opaque
-from actkit.backends.libraries import container_of, library_seen_for
 from actkit.call.arguments import STATIC_TYPES, Definition, is_instance
 from actkit.call.options import OPTION_NAMES
-from actkit.graph import types
+from actkit.ir import types
+from actkit.support.dynamo import opaque
+from actkit.support.libraries import container_of, library_seen_for
 
 MOST_VALUES = 256  # a call with more has no signature, and is checked in full each time
 STATIC, OUT, SELF = "static", "out", "self"

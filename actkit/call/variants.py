@@ -11,22 +11,22 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from actkit.backends.dynamo import opaque
-from actkit.call import guards
 from actkit.call.arguments import Argument, Definition, is_self, static_key
 from actkit.call.cache import Cache, Variant
-from actkit.call.guards import Fetched
-from actkit.graph import type_tests
-from actkit.graph.captured import Captured, identity
-from actkit.graph.errors import users_place, warn
-from actkit.graph.lock import LOCK
-from actkit.graph.node import rounded
-from actkit.graph.recording import CallTypes, Slot, range_of
-from actkit.graph.trace import Trace
-from actkit.graph.tracer import Tracer
+from actkit.ir.node import rounded
+from actkit.support.dynamo import opaque
+from actkit.support.lock import LOCK
+from actkit.trace import type_tests
+from actkit.trace.captured import guards
+from actkit.trace.captured.guards import Fetched
+from actkit.trace.captured.values import Captured, identity
+from actkit.trace.context import CallTypes, Slot, range_of
+from actkit.trace.errors import users_place, warn
+from actkit.trace.trace import Trace
+from actkit.trace.tracer import Tracer
 
 if TYPE_CHECKING:
-    from actkit.call.reads import Reads
+    from actkit.trace.captured.reads import Reads
 
 T = TypeVar("T")
 # A variant, and the values that its positions index: the arguments, and what its guards have fetched.
@@ -85,7 +85,7 @@ def _traced_anew(
     trace: Callable[[Captured], Trace],
 ) -> Found:
     with LOCK:  # a built-in needs none of these
-        from actkit.call import bytecode, reads, trusted
+        from actkit.trace.captured import bytecode, reads, trusted
 
     # A number in an object's attribute is taken to have changed if it differs from that of another object too.
     static = [each for each in arguments if each.kind == "static"]

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeAlias
 from actkit.call.arguments import Definition, Requirement
 from actkit.call.kernel import Kernel, kernel
 from actkit.call.options import CallKeywords, Options
-from actkit.graph.namespace import xp
+from actkit.trace.namespace import xp
 
 __all__ = ["NONZERO", "NOT_NEGATIVE", "Array", "Axis", "CallKeywords", "Requirement", "built_in", "with_slope", "xp"]
 

@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from actkit.call.kernel import BoundMethod, reduced
-from actkit.fusion.forms import LARGE_FOR, Transparent
-from actkit.graph.lock import LOCK
+from actkit.fusion.lazy.metadata import LARGE_FOR, Transparent
+from actkit.support.lock import LOCK
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

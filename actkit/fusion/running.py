@@ -4,12 +4,12 @@ import linecache
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from actkit.backends import dynamo
-from actkit.fusion import callees, hooks, trials
-from actkit.fusion.deferred import pending, real
-from actkit.fusion.table import add_loaded_libraries
-from actkit.fusion.values import Value, walk
-from actkit.graph.errors import ONLY_ACTKIT, Place, users_place
+from actkit.fusion.capture import callees, hooks, trials
+from actkit.fusion.lazy.deferred import pending, real
+from actkit.fusion.lazy.values import Value, walk
+from actkit.fusion.numpy_ops.table import add_loaded_libraries
+from actkit.support import dynamo
+from actkit.trace.errors import ONLY_ACTKIT, Place, users_place
 
 
 @dynamo.opaque

@@ -13,11 +13,11 @@ from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
-from actkit.backends import dynamo
 from actkit.call.kernel import Kernel, MethodOfEachInstance
 from actkit.functions import arithmetic, curves, piecewise, rows, smooth
 from actkit.functions.define import NONZERO, NOT_NEGATIVE, Requirement, built_in, xp
 from actkit.onnx import elementwise, normalization, quantization
+from actkit.support import dynamo
 
 __all__ = ["OPERATORS", "lookup"]
 

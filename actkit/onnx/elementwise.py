@@ -5,7 +5,7 @@ from typing import Any
 
 from actkit.functions import arithmetic, curves, piecewise, smooth
 from actkit.functions.define import xp
-from actkit.graph import types
+from actkit.ir import types
 from actkit.onnx.tensor_types import float_result, type_of
 
 _ALL_EVEN = 2.0**53  # every float64 from here on is even, but int64 would saturate at an odd number

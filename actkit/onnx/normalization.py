@@ -2,8 +2,8 @@
 
 from actkit.functions import rows, statistics
 from actkit.functions.define import Array, xp
-from actkit.graph.reductions import axis_number
 from actkit.onnx.tensor_types import FLOAT_CODES, float_result, type_named_by, type_of
+from actkit.trace.reductions import axis_number
 
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32, which is what an attribute holds
 _MEAN_VARIANCE_EPSILON = 9.999999717180685e-10  # likewise 1e-9

@@ -2,9 +2,9 @@
 
 from actkit.functions import preprocessing
 from actkit.functions.define import Array, xp
-from actkit.graph import types
-from actkit.graph.tracer import lift
+from actkit.ir import types
 from actkit.onnx.tensor_types import FLOAT_CODES, QUANTIZED_CODES, float_result, type_named_by, type_of
+from actkit.trace.tracer import lift
 
 _UINT8_MAX = 255
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from actkit.functions.define import Array, xp
-from actkit.graph import types
+from actkit.ir import types
 
 # The values of `TensorProto.DataType`. In an attribute, 0 means that it is not set.
 FLOAT_CODES = {1: "float32", 10: "float16", 11: "float64", 16: "bfloat16"}

@@ -5,9 +5,9 @@ import pytest
 
 import actkit
 from reference.existing import EXISTING
-from tests import cuda
-from tests.backends import CuPy
+from tests.backends import cuda
 from tests.fusion.common import agree, assert_alike, data
+from tests.libraries import CuPy
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import actkit
-from actkit.fusion import deferred
+from actkit.fusion.lazy import deferred
 from tests.fusion.common import SHAPE, agree, assert_alike, compiled, data, fuses
 
 STORED = None

@@ -11,7 +11,7 @@ import pytest
 import scipy.special
 
 import actkit
-from actkit.fusion import table
+from actkit.fusion.numpy_ops import table
 from tests.fusion.common import SHAPE, agree, data, fuses
 
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]

@@ -4,8 +4,8 @@ import sys
 import warnings
 from importlib import import_module
 
-from actkit.backends.array_api import ArrayApiBackend
-from actkit.backends.cpu.shield import shielded
+from actkit.backends.array_api.backend import ArrayApiBackend
+from actkit.backends.cpu.runtime.shield import shielded
 from actkit.backends.protocol import BuiltInBackend
 
 
@@ -14,7 +14,8 @@ def _load() -> BuiltInBackend:
         if sys.maxsize < 1 << 32:
             raise OSError("a 64-bit Python is needed")
         shielded(import_module)("llvmlite.binding")  # importing it calls LLVM too
-        from actkit.backends.cpu import abi, compiled, jit
+        from actkit.backends.cpu import compiled
+        from actkit.backends.cpu.runtime import abi, jit
 
         jit.start()
         abi.check()

@@ -12,14 +12,14 @@ The second reads what the first has stored: its full-size results, and the value
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from actkit.backends import layout
-from actkit.backends.cpu.arrays import Array
-from actkit.backends.cpu.levels import has_batch_inside
 from actkit.backends.cpu.plan import SHORT_AXIS
-from actkit.backends.scheduler import by_shape, same_shape
-from actkit.graph.node import Node, walk
-from actkit.graph.operations import REDUCTIONS
-from actkit.graph.program import Program, Shape, extract, length_at, reduced_shape
+from actkit.backends.cpu.runtime.arrays import Array
+from actkit.backends.cpu.split_reductions import has_batch_inside
+from actkit.ir.node import Node, walk
+from actkit.ir.operations import REDUCTIONS
+from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape
+from actkit.schedule import layout
+from actkit.schedule.stages import by_shape, same_shape
 
 
 class Parted(NamedTuple):

@@ -1,15 +1,15 @@
 """The NumPy backend, where LLVM can run."""
 
-from actkit.backends.cpu import jit, launch
-from actkit.backends.cpu.arrays import NumPyArrays
-from actkit.backends.cpu.machine import host
+from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.plan import Plan
-from actkit.backends.cpu.running import Jobs
-from actkit.backends.cpu.script import Script
+from actkit.backends.cpu.runtime import jit, launch
+from actkit.backends.cpu.runtime.arrays import NumPyArrays
+from actkit.backends.cpu.runtime.launch_trace import Script
+from actkit.backends.cpu.runtime.running import Jobs
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
-from actkit.backends.threads import get_num_threads
-from actkit.graph.program import Program
+from actkit.ir.program import Program
+from actkit.support.threads import get_num_threads
 
 
 class CompiledBackend(BuiltInBackend):

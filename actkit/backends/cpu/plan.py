@@ -8,17 +8,17 @@ merge into one axis of 307,200. The last axis cannot join it, as the mean moves 
 channels, 307,200 columns and one row. From column to column the image and the result step by 3 elements, and the
 mean and std by 0. The tiles are runs of columns, each long enough to be worth a thread's claiming it.
 
-The lengths and strides here may be symbols, so each comparison becomes a guard: see `actkit.backends.symbolic`.
+The lengths and strides here may be symbols, so each comparison becomes a guard: see `actkit.schedule.symbolic`.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from actkit.backends.cpu import transpose
-from actkit.backends.cpu.access import Access
-from actkit.backends.cpu.machine import Machine
-from actkit.backends.cpu.rows import (
+from actkit.backends.cpu.codegen import transpose
+from actkit.backends.cpu.codegen.access import Access
+from actkit.backends.cpu.codegen.machine import Machine
+from actkit.backends.cpu.codegen.rows import (
     BatchAxisTile,
     InterleavedReducedAxisTile,
     LongReducedAxisTile,
@@ -26,11 +26,11 @@ from actkit.backends.cpu.rows import (
     RowTile,
     SweepingBatchAxisTile,
 )
-from actkit.backends.cpu.tile import UNROLL, ElementwiseTile, Loop, is_light, lanes_for
-from actkit.backends.layout import Axis, Layout, axes_of, merged, pace
-from actkit.backends.passes import costs_per_element, has_one_pass
-from actkit.backends.symbolic import always_equal, ceil_divide, maximum, minimum
-from actkit.graph.program import Program, Shape
+from actkit.backends.cpu.codegen.tile import UNROLL, ElementwiseTile, Loop, is_light, lanes_for
+from actkit.ir.program import Program, Shape
+from actkit.schedule.layout import Axis, Layout, axes_of, merged, pace
+from actkit.schedule.row_passes import costs_per_element, has_one_pass
+from actkit.schedule.symbolic import always_equal, ceil_divide, maximum, minimum
 
 # A rough model of time, fitted on a Skylake Xeon. It only sizes tiles and decides on threads.
 _PICOSECONDS_PER_INSTRUCTION, _PICOSECONDS_PER_BYTE = 250, 40

@@ -7,17 +7,18 @@ gets a stage of its own, which reduces the data to a few partial results and the
 
 from collections.abc import Sequence
 
-from actkit.backends import layout, scheduler
 from actkit.backends.cpu import columns, tables
-from actkit.backends.cpu.arrays import Array, NumPyArrays
-from actkit.backends.cpu.levels import Levels, is_better_swept, longest_fused, with_axes_merged
-from actkit.backends.cpu.narrowing import narrowed
-from actkit.backends.cpu.running import Jobs
-from actkit.backends.scheduler import Placement, Stage, same_shape
-from actkit.graph.node import Node
-from actkit.graph.operations import POSITIONS
-from actkit.graph.program import Program, Shape, broadcast, length_at, reduced_shape
-from actkit.graph.rewrites import simplified
+from actkit.backends.cpu.runtime.arrays import Array, NumPyArrays
+from actkit.backends.cpu.runtime.running import Jobs
+from actkit.backends.cpu.split_reductions import Levels, is_better_swept, longest_fused, with_axes_merged
+from actkit.ir.node import Node
+from actkit.ir.operations import POSITIONS
+from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shape
+from actkit.lower.narrowing import narrowed
+from actkit.lower.simplify import simplified
+from actkit.schedule import layout
+from actkit.schedule import stages as scheduler
+from actkit.schedule.stages import Placement, Stage, same_shape
 
 # Storing a value and loading it again takes about as long as one exp while it stays in cache, and two from memory.
 _PRICE_IN_CACHE, _PRICE_IN_MEMORY = 16, 32

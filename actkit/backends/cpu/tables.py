@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from actkit.backends.cpu.arrays import Array
-from actkit.backends.cpu.levels import Levels
-from actkit.backends.cpu.machine import host
-from actkit.backends.cpu.running import Jobs
-from actkit.backends.layout import Layout, dense_strides
-from actkit.graph import types
-from actkit.graph.node import Node, make
-from actkit.graph.program import Program, broadcast
+from actkit.backends.cpu.codegen.machine import host
+from actkit.backends.cpu.runtime.arrays import Array
+from actkit.backends.cpu.runtime.running import Jobs
+from actkit.backends.cpu.split_reductions import Levels
+from actkit.ir import types
+from actkit.ir.node import Node, make
+from actkit.ir.program import Program, broadcast
+from actkit.schedule.layout import Layout, dense_strides
 
 _ENTRIES = 256
 _LEAST_COST = 48  # operations, for each result; a cheaper formula takes no longer than a gather

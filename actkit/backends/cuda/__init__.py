@@ -5,10 +5,10 @@ It runs on the arrays' device and the current stream, and never waits for either
 
 import cupy
 
-from actkit.backends.array_api import ArrayApiBackend
-from actkit.backends.cuda import kernels
-from actkit.backends.cuda.arrays import CuPyArrays
-from actkit.backends.cuda.launch import Recorder
+from actkit.backends.array_api.backend import ArrayApiBackend
+from actkit.backends.cuda.runtime import kernels
+from actkit.backends.cuda.runtime.arrays import CuPyArrays
+from actkit.backends.cuda.runtime.launch import Recorder
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
 

@@ -9,10 +9,10 @@ the loop would go through tiles.
 import math
 from collections.abc import Mapping, Sequence
 
-from actkit.backends.cuda import tiles
-from actkit.backends.cuda.grid import Grid
-from actkit.backends.cuda.loop import ThreadLoop
-from actkit.backends.cuda.operands import (
+from actkit.backends.cuda.codegen import tiles
+from actkit.backends.cuda.codegen.grid import Grid
+from actkit.backends.cuda.codegen.loop import ThreadLoop
+from actkit.backends.cuda.codegen.operands import (
     MOST_UNROLLED,
     WARP,
     WIDE_BYTES,
@@ -21,9 +21,9 @@ from actkit.backends.cuda.operands import (
     is_aligned,
     with_values,
 )
-from actkit.backends.layout import Axis, Layout, axes_of, merged
-from actkit.backends.symbolic import ceil_divide
-from actkit.graph.program import Program, broadcast
+from actkit.ir.program import Program, broadcast
+from actkit.schedule.layout import Axis, Layout, axes_of, merged
+from actkit.schedule.symbolic import ceil_divide
 
 _MOST_CHANNELS = 4
 _CHUNKS = 2  # loads that a thread has in flight for each array; its set-up is then shared by twice the elements

@@ -13,9 +13,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from actkit.backends import passes
-from actkit.backends.cuda.grid import Grid
-from actkit.backends.cuda.operands import (
+from actkit.backends.cuda.codegen.grid import Grid
+from actkit.backends.cuda.codegen.operands import (
     MOST_SHARED_BYTES,
     MOST_UNROLLED,
     WARP,
@@ -26,12 +25,13 @@ from actkit.backends.cuda.operands import (
     is_aligned,
     with_values,
 )
-from actkit.backends.cuda.rows import RESIDENT_THREADS, RowLoop, Teams, carried_values
-from actkit.backends.layout import Axis, Layout, axes_of, dense_strides, merged, pace
-from actkit.backends.symbolic import ceil_divide, example_of, maximum, minimum
-from actkit.graph import types
-from actkit.graph.operations import POSITIONS
-from actkit.graph.program import Program, Shape, broadcast, length_at, reduced_shape
+from actkit.backends.cuda.codegen.rows import RESIDENT_THREADS, RowLoop, Teams, carried_values
+from actkit.ir import types
+from actkit.ir.operations import POSITIONS
+from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shape
+from actkit.schedule import row_passes as passes
+from actkit.schedule.layout import Axis, Layout, axes_of, dense_strides, merged, pace
+from actkit.schedule.symbolic import ceil_divide, example_of, maximum, minimum
 
 _SECTOR_BYTES = 32  # memory moves no less than this at a time
 _MOST_LANES = 8

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from actkit.backends import scheduler
-from actkit.backends.scheduler import Placement, Stage, same_shape
-from actkit.graph.node import Node
-from actkit.graph.program import Axes, Program, Shape, broadcast, length_at, reduced_shape
-from actkit.graph.rewrites import simplified
+from actkit.ir.node import Node
+from actkit.ir.program import Axes, Program, Shape, broadcast, length_at, reduced_shape
+from actkit.lower.simplify import simplified
+from actkit.schedule import stages as scheduler
+from actkit.schedule.stages import Placement, Stage, same_shape
 
 _PRICE_OF_STORING = 64  # in operations; a GPU does about that many in the time of a store and a load
 

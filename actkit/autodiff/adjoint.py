@@ -1,0 +1,104 @@
+"""The derivatives of a finished `Formula`, for the libraries that differentiate a call themselves.
+
+They come from the graph that the call ran, so the user's Python does not run again and cannot give another answer.
+Each takes the formula's numbers, then the arrays that `reads` names, then one array for each seed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from actkit.autodiff.reverse import Differentiator, Seed
+from actkit.ir.formula import Formula, Result
+from actkit.ir.node import Node, astype, make, rewrite, walk
+from actkit.ir.program import last_axes
+from actkit.lower.partition import Graph, partition
+from actkit.lower.simplify import without_differentials
+
+UnitAxes = tuple[bool, ...]  # for each axis of an array, whether its length is 1
+
+
+class Derivative(NamedTuple):
+    formula: Formula  # it returns a tuple
+    reads: list[int]  # places among the original's arrays
+    makes: list[int]  # for each of its results, the place of the array or result that it belongs to; the rest are 0
+
+
+def backward_of(
+    formula: Formula, units: tuple[UnitAxes, ...], wanted: tuple[int, ...], seeded: tuple[int, ...], reads_all: bool
+) -> Derivative:
+    """The gradients of the arrays `wanted`, from cotangents of the results `seeded`, laid out as in the graph."""
+    if (key := ("backward", units, wanted, seeded, reads_all)) not in formula.derivatives:
+        leaves = _Leaves(formula, units)
+        in_graph = formula.shapes([tuple(1 if is_unit else 2 for is_unit in each) for each in units]).in_graph
+        seeds = []
+        for at in seeded:
+            cotangent = leaves.new(leaves.outputs[at].type, tuple(length == 1 for length in in_graph[at]))
+            seeds.append(Seed(leaves.outputs[at], cotangent, cotangent))
+        reverse, variables = Differentiator(leaves.long_axes), leaves.among(wanted)
+        found = reverse.gradients(seeds, variables)
+        outputs = [astype(reverse.broadcast_like(found.get(node), node), node.type) for node in variables]
+        results = [Result(last_axes(len(units[node.attr])), True) for node in variables]
+        given = [seed.cotangent for seed in seeds]
+        formula.derivatives[key] = Derivative(
+            *leaves.finished(outputs, results, given, reads_all), [node.attr for node in variables]
+        )
+    derivative: Derivative = formula.derivatives[key]
+    return derivative
+
+
+def tangents_of(formula: Formula, units: tuple[UnitAxes, ...], seeded: tuple[int, ...]) -> Derivative:
+    """The results' tangents, from those of the arrays `seeded`. Each has yet to be broadcast to its result's shape.
+
+    A backward pass is linear in its cotangents, so differentiating it by those gives the forward mode.
+    """
+    if (key := ("tangents", units, seeded)) not in formula.derivatives:
+        leaves = _Leaves(formula, units)
+        first, second = Differentiator(leaves.long_axes), Differentiator(leaves.long_axes, masks_slopes=True)
+        cotangents = []
+        for node in leaves.outputs:
+            axes = first.long_axes(node)
+            cotangents.append(leaves.new(node.type, tuple(at not in axes for at in range(min(axes, default=0), 0))))
+        variables = leaves.among(seeded)
+        gradients = first.gradients([Seed(node, g, g) for node, g in zip(leaves.outputs, cotangents)], variables)
+        types = {node.attr: node.type for node in variables}
+        tangents = {at: leaves.new(types.get(at, "float32"), units[at]) for at in seeded}
+        seeds = [Seed(gradient, tangents[node.attr], tangents[node.attr]) for node, gradient in gradients.items()]
+        found = second.gradients(seeds, cotangents)
+        makes = [at for at, node in enumerate(cotangents) if node in found]
+        # Only the cotangents' shapes can be left, in counts, and the results have the same.
+        swaps = dict(zip(cotangents, leaves.outputs))
+        outputs = rewrite([astype(found[cotangents[at]], cotangents[at].type) for at in makes], swaps)
+        results = [Result(formula.results[at].axes, True) for at in makes]
+        formula.derivatives[key] = Derivative(*leaves.finished(outputs, results, [*tangents.values()], True), makes)
+    derivative: Derivative = formula.derivatives[key]
+    return derivative
+
+
+class _Leaves:
+    """The inputs of a formula's graph, and those that a derivative adds."""
+
+    def __init__(self, formula: Formula, units: Sequence[UnitAxes]) -> None:
+        assert formula.source is not None, "only a traced formula is differentiated"
+        self.outputs, self._units = formula.source.outputs, list(units)
+        self._inputs = {node.attr: node for node in (*formula.measured.inputs, *formula.source.inputs)}
+        self._count = len(units)
+
+    def long_axes(self, node: Node) -> frozenset[int]:
+        units = self._units[node.attr]
+        return frozenset(at for at, is_unit in enumerate(units, -len(units)) if not is_unit)
+
+    def among(self, places: Sequence[int]) -> list[Node]:
+        return [self._inputs[at] for at in places if at in self._inputs]
+
+    def new(self, type: str, units: UnitAxes) -> Node:
+        self._units.append(units)
+        return make("input", type, attr=len(self._units) - 1)
+
+    def finished(
+        self, outputs: Sequence[Node], results: list[Result], seeds: list[Node], reads_all: bool
+    ) -> tuple[Formula, list[int]]:
+        used = {node.attr for node in walk(without_differentials(outputs)) if node.op == "input"}
+        reads = [at for at in range(self._count) if reads_all or at in used]
+        old = [*(self._inputs.get(at) or make("input", "bool", attr=at) for at in reads), *seeds]
+        new = [make("input", node.type, attr=at) for at, node in enumerate(old)]
+        return partition(Graph(rewrite(outputs, dict(zip(old, new))), results, True, new, 0)), reads

@@ -1,0 +1,104 @@
+"""The gradient of a result with respect to one node, with the elements at which it counts.
+
+A plain 0 for the branch that `where` did not select is not enough: the next rule multiplies it by a slope, which
+may be NaN or infinite there. So a cotangent keeps its conditions, and applies them only when it is added to another,
+summed or returned. For `where(x > 0, sqrt(x), 0)` that gives `where(x > 0, g / (2 sqrt(x)), 0)`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from actkit.ir import types
+from actkit.ir.node import Node, apply, astype, constant, make
+
+LongAxes = frozenset[int]  # the positions of the axes whose length is not 1
+
+
+@dataclass(frozen=True, eq=False)
+class Cotangent:
+    """`value` stands for its own broadcast to the node's shape."""
+
+    value: Node
+    conditions: tuple[Node, ...] = ()  # it is 0 unless all of these hold
+    pending: tuple[Node, ...] = ()  # those of them that `value` does not obey yet
+    masks_slopes: bool = False  # for a library that will transpose the graph, and so apply the conditions first
+
+    def where(self, condition: Node) -> Cotangent:
+        if condition in self.conditions:
+            return self
+        return replace(self, conditions=(*self.conditions, condition), pending=(*self.pending, condition))
+
+    def unless(self, condition: Node) -> Cotangent:
+        return self.where(_opposite(condition))
+
+    def astype(self, type: str) -> Cotangent:
+        return replace(self, value=astype(self.value, type))
+
+    def __neg__(self) -> Cotangent:
+        return replace(self, value=-self.value)
+
+    def __mul__(self, factor: Node | float) -> Cotangent:
+        return self._scaled("multiply", factor)
+
+    def __truediv__(self, divisor: Node | float) -> Cotangent:
+        return self._scaled("divide", divisor)
+
+    def _scaled(self, op: str, by: Node | float) -> Cotangent:
+        by = astype(by, self.value.type) if isinstance(by, Node) else constant(by, self.value.type)
+        if by.op == "constant" and by.attr and math.isfinite(by.attr):
+            return replace(self, value=apply(op, self.value, by))
+        if self.masks_slopes and self.conditions:
+            by = apply("where", _all(self.conditions), by, 1)
+        return replace(self, value=apply(op, self.value, by), pending=self.conditions)
+
+    def __add__(self, other: Cotangent) -> Cotangent:
+        type = max(self.value.type, other.value.type, key=types.BITS.__getitem__)
+        a, b = self.astype(type), other.astype(type)
+        shared = tuple(each for each in a.conditions if each in b.conditions)
+        pending = tuple(each for each in shared if each in a.pending or each in b.pending)
+        own_a, own_b = ([each for each in side.conditions if each not in shared] for side in (a, b))
+        if len(own_a) == 1 and own_b == [_opposite(own_a[0])]:  # the two branches of one choice
+            return replace(a, value=_select(own_a[0], a.value, b.value), conditions=shared, pending=pending)
+        either = (apply("logical_or", _all(own_a), _all(own_b)),) if own_a and own_b else ()
+        return replace(a, value=a._obeying(own_a) + b._obeying(own_b), conditions=shared + either, pending=pending)
+
+    def summed(self, axes: LongAxes, like: Node, long_axes: Callable[[Node], LongAxes]) -> Cotangent:
+        """Over these axes of `like`. A sum counts wherever any of its terms does."""
+        varying = [each for each in self.conditions if long_axes(each) & axes]
+        value = self._obeying(varying)
+        conditions, pending = (
+            tuple(each for each in some if each not in varying) for some in (self.conditions, self.pending)
+        )
+        if varying:
+            flags = apply("where", _all(varying), constant(1, value.type), 0)
+            conditions += (make("max", value.type, flags, attr=tuple(sorted(long_axes(flags) & axes))) > 0,)
+        if repeated := axes - long_axes(value):
+            value = value * astype(make("count", "float64", like, attr=tuple(sorted(repeated))), value.type)
+        if axes - repeated:
+            value = make("sum", value.type, value, attr=tuple(sorted(axes - repeated)))
+        return replace(self, value=value, conditions=conditions, pending=pending)
+
+    def settled(self) -> Node:
+        return self._obeying(self.pending)
+
+    def _obeying(self, conditions: Sequence[Node]) -> Node:
+        needed = [each for each in conditions if each in self.pending]
+        return _select(_all(needed), self.value, constant(0, self.value.type)) if needed else self.value
+
+
+def _opposite(condition: Node) -> Node:
+    return condition.args[0] if condition.op == "logical_not" else ~condition
+
+
+def _all(conditions: Sequence[Node]) -> Node:
+    return reduce(partial(apply, "logical_and"), conditions)
+
+
+def _select(condition: Node, a: Node, b: Node) -> Node:
+    if condition.op == "logical_not":
+        return _select(condition.args[0], b, a)
+    return a if a is b else apply("where", condition, a, b)

@@ -1,0 +1,103 @@
+"""Reverse-mode differentiation of a graph.
+
+A graph has no lengths, but the gradient of a broadcast value is a sum over the axes along which it was repeated. So
+the result depends on which axes of each input have a length of 1.
+
+A built-in may state its own derivative, as the node `with_differential(value, differential)`. The differential is
+linear in some `tangent(x)` nodes, and stands for the change in the value when each x changes by that much. A
+cotangent goes back through it to those nodes alone, and never into the coefficients. No backend sees either operation.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from actkit.autodiff.cotangent import Cotangent, LongAxes
+from actkit.autodiff.derivatives import RULES
+from actkit.ir import types
+from actkit.ir.node import Node, apply, astype, constant, walk
+from actkit.ir.operations import REDUCTIONS
+
+
+class Seed(NamedTuple):
+    result: Node
+    cotangent: Node
+    like: Node  # both are broadcast to this node's shape
+
+
+class Differentiator:
+    def __init__(
+        self, long_axes_of_input: Callable[[Node], LongAxes], widest_float: str = "float64", masks_slopes: bool = False
+    ) -> None:
+        self._of_input, self._widest_float, self._masks_slopes = long_axes_of_input, widest_float, masks_slopes
+        self._long_axes: dict[Node, LongAxes] = {}
+
+    def long_axes(self, root: Node) -> LongAxes:
+        known = self._long_axes
+        for node in walk([root], known, shaping_args):
+            axes = frozenset[int]().union(*(known[arg] for arg in shaping_args(node)))
+            axes = axes.difference(node.attr) if node.op in REDUCTIONS else axes
+            known[node] = self._of_input(node) if node.op == "input" else axes
+        return known[root]
+
+    def gradients(self, seeds: Sequence[Seed], variables: Collection[Node]) -> dict[Node, Node]:
+        """Of those of the variables that have one. They are leaves. A gradient may lack some of its variable's axes."""
+        nodes = walk(seed.result for seed in seeds)
+        varying, linear = _varying(nodes, variables), _linear(nodes)
+        found: dict[Node, Cotangent] = {}
+
+        def deliver(cotangent: Cotangent, source: Node, target: Node) -> None:
+            if repeated := self.long_axes(source) - self.long_axes(target):
+                cotangent = cotangent.summed(repeated, source, self.long_axes)
+            cotangent = self._in_type_of(target, cotangent)
+            found[target] = found[target] + cotangent if target in found else cotangent
+
+        for result, value, like in seeds:
+            if result in varying:
+                deliver(self._in_type_of(result, Cotangent(value, masks_slopes=self._masks_slopes)), like, result)
+        for node in reversed(nodes):
+            if node in found and node not in variables:
+                wanted = varying if node not in linear or node.op == "tangent" else varying & linear
+                for arg, cotangent in zip(node.args, RULES[node.op](found.pop(node), node, *node.args)):
+                    if cotangent is not None and arg in wanted:
+                        deliver(cotangent, node, arg)
+        return {node: cotangent.settled() for node, cotangent in found.items()}
+
+    def broadcast_like(self, gradient: Node | None, variable: Node) -> Node:
+        """With all of the variable's axes. Selecting on it keeps its shape; a compiler drops the selection."""
+        if gradient is not None and self.long_axes(variable) <= self.long_axes(gradient):
+            return gradient
+        gradient = gradient or constant(0, "float32")
+        return apply("where", apply("isnan", _widened(variable)), gradient, gradient)
+
+    def _in_type_of(self, node: Node, cotangent: Cotangent) -> Cotangent:
+        """Never in 16 bits, nor in a float64 that the library lacks."""
+        if node.type in ("float32", self._widest_float):
+            return cotangent.astype(node.type)
+        return cotangent.astype("float32") if cotangent.value.type in types.HALVES else cotangent
+
+
+def shaping_args(node: Node) -> Sequence[Node]:
+    """Those whose shapes are broadcast to give the node's, or that it reduces."""
+    return () if node.op == "count" else node.args[:1] if node.op == "with_differential" else node.args
+
+
+def _widened(x: Node) -> Node:
+    return astype(x, "float32") if x.type in types.HALVES else x
+
+
+def _varying(nodes: Iterable[Node], variables: Collection[Node]) -> set[Node]:
+    """Those through which a gradient can reach a variable."""
+    found = set(variables)
+    for node in nodes:
+        if node.op in RULES and node.type in types.FLOATS and found.intersection(node.args):
+            found.add(node)
+    return found
+
+
+def _linear(nodes: Iterable[Node]) -> set[Node]:
+    """The steps of the differentials."""
+    found: set[Node] = set()
+    for node in nodes:
+        if node.op == "tangent" or found.intersection(shaping_args(node)):
+            found.add(node)
+    return found

@@ -1,0 +1,1 @@
+"""The backend for any library: a program, run with that library's own functions."""

@@ -1,0 +1,1 @@
+"""Print a lowered program as a loop in LLVM IR, with explicit vectors."""

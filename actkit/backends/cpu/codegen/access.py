@@ -1,0 +1,233 @@
+"""Vector loads and stores for any strides. None touches memory beyond an array's first and last element.
+
+A loop works on *groups*: one vector's worth of columns, times the channels of a short innermost axis. A group
+fills one register a channel, with the channels of a column side by side.
+"""
+
+from typing import NamedTuple
+
+from actkit.backends.cpu.codegen.builder import VOID, Operand, Type, Value, i32, integers
+from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
+from actkit.backends.cpu.codegen.vector import NO_COLUMN, Parts, Vectors, element
+from actkit.ir import types
+
+_ONE = {"float32": "1.0", "float64": "1.0", "float16": "15360", "bfloat16": "16256"}  # the 16-bit ones as their bits
+
+
+class Access(NamedTuple):
+    """What a loop knows of an array's layout when it is compiled. Steps count elements; None is known only later."""
+
+    step: int | None  # from a column to the next
+    channel_step: int | None = None
+    swapped: bool = False  # the other byte order
+    transposed: int = 0  # if set, each tile is transposed through a buffer, this many rows at a time
+    streams: bool = False  # whole vectors are aligned, and stored past the cache
+    one_row: bool = False  # every row is the same memory, so it stays in cache or in registers
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether it is moved an element at a time."""
+        return self.step is None and not self.transposed
+
+    def has_gaps(self, channels: int) -> bool:
+        """Whether a load reads between elements, and so a little way toward the column after its last."""
+        return abs(self.step or 0) > (channels if self.channel_step else 1)
+
+
+class Span(NamedTuple):
+    """The columns that one iteration of a loop works on."""
+
+    column: Operand
+    groups: int
+    limit: Operand | None = None  # if set, only this many columns of a group exist
+
+
+class Memory:
+    """One array, as a tile function sees it. The strides are in bytes, and stand in for steps that are None."""
+
+    def __init__(
+        self,
+        vectors: Vectors,
+        type: str,
+        access: Access,
+        channels: int = 1,
+        channel_stride: Operand = 0,
+        stride: Operand = 0,
+        row_stride: Operand = 0,
+    ) -> None:
+        self.vectors, self.writer, self.lanes = vectors, vectors.writer, vectors.lanes
+        self.type, self.access, self.channels = type, access, channels
+        self.element, self.size = "i8" if type == "bool" else element(type), types.BITS[type] // 8
+        self.channel_stride, self.row_stride = channel_stride, row_stride
+        self.stride = stride if access.step is None else access.step * self.size
+        self._channels_adjacent = channels == 1 or bool(access.channel_step)
+        self._row_offsets: list[Operand] = []
+
+    def interleave_rows(self, further: list[Value]) -> None:
+        """From now on, the groups of a span lie on its own row and on those this far below, not end to end."""
+        self._row_offsets = [0]
+        if not self.access.one_row:
+            self._row_offsets += [self.writer.binary("mul", rows, self.row_stride) for rows in further]
+
+    def load(self, row: Value, span: Span) -> Parts:
+        parts = []
+        for pointer in self._groups(row, span):
+            if self._channels_adjacent:
+                parts += self._read(pointer, self.channels, span.limit)
+            else:
+                parts += self._side_by_side([self._read(plane, 1, span.limit)[0] for plane in self._planes(pointer)])
+        parts = [self._swap(part) for part in parts]
+        if self.type == "bool":
+            return [self.writer.compare("icmp ne", part, self.vectors.constant(0, "uint8")) for part in parts]
+        return parts
+
+    def store(self, row: Value, span: Span, parts: Parts) -> None:
+        writer, channels = self.writer, self.channels
+        if self.type == "bool":
+            parts = [writer.cast("zext", part, self.vectors.type("uint8")) for part in parts]
+        parts = [self._swap(part) for part in parts]
+        for group, pointer in enumerate(self._groups(row, span)):
+            whole = writer.join([parts[(group * channels + at) % len(parts)] for at in range(channels)])
+            if self._channels_adjacent:
+                self._write(pointer, channels, span.limit, whole)
+                continue
+            for channel, plane in enumerate(self._planes(pointer)):
+                self._write(
+                    plane, 1, span.limit, writer.shuffle(whole, range(channel, channels * self.lanes, channels))
+                )
+
+    def store_channels(self, row: Value, span: Span, channels: list[Parts]) -> None:
+        """Like `store`, when each channel has been computed in registers of its own."""
+        groups = ([parts[group % len(parts)] for parts in channels] for group in range(span.groups))
+        self.store(row, span, [part for planes in groups for part in self._side_by_side(planes)])
+
+    def prefetch(self, row: Value, span: Span, ahead: int) -> None:
+        """Ask early for the lines `ahead` bytes on. A prefetch never faults, so it may point past the array."""
+        step = (self.access.step or 0) * self.size
+        if not step or self.access.streams or self.access.one_row:
+            return
+        starts = self._groups(row, span)[: len(self._row_offsets) or 1]
+        for start in starts:
+            for distance in range(0, abs(step) * self.lanes * span.groups // len(starts), CACHE_LINE_BYTES):
+                line = self.writer.offset(start, distance + (ahead if step > 0 else -ahead))
+                self.writer.call(VOID, "llvm.prefetch.p0", line, i32(0), i32(3), i32(1))  # read, all levels, data
+
+    def columns_from(self, pointer: Value, count: Operand | None) -> list[Value]:
+        """A pointer for each lane. Those past `count` repeat the last, so store through them in reverse order."""
+        writer, pointers = self.writer, [pointer]
+        for lane in range(1, self.lanes):
+            stride = self.stride
+            if count is not None:
+                stride = writer.select(writer.compare("icmp slt", lane, count), stride, 0)
+            pointers.append(writer.offset(pointers[-1], stride))
+        return pointers
+
+    def _groups(self, row: Value, span: Span) -> list[Value]:
+        first = self.writer.offset(row, span.column, self.stride)
+        if self._row_offsets:
+            return [self.writer.offset(first, distance) for distance in self._row_offsets]
+        groups = 1 if self.access.step == 0 else span.groups
+        return [self.writer.offset(first, group * self.lanes, self.stride) for group in range(groups)]
+
+    def _planes(self, pointer: Value) -> list[Value]:
+        stride = 0 if self.access.channel_step == 0 else self.channel_stride
+        return [self.writer.offset(pointer, channel, stride) for channel in range(self.channels)]
+
+    def _positions(self, channels: int) -> list[tuple[int, int]]:
+        """The column and channel of each lane of a group."""
+        return [divmod(lane, channels) for lane in range(channels * self.lanes)]
+
+    def _side_by_side(self, planes: list[Value]) -> Parts:
+        """A group, from one register for each channel."""
+        order = [channel * self.lanes + column for column, channel in self._positions(self.channels)]
+        return self._split(self.writer.join(planes), order)
+
+    def _split(self, vector: Value, order: list[int]) -> Parts:
+        parts = [self.writer.shuffle(vector, order[at : at + self.lanes]) for at in range(0, len(order), self.lanes)]
+        if self.lanes * self.size < self.vectors.machine.register_bytes == 64 < len(order) * self.size:
+            # LLVM 20 aborts when it joins such parts again across a select. `freeze` hides where they came from.
+            return [self.writer.let(part.type, f"freeze {part}") for part in parts]
+        return parts
+
+    def _window(self, pointer: Value, channels: int, step: int) -> tuple[Value, list[int], list[int]]:
+        """The memory that a group spans: where it begins, each lane's place in it, and each place's column."""
+        offsets = [
+            column * step + channel * (self.access.channel_step or 0) for column, channel in self._positions(channels)
+        ]
+        length = abs(step) * self.lanes
+        start = min(offsets) if step > 0 else max(offsets) + 1 - length
+        columns = [NO_COLUMN] * length
+        for lane, offset in enumerate(offsets):
+            columns[offset - start] = lane // channels
+        return self.writer.offset(pointer, start * self.size), [offset - start for offset in offsets], columns
+
+    def _read(self, pointer: Value, channels: int, count: Operand | None) -> Parts:
+        writer, step, lanes = self.writer, self.access.step, self.lanes
+        if step == 0:
+            return [writer.splat(writer.load(Type(self.element), pointer), lanes)]
+        if step is None:
+            pieces = [writer.load(Type(self.element, channels), at) for at in self.columns_from(pointer, count)]
+            return self._split(writer.join(pieces), list(range(lanes * channels)))
+        start, places, columns = self._window(pointer, channels, step)
+        picks_bytes = self.size == 1 and lanes * 4 == self.vectors.machine.register_bytes > 16  # AVX2 or AVX-512
+        picks_bytes &= places != list(range(len(columns)))
+        if picks_bytes and lanes == 16:  # LLVM would cut a plain load into pieces, and shuffle them together again
+            count = count or lanes
+        if count is None:
+            window = writer.load(Type(self.element, len(columns)), start)
+        else:
+            mask = self.vectors.mask(columns, count)
+            type = Type(self.element, mask.type.lanes)
+            # Lanes that do not exist get an ordinary number, which takes no slow path.
+            filler = Value(
+                type, "zeroinitializer" if picks_bytes else f"splat ({self.element} {_ONE.get(self.type, 1)})"
+            )
+            window = writer.call(type, f"llvm.masked.load.{type.suffix}.p0", start, i32(1), mask, filler)
+        if picks_bytes:
+            return [self._pick_bytes(window, places[at : at + lanes]) for at in range(0, len(places), lanes)]
+        return self._split(window, places)
+
+    def _pick_bytes(self, window: Value, places: list[int]) -> Value:
+        """Shuffle bytes on their way to 32-bit lanes, in the two steps that x86 has an instruction each for.
+
+        First each 128 bits get the words that hold their four bytes; then the bytes move within those 128 bits.
+        """
+        writer, lanes, count = self.writer, self.lanes, window.type.lanes // 4
+        firsts = [min(places[at : at + 4]) // 4 for at in range(0, lanes, 4)]
+        words = writer.cast("bitcast", window, Type("i32", count))
+        words = writer.shuffle(words, [min(first + word, count - 1) for first in firsts for word in range(4)])
+        within = [byte for lane, place in enumerate(places) for byte in (place - firsts[lane // 4] * 4, -1, -1, -1)]
+        type, name = Type("i8", lanes * 4), "avx512.pshuf.b.512" if lanes == 16 else "avx2.pshuf.b"
+        picked = writer.call(type, f"llvm.x86.{name}", writer.cast("bitcast", words, type), integers("i8", within))
+        return writer.cast("trunc", writer.cast("bitcast", picked, Type("i32", lanes)), Type("i8", lanes))
+
+    def _write(self, pointer: Value, channels: int, count: Operand | None, whole: Value) -> None:
+        writer, step = self.writer, self.access.step
+        if isinstance(count, int) and count == channels == 1:
+            # Given a mask of one lane, LLVM forgets that the value was narrowed, and overwrites the next elements too.
+            writer.store(writer.shuffle(whole, [0]), pointer)
+            return
+        if not step:
+            for column, at in reversed(list(enumerate(self.columns_from(pointer, count)))):
+                writer.store(writer.shuffle(whole, range(column * channels, (column + 1) * channels)), at)
+            return
+        start, places, columns = self._window(pointer, channels, step)
+        lanes = {place: lane for lane, place in enumerate(places)}
+        stored = writer.shuffle(whole, [*map(lanes.get, range(len(columns)))])
+        if count is None and NO_COLUMN in columns:
+            count = self.lanes
+        if count is None and self.access.streams:
+            writer.do(f"store {stored}, {start}, align {self.lanes * self.size}, !nontemporal !{{i32 1}}")
+        elif count is None:
+            writer.store(stored, start)
+        else:
+            mask = self.vectors.mask(columns, count)
+            stored = writer.shuffle(stored, [at if at < len(columns) else None for at in range(mask.type.lanes)])
+            writer.call(VOID, f"llvm.masked.store.{stored.type.suffix}.p0", stored, start, i32(1), mask)
+
+    def _swap(self, part: Value) -> Value:
+        if not self.access.swapped:
+            return part
+        writer, words = self.writer, Type(f"i{self.size * 8}", self.lanes)
+        swapped = writer.call(words, f"llvm.bswap.{words.suffix}", writer.cast("bitcast", part, words))
+        return writer.cast("bitcast", swapped, part.type)

@@ -1,0 +1,38 @@
+"""The compiled function of a formula's steps on numbers alone, which a script calls once before the loops:
+
+    void scalars(int64 *inputs, int64 *outputs)
+
+The inputs are the counts, as integers, and then the numbers, as Python objects. Each output gets a word.
+"""
+
+from actkit.backends.cpu.codegen.access import Access, Memory, Span
+from actkit.backends.cpu.codegen.builder import DOUBLE, POINTER, Type, Value, pointer_to
+from actkit.backends.cpu.codegen.machine import Machine
+from actkit.backends.cpu.codegen.vector import Parts, Vectors, element
+from actkit.backends.cpu.runtime import abi
+from actkit.ir import types
+from actkit.ir.node import Node
+from actkit.ir.program import Program
+from actkit.lower.math import expand
+
+
+def source(program: Program, counts: int, machine: Machine) -> str:
+    """`counts` is how many of the program's inputs are counts."""
+    inputs, outputs, writer = Value(POINTER, "%inputs"), Value(POINTER, "%outputs"), abi.ApiWriter()
+    vectors = Vectors(writer, machine, lanes=1)
+
+    def load(node: Node) -> Parts:
+        word = writer.load_word(inputs, node.attr)
+        if node.attr < counts:
+            number = writer.cast("sitofp", word, DOUBLE)
+        elif node.type in types.FLOATS:
+            number = writer.call(DOUBLE, pointer_to(abi.address("PyFloat_AsDouble")), word)
+        else:
+            number = writer.cast("trunc", writer.api("PyLong_AsUnsignedLongLongMask", word), Type(element(node.type)))
+        return [writer.splat(number, 1)]
+
+    roots, values = expand(program.outputs, vectors.target_for(program)), dict[Node, Parts]()
+    vectors.evaluate(roots, values, load)
+    for at, root in enumerate(roots):
+        Memory(vectors, root.type, Access(1)).store(writer.offset(outputs, 8 * at), Span(0, 1), values[root])
+    return writer.module(writer.function("scalars", [inputs, outputs]))

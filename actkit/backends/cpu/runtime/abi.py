@@ -1,0 +1,130 @@
+"""All that compiled code knows of CPython and NumPy: the offsets of a few fields, and some C functions.
+
+`check` confirms the offsets when the backend loads, since a wrong one would corrupt memory.
+"""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, VOID, Operand, Value, Writer, pointer_to
+from actkit.backends.cpu.runtime.jit import Code
+
+_HEADER = object.__basicsize__  # larger in a free-threaded build
+TYPE = _HEADER - 8
+TUPLE_SIZE, TUPLE_ITEMS = _HEADER, tuple.__basicsize__
+BYTES_DATA = bytes.__basicsize__ - 1  # the size counts a closing zero
+ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS = range(_HEADER, _HEADER + 56, 8)
+WRITEABLE = 0x400  # among the flags
+
+POSITIONAL, POSITIONAL_AND_KEYWORDS = 0x80, 0x03  # METH_FASTCALL, and METH_VARARGS | METH_KEYWORDS
+_NUMPY_API_INDEX = {"PyArray_NewFromDescr": 94}
+_RESULT_TYPES = {
+    **dict.fromkeys(("Py_IncRef", "Py_DecRef", "PyErr_Clear", "PyMem_RawFree"), VOID),
+    **dict.fromkeys(("PyContextVar_Get", "PyDict_Next", "PyErr_ExceptionMatches"), I32),
+    **dict.fromkeys(("PyDict_Size", "PyLong_AsSsize_t", "PyLong_AsUnsignedLongLongMask"), I64),
+}
+
+
+def check() -> None:
+    def word(address: int) -> int:
+        return ctypes.c_int64.from_address(address).value
+
+    array = np.zeros((3, 5), np.int16)[::-1, 1:]
+    frozen = np.broadcast_to(array, array.shape)
+    at, pair, text = id(array), (array, frozen), b"8 bytes."
+    # Each pointer is followed only once the fields around it have proved right.
+    if not (
+        [word(at + TYPE), word(at + ARRAY_DATA), word(at + ARRAY_DTYPE)]
+        == [id(np.ndarray), array.ctypes.data, id(array.dtype)]
+        and [word(id(pair) + field) for field in (TUPLE_SIZE, TUPLE_ITEMS, TUPLE_ITEMS + 8)] == [2, at, id(frozen)]
+        and ctypes.string_at(id(text) + BYTES_DATA, len(text)) == text
+        and ctypes.c_int32.from_address(at + ARRAY_NDIM).value == array.ndim
+        and [word(id(each) + ARRAY_FLAGS) & WRITEABLE for each in (array, frozen)] == [WRITEABLE, 0]
+        and tuple(word(word(at + field) + 8 * axis) for field in (ARRAY_SHAPE, ARRAY_STRIDES) for axis in (0, 1))
+        == array.shape + array.strides
+    ):
+        raise RuntimeError("this Python or NumPy lays out its objects in a way that actkit does not know")
+
+
+@cache
+def address(function: str) -> int:
+    """Of a function of CPython's or NumPy's C API."""
+    if function not in _NUMPY_API_INDEX:
+        return ctypes.cast(getattr(ctypes.pythonapi, function), ctypes.c_void_p).value or 0
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]  # where every C extension finds it
+    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    return ctypes.c_int64.from_address(table + 8 * _NUMPY_API_INDEX[function]).value
+
+
+class ApiWriter(Writer):
+    """Writes a function that works on Python objects."""
+
+    def api(self, function: str, *args: Operand) -> Value:
+        """Call a function of the C API. Its result is a pointer, unless `_RESULT_TYPES` says otherwise."""
+        return self.call(_RESULT_TYPES.get(function, POINTER), pointer_to(address(function)), *args)
+
+    def new_reference(self, value: Value) -> Value:
+        self.api("Py_IncRef", value)
+        return value
+
+    def type_of(self, value: Value) -> Value:
+        return self.load(POINTER, self.offset(value, TYPE))
+
+    def size_of(self, items: Value) -> Value:
+        """Of a tuple."""
+        return self.load(I64, self.offset(items, TUPLE_SIZE))
+
+    def item(self, items: Value, index: Operand) -> Value:
+        """A borrowed reference to an item of a tuple."""
+        return self.load_word(self.offset(items, TUPLE_ITEMS), index, POINTER)
+
+    def fill(self, items: Value, index: Operand, reference: Value) -> None:
+        """Give a reference to a new tuple."""
+        self.store_word(reference, self.offset(items, TUPLE_ITEMS), index)
+
+    def is_null(self, pointer: Value) -> Value:
+        return self.compare("icmp eq", pointer, NULL)
+
+    def is_one_of(self, pointer: Value, *objects: Any) -> Value:
+        found = self.compare("icmp eq", pointer, immortal(objects[0]))
+        return self.binary("or", found, self.is_one_of(pointer, *objects[1:])) if objects[1:] else found
+
+    def release_all(self, references: Value, count: Operand) -> None:
+        """Drop an array of references, any of which may be null."""
+        with self.range(0, count, 1) as at:
+            reference = self.load_word(references, at, POINTER)
+            with self.if_(self.compare("icmp ne", reference, NULL)):
+                self.api("Py_DecRef", reference)
+
+
+def immortal(value: Any) -> Value:
+    """A pointer to an object, which from now on is never freed, even while the interpreter shuts down."""
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(value)
+    return pointer_to(id(value))
+
+
+class _PyMethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class NativeFunction:
+    """Compiled code that Python calls as it does a built-in function. ctypes would cost more than a small kernel."""
+
+    def __init__(self, code: Code, name: str, convention: int) -> None:
+        self._code, self._definition = code, _PyMethodDef(name.encode(), code.address(name), convention, None)
+        new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        self._new = new(("PyCFunction_NewEx", ctypes.pythonapi))
+        immortal(self)
+
+    def bound_to(self, state: Any) -> Any:
+        """A callable that passes `state` as the first argument, and keeps it alive."""
+        return self._new(ctypes.addressof(self._definition), state, None)

@@ -1,0 +1,78 @@
+"""From LLVM IR text to machine code in this process. The IR is already vector code, so no optimiser runs."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from actkit.backends.cpu.codegen.machine import Machine
+from actkit.backends.cpu.runtime.shield import shielded
+
+# For each `Code`, its loader, that loader's context, and the object file, which the loader does not copy. The garbage
+# collector may run in any thread, even during a fork, so it only lists the dead, and the next compilation frees them.
+_loaded: dict[weakref.ref["Code"], tuple[Any, Any, bytes]] = {}
+_dead: list[weakref.ref["Code"]] = []
+
+
+class Code:
+    """Machine code, which lives as long as this object.
+
+    One code generator serves all, since its tables take 0.8 MB. Each `Code` has an execution engine only to load the
+    finished object file: that takes about 50 KB, and LLVM frees code no other way than a whole engine at a time.
+    """
+
+    @shielded
+    def __init__(self, ir: str, machine: Machine) -> None:
+        while _dead:
+            for resource in _loaded.pop(_dead.pop())[:2]:
+                resource.close()
+        with _parsed(ir, machine) as module:
+            names = [function.name for function in module.functions if not function.is_declaration]
+            object_file = _code_generator(machine).emit_object(module)
+        context = llvm.create_context()
+        loader = llvm.create_mcjit_compiler(_module("", machine, context), _target_machine(machine))
+        _loaded[weakref.ref(self, _dead.append)] = loader, context, object_file
+        loader.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        loader.finalize_object()
+        self._addresses = {name: int(loader.get_function_address(name)) for name in names}
+
+    def address(self, function: str) -> int:
+        return self._addresses[function]
+
+
+@shielded
+def assembly(ir: str, machine: Machine) -> str:
+    with _parsed(ir, machine) as module:
+        module.verify()
+        return str(_code_generator(machine).emit_assembly(module))
+
+
+@shielded
+def start() -> None:
+    """Raises OSError where memory cannot be made executable."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.check_jit_execution()
+
+
+@contextmanager
+def _parsed(ir: str, machine: Machine) -> Iterator[Any]:
+    with llvm.create_context() as context, _module(ir, machine, context) as module:
+        yield module
+
+
+def _module(ir: str, machine: Machine, context: Any) -> Any:
+    layout = str(_code_generator(machine).target_data)  # it may raise, and a module must not outlive its context
+    module = llvm.parse_assembly(ir, context)
+    module.triple, module.data_layout = machine.triple, layout
+    return module
+
+
+def _target_machine(machine: Machine) -> Any:
+    return llvm.Target.from_triple(machine.triple).create_target_machine(machine.cpu, machine.features, jit=True)
+
+
+_code_generator = cache(_target_machine)

@@ -1,0 +1,1 @@
+"""Print a lowered program as a kernel in CUDA C."""

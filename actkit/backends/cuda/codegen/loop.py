@@ -1,0 +1,162 @@
+"""Print a loop whose threads are independent, as the body of a `cupy.ElementwiseKernel`. Its `i` counts threads.
+
+A thread takes a few *chunks* of neighbouring elements, its *lanes*. With 2 chunks of 4 lanes, thread 1 takes elements 4
+to 7 and 132 to 135, so that each load of a warp covers 128 elements with no gap. It loads them all, computes, and then
+stores, so an output may be an input. At the end of the arrays, or if it meets a rare case such as a huge angle, it
+goes through its elements one by one instead.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from actkit.backends.cuda.codegen import printer as formula
+from actkit.backends.cuda.codegen.grid import Source
+from actkit.backends.cuda.codegen.operands import (
+    WARP,
+    Access,
+    FlatAxes,
+    Operand,
+    hides_a_division,
+    operands_of,
+    parameter_types,
+)
+from actkit.backends.cuda.codegen.printer import block, unrolled
+from actkit.ir.program import Program
+
+_SHARED_BY_LANES = (Access.VALUE, Access.CYCLIC, Access.REPEATED)
+
+
+class ThreadLoop(NamedTuple):
+    accesses: tuple[Access, ...]  # the inputs', then the outputs'
+    lanes: int
+    chunks: int
+    channels: int
+    in_pixels: bool  # if so, positions count pixels, and the chunks are the channels of the same ones
+    ndim: int
+    straddles: bool  # whether a chunk can run past the end of the innermost axis
+    index_type: str
+
+    @property
+    def block_size(self) -> None:
+        return None
+
+    @property
+    def axes(self) -> FlatAxes:
+        return FlatAxes("axis", self.ndim)
+
+    def summary(self) -> str:
+        accesses = "; ".join(access.value for access in self.accesses)
+        chunks = f"{self.chunks} chunks of " * (self.chunks > 1)
+        return f"{self.ndim}-d, {chunks}{self.lanes} elements a thread ({accesses})"
+
+    def source(self, program: Program, geometry: Iterable[str]) -> Source:
+        inputs, outputs = operands_of(program, self.accesses)
+        parameters = parameter_types(inputs + outputs, geometry, self.index_type)
+        graph = formula.lowered(program.outputs)
+        functions = [formula.preamble(graph, self.index_type), formula.function(program.inputs, graph)]
+        if self.lanes * self.chunks == 1:
+            return Source(
+                parameters, "\n".join(functions), [*self._one_element(inputs, outputs, "(Index)i"), "return;"]
+            )
+
+        shared = [node for node, each in zip(program.inputs, inputs) if each.access in _SHARED_BY_LANES]
+        moving = [each for each in inputs + outputs if each.access not in _SHARED_BY_LANES]
+        graph = formula.lowered(program.outputs, shared, only_untested=hides_a_division(moving))
+        functions.append(formula.unbranched_function(program.inputs, graph))
+        warp_share = f"(Index)i / {WARP} * {WARP * self.chunks * self.lanes} + (unsigned)i % {WARP} * {self.lanes}"
+        one_by_one = [
+            f"const int chunk = at / {self.lanes};",
+            f"const Index position = {self._position} + at % {self.lanes};",
+            *block("if (position < count)", self._one_element(inputs, outputs, "position")),
+        ]
+        body = [
+            f"const Index first = {f'(Index)i * {self.lanes}' if self.in_pixels else warp_share};",
+            *block(
+                f"if (first + {(self.chunks - 1) * self._step + self.lanes} <= count)", self._whole(inputs, outputs)
+            ),
+            "#pragma unroll 1",
+            *block(f"for (int at = 0; at < {self.chunks * self.lanes}; ++at)", one_by_one),
+            "return;",  # the grid has a thread for each `i`, so CuPy's loop over it would only cost time
+        ]
+        return Source(parameters, "\n".join(functions), body)
+
+    @property
+    def _step(self) -> int:
+        return 0 if self.in_pixels else WARP * self.lanes
+
+    @property
+    def _position(self) -> str:
+        return f"first + chunk * {self._step}"
+
+    def _address(self, operand: Operand, position: str) -> str:
+        if operand.access is Access.DENSE:
+            return f"{operand.name} + (long long)({position}) * sizeof({operand.c_type})"
+        channel = f" + chunk * channel_stride_of{operand.number}" * self.in_pixels
+        return f"{operand.name} + ({self.axes.offset(operand.number, position)}{channel})"
+
+    def _chunk_addresses(self, operand: Operand) -> tuple[str, str]:
+        """That of a chunk, and that of its `lane`."""
+        address = self._address(operand, self._position)
+        if self.straddles:
+            return address, self._address(operand, f"{self._position} + lane")
+        return address, f"{address} + lane * {self.axes.stride(operand.number, 0)}"
+
+    def _one_element(self, inputs: list[Operand], outputs: list[Operand], position: str) -> list[str]:
+        arguments = [each.load(self._address(each, position)) for each in inputs]
+        return [
+            *(f"{each.c_type} {each.name}_value;" for each in outputs),
+            f"formula({', '.join([*arguments, *(f'{each.name}_value' for each in outputs)])});",
+            *(each.store(self._address(each, position), f"{each.name}_value") for each in outputs),
+        ]
+
+    def _whole(self, inputs: list[Operand], outputs: list[Operand]) -> list[str]:
+        call = f"is_rare |= unbranched({', '.join(map(self._element, inputs + outputs))});"
+        return [
+            *(self._declaration(each) for each in inputs + outputs if each.access is not Access.VALUE),
+            *(line for each in inputs for line in self._load(each)),
+            "bool is_rare = false;",
+            *unrolled("chunk", self.chunks, unrolled("lane", self.lanes, [call])),
+            *block("if (!is_rare)", [*(line for each in outputs for line in self._store(each)), "return;"]),
+        ]
+
+    def _declaration(self, operand: Operand) -> str:
+        if operand.access is Access.PIXELS:
+            return f"{operand.lanes_type(self.lanes * self.channels)} {operand.name}_values;"
+        if operand.access in _SHARED_BY_LANES:
+            count = self.channels if operand.access is Access.CYCLIC else self.chunks
+            return f"{operand.c_type} {operand.name}_values[{count}];"
+        return f"{operand.lanes_type(self.lanes)} {operand.name}_values[{self.chunks}];"
+
+    def _element(self, operand: Operand) -> str:
+        """The operand's value for a `chunk` and a `lane`."""
+        index = {
+            Access.PIXELS: f".at[lane * {self.channels} + chunk]",
+            Access.CYCLIC: f"[(chunk * {self._step} + lane) % {self.channels}]",
+            Access.REPEATED: "[chunk]",
+        }.get(operand.access, "[chunk].at[lane]")
+        return operand.name if operand.access is Access.VALUE else f"{operand.name}_values{index}"
+
+    def _load(self, operand: Operand) -> list[str]:
+        values, addresses = f"{operand.name}_values", self._chunk_addresses(operand)
+        match operand.access:
+            case Access.VALUE:
+                return []
+            case Access.PIXELS:
+                return [f"load_wide({values}, {self._pixels_address(operand)});"]
+            case Access.CYCLIC:
+                # They are rotated to start at the thread's first channel, so that indices are constants.
+                channel = f"(Index)(((unsigned)i % {WARP} * {self.lanes} + at) % {self.channels})"
+                address = f"{operand.name} + {channel} * {self.axes.stride(operand.number, 0)}"
+                return unrolled("at", self.channels, [f"{values}[at] = {operand.load(address)};"])
+            case Access.REPEATED:
+                return unrolled("chunk", self.chunks, [f"{values}[chunk] = {operand.load(addresses[0])};"])
+        return unrolled("chunk", self.chunks, operand.load_lanes(f"{values}[chunk]", self.lanes, *addresses))
+
+    def _store(self, operand: Operand) -> list[str]:
+        if operand.access is Access.PIXELS:
+            return [f"store_wide({self._pixels_address(operand)}, {operand.name}_values);"]
+        stores = operand.store_lanes(f"{operand.name}_values[chunk]", self.lanes, *self._chunk_addresses(operand))
+        return unrolled("chunk", self.chunks, stores)
+
+    def _pixels_address(self, operand: Operand) -> str:
+        return f"{operand.name} + {self.axes.offset(operand.number, 'first')}"

@@ -1,0 +1,1 @@
+"""Record how a call allocates its results and starts its kernels, and replay that."""

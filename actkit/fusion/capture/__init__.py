@@ -1,0 +1,1 @@
+"""Intercept what a function does, by compiling its source again with hooks."""

@@ -1,0 +1,1 @@
+"""Deferred arrays and the operations recorded on them."""

@@ -1,0 +1,225 @@
+"""NumPy's steps as graphs, in NumPy's own types: integers wrap, and float16 is rounded after each step.
+
+The mathematics is that of kernels, traced with the step's type as the working type. Only what a kernel computes
+differently, as exact integers or with saturation, is written here.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from actkit.backends.array_api.evaluate import evaluate
+from actkit.backends.float_mode import default_float_mode
+from actkit.backends.task import evaluate_scalars
+from actkit.functions.curves import logit
+from actkit.functions.smooth import log_sigmoid
+from actkit.fusion.lazy.metadata import Unfused
+from actkit.fusion.lazy.passes import spliced
+from actkit.ir import types
+from actkit.ir.formula import Formula
+from actkit.ir.node import Node, apply, astype, constant, make, wrapped
+from actkit.ir.program import Program
+from actkit.trace.context import CallTypes, Slot
+from actkit.trace.namespace import xp
+from actkit.trace.trace import trace
+
+_HIGHEST_INTEGER_POWER = 16
+
+
+def inputs_of(names: Sequence[str]) -> list[Node]:
+    return [make("input", name, attr=at) for at, name in enumerate(names)]
+
+
+def working_type(type: str) -> str:
+    return "float32" if type == "float16" else type
+
+
+def traced(function: Callable[..., Any], operands: Sequence[tuple[str, int]], work: str, result: str) -> Formula:
+    """The formula of a function of arrays with these types and ranks."""
+    slots = [Slot("array", True, *operand) for operand in operands]
+    with default_float_mode():
+        call_types = CallTypes(work, result, result, (), None)
+        return trace(lambda tracers: function(*tracers), slots, [None] * len(slots), call_types).formula
+
+
+def output_of(formula: Formula, scalars: Sequence[Node], arrays: Sequence[Node], at: int = 0) -> Node:
+    known = [*scalars, *arrays]
+    return spliced(formula.program, [known[index] for index in formula.program_inputs])[at]
+
+
+# Conversions
+
+
+def cast(x: Node, type: str, library: Any) -> Node:
+    if x.type == type:
+        return x
+    if type == "bool":
+        return apply("not_equal", astype(x, working_type(x.type)), 0)
+    if type in types.FLOATS:
+        return astype(x, type)
+    if x.type not in types.FLOATS:
+        return wrapped(x, type)
+    if (convert := _conversion_of(library, x.type, type)) is None:
+        raise Unfused(f"this library's conversion from {x.type} to {type} is unknown outside that type's range")
+    return convert(astype(x, working_type(x.type)), type)
+
+
+def _as_on_x86(x: Node, type: str) -> Node:
+    """Through a signed word, whose lowest value stands for all that it cannot hold."""
+    word = "int32" if types.holds("int32", type) else "int64"
+    return wrapped(apply("where", abs(x) < -float(types.integer_range(word)[0]), _whole(x, word), _lowest(word)), type)
+
+
+def _as_on_x86_by_halves(x: Node, type: str) -> Node:
+    """An unsigned word's upper half is reached by converting x less that half."""
+    half, word = 2.0 ** (types.BITS[type] - 1), f"int{max(32, types.BITS[type])}"
+    upper = _as_on_x86(x - half, word) ^ _lowest(word)
+    return wrapped(apply("where", x >= half, upper, _as_on_x86(x, word)), type)
+
+
+def _as_on_arm(x: Node, type: str) -> Node:
+    """Through a word that saturates."""
+    return wrapped(astype(x, type if types.BITS[type] >= 32 else type.rstrip("0123456789") + "32"), type)
+
+
+def _whole(x: Node, word: str) -> Node:
+    """C's cast, which may give anything out of range. `where` must choose something else there."""
+    return make("convert", word, x)
+
+
+def _lowest(word: str) -> Node:
+    return constant(types.integer_range(word)[0], word)
+
+
+def _as_on_cuda(x: Node, type: str) -> Node:
+    """The same, except that NaN gives a word's top bit if the float or the word has 64 bits."""
+    bits = max(32, types.BITS[type])
+    if bits == 32 and x.type != "float64":
+        return _as_on_arm(x, type)
+    return apply("where", apply("not_equal", x, x), wrapped(_lowest(f"int{bits}"), type), _as_on_arm(x, type))
+
+
+@cache
+def _conversion_of(library: Any, source: str, type: str) -> Callable[[Node, str], Node] | None:
+    """C leaves a float outside an integer type's range to the processor. Find the rule that this library follows."""
+    sizes = [0.5, 1.5, 200.7, 300, 4e4, 7e4, 2.0**31, 3e9, 5e9, 2.0**63, 1e19, 1e30, math.inf, math.nan]
+    with np.errstate(all="ignore"):
+        x = np.array([*sizes, *(-size for size in sizes)] * 8, source)
+        # Contiguous data takes NumPy's vector code, and strided data its scalar code, which may differ.
+        answers = [library.asarray(x).astype(type), library.asarray(np.repeat(x, 2))[::2].astype(type)]
+    for rule in (_as_on_x86, _as_on_x86_by_halves, _as_on_arm, _as_on_cuda, astype):
+        (found,) = evaluate(Program.of([rule(astype(inputs_of([source])[0], working_type(source)), type)]), np, [x])
+        if all(answer.tolist() == found.tolist() for answer in answers):
+            return rule
+    return None
+
+
+# Ufuncs
+
+
+def _floor_divide(a: Node, b: Node) -> Node:
+    quotient = a / b
+    return apply("where", _is_rounded_up(a - quotient * b, b), quotient - 1, quotient) if b.low < 0 else quotient
+
+
+def _is_rounded_up(rest: Node, b: Node) -> Node:
+    return apply("not_equal", rest, 0) & apply("not_equal", b, 0) & ((rest ^ b) < 0)
+
+
+def _fmod(a: Node, b: Node) -> Node:
+    return apply("where", apply("equal", b, 0), 0, a - a / b * b)
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    rest = _fmod(a, b)
+    return apply("where", _is_rounded_up(rest, b), rest + b, rest) if b.low < 0 else rest
+
+
+def _shift(a: Node, count: Node, op: str) -> Node:
+    """By a negative count, or by the width or more, every bit is shifted out."""
+    last = types.BITS[a.type] - 1
+    beyond = a >> last if op == "shift_right" and a.low < 0 else constant(0, a.type)
+    return apply("where", apply("equal", count & last, count), apply(op, a, count & last), beyond)
+
+
+def _always(answer: bool) -> Callable[[Node], Node]:
+    return lambda x: constant(answer, "bool")
+
+
+_ON_INTEGERS: dict[str, Callable[..., Node]] = {
+    **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: x),
+    **{"isnan": _always(False), "isinf": _always(False), "isfinite": _always(True)},
+    **{f"bitwise_{op}": lambda a, b, op=op: apply(op, a, b) for op in ("and", "or", "xor")},
+    **{f"{side}_shift": lambda a, b, side=side: _shift(a, b, f"shift_{side}") for side in ("left", "right")},
+    **{"floor_divide": _floor_divide, "remainder": _remainder, "fmod": _fmod},
+    "invert": lambda x: x ^ int(-1 if x.low < 0 else x.high),
+}
+_SAME_ON_INTEGERS = frozenset(
+    "add subtract multiply negative positive conjugate absolute square sign minimum maximum fmin fmax "  # noqa: SIM905
+    "less less_equal greater greater_equal equal not_equal".split()
+)
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    "floor_divide": lambda a, b: xp.where(xp.isinf(a) & (b != 0), math.nan, a // b),
+    "sign": lambda x: xp.sign(x) + 0.0,  # NumPy's sign of -0 is +0
+    "logit": logit.__wrapped__,
+    "log_expit": log_sigmoid.__wrapped__,
+    "entr": lambda x: xp.where(x < 0, -math.inf, xp.where(x == 0, 0, -x * xp.log(x))),
+    "xlogy": lambda x, y: xp.where((x == 0) & ~xp.isnan(y), 0, x * xp.log(y)),
+}
+
+
+def is_known(name: str) -> bool:
+    """A kernel's logaddexp2 has no bound, so it is not used."""
+    return name in _ON_FLOATS or (name in vars(xp) and name != "logaddexp2")
+
+
+def ufunc(name: str, args: Sequence[Node], result: str) -> Node:
+    """The arguments have the types of the ufunc's loop."""
+    type = args[0].type
+    if any(arg.type != type for arg in args):
+        raise Unfused("NumPy has a special loop for these types")
+    if name.startswith("logical_") or (name, type) == ("invert", "bool"):
+        return apply(name.replace("invert", "logical_not"), *(cast(arg, "bool", np) for arg in args))
+    if type == "bool":
+        return cast(ufunc(name, [astype(arg, "uint8") for arg in args], "uint8"), result, np)
+    if type in types.INTEGERS and name in _ON_INTEGERS:
+        return _ON_INTEGERS[name](*args)
+    if (type in types.INTEGERS and name not in _SAME_ON_INTEGERS) or (name, type) == ("nextafter", "float16"):
+        raise Unfused(f"{name} is not fused for {type}")
+    return formula_of_elements((type in types.FLOATS and _ON_FLOATS.get(name)) or getattr(xp, name), args, result)
+
+
+def formula_of_elements(function: Callable[..., Any], args: Sequence[Node], result: str) -> Node:
+    formula = traced(function, [(arg.type, 0) for arg in args], working_type(args[0].type), result)
+    scalars = [constant(scalar.item(), scalar.dtype.name) for scalar in evaluate_scalars(formula, [], [])]
+    return output_of(formula, scalars, args)
+
+
+def power(x: Node, exponent: float) -> Node:
+    """For an exponent that is worth code of its own."""
+    if x.type in types.FLOATS:
+        return formula_of_elements(lambda x: xp.power(x, exponent), [x], x.type)
+    if x.type == "bool" or not 0 <= exponent <= _HIGHEST_INTEGER_POWER:
+        raise Unfused(f"a power of {x.type} is fused only for exponents from 0 to {_HIGHEST_INTEGER_POWER}")
+    return reduce(lambda product, _: product * x, range(int(exponent)), constant(1, x.type))
+
+
+def where(condition: Node, a: Node, b: Node) -> Node:
+    return make("where", a.type, cast(condition, "bool", np), a, b)
+
+
+def dot(a: Sequence[Node], b: Sequence[Node]) -> Node:
+    """The sum of the products. Like BLAS, it does not round a product before adding it."""
+    type = a[0].type
+    first, *others = [[astype(x, working_type(type)) for x in pair] for pair in zip(a, b)]
+    total = first[0] * first[1]
+    for x, y in others:
+        total = apply("fma", x, y, total) if type in types.FLOATS else total + x * y
+    return astype(total, type)
+
+
+def is_infinite(x: Node, sign: int) -> Node:
+    return apply("equal", astype(x, working_type(x.type)), sign * math.inf)

@@ -1,0 +1,1 @@
+"""How each of NumPy's functions is recorded."""

@@ -1,0 +1,82 @@
+"""The private names of torch, but for Dynamo's, which dynamo.py has. Each has a fallback that uses public names alone.
+
+Where torch has no public way to ask whether something is watching the operations, the fallback answers that something
+is. Calls then run on torch's own functions, which is slower and always right.
+"""
+
+import ctypes
+from collections.abc import Callable
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from actkit.support import dynamo
+
+
+def _find(path: str, fallback: Any) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return fallback
+
+
+def _allocator(device: str) -> Any:
+    """That of torch.compile's own kernels. The public one takes longer than a small call runs."""
+
+    def public(shape: Any, steps: Any, dtype: Any) -> Any:
+        return torch.empty_strided(shape, steps, dtype=dtype, device=device)
+
+    return _find(f"_C._dynamo.guards._empty_strided_{device}", public)
+
+
+empty_strided, empty_strided_cuda = _allocator("cpu"), _allocator("cuda")
+cuda_stream = _find("_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
+is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)
+dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)
+has_func_transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
+# Whether a tensor is a cotangent under `is_grads_batched=True`, or a tangent under `vectorize=True`.
+may_be_legacy_batched: Callable[[Any], bool] = _find("_C._functorch.is_legacy_batchedtensor", lambda x: True)
+# Before torch 2.7, only an export set the flag that `is_compiling` reads.
+is_exporting: Callable[[], bool] = _find("compiler.is_exporting", torch.compiler.is_compiling)
+# Its `_current_level` is negative outside forward-mode AD. A function to read that would slow each small call.
+forward_mode: Any = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
+_transforms = _find("_C._functorch.get_interpreter_stack", lambda: None)
+_SINCE_2_12 = bool(torch.__version__ >= "2.12")
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling if _SINCE_2_12 else dynamo.torch_is_compiling
+
+
+def as_handle(value: Any) -> Any:
+    """An object as an argument of an `assume_constant_result` function. Before torch 2.12, it takes only constants."""
+    return value if _SINCE_2_12 else id(value)
+
+
+def from_handle(handle: Any) -> Any:
+    """Dynamo's `id` is that of an object which it holds while it reads the code."""
+    return handle if _SINCE_2_12 else ctypes.cast(handle, ctypes.py_object).value
+
+
+def is_functionalizing() -> bool:
+    """The fallback is False, and torch then raises its own error for an `autograd.Function`."""
+    try:
+        return any(each.key().name == "Functionalize" for each in _transforms() or ())
+    except AttributeError:
+        return False
+
+
+def has_tangent(x: Any) -> bool:
+    try:
+        return forward_ad.unpack_dual(x)[1] is not None
+    except RuntimeError:  # it is legacy batched, and so is itself a tangent
+        return False
+
+
+def may_be_view(x: Any) -> bool:
+    return getattr(x, "_base", x) is not None
+
+
+def apply_without_transforms(function: Any) -> Any:
+    """`Function.apply` first sees to `torch.func`, which takes longer than a small call runs."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)

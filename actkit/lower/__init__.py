@@ -1,0 +1,1 @@
+"""Passes that rewrite a program into the operations that a backend implements."""

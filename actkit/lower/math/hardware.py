@@ -1,0 +1,125 @@
+"""Forms for 16-bit results that use a GPU's approximate instructions, and where in a graph they may stand.
+
+NVIDIA documents `ex2` as within 2 ULP of the rounded result, `rcp` as within 1 ULP, and `lg2` as within 2**-22:
+absolute from 1/2 to 2, and relative elsewhere. A float16 result keeps its bound of 0.51 ULP with a relative error of up
+to 4.9e-6. Each form here stays under 2.5e-6 while its exponential is above 2**-64, and under 8e-6 beyond, where only a
+bfloat16 is not 0. All take any float32.
+"""
+
+from collections.abc import Callable, Sequence
+
+from actkit.ir import types
+from actkit.ir.node import Node, apply, make, walk
+from actkit.ir.operations import APPROXIMATE, COARSE, COARSE_TERM
+from actkit.lower.math import gaussian
+from actkit.lower.math.coefficients import COEFFICIENTS
+from actkit.lower.math.exponential import LN2
+from actkit.lower.math.tools import at_most, fma, polynomial, rational_parts, where, with_sign_of
+
+_LOG_FIT_END = 0.25  # "log1p_coarse" starts at minus this; from there on the absolute error of lg2 is small enough
+_TANH_IS_ONE = 10  # in float32 from 9.02 on; the clamp keeps exp(2x) finite
+_LARGEST_INVERTIBLE = 2.0**126  # the reciprocal of a larger number is flushed to 0
+_ORDINARY = 2.0**100  # a quotient between this and its inverse met no overflow or flushing
+
+# A relative error in an operand of one of these is no larger in its result.
+_KEEP_RELATIVE_ERROR = {"multiply", "divide", "negative", "abs", "flush", "sqrt", "where", "maximum", "minimum"}
+_KEEP_IT_IF_NOT_NEGATIVE = {"add", "sum", "log1p"}
+
+
+def _exp(x: Node, rate: float = 1) -> Node:
+    return apply("ex2", x * (rate / LN2))
+
+
+def _expm1(x: Node) -> Node:
+    near_zero = x * fma(x, polynomial(x, COEFFICIENTS["expm1_coarse", x.type]), 1)
+    return where(abs(x) < LN2 / 2, near_zero, _exp(x) - 1)
+
+
+def _log_of(x: Node, less_one: Node) -> Node:
+    near_one = less_one * fma(less_one, polynomial(less_one, COEFFICIENTS["log1p_coarse", x.type]), 1)
+    return where(abs(less_one) < _LOG_FIT_END, near_one, apply("lg2", x) * LN2)
+
+
+def _log1p(x: Node) -> Node:
+    if x.low >= 0 and x.high <= 1:
+        return x * fma(x, polynomial(x, COEFFICIENTS["log1p_unit_coarse", x.type]), 1)
+    return _log_of(1 + x, x)
+
+
+def _tanh(x: Node) -> Node:
+    q = _expm1(at_most(abs(x), _TANH_IS_ONE) * 2)
+    return with_sign_of(x, q * apply("rcp", q + 2))
+
+
+def _ndtr(x: Node) -> Node:
+    a = at_most(abs(x), gaussian.tail_end(x.type, 0.5))
+    above, below = rational_parts(a, "ndtr_coarse")
+    tail = _exp(a * a, -0.5) * (above * apply("rcp", below))
+    return where(x < 0, tail, 1 - tail)
+
+
+def _divide(a: Node, b: Node) -> Node:
+    quotient = a * apply("rcp", b)
+    if max(-b.low, b.high) <= _LARGEST_INVERTIBLE:
+        return quotient
+    return apply("rarely", abs(b) > _LARGEST_INVERTIBLE, a / b, quotient)
+
+
+def _refined_quotient(a: Node, b: Node) -> Node:
+    """Exact where a/b is a float, as a logarithm needs at 1, yet with no branch of its own for each element."""
+    inverse = apply("rcp", b)
+    estimate = a * inverse
+    refined = where(abs(estimate) < _ORDINARY, fma(fma(-estimate, b, a), inverse, estimate), estimate)
+    return apply("rarely", abs(estimate) < 1 / _ORDINARY, a / b, refined)
+
+
+FORMS: dict[str, Callable[..., Node]] = {
+    "exp": _exp,
+    "expit": lambda x: apply("rcp", 1 + _exp(x, -1)),
+    "expm1": _expm1,
+    "log": lambda x: _log_of(x, x - 1),
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "ndtr": _ndtr,
+    "erf": lambda x: with_sign_of(x, abs(_expm1(-gaussian.minus_log_erfc(x)))),
+    "divide": _divide,
+}
+
+
+def marked(outputs: Sequence[Node]) -> tuple[Node, ...]:
+    """The same graph, with APPROXIMATE on each step that may take its form here.
+
+    Those are the steps that a built-in has marked as coarse, and those whose error cannot grow before they are rounded
+    to 16 bits. A division must also follow one of them, since a chain of IEEE steps keeps NumPy's bits. One that gives
+    a coarse step's operand becomes a refined quotient.
+    """
+    nodes = walk(outputs)
+    sensitive, inexact, done = _sensitive(outputs, nodes), set[Node](), dict[Node, Node]()
+    coarse_operands = {node.args[0] for node in nodes if node.attr == COARSE}
+    for node in nodes:
+        follows = not inexact.isdisjoint(node.args) and not _rounds_to_half(node)
+        is_harmless = node not in sensitive and (follows or node.op != "divide")
+        may = node.attr in (COARSE, COARSE_TERM) or is_harmless
+        is_marked = may and node.op in FORMS and node.type == "float32"
+        if is_marked or follows:
+            inexact.add(node)
+        args = [done[arg] for arg in node.args]
+        done[node] = make(node.op, node.type, *args, attr=APPROXIMATE if is_marked else node.attr)
+        if node.op == "divide" and node.type == "float32" and node in coarse_operands:
+            done[node] = _refined_quotient(*args)
+    return tuple(done[node] for node in outputs)
+
+
+def _sensitive(outputs: Sequence[Node], nodes: Sequence[Node]) -> set[Node]:
+    """The nodes whose relative error could grow, or reach a result that has more than 16 bits."""
+    sensitive = set(outputs)
+    for node in reversed(nodes):
+        is_positive = node.op in _KEEP_IT_IF_NOT_NEGATIVE and all(arg.low >= 0 for arg in node.args)
+        keeps_error = node not in sensitive and (node.op in _KEEP_RELATIVE_ERROR or is_positive)
+        if not keeps_error and not _rounds_to_half(node):
+            sensitive.update(node.args)
+    return sensitive
+
+
+def _rounds_to_half(node: Node) -> bool:
+    return node.op == "astype" and node.type in types.HALVES

@@ -1,0 +1,1 @@
+"""What the compiled backends share: memory layouts, symbolic lengths, stages and row passes."""

@@ -1,0 +1,270 @@
+"""Cut a program into stages, at the reductions that a backend cannot fuse with the rest, and run the stages in turn.
+
+The CPU, for one, fuses only reductions over one axis. So it runs softmax(x - x.mean(0, keepdims=True)) as
+
+    stage 1    s = sum(x, axis=0)
+    last       d = x - s/n;  e = exp(d - max(d, axis=-1));  e / sum(e, axis=-1)
+
+A later stage computes again whatever full-size values it needs, as memory is slower than a few operations. Only when
+those operations have added up to a backend's `price` is the value stored, by a stage of its own. That keeps the
+time of a long chain linear. A costly value with one element for each slice, such as a standard deviation, can be
+stored too, or a loop over another axis would compute it again for every element. The *final* stages give the
+results: there is one, unless those differ in shape.
+"""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from actkit.ir.node import Node, walk
+from actkit.ir.operations import REDUCTIONS, cost
+from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape
+
+T = TypeVar("T")
+
+# A stored value larger than this would be a full-size temporary, rather than scratch memory that stays in cache.
+_MOST_ELEMENTS_STORED_APART = 1 << 18
+
+
+class Placement(NamedTuple):
+    """How a backend can run one reduction. One that has no placement is computed within any stage that needs it."""
+
+    group: Hashable  # reductions of one group can share a stage
+    nests: bool = False  # whether that holds even if one needs another's result
+    joins_last: bool = False  # whether the last stage can compute it, beside others of its group
+
+
+class Stage(NamedTuple):
+    """Values are numbered: first the whole program's inputs, then the outputs of each stage in turn."""
+
+    program: Program
+    reads: list[int]
+    makes: list[Node]  # its outputs, as nodes of the whole program
+    last_reads: list[int]  # the earlier stages' outputs that no later stage reads
+    results: Sequence[int] = ()  # in a final stage, which of the whole program's outputs those are
+    is_small: bool = False  # whether it stores a value that has one element for each slice
+
+    @property
+    def stores(self) -> bool:
+        """Whether it stores a full-size value for later stages."""
+        return not (self.reduces or self.results or self.is_small)
+
+    @property
+    def reduces(self) -> bool:
+        """Whether it comes before the final ones, and its outputs are reductions, all over the same axes."""
+        return not self.results and self.makes[0].op in REDUCTIONS
+
+
+Finals = tuple[tuple[int, ...], ...]  # the outputs of each final stage
+
+
+def by_shape(shapes: Sequence[Shape]) -> Finals:
+    """A final stage for each shape among the results'. The largest comes last, as only that one fuses reductions."""
+    groups: list[list[int]] = []
+    for at, shape in enumerate(shapes):
+        if (group := next((each for each in groups if same_shape(shapes[each[0]], shape)), None)) is None:
+            groups.append(group := [])
+        group.append(at)
+    return tuple(map(tuple, sorted(groups, key=lambda group: math.prod(shapes[group[0]]))))
+
+
+def with_riders(
+    finals: Finals, targets: Sequence[Shape], program: Program, placements: Mapping[Node, Placement]
+) -> Finals:
+    """The last stage also takes the results that have one value for each of its slices, as a scale beside its data."""
+    last = next((node for node in reversed([*placements]) if placements[node].joins_last), None)
+    if last is None:
+        return finals
+    per_slice = reduced_shape(targets[finals[-1][0]], last.attr)
+    riders = [results for results in finals[:-1] if same_shape(targets[results[0]], per_slice)]
+    joined = (*(results for results in finals[:-1] if results not in riders), finals[-1] + sum(riders, ()))
+    fused = schedule(program, placements, joined)[-1].program.reductions
+    return joined if fused and fused[0].attr == last.attr else finals
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    """But for leading axes of length 1."""
+    return all(length_at(a, axis) == length_at(b, axis) for axis in range(-max(len(a), len(b)), 0))
+
+
+def schedule(
+    program: Program,
+    placements: Mapping[Node, Placement],
+    finals: Finals,
+    price: float = math.inf,
+    small: tuple[Node, ...] = (),
+) -> list[Stage]:
+    if (key := ("stages", *placements.items(), finals, price, small)) not in program.cache:
+        groups = _grouped(program, placements, finals)
+        if not groups and len(finals) == 1:  # kept, this would make the program refer to itself
+            everything = range(len(program.outputs))
+            return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [], everything)]
+        program.cache[key] = _stages(program, groups, finals, price, small)
+    stages: list[Stage] = program.cache[key]
+    return stages
+
+
+def schedule_in_bounded_memory(
+    program: Program,
+    placements: Mapping[Node, Placement],
+    finals: Finals,
+    price: float,
+    size: int,
+    fits: Callable[[Node], bool],
+    small: tuple[Node, ...] = (),
+) -> tuple[list[Stage], bool]:
+    """Stages that need no full-size temporary, and whether they are to store their values in a result's memory.
+
+    That result is the last stage's first. `fits` tells whether it could hold a value, and `size` is the number of
+    elements in the largest value.
+    """
+    stages = schedule(program, placements, finals, price, small)
+    storing = [stage for stage in stages if stage.stores]
+    if not storing:
+        return stages, False
+    if all(fits(stage.makes[0]) for stage in storing) and _store_one_at_a_time(stages, len(program.inputs)):
+        return stages, True
+    if size > _MOST_ELEMENTS_STORED_APART:
+        stages = schedule(program, placements, finals, small=small)
+    return stages, False
+
+
+def largest_operand(program: Program, shapes: Mapping[Node, Shape]) -> int:
+    """The most elements that any reduction reads."""
+    return max(math.prod(shapes[node.args[0]]) for node in program.reductions)
+
+
+def costly_and_small(program: Program, shapes: Mapping[Node, Shape]) -> tuple[Node, ...]:
+    """The values that follow from reductions by a costly step, and are then broadcast; but not single numbers."""
+    follows, costly = set(program.reductions), set[Node]()
+    for node in program.nodes:
+        is_per_slice = follows.intersection(node.args) and all(arg in follows or not shapes[arg] for arg in node.args)
+        if is_per_slice and node not in follows:
+            follows.add(node)
+            costly.update([node] if cost(node.op) > 1 or costly.intersection(node.args) else ())
+    used = (arg for node in program.nodes if node not in follows or node.op in REDUCTIONS for arg in node.args)
+    return tuple(node for node in dict.fromkeys(used) if node in costly and not same_shape(shapes[node], ()))
+
+
+def run(
+    stages: Sequence[Stage],
+    inputs: Sequence[T],
+    run_stage: Callable[[Stage, list[T]], Sequence[T]],
+    release: Callable[[T], None] = lambda value: None,
+) -> None:
+    """`run_stage` gives a stage's outputs, unless it is final. `release` is told of each that is no longer needed."""
+    values = dict(enumerate(inputs))
+    count = len(values)
+    for stage in stages:
+        values.update(enumerate(run_stage(stage, [values[index] for index in stage.reads]), count))
+        count += len(stage.makes)
+        for index in stage.last_reads:
+            release(values.pop(index))
+
+
+def _grouped(program: Program, placements: Mapping[Node, Placement], finals: Finals) -> list[list[Node]]:
+    """The reductions of each stage before the final ones. Each is in the earliest stage that can take it."""
+    in_last = _in_last_stage(program, placements, finals)
+    groups: list[list[Node]] = []
+    latest: dict[Node, int] = {}  # for each node, the latest stage whose reductions it needs
+    for node in program.nodes:
+        latest[node] = max((latest[arg] for arg in node.args), default=-1)
+        if node in placements and node not in in_last:
+            group, nests, _ = placements[node]
+            possible = range(max(0, latest[node] + (not nests)), len(groups))
+            latest[node] = next((at for at in possible if placements[groups[at][0]].group == group), len(groups))
+            if latest[node] == len(groups):
+                groups.append([])
+            groups[latest[node]].append(node)
+    return groups
+
+
+def _in_last_stage(program: Program, placements: Mapping[Node, Placement], finals: Finals) -> set[Node]:
+    """The reductions in the group of the final one that can join, unless an earlier stage needs them."""
+    joining: list[Node] = []
+    needed_earlier = {program.outputs[at] for results in finals[:-1] for at in results}
+    for node in reversed(program.nodes):
+        if node in placements and node not in needed_earlier:
+            if placements[node].joins_last and (not joining or placements[node].group == placements[joining[0]].group):
+                joining.append(node)
+            else:
+                needed_earlier.add(node)
+        if node in needed_earlier:
+            needed_earlier.update(node.args)
+    return set(joining)
+
+
+def _stages(
+    program: Program, groups: list[list[Node]], finals: Finals, price: float, small: Collection[Node]
+) -> list[Stage]:
+    final_use = _final_uses([*groups, list(program.outputs)])
+    known, parts = list(program.inputs), list[tuple[Program, list[int], list[Node], Sequence[int]]]()
+
+    def store_small(outputs: list[Node]) -> None:
+        for node in [node for node in walk(outputs, set(known)) if node in small and node not in outputs]:
+            if not any(each.op in REDUCTIONS for each in walk([node], set(known))):
+                parts.append((*extract([node], known), [node], ()))
+                known.append(node)
+
+    for at, reductions in enumerate(groups):
+        store_small(reductions)
+        needed_later = {node for node in walk(reductions, set(known)) if final_use[node] > at}
+        stored = _worth_storing(reductions, set(known), needed_later, price)
+        for outputs in [*([node] for node in stored), reductions]:
+            parts.append((*extract(outputs, known), outputs, ()))
+            known += outputs
+    store_small([program.outputs[at] for at in finals[-1]])
+    for results in finals:
+        outputs = [program.outputs[at] for at in results]
+        parts.append((*extract(outputs, known), outputs, results))
+    last_reader = {index: at for at, (_, reads, _, _) in enumerate(parts) for index in reads}
+    return [
+        Stage(
+            part,
+            reads,
+            makes,
+            [i for i in reads if last_reader[i] == at and i >= len(program.inputs)],
+            results,
+            makes[0] in small,
+        )
+        for at, (part, reads, makes, results) in enumerate(parts)
+    ]
+
+
+def _final_uses(stage_outputs: list[list[Node]]) -> dict[Node, int]:
+    """For each node, the last stage that is the first to compute something from it, or that has it as an output."""
+    final_use: dict[Node, int] = {}
+    for at, outputs in enumerate(stage_outputs):
+        for node in walk(outputs, final_use):
+            final_use.update(dict.fromkeys((node, *node.args), at))
+        final_use.update(dict.fromkeys(outputs, at))
+    return final_use
+
+
+def _worth_storing(
+    reductions: list[Node], known: Collection[Node], needed_later: Collection[Node], price: float
+) -> list[Node]:
+    """The values that can be computed before these reductions, and whose cost has reached the price."""
+    stored: list[Node] = []
+    too_late = set(reductions)
+    for node in walk(reductions, known) if price < math.inf else ():
+        if any(arg in too_late for arg in node.args):
+            too_late.add(node)
+        elif node in needed_later and node.op not in REDUCTIONS:
+            steps = [step for step in walk([node], {*known, *stored}) if step.args]
+            if sum(cost(step.op) for step in steps) >= price:
+                stored.append(node)
+    return stored
+
+
+def _store_one_at_a_time(stages: Sequence[Stage], inputs: int) -> bool:
+    """Whether each stored value is read for the last time no later than by the stage that stores the next."""
+    held, count = None, inputs
+    for stage in stages:
+        held = None if held in stage.last_reads else held
+        if stage.stores:
+            if held is not None:
+                return False
+            held = count
+        count += len(stage.makes)
+    return True

@@ -1,0 +1,115 @@
+"""Which library an array belongs to. NumPy's arrays are known without importing array-api-compat, which is slow."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actkit.support.lock import LOCK
+
+
+class Library(NamedTuple):
+    name: str  # of its namespace, such as "jax.numpy"
+    xp: Any
+
+
+NUMPY = Library("numpy", np)
+_libraries: dict[type, Library] = {np.ndarray: NUMPY}
+_CONTAINERS = {
+    "pandas": ("Series", "DataFrame"),
+    "xarray": ("DataArray",),
+    "scipy.sparse": ("sparray", "spmatrix"),
+    "polars": ("Series", "DataFrame"),
+    "pyarrow": ("Array", "ChunkedArray", "RecordBatch", "Table"),
+}
+
+
+def namespace_name(namespace: Any) -> str:
+    name: str = namespace if isinstance(namespace, str) else namespace.__name__
+    return name.removeprefix("array_api_compat.")
+
+
+def library_of(array: Any) -> Library | None:
+    """None for what is not an array."""
+    if (library := _libraries.get(type(array))) is not None:
+        return library
+    if isinstance(array, np.ndarray | np.generic):
+        return NUMPY
+    if not hasattr(array, "dtype"):
+        return None
+    with LOCK:
+        import array_api_compat
+
+        try:
+            xp = array_api_compat.array_namespace(array)
+        except TypeError:
+            return None
+    return _libraries.setdefault(type(array), Library(namespace_name(xp), xp))
+
+
+def library_seen_for(kind: type) -> Library | None:
+    """The library of a type of array that `library_of` has been given before. It runs none of that library's code."""
+    return _libraries.get(kind)
+
+
+def container_of(value: Any) -> str | None:
+    """The module of an array that carries more than its values, such as labels; "numpy" for a subclass of its array."""
+    if type(value) in _libraries or isinstance(value, int | float | np.memmap | None):
+        return None
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    return next((module for module, names in _CONTAINERS.items() if _is_one_of(value, module, names)), None)
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether a value offers NumPy its data, by one of NumPy's protocols or as a buffer. This reads none of it."""
+    if hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):
+        return True
+    if hasattr(value, "__array_interface__") or hasattr(value, "__array_struct__"):
+        return not isinstance(value, type)
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return not isinstance(value, bytes)  # which NumPy takes for text
+
+
+def is_table(kind: type) -> bool:
+    tables = {"pandas": ("DataFrame",), "polars": ("DataFrame",), "pyarrow": ("RecordBatch", "Table")}
+    return any(base.__name__ in tables.get(base.__module__.partition(".")[0], ()) for base in kind.__mro__)
+
+
+def is_masked(value: Any) -> bool:
+    return _is_one_of(value, "numpy.ma", ("MaskedArray",))
+
+
+def _is_one_of(value: Any, module: str, names: tuple[str, ...]) -> bool:
+    """It imports nothing: there is no instance of a class that the user has not loaded."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(value, getattr(loaded, name, ())) for name in names)
+
+
+def has_own_arithmetic(value: Any) -> bool:
+    """Whether a subclass of NumPy's array gives operations a meaning of its own, as one with units does."""
+    return isinstance(value, np.ndarray) and type(value).__array_ufunc__ is not np.ndarray.__array_ufunc__
+
+
+def torch_forbids_writing(tensor: Any) -> bool:
+    """An inference tensor has no version counter, so autograd could not notice a write outside inference mode."""
+    return bool(tensor.is_inference()) and not sys.modules["torch"].is_inference_mode_enabled()
+
+
+def device_of(array: Any) -> Any:
+    if isinstance(array, np.ndarray | np.generic):
+        return None
+    import array_api_compat
+
+    return array_api_compat.device(array)
+
+
+def has_type(library: Library, array: Any, type: str) -> bool:
+    """For the standard's types. JAX, for one, leaves out the 64-bit ones unless asked."""
+    unlisted = (library.name, type) == ("torch", "uint64")  # torch stores it, but has few functions for it
+    if library is NUMPY or unlisted or not hasattr(library.xp, "__array_namespace_info__"):
+        return hasattr(library.xp, type)
+    return type in library.xp.__array_namespace_info__().dtypes(device=device_of(array))

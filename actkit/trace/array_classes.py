@@ -1,0 +1,101 @@
+"""The class of array that a traced value stands for, and what NumPy's method names mean on that class.
+
+Classes are known by their package and name, so that no library is imported.
+"""
+
+import sys
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from actkit.ir import types
+from actkit.trace.errors import misuse
+
+_PLAIN = np.ndarray, np.memmap
+# The function of the traced namespace that each of these methods is, where a library skips NaN.
+_SKIPPING_NAN = {name: f"nan{name}" for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
+_SKIPPING_NAN |= {name: f"_{name}_of_numbers" for name in ("argmin", "argmax")}
+_SKIPPING_NAN |= {"amin": "nanmin", "amax": "nanmax"}
+_METHODS: dict[str, dict[str, str]] = {
+    "pandas": _SKIPPING_NAN | {"any": "_any_of_numbers", "clip": "_clip_as_pandas"},
+    "xarray": _SKIPPING_NAN,
+    "polars": {"min": "nanmin", "max": "nanmax"},
+}
+# NumPy's functions that call their argument's method. The others convert it, unless its library overrides them.
+_CALL_A_METHOD = {*_SKIPPING_NAN, "any", "all", "clip", "round", "around"}
+
+
+def _ancestors(kind: Any) -> dict[tuple[str, str], type]:
+    return {(str(base.__module__).partition(".")[0], base.__name__): base for base in kind.__mro__}
+
+
+def is_from(kind: type, *packages: str) -> bool:
+    return any(package in packages for package, _ in _ancestors(kind))
+
+
+def is_matrix(kind: type) -> bool:
+    """Whether `*` is the matrix product."""
+    return kind is not np.ndarray and (issubclass(kind, np.matrix) or ("scipy", "spmatrix") in _ancestors(kind))
+
+
+def of_result(operands: Iterable[Any]) -> Any:
+    """That of an operation on these traced values. NumPy's arrays, and all that has no arithmetic, give way."""
+    others = [x for x in operands if x.array_class not in _PLAIN and hasattr(x.array_class, "__truediv__")]
+    others = [x for x in others if not x.scalar]
+    if not others:
+        return np.ndarray
+    kind = max(others, key=attrgetter("ndim")).array_class
+    return _ancestors(kind)["torch", "Tensor"] if ("torch", "Parameter") in _ancestors(kind) else kind
+
+
+def as_tested(kind: Any) -> Any:
+    """The class to show `isinstance`. One of JAX's tracers counts as a `jax.Array`, although it is no subclass."""
+    return sys.modules["jax"].Array if ("jax", "Tracer") in _ancestors(kind) else kind
+
+
+def of_computed(kind: type, ndim: int, dtype: Any) -> type:
+    """That of a computed value, which may have fewer axes than its operands."""
+    if not ndim and (issubclass(kind, np.ndarray) or is_from(kind, "pandas")):
+        return types.numpy_dtype(types.name_of(dtype)).type
+    if not ndim and is_from(kind, "polars", "pyarrow"):
+        raise misuse("the class of this reduction's result is not known while tracing", "test the argument instead")
+    if ndim == 1 and ("pandas", "DataFrame") in _ancestors(kind):
+        return sys.modules["pandas"].Series  # type: ignore[no-any-return]
+    return kind
+
+
+def remedy_for_pair(x: Any, otherwise: str) -> str:
+    """The remedy for indexing or unpacking x, which may be a `max` that torch would give together with its indices."""
+    if x.reduced and is_from(x.array_class, "torch"):
+        return f"{otherwise}; here x.max(axis) and x.min(axis) are the values alone, and x.argmax(axis) the indices"
+    return otherwise
+
+
+def is_converted(kind: type, function: str) -> bool:
+    """Whether NumPy's function of this name gives a plain array for an argument of this class."""
+    overrides = getattr(kind, "__array_function__", None) not in (None, np.ndarray.__array_function__)
+    return not overrides and function not in _CALL_A_METHOD
+
+
+def function_for(kind: type, name: str, keywords: dict[str, Any]) -> str:
+    """The function of the traced namespace that computes this class's method. It takes `skipna` from the keywords."""
+    if kind is np.ndarray:
+        return name
+    methods = next((methods for package, methods in _METHODS.items() if is_from(kind, package)), {})
+    skips = keywords.pop("skipna", None) if methods else None
+    return name if skips is False else methods.get(name, name)
+
+
+def check_defaults(kind: type, ndim: int, name: str, args: Sequence[Any], keywords: dict[str, Any]) -> None:
+    """Refuse a reduction method whose default is another in its own library than in NumPy."""
+    is_table = ndim == 2 and is_from(kind, "pandas", "polars")
+    if is_table and not args and "axis" not in keywords:
+        what = f".{name}() takes each column in pandas and Polars, but the whole array in NumPy"
+        raise misuse(what, f"write .{name}(axis=0), or .{name}(axis=None)")
+    has_ddof = "ddof" in keywords or "correction" in keywords
+    if name in ("var", "std") and not has_ddof and is_from(kind, "pandas", "polars", "torch"):
+        raise misuse(
+            f".{name}() divides by n - 1 in pandas, Polars and torch, but by n in NumPy", "pass ddof=0 or ddof=1"
+        )

@@ -1,0 +1,417 @@
+"""What a formula reads besides its arguments, worked out before it is traced.
+
+A formula is *closed* if guards can check all of that, and otherwise *open*. A captured array or float that only ever
+meets traced values is *direct*: the trace does not depend on its value, so the guards need only fetch it.
+"""
+
+import builtins
+import operator
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from inspect import CO_VARARGS
+from operator import getitem
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from actkit.call.arguments import Definition
+from actkit.call.options import OPTION_NAMES
+from actkit.ir import types
+from actkit.trace.captured import trusted
+from actkit.trace.captured.bytecode import TRACED, UNKNOWN, Known, Open
+from actkit.trace.captured.guards import NOTHING
+from actkit.trace.captured.objects import CONTAINERS, MAPPINGS, Objects, is_array, unchecked
+from actkit.trace.captured.values import Captured, identity
+from actkit.trace.context import range_of, unit_axes
+from actkit.trace.errors import Place
+from actkit.trace.tracer import Tracer, xp
+
+_COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
+_UNTRACED_RESULTS = {"shape", "ndim", "size", "result_type", "iscomplexobj", "finfo", "iinfo", "isdtype", *types.BITS}
+_POWERS = ("**", "**=", "pow", "power", "float_power")  # they look at an exponent before it enters the graph
+_PLAIN_METACLASSES = ("builtins", "abc", "enum", "numpy", "torch", "jax", "jaxlib", "nanobind")  # by their packages
+_READING_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")
+_WRITING_METHODS = ("append", "extend", "add")  # they read nothing, so like `print` they change no value
+
+
+@dataclass(frozen=True)
+class _Operation:
+    """A function of the traced namespace, or a method of a traced value or of a container."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+
+
+class Reads(Objects):
+    def __init__(self, function: Any, arguments: Sequence[tuple[str | None, Any]]) -> None:
+        """Each argument has its keyword or None, and then its value if it is static, or else TRACED or UNKNOWN."""
+        super().__init__()
+        self.cause: tuple[str, Place | None] | None = None  # if the formula is open
+        self.library_calls: set[str] = set()  # the names of the pure functions that it may call
+        self._direct: dict[Known, None] = {}
+        self._in_place: dict[Hashable, Known] = {}
+        self._results: dict[Any, Any] = {}
+        self._recursive: set[Any] = set()
+        values = [x if x is TRACED or x is UNKNOWN else self.argument(x, at) for at, (_, x) in enumerate(arguments)]
+        args = [value for (name, _), value in zip(arguments, values) if name is None]
+        keywords = {name: value for (name, _), value in zip(arguments, values) if name is not None}
+        with self._noting_cause():
+            self.escape(self.call(self.constant(function), args, keywords))
+            self.follow_names()
+            while self.follow_raising():
+                self.follow_names()
+
+    @contextmanager
+    def _noting_cause(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever is too deep or too odd to be followed is still right if it is open
+            what = str(error) if isinstance(error, Open) else f"cannot be checked ({error!r})"
+            self.cause = self.cause or (what, self.place)
+        finally:
+            self.forget_frames()
+
+    # Before and after the trace
+
+    def arrays_in_place(self, widest_integer: str | None) -> Mapping[Hashable, Known]:
+        """By their identities. The contents of all other arrays are guarded, and with no `widest_integer`, of all."""
+        direct = [each for each in self._direct if is_array(each.value) and each not in self.escaped and not self.cause]
+        for known in direct:
+            # A trace finds its inputs by their memory, so no other path may lead there.
+            others = [each.value for each in self.escaped if isinstance(each.value, np.ndarray)]
+            others += [x.value for x in direct if x is not known and identity(x.value) == identity(known.value)]
+            is_shared = isinstance(known.value, np.ndarray) and any(np.may_share_memory(known.value, x) for x in others)
+            type = types.name_of(known.value.dtype)
+            is_held = widest_integer and (type not in types.INTEGERS or types.BITS[type] <= types.BITS[widest_integer])
+            if is_held and not is_shared and not self.has_operators:
+                self._in_place[identity(known.value)] = known
+        with self._noting_cause():
+            self.escape(*(each for each in direct if identity(each.value) not in self._in_place))
+        return {} if self.cause else self._in_place
+
+    def guard_fact(self, widest_integer: str, key: Hashable, fact: str) -> None:
+        """The trace is about to ask this of an array that it reads in place."""
+        with self._noting_cause():
+            self.fetch(self._in_place[key], range_of if fact == "range" else _unit_axes, widest_integer)
+
+    def complete(self, captured: Captured) -> dict[int, int]:
+        """Add the guards that the trace calls for. Gives the positions of the direct floats, by their ids."""
+        with self._noting_cause():
+            for key, known in self._in_place.items():
+                if key not in captured.arrays:  # its branch was not taken, or it has been used in some other way
+                    self.escape(known)
+        changing, positions = {*map(id, captured.changing)} - {*map(id, captured.constants)}, {}
+        for known in self._direct:
+            is_float = isinstance(known.value, float | np.floating) and self.occurrences[id(known.value)] == 1
+            is_free = is_float and known not in self.escaped and not self.has_operators and id(known.value) in changing
+            if is_free and known.position is not None:
+                positions[id(known.value)] = known.position
+                self.guards[~known.position] = self.guards[~known.position]._replace(same=NOTHING, test=None)
+        return positions
+
+    def copied_arrays(self) -> list[Any]:
+        """Those whose contents the guards hold."""
+        arrays = [each.value for each in self.escaped if is_array(each.value)]
+        return [x.base if type(getattr(x, "base", None)) is np.ndarray else x for x in arrays]
+
+    # What the interpreter asks
+
+    def escape(self, *values: Any) -> object:
+        return super().escape(*(each.args if type(each) is _Operation else each for each in values))
+
+    def global_(self, globals: dict[str, Any], name: str) -> Any:
+        for namespace in (globals, vars(builtins)):
+            if namespace is not globals and trusted.pure_name(namespace.get(name)):
+                return self.constant(namespace[name])
+            if self.has(known := self.constant(namespace), name):
+                return self.fetch(known, getitem, name)
+        return UNKNOWN
+
+    def module(self, name: str) -> Any:
+        if name not in sys.modules:
+            raise Open(f"imports {name}")
+        return self.fetch(self.constant(sys.modules), getitem, name)
+
+    def attribute(self, owner: Any, name: str, default: Any = UNKNOWN) -> Any:
+        if name in ("__getattribute__", "__getattr__"):
+            raise Open("finds an attribute by a computed name")
+        if owner is UNKNOWN:
+            self.names.add(name)
+        if owner is TRACED:
+            return _Operation(name, (TRACED,)) if callable(vars(Tracer).get(name)) else UNKNOWN
+        if type(owner) is _Operation and not owner.name:
+            return _Operation(name)
+        if type(owner) is not Known or trusted.is_immutable(owner.value) or trusted.pure_name(owner.value):
+            return self.escape(owner)
+        value = owner.value
+        if is_array(value):
+            is_view = name == "T" and isinstance(value, np.ndarray)
+            if name in ("base", "ctypes", "__array_namespace__"):
+                raise Open(f"reads an array's .{name}")
+            is_path = (
+                is_view or name in ("shape", "ndim", "size") or (name == "dtype" and isinstance(value, np.ndarray))
+            )
+            return self.fetch(owner, getattr, name) if is_path else self.escape(owner)
+        if trusted.is_logging(value, name):
+            return _Operation("append", (owner,))
+        if type(value) in CONTAINERS:
+            if name not in (*_READING_METHODS, *_WRITING_METHODS):
+                raise Open(f"changes a {type(value).__name__} that outlives the call")
+            return _Operation(name, (owner,))
+        return self.attribute_of(owner, name, default)
+
+    def item(self, owner: Any, key: Any) -> Any:
+        index = self._immutable(key)
+        if owner is TRACED or index is NOTHING:
+            self.escape(owner, key)
+            return TRACED if owner is TRACED else UNKNOWN
+        if type(owner) is tuple and type(index) is int and -len(owner) <= index < len(owner):
+            return owner[index]
+        value = owner.value if type(owner) is Known else None
+        is_basic = all(type(x) in (int, slice) or x is None or x is ... for x in _as_tuple(index))
+        if type(value) in MAPPINGS:
+            return self._look_up(owner, index, NOTHING)
+        if type(value) in (list, tuple) or (isinstance(value, np.ndarray) and is_array(value) and is_basic):
+            try:
+                value[index]  # type: ignore[index]
+            except (LookupError, TypeError):
+                return self.escape(owner)
+            return self.fetch(owner, getitem, index)
+        return self.escape(owner)
+
+    def _look_up(self, mapping: Known, key: Any, default: Any) -> Any:
+        if type(key) is slice or (default is NOTHING and key not in mapping.value):
+            return self.escape(mapping)
+        return self.fetch(mapping, getitem, key) if self.has(mapping, key) else default
+
+    def _immutable(self, value: Any) -> Any:
+        """What it stands for, on which the trace then depends; or NOTHING."""
+        if type(value) is tuple:
+            parts = tuple(map(self._immutable, value))
+            return NOTHING if any(part is NOTHING for part in parts) else parts
+        if type(value) is not Known or not trusted.is_immutable(value.value):
+            return NOTHING
+        self.escape(value)
+        return value.value
+
+    def truth(self, value: Any) -> bool | None:
+        if (immutable := self._immutable(value)) is not NOTHING:
+            return bool(immutable)
+        if type(value) is Known and type(value.value) in CONTAINERS:
+            return bool(self.length(value))
+        self.escape(value)
+        return None
+
+    def operator(self, symbol: str, a: Any, b: Any) -> Any:
+        known = [each.value for each in (a, b) if type(each) is Known]
+        if symbol == "is":
+            if known and (a is TRACED or b is TRACED):
+                return self.constant(False)
+            if len(known) == 2 and any(each is None for each in known):
+                return self.constant(known[0] is known[1])
+            if len(known) == 2 and not any(map(trusted.is_immutable, known)):
+                return self.constant(self.are_same(a, b))
+        is_in_place = symbol.endswith("=") and symbol not in _COMPARISONS
+        if is_in_place and type(a) is Known and not trusted.is_immutable(a.value):
+            raise Open("changes an object that outlives the call")
+        if symbol != "is" and (a is TRACED or b is TRACED):
+            other = b if a is TRACED else a
+            self._meet(symbol, [a, b])
+            is_number = other is TRACED or (known and not isinstance(known[0], str | None))
+            return TRACED if is_number or symbol not in ("==", "!=") else UNKNOWN
+        if symbol == "|" and len(known) == 2 and all(isinstance(each, type) for each in known):
+            return a, b  # for `isinstance`
+        self.escape(a, b)
+        if len(known) == 2 and all(type(each) in (bool, int, float, str) for each in known):
+            if symbol in ("==", "!=") or (symbol in _COMPARISONS and str not in map(type, known)):
+                return self.constant(getattr(operator, _COMPARISONS[symbol])(*known))
+            if symbol == "is" and bool in map(type, known):
+                return self.constant(known[0] is known[1])
+        return UNKNOWN
+
+    def _meet(self, name: str, operands: Sequence[Any]) -> None:
+        """The operands of an operation that takes them into the graph as they are."""
+        for each in operands:
+            value = each.value if type(each) is Known and (each.position or 0) < 0 else None
+            # NumPy makes an array of its own scalar, if that is on the left of an operator.
+            is_float = type(value) is float or (isinstance(value, np.floating) and operands[0] is TRACED)
+            if is_array(value) or (is_float and name not in _POWERS):
+                self._direct[each] = None
+            else:
+                self.escape(each)
+
+    # Calls
+
+    def call(self, callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        if type(callee) is Known:
+            return self.invoke(callee, args, keywords, False)
+        if type(callee) is not _Operation:
+            return self.escape(callee, *args, *keywords.values())
+        owner = callee.args[0] if callee.args else None
+        if type(owner) is Known and callee.name in _WRITING_METHODS:
+            return self.escape(*args)
+        is_look_up = type(owner) is Known and type(owner.value) in MAPPINGS and callee.name == "get" and args
+        if is_look_up and (key := self._immutable(args[0])) is not NOTHING:
+            return self._look_up(callee.args[0], key, [*args, self.constant(None)][1])
+        return self._pure(callee.name, [*callee.args, *args], keywords)
+
+    def invoke(self, callee: Known, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool) -> Any:
+        value, kind = callee.value, type(callee.value)
+        definition = vars(value).get("_definition") if trusted.is_wrapper(value) else None
+        if definition and definition.built_in:
+            return self._built_in(definition, args, keywords)
+        if name := trusted.pure_name(value):
+            self.library_calls.add(name)
+            result = NOTHING if keywords or has_more else self._python_function(callee, name, args)
+            if result is NOTHING:
+                self.escape(callee)
+            return self._pure(name, args, keywords) if result is NOTHING else result
+        if trusted.makes_generator(value) and self._immutable((*args, *keywords.values())) not in (
+            NOTHING,
+            (),
+            (None,),
+        ):
+            return UNKNOWN
+        if kind is FunctionType and not trusted.is_library_code(value.__globals__):
+            return self._function(callee, args, keywords, has_more)
+        if kind is MethodType:
+            return self.invoke(
+                self.fixed(callee, "__func__"), [self.fixed(callee, "__self__"), *args], keywords, has_more
+            )
+        if kind is partial or (issubclass(kind, partial) and trusted.package_of(kind) == "actkit"):
+            first, named = self.fixed(callee, "args"), self.fixed(callee, "keywords")
+            args = [*(self.fetch(first, getitem, at) for at in range(self.length(first))), *args]
+            keywords = {**{key: self.fetch(named, getitem, key) for key in self.keys(named)}, **keywords}
+            return self.invoke(self.fixed(callee, "func"), args, keywords, has_more)
+        if trusted.is_wrapper(value):
+            return self._wrapper(callee, definition is not None, args, keywords, has_more)
+        if issubclass(kind, type):
+            return self.escape(callee, *args, *keywords.values())
+        if trusted.python_bases(kind) is not None and type(getattr(kind, "__call__", None)) is FunctionType:  # noqa: B004
+            method = self.attribute_of(callee, "__call__")
+            if type(method) is Known and "__call__" not in getattr(value, "__dict__", ()):
+                return self.invoke(method, args, keywords, has_more)
+        raise unchecked(value)
+
+    def _python_function(self, callee: Known, name: str, args: Sequence[Any]) -> Any:
+        """The result of one that need not let its arguments escape; else NOTHING."""
+        first = args[0] if args else None
+        value: Any = first.value if type(first) is Known else NOTHING
+        match name, len(args):
+            case "array_namespace", _ if any(each is TRACED for each in args):
+                return _Operation("")
+            case "array_namespace", _:  # it may be a real one, which has `random`
+                return self.escape(self.constant(np), *args)
+            case "isinstance", 2 if all(_is_plain_class(each) for each in _as_tuple(args[1])):
+                return UNKNOWN
+            case "type", 1 if value is not NOTHING or first is TRACED:
+                return UNKNOWN if first is TRACED else self.constant(type(value))
+            case "len", 1 if type(value) in CONTAINERS or (is_array(value) and value.ndim):
+                return self.constant(self.length(args[0]))
+            case "slice", _ if (parts := self._immutable(tuple(args))) is not NOTHING and 1 <= len(args) <= 3:
+                return self.constant(slice(*parts))
+            case "super", 0 | 2:
+                return self.escape(self.frames[-1].first_argument(), *args[1:])
+            case "getattr" | "hasattr", 2 | 3 if type(key := self._immutable(args[1])) is str:
+                found = self.attribute(first, key, NOTHING)
+                if name == "hasattr":
+                    return self.constant(False) if found is NOTHING else UNKNOWN
+                if found is NOTHING:
+                    return [*args, UNKNOWN][2]
+                return found if type(found) is Known else self.escape(found, *args[2:])
+        return NOTHING
+
+    def _pure(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        self.escape(*keywords.values())
+        if not any(each is TRACED for each in args) or name not in vars(xp) or name in _UNTRACED_RESULTS:
+            return self.escape(*args)
+        if name in ("where", "clip") or isinstance(vars(np).get(name), np.ufunc):
+            self._meet(name, args)
+        else:
+            self.escape(*args)
+        return TRACED
+
+    def _built_in(self, definition: Definition, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        if not any(each is TRACED for each in args):
+            return self.escape(*args, *keywords.values())
+        for name, value in (*zip(definition.positional_names(len(args)), args), *keywords.items()):
+            if name in definition.static or name in definition.requires or name in OPTION_NAMES:
+                self.escape(value)
+            else:
+                self._meet("", [TRACED, value])
+        return TRACED
+
+    def _wrapper(
+        self, callee: Known, is_kernel: bool, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool
+    ) -> Any:
+        """A kernel, a fused function, or the formula of a backward kernel, whose first arguments are cotangents."""
+        skipped, wrapped = vars(callee.value).get("_cotangents", 0), self.fixed(callee, "__wrapped__")
+        self.escape(*args[:skipped])
+        if not is_kernel:
+            return self.invoke(wrapped, args[skipped:], keywords, has_more)
+        is_inlined = any(each is TRACED for each in (*args, *keywords.values()))
+
+        def passed(value: Any) -> Any:
+            if is_inlined and type(value) is Known and is_array(value.value):
+                self._meet("", [value])
+                return TRACED
+            if not is_inlined and type(value) is Known and is_array(value.value):
+                return self.escape(value)
+            return value
+
+        self.escape(*(value for name, value in keywords.items() if name in OPTION_NAMES))
+        named = {name: passed(value) for name, value in keywords.items() if name not in OPTION_NAMES}
+        self.escape(self.invoke(wrapped, [*map(passed, args)], named, has_more))
+        return TRACED if is_inlined else UNKNOWN
+
+    def _function(self, function: Known, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool) -> Any:
+        code, globals = self.fixed(function, "__code__").value, self.fixed(function, "__globals__").value
+        count, end = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+        variables = dict(zip(code.co_varnames[:count], args))
+        for name, value in keywords.items():
+            if name in code.co_varnames[code.co_posonlyargcount : end] and not has_more:
+                variables[name] = value
+            else:
+                self.escape(value)
+        for at, name in enumerate(code.co_varnames[:end]):
+            if name not in variables:
+                holder = self.fetch(function, getattr, "__defaults__" if at < count else "__kwdefaults__")
+                key = at - count if at < count else name
+                has_default = -len(holder.value or ()) <= at - count if at < count else name in (holder.value or ())
+                default = self.fetch(holder, getitem, key) if has_default else UNKNOWN
+                variables[name] = self.escape(default) if has_more else default
+        if code.co_flags & CO_VARARGS:
+            rest = tuple(args[count:])
+            variables[code.co_varnames[end]] = self.escape(rest) if has_more else rest
+        for at, name in enumerate(code.co_freevars):
+            cells = self.fixed(function, "__closure__")
+            variables[name] = (
+                self.constant(cells.value[at]) if cells.position is None else self.fetch(cells, getitem, at)
+            )
+
+        if (key := (function, *variables.items())) in self._results:
+            if self._results[key] is NOTHING:
+                self._recursive.add(key)
+            return UNKNOWN if self._results[key] is NOTHING else self._results[key]
+        self._results[key] = NOTHING
+        result = self.run(code, variables, globals)
+        self._results[key] = self.escape(result) if key in self._recursive else result
+        return self._results[key]
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple else (value,)
+
+
+def _is_plain_class(value: Any) -> bool:
+    """Whether `isinstance` needs only the type of its first argument."""
+    kind = type(value.value) if type(value) is Known else None
+    return kind is not None and issubclass(kind, type) and trusted.package_of(kind) in _PLAIN_METACLASSES
+
+
+def _unit_axes(array: Any, _: Any) -> tuple[bool, ...]:
+    return unit_axes(array)

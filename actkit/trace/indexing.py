@@ -1,0 +1,68 @@
+"""Indexing in a formula: `y[mask] = f(x[mask])`, which is `y = where(mask, f(x), y)`, and new axes."""
+
+from typing import Any
+
+import numpy as np
+
+from actkit.trace.array_classes import remedy_for_pair
+from actkit.trace.axes import aligned, with_new_axis
+from actkit.trace.errors import untraceable, users_line
+from actkit.trace.promotion import combine, convert
+from actkit.trace.tracer import Selection, Tracer, lift, xp
+
+
+def get_item(x: Tracer, index: Any) -> Tracer:
+    if (expanded := _expanded(x, index)) is not None:
+        return expanded
+    if (mask := _mask(x, index)) is None:
+        remedy = "slice or reshape before the call, or select with np.where(condition, a, b)"
+        raise untraceable("this indexing cannot be fused", remedy_for_pair(x, remedy))
+    x, mask = aligned([x, mask])
+    return x.but(selection=Selection(mask.node, users_line()))
+
+
+def set_item(x: Tracer, index: Any, value: Any) -> None:
+    new, mask = lift(value), _mask(x, index)
+    new = convert(new, "bool") if x.node.type == "bool" else new
+    if mask is not None:
+        _, mask, new = aligned([x, mask, new])
+    if index is Ellipsis or (isinstance(index, slice) and index == slice(None) and x.ndim):
+        x.become(new)
+    elif mask is not None and (not new.ndim or (new.selection and new.selection.mask is mask.node)):
+        merged = xp.where(mask, new.but(selection=None), x.but(selection=None))
+        x.become(merged.but(selection=x.selection))
+    else:
+        raise untraceable("this assignment to an index cannot be fused", "write x = np.where(condition, value, x)")
+
+
+def _mask(x: Tracer, index: Any) -> Tracer | None:
+    """The elements of x's whole array that a bool index selects, laid out to broadcast. None for any other index."""
+    if not isinstance(index, Tracer | np.ndarray) or (mask := lift(index)).node.type != "bool":
+        return None
+    if not 0 < mask.ndim <= x.ndim or (mask.selection or [None])[0] is not (x.selection or [None])[0]:
+        return None
+    mask = with_new_axes(mask.but(selection=None), x.ndim - mask.ndim)  # a mask of fewer axes takes the first
+    return combine("logical_and", mask, Tracer(x.selection.mask, x.axes, rank=x.rank)) if x.selection else mask
+
+
+def with_new_axes(x: Tracer, count: int) -> Tracer:
+    """x[..., None], that many times."""
+    for _ in range(count):
+        x = with_new_axis(x, x.ndim)
+    return x
+
+
+def _expanded(x: Tracer, index: Any) -> Tracer | None:
+    """x[index], if the index only keeps axes and adds new ones."""
+    items = index if isinstance(index, tuple) else (index,)
+    kept = sum(isinstance(item, slice) and item.start is item.stop is item.step is None for item in items)
+    new, ellipses = sum(item is None for item in items), sum(item is Ellipsis for item in items)
+    if kept + new + ellipses < len(items) or x.selection:
+        return None
+    if kept > x.ndim or ellipses > 1:
+        raise IndexError(f"too many indices for an array of {x.ndim} dimensions{users_line()}")
+    at, skipped = 0, x.ndim - kept
+    for item in items:
+        x = with_new_axis(x, at) if item is None else x
+        at += skipped if item is Ellipsis else 1
+    return x

@@ -1,0 +1,364 @@
+"""Exact integer arithmetic, in nodes.
+
+Each value has a range that is known while tracing, and is computed in the narrowest *word* that holds that range. On
+uint8 data, (x - 128) * 3 lies from -384 to 381, so it is two int32 instructions and no more.
+
+A sum of two int64s may leave even the widest word. Its word is then still right modulo 2**64, and the same step in
+floats tells how often it has wrapped, since a float's error is tiny beside 2**64. That gives two flags for each
+element: `above` for a value that only an unsigned word holds, and `lost` for one that no word does. A lost value is
+the float. A flag that the ranges rule out is None, and costs nothing.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from actkit.ir import types
+from actkit.ir.node import Node, apply, astype, constant, make, wrapped
+
+Flag = Node | None  # None is false in every element
+_MOST_TERMS = 1 << 47  # of a sum: more would take hours to add, and with this many, 16-bit data still fits 64 bits
+
+
+@dataclass(frozen=True, eq=False)
+class Integer:
+    word: Node  # of any integer type, or bool
+    low: int  # these two bound the values that are not lost
+    high: int
+    above: Flag = None  # the value is too large for the widest signed word, which therefore reads as negative
+    lost: Flag = None
+    fallback: Node | None = None  # the value where it is lost, as a float
+    modular: bool = True  # whether the word has the true value's low bits even where that is lost
+
+    def mapped(self, change: Callable[[Node], Node]) -> "Integer":
+        above, lost, fallback = (part and change(part) for part in (self.above, self.lost, self.fallback))
+        return replace(self, word=change(self.word), above=above, lost=lost, fallback=fallback)
+
+    def converted(self, type: str, from_float: Callable[[Node, str], Node] = astype) -> Node:
+        """Rounded once to a float type, or saturated to an integer type."""
+        fits = type in types.INTEGERS and _within(self.low, self.high, type)
+        if self.above is not None and not self.word.type.startswith("u"):
+            unsigned = astype(wrapped(self.word, f"u{self.word.type}"), type)
+            node = unsigned if self.low >= 0 else _choose(self.above, unsigned, astype(self.word, type), type)
+        else:
+            node = wrapped(self.word, type) if fits else astype(self.word, type)
+        return node if self.fallback is None else _choose(self.lost, from_float(self.fallback, type), node, type)
+
+
+class Arithmetic:
+    """Its public methods are named after the operations of a graph."""
+
+    def __init__(self, widest: str, real: str) -> None:
+        """`widest` is the widest signed type that the arrays' library has, and `real` the type of the floats."""
+        self._widest, self._real, self._bits = widest, real, types.BITS[widest]
+        self._min, self._max = types.integer_range(widest)
+
+    def of(self, word: Node, bounds: tuple[int, int] | None = None) -> Integer:
+        low, high = bounds or ((word.attr,) * 2 if word.op == "constant" else types.integer_range(word.type))
+        return Integer(word, low, high, wrapped(word, self._widest) < 0 if high > self._max else None)
+
+    def literal(self, value: int) -> Integer | None:
+        """None if no word holds it."""
+        type = next((t for t in ("int32", self._widest, f"u{self._widest}") if _within(value, value, t)), None)
+        return None if type is None else self.of(constant(value, type))
+
+    def length(self, count: Node) -> Integer:
+        """From the float64 that a length is given as."""
+        if self._bits == 64:
+            return self.of(astype(count, self._widest), (0, 1 << 53))
+        return Integer(astype(count, self._widest), 0, self._max, None, count > self._max, count, modular=False)
+
+    # Steps that are right modulo any power of two
+
+    def add(self, a: Integer, b: Integer) -> Integer:
+        return self._modular(operator.add, a, b)
+
+    def subtract(self, a: Integer, b: Integer) -> Integer:
+        return self._modular(operator.sub, a, b)
+
+    def multiply(self, a: Integer, b: Integer) -> Integer:
+        return self._modular(operator.mul, a, b)
+
+    def negative(self, a: Integer) -> Integer:
+        return self.subtract(self._number(0), a)
+
+    def _modular(self, step: Callable[[Node, Node], Node], a: Integer, b: Integer) -> Integer:
+        ends: list[int] = [step(p, q) for p in (a.low, a.high) for q in (b.low, b.high)]  # type: ignore[arg-type, misc]
+        type = self._word_for(min(ends), max(ends))
+        word, estimate = step(wrapped(a.word, type), wrapped(b.word, type)), step(self._float(a), self._float(b))
+        exact = self._checked(word, min(ends), max(ends), estimate, _either(a.lost, b.lost))
+        return replace(exact, modular=a.modular and b.modular)
+
+    def _checked(self, word: Node, low: int, high: int, estimate: Node, lost: Flag) -> Integer:
+        """The value from `low` to `high` that has these low bits and is near the estimate."""
+        above, span = None, 1 << self._bits
+        if low >= 0 and self._max < high < span:
+            above = word < 0
+        elif low < self._min or high > self._max:
+            excess = estimate - astype(word, estimate.type)
+            if high > self._max:
+                above = (word < 0) & (abs(excess - span) < span / 2)
+            if low < self._min or high >= span:
+                lost = _either(lost, _unless(above, ~(abs(excess) < span / 2)))
+        return Integer(word, max(low, self._min), min(high, span - 1), above, lost, lost and estimate)
+
+    # Comparisons and selections
+
+    def less(self, a: Integer, b: Integer) -> Node:
+        return self._compared("less", a, b)
+
+    def less_equal(self, a: Integer, b: Integer) -> Node:
+        return self._compared("less_equal", a, b)
+
+    def equal(self, a: Integer, b: Integer) -> Node:
+        return self._compared("equal", a, b)
+
+    def not_equal(self, a: Integer, b: Integer) -> Node:
+        return self._compared("not_equal", a, b)
+
+    def _compared(self, op: str, a: Integer, b: Integer) -> Node:
+        holds = apply(op, *self._words(a, b))
+        if (apart := _differ(a.above, b.above)) is not None:  # there, the one that is above is the greater
+            otherwise = {"equal": None, "not_equal": apart}.get(op, b.above)
+            holds = _pick(apart, otherwise, holds) or holds
+        if (lost := _either(a.lost, b.lost)) is not None:
+            holds = _pick(lost, apply(op, self._float(a), self._float(b)), holds) or holds
+        return holds
+
+    def where(self, condition: Node, a: Integer, b: Integer) -> Integer:
+        above, lost = _pick(condition, a.above, b.above), _pick(condition, a.lost, b.lost)
+        word = apply("where", condition, *self._words(a, b))
+        fallback = lost and apply("where", condition, self._float(a), self._float(b))
+        return Integer(word, min(a.low, b.low), max(a.high, b.high), above, lost, fallback, a.modular and b.modular)
+
+    def maximum(self, a: Integer, b: Integer) -> Integer:
+        return self._extreme("maximum", max, a, b)
+
+    def minimum(self, a: Integer, b: Integer) -> Integer:
+        return self._extreme("minimum", min, a, b)
+
+    def _extreme(self, op: str, pick: Callable[[int, int], int], a: Integer, b: Integer) -> Integer:
+        low, high = pick(a.low, b.low), pick(a.high, b.high)
+        if not _either(a.above, b.above, a.lost, b.lost):
+            return Integer(apply(op, *self._words(a, b)), low, high)
+        take_b = self.less(a, b) if op == "maximum" else self.less(b, a)
+        chosen = self.where(take_b if b.lost is None else take_b | apply("isnan", self._float(b)), b, a)
+        # Beside a lost value, the other may be chosen wherever it lies in its own range.
+        return chosen if chosen.lost else self._bounded(chosen, low, high)
+
+    def abs(self, a: Integer) -> Integer:
+        if a.low >= 0 and a.lost is None:
+            return a
+        largest = max(-a.low, a.high)
+        if a.lost is None and largest <= self._max:
+            return Integer(abs(wrapped(a.word, self._word_for(0, largest))), 0, largest)
+        return self._bounded(
+            self.where(self.less(a, self._number(0)), self.negative(a), a),
+            0,
+            max(largest, -self._min) if a.lost else largest,
+        )
+
+    def sign(self, a: Integer) -> Integer:
+        return self.minimum(self.maximum(a, self._number(-1)), self._number(1))
+
+    def _bounded(self, a: Integer, low: int, high: int) -> Integer:
+        return replace(a, low=low, high=high, above=a.above if high > self._max else None)
+
+    # Division
+
+    def floor_divide(self, a: Integer, b: Integer) -> Integer:
+        if _is_power_of_two(b):
+            return self.bitwise_right_shift(a, self._number(b.low.bit_length() - 1))
+        word, lost = self._floor_quotient(a, b)
+        largest = max(-a.low, a.high)
+        low, high = (min(a.low, 0), max(a.high, 0)) if b.low >= 0 else (-largest, largest)
+        if b.low > 0:
+            low, high = low // b.low, high // b.low
+        quotient = self._checked(word, low, high, self._float(a) / self._float(b), lost)
+        return self._with_fallback(quotient, "floor_divide", a, b)
+
+    def remainder(self, a: Integer, b: Integer) -> Integer:
+        if _is_power_of_two(b) and a.modular:
+            return self.bitwise_and(a, self._number(b.low - 1))
+        quotient, lost = self._floor_quotient(a, b)
+        word = wrapped(a.word, quotient.type) - quotient * wrapped(b.word, quotient.type)
+        low, high = min(0, b.low + 1), max(0, b.high - 1)
+        above = b.above & (word < 0) if b.above is not None and high > self._max else None
+        return self._with_fallback(Integer(word, low, high, above, lost), "remainder", a, b)
+
+    def _floor_quotient(self, a: Integer, b: Integer) -> tuple[Node, Flag]:
+        """Its low bits, and where there is no quotient to compute. No divisor that could stop the process is used."""
+        largest = max(-a.low, a.high, -b.low, b.high)
+        type = self._word_for(-largest, largest)
+        x, y = wrapped(a.word, type), wrapped(b.word, type)
+        lost = _either(a.lost, b.lost, apply("equal", y, 0) if b.low <= 0 <= b.high else None)
+        y = _choose(lost, constant(1, type), y, type) if b.low < b.high or b.lost or b.low == 0 else y
+        if a.above is None and b.above is None and not (a.low == self._min and b.low <= -1 <= b.high):
+            return make("floor_divide", type, x, y, attr=largest.bit_length()), lost
+
+        a_negative, b_negative = _unless(a.above, x < 0), _unless(lost, _unless(b.above, y < 0))
+        x, y = _choose(a_negative, -x, x, type), _choose(b_negative if b.low < 0 else None, -y, y, type)
+        quotient = self._unsigned_quotient(x, y)
+        rounded_up = quotient + astype(apply("not_equal", quotient * y, x), type)
+        return _choose(a_negative ^ b_negative, -rounded_up, quotient, type), lost
+
+    def _unsigned_quotient(self, x: Node, y: Node) -> Node:
+        """With signed steps alone, since torch has no others. Halving x first makes the quotient 1 too low at most."""
+        twice = apply("floor_divide", (x >> 1) & self._max, apply("maximum", y, 1)) << 1
+        quotient = apply("where", y < 0, 0, twice)
+        return quotient + astype((y ^ self._min) <= ((x - quotient * y) ^ self._min), x.type)
+
+    def _with_fallback(self, exact: Integer, op: str, a: Integer, b: Integer) -> Integer:
+        if exact.lost is None:
+            return exact
+        x, y = self._float(a), self._float(b)
+        if a.lost is None and b.lost is None:  # the divisor is 0, or is -1 and the quotient too low
+            fallback = x / y if op == "floor_divide" else constant(math.nan, self._real)
+        else:  # the other elements are kept from the float division's slow path for huge quotients
+            fallback = apply(op, apply("where", exact.lost, x, 1), y)
+        return replace(exact, fallback=fallback, modular=False)
+
+    # Bits. A negative number has infinitely many ones, as in Python.
+
+    def bitwise_and(self, a: Integer, b: Integer) -> Integer:
+        for value, mask in ((a, b), (b, a)):
+            if mask.low >= 0 and mask.lost is None and value.modular:  # only the low bits of the value matter
+                type = self._word_for(0, mask.high)
+                return self.of(wrapped(value.word, type) & wrapped(mask.word, type), (0, mask.high))
+        return self._bitwise(operator.and_, a, b)
+
+    def bitwise_or(self, a: Integer, b: Integer) -> Integer:
+        return self._bitwise(operator.or_, a, b)
+
+    def bitwise_xor(self, a: Integer, b: Integer) -> Integer:
+        return self._bitwise(operator.xor, a, b)
+
+    def _bitwise(self, step: Callable[[Node, Node], Node], a: Integer, b: Integer) -> Integer:
+        size = 1 << max(~a.low, a.high, ~b.low, b.high, 0).bit_length()
+        x, y = self._words(a, b)
+        word, low, above, lost = step(x, y), -size if min(a.low, b.low) < 0 else 0, None, _either(a.lost, b.lost)
+        if size - 1 > self._max:
+            negative = step(_unless(a.above, x < 0), _unless(b.above, y < 0)) if low else None
+            above, lost = _unless(negative, word < 0), _either(lost, negative and negative & (word >= 0))
+        no_bits = lost and constant(math.nan, self._real)
+        return Integer(word, max(low, self._min), size - 1, above, lost, no_bits, a.modular and b.modular)
+
+    def bitwise_left_shift(self, a: Integer, n: Integer) -> Integer:
+        count, lost = self._shift_count(n)
+        ends = [end << min(max(places, 0), self._bits + 1) for end in (a.low, a.high) for places in (n.low, n.high)]
+        type = self._word_for(min(ends), max(ends))
+        most = types.BITS[type] - 1
+        word = wrapped(a.word, type) << wrapped(apply("minimum", count, most) if n.high > most else count, type)
+        word = apply("where", count > most, 0, word) if n.high > most else word
+        shifted = self._checked(word, min(ends), max(ends), self._scaled(a, n, 1), _either(a.lost, lost))
+        return replace(shifted, modular=a.modular and lost is None)
+
+    def bitwise_right_shift(self, a: Integer, n: Integer) -> Integer:
+        (count, lost), type = self._shift_count(n), self._word_for(a.low, a.high)
+        ends = [end >> min(max(places, 0), self._bits) for end in (a.low, a.high) for places in (n.low, n.high)]
+        x, count, most = wrapped(a.word, type), wrapped(count, type), types.BITS[type] - 1
+        word, above = x >> (apply("minimum", count, most) if n.high > most else count), None
+        if a.above is not None:  # zeros must come in from the left
+            word = apply("where", a.above & (count > 0), ((x >> 1) & self._max) >> apply("maximum", count - 1, 0), word)
+            above = a.above & (word < 0) if max(ends) > self._max else None
+        lost = _either(a.lost, lost)
+        fallback = lost and self._floored(self._scaled(a, n, -1), self._float(a))
+        return Integer(word, min(ends), max(ends), above, lost, fallback, modular=lost is None)
+
+    def _shift_count(self, n: Integer) -> tuple[Node, Flag]:
+        """The count held from 0 to the width, and where it is negative or lost. There a shift is a float product."""
+        if n.low >= 0 and n.high <= self._bits and n.lost is None:
+            return wrapped(n.word, "int32"), None
+        held = self.minimum(self.maximum(n, self._number(0)), self._number(self._bits))
+        return wrapped(held.word, "int32"), _either(n.lost, self.less(n, self._number(0)) if n.low < 0 else None)
+
+    def _scaled(self, a: Integer, n: Integer, sign: int) -> Node:
+        x = self._float(a)
+        if n.word.op == "constant" and abs(n.low) <= self._bits:
+            return x * 2.0 ** (sign * n.low)
+        return apply("where", apply("equal", x, 0), x, x * apply("exp2", self._float(n) * sign))
+
+    @staticmethod
+    def _floored(scaled: Node, x: Node) -> Node:
+        """Rounded down, also where scaling has made 0 of a negative x."""
+        return apply("where", x < 0, apply("minimum", apply("floor", scaled), -1), apply("floor", scaled))
+
+    # Reductions
+
+    def total(self, op: str, a: Integer, over: Callable[[str, Node], Node], precise: str) -> Integer:
+        """A "sum" or a "prod". `over(op, terms)` makes a reduction. The estimate is in the type `precise`."""
+        word, estimate = over(op, wrapped(a.word, self._widest)), over(op, a.converted(precise))
+        lost = a.lost and apply("not_equal", over("sum", astype(a.lost, self._widest)), 0)
+        low, high = min(a.low, 0) * _MOST_TERMS, max(a.high, 0) * _MOST_TERMS
+        if op == "prod":
+            low, high = 4 * self._min, 4 * self._max  # past every word, which is all that `_checked` needs to know
+            if a.lost is None:  # a product that has overflowed to infinity is NaN after a factor of 0
+                estimate = apply("where", apply("isnan", estimate), 0, estimate)
+        return replace(self._checked(word, low, high, estimate, lost), modular=a.modular)
+
+    def word(self, a: Integer) -> Node:
+        """The narrowest signed one."""
+        return wrapped(a.word, self._word_for(a.low, a.high))
+
+    def extreme(self, op: str, a: Integer, over: Callable[[str, Node], Node]) -> Integer:
+        """`op` is "max" or "min"."""
+        x = self.word(a)
+        word, above = over(op, x), None
+        if a.above is not None:
+            # The words sort rightly among those that are above, and among those that are not. For a maximum the first
+            # kind wins if there is any, and for a minimum the second.
+            above, wins = over(op, astype(a.above, x.type)) > 0, op == "max"
+            winner = over(op, apply("where", a.above if wins else ~a.above, x, self._min if wins else self._max))
+            word = apply("where", above if wins else ~above, winner, word)
+        lost = a.lost and over("max", astype(a.lost, x.type)) > 0
+        return Integer(word, a.low, a.high, above, lost, lost and over(op, self._float(a)), modular=lost is None)
+
+    def _word_for(self, low: int, high: int) -> str:
+        """Narrower words than int32 would not be faster, as each lane ends as a float."""
+        return "int32" if _within(low, high, "int32") else self._widest
+
+    def _words(self, a: Integer, b: Integer) -> tuple[Node, Node]:
+        type = self._word_for(min(a.low, b.low), max(a.high, b.high))
+        if (a.lost and a.modular) or (b.lost and b.modular):
+            type = self._widest
+        return wrapped(a.word, type), wrapped(b.word, type)
+
+    def _float(self, a: Integer) -> Node:
+        return a.converted(self._real)
+
+    def _number(self, value: int) -> Integer:
+        literal = self.literal(value)
+        assert literal is not None
+        return literal
+
+
+def _within(low: int, high: int, type: str) -> bool:
+    least, greatest = types.integer_range(type)
+    return least <= low and high <= greatest
+
+
+def _is_power_of_two(a: Integer) -> bool:
+    return a.word.op == "constant" and a.low > 0 and a.low.bit_count() == 1
+
+
+def _choose(flag: Flag, a: Node, b: Node, type: str) -> Node:
+    return b if flag is None else make("where", type, flag, a, b)
+
+
+def _either(*flags: Flag) -> Flag:
+    present = [flag for flag in flags if flag is not None]
+    return reduce(operator.or_, present) if present else None
+
+
+def _differ(a: Flag, b: Flag) -> Flag:
+    return a ^ b if a and b else a or b
+
+
+def _unless(exception: Flag, flag: Node) -> Node:
+    return flag if exception is None else flag & ~exception
+
+
+def _pick(condition: Node, a: Flag, b: Flag) -> Flag:
+    return _either(a and a & condition, b and _unless(condition, b))

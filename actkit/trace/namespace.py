@@ -1,0 +1,278 @@
+"""The functions of `xp`, the array namespace of traced values. It answers to the standard's names and to NumPy's."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from actkit.ir import types
+from actkit.ir.node import make, walk
+from actkit.ir.operations import ELEMENTWISE, REDUCTIONS
+from actkit.trace import indexing
+from actkit.trace import promotion as steps
+from actkit.trace.axes import aligned, with_new_axis
+from actkit.trace.context import current
+from actkit.trace.errors import untraceable
+from actkit.trace.promotion import combine
+from actkit.trace.reductions import axis_number, static_axis
+from actkit.trace.tracer import NUMBERS, Tracer, define, float_type, lift, xp
+
+__all__ = ["xp"]
+
+
+@define()
+def where(condition: Any, a: Any = None, b: Any = None) -> Any:
+    if a is None or b is None:
+        raise untraceable("np.where(condition) gives indices", "write np.where(condition, a, b)")
+    condition, a, b = lift(condition), lift(a), lift(b)
+    if condition.node.op == "constant":
+        a, unused = (a, b) if condition.node.attr else (b, a)
+        if not unused.scalar:  # it still shapes the result
+            return where(xp.isnan(unused), a, a)
+        condition, b = True, unused
+    if a.node.type == b.node.type == "bool":
+        return combine("logical_or", xp.logical_and(condition, a), xp.logical_and(xp.logical_not(condition), b))
+    return combine("where", condition, a, b)
+
+
+@define()
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        default = where(condition, choice, default)
+    return default
+
+
+@define()
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    close = (xp.abs(xp.subtract(a, b)) <= atol + rtol * xp.abs(b)) & xp.isfinite(b) | xp.equal(a, b)
+    return close | xp.isnan(a) & xp.isnan(b) if equal_nan else close
+
+
+@define()
+def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Any:
+    low, high = a_min if min is None else min, a_max if max is None else max
+    x = xp.positive(x) if low is None else xp.maximum(x, low)
+    return x if high is None else xp.minimum(x, high)
+
+
+@define()
+def _clip_as_pandas(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Any:
+    """A bound that is NaN does not bind, and two numbers may come in either order."""
+    low, high = a_min if min is None else min, a_max if max is None else max
+    if low is not None and high is not None and lift(low).scalar and lift(high).scalar:
+        is_crossed = xp.less(high, low)
+        low, high = where(is_crossed, high, low), where(is_crossed, low, high)
+    x = xp.positive(x) if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
+
+
+@define()
+def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    x = lift(x)
+    if not x.scalar and (exact := x.integer()) and exact.lost is None:
+        return +x if copy else x
+    largest = types.largest_in_all([*current().stored, x.node.type if x.typed else None])
+    y = where(x == math.inf, largest if posinf is None else posinf, x)
+    y = where(x == -math.inf, -largest if neginf is None else neginf, y)
+    y = where(xp.isnan(x), nan, y)
+    return y if copy else x.become(y)
+
+
+@define("pow", "float_power")
+def _pow(x: Any, y: Any) -> Any:
+    x, y = lift(x), lift(y)
+    match y.node.attr if y.node.op == "constant" else None:
+        case 1:
+            return +x
+        case 2:
+            return x * x
+        case 3:
+            return x * x * x
+        case -1:
+            return 1 / x
+        case 0.5:
+            return where(x == -math.inf, math.inf, abs(xp.sqrt(x)))
+    return combine("pow", x, y)
+
+
+@define()
+def power(x: Any, y: Any) -> Any:
+    """NumPy's, and `**`: it takes a square root for an exponent of one half, so that -0 and -inf differ from `pow`."""
+    return xp.sqrt(x) if isinstance(y, NUMBERS) and y == 0.5 else _pow(x, y)
+
+
+@define("round", "around", "rint")
+def _round(x: Any, decimals: int = 0) -> Any:
+    if operator.index(decimals) >= 0 and not lift(x).scalar and lift(x).integer():
+        return xp.positive(x)
+    scale = 10.0 ** abs(operator.index(decimals))
+    return combine("round", x * scale) / scale if decimals >= 0 else combine("round", x / scale) * scale
+
+
+@define()
+def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
+    if (type := types.name_of(dtype)) not in types.BITS:
+        raise untraceable(f"a kernel cannot convert to {type}", "use a float, integer or bool type")
+    return steps.convert(lift(x), type)
+
+
+@define("asarray", "copy")
+def _asarray(x: Any, dtype: Any = None, **_: Any) -> Any:
+    return lift(x).but() if dtype is None else astype(x, dtype)
+
+
+@define()
+def broadcast_like(value: Any, x: Any) -> Any:
+    # Selecting on x keeps its shape; a compiler drops the selection.
+    value = lift(value)
+    return _asarray(where(xp.isnan(x), value, value), value.node.type if value.typed else None)
+
+
+@define()
+def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
+    x, fill = lift(x), lift(fill_value)
+    if dtype is None and (x.typed or x.node.type == "bool"):
+        dtype = x.node.type
+    if dtype is not None:
+        return broadcast_like(astype(fill, dtype), x)
+    if x.is_surely_float:
+        width = max(x.width, fill.width)
+        fill = fill.like(fill.as_number(float_type(width, fill.scalar)), width)
+    return broadcast_like(xp.positive(fill), x)
+
+
+@define()
+def bitwise_invert(x: Any) -> Tracer:
+    if lift(x).node.type != "bool":
+        raise untraceable("`~` takes bools only", "compare first, as in ~(mask != 0), or flip bits with x ^ 0xFF")
+    return combine("logical_not", x)
+
+
+@define()
+def fmod(a: Any, b: Any) -> Any:
+    rest = xp.remainder(xp.abs(a), xp.abs(b))
+    return where(xp.less(a, 0), -rest, rest) if rest.is_computed_integer else xp.copysign(rest, a)
+
+
+@define()
+def expand_dims(x: Any, axis: Any = 0) -> Tracer:
+    x, axis = lift(x), static_axis(axis)
+    x.require_whole()
+    axes = axis if isinstance(axis, tuple | list) else [axis]
+    numbers = sorted({axis_number(each, x.ndim + len(axes)) for each in axes})
+    if len(numbers) < len(axes):
+        raise ValueError(f"axis is {axis}; name each axis once")
+    return reduce(with_new_axis, numbers, lift(x))
+
+
+@define()
+def shortcut(ok: Any, fast: Any, general: Any) -> Any:
+    """For built-ins: see the operation of this name."""
+    result = combine("shortcut", ok, fast, general)
+    per_element = walk([result.node], args=lambda node: () if node.op in (*REDUCTIONS, "count") else node.args)
+    return general if any(node.op == "input" and node.attr[1] for node in per_element) else result
+
+
+@define()
+def with_differential(value: Tracer, differential: Callable[..., Any], *operands: Any) -> Tracer:
+    """For built-ins: `value`, whose change is `differential(*changes)` when the operands change a little.
+
+    That function must be linear. It is traced now, but is computed only as a part of a gradient.
+    """
+    if not value.is_surely_float:  # a step on integers alone has no gradient
+        return value
+    active, floats = current(), [lift(operand) * 1.0 for operand in operands]
+    operations = active.operations
+    change = differential(*(x.like(make("tangent", x.node.type, x.node), x.width) for x in floats))
+    active.operations = operations - len(floats)  # the limit is on what a call computes
+    value, change = aligned([value, change])
+    return value.but(node=make("with_differential", value.node.type, value.node, change.node))
+
+
+@define()
+def step_type(x: Any) -> str:
+    """For built-ins: the float type that a step on x is computed in."""
+    return lift(x).as_number().type
+
+
+@define()
+def is_coarse() -> bool:
+    """For built-ins: whether this is a call of one on 16-bit floats, whose results are rounded to 16 bits again."""
+    return current().types.coarse
+
+
+@define()
+def requested_type() -> str | None:
+    """For built-ins: that of the call's `dtype=`, or else of its `out`."""
+    return current().requested
+
+
+@define()
+def along(parameter: Any, x: Any, axis: Any) -> Tracer:
+    """Lay a 1-D parameter along an axis of x. Any other is left to broadcast."""
+    value = lift(parameter)
+    if value.ndim != 1:
+        return value
+    ndim = lift(x).ndim
+    return indexing.with_new_axes(value, ndim - 1 - axis_number(axis, ndim))
+
+
+def _for_promotion(value: Any) -> Any:
+    if not isinstance(value, Tracer):
+        return value
+    return 0.0 if value.scalar and not value.typed else value.dtype
+
+
+def _elementwise(op: str) -> Callable[..., Tracer]:
+    def function(*operands: Any, **keywords: Any) -> Tracer:
+        if keywords or len(operands) != len(ELEMENTWISE[op].takes):
+            raise untraceable(f"{op} was given arguments that cannot be fused", "pass only its operands")
+        return combine(op, *operands)
+
+    return function
+
+
+_SPELLED_OUT: dict[str, Any] = {
+    "positive": partial(combine, "positive"),
+    "greater": lambda a, b: xp.less(b, a),
+    "greater_equal": lambda a, b: xp.less_equal(b, a),
+    "square": lambda x: xp.multiply(x, x),
+    "reciprocal": lambda x: xp.divide(1, x),
+    "imag": lambda x: full_like(x, 0),
+    "zeros_like": lambda x, dtype=None, device=None: full_like(x, 0, dtype),
+    "ones_like": lambda x, dtype=None, device=None: full_like(x, 1, dtype),
+    "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
+    "modf": lambda x: (xp.copysign(where(xp.isinf(x), 0, x - xp.trunc(x)), x), xp.trunc(x)),
+    "shape": lambda x: lift(x).shape,
+    "ndim": lambda x: lift(x).ndim,
+    "size": lambda x, axis=None: lift(x).size if axis is None else lift(x).shape[axis],
+    "result_type": lambda *args: np.result_type(*map(_for_promotion, args)),
+    "iscomplexobj": lambda x: False,
+    "fmax": lambda a, b: where(xp.isnan(a) | xp.less(a, b), b, a),
+    "fmin": lambda a, b: where(xp.isnan(a) | xp.less(b, a), b, a),
+    "heaviside": lambda x, at_zero: where(xp.equal(x, 0), at_zero, xp.maximum(xp.sign(x), 0)),
+    "logaddexp2": lambda a, b: xp.logaddexp(lift(a) * math.log(2), lift(b) * math.log(2)) / math.log(2),
+    "isposinf": lambda x: xp.equal(x, math.inf),
+    "isneginf": lambda x: xp.equal(x, -math.inf),
+    "radians": lambda x: xp.multiply(x, math.pi / 180),
+    "degrees": lambda x: xp.multiply(x, 180 / math.pi),
+    "_get_item": indexing.get_item,
+    "_set_item": indexing.set_item,
+    **{f"bitwise_{name}": partial(steps.bitwise, name) for name in ("and", "or", "xor", "left_shift", "right_shift")},
+    **{name: getattr(np, name) for name in ("e", "pi", "newaxis", "inf", "nan", "finfo", "iinfo", "isdtype")},
+    **{name: getattr(np, name, name) for name in types.BITS},
+    "__array_api_version__": "2024.12",
+}
+_ALIASES = {
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    **dict.fromkeys(("real", "conj", "conjugate"), "positive"),
+    **dict.fromkeys(("absolute", "fabs"), "abs"),
+    **{"invert": "bitwise_invert", "amax": "max", "amin": "min", "fix": "trunc", "empty_like": "zeros_like"},
+    **{"deg2rad": "radians", "rad2deg": "degrees"},
+    **{f"{side}_shift": f"bitwise_{side}_shift" for side in ("left", "right")},
+}
+vars(xp).update({op: _elementwise(op) for op in ELEMENTWISE} | _SPELLED_OUT | vars(xp))
+vars(xp).update({alias: getattr(xp, name) for alias, name in _ALIASES.items()})

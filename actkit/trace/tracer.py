@@ -1,0 +1,452 @@
+"""The stand-in for an array that a formula is called with. It records what is done to it."""
+
+from __future__ import annotations
+
+import abc
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn, cast
+
+import numpy as np
+
+from actkit.ir import types
+from actkit.ir.node import Node, astype, constant, make, walk
+from actkit.ir.program import Axes
+from actkit.ir.types import Width
+from actkit.trace import array_classes
+from actkit.trace.context import SMALL, Recording, current
+from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
+from actkit.trace.integers import Arithmetic, Integer
+from actkit.trace.type_tests import is_testing_a_type, is_users
+
+NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
+_TAKE_WHERE = {prefix + name for prefix in ("", "nan") for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
+_TAKE_WHERE |= {"amin", "amax", "any", "all"}  # to these reductions, `where` says which elements count
+_KNOW_TRACERS = ("actkit", "array_api_compat")  # a stand-in does not pose as its argument to these
+
+
+class _Namespace(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise unknown_function(name, UnknownAttribute)
+
+
+xp: Any = _Namespace("actkit.traced")  # namespace.py and reductions.py fill it
+
+
+def define(*aliases: str) -> Callable[[Any], Any]:
+    """Make a function one of `xp`'s, under its own name or these."""
+
+    def add(function: Any) -> Any:
+        vars(xp).update(dict.fromkeys(aliases or [function.__name__], function))
+        return function
+
+    return add
+
+
+def _operators(name: str) -> tuple[Any, Any, Any]:
+    """The forward, reflected and in-place methods of one operator."""
+
+    def forward(a: Any, b: Any) -> Any:
+        if name in ("multiply", "power") and _is_matrix_product(name, a, b):
+            raise misuse("`*` and `**` are matrix products for this class", "pass an array, or write np.multiply(a, b)")
+        return getattr(xp, name)(a, b)
+
+    def in_place(a: Tracer, b: Any) -> Any:
+        immutable = a.reduced and not a.ndim  # NumPy has a scalar here
+        return forward(a, b) if immutable else a.become(forward(a, b))
+
+    return forward, lambda a, b: forward(b, a), in_place
+
+
+def _is_matrix_product(operator: str, *operands: Any) -> bool:
+    if not any(type(x) is Tracer and array_classes.is_matrix(x.array_class) for x in operands):
+        return False
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    is_ours = frame.f_globals.get("__name__", "").startswith("actkit.")  # a built-in means the element-wise product
+    return not is_ours and all(map(np.ndim, operands[:1] if operator == "power" else operands))
+
+
+def _equality(name: str) -> Any:
+    return lambda a, b: NotImplemented if isinstance(b, str | None) else getattr(xp, name)(a, b)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **keywords: call_numpy_style(name, (self, *args), keywords)
+
+
+def _librarys_method(name: str) -> Callable[..., Any]:
+    """One whose meaning depends on the library of the array that the value stands for."""
+
+    def method(self: Tracer, *args: Any, **keywords: Any) -> Any:
+        kind = self.array_class
+        if name != "clip":
+            array_classes.check_defaults(kind, self.ndim, name, args, keywords)
+        if name != "clip" and issubclass(kind, np.matrix) and next(iter(args), keywords.get("axis")) is not None:
+            keywords["keepdims"] = True
+        return call_numpy_style(name, (self, *args), keywords, kind)
+
+    return method
+
+
+def _refuse(what: str, remedy: str) -> Callable[..., NoReturn]:
+    def method(*args: Any, **keywords: Any) -> NoReturn:
+        raise untraceable(what, remedy)
+
+    return method
+
+
+def _needs_value(what: str, remedy: str) -> Callable[..., NoReturn]:
+    """Making an argument static is advised only where it would help."""
+
+    def method(self: Tracer, *args: Any) -> NoReturn:
+        leaves = {node.op for node in walk([self.node]) if not node.args}
+        if self.scalar and "input" not in leaves:
+            raise untraceable(what, f"{remedy}; or name the number in @actkit.kernel(static=[...])")
+        length = "; or pass the length as an argument that is named in static=[...]"
+        raise untraceable(what, remedy + length * self.scalar)
+
+    return method
+
+
+class Selection(NamedTuple):
+    """Marks x[mask]. It is computed for all of x, and can only be assigned back through the same mask."""
+
+    mask: Node
+    line: str  # the user's
+
+
+@dataclass(eq=False, repr=False)
+class Tracer:
+    """A value in a formula. steps.py has the rules by which one is made from others."""
+
+    node: Node  # in the type that it is stored in; for an integer that has been computed, as a float
+    axes: Axes = ()  # see axes.py
+    _: KW_ONLY
+    rank: int = 0  # how many axes its node has, the dropped ones included
+    exact: Integer | None = None  # see `integer`, which also finds those that need not be stored here
+    scalar: bool = False  # it depends on no array
+    reduced: bool = False  # it depends on arrays only through reductions
+    has_dropped_axes: bool = False  # it depends on a reduction that dropped some axes, but not all
+    typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
+    width: Width = Width.ANY
+    integer_type: str | None = None  # it is a sum of integers, or a selection among wide ones, and is returned as this
+    is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
+    array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
+    selection: Selection | None = None
+    owner: Recording = field(default_factory=current)
+
+    @staticmethod
+    def of_array(node: Node) -> Tracer:
+        width, rank = Width.of(node.type), len(node.attr[1])
+        is_id = width is Width.WIDE and node.type in types.INTEGERS
+        return Tracer(node, node.attr[1], rank=rank, width=width, integer_type=node.type if is_id else None)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    def but(self, **changes: Any) -> Tracer:
+        """A copy. `dataclasses.replace` would be misled by `__class__`."""
+        return Tracer(**vars(self) | changes)
+
+    def like(self, node: Node, width: Width, *, typed: bool = False, exact: Integer | None = None) -> Tracer:
+        """Another value of the same shape."""
+        is_python_number = self.is_python_number and not typed
+        x = self.but(node=node, width=width, typed=typed, exact=exact, is_python_number=is_python_number)
+        x.integer_type, x.array_class = None, array_classes.of_result([self])
+        return x
+
+    def become(self, value: Tracer) -> Tracer:
+        """Assign in place, so that other names for this array see the change, as they would in NumPy."""
+        if self.scalar:
+            return value
+        if value.selection and not self.selection:
+            value.require_whole()
+        if self.typed:
+            value = value.astype(self.node.type)
+        elif value.node.type == "bool" != self.node.type:
+            value = +value
+        if value.ndim < self.ndim or value.scalar or (value.reduced and not self.reduced):
+            value = xp.broadcast_like(value, self)
+        vars(self).update(vars(value), array_class=self.array_class)
+        return self
+
+    def require_whole(self) -> None:
+        if self.selection:
+            raise TraceError(
+                "x[mask] has a length that depends on the data: assign it back, as in y[mask] = f(x[mask]), "
+                "or write np.where(mask, x, 0) or x.mean(where=mask). " + FUSE_CAN + self.selection.line
+            )
+
+    @property
+    def nodes(self) -> list[Node]:
+        """All that the value is made of."""
+        exact = self.exact
+        parts = (exact.word, exact.above, exact.lost, exact.fallback) if exact else ()
+        return [self.node, *(part for part in (*parts, self.selection and self.selection.mask) if part)]
+
+    @property
+    def is_computed_integer(self) -> bool:
+        return self.exact is not None
+
+    @property
+    def is_surely_float(self) -> bool:
+        return self.exact is None and self.node.type in types.FLOATS and self.node.op not in ("number", "count")
+
+    def integer(self) -> Integer | None:
+        """None for a float. For a number that was passed in, the trace depends on the answer from now on."""
+        node, active = self.node, self.owner
+        if self.is_surely_float or (self.typed and node.type in types.FLOATS) or active.types.work in types.INTEGERS:
+            return None
+        arithmetic = Arithmetic(widest := active.types.widest_integer, "float64")
+        if self.exact is not None or node.op == "count":
+            return self.exact or arithmetic.length(node)
+        if node.op != "number":
+            return arithmetic.of(node, active.bounds_of(node) if node.op == "input" else None)
+        if (bounds := active.ask(node, "range")) is None:
+            return None
+        type = "int32" if bounds == SMALL else widest if bounds[0] else f"u{widest}"
+        return arithmetic.of(make("number", type, attr=node.attr), bounds)
+
+    def as_number(self, type: str | None = None) -> Node:
+        """By default, in the type that its next step would be in."""
+        type = type or float_type(self.width, self.scalar)
+        return astype(self.node, type) if self.exact is None else self.exact.converted(type)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """`isinstance` falls back on this, so a value answers a type test as what it stands for."""
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__name__", "").partition(".")[0] in _KNOW_TRACERS:
+            return Tracer
+        is_number = self.scalar or self.owner.origin_of(self.node) == "number"
+        if not is_number and not is_testing_a_type(frame):
+            return Tracer
+        kind: type[Any] = array_classes.as_tested(self.true_class())
+        # An abstract class also asks about the stand-in's own class, which has `__len__` and the like.
+        abstract = frame.f_locals.get("cls") if frame.f_globals is vars(abc) else None
+        if abstract and issubclass(Tracer, abstract) and not issubclass(kind, abstract):
+            raise misuse(f"a test for {abstract.__name__} cannot be traced", "write np.ndim(x) > 0, or name a class")
+        return kind
+
+    def true_class(self) -> type[Any]:
+        if self.owner.origin_of(self.node) == "number" and not self.typed:
+            given: type[Any] = self.owner.ask(self.node, "class")
+            return given
+        if self.scalar and self.array_class is np.ndarray:
+            return bool if self.node.type == "bool" else float if self.integer() is None else int
+        for node in walk([self.node]):
+            if node.op == "input" and self.owner.position_of(node) is not None:
+                self.owner.ask(node, "class")
+        is_argument = self.scalar or (self.node.op == "input" and not self.reduced)
+        return self.array_class if is_argument else array_classes.of_computed(self.array_class, self.ndim, self.dtype)
+
+    @property
+    def dtype(self) -> Any:
+        name, call_types = self.node.type, self.owner.types
+        if not self.typed and name != "bool":
+            origins = {"list": name if call_types.precision else call_types.work, "number": "float64"}
+            is_input, origin = self.node.op == "input", self.owner.origin_of(self.node)
+            name = origins.get(origin, name) if is_input else call_types.natural
+            name = self.node.type if is_input and call_types.work in types.INTEGERS else name
+            if not is_input and call_types.is_users and self.integer_type in ("int64", "uint64"):
+                name = self.integer_type
+        return name if name == "bfloat16" and "ml_dtypes" not in sys.modules else types.numpy_dtype(name)
+
+    @property
+    def shape(self) -> tuple[Tracer, ...]:
+        return tuple(self.count((axis,)) for axis in self.axes)
+
+    @property
+    def size(self) -> Tracer:
+        return self.count(self.axes)
+
+    def count(self, axes: Axes) -> Tracer:
+        """The product of the lengths at these positions, as a run-time number."""
+        self.require_whole()
+        return Tracer(make("count", "float64", self.node, attr=axes), scalar=True, is_python_number=True)
+
+    device = None
+    real, imag = property(lambda self: self), property(_method("imag"))
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("power")
+    __divmod__, __rdivmod__ = _operators("divmod")[:2]
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __getitem__, __setitem__ = _method("_get_item"), _method("_set_item")
+    __lt__, __le__, __gt__, __ge__ = map(_method, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
+    astype, round, copy, conj = map(_method, ("astype", "round", "copy", "conj"))
+    sum, mean, var, std, min, max = map(_librarys_method, ("sum", "mean", "var", "std", "min", "max"))
+    prod, any, all, argmin, argmax, clip = map(_librarys_method, ("prod", "any", "all", "argmin", "argmax", "clip"))
+    __round__, __copy__ = round, copy
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy()
+
+    __bool__ = _needs_value(
+        "`if`, `and`, `or`, `not`, min() and max() need a value that is not known while tracing",
+        "use np.where(condition, a, b), `&`, `|`, `~`, np.minimum or np.maximum, and check the data before the call",
+    )
+    __float__ = __int__ = __index__ = __complex__ = __floor__ = __ceil__ = __trunc__ = _needs_value(
+        "a traced value is not a Python number",
+        "use NumPy's functions, such as np.exp for math.exp, and np.ones_like(x) for np.ones(x.shape)",
+    )
+    __hash__ = _needs_value("a traced value cannot be a key", "choose with np.where(condition, a, b) or np.select")
+    __array__ = _refuse(
+        "a traced value cannot become a NumPy array, or index one",
+        "drop np.asarray(x), write x.astype(dtype) for a conversion, and call other code outside the kernel",
+    )
+    __matmul__ = __rmatmul__ = _refuse("`@` is not element-wise", "multiply the matrices outside the kernel")
+
+    @property
+    def __len__(self) -> Callable[[], NoReturn]:
+        """A number has none, as `hasattr` may ask."""
+        if self.scalar:
+            raise untraceable("a number has no len()", "pass an array", UnknownAttribute)
+        return _refuse("len() must give a Python number", "write x.shape[0]")
+
+    def __iter__(self) -> Iterator[NoReturn]:
+        """An array refuses only at its first item, since `np.iterable` would take an earlier error for a no."""
+        remedy = array_classes.remedy_for_pair(self, "slice it before the call")
+        refuse = _refuse("a traced value cannot be unpacked or looped over", remedy)
+        return iter(refuse, None) if self.ndim else refuse()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        # An AttributeError would tell `hasattr` and `getattr` that the real argument lacks it too.
+        is_real = is_users(sys._getframe(1)) and hasattr(self.true_class(), name)
+        raise unknown_function(f".{name}", TraceError if is_real else UnknownAttribute)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return xp
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
+        if method != "__call__":
+            raise unknown_function(f"{ufunc.__name__}.{method}")
+        if all(getattr(sys.modules.get(home), ufunc.__name__, None) is not ufunc for home in _UFUNC_HOMES):
+            raise unknown_function(f"the custom ufunc {ufunc.__name__}")
+        return call_numpy_style(ufunc.__name__, args, keywords)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
+        if function.__module__ == "numpy.lib.scimath":  # the usual names, but complex results
+            raise unknown_function(f"emath.{function.__name__}")
+        kind = args[0].array_class if args and isinstance(args[0], Tracer) else np.ndarray
+        result = call_numpy_style(function.__name__, args, dict(keywords), kind)
+        is_new = isinstance(result, Tracer) and all(result is not each for each in (*args, *keywords.values()))
+        if is_new and array_classes.is_converted(result.array_class, function.__name__):
+            result.array_class = np.ndarray
+        return result
+
+    def __repr__(self) -> str:
+        return f"<traced {self.node.type} {'number' if self.scalar else 'array'}>"
+
+
+def float_type(width: Width, on_numbers_alone: bool) -> str:
+    """The type of a float operation on operands of this width."""
+    if on_numbers_alone or width is Width.FLOAT64:
+        return "float64"
+    call_types = current().types
+    return call_types.widest_float if width is Width.WIDE and call_types.work == "float32" else call_types.work
+
+
+def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any], kind: type = np.ndarray) -> Any:
+    """Call a function of `xp` as this class of array means it, seeing to the keywords that NumPy's have in common."""
+    if name not in vars(xp):
+        raise unknown_function(name)
+    function, outs = vars(xp)[array_classes.function_for(kind, name, keywords)], keywords.pop("out", None)
+    out = outs[0] if isinstance(outs, tuple) else outs
+    mask = True if name in _TAKE_WHERE else keywords.pop("where", True)
+    dtype = None if name == "astype" or name.endswith("_like") else keywords.pop("dtype", None)
+    if mask is not True and out is None:
+        raise untraceable(f"{name}(where=...) cannot be fused without out=", "write np.where(condition, new, old)")
+    if not isinstance(out, Tracer | None):
+        raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
+    if dtype is not None and types.name_of(dtype) == "float64":
+        operands = 1 if name in _TAKE_WHERE else len(args)
+        args = (*(arg.astype(dtype) if isinstance(arg, Tracer) else arg for arg in args[:operands]), *args[operands:])
+    try:
+        result = function(*args, **{k: v for k, v in keywords.items() if k not in ("casting", "order", "subok")})
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside, not from binding
+            raise
+        remedy = "pass the arrays by position and the options by keyword, and leave out the others"
+        raise untraceable(f"{name} was given arguments that cannot be fused", remedy) from None
+    if isinstance(result, tuple) and (out is not None or dtype is not None):
+        raise untraceable(f"{name} cannot be fused with out= or dtype=", "assign its results")
+    result = result if dtype is None else result.astype(dtype)
+    return result if out is None else out.become(result if mask is True else xp.where(mask, result, out))
+
+
+def lift(value: Any) -> Tracer:
+    """Bring a number or a captured array into the graph."""
+    active = current()
+    if isinstance(value, Tracer):
+        if value.owner is not active:
+            raise misuse("a traced value of another kernel was captured", "pass it as an argument")
+        return value
+    if isinstance(value, bool | np.bool_):
+        return Tracer(constant(bool(value), "bool"), scalar=True, is_python_number=value is True or value is False)
+    if isinstance(value, NUMBERS):
+        if node := active.changing_number(value):
+            return Tracer(node, scalar=True, is_python_number=not isinstance(value, np.generic))
+        is_exact = isinstance(value, int | np.integer) and active.types.work in types.FLOATS
+        exact = Arithmetic(active.types.widest_integer, "float64").literal(int(value)) if is_exact else None
+        is_python_number = not isinstance(value, np.generic)
+        return Tracer(
+            constant(cast(float, value), "float64"), exact=exact, scalar=True, is_python_number=is_python_number
+        )
+    if isinstance(value, list | tuple | range):
+        if (held := types.foreign_item(value)) and held != Tracer.__name__:
+            raise untraceable(
+                f"a list would reduce the {held} in it to its values", "stack it and pass it as an argument"
+            )
+        value = np.asarray(value)
+    type = types.name_of(getattr(value, "dtype", None))
+    if type not in types.BITS:
+        kind = f"{type} data" if hasattr(value, "dtype") else value.__class__.__name__
+        raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers, or np.asarray(x) of them")
+    if isinstance(value, np.generic):
+        return lift(np.float64(value))
+    return Tracer.of_array(_capture(active, value, type))
+
+
+def _capture(active: Recording, array: Any, type: str) -> Node:
+    if any(hasattr(array, name) for name in ("mask", "index", "coords")) or getattr(array, "requires_grad", False):
+        raise untraceable("capturing this array would lose its mask, labels or gradient", "pass it as an argument")
+    if isinstance(array, np.ndarray) and array.__class__.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+        raise untraceable(f"capturing a {array.__class__.__name__} would lose its meaning", "capture its plain values")
+    if in_place := active.array_in_place(array, type):
+        return in_place
+    if id(array) in active.originals:
+        _, copy, node = active.originals[id(array)]
+        if not isinstance(array, np.ndarray) or array.tobytes() == copy.tobytes():
+            return node
+    if isinstance(array, np.ndarray):
+        copy = np.array(array)
+        type = types.holder_of(copy, active.types.widest_integer)
+    else:
+        from array_api_compat import array_namespace
+
+        copy = array_namespace(array).asarray(array, copy=True)
+    node = active.array(copy if types.name_of(copy.dtype) == type else copy.astype(type), type, copy.ndim)
+    active.originals[id(array)] = array, copy, node  # holding the original keeps its id from being reused
+    return node

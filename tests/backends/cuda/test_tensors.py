@@ -1,0 +1,138 @@
+"""torch's CUDA tensors under `use_backend("cupy")`. With no GPU, CPU tensors pass for them."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import actkit
+from tests.arrays import FLOATS, assert_same, noise, sample
+from tests.backends import cuda
+
+
+@pytest.fixture
+def gpu(cupy):
+    with cuda.cuda_tensors() as device:
+        import torch
+
+        yield SimpleNamespace(torch=torch, tensor=functools.partial(torch.tensor, device=device))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_tensor_comes_back_as_a_tensor(gpu, dtype):
+    for shape in [(6, 40), (6, 40), (9, 24)]:
+        values = sample(shape)
+        x = gpu.tensor(values).to(getattr(gpu.torch, dtype))[1:, 8:].T
+        result = actkit.clamp_min(x, [0.5] * x.shape[1])
+        assert actkit.backend_for(x).name == "cupy"
+        assert (type(result), result.dtype, result.device) == (gpu.torch.Tensor, x.dtype, x.device)
+        assert result.T.is_contiguous() and result._base is None
+        assert_same(result.float().cpu().numpy(), np.maximum(values[1:, 8:].T, 0.5))
+
+
+def test_several_results_and_reductions(gpu):
+    values = sample((5, 33))
+    place, top = actkit.kernel(lambda x: (x.argmax(-1), x.max()))(gpu.tensor(values))
+    assert_same(place.cpu().numpy(), values.argmax(-1))
+    assert_same(top.cpu().numpy(), values.max())
+
+
+def test_one_launch_on_torchs_stream_with_no_copy_or_wait(gpu, cupy, watch):
+    x, before = gpu.tensor(noise((4, 64))), cupy.get_default_memory_pool().total_bytes()
+    for handle, expected in [(77, 77), (78, 78), (0, cupy.cuda.runtime.streamLegacy)]:
+        cuda.torch_stream.handle = handle
+        with watch() as log:
+            result = actkit.softmax(x)
+        assert [launch.stream for launch in log.launches] == [expected]
+        assert (log.uploads, log.downloads, log.waits) == (0, 0, 0)
+    assert cupy.cuda.get_current_stream().ptr == 0
+    assert cupy.get_default_memory_pool().total_bytes() == before
+    assert "CUDA C" in actkit.softmax.explain(x)
+    gpu.torch.testing.assert_close(result, x.double().softmax(-1).float())
+
+
+def test_autograd_notices_a_write_in_place(gpu):
+    for _ in range(3):
+        x, weight = gpu.tensor(sample(64)), gpu.tensor(sample(64)).requires_grad_()
+        product = (x * weight).sum()
+        assert actkit.relu(x, inplace=True) is x
+        assert_same(x.cpu().numpy(), np.maximum(sample(64), 0))
+        with pytest.raises(RuntimeError, match="inplace"):
+            product.backward()
+
+
+def test_gradients_are_never_dropped(gpu):
+    x = gpu.tensor(sample(64))
+    for _ in range(3):
+        actkit.multiply(x, x)
+    actkit.multiply(x.requires_grad_(), x).sum().backward()
+    assert_same(x.grad.cpu().numpy(), 2 * sample(64))
+
+
+def test_an_inference_tensor_is_refused_as_out(gpu):
+    x = gpu.tensor(sample(64))
+    with gpu.torch.inference_mode():
+        out = x.clone()
+        for _ in range(3):
+            actkit.negative(x, out=out)
+    with pytest.raises(ValueError, match="inference"):
+        actkit.negative(x, out=out)
+
+
+def test_forward_and_backward_are_a_launch_each(gpu):
+    values, weights = noise((40, 64)), noise(64, seed=1)
+    for _ in range(3):
+        x, weight = gpu.tensor(values).requires_grad_(), gpu.tensor(weights)
+        with cuda.expect(launches=2):
+            y = actkit.softmax(x)
+            y.backward(weight.expand(40, 64))
+        wide = gpu.torch.tensor(values, dtype=gpu.torch.float64, requires_grad=True)
+        wide.softmax(-1).backward(gpu.torch.tensor(weights).double().expand(40, 64))
+        assert actkit.backend_for(x).name == "cupy"
+        np.testing.assert_allclose(x.grad.cpu().numpy(), wide.grad.numpy(), rtol=1e-5, atol=1e-6)
+
+
+def test_second_derivatives(gpu):
+    x = gpu.tensor(noise(12, "float64")).requires_grad_()
+    assert gpu.torch.autograd.gradgradcheck(actkit.tanh, x)
+
+
+def test_cupys_own_stream_is_left_alone(gpu, cupy):
+    stream = cupy.cuda.Stream().use()
+    try:
+        actkit.clamp_min(gpu.tensor(sample(8)), [0.25] * 8)
+        assert cupy.cuda.get_current_stream() is stream
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+def test_a_side_stream_keeps_its_order(gpu):
+    if cuda.prepare() != "gpu":
+        pytest.skip("streams run side by side only on a GPU")
+    torch, values = gpu.torch, sample((1024, 64))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = gpu.tensor(values)
+        for _ in range(3):
+            torch.cuda._sleep(10_000_000)  # a kernel on another stream would now run too early
+            x = actkit.add(x * 2, [1.0] * 64)
+        assert_same(x.cpu().numpy(), values * 8 + 7)
+
+
+def test_torch_compile_and_torch_func_take_torchs_functions(gpu):
+    if cuda.prepare() != "gpu":
+        pytest.skip("torch is not fooled by the stand-ins for CUDA tensors")
+    torch, x = gpu.torch, gpu.tensor(noise((8, 16)))
+    true = torch.sigmoid(x.double())
+    torch.testing.assert_close(torch.compile(lambda x: actkit.sigmoid(x) * 1, backend="aot_eager")(x), true.float())
+    torch.testing.assert_close(torch.vmap(actkit.sigmoid)(x), true.float())
+    torch.testing.assert_close(torch.func.grad(lambda x: actkit.sigmoid(x).sum())(x), (true * (1 - true)).float())
+
+
+def test_it_is_opt_in_and_refuses_host_memory(cupy, monkeypatch):
+    torch = pytest.importorskip("torch")
+    with actkit.use_backend("cupy"), pytest.raises(TypeError, match="forced cupy backend"):
+        actkit.relu(torch.ones(3))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert actkit.backend_for(torch.ones(3)).name == "array-api"
