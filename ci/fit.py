@@ -64,12 +64,12 @@ def fits(type):
         erf = Fit(lambda z: z * odd_rest(mp.erf, z), 0, 1, 12, lambda z: 1)
     # For results of 16 bits, whose bound leaves a relative error of 5e-6 in all.
     coarse = {
-        "exp_coarse": Fit(lambda r: mp.expm1(r) / r, -0.3467, 0.3467, 4, lambda r: r / mp.exp(r)),
-        "expm1_coarse": Fit(exp_rest, -0.3467, 0.3467, 4, lambda r: r**2 / mp.expm1(r)),
-        "log1p_coarse": log1p_fit(type, 0.5, 6),
-        "log1p_unit_coarse": log1p_fit(type, 1, 6),
-        "tanh_coarse": Fit(tanh_ratio, 0, 4.7**2, 3, lambda z: 1 / tanh_ratio(z), 3),
-        "ndtr_coarse": tail_fit(0.5, 0.5, 13.5, 4),
+        "exp_reduced": Fit(lambda r: mp.expm1(r) / r, -0.3467, 0.3467, 4, lambda r: r / mp.exp(r)),
+        "expm1_reduced": Fit(exp_rest, -0.3467, 0.3467, 4, lambda r: r**2 / mp.expm1(r)),
+        "log1p_reduced": log1p_fit(type, 0.5, 6),
+        "log1p_unit_reduced": log1p_fit(type, 1, 6),
+        "tanh_reduced": Fit(tanh_ratio, 0, 4.7**2, 3, lambda z: 1 / tanh_ratio(z), 3),
+        "ndtr_reduced": tail_fit(0.5, 0.5, 13.5, 4),
     }
     # Without tables, pow works in float64. With z = s*s, these are log2(1 + f)/s, and 2 atanh(s) past its second term.
     of_powers = {

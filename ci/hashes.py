@@ -18,6 +18,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 import actkit
+from actkit.ir import verify
 from benchmarks import gpu_cases
 from benchmarks.fused import WRAPPED
 from benchmarks.workloads import WORKLOADS
@@ -76,6 +77,8 @@ def main():
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     folder = parser.parse_args().keep
     cuda.prepare()
+    actkit.set_num_threads(1)
+    verify.enabled = True
     for generated in (cpu_code, cuda_code):
         for name, text in generated():
             print(hashlib.sha256(text.encode()).hexdigest()[:16], name)

@@ -14,6 +14,7 @@ from actkit.backends.protocol import BuiltInBackend
 from actkit.call import dispatcher, prepare
 from actkit.fusion.lazy import metadata as forms
 from actkit.fusion.numpy_ops import table
+from actkit.ir import verify
 from tests.backends import cuda
 from tests.backends.cuda import compilers, host
 from tests.libraries import LIBRARIES
@@ -22,6 +23,7 @@ _NO_WRITING = "is lazy or immutable|JAX arrays are immutable"  # actkit's refusa
 
 
 def pytest_configure(config):
+    verify.enabled = True
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to Microsoft otherwise
     config.addinivalue_line("markers", "no_cupy: a broad grid, left out on CuPy, where each kernel takes long to build")
     config.addinivalue_line("markers", "cupy: runs on CuPy (added automatically)")

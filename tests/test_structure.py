@@ -10,34 +10,56 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["graph", "approx", "backends", "call", "functions", "fusion", "onnx"]
+LAYERS = ["support", "ir", "lower", "trace", "autodiff", "schedule", "backends", "call", "interop", "functions"]
+LAYERS += ["fusion", "onnx"]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "actkit").rglob("*.py")
+}
+# These two tables name the modules that serve each other library. Those register themselves when they are loaded.
+PLUGGED_IN_BY = {"actkit.support.libraries", "actkit.backends.registry"}
 
 
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports_of(module):
+    """By statement, even inside a function; and by name, which is any string that is a module's full name."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in MODULES else node.module for name in names}
         elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.Constant) and node.value != "actkit" and module not in PLUGGED_IN_BY:
+            found.add(node.value)
+    return (found & MODULES.keys()) - {module}
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
+@pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_none_above_it(layer):
-    paths = list((ROOT / "actkit" / layer).rglob("*.py"))
-    ours = {name for path in paths for name in imported_modules(path) if name.partition(".")[0] == "actkit"}
-    assert ours
-    assert {name.split(".")[1] for name in ours} <= set(LAYERS[: LAYERS.index(layer) + 1])
+    own = [module for module in MODULES if f"{module}.".startswith(f"actkit.{layer}.")]
+    allowed = tuple(f"actkit.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
+    assert own
+    assert not [(module, name) for module in own for name in imports_of(module) if not f"{name}.".startswith(allowed)]
 
 
-def test_no_modules_import_each_other_even_inside_functions():
-    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "actkit").rglob("*.py")}
-    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
-    graph = {
-        module: {name if name in paths else name.rpartition(".")[0] for name in imported_modules(path)} & paths.keys()
-        for module, path in paths.items()
-    }
-    assert "actkit.call.native" in graph["actkit.call.dispatcher"]
+def test_no_modules_import_each_other():
+    graph = {module: imports_of(module) for module in MODULES}
+    assert "actkit.fusion.running" in graph["actkit.fusion.decorator"]  # which is imported by name
     graphlib.TopologicalSorter(graph).prepare()  # raises if there is a cycle
+
+
+def test_a_name_that_is_imported_late_is_a_literal_or_comes_from_a_table():
+    for module in MODULES.keys() - PLUGGED_IN_BY - {"actkit.support.imports"}:
+        for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("late_import", "import_module")):
+                assert not isinstance(node.args[0], ast.JoinedStr | ast.BinOp), module
+
+
+def test_folders_are_small_and_the_tests_mirror_them():
+    for top in ("actkit", "tests"):
+        for folder in {path.parent for path in (ROOT / top).rglob("*.py")}:
+            assert len([path for path in folder.glob("*.py") if path.stem != "__init__"]) <= 16, folder
+            assert (ROOT / "actkit" / folder.relative_to(ROOT / top)).is_dir(), folder
 
 
 def test_a_numpy_user_loads_no_other_array_library():

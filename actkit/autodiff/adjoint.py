@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from actkit.autodiff.reverse import Differentiator, Seed
+from actkit.ir import ops, types
 from actkit.ir.formula import Formula, Result
-from actkit.ir.node import Node, astype, make, rewrite, walk
+from actkit.ir.node import Node, astype, input_node, walk
 from actkit.ir.program import last_axes
+from actkit.ir.rewrite import substitute
+from actkit.ir.types import DType
 from actkit.lower.partition import Graph, partition
 from actkit.lower.simplify import without_differentials
 
@@ -37,10 +40,10 @@ def backward_of(
         reverse, variables = Differentiator(leaves.long_axes), leaves.among(wanted)
         found = reverse.gradients(seeds, variables)
         outputs = [astype(reverse.broadcast_like(found.get(node), node), node.type) for node in variables]
-        results = [Result(last_axes(len(units[node.attr])), True) for node in variables]
+        results = [Result(last_axes(len(units[node.index])), True) for node in variables]
         given = [seed.cotangent for seed in seeds]
         formula.derivatives[key] = Derivative(
-            *leaves.finished(outputs, results, given, reads_all), [node.attr for node in variables]
+            *leaves.finished(outputs, results, given, reads_all), [node.index for node in variables]
         )
     derivative: Derivative = formula.derivatives[key]
     return derivative
@@ -60,14 +63,14 @@ def tangents_of(formula: Formula, units: tuple[UnitAxes, ...], seeded: tuple[int
             cotangents.append(leaves.new(node.type, tuple(at not in axes for at in range(min(axes, default=0), 0))))
         variables = leaves.among(seeded)
         gradients = first.gradients([Seed(node, g, g) for node, g in zip(leaves.outputs, cotangents)], variables)
-        types = {node.attr: node.type for node in variables}
-        tangents = {at: leaves.new(types.get(at, "float32"), units[at]) for at in seeded}
-        seeds = [Seed(gradient, tangents[node.attr], tangents[node.attr]) for node, gradient in gradients.items()]
+        own_types = {node.index: node.type for node in variables}
+        tangents = {at: leaves.new(own_types.get(at, types.float32), units[at]) for at in seeded}
+        seeds = [Seed(gradient, tangents[node.index], tangents[node.index]) for node, gradient in gradients.items()]
         found = second.gradients(seeds, cotangents)
         makes = [at for at, node in enumerate(cotangents) if node in found]
         # Only the cotangents' shapes can be left, in counts, and the results have the same.
         swaps = dict(zip(cotangents, leaves.outputs))
-        outputs = rewrite([astype(found[cotangents[at]], cotangents[at].type) for at in makes], swaps)
+        outputs = substitute([astype(found[cotangents[at]], cotangents[at].type) for at in makes], swaps)
         results = [Result(formula.results[at].axes, True) for at in makes]
         formula.derivatives[key] = Derivative(*leaves.finished(outputs, results, [*tangents.values()], True), makes)
     derivative: Derivative = formula.derivatives[key]
@@ -80,25 +83,25 @@ class _Leaves:
     def __init__(self, formula: Formula, units: Sequence[UnitAxes]) -> None:
         assert formula.source is not None, "only a traced formula is differentiated"
         self.outputs, self._units = formula.source.outputs, list(units)
-        self._inputs = {node.attr: node for node in (*formula.measured.inputs, *formula.source.inputs)}
+        self._inputs = {node.index: node for node in (*formula.measured.inputs, *formula.source.inputs)}
         self._count = len(units)
 
     def long_axes(self, node: Node) -> frozenset[int]:
-        units = self._units[node.attr]
+        units = self._units[node.index]
         return frozenset(at for at, is_unit in enumerate(units, -len(units)) if not is_unit)
 
     def among(self, places: Sequence[int]) -> list[Node]:
         return [self._inputs[at] for at in places if at in self._inputs]
 
-    def new(self, type: str, units: UnitAxes) -> Node:
+    def new(self, type: DType, units: UnitAxes) -> Node:
         self._units.append(units)
-        return make("input", type, attr=len(self._units) - 1)
+        return input_node(len(self._units) - 1, type)
 
     def finished(
         self, outputs: Sequence[Node], results: list[Result], seeds: list[Node], reads_all: bool
     ) -> tuple[Formula, list[int]]:
-        used = {node.attr for node in walk(without_differentials(outputs)) if node.op == "input"}
+        used = {node.index for node in walk(without_differentials(outputs)) if node.op is ops.input}
         reads = [at for at in range(self._count) if reads_all or at in used]
-        old = [*(self._inputs.get(at) or make("input", "bool", attr=at) for at in reads), *seeds]
-        new = [make("input", node.type, attr=at) for at, node in enumerate(old)]
-        return partition(Graph(rewrite(outputs, dict(zip(old, new))), results, True, new, 0)), reads
+        old = [*(self._inputs.get(at) or input_node(at, types.bool_) for at in reads), *seeds]
+        new = [input_node(at, node.type) for at, node in enumerate(old)]
+        return partition(Graph(substitute(outputs, dict(zip(old, new))), results, True, new, 0)), reads

@@ -10,10 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 
-from actkit.ir import types
-from actkit.ir.node import Node, apply, astype, constant, make
+from actkit.ir import ops, types
+from actkit.ir.node import Node, Op, astype, constant, make
+from actkit.ir.types import DType
 
 LongAxes = frozenset[int]  # the positions of the axes whose length is not 1
 
@@ -35,35 +36,35 @@ class Cotangent:
     def unless(self, condition: Node) -> Cotangent:
         return self.where(_opposite(condition))
 
-    def astype(self, type: str) -> Cotangent:
+    def astype(self, type: DType) -> Cotangent:
         return replace(self, value=astype(self.value, type))
 
     def __neg__(self) -> Cotangent:
         return replace(self, value=-self.value)
 
     def __mul__(self, factor: Node | float) -> Cotangent:
-        return self._scaled("multiply", factor)
+        return self._scaled(ops.multiply, factor)
 
     def __truediv__(self, divisor: Node | float) -> Cotangent:
-        return self._scaled("divide", divisor)
+        return self._scaled(ops.divide, divisor)
 
-    def _scaled(self, op: str, by: Node | float) -> Cotangent:
+    def _scaled(self, op: Op, by: Node | float) -> Cotangent:
         by = astype(by, self.value.type) if isinstance(by, Node) else constant(by, self.value.type)
-        if by.op == "constant" and by.attr and math.isfinite(by.attr):
-            return replace(self, value=apply(op, self.value, by))
+        if by.op is ops.constant and by.value and math.isfinite(by.value):
+            return replace(self, value=op(self.value, by))
         if self.masks_slopes and self.conditions:
-            by = apply("where", _all(self.conditions), by, 1)
-        return replace(self, value=apply(op, self.value, by), pending=self.conditions)
+            by = ops.where(_all(self.conditions), by, 1)
+        return replace(self, value=op(self.value, by), pending=self.conditions)
 
     def __add__(self, other: Cotangent) -> Cotangent:
-        type = max(self.value.type, other.value.type, key=types.BITS.__getitem__)
+        type = max(self.value.type, other.value.type, key=lambda type: type.bits)
         a, b = self.astype(type), other.astype(type)
         shared = tuple(each for each in a.conditions if each in b.conditions)
         pending = tuple(each for each in shared if each in a.pending or each in b.pending)
         own_a, own_b = ([each for each in side.conditions if each not in shared] for side in (a, b))
         if len(own_a) == 1 and own_b == [_opposite(own_a[0])]:  # the two branches of one choice
             return replace(a, value=_select(own_a[0], a.value, b.value), conditions=shared, pending=pending)
-        either = (apply("logical_or", _all(own_a), _all(own_b)),) if own_a and own_b else ()
+        either = (ops.logical_or(_all(own_a), _all(own_b)),) if own_a and own_b else ()
         return replace(a, value=a._obeying(own_a) + b._obeying(own_b), conditions=shared + either, pending=pending)
 
     def summed(self, axes: LongAxes, like: Node, long_axes: Callable[[Node], LongAxes]) -> Cotangent:
@@ -74,12 +75,12 @@ class Cotangent:
             tuple(each for each in some if each not in varying) for some in (self.conditions, self.pending)
         )
         if varying:
-            flags = apply("where", _all(varying), constant(1, value.type), 0)
-            conditions += (make("max", value.type, flags, attr=tuple(sorted(long_axes(flags) & axes))) > 0,)
+            flags = ops.where(_all(varying), constant(1, value.type), 0)
+            conditions += (make(ops.max, value.type, flags, attr=tuple(sorted(long_axes(flags) & axes))) > 0,)
         if repeated := axes - long_axes(value):
-            value = value * astype(make("count", "float64", like, attr=tuple(sorted(repeated))), value.type)
+            value = value * astype(make(ops.count, types.float64, like, attr=tuple(sorted(repeated))), value.type)
         if axes - repeated:
-            value = make("sum", value.type, value, attr=tuple(sorted(axes - repeated)))
+            value = make(ops.sum, value.type, value, attr=tuple(sorted(axes - repeated)))
         return replace(self, value=value, conditions=conditions, pending=pending)
 
     def settled(self) -> Node:
@@ -91,14 +92,14 @@ class Cotangent:
 
 
 def _opposite(condition: Node) -> Node:
-    return condition.args[0] if condition.op == "logical_not" else ~condition
+    return condition.args[0] if condition.op is ops.logical_not else ~condition
 
 
 def _all(conditions: Sequence[Node]) -> Node:
-    return reduce(partial(apply, "logical_and"), conditions)
+    return reduce(ops.logical_and, conditions)
 
 
 def _select(condition: Node, a: Node, b: Node) -> Node:
-    if condition.op == "logical_not":
+    if condition.op is ops.logical_not:
         return _select(condition.args[0], b, a)
-    return a if a is b else apply("where", condition, a, b)
+    return a if a is b else ops.where(condition, a, b)

@@ -9,13 +9,13 @@ cotangent goes back through it to those nodes alone, and never into the coeffici
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from actkit.autodiff.cotangent import Cotangent, LongAxes
-from actkit.autodiff.derivatives import RULES
-from actkit.ir import types
-from actkit.ir.node import Node, apply, astype, constant, walk
-from actkit.ir.operations import REDUCTIONS
+from actkit.ir import ops, types
+from actkit.ir.node import Node, constant, walk
+from actkit.ir.ops import REDUCTIONS
+from actkit.ir.types import DType
 
 
 class Seed(NamedTuple):
@@ -26,7 +26,10 @@ class Seed(NamedTuple):
 
 class Differentiator:
     def __init__(
-        self, long_axes_of_input: Callable[[Node], LongAxes], widest_float: str = "float64", masks_slopes: bool = False
+        self,
+        long_axes_of_input: Callable[[Node], LongAxes],
+        widest_float: DType = types.float64,
+        masks_slopes: bool = False,
     ) -> None:
         self._of_input, self._widest_float, self._masks_slopes = long_axes_of_input, widest_float, masks_slopes
         self._long_axes: dict[Node, LongAxes] = {}
@@ -35,8 +38,8 @@ class Differentiator:
         known = self._long_axes
         for node in walk([root], known, shaping_args):
             axes = frozenset[int]().union(*(known[arg] for arg in shaping_args(node)))
-            axes = axes.difference(node.attr) if node.op in REDUCTIONS else axes
-            known[node] = self._of_input(node) if node.op == "input" else axes
+            axes = axes.difference(node.axes) if node.op in REDUCTIONS else axes
+            known[node] = self._of_input(node) if node.op in (ops.input, ops.argument) else axes
         return known[root]
 
     def gradients(self, seeds: Sequence[Seed], variables: Collection[Node]) -> dict[Node, Node]:
@@ -56,40 +59,45 @@ class Differentiator:
                 deliver(self._in_type_of(result, Cotangent(value, masks_slopes=self._masks_slopes)), like, result)
         for node in reversed(nodes):
             if node in found and node not in variables:
-                wanted = varying if node not in linear or node.op == "tangent" else varying & linear
-                for arg, cotangent in zip(node.args, RULES[node.op](found.pop(node), node, *node.args)):
+                wanted = varying if node not in linear or node.op is ops.tangent else varying & linear
+                for arg, cotangent in zip(node.args, _derivative(node)(found.pop(node), node, *node.args)):
                     if cotangent is not None and arg in wanted:
                         deliver(cotangent, node, arg)
         return {node: cotangent.settled() for node, cotangent in found.items()}
 
     def broadcast_like(self, gradient: Node | None, variable: Node) -> Node:
-        """With all of the variable's axes. Selecting on it keeps its shape; a compiler drops the selection."""
+        """With all of the variable's axes."""
         if gradient is not None and self.long_axes(variable) <= self.long_axes(gradient):
             return gradient
-        gradient = gradient or constant(0, "float32")
-        return apply("where", apply("isnan", _widened(variable)), gradient, gradient)
+        gradient = gradient or constant(0, types.float32)
+        return ops.broadcast(gradient, variable)
 
     def _in_type_of(self, node: Node, cotangent: Cotangent) -> Cotangent:
         """Never in 16 bits, nor in a float64 that the library lacks."""
-        if node.type in ("float32", self._widest_float):
+        if node.type in (types.float32, self._widest_float):
             return cotangent.astype(node.type)
-        return cotangent.astype("float32") if cotangent.value.type in types.HALVES else cotangent
+        return cotangent.astype(types.float32) if cotangent.value.type.is_half else cotangent
 
 
 def shaping_args(node: Node) -> Sequence[Node]:
     """Those whose shapes are broadcast to give the node's, or that it reduces."""
-    return () if node.op == "count" else node.args[:1] if node.op == "with_differential" else node.args
+    return () if node.op is ops.count else node.args[:1] if node.op is ops.with_differential else node.args
 
 
-def _widened(x: Node) -> Node:
-    return astype(x, "float32") if x.type in types.HALVES else x
+def _derivative(node: Node) -> Any:
+    """The rule in its operation's definition, or None if that says that it has no gradient."""
+    if node.op is ops.count:
+        return None
+    if not isinstance(node.op, ops.Traced):
+        raise NotImplementedError(f"{node.op} is only for lowering, and has no derivative")
+    return node.op.derivative
 
 
 def _varying(nodes: Iterable[Node], variables: Collection[Node]) -> set[Node]:
     """Those through which a gradient can reach a variable."""
     found = set(variables)
     for node in nodes:
-        if node.op in RULES and node.type in types.FLOATS and found.intersection(node.args):
+        if node.type.is_float and found.intersection(node.args) and _derivative(node):
             found.add(node)
     return found
 
@@ -98,6 +106,6 @@ def _linear(nodes: Iterable[Node]) -> set[Node]:
     """The steps of the differentials."""
     found: set[Node] = set()
     for node in nodes:
-        if node.op == "tangent" or found.intersection(shaping_args(node)):
+        if node.op is ops.tangent or found.intersection(shaping_args(node)):
             found.add(node)
     return found

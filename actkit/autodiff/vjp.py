@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from actkit.autodiff.reverse import Differentiator, Seed, shaping_args
-from actkit.ir import types
-from actkit.ir.node import Node, make, rewrite, walk
-from actkit.ir.operations import REDUCTIONS
+from actkit.ir import ops, types
+from actkit.ir.node import Node, View, make, walk
+from actkit.ir.ops import REDUCTIONS
+from actkit.ir.rewrite import substitute
+from actkit.ir.types import DType
 from actkit.trace.axes import aligned, moved
-from actkit.trace.context import current
+from actkit.trace.context import Width, current
 from actkit.trace.namespace import xp
 from actkit.trace.trace import placed, results_of
 from actkit.trace.tracer import Tracer, lift
@@ -59,33 +61,33 @@ def gradients(
     return _with_arguments_restored(made, [(variables[at].node, values[at]) for at in variables])
 
 
-def _float_type(name: str, value: Any) -> str:
+def _float_type(name: str, value: Any) -> DType:
     active = current()
     if not isinstance(value, Tracer):
         raise TypeError(f"{name} is {value!r}, which has no gradient; pass a float or an array of floats")
-    if value.node.op == "number":
+    if value.node.op is ops.number:
         kind = active.ask(value.node, "class")
         type = np.dtype(kind if issubclass(kind, np.generic) else int if issubclass(kind, int) else float).name
-    elif value.node.type not in types.FLOATS:
+    elif not value.node.type.is_float:
         type = value.node.type
     else:
-        type = "int64" if value.is_computed_integer else types.name_of(value.dtype)
+        type = types.int64 if value.is_computed_integer else types.name_of(value.dtype)
     if type not in types.FLOATS:
         raise TypeError(f"{name} is {type}, which has no gradient; convert it to a float type")
-    return active.types.widest_float if type == "float64" else type
+    return active.types.widest_float if type == types.float64 else types.BY_NAME[type]
 
 
 def _variable(at: int, values: Sequence[Any], reverse: Differentiator) -> Tracer:
     """The argument as a leaf that no other argument depends on. In another kernel's formula it may not be one yet."""
     value: Tracer = values[at]
     others = walk(other.node for place, other in enumerate(values) if place != at and isinstance(other, Tracer))
-    is_leaf = value.node.op == "number" or (value.node.op == "input" and value.node.attr[1] == value.axes)
+    is_leaf = value.node.op is ops.number or (value.node.op is ops.argument and value.node.view.axes == value.axes)
     if is_leaf and not any(_is_view(node, value.node) for node in others):
         return value
     example = np.broadcast_to(0.0, [1 + (axis in reverse.long_axes(value.node)) for axis in value.axes])
-    index, _ = current().array(example, value.node.type, value.ndim).attr
+    index, _ = current().array(example, value.node.type, value.ndim).view
     return value.but(
-        node=make("input", value.node.type, attr=(index, value.axes)), scalar=False, is_python_number=False
+        node=make(ops.argument, value.node.type, attr=View(index, value.axes)), scalar=False, is_python_number=False
     )
 
 
@@ -94,18 +96,18 @@ def _unreduced_args(node: Node) -> Sequence[Node]:
 
 
 def _is_view(node: Node, leaf: Node) -> bool:
-    return node is leaf or (node.op == leaf.op == "input" and node.attr[0] == leaf.attr[0])
+    return node is leaf or (node.op is leaf.op is ops.argument and node.view.array == leaf.view.array)
 
 
 def _domain(results: list[Tracer], operands: list[Tracer]) -> Tracer | None:
     """The first result that is not reduced, broadcast against the others and the operands that the formula ignores."""
-    leaves = [node for node in walk(operand.node for operand in operands) if node.op == "input"]
+    leaves = [node for node in walk(operand.node for operand in operands) if node.op is ops.argument]
     is_reduced = [each.is_reduced for each in placed(results, leaves)]
     full = [result for result, reduced in zip(results, is_reduced) if not reduced]
     if not full:
         return None
-    used = {node.attr[0] for node in walk(result.node for result in results) if node.op == "input"}
-    ignored = [x for x in operands if x.node.op == "input" and x.node.attr[0] not in used]
+    used = {node.view.array for node in walk(result.node for result in results) if node.op is ops.argument}
+    ignored = [x for x in operands if x.node.op is ops.argument and x.node.view.array not in used]
     return reduce(xp.broadcast_like, [*full[1:], *ignored], full[0])
 
 
@@ -131,25 +133,25 @@ def _seed(result: Tracer, cotangent: Any, reverse: Differentiator) -> Seed | Non
     result, value = aligned([result, lift(cotangent)])
     if value.ndim > result.ndim or not reverse.long_axes(value.node) <= reverse.long_axes(result.node):
         raise ValueError("a cotangent is larger than its result; pass one that has its shape, or broadcasts to it")
-    return Seed(result.node, value.as_number(), make("add", result.node.type, result.node, value.node))
+    return Seed(result.node, value.as_number(), ops.broadcast(result.node, value.node))
 
 
 def _laid_out_as(gradient: Node, variable: Node) -> Tracer:
-    axes = variable.attr[1] if variable.op == "input" else ()
-    width = types.Width.FLOAT64 if gradient.type == "float64" else types.Width.NARROW
+    axes = variable.view.axes if variable.op is ops.argument else ()
+    width = Width.FLOAT64 if gradient.type == types.float64 else Width.NARROW
     return Tracer(gradient, axes, rank=_rank(gradient), width=width)
 
 
 def _rank(root: Node) -> int:
-    inputs = [node for node in walk([root], args=shaping_args) if node.op == "input"]
-    return max((-min(node.attr[1], default=0) for node in inputs), default=0)
+    inputs = [node for node in walk([root], args=shaping_args) if node.op is ops.argument]
+    return max((-min(node.view.axes, default=0) for node in inputs), default=0)
 
 
 def _with_arguments_restored(made: dict[int, Tracer], pairs: list[tuple[Node, Tracer]]) -> dict[int, Tracer]:
     """Put each argument back in the place of its stand-in, in all that has been recorded."""
     active, replaced = current(), [(leaf, value) for leaf, value in pairs if leaf is not value.node]
     nodes = walk([*(gradient.node for gradient in made.values()), *active.matched, *active.needing_elements])
-    swaps = {node: moved(x, node.attr[1]).node for leaf, x in replaced for node in nodes if _is_view(node, leaf)}
+    swaps = {node: moved(x, node.view.axes).node for leaf, x in replaced for node in nodes if _is_view(node, leaf)}
     active.replace(swaps)
-    restored = rewrite((gradient.node for gradient in made.values()), swaps)
+    restored = substitute((gradient.node for gradient in made.values()), swaps)
     return {at: gradient.but(node=node, rank=_rank(node)) for (at, gradient), node in zip(made.items(), restored)}

@@ -13,11 +13,12 @@ import numpy as np
 from actkit.backends import masked, registry
 from actkit.backends.protocol import Apply, BuiltInBackend
 from actkit.backends.task import Launch, Task
-from actkit.ir import types
+from actkit.ir import ops, types
 from actkit.ir.formula import NO_ELEMENTS, Formula, without_dropped_axes
 from actkit.ir.node import Node, walk
-from actkit.ir.operations import POSITIONS, REDUCTIONS
+from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS
 from actkit.ir.program import Program, Shape, broadcast, laid_out, last_axes, length_at
+from actkit.ir.types import DType
 from actkit.lower.simplify import simplified
 from actkit.schedule import stages as scheduler
 from actkit.support import threads
@@ -43,7 +44,7 @@ def _lazily(task: Task) -> Any:
     if in_trees := _reduced_in_trees(program, inputs, formula.returns_reductions):
         if any(is_masked(_sample(value)) for value in inputs):
             raise ValueError(masked.CANNOT_REDUCE)
-        rewritten = simplified(program, ["shortcut"], [node for node in in_trees if node.op in POSITIONS])
+        rewritten = simplified(program, [ops.fast_path], [node for node in in_trees if node.op in ARG_REDUCTIONS])
         inputs = rewritten.inputs(inputs, program.shapes([value.shape for value in inputs]), _multiples)
         in_trees = _reduced_in_trees(program := rewritten.program, inputs, formula.returns_reductions)
     results: dict[int, Any] = {}
@@ -56,7 +57,7 @@ def _lazily(task: Task) -> Any:
         return values
 
     # Reductions share a stage, and so a pass over the blocks, if their operands have the same inputs and axes.
-    placements = {node: scheduler.Placement((node.attr, _arrays_in(node, inputs))) for node in in_trees}
+    placements = {node: scheduler.Placement((node.axes, _arrays_in(node, inputs))) for node in in_trees}
     stages = scheduler.schedule(program, placements, _finals(formula, in_graph), _PRICE_OF_STORING)
     scheduler.run(stages, inputs, run_stage)
     stretched = [_stretched(results[at], shape, task) for at, shape in enumerate(in_graph)]
@@ -78,7 +79,7 @@ def _finals(formula: Formula, shapes: Sequence[Shape]) -> scheduler.Finals:
 def _refusing_empty(task: Task, count: int, op: str, results: list[Any]) -> list[Any]:
     """The results, made to raise when they are computed if a length that Dask does not know yet turns out to be 0."""
     formula, message = task.formula, f"{task.name}: {NO_ELEMENTS.format(op)}"
-    arrays = [task.arrays[node.attr] for node in walk([formula.measured.outputs[count]]) if node.op == "input"]
+    arrays = [task.arrays[node.index] for node in walk([formula.measured.outputs[count]]) if node.op is ops.input]
     lengths = [
         _length(x, axis) for x in arrays for axis in formula.counted_axes[count] if math.isnan(length_at(x.shape, axis))
     ]
@@ -115,14 +116,14 @@ def _reduced_in_trees(program: Program, inputs: list[Any], returns_reductions: b
     if all(math.prod(getattr(value, "numblocks", ())) == 1 for value in inputs):
         return []
     shapes = program.shapes([value.shape for value in inputs])
-    return [node for node in program.reductions if returns_reductions or len(node.attr) == len(shapes[node.args[0]])]
+    return [node for node in program.reductions if returns_reductions or len(node.axes) == len(shapes[node.args[0]])]
 
 
 def _arrays_in(reduction: Node, inputs: list[Any]) -> frozenset[Node]:
     """The inputs that give a reduction's operand its shape, and the reductions beneath it that may."""
     nodes = walk(reduction.args, args=lambda node: () if node.op in REDUCTIONS else node.args)
-    arrays = frozenset(node for node in nodes if node.op == "input" and inputs[node.attr].ndim)
-    return arrays | {node for node in nodes if node.op in REDUCTIONS and (node.attr != reduction.attr or not arrays)}
+    arrays = frozenset(node for node in nodes if node.op is ops.input and inputs[node.index].ndim)
+    return arrays | {node for node in nodes if node.op in REDUCTIONS and (node.axes != reduction.axes or not arrays)}
 
 
 def _in_a_tree(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
@@ -130,10 +131,10 @@ def _in_a_tree(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
     results = []
     for node, partial in zip(program.outputs, _blockwise(task, program, inputs, per_block=program.outputs)):
         op = REDUCTIONS[node.op].of_partials
-        axes = tuple(axis + partial.ndim for axis in node.attr)
-        type = "float64" if op in ("sum", "prod") and node.type in types.FLOATS else node.type
+        axes = tuple(axis + partial.ndim for axis in node.axes)
+        type = types.float64 if op in (ops.sum, ops.prod) and node.type.is_float else node.type
         # Dask's own min and max fail on a block that is empty along an axis which is kept.
-        combine = getattr(np, op) if op != "prod" else _quiet_product
+        combine = getattr(np, op.name) if op is not ops.prod else _quiet_product
         results.append(da.reduction(partial, combine, combine, axes, True, types.numpy_dtype(type)).astype(node.type))
     return results
 
@@ -144,7 +145,7 @@ def _quiet_product(partials: Any, axis: Any, keepdims: bool, dtype: Any) -> Any:
         return np.prod(partials, axis, dtype, keepdims=keepdims)
 
 
-def _multiples(shape: Shape, step: int, type: str) -> Any:
+def _multiples(shape: Shape, step: int, type: DType) -> Any:
     if math.isnan(shape[0] * step):
         raise ValueError(_UNKNOWN_LENGTH)
     return (da.arange(shape[0], dtype=type) * step)[(slice(None), *[None] * (len(shape) - 1))]
@@ -172,7 +173,7 @@ def _blockwise(task: Task, program: Program, inputs: list[Any], per_block: Seque
     shapes = program.shapes([array.shape for array in inputs])
     shape = broadcast(shapes[node] for node in program.outputs)
     axes = range(-len(shape), 0)
-    pairs = _paired(inputs, {axis for node in program.reductions if node not in per_block for axis in node.attr})
+    pairs = _paired(inputs, {axis for node in program.reductions if node not in per_block for axis in node.axes})
     new_axes = _new_axes(shape, pairs)
 
     apply = Apply(registry.run, task.name, Formula.of_program(program, len(shape)), (), len(inputs), task.order)
@@ -187,7 +188,7 @@ def _blockwise(task: Task, program: Program, inputs: list[Any], per_block: Seque
         token=task.name,  # not `name`: query planning rewrites a layer's inputs only if its name changes with them
         meta=metas[0],
         new_axes=new_axes,
-        adjust_chunks={axis: 1 for node in per_block for axis in node.attr if axis not in new_axes} or None,
+        adjust_chunks={axis: 1 for node in per_block for axis in node.axes if axis not in new_axes} or None,
         concatenate=True,
     )
     if len(metas) == 1:

@@ -63,7 +63,7 @@ def _at_limit(y: Any) -> Any:
 
 @cache
 def _limits(dtype: Any) -> tuple[int, int]:
-    return types.integer_range(types.name_of(dtype))
+    return types.of(dtype).range
 
 
 def _within_limits(name: str, y: Any) -> Any:

@@ -120,7 +120,7 @@ class Call:
     @property
     def dtypes(self) -> tuple[str, ...]:
         """The name of each result's type."""
-        return self._task.dtypes
+        return tuple(map(str, self._task.dtypes))
 
     @property
     def whole_axes(self) -> tuple[int, ...]:
@@ -160,7 +160,7 @@ class Apply:
             given = ", ".join(type(array).__name__ for array in arrays)
             raise TypeError(f"{self.name}: the inputs are ({given}); pass {self.count} dense arrays of one library")
         for node in self.formula.measured.inputs:
-            if (held := types.name_of(arrays[node.attr].dtype)) != node.type:
-                raise TypeError(f"{self.name}: input {node.attr} is {held}; convert it to {node.type}, as in the call")
+            if (held := types.name_of(arrays[node.index].dtype)) != node.type:
+                raise TypeError(f"{self.name}: input {node.index} is {held}; convert it to {node.type}, as in the call")
         library = next(iter(libraries.values()), None) or NUMPY
         return self.run(Task(self.name, self.formula, self.numbers, arrays, library, order=self.order))

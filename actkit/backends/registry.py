@@ -5,14 +5,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from actkit.backends import masked, overflow
 from actkit.backends.protocol import Backend, BuiltInBackend, Call
 from actkit.backends.task import Task
+from actkit.support.imports import late_import
 from actkit.support.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
 from actkit.support.lock import LOCK
 
@@ -80,20 +79,20 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
         return _registered[choice[0]][1]
     backend = _built_in(choice) if choice else _default(library)
     if library.name == "torch" and (choice in ("numpy", "cupy") or backend is _built_in("array-api")):
-        found: Backend = _module("actkit.interop.torch.autograd").choose(arrays, _for_plain_tensors(choice))
+        found: Backend = late_import("actkit.interop.torch.autograd").choose(arrays, _for_plain_tensors(choice))
         on_gpu = choice == "cupy" and any(getattr(x, "is_cuda", False) for x in arrays)
         if on_gpu or backend.name in (found.name, "array-api"):
             return found
     elif (
         choice == "cupy"
         and library.name not in ("cupy", "numpy")
-        and _module("actkit.backends.cuda.exchange").BACKEND.takes(arrays)
+        and late_import("actkit.backends.cuda.exchange").BACKEND.takes(arrays)
     ):
         return _load("actkit.backends.cuda.exchange")
     if (
         library.name == "jax.numpy"
         and backend is _built_in("array-api")
-        and _module("actkit.interop.jax.gradients").takes(arrays)
+        and late_import("actkit.interop.jax.gradients").takes(arrays)
     ):
         return _load("actkit.interop.jax.gradients")
     if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
@@ -154,14 +153,8 @@ def _built_in(name: str) -> BuiltInBackend:
 
 
 def _load(module: str) -> BuiltInBackend:
-    backend: BuiltInBackend = _module(module).BACKEND
+    backend: BuiltInBackend = late_import(module).BACKEND
     return backend
-
-
-@cache
-def _module(name: str) -> ModuleType:
-    with LOCK:
-        return import_module(name)
 
 
 def _load_plug_ins() -> None:

@@ -13,6 +13,7 @@ from actkit.backends.array_api.standard import Dialect
 from actkit.ir import types
 from actkit.ir.formula import Formula
 from actkit.ir.program import Program, Shape
+from actkit.ir.types import DType
 from actkit.support.libraries import Library
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Task:
         return self.formula.program
 
     @property
-    def dtypes(self) -> tuple[str, ...]:
+    def dtypes(self) -> tuple[DType, ...]:
         return tuple(node.type for node in self.program.outputs)
 
     @property

@@ -10,7 +10,16 @@ import numpy as np
 from actkit.call import array_likes
 from actkit.call.options import OPTION_NAMES
 from actkit.ir import types
-from actkit.support.libraries import NUMPY, Library, container_of, has_own_arithmetic, is_masked, library_of
+from actkit.ir.types import DType
+from actkit.support.libraries import (
+    NUMPY,
+    Library,
+    container_of,
+    foreign_item,
+    has_own_arithmetic,
+    is_masked,
+    library_of,
+)
 from actkit.trace.tracer import Tracer
 
 STATIC_TYPES = (str, bytes, bool, np.bool_, type(None))
@@ -56,7 +65,7 @@ class Argument:
     given: Any
     value: Any = None  # `given`, or the plain NumPy array made from it
     kind: str = "static"
-    type: str = ""
+    type: DType | None = None  # None for a Python number or a static value
     library: Library | None = None  # None for a number or a list, which go with any library and never widen a type
     unwrapped_from: Any = None  # the class of the container or image whose values `given` is
 
@@ -158,7 +167,7 @@ def _classify_array(argument: Argument) -> None:
     if not isinstance(value, list | tuple | range) and library_of(value) is None:
         value = array_likes.read(name, value)
     if isinstance(value, list | tuple | range):
-        if held := types.foreign_item(value):
+        if held := foreign_item(value):
             raise TypeError(f"{name} holds a {held}, which a list would reduce to its values; stack the items first")
         try:
             value = np.asarray(value)
@@ -168,10 +177,10 @@ def _classify_array(argument: Argument) -> None:
         argument.library = library_of(value)
         value = np.asarray(value) if argument.library is NUMPY else value
     argument.kind = "number" if isinstance(value, np.generic) else "array"
-    argument.value, argument.type = value, types.name_of(value.dtype)
-    if argument.type not in types.BITS:
-        remedy = "x.real or abs(x)" if argument.type.startswith("complex") else "np.asarray(x, float)"
-        raise TypeError(f"{name} holds {argument.type} data; convert it to a float, integer or bool type, as {remedy}")
+    if (held := types.name_of(value.dtype)) not in types.BY_NAME:
+        remedy = "x.real or abs(x)" if held.startswith("complex") else "np.asarray(x, float)"
+        raise TypeError(f"{name} holds {held} data; convert it to a float, integer or bool type, as {remedy}")
+    argument.value, argument.type = value, types.BY_NAME[held]
 
 
 def common_library(arguments: list[Argument]) -> Library:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from actkit.call.columns import ARROW
-from actkit.ir import types
-from actkit.support.libraries import container_of, is_array_like, library_of
+from actkit.support.libraries import container_of, is_array_like, library_of, refuse_palette
 
 # No protocol tells what `np.asarray` would drop, so this goes by the attributes that libraries commonly have.
 _CARRIED_BY = {
@@ -62,7 +61,7 @@ def read(name: str, value: Any) -> Any:
     if lost := _would_lose(value):
         raise TypeError(f"{what}, whose {lost} would be lost; pass np.asarray(x) to compute on its values alone")
     if is_array_like(value):
-        types.refuse_palette(name, value)
+        refuse_palette(name, value)
         array = np.asanyarray(value)
         if container_of(array):
             raise TypeError(f"{what}, which reads as a {type(array).__name__}; pass np.asanyarray(x)")

@@ -11,7 +11,8 @@ from actkit.call.cache import Binding, Source
 from actkit.call.conversion import Convert, then
 from actkit.call.prepare import Prepared
 from actkit.call.signature import Description, describe, describe_list
-from actkit.ir.program import Axes, layout_index
+from actkit.ir.node import Axes
+from actkit.ir.program import layout_index
 from actkit.support.dynamo import opaque
 from actkit.support.libraries import NUMPY
 from actkit.trace.captured.guards import Fetched, fetch_all

@@ -71,7 +71,7 @@ class Polars(Columnar):
 
     def dtype(self, column: Any, name: str) -> np.dtype[Any]:
         held = type(column.dtype).__name__.lower().replace("boolean", "bool")
-        if held not in types.BITS:
+        if held not in types.BY_NAME:
             remedy = _POLARS_REMEDIES.get(held, "convert it with cast(pl.Float64), or select others")
             raise TypeError(f"{name} holds {column.dtype} data; {remedy}")
         return np.dtype(held)

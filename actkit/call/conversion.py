@@ -11,6 +11,7 @@ import numpy as np
 
 from actkit.call.arguments import Argument
 from actkit.ir import types
+from actkit.ir.types import DType
 from actkit.support.libraries import NUMPY
 from actkit.support.quiet import quietly
 from actkit.trace.context import CallTypes, Slot, range_of
@@ -54,14 +55,14 @@ def fitted_to(
 
 
 def _as_array(conversion: Conversion, number: Any) -> Conversion:
-    (slot, convert), bounds = conversion, range_of(number, "int64")
-    if slot.type in types.FLOATS:
-        slot = slot._replace(type=slot.type if bounds is None else "int64" if bounds[0] else "uint64")
-        convert = _in_range(number, bounds and types.integer_range(slot.type), "int64", convert)
+    (slot, convert), bounds = conversion, range_of(number, types.int64)
+    if slot.type.is_float:
+        slot = slot._replace(type=slot.type if bounds is None else types.int64 if bounds[0] else types.uint64)
+        convert = _in_range(number, bounds and slot.type.range, types.int64, convert)
     return Conversion(slot._replace(kind="array", origin="number"), then(convert, partial(np.array, dtype=slot.type)))
 
 
-def _in_range(example: Any, bounds: tuple[int, int] | None, widest: str, to_float: Convert | None) -> Convert | None:
+def _in_range(example: Any, bounds: tuple[int, int] | None, widest: DType, to_float: Convert | None) -> Convert | None:
     """For numbers of the example's class. A wide range takes the integers of a narrower one too."""
     low, high = bounds or (0, 0)
 
@@ -90,7 +91,7 @@ def _same_sign(is_negative: bool, number: Any) -> Any:
     return number
 
 
-def _still_small(widest: str, array: Any) -> Any:
+def _still_small(widest: DType, array: Any) -> Any:
     if range_of(array, widest) is None:
         raise ValueError("the trace is for a few small integers")
     return array
@@ -106,17 +107,18 @@ def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
     work, name, operand = call_types.work, argument.name, argument.operand
     if argument.kind == "static":
         return Conversion(Slot("static", operand))
-    if argument.kind == "number" and work in types.INTEGERS:
+    if argument.kind == "number" and work.is_integer:
         return Conversion(Slot("number", operand, work), _integer_conversion(name, work))
     if argument.kind == "number":
         convert = None if type(argument.value) is float else partial(_to_float, name)
-        return Conversion(Slot("number", operand, "float64"), convert)
+        return Conversion(Slot("number", operand, types.float64), convert)
 
     origin = "list" if not argument.library else "parameter" if argument.library is NUMPY and not operand else ""
     kind = (argument.unwrapped_from or type(argument.given)) if call_types.is_users else np.ndarray
+    assert argument.type, "an array has one"
     as_given = Slot("array", operand, argument.type, argument.value.ndim, origin, kind)
     as_work = as_given._replace(type=work)
-    if work in types.INTEGERS and not types.holds(work, argument.type):
+    if work.is_integer and not types.holds(work, *as_given.type.range):
         # The library lacks 64-bit integers, or this is one of JAX's traced Python numbers.
         if isinstance(argument.value, np.ndarray):
             return Conversion(as_work, partial(_to_integers, _integer_conversion(name, work), work))
@@ -132,8 +134,8 @@ def _to_float(name: str, number: Any) -> float:
         raise ValueError(f"{name} is too large for a float; pass a smaller number") from None
 
 
-def _integer_conversion(name: str, type: str) -> Convert:
-    low, high = types.integer_range(type)
+def _integer_conversion(name: str, type: DType) -> Convert:
+    low, high = type.range
 
     def convert(number: Any) -> int:
         value = int(number)
@@ -146,5 +148,5 @@ def _integer_conversion(name: str, type: str) -> Convert:
     return convert
 
 
-def _to_integers(convert: Convert, type: str, array: Any) -> Any:
+def _to_integers(convert: Convert, type: DType, array: Any) -> Any:
     return np.array([*map(convert, array.flat)], type).reshape(array.shape)

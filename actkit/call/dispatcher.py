@@ -2,9 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
-from importlib import import_module
-from types import ModuleType
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from actkit.call.outputs import outs_of
 from actkit.call.prepare import Prepared, errors_naming, prepare
 from actkit.ir.program import last_axes
 from actkit.support import dynamo
+from actkit.support.imports import late_import
 from actkit.support.libraries import container_of, is_table
 from actkit.support.lock import LOCK
 from actkit.trace.captured import guards
@@ -86,12 +85,14 @@ class Dispatcher:
             if any(isinstance(argument.given, Tracer) for argument in arguments):
                 return inline(self.definition, arguments, options)
             if dynamo.torch_is_tracing():
-                result = _module("actkit.interop.torch.tracing").call(self.definition, self.cache, arguments, options)
+                result = late_import("actkit.interop.torch.tracing").call(
+                    self.definition, self.cache, arguments, options
+                )
                 if result is not NotImplemented:
                     return result
             if _has_containers(arguments, options):
                 return (
-                    _module("actkit.interop.containers")
+                    late_import("actkit.interop.containers")
                     .prepare_call(self.definition, self.cache, arguments, options)
                     .run()
                 )
@@ -116,7 +117,7 @@ class Dispatcher:
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
             if _has_containers(arguments, options):
                 prepared = (
-                    _module("actkit.interop.containers")
+                    late_import("actkit.interop.containers")
                     .prepare_call(self.definition, self.cache, arguments, options)
                     .prepared
                 )
@@ -173,7 +174,7 @@ class Dispatcher:
         positions, given = [each.position for each in arguments], [each.given for each in arguments]
         checks = guards.moved(prepared.variant.guards or (), positions, given)
         if checks and self.uses_llvm:
-            _module("actkit.call.native").compile_guard_checks()
+            late_import("actkit.call.native").compile_guard_checks()
         made = Binding(tuple(sources), launches, binding.finish_of(prepared), checks, prepared.variant)
         self.cache.add_binding(signature.signature(context, keywords, described), made)
 
@@ -196,9 +197,3 @@ def _moves_axes(prepared: Prepared) -> bool:
 
 def _has_containers(arguments: list[Argument], options: Options) -> bool:
     return any(map(container_of, (*(argument.given for argument in arguments), *outs_of(arguments, options))))
-
-
-@cache
-def _module(name: str) -> ModuleType:
-    with LOCK:
-        return import_module(name)

@@ -29,13 +29,13 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
             value = value.copy()  # a formula's in-place operators never reach its caller's array
         if argument.operand and isinstance(value, Tracer):
             value = with_precision(value, options.precision)
-            if options.dtype == "float64" and value.is_surely_float:
-                value = convert(value, "float64").but(typed=False)
+            if options.dtype == types.float64 and value.is_surely_float:
+                value = convert(value, types.float64).but(typed=False)
         values.append(value)
     active = current()
     outer = active.stored, active.requested
     active.stored = (*active.stored, options.dtype, options.precision)
-    active.requested = options.dtype or (types.name_of(options.out.dtype) if isinstance(options.out, Tracer) else None)
+    active.requested = options.dtype or (types.of(options.out.dtype) if isinstance(options.out, Tracer) else None)
     returned = invoke(definition, arguments, values)
     active.stored, active.requested = outer
     results = [lift(result) for result in (returned if isinstance(returned, tuple) else [returned])]

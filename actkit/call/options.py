@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import numpy as np
 
 from actkit.ir import types
+from actkit.ir.types import DType
 
 
 class CallKeywords(TypedDict, total=False):
@@ -21,7 +22,7 @@ class Options(NamedTuple):
     inplace: bool = False
     dtype: Any = None
     order: str = "K"
-    precision: str | None = None
+    precision: DType | None = None
 
 
 # Two private keywords, for a call on the values of a container. They are no identifiers, so no argument has their name.
@@ -30,7 +31,7 @@ OPTION_NAMES = frozenset({*Options._fields, HAS_MISSING_VALUES, UNWRAPPED_FROM})
 
 
 def options_in(keywords: Mapping[str, Any]) -> Options:
-    """Check them, and turn the types into names."""
+    """Check them, and turn the types into `DType`s."""
     out, inplace, dtype, order, precision = Options(**{n: keywords[n] for n in Options._fields if n in keywords})
     if not isinstance(inplace, bool | np.bool_):
         raise TypeError(f"inplace is {inplace!r}; pass True or False")
@@ -40,11 +41,11 @@ def options_in(keywords: Mapping[str, Any]) -> Options:
         raise ValueError(f"order is {order!r}; pass 'K', 'C' or 'F'")
     if precision is not None and types.name_of(precision) not in types.HALVES:
         raise ValueError(f"precision is {precision!r}; pass 'float16', 'bfloat16' or None")
-    if dtype is not None and types.name_of(dtype) not in types.BITS:
+    if dtype is not None and types.name_of(dtype) not in types.BY_NAME:
         raise (ValueError if _unknown_name(dtype) else TypeError)(
             f"dtype is {dtype!r}; pass a float, integer or bool type, or its name"
         )
-    dtype, precision = (None if type is None else types.name_of(type) for type in (dtype, precision))
+    dtype, precision = (None if type is None else types.of(type) for type in (dtype, precision))
     return Options(out, bool(inplace), dtype, order, precision)
 
 

@@ -48,7 +48,7 @@ def writable_outs(arguments: list[Argument], library: Library, options: Options)
             raise TypeError(
                 f"{name} is of type {type(out).__name__}; pass a plain {library.name} array, or take a new result"
             )
-        if types.name_of(out.dtype) not in types.BITS:
+        if types.name_of(out.dtype) not in types.BY_NAME:
             raise TypeError(f"{name} holds {types.name_of(out.dtype)} data; pass a float array")
         _check_writable(name, out, library)
     for a, b in combinations(outs, 2):
@@ -81,7 +81,7 @@ def _records_gradients(library: Library, arrays: list[Any]) -> bool:
 
 def check_results(traced: Trace, shapes: Sequence[Shape], outs: Sequence[Any], options: Options) -> None:
     name, dtype, results = label(options), options.dtype, traced.results
-    if dtype == "bool" and set(results) != {"bool"}:
+    if dtype == types.bool_ and set(results) != {types.bool_}:
         raise TypeError("dtype is bool, but the result is a number; compare it with 0, or pass a numeric type")
     if options.out is not None and not outs:
         raise ValueError("out is an empty tuple; pass an array for each result")
@@ -90,8 +90,8 @@ def check_results(traced: Trace, shapes: Sequence[Shape], outs: Sequence[Any], o
     if outs and len(outs) != len(results):
         raise ValueError(f"out holds {len(outs)} arrays; pass one for each of the {len(results)} results")
     for out, result, shape in zip(outs, results, shapes):
-        type, result = types.name_of(out.dtype), dtype or result
-        if type not in types.FLOATS and (result in types.FLOATS or not types.holds(type, result)):
+        type, result = types.of(out.dtype), dtype or result
+        if not type.is_float and (result.is_float or not types.holds(type, *result.range)):
             raise TypeError(
                 f"{name} is {type}, which cannot hold the {result} result; "
                 f"use a float array, or pass dtype='{type}' to round and saturate"

@@ -18,7 +18,8 @@ from actkit.call.promotion import settle_types
 from actkit.call.variants import variant_for
 from actkit.ir import types
 from actkit.ir.formula import EmptyReduction
-from actkit.ir.program import Axes, laid_out
+from actkit.ir.node import Axes
+from actkit.ir.program import laid_out
 from actkit.support.libraries import NUMPY, library_of
 from actkit.trace.captured.guards import Fetched
 from actkit.trace.captured.values import Captured
@@ -70,7 +71,7 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
         classify(definition, argument)
     library = common_library(arguments)
     outs = outputs.writable_outs(arguments, library, options)
-    call_types = settle_types(definition, arguments, library, options, tuple(types.name_of(out.dtype) for out in outs))
+    call_types = settle_types(definition, arguments, library, options, tuple(types.of(out.dtype) for out in outs))
     conversions = conversions_for(arguments, call_types)
     given, slots = [argument.value for argument in arguments], [each.slot for each in conversions]
 

@@ -16,9 +16,8 @@ import numpy as np
 from actkit.backends import registry
 from actkit.call.arguments import STATIC_TYPES, Definition, is_instance
 from actkit.call.options import OPTION_NAMES
-from actkit.ir import types
 from actkit.support.dynamo import opaque
-from actkit.support.libraries import container_of, library_seen_for
+from actkit.support.libraries import container_of, foreign_item, library_seen_for
 
 MOST_VALUES = 256  # a call with more has no signature, and is checked in full each time
 STATIC, OUT, SELF = "static", "out", "self"
@@ -81,7 +80,7 @@ def describe(value: Any, role: str | None) -> Description | None:
         return _by_value(value)
     if isinstance(value, int | float | np.generic):
         return kind, None, value
-    if role is None and kind in (list, tuple, range) and not types.foreign_item(value):
+    if role is None and kind in (list, tuple, range) and not foreign_item(value):
         try:
             return describe_list(np.asarray(value))
         except ValueError:  # it is ragged

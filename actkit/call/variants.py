@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from actkit.call.arguments import Argument, Definition, is_self, static_key
 from actkit.call.cache import Cache, Variant
+from actkit.ir import types
 from actkit.ir.node import rounded
+from actkit.ir.types import DType
 from actkit.support.dynamo import opaque
 from actkit.support.lock import LOCK
 from actkit.trace import type_tests
@@ -81,7 +83,7 @@ def _traced_anew(
     arguments: list[Argument],
     key: Any,
     shared: tuple[Any, ...],
-    widest_integer: str,
+    widest_integer: DType,
     trace: Callable[[Captured], Trace],
 ) -> Found:
     with LOCK:  # a built-in needs none of these
@@ -104,7 +106,7 @@ def _traced_anew(
         traced = as_one_call(trace, captured, is_nested=True)  # the formula's own calls are not a part of this one
     past.keep(traced.formula)
     floats = read.complete(captured)
-    numbers = [rounded(x, "float64") if range_of(x, widest_integer) is None else int(x) for x in captured.changing]
+    numbers = [rounded(x, types.float64) if range_of(x, widest_integer) is None else int(x) for x in captured.changing]
 
     known = None if read.cause or captured.is_disturbed else guards.fetch_all(read.guards, values)
     is_repeated, past.is_unsettled = past.is_unsettled, known is None

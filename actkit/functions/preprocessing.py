@@ -3,6 +3,7 @@
 from typing import Unpack
 
 from actkit.functions.define import Array, CallKeywords, built_in, xp
+from actkit.ir import types
 
 
 @built_in(static=("axis",))
@@ -48,7 +49,7 @@ def quantize(
     array([ -2,   0,   2, 127], dtype=int8)
     """
     rounded = xp.round(x / xp.along(scale, x, axis)) + xp.along(zero_point, x, axis)
-    return rounded.astype(xp.requested_type() or "int8")
+    return rounded.astype(xp.requested_type() or types.int8)
 
 
 @built_in(static=("axis",))

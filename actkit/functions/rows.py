@@ -114,7 +114,7 @@ def moments(
     >>> actkit.moments(np.float32([[1, 2, 3], [0, 0, 6]]), axis=1)
     (array([2., 2.], dtype=float32), array([0.6666667, 8.       ], dtype=float32))
     """
-    found = statistics.Moments(x, axis, skipna, for_variance=True, coarse=xp.is_coarse())
+    found = statistics.Moments(x, axis, skipna, for_variance=True, coarse=xp.is_reduced_precision())
     mean, variance = found.mean(), found.variance()
     return (mean, variance) if keepdims else (xp.dropping(mean, axis), xp.dropping(variance, axis))
 
@@ -132,7 +132,9 @@ def standardize(
     array([[-1.,  1.],
            [ 0.,  0.]], dtype=float32)
     """
-    return statistics.Moments(x, axis, skipna, coarse=xp.is_coarse()).standardized(eps, constant_is_zero=True)
+    return statistics.Moments(x, axis, skipna, coarse=xp.is_reduced_precision()).standardized(
+        eps, constant_is_zero=True
+    )
 
 
 @built_in(static=("axis",), eps=NOT_NEGATIVE)
@@ -154,7 +156,7 @@ def layer_norm(
     array([[-1.2247356 ,  0.        ,  1.2247356 ],
            [-0.70710576, -0.70710576,  1.4142115 ]], dtype=float32)
     """
-    return affine(statistics.Moments(x, axis, coarse=xp.is_coarse()).standardized(eps), weight, bias)
+    return affine(statistics.Moments(x, axis, coarse=xp.is_reduced_precision()).standardized(eps), weight, bias)
 
 
 def affine(y: Array, weight: Array | None, bias: Array | None) -> Array:

@@ -1,7 +1,7 @@
 """Means, variances and norms of rows that are right over the whole finite range, in one pass on ordinary data.
 
 That pass sums the squares. If they are far from overflow and underflow, and do not cancel against the mean, it is all
-that is needed. Otherwise the row is scaled by a power of two, which is exact, and summed again. `xp.shortcut` lets a
+that is needed. Otherwise the row is scaled by a power of two, which is exact, and summed again. `xp.fast_path` lets a
 row loop skip those further passes.
 
 Exponents here are float32's. In float64 they are eight times as large, as its range is.
@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 
 from actkit.functions.define import Array, Axis, xp
+from actkit.ir import types
 
 _STEP = 32  # a scaled row's greatest magnitude is within 2**±32, so the square of even its last digit is normal
 _LARGEST_SCALE = 126  # 2**-126 is the smallest normal number
@@ -20,11 +21,11 @@ _SMALLEST_SQUARES = -90  # beside 2**-90, squares that have underflowed are lost
 _MOST_MEAN_SHARE = 0.25  # of the mean square; taking that away makes the variance's error a third larger at most
 _MOST_COARSE_MEAN_SHARE = 0.75  # four times as large, which a 16-bit result hides; few short rows then exceed it
 # The variance's least share of the mean square at which one pass still tells it from 0: 256 roundings' worth.
-_LEAST_VARIANCE_SHARE = {"float32": 2.0**-16, "float64": 2.0**-45}
+_LEAST_VARIANCE_SHARE = {types.float32: 2.0**-16, types.float64: 2.0**-45}
 
 
 def _powers(x: Array) -> Callable[[int], float]:
-    return lambda exponent: 2.0 ** (exponent * (8 if xp.step_type(x) == "float64" else 1))
+    return lambda exponent: 2.0 ** (exponent * (8 if xp.step_type(x) == types.float64 else 1))
 
 
 def _magnitude(x: Array, axis: Axis) -> Array:
@@ -100,8 +101,8 @@ class Moments:
         # A plain mean may lie many spreads off a row that is nearly constant. Taken from the greatest value, it cannot.
         mean_serves = in_range & (self._easy_variance > _LEAST_VARIANCE_SHARE[xp.step_type(x)] * mean_square)
         origin = xp.where(xp.isinf(greatest), 0, greatest) * scale
-        self._scale = xp.shortcut(mean_serves, 1, scale)
-        self._mean = xp.shortcut(mean_serves, mean, origin + mean_of(x * scale - origin))
+        self._scale = xp.fast_path(mean_serves, 1, scale)
+        self._mean = xp.fast_path(mean_serves, mean, origin + mean_of(x * scale - origin))
 
         self._deviation = xp.fma(x, self._scale, -self._mean)
         self._drift = mean_of(self._deviation)  # the mean's rounding error, which matters beside a small spread
@@ -110,10 +111,10 @@ class Moments:
 
     def mean(self) -> Array:
         corrected = xp.where(xp.isinf(self._mean), self._mean, (self._mean + self._drift) / self._scale)
-        return xp.with_differential(xp.shortcut(self._is_easy, self._mean, corrected), self._mean_of, self._x)
+        return xp.with_differential(xp.fast_path(self._is_easy, self._mean, corrected), self._mean_of, self._x)
 
     def variance(self) -> Array:
-        variance = xp.shortcut(self._is_easy, self._easy_variance, self._variance / self._scale / self._scale)
+        variance = xp.fast_path(self._is_easy, self._easy_variance, self._variance / self._scale / self._scale)
         return xp.with_differential(variance, lambda dx: 2 * self._mean_of(dx / self._scale * self._centred()), self._x)
 
     def inverse_deviation(self, eps: Array) -> Array:
@@ -121,7 +122,7 @@ class Moments:
         is_negligible = self._variance <= eps * self._scale * self._scale * 2.0**-60  # even in float64's rounding
         general = xp.where(is_negligible, 1 / _root(eps * 1.0), self._factor(eps, 0) * self._scale)
         general = xp.where(xp.isnan(self._variance), math.nan, general)
-        return xp.shortcut(self._is_easy, 1 / xp.sqrt(self._easy_variance + eps), general)
+        return xp.fast_path(self._is_easy, 1 / xp.sqrt(self._easy_variance + eps), general)
 
     def standardized(self, eps: Array, constant_is_zero: bool = False) -> Array:
         # A scaled eps may underflow, but then the variance is either far larger, or 0 with every deviation.
@@ -137,11 +138,11 @@ class Moments:
 
     def _centred(self) -> Array:
         """x - mean, for a scaled row."""
-        return self._deviation - xp.shortcut(self._is_easy, 0, self._drift)
+        return self._deviation - xp.fast_path(self._is_easy, 0, self._drift)
 
     def _factor(self, eps: Array, at_zero: Array) -> Array:
         general = _inverse_root(self._variance, eps, self._scale, at_zero)
-        return xp.shortcut(self._is_easy, 1 / xp.sqrt(self._easy_variance + eps), general)
+        return xp.fast_path(self._is_easy, 1 / xp.sqrt(self._easy_variance + eps), general)
 
 
 def over_root_mean_square(x: Array, axis: Axis, eps: Array) -> Array:
@@ -167,7 +168,7 @@ def over_norm(x: Array, axis: Axis, eps: Array) -> Array:
     general = 1 / xp.where(dominates, eps, xp.maximum(norm, eps * scale)) / xp.where(dominates, scale, 1)
     is_safe = _is_safe(squares, squares + eps * eps)
     y, inverse = _times(x, is_safe, 1 / xp.maximum(xp.sqrt(squares), eps), scale, general)
-    by_eps = xp.shortcut(is_safe, (xp.sqrt(squares) < eps) * 1.0, (dominates | (norm < eps * scale)) * 1.0) != 0
+    by_eps = xp.fast_path(is_safe, (xp.sqrt(squares) < eps) * 1.0, (dominates | (norm < eps * scale)) * 1.0) != 0
 
     def differential(dx: Array, deps: Array) -> Array:
         d = dx * inverse
@@ -188,5 +189,5 @@ def _times(x: Array, is_safe: Array, fast: Array, scale: Array, factor: Array) -
     """
     step = _powers(x)(-2 * _STEP)
     first = xp.where(scale > 1, scale, xp.where(scale < step, step, xp.ones_like(scale)))
-    first, second = xp.shortcut(is_safe, 1, first), xp.shortcut(is_safe, fast, factor * (scale / first))
+    first, second = xp.fast_path(is_safe, 1, first), xp.fast_path(is_safe, fast, factor * (scale / first))
     return x * first * second, first * second

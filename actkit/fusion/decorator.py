@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from importlib import import_module
-from types import ModuleType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from actkit.call.kernel import BoundMethod, reduced
 from actkit.fusion.lazy.metadata import LARGE_FOR, Transparent
-from actkit.support.lock import LOCK
+from actkit.support.imports import late_import
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -40,11 +38,13 @@ class Fused(Transparent, Generic[P, R]):
         else:
             if has_small_array:
                 return self.__wrapped__(*args, **keywords)  # type: ignore[no-any-return]
-        return _running().call(self.__wrapped__, args, keywords)  # type: ignore[no-any-return]
+        return late_import("actkit.fusion.running").call(self.__wrapped__, args, keywords)  # type: ignore[no-any-return]
 
     def explain(self, /, *args: P.args, **keywords: P.kwargs) -> str:
         """Make the call, and describe its passes and what ran unfused. The text may change between releases."""
-        return str(_running().explain(self.__name__, functools.partial(self, *args, **keywords)))
+        return str(
+            late_import("actkit.fusion.running").explain(self.__name__, functools.partial(self, *args, **keywords))
+        )
 
     @overload
     def __get__(self, instance: None, owner: Any = None) -> Fused[P, R]: ...
@@ -70,13 +70,6 @@ class Fused(Transparent, Generic[P, R]):
 
 def _is_large(value: Any) -> bool:
     return type(value) in LARGE_FOR and value.size >= LARGE_FOR[type(value)]
-
-
-@functools.cache
-def _running() -> ModuleType:
-    """`import actkit` need not wait for the rest."""
-    with LOCK:
-        return import_module("actkit.fusion.running")
 
 
 def fuse(function: Callable[P, R], /) -> Fused[P, R]:

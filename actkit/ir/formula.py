@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from actkit.ir.node import walk
-from actkit.ir.program import Axes, Program, Shape, broadcast, last_axes, length_at
+from actkit.ir import ops
+from actkit.ir.node import Axes, walk
+from actkit.ir.program import Program, Shape, broadcast, last_axes, length_at
 from actkit.support.lock import LOCK
 
 _formulas: WeakValueDictionary[tuple[Any, ...], Formula] = WeakValueDictionary()
@@ -45,7 +46,7 @@ class EmptyReduction(ValueError):
 
 @dataclass(eq=False, repr=False)
 class Formula:
-    """It takes the kernel's numbers, and its arrays laid out to broadcast. Make one with `Formula.of`.
+    """It takes the kernel's numbers, and its arrays laid out to broadcast.
 
     For `x * (a + 1) / x.size`, the *numbers* are a, the *counts* are x.size, and `scalars` computes from them the
     *scalars* a + 1 and x.size in the working type. `program` computes the result from those and x.
@@ -67,18 +68,28 @@ class Formula:
     launches: dict[Any, Any] = field(default_factory=dict, init=False)  # what the backends have prepared
     derivatives: dict[Any, Any] = field(default_factory=dict, init=False)  # what has been derived from `source`
 
-    @staticmethod
-    def of(*parts: Any) -> Formula:
-        """Equal formulas are one object, so they share their launches."""
-        key: tuple[Any, ...] = tuple(tuple(part) if isinstance(part, list) else part for part in parts)
+    def interned(self) -> Formula:
+        """The one object for all formulas that equal this, so that they share their launches."""
         with LOCK:
-            return _formulas.get(key) or _formulas.setdefault(key, Formula(*key))
+            return _formulas.setdefault(self._parts(), self)
+
+    def _parts(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, part.name) for part in fields(self) if part.init)
 
     @staticmethod
     def of_program(program: Program, ndim: int) -> Formula:
         """One that takes the program's inputs as its arrays, and whose results have one shape."""
-        inputs, results = list(range(len(program.inputs))), [Result(last_axes(ndim), False)] * len(program.outputs)
-        return Formula.of(program, inputs, Program.of([]), [], [], program, results, len(results) > 1, False)
+        return Formula(
+            program=program,
+            program_inputs=tuple(range(len(program.inputs))),
+            scalars=Program.of([]),
+            scalar_inputs=(),
+            counted_axes=(),
+            measured=program,
+            results=(Result(last_axes(ndim), False),) * len(program.outputs),
+            is_tuple=len(program.outputs) > 1,
+            is_elementwise=False,
+        ).interned()
 
     @property
     def returns_reductions(self) -> bool:
@@ -92,12 +103,12 @@ class Formula:
     @property
     def spanned_axes(self) -> list[Axes]:
         """Those of each reduction and of each count."""
-        return [*(node.attr for node in self.program.reductions), *self.counted_axes]
+        return [*(node.axes for node in self.program.reductions), *self.counted_axes]
 
     def arrays_of(self, result: int) -> list[int]:
         """The places of the arrays that a result is computed from."""
         nodes = walk([self.measured.outputs[len(self.counted_axes) + result]])
-        return [node.attr for node in nodes if node.op == "input"]
+        return [node.index for node in nodes if node.op is ops.input]
 
     def shapes(self, arrays: Sequence[Shape]) -> Shapes:
         if self.is_elementwise:  # then it serves arrays of any rank, such as the stored values of a sparse one
@@ -128,11 +139,11 @@ class Formula:
         return [math.prod(length_at(shapes[node], axis) for axis in axes) for node, axes in counted]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, tuple(getattr(self, part.name) for part in fields(self) if part.init)
+        return _unpickle, self._parts()
 
 
 def _unpickle(*parts: Any) -> Formula:
-    formula = Formula.of(*parts)
+    formula = Formula(*parts).interned()
     with LOCK:
         if formula not in _unpickled:
             _unpickled.append(formula)

@@ -3,19 +3,85 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from enum import Enum, auto
+from types import NoneType
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from actkit.ir import types
-from actkit.ir.operations import ELEMENTWISE
+from actkit.ir import ranges, types
+from actkit.ir.types import DType
 from actkit.support.lock import LOCK
 
+Axes = tuple[int, ...]  # counted from the end, which broadcasting does not change, and in order
+
+OPS: dict[str, Op] = {}
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 
 
-def _operator(op: str, *, swap: bool = False) -> Callable[[Node, Node | float], Node]:
-    return lambda a, b: apply(op, b, a) if swap else apply(op, a, b)
+class Precision(Enum):
+    """The attribute of a float32 operation whose result will be rounded to 16 bits, and so needs fewer itself."""
+
+    REDUCED = auto()  # 18 bits are enough.
+    REDUCED_TERM = auto()  # The errors of a row's terms add up, so `exp` needs 20 bits there, as a GPU's `ex2` gives.
+    APPROXIMATE = auto()  # A GPU computes it with its approximate instructions.
+
+
+class View(NamedTuple):
+    """The attribute of an `argument`: which of the call's arrays it is, and where its axes lie in the graph."""
+
+    array: int
+    axes: Axes
+
+
+class Op:
+    """An operation that only lowering introduces. Calling it makes a node, in which numbers take the nodes' type.
+
+    `signature` has a letter for each operand, and one for the result, as in "bff->f". A `b` is a bool, and a `?` is
+    any type. The other letters of one signature all stand for the same type, and say what that may be: `f` is float32
+    or float64, `n` is that or an integer, `i` is an integer or a bool, and `t` is anything. Nothing computes in 16-bit
+    floats, which are only stored and converted. A `*` lets the last operand repeat, or be absent.
+
+    `cost` is about how many vector instructions it takes, and `attr` is the class of its nodes' attribute. `range` is
+    a rule as in ranges.py; without one, the result may be anything. `simplify` takes the operands, and gives a node
+    with the same bits as the result, or None.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        signature: str,
+        cost: int = 1,
+        *,
+        attr: Any = NoneType,
+        range: ranges.Rule | None = None,
+        simplify: Callable[..., Node | None] | None = None,
+    ) -> None:
+        assert name not in OPS, f"the operation {name} is defined twice"
+        OPS[name] = self
+        self.name, self.cost, self.attr, self.range, self.simplify = name, cost, attr, range, simplify
+        self.takes, _, self.gives = signature.partition("->")
+        self.conditions = 0 if self.gives == "b" else self.takes.count("b")  # these operands come first
+
+    def __call__(self, *operands: Node | float, attr: Any = None) -> Node:
+        type = next(value.type for value in operands[self.conditions :] if isinstance(value, Node))
+        args = [value if isinstance(value, Node) else constant(value, type) for value in operands]
+        simpler = self.simplify(*args) if self.simplify else None
+        return simpler or make(self, types.bool_ if self.gives == "b" else type, *args, attr=attr)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _op_named, (self.name,)
+
+
+def _op_named(name: str) -> Op:
+    return OPS[name]
+
+
+def _operator(name: str, *, swap: bool = False) -> Callable[[Node, Node | float], Node]:
+    return lambda a, b: OPS[name](b, a) if swap else OPS[name](a, b)
 
 
 class Node:
@@ -23,9 +89,46 @@ class Node:
 
     __slots__ = ("__weakref__", "args", "attr", "high", "low", "op", "type")
 
-    def __init__(self, op: str, type: str, args: tuple[Node, ...], attr: Any) -> None:
+    def __init__(self, op: Op, type: DType, args: tuple[Node, ...], attr: Any) -> None:
         self.op, self.type, self.args, self.attr = op, type, args, attr
-        self.low, self.high = _bounds(self)
+        self.low: Any
+        self.high: Any
+        self.low, self.high = _float_range(self) if type.is_float else type.range
+
+    def with_args(self, args: Sequence[Node]) -> Node:
+        return self if tuple(args) == self.args else make(self.op, self.type, *args, attr=self.attr)
+
+    @property
+    def value(self) -> Any:
+        """The number that a `constant` holds."""
+        assert self.op.attr == float | int, self.op
+        return self.attr
+
+    @property
+    def index(self) -> int:
+        """The place of an `input` or a `number`."""
+        assert isinstance(self.attr, int) and not self.args, self.op
+        return self.attr
+
+    @property
+    def axes(self) -> Axes:
+        """Those that a reduction or a `count` is over."""
+        assert isinstance(self.attr, tuple) and self.args, self.op
+        return self.attr
+
+    @property
+    def view(self) -> View:
+        assert isinstance(self.attr, View), self.op
+        return self.attr
+
+    @property
+    def precision(self) -> Precision | None:
+        return self.attr if isinstance(self.attr, Precision) else None
+
+    @property
+    def stored_type(self) -> DType:
+        """The type that it was converted from, or else its own."""
+        return self.args[0].type if self.op is OPS["astype"] else self.type
 
     __add__, __radd__ = _operator("add"), _operator("add")
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply")
@@ -33,34 +136,58 @@ class Node:
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
     __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+    __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
+    __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
 
     def __neg__(self) -> Node:
-        return apply("negative", self)
+        return OPS["negative"](self)
 
     def __abs__(self) -> Node:
-        return apply("abs", self)
+        return OPS["abs"](self)
 
     def __invert__(self) -> Node:
-        return apply("logical_not", self)
+        return OPS["logical_not"](self)
 
 
-def make(op: str, type: str, *args: Node, attr: Any = None) -> Node:
+def make(op: Op, type: DType, *args: Node, attr: Any = None) -> Node:
+    """A node exactly as it is given. This is for an operation whose operands do not tell its type."""
     key = (op, type, args, attr.hex() if isinstance(attr, float) else attr)  # hex() tells -0 from 0 and matches NaN
     with LOCK:  # a weak dictionary's `setdefault` is not atomic
         return _interned.get(key) or _interned.setdefault(key, Node(op, type, args, attr))
 
 
-def constant(value: float, type: str) -> Node:
-    return make("constant", type, attr=rounded(value, type) if type in types.FLOATS else int(value))
+def constant(value: float, type: DType) -> Node:
+    return make(OPS["constant"], type, attr=rounded(value, type) if type.is_float else int(value))
 
 
-def rounded(value: float, type: str) -> float:
+def input_node(index: int, type: DType) -> Node:
+    return make(OPS["input"], type, attr=index)
+
+
+def astype(x: Node, type: DType) -> Node:
+    """Round once to a float type; to an integer type, truncate and saturate, with NaN to 0."""
+    if x.type == type:
+        return x
+    if x.op is OPS["constant"] and (x.value in (0, 1) if type.is_integer else type.is_float and not type.is_half):
+        return constant(x.value, type)
+    return make(OPS["astype"], type, x)
+
+
+def wrapped(x: Node, type: DType) -> Node:
+    """An integer or a bool in another integer type, keeping its low bits."""
+    if x.type in (type, types.bool_):
+        return astype(x, type)
+    if x.op is not OPS["constant"]:
+        return make(OPS["convert"], type, x)
+    low, high = type.range
+    return constant((x.value - low) % (high - low + 1) + low, type)
+
+
+def rounded(value: float, type: DType) -> float:
     """To the nearest value of a float type. The processor's own conversion may be set to flush a subnormal one."""
-    format = types.FORMATS[type]
+    format = type.finfo
     try:
-        if type != "float64" and math.isfinite(value):
+        if type != types.float64 and math.isfinite(value):
             unit = max(math.frexp(value)[1] - 1, format.min_exponent) - format.fraction
             value = math.copysign(math.ldexp(round(math.ldexp(value, -unit)), unit), value)
         return float(value) * math.inf if abs(float(value)) > format.largest else float(value)
@@ -68,96 +195,20 @@ def rounded(value: float, type: str) -> float:
         return math.inf if value > 0 else -math.inf
 
 
-def apply(op: str, *operands: Node | float) -> Node:
-    """An element-wise operation, simplified only in ways that keep its bits. Numbers take the nodes' type."""
-    values = operands[1:] if op in ("where", "rarely", "shortcut") else operands
-    type = next(value.type for value in values if isinstance(value, Node))
-    args = [value if isinstance(value, Node) else constant(value, type) for value in operands]
-    if op == "where" and args[0].op == "constant":
-        return args[1] if args[0].attr else args[2]
-    if op in ELEMENTWISE and ELEMENTWISE[op].gives == "b":
-        return make(op, "bool", *args)
-    return _simplified(op, args[0], args[-1]) or make(op, type, *args)
+def extremes(node: Node, args: Sequence[ranges.Bounded]) -> Sequence[float]:
+    """What the node's range rule gives for operands in these ranges, before rounding or overflow. It may be empty."""
+    if node.op is OPS["constant"]:
+        return [node.value]
+    if node.op is OPS["bounded"]:
+        return max(args[0].low, node.attr.low), min(args[0].high, node.attr.high)
+    return node.op.range(*args) if node.op.range else ()
 
 
-def astype(x: Node, type: str) -> Node:
-    """Round once to a float type; to an integer type, truncate and saturate, with NaN to 0."""
-    if x.type == type:
-        return x
-    if x.op == "constant" and (type in ("float32", "float64") or (type in types.INTEGERS and x.attr in (0, 1))):
-        return constant(x.attr, type)
-    return make("astype", type, x)
-
-
-def wrapped(x: Node, type: str) -> Node:
-    """An integer or a bool in another integer type, keeping its low bits."""
-    if x.type in (type, "bool"):
-        return astype(x, type)
-    low, high = types.integer_range(type)
-    return constant((x.attr - low) % (high - low + 1) + low, type) if x.op == "constant" else make("convert", type, x)
-
-
-def _simplified(op: str, a: Node, b: Node) -> Node | None:
-    if op == "negative" and a.op == "negative":
-        return a.args[0]
-    if op == "multiply" and a.op == "constant" and a.attr == 1:
-        return b
-    if b.op != "constant" or b.type not in types.FLOATS:
-        return None
-    if op in ("multiply", "divide") and b.attr == 1:
-        return a
-    if op == "divide" and abs(math.frexp(b.attr)[0]) == 0.5 and 2.0**-126 <= abs(b.attr) <= 2.0**126:
-        return apply("multiply", a, 1 / b.attr)
-    if (op == "maximum" and a.low >= b.attr) or (op == "minimum" and a.high <= b.attr):
-        return a
-    return None
-
-
-def _bounds(node: Node) -> tuple[float, float]:
-    if node.type not in types.FLOATS:
-        return types.integer_range(node.type)
-    ends = _extremes(node.op, node.attr, *node.args) if node.type not in types.HALVES else None
+def _float_range(node: Node) -> tuple[float, float]:
+    ends = () if node.type.is_half else extremes(node, node.args)
     if not ends or any(map(math.isnan, ends)):
         return -math.inf, math.inf
     return rounded(min(ends), node.type), rounded(max(ends), node.type)
-
-
-def _extremes(op: str, attr: Any, *args: Node) -> list[float] | None:
-    match op, args:
-        case "constant", ():
-            return [attr]
-        case "astype" | "flush", (a,):
-            return [a.low, a.high] + [0.0] * (op == "flush")
-        case "with_differential", (a, _):
-            return [a.low, a.high]
-        case "bounded", (a,):
-            return [max(a.low, attr[0]), min(a.high, attr[1])]
-        case "negative", (a,):
-            return [-a.low, -a.high]
-        case "abs", (a,):
-            return [0.0, max(-a.low, a.high)]
-        case "exp", (a,):
-            return [0.0, 1.0 if a.high <= 0 else math.inf]
-        case "add", (a, b):
-            return [a.low + b.low, a.high + b.high]
-        case "subtract", (a, b):
-            return (
-                [-math.inf, 0.0]
-                if b.op in ("max", "max_of_numbers") and b.args[0] is a
-                else [a.low - b.high, a.high - b.low]
-            )
-        case "multiply", (a, b):
-            if a is b:
-                return [0.0, a.low * a.low, a.high * a.high]
-            return [p * q for p in (a.low, a.high) for q in (b.low, b.high)]
-        case "maximum" | "minimum", (a, b) if not any(x.op == "constant" and math.isnan(x.attr) for x in args):
-            pick = max if op == "maximum" else min
-            return [pick(a.low, b.low), pick(a.high, b.high)]
-        case "where", (condition, a, b) if condition.op == "less" and condition.args == (b, a) and a.op == "constant":
-            return [a.attr, max(a.attr, b.high)]
-        case "where", (_, a, b):
-            return [a.low, a.high, b.low, b.high]
-    return None
 
 
 def walk(
@@ -176,16 +227,3 @@ def walk(
             stack.append((node, True))
             stack.extend([(arg, False) for arg in args(node)][::-1])
     return order
-
-
-def rewrite(
-    roots: Iterable[Node], done: dict[Node, Node], rule: Callable[[Node], Node | None] = lambda node: None
-) -> tuple[Node, ...]:
-    """Swap in the nodes of `done`, and what `rule` gives for a node, itself rewritten. `done` records the work."""
-    roots = tuple(roots)
-    for node in walk(roots, done):
-        if (replacement := rule(node)) is not None:
-            (done[node],) = rewrite([replacement], done, rule)
-        else:
-            done[node] = make(node.op, node.type, *(done[arg] for arg in node.args), attr=node.attr)
-    return tuple(done[root] for root in roots)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from actkit.ir.node import Node, make, rewrite, walk
-from actkit.ir.operations import REDUCTIONS, cost
+from actkit.ir import ops, verify
+from actkit.ir.node import Axes, Node, Op, input_node, make, walk
+from actkit.ir.ops import PER_ROW, REDUCTIONS
+from actkit.ir.rewrite import substitute
+from actkit.ir.types import DType
 from actkit.support.lock import LOCK
 
 Shape = tuple[int, ...]
-Axes = tuple[int, ...]  # counted from the end, which broadcasting does not change, and in order
 
 _programs: WeakValueDictionary[tuple[Node, ...], Program] = WeakValueDictionary()
 
@@ -20,11 +22,11 @@ class Program:
     """Make one with `Program.of`, so that equal graphs share `cache`, where backends keep what they compile."""
 
     def __init__(self, outputs: tuple[Node, ...]) -> None:
-        self.outputs = outputs
+        self.outputs = verify.after("making a program", outputs)
         self.nodes = walk(outputs)
-        self.inputs = sorted((node for node in self.nodes if node.op == "input"), key=lambda node: node.attr)
+        self.inputs = sorted((node for node in self.nodes if node.op is ops.input), key=lambda node: node.index)
         self.reductions = [node for node in self.nodes if node.op in REDUCTIONS]
-        self.cost = sum(cost(node.op) for node in self.nodes)
+        self.cost = sum(node.op.cost for node in self.nodes)
         self.cache: dict[Any, Any] = {}
 
     @staticmethod
@@ -44,9 +46,9 @@ class Program:
         """Every node's shape, as NumPy would have it with `keepdims`."""
         shapes: dict[Node, Shape] = {}
         for node in self.nodes:
-            shape = inputs[node.attr] if node.op == "input" else broadcast(shapes[arg] for arg in node.args)
+            shape = inputs[node.index] if node.op is ops.input else broadcast(shapes[arg] for arg in node.args)
             if node.op in REDUCTIONS:
-                shape = reduced_shape(shape, node.attr)
+                shape = reduced_shape(shape, node.axes)
             shapes[node] = shape
         return shapes
 
@@ -64,7 +66,7 @@ class Program:
         return _unpickle, (rows, [numbers[node] for node in self.outputs])
 
 
-def _unpickle(rows: list[tuple[str, str, list[int], Any]], outputs: list[int]) -> Program:
+def _unpickle(rows: list[tuple[Op, DType, list[int], Any]], outputs: list[int]) -> Program:
     nodes: list[Node] = []
     for op, type, args, attr in rows:
         nodes.append(make(op, type, *(nodes[arg] for arg in args), attr=attr))
@@ -75,8 +77,20 @@ def extract(outputs: Sequence[Node], leaves: Sequence[Node]) -> tuple[Program, l
     """The part of a graph above `leaves`, and for each of its inputs, which of the leaves it is."""
     reached = {*outputs, *(arg for node in walk(outputs, set(leaves)) for arg in node.args)}
     used = [index for index, leaf in enumerate(leaves) if leaf in reached]
-    inputs = {leaves[index]: make("input", leaves[index].type, attr=slot) for slot, index in enumerate(used)}
-    return Program.of(rewrite(outputs, inputs)), used
+    inputs = {leaves[index]: input_node(slot, leaves[index].type) for slot, index in enumerate(used)}
+    return Program.of(substitute(outputs, inputs)), used
+
+
+def varying(nodes: Iterable[Node], input_varies: Callable[[Node], bool] = lambda node: True) -> set[Node]:
+    """Those of the nodes, which are in the order of `walk`, whose values differ from element to element of a row.
+
+    A reduction or a fast path has one value for a whole row. In a loop without those, the row is the innermost axis.
+    """
+    found = set[Node]()
+    for node in nodes:
+        if input_varies(node) if node.op is ops.input else node.op not in PER_ROW and not found.isdisjoint(node.args):
+            found.add(node)
+    return found
 
 
 def last_axes(count: int) -> Axes:

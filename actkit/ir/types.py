@@ -1,7 +1,9 @@
-"""Element types. They go by name, so that no array library is needed to speak of one."""
+"""Element types. Each is equal to its NumPy name, so no array library is needed to speak of one."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
-from enum import IntEnum
+from enum import StrEnum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,7 +17,6 @@ class Format(NamedTuple):
 
     fraction: int  # bits after the binary point
     bias: int  # also the exponent of the largest finite number
-    integer: str  # the signed type of the same width
 
     @property
     def min_exponent(self) -> int:
@@ -47,67 +48,98 @@ class Format(NamedTuple):
         return self.infinity_bits | 1 << (self.fraction - 1)
 
 
-FORMATS = {
-    "float16": Format(fraction=10, bias=15, integer="int16"),
-    "bfloat16": Format(fraction=7, bias=127, integer="int16"),
-    "float32": Format(fraction=23, bias=127, integer="int32"),
-    "float64": Format(fraction=52, bias=1023, integer="int64"),
+_FORMATS = {
+    "float16": Format(fraction=10, bias=15),
+    "bfloat16": Format(fraction=7, bias=127),
+    "float32": Format(fraction=23, bias=127),
+    "float64": Format(fraction=52, bias=1023),
 }
-FLOATS = tuple(FORMATS)
-HALVES = tuple(name for name, format in FORMATS.items() if format.integer == "int16")
-INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-BITS = {"bool": 8} | {name: int(name.lstrip("bfloatuin")) for name in FLOATS + INTEGERS}
 
 
-class Width(IntEnum):
-    """What a value's data asks of the float type of an operation. The greatest among the operands decides."""
+class DType(StrEnum):
+    float16 = auto()
+    bfloat16 = auto()
+    float32 = auto()
+    float64 = auto()
+    int8 = auto()
+    int16 = auto()
+    int32 = auto()
+    int64 = auto()
+    uint8 = auto()
+    uint16 = auto()
+    uint32 = auto()
+    uint64 = auto()
+    bool = auto()
 
-    ANY = 0  # numbers and bools go with either
-    WIDE = 1  # float64 and integers of 32 bits or more, which float32 would round
-    NARROW = 2  # all other data is computed in the working type
-    FLOAT64 = 3  # an explicit float64 in the formula
+    def __init__(self, name: str) -> None:
+        kind = name.rstrip("0123456789")
+        self.bits = int(name.removeprefix(kind) or 8)
+        self.is_float, self.is_integer, self.is_unsigned = "float" in kind, "int" in kind, kind == "uint"
+        self.is_half = self.is_float and self.bits == 16
+        if self.is_float:
+            self.finfo = _FORMATS[name]
+        else:
+            count = 1 << self.bits if self.is_integer else 2
+            self.range = (-count // 2, count // 2 - 1) if kind == "int" else (0, count - 1)
 
-    @staticmethod
-    def of(type: str) -> "Width":
-        is_wide = type == "float64" or (type in INTEGERS and BITS[type] >= 32)
-        return Width.ANY if type == "bool" else Width.WIDE if is_wide else Width.NARROW
-
-
-def integer_range(name: str) -> tuple[int, int]:
-    if name == "bool":
-        return 0, 1
-    count = 1 << BITS[name]
-    return (0, count - 1) if name.startswith("u") else (-count // 2, count // 2 - 1)
+    def __repr__(self) -> str:
+        return repr(str(self))
 
 
-def largest_in_all(names: Iterable[str | None]) -> float:
+float16, bfloat16, float32, float64 = DType.float16, DType.bfloat16, DType.float32, DType.float64
+int8, int16, int32, int64 = DType.int8, DType.int16, DType.int32, DType.int64
+uint8, uint16, uint32, uint64 = DType.uint8, DType.uint16, DType.uint32, DType.uint64
+bool_ = DType.bool
+
+BY_NAME: dict[str, DType] = {str(type): type for type in DType}
+FLOATS = tuple(type for type in DType if type.is_float)
+HALVES = tuple(type for type in DType if type.is_half)
+INTEGERS = tuple(type for type in DType if type.is_integer)
+
+
+def signed(bits: int) -> DType:
+    return BY_NAME[f"int{bits}"]
+
+
+def unsigned(bits: int) -> DType:
+    return BY_NAME[f"uint{bits}"]
+
+
+def at_most(type: DType, bits: int) -> DType:
+    """The type of the same kind that has no more than this many bits."""
+    return type if type.bits <= bits else BY_NAME[type.replace(str(type.bits), str(bits))]
+
+
+def largest_in_all(types: Iterable[DType | None]) -> float:
     """The largest finite value that each float type among them holds."""
-    formats = [FORMATS[name] for name in names if name in FORMATS]
+    formats = [type.finfo for type in types if type and type.is_float]
     # float16 has the shorter range and bfloat16 the shorter fraction, so neither holds the other's largest value.
-    fraction, bias = min(format.fraction for format in formats), min(format.bias for format in formats)
-    return formats[0]._replace(fraction=fraction, bias=bias).largest
+    return Format(min(format.fraction for format in formats), min(format.bias for format in formats)).largest
 
 
-def holds(wide: str, narrow: str) -> bool:
-    """Whether every value of the integer or bool type `narrow` is one of `wide`."""
-    (low, high), (narrow_low, narrow_high) = integer_range(wide), integer_range(narrow)
-    return low <= narrow_low and narrow_high <= high
+def holds(type: DType, low: float, high: float) -> bool:
+    """Whether an integer or bool type has every whole number from `low` to `high`."""
+    return type.range[0] <= low and high <= type.range[1]
 
 
-def holder_of(array: Any, widest_integer: str) -> str:
+def holder_of(array: Any, widest_integer: DType) -> DType:
     """The type in which a NumPy array's values can reach a library that may lack 64-bit integers, without wrapping."""
-    type = name_of(array.dtype)
-    if type not in INTEGERS or BITS[type] <= BITS[widest_integer]:
+    type = of(array.dtype)
+    if not type.is_integer or type.bits <= widest_integer.bits:
         return type
-    low, high = integer_range(widest_integer)
-    return widest_integer if low <= int(array.min(initial=0)) and int(array.max(initial=0)) <= high else "float64"
+    return widest_integer if holds(widest_integer, int(array.min(initial=0)), int(array.max(initial=0))) else float64
+
+
+def of(dtype: Any) -> DType:
+    """The type of any library's dtype that is known to be one of ours."""
+    return BY_NAME[name_of(dtype)]
 
 
 def name_of(dtype: Any) -> str:
     """The name of any library's dtype, which may not be one of ours."""
     if isinstance(dtype, np.dtype):
         return _numpy_name(dtype)
-    if isinstance(dtype, str) and dtype in BITS:
+    if isinstance(dtype, str) and dtype in BY_NAME:
         return dtype
     if isinstance(dtype, str | type):
         try:
@@ -120,29 +152,6 @@ def name_of(dtype: Any) -> str:
 @cache
 def _numpy_name(dtype: np.dtype[Any]) -> str:
     return dtype.name
-
-
-def refuse_palette(name: str, value: Any) -> None:
-    """NumPy reads such an image as its indices, which would pass for grey levels."""
-    if hasattr(type(value), "getpalette") and value.mode in ("P", "PA"):
-        raise TypeError(f'{name} is a palette image; pass x.convert("RGB"), or np.asarray(x) for the indices')
-
-
-def foreign_item(nested: Any) -> str | None:
-    """The type of an array in a nested list that may have a mask, labels or a gradient, which `np.asarray` drops."""
-    for _ in range(64):  # no array has more axes
-        kinds = set(map(type, nested))
-        for kind in kinds - {np.ndarray, np.memmap}:
-            if hasattr(kind, "shape") and not issubclass(kind, np.generic):
-                return kind.__name__
-            if hasattr(kind, "null_count") and any(getattr(item, "null_count", 0) for item in nested):
-                return kind.__name__  # one of Arrow's
-            for item in nested if hasattr(kind, "getpalette") else ():
-                refuse_palette("an item of a list", item)
-        if not any(issubclass(kind, list | tuple) for kind in kinds):
-            break
-        nested = [item for row in nested if isinstance(row, list | tuple) for item in row]
-    return None
 
 
 @cache

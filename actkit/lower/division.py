@@ -11,15 +11,16 @@ A constant with few digits, such as 255, takes two steps in place of three: see 
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
+from enum import Enum, auto
 from fractions import Fraction
 from functools import reduce
 from operator import or_
 
-from actkit.ir import types
-from actkit.ir.node import Node, apply, make, rounded, walk
-from actkit.ir.operations import APPROXIMATE, REDUCTIONS
-from actkit.ir.types import FORMATS
+from actkit.ir import ops, types
+from actkit.ir.node import Node, Op, Precision, make, rounded, walk
+from actkit.ir.program import varying
+from actkit.ir.rewrite import Nodes, rewrite
 from actkit.lower.math.tools import bits, bounded, equal, fma
 
 # A loop-invariant value is safe if it is 0 or within 2**±24. That covers ordinary scales and offsets, and leaves
@@ -29,61 +30,68 @@ _SAFE_SIZE = 2.0**_SAFE_EXPONENT
 _Exponents = tuple[int, int]  # a value is 0, or its size lies between these powers of two
 
 
-def by_reciprocals(roots: Iterable[Node], invariant_inputs: Collection[Node], only_untested: bool) -> tuple[Node, ...]:
-    """With `only_untested`, a dividend that would need a test is left to the divider."""
-    roots, invariant, done = tuple(roots), set(invariant_inputs), dict[Node, Node]()
+class Reciprocals(Enum):
+    """When a loop is to divide by a reciprocal."""
+
+    NEVER = auto()
+    IF_UNTESTED = auto()  # A dividend that would need a test is left to the divider.
+    ALWAYS = auto()
+
+
+def by_reciprocals(roots: Sequence[Node], invariant_inputs: Collection[Node], when: Reciprocals) -> Nodes:
+    invariant = {*walk(roots)} - varying(walk(roots), lambda node: node not in invariant_inputs)
     exponents: dict[Node, _Exponents] = {}
     guards: dict[Node, Node] = {}  # for a node, the loop-invariant condition under which its `exponents` do not hold
     # A copy of the graph in which quotients have ranges. Only conversions to integers see those, and so skip a clamp.
-    # Steps such as log1p must not: they choose their method by a range, so their bits would depend on the layout.
+    # Operations such as log1p must not: they choose their method by a range, so their bits would depend on the layout.
     ranged: dict[Node, Node] = {}
-    for node in walk(roots):
-        done[node] = make(node.op, node.type, *(done[arg] for arg in node.args), attr=node.attr)
-        ranged[node] = make(node.op, node.type, *(ranged[arg] for arg in node.args), attr=node.attr)
-        if node.op == "astype" and node.type in types.INTEGERS:
-            done[node] = make("astype", node.type, _with_range_of(ranged[node.args[0]], done[node.args[0]]))
-        if node.op in (*REDUCTIONS, "shortcut") or (node.op != "input" and all(arg in invariant for arg in node.args)):
-            invariant.add(node)
-        if node.type not in ("float32", "float64"):
-            continue
-        if node in invariant:
-            exponents[node] = -_SAFE_EXPONENT, _SAFE_EXPONENT
-            if node.op != "constant" or not (node.attr == 0 or 1 / _SAFE_SIZE <= abs(node.attr) <= _SAFE_SIZE):
-                guards[node] = _out_of_safe_range(done[node])
-            continue
-        divides = node.op == "divide" and node.attr != APPROXIMATE and node.args[1] in invariant
-        divides = divides and (node.args[0] in exponents or not only_untested)
-        inherited = [guards[arg] for arg in node.args if arg in guards]
+
+    def rule(old: Node, new: Node) -> Node | None:
+        ranged[old] = old.with_args([ranged[arg] for arg in old.args])
+        if old.op is ops.astype and old.type.is_integer:
+            return new.with_args([_with_range_of(ranged[old.args[0]], new.args[0])])
+        if old.type not in (types.float32, types.float64):
+            return None
+        if old in invariant:
+            exponents[old] = -_SAFE_EXPONENT, _SAFE_EXPONENT
+            if old.op is not ops.constant or not (old.value == 0 or 1 / _SAFE_SIZE <= abs(old.value) <= _SAFE_SIZE):
+                guards[old] = _out_of_safe_range(new)
+            return None
+        divides = old.op is ops.divide and old.precision is not Precision.APPROXIMATE and old.args[1] in invariant
+        divides = divides and (old.args[0] in exponents or when is Reciprocals.ALWAYS)
+        inherited = [guards[arg] for arg in old.args if arg in guards]
         if divides:
-            a, b = (done[arg] for arg in node.args)
+            a, b = new.args
             inherited += [] if b.low > 0 else [b <= 0]
-            checks = inherited if node.args[0] in exponents else [*inherited, _extreme(a)]
-            quotient = _quotient(a, b, exponents.get(node.args[0]))
-            done[node] = apply("rarely", reduce(or_, checks), done[node], quotient) if checks else quotient
-            if b.op == "constant" and 0 < b.attr < math.inf:
-                dividend = ranged[node.args[0]]
-                ranged[node] = bounded(ranged[node], dividend.low / b.attr, dividend.high / b.attr)
-        if (divides or node.op != "divide") and (found := _exponents(node, exponents)):
-            exponents[node] = found
+            checks = inherited if old.args[0] in exponents else [*inherited, _extreme(a)]
+            quotient = _quotient(a, b, exponents.get(old.args[0]))
+            new = ops.unlikely(reduce(or_, checks), new, quotient) if checks else quotient
+            if b.op is ops.constant and 0 < b.value < math.inf:
+                dividend = ranged[old.args[0]]
+                ranged[old] = bounded(ranged[old], dividend.low / b.value, dividend.high / b.value)
+        if (divides or old.op is not ops.divide) and (found := _exponents(old, exponents)):
+            exponents[old] = found
             if inherited:
-                guards[node] = reduce(or_, inherited)
-    return tuple(done[root] for root in roots)
+                guards[old] = reduce(or_, inherited)
+        return new
+
+    return rewrite(roots, rule)
 
 
 def _with_range_of(twin: Node, x: Node) -> Node:
     """x, with the range of `twin` if that is narrower. A conversion looks past a rounding, so the range goes inside."""
-    if x.op == "round":
-        return make("round", x.type, _with_range_of(twin.args[0], x.args[0]), attr=x.attr)
+    if x.op is ops.round:
+        return make(ops.round, x.type, _with_range_of(twin.args[0], x.args[0]), attr=x.attr)
     return bounded(x, twin.low, twin.high) if twin.low > x.low or twin.high < x.high else x
 
 
 def _quotient(a: Node, b: Node, exponents: _Exponents | None) -> Node:
     """`exponents` are those of a. Without them, the caller tests that a is not extreme."""
-    format = FORMATS[a.type]
+    format = a.type.finfo
     # The short way multiplies a by the low part of 1/b, and loses digits that it needs if that product is subnormal.
     may_underflow = exponents and exponents[0] - _SAFE_EXPONENT - format.fraction - 1 < format.min_exponent
-    is_safe_constant = b.op == "constant" and 1 / _SAFE_SIZE <= b.attr <= _SAFE_SIZE
-    if is_safe_constant and not may_underflow and (short := _quotient_by_short(a, b.attr)):
+    is_safe_constant = b.op is ops.constant and 1 / _SAFE_SIZE <= b.value <= _SAFE_SIZE
+    if is_safe_constant and not may_underflow and (short := _quotient_by_short(a, b.value)):
         return short
     estimate = a * (1 / b)
     return fma(-fma(estimate, b, -a), 1 / b, estimate)  # with these signs, a zero keeps its own
@@ -95,7 +103,7 @@ def _quotient_by_short(a: Node, b: float) -> Node | None:
     Before its last rounding, that is within 2**(2 - 2p) of a/b in relative terms. A divisor of k digits cannot bring a
     quotient within 2**-(k + p + 1) of a point where the rounding changes.
     """
-    digits = FORMATS[a.type].fraction + 1
+    digits = a.type.finfo.fraction + 1
     if math.ldexp(math.frexp(b)[0], digits - 4) % 1:
         return None
     unit = Fraction(2) ** (math.frexp(1 / b)[1] - digits)
@@ -109,22 +117,23 @@ def _out_of_safe_range(x: Node) -> Node:
 
 def _extreme(x: Node) -> Node:
     """Whether x is not 0 and its exponent is outside the middle half of the range: its top two bits agree."""
-    top = 1 << (types.BITS[x.type] - 2)
-    return apply("not_equal", x, 0) & equal((bits(x) + top // 2) & top, 0)
+    top = 1 << (x.type.bits - 2)
+    return ops.not_equal(x, 0) & equal((bits(x) + top // 2) & top, 0)
 
 
 def _exponents(node: Node, known: dict[Node, _Exponents]) -> _Exponents | None:
-    if node.op == "astype" and node.args[0].type in types.INTEGERS:
-        return 0, types.BITS[node.args[0].type]
+    if node.op is ops.astype and node.args[0].type.is_integer:
+        return 0, node.args[0].type.bits
     if not node.args or any(arg not in known for arg in node.args):
         return None
     (a_low, a_high), (b_low, b_high) = known[node.args[0]], known[node.args[-1]]
     low, high = min(a_low, b_low), max(a_high, b_high)
-    found = {
-        **dict.fromkeys(("abs", "negative", "maximum", "minimum"), (low, high)),
-        **dict.fromkeys(("add", "subtract"), (low - FORMATS[node.type].fraction - 1, high + 1)),
-        "multiply": (a_low + b_low, a_high + b_high),
-        "divide": (a_low - b_high, a_high - b_low),
-    }.get(node.op)
-    limit = FORMATS[node.type].bias - _SAFE_EXPONENT - 3  # the residual and the quotient stay normal
+    rules: dict[Op, _Exponents] = {
+        **dict.fromkeys((ops.abs, ops.negative, ops.maximum, ops.minimum), (low, high)),
+        **dict.fromkeys((ops.add, ops.subtract), (low - node.type.finfo.fraction - 1, high + 1)),
+        ops.multiply: (a_low + b_low, a_high + b_high),
+        ops.divide: (a_low - b_high, a_high - b_low),
+    }
+    found = rules.get(node.op)
+    limit = node.type.finfo.bias - _SAFE_EXPONENT - 3  # the residual and the quotient stay normal
     return found if found and found[0] >= -limit and found[1] <= limit else None

@@ -1,4 +1,4 @@
-"""An exponential as a branch on the size of its argument. Each side gives the bits of the plain expansion.
+"""An exponential as a branch on the size of its argument. Each side gives the bits of the plain decomposition.
 
 Ordinary arguments take a side with no clamps. The other side never multiplies or divides a subnormal number, nor makes
 one by multiplying, as Intel's processors take a hundred times longer over that. So the branch also spans the steps
@@ -12,10 +12,9 @@ replaced by x * e, from a product that is scaled up and so has only normal numbe
 import math
 from collections.abc import Collection, Iterable, Sequence
 
-from actkit.ir.node import Node, apply, constant, make, rewrite, walk
-from actkit.ir.operations import COARSE
-from actkit.ir.types import FORMATS
-from actkit.lower.math import Target
+from actkit.ir import ops, types
+from actkit.ir.node import Node, Precision, constant, make, walk
+from actkit.ir.rewrite import expand, substitute
 from actkit.lower.math.exponential import LN2, exp_in_parts, expit, lowest_exponent, scale
 from actkit.lower.math.tools import (
     at_least,
@@ -29,31 +28,36 @@ from actkit.lower.math.tools import (
     where,
     with_sign_of,
 )
+from actkit.lower.target import Target
 
-_LIMITS = {"float32": 80.0, "float64": 700.0}  # round numbers, up to which exp(±x) is normal with room to spare
+_LIMITS = {types.float32: 80.0, types.float64: 700.0}  # round numbers, up to which exp(±x) is normal with room to spare
 _LEAST_LIMIT = 16  # a clamp inside this is there for ordinary values too, so it stays on both sides
 # Whether the thread has set its processor to give 0 for subnormal numbers. A tile reads that once, before its loops.
-IS_FLUSHING = make("is_flushing", "bool")
+IS_FLUSHING = make(ops.is_flushing, types.bool_)
 
 
 def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: Target) -> tuple[Node, ...]:
     """The roots with a branch for their first exponential that may underflow. More would take long to compile."""
 
     def opened(node: Node) -> Node | None:
-        return expit(target._replace(coarse=node.attr == COARSE), *node.args) if node.op == "expit" else None
+        return (
+            expit(target._replace(reduced=node.precision is Precision.REDUCED), *node.args)
+            if node.op is ops.expit
+            else None
+        )
 
-    roots = rewrite(roots, {}, opened)
+    roots = expand(roots, opened)
     nodes = walk(roots)
-    flushed = {node.args[0] for node in nodes if node.op == "flush"}
+    flushed = {node.args[0] for node in nodes if node.op is ops.flush}
     for e in nodes:
-        may_underflow = e.op == "exp" and e not in flushed and e.args[0].low < -_LIMITS[e.type]
-        if may_underflow and any(node.op == "input" and node not in invariant_inputs for node in walk([e])):
-            return _branched(roots, nodes, e, target._replace(coarse=e.attr == COARSE))
+        may_underflow = e.op is ops.exp and e not in flushed and e.args[0].low < -_LIMITS[e.type]
+        if may_underflow and any(node.op is ops.input and node not in invariant_inputs for node in walk([e])):
+            return _branched(roots, nodes, e, target._replace(reduced=e.precision is Precision.REDUCED))
     return roots
 
 
 def _branched(roots: Sequence[Node], nodes: Sequence[Node], e: Node, target: Target) -> tuple[Node, ...]:
-    last, factor = _last_step(roots, nodes, e, "fma" in target.native)
+    last, factor = _last_step(roots, nodes, e, ops.fma in target.native)
     x, limit, clamps = e.args[0], _LIMITS[e.type], []
     while bound := _bound_of_clamp(x):
         clamps.append(x)
@@ -61,21 +65,23 @@ def _branched(roots: Sequence[Node], nodes: Sequence[Node], e: Node, target: Tar
     small = bounded(x, -limit, limit)
     shared = [] if factor is None or factor in clamps else [factor]
     kept = {node: node for node in shared}
-    (ordinary,) = rewrite([last], kept | dict.fromkeys(clamps, small) | {e: make("exp", e.type, small, attr=e.attr)})
+    (ordinary,) = substitute(
+        [last], kept | dict.fromkeys(clamps, small) | {e: make(ops.exp, e.type, small, attr=e.attr)}
+    )
 
     normal, is_subnormal, lifted = _without_subnormals(target, e.args[0])
-    (general,) = rewrite([last], kept | {e: normal})
-    general = apply("rarely", is_subnormal, _lowered_product(lifted, factor), general)
-    branch = make("by_size", e.type, general, ordinary, x, *shared, attr=limit)
+    (general,) = substitute([last], kept | {e: normal})
+    general = ops.unlikely(is_subnormal, _lowered_product(lifted, factor), general)
+    branch = make(ops.by_size, e.type, general, ordinary, x, *shared, attr=limit)
     # A later step, such as log1p, chooses its method by the range of its argument, so that range must stay the same.
-    return rewrite(roots, {last: bounded(branch, last.low, last.high)})
+    return substitute(roots, {last: bounded(branch, last.low, last.high)})
 
 
 def _bound_of_clamp(node: Node) -> float | None:
     """The size up to which a clamp changes nothing."""
-    if node.op not in ("minimum", "maximum") or node.args[1].op != "constant":
+    if node.op not in (ops.minimum, ops.maximum) or node.args[1].op is not ops.constant:
         return None
-    bound: float = node.args[1].attr if node.op == "minimum" else -node.args[1].attr
+    bound: float = node.args[1].value if node.op is ops.minimum else -node.args[1].value
     return bound if bound >= _LEAST_LIMIT else None
 
 
@@ -88,15 +94,15 @@ def _last_step(roots: Sequence[Node], nodes: Sequence[Node], e: Node, has_fma: b
     for node in nodes:
         found: tuple[Node, Node | None] | None = None
         match node.op, [multiples.get(arg) for arg in node.args]:
-            case ("add", [float(a), float(b)]):
+            case (ops.add, [float(a), float(b)]):
                 multiples[node] = a + b
-            case ("add", [float(), None]) if node.args[1].op == "constant" and abs(node.args[1].attr) >= 1:
-                absorbing[node] = node.args[1].attr
-            case ("fma", [float(), float(), float(c)]):
+            case (ops.add, [float(), None]) if node.args[1].op is ops.constant and abs(node.args[1].value) >= 1:
+                absorbing[node] = node.args[1].value
+            case (ops.fma, [float(), float(), float(c)]):
                 multiples[node] = c
-            case ("divide" | "divide_in_range", [float(a), None]) if absorbing.get(node.args[1]) == a:
+            case (ops.divide | ops.divide_in_range, [float(a), None]) if absorbing.get(node.args[1]) == a:
                 multiples[node], found = 1.0, (node, None)
-            case ("multiply", [1.0, None] | [None, 1.0]) if has_fma:  # without it, the product would be rounded twice
+            case (ops.multiply, [1.0, None] | [None, 1.0]) if has_fma:  # without it, the product would be rounded twice
                 (factor,) = (arg for arg in node.args if arg not in multiples)
                 found = None if e in walk([factor]) else (node, factor)
         if found and e not in walk(roots, stop={node}):
@@ -106,9 +112,9 @@ def _last_step(roots: Sequence[Node], nodes: Sequence[Node], e: Node, has_fma: b
 
 def _without_subnormals(target: Target, x: Node) -> tuple[Node, Node, Node]:
     """exp(x), with 0 for a subnormal result; where it is subnormal; and there, exp(x) over the least normal number."""
-    format, lowest = FORMATS[x.type], lowest_exponent(x.type)
+    format, lowest = x.type.finfo, lowest_exponent(x.type)
     held = at_most(x, (format.bias + 2) * LN2)
-    p, n = exp_in_parts(target, nudged(target, held if "scale" in target.native else at_least(held, lowest * LN2)))
+    p, n = exp_in_parts(target, nudged(target, held if ops.scale in target.native else at_least(held, lowest * LN2)))
     is_tiny = x < math.log(format.smallest)
     normal = scale(target, where(is_tiny, 0, p), n, lowest, held.high / LN2 + 1)
     # The integer steps that make a subnormal result would ignore a flush mode, so then no result counts as one.
@@ -126,6 +132,6 @@ def _lowered_product(lifted: Node, factor: Node | None) -> Node:
     if factor is None:
         return from_bits(bits(lifted + 1) - bits_of(1, lifted))
     rounded, size = lifted + 1 - 1, abs(factor)
-    product, doubling = size * rounded, 1 << FORMATS[lifted.type].fraction
+    product, doubling = size * rounded, 1 << lifted.type.finfo.fraction
     word = where(product < 1, bits(fma(size, rounded, 1)), bits(product) + doubling) - bits_of(1, lifted)
     return with_sign_of(factor, where(product < math.inf, from_bits(word), product))

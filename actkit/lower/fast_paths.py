@@ -1,12 +1,14 @@
 """A program's shortcuts, for a library that cannot branch for each row. It branches once, for the whole array."""
 
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
-from actkit.ir.node import Node, apply, make, walk
-from actkit.ir.operations import REDUCTIONS
-from actkit.ir.patterns import folded, rebuilt
+from actkit.ir import ops
+from actkit.ir.node import Node, input_node, make, walk
+from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import Program
+from actkit.ir.rewrite import rewrite, substitute
+from actkit.lower.simplify import folded
 
 
 class Branches(NamedTuple):
@@ -24,25 +26,25 @@ class Branches(NamedTuple):
 def branches_of(program: Program, inputs: int) -> Branches | None:
     """`inputs` is how many the program is given. None if it has no shortcut."""
     if (key := ("branches", inputs)) not in program.cache:
-        has_shortcuts = any(node.op == "shortcut" for node in program.nodes)
+        has_shortcuts = any(node.op is ops.fast_path for node in program.nodes)
         program.cache[key] = _branches(program, inputs) if has_shortcuts else None
     found: Branches | None = program.cache[key]
     return found
 
 
 def _branches(program: Program, inputs: int) -> Branches:
-    taken = walk(program.outputs, args=lambda node: node.args[:2] if node.op == "shortcut" else node.args)
-    conditions = dict.fromkeys(node.args[0] for node in taken if node.op == "shortcut")
-    ok, *fast = rebuilt([reduce(partial(apply, "logical_and"), conditions), *program.outputs], _fast)
-    mixed = rebuilt(program.outputs, _mixed)
+    taken = walk(program.outputs, args=lambda node: node.args[:2] if node.op is ops.fast_path else node.args)
+    conditions = dict.fromkeys(node.args[0] for node in taken if node.op is ops.fast_path)
+    ok, *fast = rewrite([reduce(ops.logical_and, conditions), *program.outputs], _fast)
+    mixed = rewrite(program.outputs, _mixed)
     sums = [node for node in walk([ok]) if node.op in REDUCTIONS]
-    given = {node: make("input", node.type, attr=at) for at, node in enumerate(sums, inputs)}
-    return Branches(Program.of([ok, *sums]), *(Program.of(rebuilt(each, known=given)) for each in (fast, mixed)))
+    given = {node: input_node(at, node.type) for at, node in enumerate(sums, inputs)}
+    return Branches(Program.of([ok, *sums]), *(Program.of(substitute(each, dict(given))) for each in (fast, mixed)))
 
 
-def _fast(node: Node) -> Node | None:
-    return node.args[1] if node.op == "shortcut" else folded(node)
+def _fast(_: Node, node: Node) -> Node | None:
+    return node.args[1] if node.op is ops.fast_path else folded(node)
 
 
-def _mixed(node: Node) -> Node | None:
-    return make("by_row", node.type, *node.args) if node.op == "shortcut" else None
+def _mixed(_: Node, node: Node) -> Node | None:
+    return make(ops.by_row, node.type, *node.args) if node.op is ops.fast_path else None

@@ -4,116 +4,81 @@ A graph computes exact integers in 32 bits or more, which every backend has. On 
 so 16 bits do, and a vector then holds twice as many.
 """
 
-import operator
-from collections.abc import Callable
-
-from actkit.ir import types
-from actkit.ir.node import Node, constant, make, rewrite, wrapped
-from actkit.ir.operations import POSITIONS
+from actkit.ir import ops, types
+from actkit.ir.node import Node, constant, extremes, make, wrapped
+from actkit.ir.ops import ARG_REDUCTIONS
 from actkit.ir.program import Program
+from actkit.ir.ranges import Range
+from actkit.ir.rewrite import Nodes, expand, rewrite
 
-_Range = tuple[int, int]
-_LANE_TYPES = ("uint8", "int16", "int32")
-_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-# Over two ranges, each of these has its extremes at their ends.
-_MONOTONE: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "minimum": min,
-    "maximum": max,
-}
+_LANE_TYPES = (types.uint8, types.int16, types.int32)
 
 
 def narrowed(program: Program) -> Program:
     """A program with the same inputs and results."""
-    if not any(node.type in types.INTEGERS for node in program.nodes):
+    if not any(node.type.is_integer for node in program.nodes):
         return program
     if "narrowed" not in program.cache:
-        found = program.part(rewrite(_in_narrow_lanes(program), {}, _divided_by_constant))
+        found = program.part(expand(_in_narrow_lanes(program), _divided_by_constant))
         program.cache["narrowed"] = None if found is program else found  # a cycle would delay freeing its code
     return program.cache["narrowed"] or program
 
 
-def _in_narrow_lanes(program: Program) -> tuple[Node, ...]:
-    ranges: dict[Node, _Range] = {}
+def _in_narrow_lanes(program: Program) -> Nodes:
+    ranges: dict[Node, Range] = {}
     for node in program.nodes:
         if _is_search_in_bytes(node, program):
-            continue  # the position keeps its own type
+            continue  # the index keeps its own type
         if (found := _range(node, ranges)) is None:
             return program.outputs
         ranges[node] = found
     low, high = min(low for low, _ in ranges.values()), max(high for _, high in ranges.values())
-    lanes = next((type for type in _LANE_TYPES if _holds(type, (low, high))), "int64")
+    lanes = next((type for type in _LANE_TYPES if types.holds(type, low, high)), types.int64)
 
-    def in_lanes(type: str) -> str:
-        return lanes if types.BITS[type] > types.BITS[lanes] else type
+    def rule(old: Node, new: Node) -> Node:
+        type = lanes if old in ranges and old.type.bits > lanes.bits else old.type
+        if old.op is ops.constant:
+            return constant(old.value, type)
+        if old.op in (ops.convert, ops.astype) and (type != old.type or new.args[0].type == type):
+            return wrapped(new.args[0], type)  # the value fits, so it neither wraps nor saturates
+        return make(new.op, type, *new.args, attr=new.attr)
 
-    done: dict[Node, Node] = {}
-    for node in program.nodes:
-        args, type = [done[arg] for arg in node.args], in_lanes(node.type) if node in ranges else node.type
-        if node.op == "constant":
-            done[node] = constant(node.attr, type)
-        elif node.op in ("convert", "astype") and (type != node.type or args[0].type == type):
-            done[node] = wrapped(args[0], type)  # the value fits, so it neither wraps nor saturates
-        else:
-            done[node] = make(node.op, type, *args, attr=node.attr)
-    return tuple(wrapped(done[node], node.type) for node in program.outputs)
+    return tuple(wrapped(new, old.type) for new, old in zip(rewrite(program.outputs, rule), program.outputs))
 
 
 def _is_search_in_bytes(node: Node, program: Program) -> bool:
     """Other searches are slower in narrow lanes, as their 32-bit positions then no longer fit in the registers."""
-    if node.op not in POSITIONS or node.attr != (-1,) or any(node in step.args for step in program.nodes):
+    if node.op not in ARG_REDUCTIONS or node.axes != (-1,) or any(node in step.args for step in program.nodes):
         return False
-    return all(types.BITS[each.type] == 8 for each in program.inputs)
+    return all(each.type.bits == 8 for each in program.inputs)
 
 
-def _range(node: Node, known: dict[Node, _Range]) -> _Range | None:
-    """A node's least and greatest value; or None for a step that is not understood here, or that may wrap."""
-    if node.type in types.FLOATS:
+def _range(node: Node, known: dict[Node, Range]) -> Range | None:
+    """A node's least and greatest value; or None for an operation that has no range rule, or that may wrap."""
+    # A longer shift would be undefined on the narrowest lanes.
+    if node.type.is_float or (node.op is ops.bitwise_right_shift and not 0 < _constant_operand(node) < 8):
         return None
-    whole = types.integer_range(node.type)
-    ranges, number = [known[arg] for arg in node.args], _constant_operand(node)
-    if node.op == "input" or node.op in _COMPARISONS:
+    operands, whole = [known[arg] for arg in node.args], Range(*node.type.range)
+    if node.op is ops.input or node.op in ops.COMPARISONS:
         return whole
-    if node.op in ("convert", "astype") and types.BITS[node.type] <= types.BITS[node.args[0].type]:
-        ends = ranges[0] if _holds(node.type, ranges[0]) else whole
-    elif node.op in ("convert", "astype", "min", "max"):
-        ends = ranges[0]
-    elif node.op == "constant":
-        ends = node.attr, node.attr
-    elif node.op in _MONOTONE:
-        corners = [_MONOTONE[node.op](a, b) for a in ranges[0] for b in ranges[1]]
-        ends = min(corners), max(corners)
-    elif node.op == "where":
-        ends = min(ranges[1][0], ranges[2][0]), max(ranges[1][1], ranges[2][1])
-    elif node.op in ("and", "or", "xor") and min(low for low, _ in ranges) >= 0:
-        ends = 0, (1 << max(high for _, high in ranges).bit_length()) - 1
-    elif node.op == "shift_right" and 0 < number < 8:  # a longer shift would be undefined on the narrowest lanes
-        ends = ranges[0][0] >> number, ranges[0][1] >> number
-    elif node.op == "floor_divide" and number > 0:
-        ends = ranges[0][0] // number, ranges[0][1] // number
-    else:
-        return None
-    return ends if _holds(node.type, ends) else None
-
-
-def _holds(type: str, ends: _Range) -> bool:
-    low, high = types.integer_range(type)
-    return low <= ends[0] and ends[1] <= high
+    # An extreme is one of its terms, and the identity for no terms keeps its meaning in narrower lanes.
+    ends = operands[0] if node.op in (ops.convert, ops.min, ops.max) else extremes(node, operands)
+    if ends and types.holds(node.type, min(ends), max(ends)):
+        return Range(min(ends), max(ends))
+    return whole if node.op in (ops.convert, ops.astype) and node.type.bits <= node.args[0].type.bits else None
 
 
 def _constant_operand(node: Node) -> int:
     """The second operand if it is a constant, and else 0."""
-    return int(node.args[1].attr) if len(node.args) == 2 and node.args[1].op == "constant" else 0
+    return int(node.args[1].value) if len(node.args) == 2 and node.args[1].op is ops.constant else 0
 
 
 def _divided_by_constant(node: Node) -> Node | None:
     """LLVM turns an unsigned division by a constant into a multiplication. For a negative x, x // n is ~(~x // n)."""
-    if node.op != "floor_divide" or node.type not in _LANE_TYPES or _constant_operand(node) <= 0:
+    if node.op is not ops.floor_divide or node.type not in _LANE_TYPES or _constant_operand(node) <= 0:
         return None
     x, divisor = node.args
-    if node.type == "uint8":
-        return make("unsigned_divide", node.type, x, divisor)
-    sign = x >> (types.BITS[node.type] - 1)
-    return make("unsigned_divide", node.type, x ^ sign, divisor) ^ sign
+    if node.type == types.uint8:
+        return make(ops.unsigned_divide, node.type, x, divisor)
+    sign = x >> (node.type.bits - 1)
+    return make(ops.unsigned_divide, node.type, x ^ sign, divisor) ^ sign

@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from actkit.ir import types
-from actkit.ir.node import Node, apply, make, rewrite, walk
-from actkit.ir.program import Axes, Program, Shape, extract, length_at
+from actkit.ir import ops
+from actkit.ir.node import Axes, Node, Op, constant, input_node, make, walk
+from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS
+from actkit.ir.program import Program, Shape, extract, length_at
+from actkit.ir.rewrite import Nodes, expand, rewrite
+from actkit.ir.types import DType
 
 
 class Rewritten(NamedTuple):
@@ -15,65 +18,86 @@ class Rewritten(NamedTuple):
     offsets: list[tuple[Node, int]]  # each new input, as a reduction of the original and one of its axes
 
     def inputs(
-        self, given: Sequence[Any], shapes: dict[Node, Shape], new: Callable[[Shape, int, str], Any]
+        self, given: Sequence[Any], shapes: dict[Node, Shape], new: Callable[[Shape, int, DType], Any]
     ) -> list[Any]:
         """`new(shape, step, type)` makes the multiples of `step` from 0 on, along the first axis of that shape."""
         made = []
         for node, axis in self.offsets:
-            lengths = [length_at(shapes[node.args[0]], each) for each in node.attr if each >= axis]
+            lengths = [length_at(shapes[node.args[0]], each) for each in node.axes if each >= axis]
             made.append(new((lengths[0], *[1] * (-1 - axis)), math.prod(lengths[1:]), node.type))
         known = [*given, *made]
         return [known[index] for index in self.reads]
 
 
-def plain_node(node: Node) -> Node | None:
-    """The same value without an operation that only the compiled backends gain from."""
+def portable_form(node: Node) -> Node | None:
+    """The same value by other operations, if its own operation's definition has such a form."""
+    if not isinstance(node.op, ops.Traced) or not callable(node.op.portable):
+        return None
+    return node.op.portable(*node.args, node.axes) if node.op in REDUCTIONS else node.op.portable(*node.args)
+
+
+def without_differentials(roots: Iterable[Node]) -> Nodes:
+    """The same values, without the derivatives that built-ins have stated."""
+    return rewrite(
+        roots,
+        lambda _, node: node.args[0] if node.op is ops.with_differential else None,
+        args=lambda node: node.args[:1] if node.op is ops.with_differential else node.args,
+    )
+
+
+def folded(node: Node) -> Node | None:
+    """The same value and shape without an operation that a constant makes idle, such as x * 1."""
     match node.op, node.args:
-        case "shortcut", (_, _, general):
-            return general
-        case "bell", (x,):
-            return apply("exp", x * x * -0.5)
-        case "sum_of_squares", (x,):
-            return make("sum", node.type, x * x, attr=node.attr)
-        case "max_of_numbers", (x,):
-            return make("max", node.type, x, attr=node.attr)
+        case ops.flush, (x,):
+            return x
+        case (ops.multiply, (x, one)) | (ops.fma, (x, one, _)) if _is(one, 1):
+            return x if node.op is ops.multiply else x + node.args[2]
+        case ops.subtract, (x, zero) if _is(zero, 0):
+            return x
+        case ops.where, (condition, a, b) if (truth := _truth(condition)) is not None:
+            taken = a if truth else b
+            return taken if _shaped_by(taken) == _shaped_by(node) else None
     return None
 
 
-def without_differentials(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """The same values, without the derivatives that built-ins have stated."""
-    roots, done = tuple(roots), dict[Node, Node]()
-    for node in walk(roots, args=lambda node: node.args[:1] if node.op == "with_differential" else node.args):
-        if node.op == "with_differential":
-            done[node] = done[node.args[0]]
-        else:
-            args = tuple(done[arg] for arg in node.args)
-            done[node] = node if args == node.args else make(node.op, node.type, *args, attr=node.attr)
-    return tuple(done[root] for root in roots)
+def _is(node: Node, value: float) -> bool:
+    return node.type.is_float and node is constant(value, node.type)
 
 
-def simplified(program: Program, ops: Collection[str], searched: Collection[Node] = ()) -> Rewritten:
-    """Without the hints in `ops`, and with each `argmax` or `argmin` in `searched` as two other reductions."""
-    if not searched and not any(node.op in ops for node in program.nodes):
+def _truth(condition: Node) -> bool | None:
+    if condition.op is ops.logical_and and any(arg.op is ops.constant and not arg.value for arg in condition.args):
+        return False
+    return bool(condition.value) if condition.op is ops.constant else None
+
+
+def _shaped_by(node: Node) -> set[Node]:
+    """The inputs and the reductions that are broadcast together to give a node its shape."""
+    nodes = walk([node], args=lambda each: () if each.op in REDUCTIONS else each.args)
+    return {each for each in nodes if each.op is ops.input or each.op in REDUCTIONS}
+
+
+def simplified(program: Program, removed: Collection[Op], searched: Collection[Node] = ()) -> Rewritten:
+    """With portable forms for the operations in `removed`, and each arg-reduction in `searched` as two other ones."""
+    if not searched and not any(node.op in removed for node in program.nodes):
         return Rewritten(program, list(range(len(program.inputs))), [])
-    if (key := ("simplified", *ops, *searched)) not in program.cache:
-        offsets = [(node, axis) for node in searched for axis in node.attr]
-        inputs = {each: make("input", each[0].type, attr=at) for at, each in enumerate(offsets, len(program.inputs))}
+    if (key := ("simplified", *removed, *searched)) not in program.cache:
+        offsets = [(node, axis) for node in searched for axis in node.axes]
+        inputs = {each: input_node(at, each[0].type) for at, each in enumerate(offsets, len(program.inputs))}
 
         def rule(node: Node) -> Node | None:
             if node not in searched:
-                return plain_node(node) if node.op in ops else None
-            first, *others = (inputs[node, axis] for axis in node.attr)
-            return first_extreme(node.op, node.args[0], sum(others, first), node.attr)
+                return portable_form(node) if node.op in removed else None
+            first, *others = (inputs[node, axis] for axis in node.axes)
+            return first_extreme(node.op, node.args[0], sum(others, first), node.axes)
 
-        outputs = rewrite(program.outputs, {}, rule)
+        outputs = expand(program.outputs, rule)
         program.cache[key] = Rewritten(*extract(outputs, [*program.inputs, *inputs.values()]), offsets)
     found: Rewritten = program.cache[key]
     return found
 
 
-def first_extreme(op: str, x: Node, position: Node, axes: Axes) -> Node:
-    """The least position at which x is at its extreme, or is NaN. `op` is "argmax" or "argmin"."""
-    found = apply("equal", x, make(op.removeprefix("arg"), x.type, x, attr=axes))
-    found = found | apply("isnan", x) if x.type in types.FLOATS else found
-    return make("min", position.type, apply("where", found, position, position.high), attr=axes)
+def first_extreme(op: Op, x: Node, position: Node, axes: Axes) -> Node:
+    """The least position at which x is at its extreme, or is NaN."""
+    found = ops.equal(x, ARG_REDUCTIONS[op](x, attr=axes))
+    found = found | ops.isnan(x) if x.type.is_float else found
+    return make(ops.min, position.type, ops.where(found, position, position.high), attr=axes)

@@ -6,6 +6,7 @@ from typing import Any
 from actkit.functions import arithmetic, curves, piecewise, smooth
 from actkit.functions.define import xp
 from actkit.ir import types
+from actkit.ir.types import DType
 from actkit.onnx.tensor_types import float_result, type_of
 
 _ALL_EVEN = 2.0**53  # every float64 from here on is even, but int64 would saturate at an odd number
@@ -52,23 +53,23 @@ def mean(first: Any, *rest: Any) -> Any:
 def pow(x: Any, y: Any, /) -> Any:
     """The result has the type of the base. A power of an integer is truncated, and saturates."""
     type = type_of(x)
-    if type not in types.INTEGERS:
+    if type is None or not type.is_integer:
         power = xp.pow(x, y)
         if _is_integer(y):  # a large one would lose its parity as a float
             power = xp.where(y & 1, xp.copysign(power, x), xp.abs(power))
         return float_result(power, type)
     if _is_integer(y):
         return _integer_power(x, y, type)
-    y = y.astype("float64")
-    whole = xp.clip(y, -_ALL_EVEN, _ALL_EVEN).astype("int64")
+    y = y.astype(types.float64)
+    whole = xp.clip(y, -_ALL_EVEN, _ALL_EVEN).astype(types.int64)
     return xp.where(y == xp.trunc(y), _integer_power(x, whole, type), xp.pow(x, y).astype(type)).astype(type)
 
 
-def _integer_power(x: Any, y: Any, type: str) -> Any:
+def _integer_power(x: Any, y: Any, type: DType) -> Any:
     """By repeated squaring, which is exact where a float has too few digits."""
     # From the type's width on, and below 0, the exponent changes the result only by its parity.
-    width, parity = types.BITS[type], y & 1
-    exponent = xp.where(y < 0, parity, xp.minimum(y, width + parity)).astype("int32")
+    width, parity = type.bits, y & 1
+    exponent = xp.where(y < 0, parity, xp.minimum(y, width + parity)).astype(types.int32)
     power = xp.where(exponent & width, x, 1)
     for bit in reversed(range(width.bit_length() - 1)):
         power = (power * power * xp.where(exponent & (1 << bit), x, 1)).astype(type)

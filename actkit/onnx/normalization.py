@@ -2,6 +2,7 @@
 
 from actkit.functions import rows, statistics
 from actkit.functions.define import Array, xp
+from actkit.ir import types
 from actkit.onnx.tensor_types import FLOAT_CODES, float_result, type_named_by, type_of
 from actkit.trace.reductions import axis_number
 
@@ -16,7 +17,7 @@ def _axes_from(axis: int, x: Array) -> tuple[int, ...]:
 
 def _in_stash_type(x: Array, stash_type: int) -> Array:
     """The stash type is the least precision to compute in, and no kernel computes in less than float32."""
-    return x.astype("float64") if type_named_by("stash_type", stash_type, FLOAT_CODES) == "float64" else x
+    return x.astype(types.float64) if type_named_by("stash_type", stash_type, FLOAT_CODES) == types.float64 else x
 
 
 def _per_channel(x: Array, *parameters: Array) -> list[Array]:
@@ -48,7 +49,7 @@ def rms_normalization(
     x: Array, /, scale: Array, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
 ) -> Array:
     type = type_of(scale)
-    weight = scale.astype(type) if type == "float64" else scale  # else it would be rounded to the working type
+    weight = scale.astype(type) if type == types.float64 else scale  # else it would be rounded to the working type
     y = rows.rms_norm(_in_stash_type(x, stash_type), weight=weight, eps=epsilon, axis=_axes_from(axis, x))
     return float_result(y, type)
 
@@ -60,7 +61,7 @@ def lp_normalization(x: Array, /, *, axis: int = -1, p: int = 2) -> Array:
         return statistics.over_norm(x, axis, xp.where(xp.any(x, axis, keepdims=True), 0.0, 1.0))
     norm, shrunk_norm = (xp.sum(xp.abs(terms), axis, keepdims=True) for terms in (x, x * _SHRINK))
     fits, norm = ~xp.isinf(norm), xp.where(norm == 0, 1, norm)
-    return x * xp.where(fits, 1.0, _SHRINK) / xp.shortcut(fits, norm, xp.where(fits, norm, shrunk_norm))
+    return x * xp.where(fits, 1.0, _SHRINK) / xp.fast_path(fits, norm, xp.where(fits, norm, shrunk_norm))
 
 
 def instance_normalization(x: Array, /, scale: Array, bias: Array, *, epsilon: float = _EPSILON) -> Array:

@@ -3,6 +3,7 @@
 from actkit.functions import preprocessing
 from actkit.functions.define import Array, xp
 from actkit.ir import types
+from actkit.ir.types import DType
 from actkit.onnx.tensor_types import FLOAT_CODES, QUANTIZED_CODES, float_result, type_named_by, type_of
 from actkit.trace.tracer import lift
 
@@ -18,14 +19,14 @@ def _along(axis: int, x: Array, **parameters: Array | None) -> list[Array]:
     return [xp.along(value, x, axis) if x.ndim > 1 else value for value in values.values()]
 
 
-def _quantized_type(zero_point: Array | None, output_dtype: int) -> str:
+def _quantized_type(zero_point: Array | None, output_dtype: int) -> DType:
     asked = type_named_by("output_dtype", output_dtype, QUANTIZED_CODES) if output_dtype else None
     if zero_point is None:
-        return asked or "uint8"
+        return asked or types.uint8
     if (own := type_of(zero_point)) is None:
         if asked is None and zero_point.scalar and not zero_point.is_python_number:
             raise TypeError("a NumPy scalar in a formula has no type; make zero_point a 0-d array, or set output_dtype")
-        return asked or "uint8"
+        return asked or types.uint8
     if own not in QUANTIZED_CODES.values():
         raise TypeError(f"zero_point is {own}, and the result takes its type; pass int8, uint8, int16 or uint16")
     if asked not in (None, own):
@@ -52,7 +53,7 @@ def quantize_linear(
     if precision in types.FLOATS:
         quotient = (x.astype(precision) / scale.astype(precision)).astype(precision)
     else:  # an int32 scale calls for more digits than float32 has
-        quotient = (x if precision is None else x.astype("float64")) / scale
+        quotient = (x if precision is None else x.astype(types.float64)) / scale
     return preprocessing.quantize(quotient, 1, zero_point, dtype=type)
 
 
@@ -68,13 +69,13 @@ def dequantize_linear(
 ) -> Array:
     type = type_named_by("output_dtype", output_dtype, FLOAT_CODES) if output_dtype else type_of(scale)
     scale, zero_point = _along(axis, x, scale=scale, zero_point=zero_point)
-    y = preprocessing.dequantize(x, scale.astype(type) if type == "float64" else scale, zero_point)
-    return float_result(y, type if type in types.FLOATS else "float32")
+    y = preprocessing.dequantize(x, scale.astype(type) if type == types.float64 else scale, zero_point)
+    return float_result(y, type if type in types.FLOATS else types.float32)
 
 
 def dynamic_quantize_linear(x: Array, /) -> tuple[Array, Array, Array]:
     """It gives (y, y_scale, y_zero_point)."""
     low, high = xp.min(x, initial=0.0), xp.max(x, initial=0.0)
-    scale = xp.where(high == low, 1, (high - low) / _UINT8_MAX).astype("float32")
-    zero_point = preprocessing.quantize(-low, scale, dtype="uint8")
-    return preprocessing.quantize(x, scale, zero_point, dtype="uint8"), scale, zero_point
+    scale = xp.where(high == low, 1, (high - low) / _UINT8_MAX).astype(types.float32)
+    zero_point = preprocessing.quantize(-low, scale, dtype=types.uint8)
+    return preprocessing.quantize(x, scale, zero_point, dtype=types.uint8), scale, zero_point

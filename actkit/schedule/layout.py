@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.ir.program import Axes, Shape
+from actkit.ir.node import Axes
+from actkit.ir.program import Shape
 from actkit.schedule.symbolic import example_of, maximum
 
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from actkit.ir.node import Node, walk
-from actkit.ir.operations import REDUCTIONS, cost
+from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape
 
 T = TypeVar("T")
@@ -75,11 +75,11 @@ def with_riders(
     last = next((node for node in reversed([*placements]) if placements[node].joins_last), None)
     if last is None:
         return finals
-    per_slice = reduced_shape(targets[finals[-1][0]], last.attr)
+    per_slice = reduced_shape(targets[finals[-1][0]], last.axes)
     riders = [results for results in finals[:-1] if same_shape(targets[results[0]], per_slice)]
     joined = (*(results for results in finals[:-1] if results not in riders), finals[-1] + sum(riders, ()))
     fused = schedule(program, placements, joined)[-1].program.reductions
-    return joined if fused and fused[0].attr == last.attr else finals
+    return joined if fused and fused[0].axes == last.axes else finals
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
@@ -141,7 +141,7 @@ def costly_and_small(program: Program, shapes: Mapping[Node, Shape]) -> tuple[No
         is_per_slice = follows.intersection(node.args) and all(arg in follows or not shapes[arg] for arg in node.args)
         if is_per_slice and node not in follows:
             follows.add(node)
-            costly.update([node] if cost(node.op) > 1 or costly.intersection(node.args) else ())
+            costly.update([node] if node.op.cost > 1 or costly.intersection(node.args) else ())
     used = (arg for node in program.nodes if node not in follows or node.op in REDUCTIONS for arg in node.args)
     return tuple(node for node in dict.fromkeys(used) if node in costly and not same_shape(shapes[node], ()))
 
@@ -252,7 +252,7 @@ def _worth_storing(
             too_late.add(node)
         elif node in needed_later and node.op not in REDUCTIONS:
             steps = [step for step in walk([node], {*known, *stored}) if step.args]
-            if sum(cost(step.op) for step in steps) >= price:
+            if sum(step.op.cost for step in steps) >= price:
                 stored.append(node)
     return stored
 

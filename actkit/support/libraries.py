@@ -113,3 +113,26 @@ def has_type(library: Library, array: Any, type: str) -> bool:
     if library is NUMPY or unlisted or not hasattr(library.xp, "__array_namespace_info__"):
         return hasattr(library.xp, type)
     return type in library.xp.__array_namespace_info__().dtypes(device=device_of(array))
+
+
+def refuse_palette(name: str, value: Any) -> None:
+    """NumPy reads such an image as its indices, which would pass for grey levels."""
+    if hasattr(type(value), "getpalette") and value.mode in ("P", "PA"):
+        raise TypeError(f'{name} is a palette image; pass x.convert("RGB"), or np.asarray(x) for the indices')
+
+
+def foreign_item(nested: Any) -> str | None:
+    """The type of an array in a nested list that may have a mask, labels or a gradient, which `np.asarray` drops."""
+    for _ in range(64):  # no array has more axes
+        kinds = set(map(type, nested))
+        for kind in kinds - {np.ndarray, np.memmap}:
+            if hasattr(kind, "shape") and not issubclass(kind, np.generic):
+                return kind.__name__
+            if hasattr(kind, "null_count") and any(getattr(item, "null_count", 0) for item in nested):
+                return kind.__name__  # one of Arrow's
+            for item in nested if hasattr(kind, "getpalette") else ():
+                refuse_palette("an item of a list", item)
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        nested = [item for row in nested if isinstance(row, list | tuple) for item in row]
+    return None

@@ -14,9 +14,10 @@ Values that meet must have their axes at the same positions. Where they do not, 
 from collections.abc import Sequence
 from itertools import pairwise
 
-from actkit.ir.node import Node, make, walk
-from actkit.ir.operations import REDUCTIONS
-from actkit.ir.program import Axes
+from actkit.ir import ops
+from actkit.ir.node import Axes, Node, View, make, walk
+from actkit.ir.ops import REDUCTIONS
+from actkit.ir.rewrite import rewrite
 from actkit.trace.tracer import Tracer
 
 
@@ -51,15 +52,13 @@ def moved(x: Tracer, axes: Axes) -> Tracer:
         nearest = max((at for at, own in enumerate(x.axes) if own <= position), default=0)
         return position + axes[nearest] - x.axes[nearest]
 
-    done: dict[Node, Node] = {}
-    for node in walk(x.nodes, args=lambda node: () if node.op == "count" else node.args):
-        if node.op == "count":  # a number, whatever it was measured on
-            done[node] = node
-        elif node.op == "input":
-            done[node] = make("input", node.type, attr=(node.attr[0], tuple(map(new, node.attr[1]))))
-        else:
-            attr = tuple(map(new, node.attr)) if node.op in REDUCTIONS else node.attr
-            done[node] = make(node.op, node.type, *(done[arg] for arg in node.args), attr=attr)
+    def rule(_: Node, node: Node) -> Node | None:
+        if node.op is ops.argument:
+            return make(node.op, node.type, attr=View(node.view.array, tuple(map(new, node.view.axes))))
+        return make(node.op, node.type, *node.args, attr=tuple(map(new, node.axes))) if node.op in REDUCTIONS else None
+
+    done = {node: node for node in walk(x.nodes) if node.op is ops.count}  # a number, whatever it was measured on
+    rewrite(x.nodes, rule, done)
     exact = x.exact and x.exact.mapped(done.__getitem__)
     selection = x.selection and x.selection._replace(mask=done[x.selection.mask])
     rank = x.rank and -new(-x.rank)

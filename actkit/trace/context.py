@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from actkit.ir import types
-from actkit.ir.node import Node, make, rewrite
+from actkit.ir import ops, types
+from actkit.ir.node import Node, Op, View, make
 from actkit.ir.program import last_axes
+from actkit.ir.rewrite import substitute
+from actkit.ir.types import DType
 from actkit.trace.captured.values import Captured, identity
 from actkit.trace.errors import misuse, users_line
 
@@ -23,12 +26,26 @@ MOST_ELEMENTS_MEASURED = 64  # each call reads them in Python, which is worth it
 Fact = Literal["class", "range", "negative", "value", "unit axes"]
 
 
+class Width(IntEnum):
+    """What a value's data asks of the float type of an operation. The greatest among the operands decides."""
+
+    ANY = 0  # numbers and bools go with either
+    WIDE = 1  # float64 and integers of 32 bits or more, which float32 would round
+    NARROW = 2  # all other data is computed in the working type
+    FLOAT64 = 3  # an explicit float64 in the formula
+
+    @staticmethod
+    def of(type: DType) -> "Width":
+        is_wide = type == types.float64 or (type.is_integer and type.bits >= 32)
+        return Width.ANY if type == types.bool_ else Width.WIDE if is_wide else Width.NARROW
+
+
 class Slot(NamedTuple):
     """What tracing knows of an argument without asking."""
 
     kind: str  # "array", "number" or "static"
     operand: bool
-    type: str = ""
+    type: DType = types.float64  # of an array or a number
     ndim: int = 0
     # Of an array: "list", "number", or "parameter" for one of NumPy's that is no operand. Of a number: "captured".
     origin: str = ""
@@ -38,14 +55,14 @@ class Slot(NamedTuple):
 class CallTypes(NamedTuple):
     """The types that a call has settled on."""
 
-    work: str
-    natural: str  # that of a numeric result, if neither `dtype` nor `outs` says otherwise
-    dtype: str | None
-    outs: tuple[str, ...]
-    precision: str | None
-    coarse: bool = False  # a built-in of one 16-bit operand, whose result is rounded to 16 bits again
-    widest_integer: str = "int64"  # that the arrays' library has
-    widest_float: str = "float64"
+    work: DType
+    natural: DType  # that of a numeric result, if neither `dtype` nor `outs` says otherwise
+    dtype: DType | None
+    outs: tuple[DType, ...]
+    precision: DType | None
+    reduced_precision: bool = False  # a built-in of one 16-bit operand, whose result is rounded to 16 bits again
+    widest_integer: DType = types.int64  # that the arrays' library has
+    widest_float: DType = types.float64
     is_users: bool = False  # a user's kernel returns ids and totals as integers, and may ask for an array's class
 
 
@@ -76,12 +93,12 @@ def unit_axes(array: Any) -> tuple[bool, ...]:
     return tuple([bool(length == 1) for length in array.shape])
 
 
-def range_of(value: Any, widest: str) -> tuple[int, int] | None:
+def range_of(value: Any, widest: DType) -> tuple[int, int] | None:
     """The first of a few ranges that holds an integer, or all of a small integer array; else None."""
     if isinstance(value, np.ndarray):
         items = value.ravel().tolist() if value.size <= MOST_ELEMENTS_MEASURED else None
         return SMALL if items and SMALL[0] <= min(items) and max(items) <= SMALL[1] else None
-    ranges = SMALL, types.integer_range(widest), types.integer_range(f"u{widest}")
+    ranges = SMALL, widest.range, types.unsigned(widest.bits).range
     is_integer = isinstance(value, int | np.integer)
     return next((each for each in ranges if is_integer and each[0] <= int(value) <= each[1]), None)
 
@@ -95,24 +112,24 @@ class Recording:
     types: CallTypes
     slots: Sequence[Slot]
     values: Sequence[Any]
-    stored: tuple[str | None, ...]  # the types that the result passes through
+    stored: tuple[DType | None, ...]  # the types that the result passes through
     arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
     originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)
     answers: dict[Question, Any] = field(default_factory=dict)
     operations: int = 0
-    requested: str | None = None  # the type that the call of the innermost kernel has asked its result to be
+    requested: DType | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
     captured: Captured = field(default_factory=Captured)
     in_place: dict[Any, Node] = field(default_factory=dict)  # by their identities
 
-    def array(self, source: Any, type: str, ndim: int) -> Node:
+    def array(self, source: Any, type: DType, ndim: int) -> Node:
         if len(self.arrays) == MAX_ARRAYS:
             raise ValueError(f"a kernel takes at most {MAX_ARRAYS} arrays; split it{users_line()}")
         self.arrays.append(source)
-        return make("input", type, attr=(len(self.arrays) - 1, last_axes(ndim)))
+        return make(ops.argument, type, attr=View(len(self.arrays) - 1, last_axes(ndim)))
 
-    def array_in_place(self, array: Any, type: str) -> Node | None:
+    def array_in_place(self, array: Any, type: DType) -> Node | None:
         """The input for a captured array that need not be copied; else None."""
         if (key := identity(array)) in self.captured.in_place and key not in self.in_place:
             self.in_place[key] = self.array(array, type, array.ndim)
@@ -123,29 +140,34 @@ class Recording:
         """The run-time number for a captured one that has changed since an earlier trace; else None."""
         if not self.captured.is_changing(number):
             return None
-        self.slots, self.values = [*self.slots, Slot("number", False, "float64", 0, "captured")], [*self.values, number]
-        return make("number", "float64", attr=len(self.slots) - 1)
+        self.slots, self.values = (
+            [*self.slots, Slot("number", False, types.float64, 0, "captured")],
+            [*self.values, number],
+        )
+        return make(ops.number, types.float64, attr=len(self.slots) - 1)
 
     def position_of(self, node: Node) -> int | None:
         """That of the argument which a node stands for, if it does."""
-        source = node.attr if node.op == "number" else self.arrays[node.attr[0]] if node.op == "input" else None
+        source = (
+            node.index if node.op is ops.number else self.arrays[node.view.array] if node.op is ops.argument else None
+        )
         return source if isinstance(source, int) and self.slots[source].origin != "captured" else None
 
     def origin_of(self, node: Node) -> str:
         position = self.position_of(node)
-        return "" if position is None else "number" if node.op == "number" else self.slots[position].origin
+        return "" if position is None else "number" if node.op is ops.number else self.slots[position].origin
 
     def ask(self, node: Node, fact: Fact) -> Any:
         position = self.position_of(node)
         if position is None:  # a captured number, whose guard covers the answer
-            return Question(node.attr, fact).answer(self.values, self.types)
+            return Question(node.index, fact).answer(self.values, self.types)
         question = Question(position, fact)
         return self.answers.setdefault(question, question.answer(self.values, self.types))
 
     def bounds_of(self, array: Node) -> tuple[int, int] | None:
         """Of an integer input whose values are at hand, and whose type alone would call for a 64-bit word."""
-        source = self.arrays[array.attr[0]]
-        if types.BITS[array.type] < 32:
+        source = self.arrays[array.view.array]
+        if array.type.bits < 32:
             return None
         if isinstance(source, np.ndarray) and self.captured.note(source, "range"):
             return range_of(source, self.types.widest_integer)
@@ -155,20 +177,20 @@ class Recording:
 
     def long_axes(self, array: Node) -> frozenset[int]:
         """The positions of an input's axes whose length is not 1."""
-        if not array.attr[1]:
+        if not array.view.axes:
             return frozenset()
-        source = self.arrays[array.attr[0]]
+        source = self.arrays[array.view.array]
         self.captured.note(source, "unit axes")
         units = self.ask(array, "unit axes") if isinstance(source, int) else unit_axes(source)
-        return frozenset(position for position, is_unit in zip(array.attr[1], units) if not is_unit)
+        return frozenset(position for position, is_unit in zip(array.view.axes, units) if not is_unit)
 
     def replace(self, swaps: dict[Node, Node]) -> None:
         """In the nodes that it keeps, as `rewrite` does."""
-        self.needing_elements = dict(zip(rewrite(self.needing_elements, swaps), self.needing_elements.values()))
-        self.matched = list(rewrite(self.matched, swaps))
+        self.needing_elements = dict(zip(substitute(self.needing_elements, swaps), self.needing_elements.values()))
+        self.matched = list(substitute(self.matched, swaps))
 
-    def require_elements(self, reduction: str, count: Node) -> None:
-        self.needing_elements.setdefault(count, reduction)
+    def require_elements(self, reduction: Op, count: Node) -> None:
+        self.needing_elements.setdefault(count, reduction.name)
 
     def count_operation(self) -> None:
         self.captured.check()

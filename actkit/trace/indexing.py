@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from actkit.ir import ops, types
 from actkit.trace.array_classes import remedy_for_pair
 from actkit.trace.axes import aligned, with_new_axis
 from actkit.trace.errors import untraceable, users_line
@@ -23,7 +24,7 @@ def get_item(x: Tracer, index: Any) -> Tracer:
 
 def set_item(x: Tracer, index: Any, value: Any) -> None:
     new, mask = lift(value), _mask(x, index)
-    new = convert(new, "bool") if x.node.type == "bool" else new
+    new = convert(new, types.bool_) if x.node.type == types.bool_ else new
     if mask is not None:
         _, mask, new = aligned([x, mask, new])
     if index is Ellipsis or (isinstance(index, slice) and index == slice(None) and x.ndim):
@@ -37,12 +38,12 @@ def set_item(x: Tracer, index: Any, value: Any) -> None:
 
 def _mask(x: Tracer, index: Any) -> Tracer | None:
     """The elements of x's whole array that a bool index selects, laid out to broadcast. None for any other index."""
-    if not isinstance(index, Tracer | np.ndarray) or (mask := lift(index)).node.type != "bool":
+    if not isinstance(index, Tracer | np.ndarray) or (mask := lift(index)).node.type != types.bool_:
         return None
     if not 0 < mask.ndim <= x.ndim or (mask.selection or [None])[0] is not (x.selection or [None])[0]:
         return None
     mask = with_new_axes(mask.but(selection=None), x.ndim - mask.ndim)  # a mask of fewer axes takes the first
-    return combine("logical_and", mask, Tracer(x.selection.mask, x.axes, rank=x.rank)) if x.selection else mask
+    return combine(ops.logical_and, mask, Tracer(x.selection.mask, x.axes, rank=x.rank)) if x.selection else mask
 
 
 def with_new_axes(x: Tracer, count: int) -> Tracer:

@@ -15,8 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from actkit.ir import types
-from actkit.ir.node import Node, apply, astype, constant, make, wrapped
+from actkit.ir import ops, types
+from actkit.ir.node import Node, Op, astype, constant, make, wrapped
+from actkit.ir.types import DType
 
 Flag = Node | None  # None is false in every element
 _MOST_TERMS = 1 << 47  # of a sum: more would take hours to add, and with this many, 16-bit data still fits 64 bits
@@ -36,11 +37,11 @@ class Integer:
         above, lost, fallback = (part and change(part) for part in (self.above, self.lost, self.fallback))
         return replace(self, word=change(self.word), above=above, lost=lost, fallback=fallback)
 
-    def converted(self, type: str, from_float: Callable[[Node, str], Node] = astype) -> Node:
+    def converted(self, type: DType, from_float: Callable[[Node, DType], Node] = astype) -> Node:
         """Rounded once to a float type, or saturated to an integer type."""
-        fits = type in types.INTEGERS and _within(self.low, self.high, type)
-        if self.above is not None and not self.word.type.startswith("u"):
-            unsigned = astype(wrapped(self.word, f"u{self.word.type}"), type)
+        fits = type.is_integer and types.holds(type, self.low, self.high)
+        if self.above is not None and not self.word.type.is_unsigned:
+            unsigned = astype(wrapped(self.word, types.unsigned(self.word.type.bits)), type)
             node = unsigned if self.low >= 0 else _choose(self.above, unsigned, astype(self.word, type), type)
         else:
             node = wrapped(self.word, type) if fits else astype(self.word, type)
@@ -50,18 +51,20 @@ class Integer:
 class Arithmetic:
     """Its public methods are named after the operations of a graph."""
 
-    def __init__(self, widest: str, real: str) -> None:
+    def __init__(self, widest: DType, real: DType) -> None:
         """`widest` is the widest signed type that the arrays' library has, and `real` the type of the floats."""
-        self._widest, self._real, self._bits = widest, real, types.BITS[widest]
-        self._min, self._max = types.integer_range(widest)
+        self._widest, self._real, self._bits = widest, real, widest.bits
+        self._min, self._max = widest.range
 
     def of(self, word: Node, bounds: tuple[int, int] | None = None) -> Integer:
-        low, high = bounds or ((word.attr,) * 2 if word.op == "constant" else types.integer_range(word.type))
+        low, high = bounds or ((word.value,) * 2 if word.op is ops.constant else word.type.range)
         return Integer(word, low, high, wrapped(word, self._widest) < 0 if high > self._max else None)
 
     def literal(self, value: int) -> Integer | None:
         """None if no word holds it."""
-        type = next((t for t in ("int32", self._widest, f"u{self._widest}") if _within(value, value, t)), None)
+        type = next(
+            (t for t in (types.int32, self._widest, types.unsigned(self._bits)) if types.holds(t, value, value)), None
+        )
         return None if type is None else self.of(constant(value, type))
 
     def length(self, count: Node) -> Integer:
@@ -73,22 +76,22 @@ class Arithmetic:
     # Steps that are right modulo any power of two
 
     def add(self, a: Integer, b: Integer) -> Integer:
-        return self._modular(operator.add, a, b)
+        return self._modular(ops.add, a, b)
 
     def subtract(self, a: Integer, b: Integer) -> Integer:
-        return self._modular(operator.sub, a, b)
+        return self._modular(ops.subtract, a, b)
 
     def multiply(self, a: Integer, b: Integer) -> Integer:
-        return self._modular(operator.mul, a, b)
+        return self._modular(ops.multiply, a, b)
 
     def negative(self, a: Integer) -> Integer:
         return self.subtract(self._number(0), a)
 
-    def _modular(self, step: Callable[[Node, Node], Node], a: Integer, b: Integer) -> Integer:
-        ends: list[int] = [step(p, q) for p in (a.low, a.high) for q in (b.low, b.high)]  # type: ignore[arg-type, misc]
-        type = self._word_for(min(ends), max(ends))
-        word, estimate = step(wrapped(a.word, type), wrapped(b.word, type)), step(self._float(a), self._float(b))
-        exact = self._checked(word, min(ends), max(ends), estimate, _either(a.lost, b.lost))
+    def _modular(self, op: Op, a: Integer, b: Integer) -> Integer:
+        low, high = _range(op, a, b)
+        type = self._word_for(low, high)
+        word, estimate = op(wrapped(a.word, type), wrapped(b.word, type)), op(self._float(a), self._float(b))
+        exact = self._checked(word, low, high, estimate, _either(a.lost, b.lost))
         return replace(exact, modular=a.modular and b.modular)
 
     def _checked(self, word: Node, low: int, high: int, estimate: Node, lost: Flag) -> Integer:
@@ -107,44 +110,44 @@ class Arithmetic:
     # Comparisons and selections
 
     def less(self, a: Integer, b: Integer) -> Node:
-        return self._compared("less", a, b)
+        return self._compared(ops.less, a, b)
 
     def less_equal(self, a: Integer, b: Integer) -> Node:
-        return self._compared("less_equal", a, b)
+        return self._compared(ops.less_equal, a, b)
 
     def equal(self, a: Integer, b: Integer) -> Node:
-        return self._compared("equal", a, b)
+        return self._compared(ops.equal, a, b)
 
     def not_equal(self, a: Integer, b: Integer) -> Node:
-        return self._compared("not_equal", a, b)
+        return self._compared(ops.not_equal, a, b)
 
-    def _compared(self, op: str, a: Integer, b: Integer) -> Node:
-        holds = apply(op, *self._words(a, b))
+    def _compared(self, op: Op, a: Integer, b: Integer) -> Node:
+        holds = op(*self._words(a, b))
         if (apart := _differ(a.above, b.above)) is not None:  # there, the one that is above is the greater
-            otherwise = {"equal": None, "not_equal": apart}.get(op, b.above)
+            otherwise = None if op is ops.equal else apart if op is ops.not_equal else b.above
             holds = _pick(apart, otherwise, holds) or holds
         if (lost := _either(a.lost, b.lost)) is not None:
-            holds = _pick(lost, apply(op, self._float(a), self._float(b)), holds) or holds
+            holds = _pick(lost, op(self._float(a), self._float(b)), holds) or holds
         return holds
 
     def where(self, condition: Node, a: Integer, b: Integer) -> Integer:
         above, lost = _pick(condition, a.above, b.above), _pick(condition, a.lost, b.lost)
-        word = apply("where", condition, *self._words(a, b))
-        fallback = lost and apply("where", condition, self._float(a), self._float(b))
+        word = ops.where(condition, *self._words(a, b))
+        fallback = lost and ops.where(condition, self._float(a), self._float(b))
         return Integer(word, min(a.low, b.low), max(a.high, b.high), above, lost, fallback, a.modular and b.modular)
 
     def maximum(self, a: Integer, b: Integer) -> Integer:
-        return self._extreme("maximum", max, a, b)
+        return self._extreme(ops.maximum, a, b)
 
     def minimum(self, a: Integer, b: Integer) -> Integer:
-        return self._extreme("minimum", min, a, b)
+        return self._extreme(ops.minimum, a, b)
 
-    def _extreme(self, op: str, pick: Callable[[int, int], int], a: Integer, b: Integer) -> Integer:
-        low, high = pick(a.low, b.low), pick(a.high, b.high)
+    def _extreme(self, op: Op, a: Integer, b: Integer) -> Integer:
+        low, high = _range(op, a, b)
         if not _either(a.above, b.above, a.lost, b.lost):
-            return Integer(apply(op, *self._words(a, b)), low, high)
-        take_b = self.less(a, b) if op == "maximum" else self.less(b, a)
-        chosen = self.where(take_b if b.lost is None else take_b | apply("isnan", self._float(b)), b, a)
+            return Integer(op(*self._words(a, b)), low, high)
+        take_b = self.less(a, b) if op is ops.maximum else self.less(b, a)
+        chosen = self.where(take_b if b.lost is None else take_b | ops.isnan(self._float(b)), b, a)
         # Beside a lost value, the other may be chosen wherever it lies in its own range.
         return chosen if chosen.lost else self._bounded(chosen, low, high)
 
@@ -177,7 +180,7 @@ class Arithmetic:
         if b.low > 0:
             low, high = low // b.low, high // b.low
         quotient = self._checked(word, low, high, self._float(a) / self._float(b), lost)
-        return self._with_fallback(quotient, "floor_divide", a, b)
+        return self._with_fallback(quotient, ops.floor_divide, a, b)
 
     def remainder(self, a: Integer, b: Integer) -> Integer:
         if _is_power_of_two(b) and a.modular:
@@ -186,38 +189,38 @@ class Arithmetic:
         word = wrapped(a.word, quotient.type) - quotient * wrapped(b.word, quotient.type)
         low, high = min(0, b.low + 1), max(0, b.high - 1)
         above = b.above & (word < 0) if b.above is not None and high > self._max else None
-        return self._with_fallback(Integer(word, low, high, above, lost), "remainder", a, b)
+        return self._with_fallback(Integer(word, low, high, above, lost), ops.remainder, a, b)
 
     def _floor_quotient(self, a: Integer, b: Integer) -> tuple[Node, Flag]:
         """Its low bits, and where there is no quotient to compute. No divisor that could stop the process is used."""
         largest = max(-a.low, a.high, -b.low, b.high)
         type = self._word_for(-largest, largest)
         x, y = wrapped(a.word, type), wrapped(b.word, type)
-        lost = _either(a.lost, b.lost, apply("equal", y, 0) if b.low <= 0 <= b.high else None)
+        lost = _either(a.lost, b.lost, ops.equal(y, 0) if b.low <= 0 <= b.high else None)
         y = _choose(lost, constant(1, type), y, type) if b.low < b.high or b.lost or b.low == 0 else y
         if a.above is None and b.above is None and not (a.low == self._min and b.low <= -1 <= b.high):
-            return make("floor_divide", type, x, y, attr=largest.bit_length()), lost
+            return make(ops.floor_divide, type, x, y, attr=largest.bit_length()), lost
 
         a_negative, b_negative = _unless(a.above, x < 0), _unless(lost, _unless(b.above, y < 0))
         x, y = _choose(a_negative, -x, x, type), _choose(b_negative if b.low < 0 else None, -y, y, type)
         quotient = self._unsigned_quotient(x, y)
-        rounded_up = quotient + astype(apply("not_equal", quotient * y, x), type)
+        rounded_up = quotient + astype(ops.not_equal(quotient * y, x), type)
         return _choose(a_negative ^ b_negative, -rounded_up, quotient, type), lost
 
     def _unsigned_quotient(self, x: Node, y: Node) -> Node:
         """With signed steps alone, since torch has no others. Halving x first makes the quotient 1 too low at most."""
-        twice = apply("floor_divide", (x >> 1) & self._max, apply("maximum", y, 1)) << 1
-        quotient = apply("where", y < 0, 0, twice)
+        twice = ops.floor_divide((x >> 1) & self._max, ops.maximum(y, 1)) << 1
+        quotient = ops.where(y < 0, 0, twice)
         return quotient + astype((y ^ self._min) <= ((x - quotient * y) ^ self._min), x.type)
 
-    def _with_fallback(self, exact: Integer, op: str, a: Integer, b: Integer) -> Integer:
+    def _with_fallback(self, exact: Integer, op: Op, a: Integer, b: Integer) -> Integer:
         if exact.lost is None:
             return exact
         x, y = self._float(a), self._float(b)
         if a.lost is None and b.lost is None:  # the divisor is 0, or is -1 and the quotient too low
-            fallback = x / y if op == "floor_divide" else constant(math.nan, self._real)
+            fallback = x / y if op is ops.floor_divide else constant(math.nan, self._real)
         else:  # the other elements are kept from the float division's slow path for huge quotients
-            fallback = apply(op, apply("where", exact.lost, x, 1), y)
+            fallback = op(ops.where(exact.lost, x, 1), y)
         return replace(exact, fallback=fallback, modular=False)
 
     # Bits. A negative number has infinitely many ones, as in Python.
@@ -227,41 +230,40 @@ class Arithmetic:
             if mask.low >= 0 and mask.lost is None and value.modular:  # only the low bits of the value matter
                 type = self._word_for(0, mask.high)
                 return self.of(wrapped(value.word, type) & wrapped(mask.word, type), (0, mask.high))
-        return self._bitwise(operator.and_, a, b)
+        return self._bitwise(ops.bitwise_and, a, b)
 
     def bitwise_or(self, a: Integer, b: Integer) -> Integer:
-        return self._bitwise(operator.or_, a, b)
+        return self._bitwise(ops.bitwise_or, a, b)
 
     def bitwise_xor(self, a: Integer, b: Integer) -> Integer:
-        return self._bitwise(operator.xor, a, b)
+        return self._bitwise(ops.bitwise_xor, a, b)
 
-    def _bitwise(self, step: Callable[[Node, Node], Node], a: Integer, b: Integer) -> Integer:
-        size = 1 << max(~a.low, a.high, ~b.low, b.high, 0).bit_length()
-        x, y = self._words(a, b)
-        word, low, above, lost = step(x, y), -size if min(a.low, b.low) < 0 else 0, None, _either(a.lost, b.lost)
-        if size - 1 > self._max:
-            negative = step(_unless(a.above, x < 0), _unless(b.above, y < 0)) if low else None
+    def _bitwise(self, op: Op, a: Integer, b: Integer) -> Integer:
+        (low, high), (x, y) = _range(op, a, b), self._words(a, b)
+        word, above, lost = op(x, y), None, _either(a.lost, b.lost)
+        if high > self._max:
+            negative = op(_unless(a.above, x < 0), _unless(b.above, y < 0)) if low else None
             above, lost = _unless(negative, word < 0), _either(lost, negative and negative & (word >= 0))
         no_bits = lost and constant(math.nan, self._real)
-        return Integer(word, max(low, self._min), size - 1, above, lost, no_bits, a.modular and b.modular)
+        return Integer(word, max(low, self._min), high, above, lost, no_bits, a.modular and b.modular)
 
     def bitwise_left_shift(self, a: Integer, n: Integer) -> Integer:
         count, lost = self._shift_count(n)
         ends = [end << min(max(places, 0), self._bits + 1) for end in (a.low, a.high) for places in (n.low, n.high)]
         type = self._word_for(min(ends), max(ends))
-        most = types.BITS[type] - 1
-        word = wrapped(a.word, type) << wrapped(apply("minimum", count, most) if n.high > most else count, type)
-        word = apply("where", count > most, 0, word) if n.high > most else word
+        most = type.bits - 1
+        word = wrapped(a.word, type) << wrapped(ops.minimum(count, most) if n.high > most else count, type)
+        word = ops.where(count > most, 0, word) if n.high > most else word
         shifted = self._checked(word, min(ends), max(ends), self._scaled(a, n, 1), _either(a.lost, lost))
         return replace(shifted, modular=a.modular and lost is None)
 
     def bitwise_right_shift(self, a: Integer, n: Integer) -> Integer:
         (count, lost), type = self._shift_count(n), self._word_for(a.low, a.high)
         ends = [end >> min(max(places, 0), self._bits) for end in (a.low, a.high) for places in (n.low, n.high)]
-        x, count, most = wrapped(a.word, type), wrapped(count, type), types.BITS[type] - 1
-        word, above = x >> (apply("minimum", count, most) if n.high > most else count), None
+        x, count, most = wrapped(a.word, type), wrapped(count, type), type.bits - 1
+        word, above = x >> (ops.minimum(count, most) if n.high > most else count), None
         if a.above is not None:  # zeros must come in from the left
-            word = apply("where", a.above & (count > 0), ((x >> 1) & self._max) >> apply("maximum", count - 1, 0), word)
+            word = ops.where(a.above & (count > 0), ((x >> 1) & self._max) >> ops.maximum(count - 1, 0), word)
             above = a.above & (word < 0) if max(ends) > self._max else None
         lost = _either(a.lost, lost)
         fallback = lost and self._floored(self._scaled(a, n, -1), self._float(a))
@@ -270,54 +272,54 @@ class Arithmetic:
     def _shift_count(self, n: Integer) -> tuple[Node, Flag]:
         """The count held from 0 to the width, and where it is negative or lost. There a shift is a float product."""
         if n.low >= 0 and n.high <= self._bits and n.lost is None:
-            return wrapped(n.word, "int32"), None
+            return wrapped(n.word, types.int32), None
         held = self.minimum(self.maximum(n, self._number(0)), self._number(self._bits))
-        return wrapped(held.word, "int32"), _either(n.lost, self.less(n, self._number(0)) if n.low < 0 else None)
+        return wrapped(held.word, types.int32), _either(n.lost, self.less(n, self._number(0)) if n.low < 0 else None)
 
     def _scaled(self, a: Integer, n: Integer, sign: int) -> Node:
         x = self._float(a)
-        if n.word.op == "constant" and abs(n.low) <= self._bits:
+        if n.word.op is ops.constant and abs(n.low) <= self._bits:
             return x * 2.0 ** (sign * n.low)
-        return apply("where", apply("equal", x, 0), x, x * apply("exp2", self._float(n) * sign))
+        return ops.where(ops.equal(x, 0), x, x * ops.exp2(self._float(n) * sign))
 
     @staticmethod
     def _floored(scaled: Node, x: Node) -> Node:
         """Rounded down, also where scaling has made 0 of a negative x."""
-        return apply("where", x < 0, apply("minimum", apply("floor", scaled), -1), apply("floor", scaled))
+        return ops.where(x < 0, ops.minimum(ops.floor(scaled), -1), ops.floor(scaled))
 
     # Reductions
 
-    def total(self, op: str, a: Integer, over: Callable[[str, Node], Node], precise: str) -> Integer:
-        """A "sum" or a "prod". `over(op, terms)` makes a reduction. The estimate is in the type `precise`."""
+    def total(self, op: Op, a: Integer, over: Callable[[Op, Node], Node], precise: DType) -> Integer:
+        """A sum or a product. `over(op, terms)` makes a reduction. The estimate is in the type `precise`."""
         word, estimate = over(op, wrapped(a.word, self._widest)), over(op, a.converted(precise))
-        lost = a.lost and apply("not_equal", over("sum", astype(a.lost, self._widest)), 0)
+        lost = a.lost and ops.not_equal(over(ops.sum, astype(a.lost, self._widest)), 0)
         low, high = min(a.low, 0) * _MOST_TERMS, max(a.high, 0) * _MOST_TERMS
-        if op == "prod":
+        if op is ops.prod:
             low, high = 4 * self._min, 4 * self._max  # past every word, which is all that `_checked` needs to know
             if a.lost is None:  # a product that has overflowed to infinity is NaN after a factor of 0
-                estimate = apply("where", apply("isnan", estimate), 0, estimate)
+                estimate = ops.where(ops.isnan(estimate), 0, estimate)
         return replace(self._checked(word, low, high, estimate, lost), modular=a.modular)
 
     def word(self, a: Integer) -> Node:
         """The narrowest signed one."""
         return wrapped(a.word, self._word_for(a.low, a.high))
 
-    def extreme(self, op: str, a: Integer, over: Callable[[str, Node], Node]) -> Integer:
-        """`op` is "max" or "min"."""
+    def extreme(self, op: Op, a: Integer, over: Callable[[Op, Node], Node]) -> Integer:
+        """A maximum or a minimum."""
         x = self.word(a)
         word, above = over(op, x), None
         if a.above is not None:
             # The words sort rightly among those that are above, and among those that are not. For a maximum the first
             # kind wins if there is any, and for a minimum the second.
-            above, wins = over(op, astype(a.above, x.type)) > 0, op == "max"
-            winner = over(op, apply("where", a.above if wins else ~a.above, x, self._min if wins else self._max))
-            word = apply("where", above if wins else ~above, winner, word)
-        lost = a.lost and over("max", astype(a.lost, x.type)) > 0
+            above, wins = over(op, astype(a.above, x.type)) > 0, op is ops.max
+            winner = over(op, ops.where(a.above if wins else ~a.above, x, self._min if wins else self._max))
+            word = ops.where(above if wins else ~above, winner, word)
+        lost = a.lost and over(ops.max, astype(a.lost, x.type)) > 0
         return Integer(word, a.low, a.high, above, lost, lost and over(op, self._float(a)), modular=lost is None)
 
-    def _word_for(self, low: int, high: int) -> str:
+    def _word_for(self, low: int, high: int) -> DType:
         """Narrower words than int32 would not be faster, as each lane ends as a float."""
-        return "int32" if _within(low, high, "int32") else self._widest
+        return types.int32 if types.holds(types.int32, low, high) else self._widest
 
     def _words(self, a: Integer, b: Integer) -> tuple[Node, Node]:
         type = self._word_for(min(a.low, b.low), max(a.high, b.high))
@@ -334,17 +336,18 @@ class Arithmetic:
         return literal
 
 
-def _within(low: int, high: int, type: str) -> bool:
-    least, greatest = types.integer_range(type)
-    return least <= low and high <= greatest
+def _range(op: Op, a: Integer, b: Integer) -> tuple[int, int]:
+    assert op.range
+    ends = op.range(a, b)
+    return min(ends), max(ends)
 
 
 def _is_power_of_two(a: Integer) -> bool:
-    return a.word.op == "constant" and a.low > 0 and a.low.bit_count() == 1
+    return a.word.op is ops.constant and a.low > 0 and a.low.bit_count() == 1
 
 
-def _choose(flag: Flag, a: Node, b: Node, type: str) -> Node:
-    return b if flag is None else make("where", type, flag, a, b)
+def _choose(flag: Flag, a: Node, b: Node, type: DType) -> Node:
+    return b if flag is None else make(ops.where, type, flag, a, b)
 
 
 def _either(*flags: Flag) -> Flag:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from actkit.ir import types
-from actkit.ir.node import make, walk
-from actkit.ir.operations import ELEMENTWISE, REDUCTIONS
+from actkit.ir import ops, types
+from actkit.ir.node import Op, make, walk
+from actkit.ir.ops import ELEMENTWISE, REDUCTIONS
+from actkit.ir.types import DType
 from actkit.trace import indexing
 from actkit.trace import promotion as steps
 from actkit.trace.axes import aligned, with_new_axis
@@ -28,14 +29,14 @@ def where(condition: Any, a: Any = None, b: Any = None) -> Any:
     if a is None or b is None:
         raise untraceable("np.where(condition) gives indices", "write np.where(condition, a, b)")
     condition, a, b = lift(condition), lift(a), lift(b)
-    if condition.node.op == "constant":
-        a, unused = (a, b) if condition.node.attr else (b, a)
+    if condition.node.op is ops.constant:
+        a, unused = (a, b) if condition.node.value else (b, a)
         if not unused.scalar:  # it still shapes the result
             return where(xp.isnan(unused), a, a)
         condition, b = True, unused
-    if a.node.type == b.node.type == "bool":
-        return combine("logical_or", xp.logical_and(condition, a), xp.logical_and(xp.logical_not(condition), b))
-    return combine("where", condition, a, b)
+    if a.node.type == b.node.type == types.bool_:
+        return combine(ops.logical_or, xp.logical_and(condition, a), xp.logical_and(xp.logical_not(condition), b))
+    return combine(ops.where, condition, a, b)
 
 
 @define()
@@ -84,7 +85,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
 @define("pow", "float_power")
 def _pow(x: Any, y: Any) -> Any:
     x, y = lift(x), lift(y)
-    match y.node.attr if y.node.op == "constant" else None:
+    match y.node.value if y.node.op is ops.constant else None:
         case 1:
             return +x
         case 2:
@@ -95,7 +96,7 @@ def _pow(x: Any, y: Any) -> Any:
             return 1 / x
         case 0.5:
             return where(x == -math.inf, math.inf, abs(xp.sqrt(x)))
-    return combine("pow", x, y)
+    return combine(ops.pow, x, y)
 
 
 @define()
@@ -109,14 +110,14 @@ def _round(x: Any, decimals: int = 0) -> Any:
     if operator.index(decimals) >= 0 and not lift(x).scalar and lift(x).integer():
         return xp.positive(x)
     scale = 10.0 ** abs(operator.index(decimals))
-    return combine("round", x * scale) / scale if decimals >= 0 else combine("round", x / scale) * scale
+    return combine(ops.round, x * scale) / scale if decimals >= 0 else combine(ops.round, x / scale) * scale
 
 
 @define()
 def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
-    if (type := types.name_of(dtype)) not in types.BITS:
+    if (type := types.name_of(dtype)) not in types.BY_NAME:
         raise untraceable(f"a kernel cannot convert to {type}", "use a float, integer or bool type")
-    return steps.convert(lift(x), type)
+    return steps.convert(lift(x), types.BY_NAME[type])
 
 
 @define("asarray", "copy")
@@ -126,7 +127,7 @@ def _asarray(x: Any, dtype: Any = None, **_: Any) -> Any:
 
 @define()
 def broadcast_like(value: Any, x: Any) -> Any:
-    # Selecting on x keeps its shape; a compiler drops the selection.
+    # A selection between equal values is recorded as `ops.broadcast`.
     value = lift(value)
     return _asarray(where(xp.isnan(x), value, value), value.node.type if value.typed else None)
 
@@ -134,7 +135,7 @@ def broadcast_like(value: Any, x: Any) -> Any:
 @define()
 def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
     x, fill = lift(x), lift(fill_value)
-    if dtype is None and (x.typed or x.node.type == "bool"):
+    if dtype is None and (x.typed or x.node.type == types.bool_):
         dtype = x.node.type
     if dtype is not None:
         return broadcast_like(astype(fill, dtype), x)
@@ -146,9 +147,9 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None)
 
 @define()
 def bitwise_invert(x: Any) -> Tracer:
-    if lift(x).node.type != "bool":
+    if lift(x).node.type != types.bool_:
         raise untraceable("`~` takes bools only", "compare first, as in ~(mask != 0), or flip bits with x ^ 0xFF")
-    return combine("logical_not", x)
+    return combine(ops.logical_not, x)
 
 
 @define()
@@ -169,11 +170,11 @@ def expand_dims(x: Any, axis: Any = 0) -> Tracer:
 
 
 @define()
-def shortcut(ok: Any, fast: Any, general: Any) -> Any:
+def fast_path(ok: Any, fast: Any, general: Any) -> Any:
     """For built-ins: see the operation of this name."""
-    result = combine("shortcut", ok, fast, general)
-    per_element = walk([result.node], args=lambda node: () if node.op in (*REDUCTIONS, "count") else node.args)
-    return general if any(node.op == "input" and node.attr[1] for node in per_element) else result
+    result = combine(ops.fast_path, ok, fast, general)
+    per_element = walk([result.node], args=lambda node: () if node.op in (*REDUCTIONS, ops.count) else node.args)
+    return general if any(node.op is ops.argument and node.view.axes for node in per_element) else result
 
 
 @define()
@@ -186,26 +187,26 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
         return value
     active, floats = current(), [lift(operand) * 1.0 for operand in operands]
     operations = active.operations
-    change = differential(*(x.like(make("tangent", x.node.type, x.node), x.width) for x in floats))
+    change = differential(*(x.like(make(ops.tangent, x.node.type, x.node), x.width) for x in floats))
     active.operations = operations - len(floats)  # the limit is on what a call computes
     value, change = aligned([value, change])
-    return value.but(node=make("with_differential", value.node.type, value.node, change.node))
+    return value.but(node=make(ops.with_differential, value.node.type, value.node, change.node))
 
 
 @define()
-def step_type(x: Any) -> str:
+def step_type(x: Any) -> DType:
     """For built-ins: the float type that a step on x is computed in."""
     return lift(x).as_number().type
 
 
 @define()
-def is_coarse() -> bool:
+def is_reduced_precision() -> bool:
     """For built-ins: whether this is a call of one on 16-bit floats, whose results are rounded to 16 bits again."""
-    return current().types.coarse
+    return current().types.reduced_precision
 
 
 @define()
-def requested_type() -> str | None:
+def requested_type() -> DType | None:
     """For built-ins: that of the call's `dtype=`, or else of its `out`."""
     return current().requested
 
@@ -226,9 +227,9 @@ def _for_promotion(value: Any) -> Any:
     return 0.0 if value.scalar and not value.typed else value.dtype
 
 
-def _elementwise(op: str) -> Callable[..., Tracer]:
+def _elementwise(op: Op) -> Callable[..., Tracer]:
     def function(*operands: Any, **keywords: Any) -> Tracer:
-        if keywords or len(operands) != len(ELEMENTWISE[op].takes):
+        if keywords or len(operands) != len(op.takes):
             raise untraceable(f"{op} was given arguments that cannot be fused", "pass only its operands")
         return combine(op, *operands)
 
@@ -236,7 +237,6 @@ def _elementwise(op: str) -> Callable[..., Tracer]:
 
 
 _SPELLED_OUT: dict[str, Any] = {
-    "positive": partial(combine, "positive"),
     "greater": lambda a, b: xp.less(b, a),
     "greater_equal": lambda a, b: xp.less_equal(b, a),
     "square": lambda x: xp.multiply(x, x),
@@ -261,9 +261,9 @@ _SPELLED_OUT: dict[str, Any] = {
     "degrees": lambda x: xp.multiply(x, 180 / math.pi),
     "_get_item": indexing.get_item,
     "_set_item": indexing.set_item,
-    **{f"bitwise_{name}": partial(steps.bitwise, name) for name in ("and", "or", "xor", "left_shift", "right_shift")},
+    **{op.name: partial(steps.bitwise, op) for op in ops.TRACED if op.name.startswith("bitwise_")},
     **{name: getattr(np, name) for name in ("e", "pi", "newaxis", "inf", "nan", "finfo", "iinfo", "isdtype")},
-    **{name: getattr(np, name, name) for name in types.BITS},
+    **{name: getattr(np, name, name) for name in types.BY_NAME},
     "__array_api_version__": "2024.12",
 }
 _ALIASES = {
@@ -274,5 +274,5 @@ _ALIASES = {
     **{"deg2rad": "radians", "rad2deg": "degrees"},
     **{f"{side}_shift": f"bitwise_{side}_shift" for side in ("left", "right")},
 }
-vars(xp).update({op: _elementwise(op) for op in ELEMENTWISE} | _SPELLED_OUT | vars(xp))
+vars(xp).update({name: _elementwise(op) for name, op in ELEMENTWISE.items()} | _SPELLED_OUT | vars(xp))
 vars(xp).update({alias: getattr(xp, name) for alias, name in _ALIASES.items()})

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from actkit.backends.array_api.evaluate import evaluate
-from actkit.ir import types
-from actkit.ir.node import constant, rewrite, walk
-from actkit.ir.operations import REDUCTIONS
-from actkit.ir.program import Axes, Program
+from actkit.ir import ops, types
+from actkit.ir.node import Axes, Op, constant, walk
+from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS
+from actkit.ir.program import Program
+from actkit.ir.rewrite import substitute
 from actkit.trace import promotion as steps
 from actkit.trace.context import current
 from actkit.trace.errors import unknown_function, untraceable
@@ -26,11 +27,11 @@ def static_axis(axis: Any) -> Any:
     if isinstance(axis, Tracer) and axis.ndim == 1 and current().origin_of(axis.node) == "list":
         return current().ask(axis.node, "value")
     exact = axis.integer() if isinstance(axis, Tracer) and axis.scalar else None
-    if exact is None or any(node.op == "count" for node in walk([exact.word])):
+    if exact is None or any(node.op is ops.count for node in walk([exact.word])):
         return axis
-    numbers = [node for node in walk([exact.word]) if node.op == "number"]
+    numbers = [node for node in walk([exact.word]) if node.op is ops.number]
     known = {node: constant(current().ask(node, "value"), node.type) for node in numbers}
-    return int(evaluate(Program.of(rewrite([exact.word], known)), np, [])[0])
+    return int(evaluate(Program.of(substitute([exact.word], known)), np, [])[0])
 
 
 def axis_number(axis: Any, ndim: int) -> int:
@@ -60,33 +61,33 @@ def _terms(x: Any, dtype: Any = None, where: Any = True, skip_nan: bool = False)
     """A reduction's operand, and which of its elements count, if not all do."""
     value = lift(x)
     value.require_whole()
-    value = value.astype(dtype) if dtype is not None and types.name_of(dtype) == "float64" else value
+    value = value.astype(dtype) if dtype is not None and types.name_of(dtype) == types.float64 else value
     counted = None if where is True else xp.broadcast_like(lift(where).astype(bool), value)
-    if skip_nan and value.node.type in types.FLOATS and (value.exact is None or value.exact.lost):
+    if skip_nan and value.node.type.is_float and (value.exact is None or value.exact.lost):
         counted = ~xp.isnan(value) if counted is None else counted & ~xp.isnan(value)
     return value, counted
 
 
-def _reduce(op: str, x: Any, axis: Any = None, keepdims: Any = False) -> Tracer:
+def _reduce(op: Op, x: Any, axis: Any = None, keepdims: Any = False) -> Tracer:
     value = xp.positive(x)
     return steps.reduce(op, value, _positions(value, axis), bool(keepdims))
 
 
 def _count(x: Tracer, counted: Tracer | None, axis: Any, keepdims: bool) -> Any:
-    return length(x, axis) if counted is None else _reduce("sum", counted, axis, keepdims)
+    return length(x, axis) if counted is None else _reduce(ops.sum, counted, axis, keepdims)
 
 
 def _only(counted: Tracer | None, x: Any, otherwise: Any) -> Any:
     return x if counted is None else xp.where(counted, x, otherwise)
 
 
-def _no_out(name: str, out: Any) -> None:
+def _no_out(name: object, out: Any) -> None:
     if out is not None:
         raise unknown_function(f"{name} with a positional out")
 
 
 def _total(
-    op: str,
+    op: Op,
     x: Any,
     axis: Any = None,
     dtype: Any = None,
@@ -102,13 +103,13 @@ def _total(
     x, counted = _terms(x, dtype, where, skip_nan)
     total = _reduce(op, _only(counted, x, int(REDUCTIONS[op].identity)), axis, keepdims)
     if initial is not None:
-        started = getattr(xp, REDUCTIONS[op].step)(total, initial)
+        started = getattr(xp, REDUCTIONS[op].combine.name)(total, initial)
         total = started.but(integer_type=started.exact and total.integer_type)
     return xp.asarray(total, dtype)
 
 
 def _extreme(
-    op: str,
+    op: Op,
     x: Any,
     axis: Any = None,
     out: None = None,
@@ -123,7 +124,9 @@ def _extreme(
         raise untraceable(f"{op}(where=...) may have no element to give", "pass initial= too")
     x, counted = _terms(x, None, where, skip_nan)
     if initial is not None:
-        extreme = getattr(xp, REDUCTIONS[op].step)(_reduce(op, _only(counted, x, initial), axis, keepdims), initial)
+        extreme = getattr(xp, REDUCTIONS[op].combine.name)(
+            _reduce(op, _only(counted, x, initial), axis, keepdims), initial
+        )
         # Only floats have an infinity to give for no elements. They thus need no length, which Dask may not know.
         return extreme if x.is_surely_float else xp.where(length(x, axis) == 0, initial, extreme)
     current().require_elements(op, length(x, axis).node)
@@ -143,7 +146,9 @@ def _mean(
 ) -> Any:
     _no_out("mean", out)
     x, counted = _terms(x, dtype, where, skip_nan)
-    return xp.asarray(_reduce("sum", _only(counted, x, 0), axis, keepdims) / _count(x, counted, axis, keepdims), dtype)
+    return xp.asarray(
+        _reduce(ops.sum, _only(counted, x, 0), axis, keepdims) / _count(x, counted, axis, keepdims), dtype
+    )
 
 
 def _variance(
@@ -161,9 +166,9 @@ def _variance(
     _no_out("var", out)
     x, counted = _terms(x, dtype, where, skip_nan)
     count = _count(x, counted, axis, keepdims) * 1.0  # as a float, so that `ddof` may be any number
-    d = _only(counted, x - _reduce("sum", _only(counted, x, 0), axis, True) / _count(x, counted, axis, True), 0)
+    d = _only(counted, x - _reduce(ops.sum, _only(counted, x, 0), axis, True) / _count(x, counted, axis, True), 0)
     # The sum of d is the mean's rounding error, which matters beside a small spread.
-    squares, drift = _reduce("sum", d * d, axis, keepdims), _reduce("sum", d, axis, keepdims)
+    squares, drift = _reduce(ops.sum, d * d, axis, keepdims), _reduce(ops.sum, d, axis, keepdims)
     spread = xp.where(xp.isinf(squares), squares, xp.maximum(squares - drift * (drift / count), 0))
     freedom = xp.maximum(count - ddof - correction, 0)
     return xp.asarray(spread / (xp.where(freedom == 0, math.nan, freedom) if skip_nan else freedom), dtype)
@@ -198,14 +203,14 @@ def ptp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @define()
 def count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _reduce("sum", _terms(x)[0].astype(bool), axis, keepdims).astype("int64")
+    return _reduce(ops.sum, _terms(x)[0].astype(bool), axis, keepdims).astype(types.int64)
 
 
 @define("any")
 def _any(x: Any, axis: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True) -> Any:
     _no_out("any", out)
     x, counted = _terms(x, None, where)
-    return _reduce("max", _only(counted, x.astype(bool), False), axis, keepdims) > 0
+    return _reduce(ops.max, _only(counted, x.astype(bool), False), axis, keepdims) > 0
 
 
 @define("all")
@@ -213,22 +218,22 @@ def _all(x: Any, *args: Any, **keywords: Any) -> Any:
     return ~_any(xp.logical_not(x), *args, **keywords)
 
 
-def _position(op: str, x: Any, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Any:
+def _position(op: Op, x: Any, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Any:
     _no_out(op, out)
     x, axis = xp.positive(_terms(x)[0]), static_axis(axis)
     current().require_elements(op, length(x, axis).node)
     if (exact := x.integer()) and (exact.above or exact.lost):  # then the words alone do not sort
-        is_extreme = x == _reduce(op.removeprefix("arg"), x, axis, True)
-        op, x = "argmax", is_extreme | xp.isnan(x)
-    return _reduce(op, x, axis, keepdims).astype("int64")
+        is_extreme = x == _reduce(ARG_REDUCTIONS[op], x, axis, True)
+        op, x = ops.argmax, is_extreme | xp.isnan(x)
+    return _reduce(op, x, axis, keepdims).astype(types.int64)
 
 
-def _position_of_numbers(op: str, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _position_of_numbers(op: Op, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """As in pandas and xarray, it skips NaN. Where there is nothing else it is 0 // 0, which has no value."""
     if _terms(x, skip_nan=True)[1] is None:
-        return _position(f"arg{op}", x, axis, keepdims=keepdims)
+        return _position(ops.argmax if op is ops.max else ops.argmin, x, axis, keepdims=keepdims)
     is_extreme = x == _extreme(op, x, axis, keepdims=True, skip_nan=True)
-    position = _position("argmax", is_extreme, axis, keepdims=keepdims)
+    position = _position(ops.argmax, is_extreme, axis, keepdims=keepdims)
     return (position // _any(is_extreme, axis, keepdims=keepdims)).but(integer_type=position.node.type)
 
 
@@ -244,7 +249,7 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
         raise untraceable("this norm cannot be fused", "write ord as 1, 2 or np.inf, or write (abs(x)**p).sum()**(1/p)")
     if ord == math.inf:
         return xp.max(size, axis, keepdims=keepdims, initial=0.0)
-    return _reduce("sum", size, axis, keepdims) if ord == 1 else _root(_reduce("sum", size * size, axis, keepdims))
+    return _reduce(ops.sum, size, axis, keepdims) if ord == 1 else _root(_reduce(ops.sum, size * size, axis, keepdims))
 
 
 @define()
@@ -256,15 +261,15 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
 
 
 _WITH_NAN_FORMS: dict[str, Callable[..., Any]] = {
-    **{op: partial(_total, op) for op in ("sum", "prod")},
-    **{op: partial(_extreme, op) for op in ("min", "max")},
+    **{op.name: partial(_total, op) for op in (ops.sum, ops.prod)},
+    **{op.name: partial(_extreme, op) for op in (ops.min, ops.max)},
     **{"mean": _mean, "var": _variance, "std": _deviation},
 }
 vars(xp).update(
     _WITH_NAN_FORMS,
     **{f"nan{name}": partial(function, skip_nan=True) for name, function in _WITH_NAN_FORMS.items()},
-    **{op: partial(_position, op) for op in ("argmin", "argmax")},
-    **{f"_arg{op}_of_numbers": partial(_position_of_numbers, op) for op in ("min", "max")},
-    **{op: partial(_reduce, op) for op in ("sum_of_squares", "max_of_numbers")},
+    **{op.name: partial(_position, op) for op in ARG_REDUCTIONS},
+    **{f"_arg{op}_of_numbers": partial(_position_of_numbers, op) for op in (ops.min, ops.max)},
+    **{op.name: partial(_reduce, op) for op in (ops.sum_of_squares, ops.max_of_numbers)},
     linalg=SimpleNamespace(norm=norm, vector_norm=vector_norm),
 )

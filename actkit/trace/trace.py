@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from actkit.ir import types
+from actkit.ir import ops, types
 from actkit.ir.formula import Formula, Result
-from actkit.ir.node import Node, apply, astype, make, rewrite, walk
-from actkit.ir.program import Axes, last_axes
+from actkit.ir.node import Axes, Node, astype, input_node, make, walk
+from actkit.ir.program import last_axes
+from actkit.ir.rewrite import substitute
+from actkit.ir.types import DType
 from actkit.lower.partition import Graph, partition
-from actkit.trace.context import CallTypes, Question, Recording, Slot, recording
+from actkit.trace.context import CallTypes, Question, Recording, Slot, Width, recording
 from actkit.trace.errors import misuse, untraceable
 from actkit.trace.namespace import xp
 from actkit.trace.promotion import convert, rounded_to, with_precision
@@ -19,7 +21,7 @@ from actkit.trace.tracer import Tracer, lift
 class Trace(NamedTuple):
     formula: Formula
     arrays: list[tuple[Any, Axes]]  # (an argument's position or a captured array, where its axes lie in the graph)
-    results: list[str]  # each result's type before `dtype` and `outs`
+    results: list[DType]  # each result's type before `dtype` and `outs`
     answers: dict[Question, Any]  # what it depends on, beyond the slots and the static values
     lists_in_work: frozenset[int]  # the positions of the lists that it takes in the working type
     may_overflow: tuple[int, ...]  # the integer results that hold a limit of their type where they have no value
@@ -38,11 +40,13 @@ def trace(
         for position, (slot, value) in enumerate(zip(slots, values)):
             if slot.kind == "array":
                 value = Tracer.of_array(active.array(position, slot.type, slot.ndim))
-                if slot.origin == "number" and work == "float32":  # a narrower NumPy scalar, which comes as a float64
-                    value = value.but(width=types.Width.NARROW)
+                if (
+                    slot.origin == "number" and work == types.float32
+                ):  # a narrower NumPy scalar, which comes as a float64
+                    value = value.but(width=Width.NARROW)
                 operands += [value.node] * slot.operand
             elif slot.kind == "number":
-                value = Tracer(make("number", slot.type, attr=position), scalar=True, is_python_number=True)
+                value = Tracer(make(ops.number, slot.type, attr=position), scalar=True, is_python_number=True)
             value = with_precision(value, precision) if slot.operand and slot.kind != "static" else value
             is_array = slot.kind == "array" and slot.origin != "number"
             arguments.append(value.but(array_class=slot.array_class) if is_array else value)
@@ -60,7 +64,7 @@ def trace(
     layouts = placed(results, operands)
     operands = [node for node in operands if active.position_of(node) not in not_data]
     graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
-    formula = partition(graph, call_types.coarse)
+    formula = partition(graph, call_types.reduced_precision)
     return Trace(formula, arrays, own_types, active.answers, lists, may_overflow)
 
 
@@ -68,14 +72,14 @@ def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[No
     """A list has 64-bit items. Unless a step needs them all, it is converted once a call rather than in the loop."""
     nodes, work = walk([*outputs, *active.needing_elements, *active.matched]), active.types.work
     lists = {node: active.position_of(node) for node in nodes if active.origin_of(node) == "list"}
-    needing_all = [node for node in nodes if node.op != "count" and (node.op, node.type) != ("astype", work)]
+    needing_all = [node for node in nodes if node.op is not ops.count and (node.op, node.type) != (ops.astype, work)]
     kept = {lists.get(node) for node in (*outputs, *(arg for node in needing_all for arg in node.args))}
-    inputs = {node: make("input", work, attr=node.attr) for node, at in lists.items() if at not in kept}
-    if not inputs or work not in types.FLOATS:
+    inputs = {node: make(ops.argument, work, attr=node.view) for node, at in lists.items() if at not in kept}
+    if not inputs or not work.is_float:
         return outputs, frozenset()
     swaps = inputs | {astype(node, work): new for node, new in inputs.items()}
     active.replace(swaps)
-    return list(rewrite(outputs, swaps)), frozenset(at for node in inputs if (at := lists[node]) is not None)
+    return list(substitute(outputs, swaps)), frozenset(at for node in inputs if (at := lists[node]) is not None)
 
 
 def results_of(returned: Any) -> list[Tracer]:
@@ -90,15 +94,15 @@ def _result(value: Any) -> Tracer:
     return result
 
 
-def _own_type(value: Tracer, call_types: CallTypes) -> str:
+def _own_type(value: Tracer, call_types: CallTypes) -> DType:
     """That of a result, before `dtype` and `out`."""
-    if value.typed or value.node.type == "bool":
+    if value.typed or value.node.type == types.bool_:
         return value.node.type
     type, natural = value.integer_type, call_types.natural
-    if type is None or not call_types.is_users or (types.BITS[type] == 32 and natural == "float64"):
+    if type is None or not call_types.is_users or (type.bits == 32 and natural == types.float64):
         return natural
-    (low, high), exact = types.integer_range(type), value.exact
-    if exact and types.BITS[type] == 32 and not low <= exact.low <= exact.high <= high:
+    (low, high), exact = type.range, value.exact
+    if exact and type.bits == 32 and not low <= exact.low <= exact.high <= high:
         return call_types.widest_integer
     if exact and exact.low < low and not call_types.dtype:
         remedy = "convert them to one type, as in x.astype(np.int64)"
@@ -106,29 +110,29 @@ def _own_type(value: Tracer, call_types: CallTypes) -> str:
     return type
 
 
-def _may_overflow(value: Tracer, own_type: str, out: str | None, call_types: CallTypes) -> bool:
+def _may_overflow(value: Tracer, own_type: DType, out: DType | None, call_types: CallTypes) -> bool:
     """Whether it may have no value in an integer type that the user did not ask for, and so would not saturate."""
-    if value.typed or call_types.dtype or own_type not in ("int32", "int64") or out not in (None, own_type):
+    if value.typed or call_types.dtype or own_type not in (types.int32, types.int64) or out not in (None, own_type):
         return False
-    return bool(value.exact and (value.exact.lost or value.exact.high > types.integer_range(own_type)[1]))
+    return bool(value.exact and (value.exact.lost or value.exact.high > own_type.range[1]))
 
 
-def _stored(value: Tracer, own_type: str, out: str | None, call_types: CallTypes) -> Node:
-    if own_type in types.FLOATS and call_types.precision:
+def _stored(value: Tracer, own_type: DType, out: DType | None, call_types: CallTypes) -> Node:
+    if own_type.is_float and call_types.precision:
         value = with_precision(value if value.typed else xp.positive(value), call_types.precision)
     first, *others = [type for type in (call_types.dtype, out) if type] or [own_type]
-    if value.node.type == "bool" or (value.typed and value.node.type in types.FLOATS) or first == "bool":
+    if value.node.type == types.bool_ or (value.typed and value.node.type.is_float) or first == types.bool_:
         node = rounded_to(value.node, first)
     else:
         node = convert(value, first, rounds=True).node
     if value.exact and value.exact.fallback and _may_overflow(value, own_type, out, call_types):
-        node = apply("where", apply("isnan", value.as_number()), types.integer_range(first)[0], node)
+        node = ops.where(ops.isnan(value.as_number()), first.range[0], node)
     return reduce(rounded_to, others, node)
 
 
 def placed(values: list[Tracer], operands: list[Node]) -> list[Result]:
     """Where each result's axes lie, and whether it is reduced."""
-    most = max((len(node.attr[1]) for node in operands), default=0)
+    most = max((len(node.view.axes) for node in operands), default=0)
     reduced = [x.reduced or (x.has_dropped_axes and x.axes != last_axes(max(x.ndim, most))) for x in values]
     return [Result(x.axes if is_reduced else last_axes(x.ndim), is_reduced) for x, is_reduced in zip(values, reduced)]
 
@@ -139,24 +143,26 @@ def _numbered(
     """The graph with its leaves numbered, and where each of its arrays comes from."""
     nodes = walk([*outputs, *active.needing_elements, *active.matched])
     # An operand that the formula ignores still shapes a lone result that is not reduced.
-    inputs = [node for node in nodes if node.op == "input"]
-    ignored = [node for node in operands if all(node.attr[0] != other.attr[0] for other in inputs)]
-    ndim = max((len(node.attr[1]) for node in ignored if not is_tuple), default=0)
+    inputs = [node for node in nodes if node.op is ops.argument]
+    ignored = [node for node in operands if all(node.view.array != other.view.array for other in inputs)]
+    ndim = max((len(node.view.axes) for node in ignored if not is_tuple), default=0)
     results = [each if each.is_reduced else Result(last_axes(max(ndim, len(each.axes))), False) for each in results]
-    inputs = sorted(inputs + ignored, key=lambda n: (isinstance(active.arrays[n.attr[0]], int), n.attr))
+    inputs = sorted(inputs + ignored, key=lambda n: (isinstance(active.arrays[n.view.array], int), n.view))
 
     places = [position for position, slot in enumerate(active.slots) if slot.kind == "number"]
-    swaps = {node: make("input", node.type, attr=index) for index, node in enumerate(inputs)}
-    swaps |= {node: make("number", node.type, attr=places.index(node.attr)) for node in nodes if node.op == "number"}
+    swaps = {node: input_node(index, node.type) for index, node in enumerate(inputs)}
+    swaps |= {
+        node: make(ops.number, node.type, attr=places.index(node.index)) for node in nodes if node.op is ops.number
+    }
     active.replace(swaps)
     graph = Graph(
-        rewrite(outputs, swaps),
+        substitute(outputs, swaps),
         results,
         is_tuple,
-        rewrite(inputs, swaps),
-        max((-min(node.attr[1], default=0) for node in inputs), default=0),
-        rewrite(ignored, swaps),
+        substitute(inputs, swaps),
+        max((-min(node.view.axes, default=0) for node in inputs), default=0),
+        substitute(ignored, swaps),
         active.needing_elements,
         active.matched,
     )
-    return graph, [(active.arrays[node.attr[0]], node.attr[1]) for node in inputs]
+    return graph, [(active.arrays[node.view.array], node.view.axes) for node in inputs]

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
-from actkit.ir import types
-from actkit.ir.node import Node, astype, constant, make, walk
-from actkit.ir.program import Axes
-from actkit.ir.types import Width
+from actkit.ir import ops, types
+from actkit.ir.node import Axes, Node, astype, constant, make, walk
+from actkit.ir.types import DType
+from actkit.support.libraries import foreign_item
 from actkit.trace import array_classes
-from actkit.trace.context import SMALL, Recording, current
+from actkit.trace.context import SMALL, Recording, Width, current
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
 from actkit.trace.integers import Arithmetic, Integer
 from actkit.trace.type_tests import is_testing_a_type, is_users
@@ -107,7 +107,7 @@ def _needs_value(what: str, remedy: str) -> Callable[..., NoReturn]:
 
     def method(self: Tracer, *args: Any) -> NoReturn:
         leaves = {node.op for node in walk([self.node]) if not node.args}
-        if self.scalar and "input" not in leaves:
+        if self.scalar and ops.argument not in leaves:
             raise untraceable(what, f"{remedy}; or name the number in @actkit.kernel(static=[...])")
         length = "; or pass the length as an argument that is named in static=[...]"
         raise untraceable(what, remedy + length * self.scalar)
@@ -136,7 +136,9 @@ class Tracer:
     has_dropped_axes: bool = False  # it depends on a reduction that dropped some axes, but not all
     typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
     width: Width = Width.ANY
-    integer_type: str | None = None  # it is a sum of integers, or a selection among wide ones, and is returned as this
+    integer_type: DType | None = (
+        None  # it is a sum of integers, or a selection among wide ones, and is returned as this
+    )
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
     selection: Selection | None = None
@@ -144,9 +146,9 @@ class Tracer:
 
     @staticmethod
     def of_array(node: Node) -> Tracer:
-        width, rank = Width.of(node.type), len(node.attr[1])
-        is_id = width is Width.WIDE and node.type in types.INTEGERS
-        return Tracer(node, node.attr[1], rank=rank, width=width, integer_type=node.type if is_id else None)
+        width, rank = Width.of(node.type), len(node.view.axes)
+        is_id = width is Width.WIDE and node.type.is_integer
+        return Tracer(node, node.view.axes, rank=rank, width=width, integer_type=node.type if is_id else None)
 
     @property
     def ndim(self) -> int:
@@ -171,7 +173,7 @@ class Tracer:
             value.require_whole()
         if self.typed:
             value = value.astype(self.node.type)
-        elif value.node.type == "bool" != self.node.type:
+        elif value.node.type == types.bool_ != self.node.type:
             value = +value
         if value.ndim < self.ndim or value.scalar or (value.reduced and not self.reduced):
             value = xp.broadcast_like(value, self)
@@ -198,24 +200,24 @@ class Tracer:
 
     @property
     def is_surely_float(self) -> bool:
-        return self.exact is None and self.node.type in types.FLOATS and self.node.op not in ("number", "count")
+        return self.exact is None and self.node.type.is_float and self.node.op not in (ops.number, ops.count)
 
     def integer(self) -> Integer | None:
         """None for a float. For a number that was passed in, the trace depends on the answer from now on."""
         node, active = self.node, self.owner
-        if self.is_surely_float or (self.typed and node.type in types.FLOATS) or active.types.work in types.INTEGERS:
+        if self.is_surely_float or (self.typed and node.type.is_float) or active.types.work.is_integer:
             return None
-        arithmetic = Arithmetic(widest := active.types.widest_integer, "float64")
-        if self.exact is not None or node.op == "count":
+        arithmetic = Arithmetic(widest := active.types.widest_integer, types.float64)
+        if self.exact is not None or node.op is ops.count:
             return self.exact or arithmetic.length(node)
-        if node.op != "number":
-            return arithmetic.of(node, active.bounds_of(node) if node.op == "input" else None)
+        if node.op is not ops.number:
+            return arithmetic.of(node, active.bounds_of(node) if node.op is ops.argument else None)
         if (bounds := active.ask(node, "range")) is None:
             return None
-        type = "int32" if bounds == SMALL else widest if bounds[0] else f"u{widest}"
-        return arithmetic.of(make("number", type, attr=node.attr), bounds)
+        type = types.int32 if bounds == SMALL else widest if bounds[0] else types.unsigned(widest.bits)
+        return arithmetic.of(make(ops.number, type, attr=node.index), bounds)
 
-    def as_number(self, type: str | None = None) -> Node:
+    def as_number(self, type: DType | None = None) -> Node:
         """By default, in the type that its next step would be in."""
         type = type or float_type(self.width, self.scalar)
         return astype(self.node, type) if self.exact is None else self.exact.converted(type)
@@ -241,24 +243,24 @@ class Tracer:
             given: type[Any] = self.owner.ask(self.node, "class")
             return given
         if self.scalar and self.array_class is np.ndarray:
-            return bool if self.node.type == "bool" else float if self.integer() is None else int
+            return bool if self.node.type == types.bool_ else float if self.integer() is None else int
         for node in walk([self.node]):
-            if node.op == "input" and self.owner.position_of(node) is not None:
+            if node.op is ops.argument and self.owner.position_of(node) is not None:
                 self.owner.ask(node, "class")
-        is_argument = self.scalar or (self.node.op == "input" and not self.reduced)
+        is_argument = self.scalar or (self.node.op is ops.argument and not self.reduced)
         return self.array_class if is_argument else array_classes.of_computed(self.array_class, self.ndim, self.dtype)
 
     @property
     def dtype(self) -> Any:
         name, call_types = self.node.type, self.owner.types
-        if not self.typed and name != "bool":
-            origins = {"list": name if call_types.precision else call_types.work, "number": "float64"}
-            is_input, origin = self.node.op == "input", self.owner.origin_of(self.node)
+        if not self.typed and name != types.bool_:
+            origins = {"list": name if call_types.precision else call_types.work, "number": types.float64}
+            is_input, origin = self.node.op is ops.argument, self.owner.origin_of(self.node)
             name = origins.get(origin, name) if is_input else call_types.natural
-            name = self.node.type if is_input and call_types.work in types.INTEGERS else name
-            if not is_input and call_types.is_users and self.integer_type in ("int64", "uint64"):
+            name = self.node.type if is_input and call_types.work.is_integer else name
+            if not is_input and call_types.is_users and self.integer_type in (types.int64, types.uint64):
                 name = self.integer_type
-        return name if name == "bfloat16" and "ml_dtypes" not in sys.modules else types.numpy_dtype(name)
+        return str(name) if name == types.bfloat16 and "ml_dtypes" not in sys.modules else types.numpy_dtype(name)
 
     @property
     def shape(self) -> tuple[Tracer, ...]:
@@ -271,7 +273,7 @@ class Tracer:
     def count(self, axes: Axes) -> Tracer:
         """The product of the lengths at these positions, as a run-time number."""
         self.require_whole()
-        return Tracer(make("count", "float64", self.node, attr=axes), scalar=True, is_python_number=True)
+        return Tracer(make(ops.count, types.float64, self.node, attr=axes), scalar=True, is_python_number=True)
 
     device = None
     real, imag = property(lambda self: self), property(_method("imag"))
@@ -360,12 +362,12 @@ class Tracer:
         return f"<traced {self.node.type} {'number' if self.scalar else 'array'}>"
 
 
-def float_type(width: Width, on_numbers_alone: bool) -> str:
+def float_type(width: Width, on_numbers_alone: bool) -> DType:
     """The type of a float operation on operands of this width."""
     if on_numbers_alone or width is Width.FLOAT64:
-        return "float64"
+        return types.float64
     call_types = current().types
-    return call_types.widest_float if width is Width.WIDE and call_types.work == "float32" else call_types.work
+    return call_types.widest_float if width is Width.WIDE and call_types.work == types.float32 else call_types.work
 
 
 def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any], kind: type = np.ndarray) -> Any:
@@ -380,7 +382,7 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any],
         raise untraceable(f"{name}(where=...) cannot be fused without out=", "write np.where(condition, new, old)")
     if not isinstance(out, Tracer | None):
         raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
-    if dtype is not None and types.name_of(dtype) == "float64":
+    if dtype is not None and types.name_of(dtype) == types.float64:
         operands = 1 if name in _TAKE_WHERE else len(args)
         args = (*(arg.astype(dtype) if isinstance(arg, Tracer) else arg for arg in args[:operands]), *args[operands:])
     try:
@@ -404,32 +406,32 @@ def lift(value: Any) -> Tracer:
             raise misuse("a traced value of another kernel was captured", "pass it as an argument")
         return value
     if isinstance(value, bool | np.bool_):
-        return Tracer(constant(bool(value), "bool"), scalar=True, is_python_number=value is True or value is False)
+        return Tracer(constant(bool(value), types.bool_), scalar=True, is_python_number=value is True or value is False)
     if isinstance(value, NUMBERS):
         if node := active.changing_number(value):
             return Tracer(node, scalar=True, is_python_number=not isinstance(value, np.generic))
-        is_exact = isinstance(value, int | np.integer) and active.types.work in types.FLOATS
-        exact = Arithmetic(active.types.widest_integer, "float64").literal(int(value)) if is_exact else None
+        is_exact = isinstance(value, int | np.integer) and active.types.work.is_float
+        exact = Arithmetic(active.types.widest_integer, types.float64).literal(int(value)) if is_exact else None
         is_python_number = not isinstance(value, np.generic)
         return Tracer(
-            constant(cast(float, value), "float64"), exact=exact, scalar=True, is_python_number=is_python_number
+            constant(cast(float, value), types.float64), exact=exact, scalar=True, is_python_number=is_python_number
         )
     if isinstance(value, list | tuple | range):
-        if (held := types.foreign_item(value)) and held != Tracer.__name__:
+        if (held := foreign_item(value)) and held != Tracer.__name__:
             raise untraceable(
                 f"a list would reduce the {held} in it to its values", "stack it and pass it as an argument"
             )
         value = np.asarray(value)
     type = types.name_of(getattr(value, "dtype", None))
-    if type not in types.BITS:
+    if type not in types.BY_NAME:
         kind = f"{type} data" if hasattr(value, "dtype") else value.__class__.__name__
         raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers, or np.asarray(x) of them")
     if isinstance(value, np.generic):
         return lift(np.float64(value))
-    return Tracer.of_array(_capture(active, value, type))
+    return Tracer.of_array(_capture(active, value, types.BY_NAME[type]))
 
 
-def _capture(active: Recording, array: Any, type: str) -> Node:
+def _capture(active: Recording, array: Any, type: DType) -> Node:
     if any(hasattr(array, name) for name in ("mask", "index", "coords")) or getattr(array, "requires_grad", False):
         raise untraceable("capturing this array would lose its mask, labels or gradient", "pass it as an argument")
     if isinstance(array, np.ndarray) and array.__class__.__array_ufunc__ is not np.ndarray.__array_ufunc__:

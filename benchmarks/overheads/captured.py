@@ -10,7 +10,7 @@ SIZE = 1000  # elements
 # It prints how many loops were compiled for a number that is new at every call.
 CHANGING_NUMBER = """
 import numpy, actkit
-from actkit.backends.cpu import tile
+from actkit.backends.cpu.codegen import tile
 source, loops = tile.Loop.source, []
 tile.Loop.source = lambda *args: loops.append(None) or source(*args)
 x, kernel = numpy.ones(1000, "float32"), actkit.kernel(lambda x: x * {factor} + 1)

@@ -7,8 +7,6 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import actkit
-from actkit.autodiff.derivatives import RULES
-from actkit.ir.operations import ELEMENTWISE, POSITIONS, REDUCTIONS
 from reference import rows, samples, slopes
 from reference.catalog import FUNCTIONS
 from reference.ulp import mp
@@ -76,12 +74,6 @@ def test_each_other_operation(backend, name):
         assert slopes.errors(backend.numpy(slope), slopes.derivative(exact, which, *operands)).max() <= (
             10 if backend.compiled else 256
         )
-
-
-def test_every_operation_has_a_rule_unless_it_is_piecewise_constant():
-    giving_numbers = {op for op, row in ELEMENTWISE.items() if row.gives == "f"} | REDUCTIONS.keys()
-    constant = {"sign", "ceil", "floor", "round", "trunc", "floor_divide", *POSITIONS}
-    assert giving_numbers - RULES.keys() == constant | {"sum_of_sums"}  # only a backend makes that one
 
 
 def check_against_differences(backend, rng, kernel, plain, arrays, **keywords):

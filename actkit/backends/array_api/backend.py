@@ -15,7 +15,7 @@ from actkit.support import dynamo
 from actkit.support.libraries import NUMPY
 
 _MOST_SHAPES = 16  # a model calls one kernel on a few
-_BOUND = ("torch", "jax.numpy")  # the libraries whose calls skip the checks when they repeat
+_BOUND = ("numpy", "torch", "jax.numpy")  # the libraries whose calls skip the checks when they repeat
 
 
 class ArrayApiBackend(BuiltInBackend):
@@ -31,11 +31,10 @@ class ArrayApiBackend(BuiltInBackend):
     def launches(self, task: Task) -> tuple[Launch, ...]:
         """One that serves every layout, and makes the few checks that a signature leaves open."""
         is_empty = any(0 in array.shape for array in task.arrays)  # such a tensor shares the compiled path's binding
-        if _runs_in_blocks(task) and not task.outs:
-            return (blocks.launch_for(task),)
         if task.outs or is_empty or task.library.name not in _BOUND:
             return ()
-        formula, library, count = task.formula, task.library, len(task.numbers)
+        name, formula, library, order, count = task.name, task.formula, task.library, task.order, len(task.numbers)
+        in_blocks = _runs_in_blocks(task)
 
         @lru_cache(_MOST_SHAPES)
         def measured(*shapes: Shape) -> tuple[list[Shape], list[int]]:
@@ -51,6 +50,8 @@ class ArrayApiBackend(BuiltInBackend):
                 in_graph, counts = measured(*[array.shape for array in arrays])
             except ValueError:  # the shapes do not fit, and the checks will say how
                 return NotImplemented
+            if in_blocks:
+                return blocks.run(Task(name, formula, numbers, arrays, library, order=order))
             known = [*evaluate_scalars(formula, counts, numbers), *arrays]
             inputs = [known[index] for index in formula.program_inputs]
             results = dialect_for(library.xp, theirs).results(formula, inputs, in_graph)

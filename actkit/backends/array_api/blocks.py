@@ -2,81 +2,35 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from actkit.backends.array_api.for_numpy import Blockwise
-from actkit.backends.array_api.standard import kept
-from actkit.backends.task import Launch, Task, evaluate_scalars
+from actkit.backends.task import Task
 from actkit.ir import types
 from actkit.ir.program import Shape
+from actkit.ir.types import DType
 from actkit.schedule import layout, memory
-from actkit.support import dynamo
 
-# In elements. Temporaries stay in cache, and the Python for a step is a small share of its time. A caller who passes
-# `out` wants to save memory, and gets smaller ones.
-_BLOCK, _BLOCK_WITH_OUT = 1 << 18, 1 << 15
-_MOST_LAYOUTS = 16  # a model calls one kernel on a few
+_BLOCK = 1 << 15  # elements; the temporaries then stay in cache
 
 
 def run(task: Task) -> Any:
+    """No axis that is reduced or counted is ever cut."""
     arrays = [memory.unaliased(array, task.outs) for array in task.arrays]
-    return _Blocks(task).run(task.numbers, arrays, task.outs)
+    axes, whole = layout.axis_order(task.domain, task.order, task.arrays), task.whole_axes
+    outs = task.outs or [_new(shape, axes, type) for shape, type in zip(task.shapes, task.dtypes)]
+    for block in _blocks(task.domain, [axis for axis in axes if axis not in whole], _BLOCK):
+        # Each result is new, so an input that is returned as it is has been read before another result replaces it.
+        for out, value in zip(outs, task.evaluate(np, [x[_part(x.shape, block)] for x in arrays])):
+            out[(*block, ...)] = value
+    return task.packed(outs)
 
 
-def launch_for(task: Task) -> Launch:
-    """For calls like this one that make new results. It keeps the blocks of the layouts that it has met."""
-    name, formula, library, order, count = task.name, task.formula, task.library, task.order, len(task.numbers)
-    known: dict[tuple[Any, ...], _Blocks] = {}
-
-    @dynamo.opaque
-    def launch(*operands: Any) -> Any:
-        numbers, arrays = operands[:count], operands[count:]
-        if (blocks := known.get(key := tuple([(x.shape, x.strides) for x in arrays]))) is None:
-            try:
-                blocks = _Blocks(Task(name, formula, numbers, arrays, library, order=order))
-            except ValueError:  # the shapes do not fit, and the checks will say how
-                return NotImplemented
-            if len(known) >= _MOST_LAYOUTS:
-                known.clear()
-            known[key] = blocks
-        return blocks.run(numbers, arrays, ())
-
-    return launch
-
-
-class _Blocks:
-    """How the arrays of one layout are cut. No axis that is reduced or counted is ever cut."""
-
-    def __init__(self, task: Task) -> None:
-        self._formula, self._counts = task.formula, task.formula.counts([x.shape for x in task.arrays])
-        axes, whole = layout.axis_order(task.domain, task.order, task.arrays), task.whole_axes
-        self._results = [_layout(shape, axes, type) for shape, type in zip(task.shapes, task.dtypes)]
-        self._dialect = kept(Blockwise, np, None)
-        cut = (
-            [axis for axis in axes if axis not in whole]
-            if self._dialect.makes_temporaries(task.program, task.outs)
-            else []
-        )
-        self._blocks = [*_blocks(task.domain, cut, _BLOCK_WITH_OUT if task.outs else _BLOCK)]
-        self._parts = [[_part(x.shape, block) for x in task.arrays] for block in self._blocks]
-
-    def run(self, numbers: Sequence[Any], arrays: Sequence[Any], outs: Sequence[Any]) -> Any:
-        formula, scalars = self._formula, evaluate_scalars(self._formula, self._counts, numbers)
-        outs = outs or [np.ndarray(shape, dtype, strides=strides) for shape, dtype, strides in self._results]
-        with np.errstate(all="ignore"):
-            for block, parts in zip(self._blocks, self._parts):
-                known = [*scalars, *(x[part] for x, part in zip(arrays, parts))]
-                inputs = [known[index] for index in formula.program_inputs]
-                self._dialect.write(formula.program, inputs, [out[(*block, ...)] for out in outs])
-        return tuple(outs) if formula.is_tuple else outs[0]
-
-
-def _layout(shape: Shape, axes: list[int], type: str) -> tuple[Shape, Any, Any]:
+def _new(shape: Shape, axes: list[int], type: DType) -> Any:
     dtype = types.numpy_dtype(type)
-    return shape, dtype, layout.dense_strides(shape, axes, dtype.itemsize) if all(shape) else None
+    return np.ndarray(shape, dtype, strides=layout.dense_strides(shape, axes, dtype.itemsize) if all(shape) else None)
 
 
 def _part(shape: Shape, block: tuple[slice, ...]) -> tuple[Any, ...]:

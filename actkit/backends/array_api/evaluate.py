@@ -10,21 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from actkit.ir import types
+from actkit.ir import ops, types
 from actkit.ir.node import Node
-from actkit.ir.operations import POSITIONS, REDUCTIONS
+from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS, identity_of
 from actkit.ir.program import Program, reduced_shape
+from actkit.ir.types import DType
 
-_STANDARD_NAMES = {
-    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
-    **{f"shift_{side}": f"bitwise_{side}_shift" for side in ("left", "right")},
-}
 _MOST_NUMBERS = 1024  # a built-in has some tens
 
-Number = Callable[[float, str], Any]
+Number = Callable[[float, DType], Any]
 
 
-def dtype_in(xp: Any, type: str) -> Any:
+def dtype_in(xp: Any, type: DType) -> Any:
     if hasattr(xp, type):
         return getattr(xp, type)
     if xp.float32 is np.float32:
@@ -48,10 +45,10 @@ class Evaluator:
         values: dict[Node, Any] = {}
         with np.errstate(all="ignore"):
             for node, spare in _steps(program):
-                if node.op == "input":
-                    values[node] = inputs[node.attr]
-                elif node.op == "constant":
-                    values[node] = self.number(node.attr, node.type)
+                if node.op is ops.input:
+                    values[node] = inputs[node.index]
+                elif node.op is ops.constant:
+                    values[node] = self.number(node.value, node.type)
                 else:
                     values[node] = self.step(node, [values[arg] for arg in node.args], spare)
                 for at in spare:
@@ -63,16 +60,16 @@ class Evaluator:
         return self.operation(node, args)
 
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
-        if node.op == "astype":
+        if node.op is ops.astype:
             return _astype(self.xp, self.number, args[0], node.args[0].type, node.type)
         return _operation(self.xp, self.number, node, *args)
 
-    def number(self, value: float, type: str) -> Any:
+    def number(self, value: float, type: DType) -> Any:
         """A 0-d array, which must not be written to."""
         if (found := self._numbers.get(key := (repr(value), type))) is None:
             found = self.xp.asarray(value, dtype=dtype_in(self.xp, type), device=self.device)
             # A subnormal one may just have been flushed, by a setting that later calls do not have.
-            if not 0 < abs(value) < types.FORMATS["float32"].smallest:
+            if not 0 < abs(value) < types.float32.finfo.smallest:
                 if len(self._numbers) >= _MOST_NUMBERS:
                     self._numbers = {}
                 self._numbers[key] = found
@@ -91,75 +88,69 @@ def _steps(program: Program) -> list[tuple[Node, tuple[int, ...]]]:
 def _operation(xp: Any, number: Number, node: Node, *args: Any) -> Any:
     a, b = args[0], args[-1]
     match node.op:
-        case "abs" if node.type in types.FLOATS:
+        case ops.abs if node.type.is_float:
             return xp.where(a < 0, -a, a + 0.0)
-        case "maximum" | "minimum":
-            take_b = a < b if node.op == "maximum" else a >= b
-            if node.type in types.FLOATS and (node.args[1].op != "constant" or math.isnan(node.args[1].attr)):
+        case ops.maximum | ops.minimum:
+            take_b = a < b if node.op is ops.maximum else a >= b
+            if node.type.is_float and (node.args[1].op is not ops.constant or math.isnan(node.args[1].value)):
                 take_b = take_b | (b != b)
             return xp.where(take_b, b, a)
-        case "sign" if node.type in types.FLOATS:
+        case ops.sign if node.type.is_float:
             return xp.where(a != a, a, xp.sign(a))
-        case "divide" if node.type in types.INTEGERS:
+        case ops.divide if node.type.is_integer:
             divisor = xp.where(b == 0, number(1, node.type), b)
             floor = a // divisor
             rounded_down = (floor * divisor != a) & ((a < 0) != (divisor < 0))
             return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
-        case "by_row":
+        case ops.by_row:
             return xp.where(*args)
-        case "convert":
+        case ops.convert:
             return xp.astype(xp.asarray(a) if isinstance(a, np.generic) else a, dtype_in(xp, node.type))
         case op if op in REDUCTIONS:
             return _reduction(xp, node, xp.asarray(a) if isinstance(a, np.generic) else a)
-    return getattr(xp, _STANDARD_NAMES.get(node.op, node.op))(*args)
+    return getattr(xp, node.op.name)(*args)
 
 
 def _reduction(xp: Any, node: Node, x: Any) -> Any:
-    op, axes = node.op, node.attr
+    op, axes = node.op, node.axes
     if 0 in [x.shape[axis] for axis in axes]:  # most libraries refuse the maximum of nothing
         return xp.full_like(xp.sum(x, axis=axes, keepdims=True), identity_of(node), dtype=dtype_in(xp, node.type))
-    if op in POSITIONS:
+    if op in ARG_REDUCTIONS:
         shape, others = reduced_shape(tuple(x.shape), axes), [at for at in range(-x.ndim, 0) if at not in axes]
         x = xp.permute_dims(x, tuple(at + x.ndim for at in (*others, *axes)))
         flat = xp.reshape(x, (*x.shape[: len(others)], math.prod(x.shape[len(others) :])))
-        return xp.reshape(getattr(xp, op)(flat, axis=-1, keepdims=True), shape)
-    if op == "sum" and xp is np and node.type in types.FLOATS and not (axes == (-1,) and x.flags.c_contiguous):
+        return xp.reshape(getattr(xp, op.name)(flat, axis=-1, keepdims=True), shape)
+    if op is ops.sum and xp is np and node.type.is_float and not (axes == (-1,) and x.flags.c_contiguous):
         return np.sum(x, axes, np.float64, keepdims=True).astype(x.dtype)  # NumPy would not add these pairwise
-    keywords = {"dtype": x.dtype} if op in ("sum", "prod") else {}
-    return getattr(xp, op)(x, axis=axes if len(axes) > 1 else axes[0], keepdims=True, **keywords)
+    keywords = {"dtype": x.dtype} if op in (ops.sum, ops.prod) else {}
+    return getattr(xp, op.name)(x, axis=axes if len(axes) > 1 else axes[0], keepdims=True, **keywords)
 
 
-def identity_of(reduction: Node) -> float:
-    """Its value for no terms. A position is then 0."""
-    terms, identity = reduction.args[0], REDUCTIONS[reduction.op].identity
-    if reduction.op in POSITIONS:
-        return 0
-    return identity if terms.type in types.FLOATS else int(min(max(identity, terms.low), terms.high))
-
-
-def _astype(xp: Any, number: Number, x: Any, source: str, type: str) -> Any:
+def _astype(xp: Any, number: Number, x: Any, source: DType, type: DType) -> Any:
     x = xp.asarray(x) if isinstance(x, np.generic) else x
-    if type in types.HALVES and not hasattr(xp, type):
-        return round_to_half(xp, number, x if source in ("float32", "float64") else xp.astype(x, xp.float32), type)
+    if type.is_half and not hasattr(xp, type):
+        return round_to_half(
+            xp, number, x if source in (types.float32, types.float64) else xp.astype(x, xp.float32), type
+        )
     dtype = dtype_in(xp, type)
-    if type in types.FLOATS or source == "bool":
+    if type.is_float or source == types.bool_:
         return xp.astype(x, dtype)
-    if source in types.HALVES:
+    if source.is_half:
         x = xp.astype(x, xp.float32)
-    low, high = types.integer_range(type)
-    if source in types.INTEGERS:
-        source_low, source_high = types.integer_range(source)
+    low, high = type.range
+    if source.is_integer:
+        source_low, source_high = source.range
         x = xp.where(x < low, number(low, source), x) if source_low < low else x
         return xp.astype(xp.where(x > high, number(high, source), x) if source_high > high else x, dtype)
     above, below = x >= float(high + 1), x <= float(low)
-    inside = xp.astype(xp.where(above | below | (x != x), number(0, types.name_of(x.dtype)), x), dtype)
+    inside = xp.astype(xp.where(above | below | (x != x), number(0, types.of(x.dtype)), x), dtype)
     return xp.where(above, number(high, type), xp.where(below, number(low, type), inside))
 
 
-def round_to_half(xp: Any, number: Number, x: Any, type: str) -> Any:
+def round_to_half(xp: Any, number: Number, x: Any, type: DType) -> Any:
     """The values of a 16-bit type, which the library may lack, kept in the wider type of x."""
-    format, wide = types.FORMATS[type], types.name_of(x.dtype)
-    highest = types.FORMATS["float32"].bias  # keeps the spacing finite where x is infinite
+    format, wide = type.finfo, types.of(x.dtype)
+    highest = types.float32.finfo.bias  # keeps the spacing finite where x is infinite
     exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(format.min_exponent, wide))
     spacing = xp.pow(number(2, wide), xp.minimum(exponent, number(highest, wide)) - format.fraction)
     rounded = xp.round(x / spacing) * spacing

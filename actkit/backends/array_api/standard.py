@@ -6,10 +6,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from actkit.backends.array_api.evaluate import Evaluator, dtype_in
-from actkit.ir import types
+from actkit.ir import ops, types
 from actkit.ir.formula import Formula, without_dropped_axes
-from actkit.ir.node import Node
-from actkit.ir.operations import BEYOND_STANDARD, HINTS
+from actkit.ir.node import Node, Op
 from actkit.ir.program import Program, Shape
 from actkit.support.lock import LOCK
 
@@ -33,7 +32,7 @@ def kept(kind: type[D], xp: Any, device: Any) -> D:
 
 class Dialect(Evaluator):
     # For operations beyond the standard: None if the library has one, or a better form for it than the portable one.
-    forms: ClassVar[Mapping[str, Callable[..., Node] | None]] = {}
+    forms: ClassVar[Mapping[Op, Callable[..., Node] | None]] = {}
 
     def results(self, formula: Formula, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
         """`inputs` are those of the formula's program, and `shapes` those of its results in the graph."""
@@ -62,11 +61,12 @@ class Dialect(Evaluator):
         return program.cache[key] or program
 
     def lower(self, program: Program) -> Program:
-        if not any(node.op in BEYOND_STANDARD or node.op in HINTS for node in program.nodes):
+        if all(not isinstance(node.op, ops.Traced) or node.op.portable is ops.STANDARD for node in program.nodes):
             return program
-        with LOCK:  # the approximations are a fifth of the package, which `import actkit` need not wait for
-            from actkit.lower.portable import standard_form
-        return standard_form(program, self.forms)
+        with LOCK:  # the decompositions are a tenth of the package, which `import actkit` need not wait for
+            from actkit.lower import pipeline
+
+        return pipeline.for_array_api(program, self.forms)
 
     def moved(self, array: Any) -> Any:
         """A scalar, parameter or captured array, which may be NumPy's, as one of the library's."""
@@ -74,7 +74,7 @@ class Dialect(Evaluator):
             return array
         if not array.ndim:  # such as eps or a row's length, which seldom change, and on a GPU would each be a transfer
             array = portable_copy(array)
-            return self.number(array.item(), types.name_of(array.dtype))
+            return self.number(array.item(), types.of(array.dtype))
         return self.xp.asarray(portable_copy(array), device=self.device)
 
 
@@ -92,6 +92,6 @@ class NumPyLike(Dialect):
     """For a library that cannot differentiate, so that the slopes at kinks do not matter. Its functions keep NaN."""
 
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
-        if node.op in ("abs", "maximum", "minimum") and node.type in types.FLOATS:
-            return getattr(self.xp, node.op)(*args)
+        if node.op in (ops.abs, ops.maximum, ops.minimum) and node.type.is_float:
+            return getattr(self.xp, node.op.name)(*args)
         return super().operation(node, args)

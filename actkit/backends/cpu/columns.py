@@ -16,7 +16,7 @@ from actkit.backends.cpu.plan import SHORT_AXIS
 from actkit.backends.cpu.runtime.arrays import Array
 from actkit.backends.cpu.split_reductions import has_batch_inside
 from actkit.ir.node import Node, walk
-from actkit.ir.operations import REDUCTIONS
+from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape
 from actkit.schedule import layout
 from actkit.schedule.stages import by_shape, same_shape
@@ -41,14 +41,14 @@ def parted(program: Program, inputs: Sequence[Array], results: Sequence[Array]) 
     main, early = results[full[0]].layout, [program.outputs[at] for at in full]
     along_rows = [node for node in walk(early) if node.op in REDUCTIONS]
     down_columns = [node for node in program.reductions if node not in along_rows]
-    row_axes, shapes = {node.attr for node in along_rows}, program.shapes([array.layout.shape for array in inputs])
+    row_axes, shapes = {node.axes for node in along_rows}, program.shapes([array.layout.shape for array in inputs])
     late = [program.outputs[at] for at in totals]
     if (
         len(row_axes) > 1
         or not all(any(node in down_columns for node in walk([output])) for output in late)
-        or any(node.attr in row_axes for node in down_columns)
+        or any(node.axes in row_axes for node in down_columns)
         or not all(same_shape(shapes[node], main.shape) for node in (*early, *(n.args[0] for n in down_columns)))
-        or not (row_axes or all(_is_slow_to_walk(main, node.attr[0]) for node in down_columns))
+        or not (row_axes or all(_is_slow_to_walk(main, node.axes[0]) for node in down_columns))
         or any(_is_overwritten(array, results[at]) for at in full for array in inputs)
     ):
         return None

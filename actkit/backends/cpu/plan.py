@@ -159,7 +159,7 @@ class _Planner:
         return self._finished(loop, channel, columns, rows, columns.length, maximum(1, elements // columns.length))
 
     def reducing(self) -> Plan:
-        (axis,) = self.program.reductions[0].attr
+        (axis,) = self.program.reductions[0].axes
         reduced = self.outer.pop(axis)
         lead = max(range(len(self.inputs)), key=lambda at: self.inputs[at].size if self.inputs[at].shape else 0)
         self.outer = merged(self.outer, lead)

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.array_api.evaluate import identity_of
 from actkit.backends.cpu.plan import MOST_CHANNELS
 from actkit.backends.cpu.runtime.arrays import Array, NumPyArrays
 from actkit.backends.cpu.runtime.running import Jobs
-from actkit.ir import types
-from actkit.ir.node import Node, constant, make
-from actkit.ir.operations import POSITIONS, REDUCTIONS
-from actkit.ir.program import Axes, Program, Shape, broadcast, last_axes, length_at, reduced_shape
+from actkit.ir import ops, types
+from actkit.ir.node import Axes, Node, constant, input_node, make
+from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS, identity_of
+from actkit.ir.program import Program, Shape, broadcast, last_axes, length_at, reduced_shape
+from actkit.ir.rewrite import rewrite
+from actkit.ir.types import DType
 from actkit.lower.simplify import first_extreme
 from actkit.schedule import layout
 from actkit.schedule.layout import Layout
@@ -30,7 +31,7 @@ _LONGEST_STRIDED = _STRIDED_PIECE = 1 << 12
 _MOST_ROWS_WALKED, _MOST_BYTES_WALKED = 256, 1 << 21  # from here on, sweeps were as fast or up to three times faster
 _LONG_ENOUGH_TO_REDUCE = 64  # four vectors; along a shorter axis, the partial results would be too many
 _FOLD = 16  # rows of any length then fill whole vectors of float32
-_COPIES = {size: Program.of([make("input", f"uint{8 * size}", attr=0)]) for size in (1, 2, 4, 8)}
+_COPIES = {size: Program.of([input_node(0, types.unsigned(8 * size))]) for size in (1, 2, 4, 8)}
 
 
 def longest_fused(inputs: Sequence[Array], axis: int) -> int:
@@ -84,16 +85,17 @@ def _fold_for(inputs: Sequence[Array], axis: int) -> int:
 
 def with_axes_merged(program: Program, arrays: list[Array]) -> tuple[Program, list[Array]]:
     """Join each two axes that are always reduced together, and along which every array's memory runs on."""
-    axes = {node: node.attr for node in program.reductions}
+    axes = {node: node.axes for node in program.reductions}
     while merge := next(filter(None, (_merge(axes, arrays, *pair) for pair in _pairs(axes))), None):
         gone, arrays = merge
         axes = {node: tuple(axis for axis in own if axis != gone) for node, own in axes.items()}
-    if all(own == node.attr for node, own in axes.items()):
+    if all(own == node.axes for node, own in axes.items()):
         return program, arrays
-    done: dict[Node, Node] = {}
-    for node in program.nodes:
-        done[node] = make(node.op, node.type, *(done[arg] for arg in node.args), attr=axes.get(node, node.attr))
-    return program.part(done[node] for node in program.outputs), arrays
+
+    def rule(old: Node, new: Node) -> Node | None:
+        return make(new.op, new.type, *new.args, attr=axes[old]) if old in axes else None
+
+    return program.part(rewrite(program.outputs, rule)), arrays
 
 
 def _pairs(axes: dict[Node, Axes]) -> list[tuple[int, int]]:
@@ -107,7 +109,7 @@ def _merge(axes: dict[Node, Axes], arrays: list[Array], outer: int, inner: int) 
     lengths = [(length_at(array.layout.shape, outer), length_at(array.layout.shape, inner)) for array in arrays]
     if all(length == 1 for length, _ in lengths):
         return outer, arrays
-    counting = [own for node, own in axes.items() if node.op in POSITIONS and outer in own]
+    counting = [own for node, own in axes.items() if node.op in ARG_REDUCTIONS and outer in own]
     if any(own.index(inner) != own.index(outer) + 1 for own in counting):  # positions are counted in C order
         return None
     common, merged = next(pair for pair in lengths if pair[0] != 1), []
@@ -129,24 +131,24 @@ class Levels:
         """The outputs of a program that are all reductions over the same axes, of operands of one shape."""
         domain = broadcast(array.layout.shape for array in inputs)
         if 0 in domain:
-            shape = reduced_shape(domain, program.outputs[0].attr)
+            shape = reduced_shape(domain, program.outputs[0].axes)
             identities = program.part(constant(identity_of(node), node.type) for node in program.outputs)
             return self._run(identities, shape, [], shape)
         program, inputs = with_axes_merged(program, inputs)
-        domain, axes = broadcast(array.layout.shape for array in inputs), program.outputs[0].attr
+        domain, axes = broadcast(array.layout.shape for array in inputs), program.outputs[0].axes
         if len(axes) > 1:
             return self._axis_by_axis(program, domain, inputs)
         if domain[axes[0]] > longest_fused(inputs, axes[0]):
             return self._in_pieces(program, domain, inputs)
         return self._run(program, domain, inputs, reduced_shape(domain, axes))
 
-    def new(self, shape: Shape, like: Sequence[Array], type: str) -> Array:
+    def new(self, shape: Shape, like: Sequence[Array], type: DType) -> Array:
         axes = layout.axis_order(shape, "K", [array.layout for array in like])
         return self._library.new_temporary(
-            shape, axes, types.numpy_dtype(f"uint{types.BITS[type]}")
+            shape, axes, types.numpy_dtype(types.unsigned(type.bits))
         )  # only its size counts
 
-    def multiples(self, shape: Shape, step: int, type: str, run: int = 1) -> Array:
+    def multiples(self, shape: Shape, step: int, type: DType, run: int = 1) -> Array:
         """Those of `step` from 0 on, along the first axis of this shape. Each begins a run of that many integers."""
         array = self._library.new_temporary(shape, range(len(shape)), types.numpy_dtype(type))
         self._script.call_python(_fill_with_multiples, array.reference, *map(self._script.new_int, (step, run)))
@@ -158,7 +160,7 @@ class Levels:
         return outputs
 
     def _axis_by_axis(self, program: Program, domain: Shape, inputs: list[Array]) -> list[Array]:
-        axes, order = program.outputs[0].attr, layout.axis_order(domain, "K", [array.layout for array in inputs])
+        axes, order = program.outputs[0].axes, layout.axis_order(domain, "K", [array.layout for array in inputs])
         first = max(axes, key=lambda axis: order.index(axis + len(domain)))
         if domain[first] < _LONG_ENOUGH_TO_REDUCE:
             first = max(axes, key=domain.__getitem__)
@@ -171,14 +173,12 @@ class Levels:
 
     def _in_pieces(self, program: Program, domain: Shape, inputs: list[Array]) -> list[Array]:
         """Each whole piece gives `fold` partial results, one for every `fold`-th element. The rest gives one."""
-        (axis,), rank = program.outputs[0].attr, len(domain)
+        (axis,), rank = program.outputs[0].axes, len(domain)
         piece, fold = _STRIDED_PIECE if _is_strided(inputs, axis) else _CONTIGUOUS_PIECE, _fold_for(inputs, axis)
         whole, rest = domain[axis] // piece, domain[axis] % piece
         # Combining positions needs each piece's extreme too.
-        positions = [node for node in program.outputs if node.op in POSITIONS]
-        extremes = [
-            make(node.op.removeprefix("arg"), node.args[0].type, *node.args, attr=(axis,)) for node in positions
-        ]
+        positions = [node for node in program.outputs if node.op in ARG_REDUCTIONS]
+        extremes = [ARG_REDUCTIONS[node.op](*node.args, attr=(axis,)) for node in positions]
         shape = _with_length(domain, axis, whole * fold + bool(rest))
         partials = [self.new(shape, inputs, node.type) for node in (*program.outputs, *extremes)]
 
@@ -194,15 +194,13 @@ class Levels:
             outputs = [*(node * step if node in positions else node for node in program.outputs), *extremes]
             self._jobs.run(program.part(outputs), (count, step, *_with_length(domain, axis, length)), views)
 
-        found = [make("input", node.type, attr=at) for at, node in enumerate((*program.outputs, *extremes))]
+        found = [input_node(at, node.type) for at, node in enumerate((*program.outputs, *extremes))]
         combined = [
             _combined(node, at, (axis,)) if node not in positions else node for at, node in enumerate(program.outputs)
         ]
         for node, extreme in zip(positions, found[len(program.outputs) :]):
             at = program.outputs.index(node)
-            combined[at] = first_extreme(
-                node.op, extreme, found[at] + make("input", node.type, attr=len(found)), (axis,)
-            )
+            combined[at] = first_extreme(node.op, extreme, found[at] + input_node(len(found), node.type), (axis,))
         if positions:
             partials.append(self.multiples((shape[axis], *[1] * (-1 - axis)), piece, positions[0].type, fold))
         return self._second_level(program.part(combined), partials)
@@ -212,14 +210,14 @@ class Levels:
         own = array.layout
         if times == 1 or not own.shape or length_at(own.shape, axis) != 1:
             return None
-        shape, type = _with_length(broadcast([own.shape, (1,) * -axis]), axis, times), f"uint{8 * own.itemsize}"
+        shape, type = _with_length(broadcast([own.shape, (1,) * -axis]), axis, times), types.unsigned(8 * own.itemsize)
         copy = self.new(shape, inputs, type)
         self._jobs.run(_COPIES[own.itemsize], shape, [array, copy])
         return copy
 
     def _second_level(self, program: Program, partials: list[Array]) -> list[Array]:
         """With one axis left there are few partial results, so a single loop takes them all."""
-        domain, axes = partials[0].layout.shape, program.outputs[0].attr
+        domain, axes = partials[0].layout.shape, program.outputs[0].axes
         results = (
             self.reduce(program, partials)
             if len(axes) > 1
@@ -233,8 +231,8 @@ class Levels:
 def _combined(reduction: Node, at: int, axes: Axes) -> Node:
     """The reduction, from the partial results that are input number `at`."""
     op = REDUCTIONS[reduction.op].of_partials
-    op = "sum_of_sums" if op == "sum" and reduction.type in types.FLOATS else op
-    return make(op, reduction.type, make("input", reduction.type, attr=at), attr=axes)
+    op = ops.sum_of_sums if op is ops.sum and reduction.type.is_float else op
+    return make(op, reduction.type, input_node(at, reduction.type), attr=axes)
 
 
 def _with_length(shape: Shape, axis: int, length: int) -> Shape:

@@ -11,8 +11,9 @@ from actkit.backends.cpu import columns, tables
 from actkit.backends.cpu.runtime.arrays import Array, NumPyArrays
 from actkit.backends.cpu.runtime.running import Jobs
 from actkit.backends.cpu.split_reductions import Levels, is_better_swept, longest_fused, with_axes_merged
-from actkit.ir.node import Node
-from actkit.ir.operations import POSITIONS
+from actkit.ir import ops
+from actkit.ir.node import Node, Op
+from actkit.ir.ops import ARG_REDUCTIONS
 from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shape
 from actkit.lower.narrowing import narrowed
 from actkit.lower.simplify import simplified
@@ -35,11 +36,11 @@ class Stages:
         inputs, results = arrays[: len(inputs)], arrays[len(inputs) :]
         if program.reductions and (parts := columns.parted(program, inputs, results)):
             return self._run_parted(parts, inputs, results)
-        searched = [node for node in program.reductions if node.op in POSITIONS and len(node.attr) > 1]
+        searched = [node for node in program.reductions if node.op in ARG_REDUCTIONS and len(node.axes) > 1]
         program, inputs = self._simplified(program, inputs, [], searched)
         stages, in_result = _schedule(program, inputs, results)
         if len(stages) > 1 or not program.reductions:  # only a loop that has all the passes can skip some
-            program, inputs = self._simplified(program, inputs, ["shortcut"], [])
+            program, inputs = self._simplified(program, inputs, [ops.fast_path], [])
             stages, in_result = _schedule(program, inputs, results)
         main = results[stages[-1].results[0]]
 
@@ -78,7 +79,7 @@ class Stages:
         self.run(parts.second, [known[at] for at in parts.second_reads], [results[at] for at in parts.totals])
 
     def _simplified(
-        self, program: Program, inputs: list[Array], hints: list[str], searched: list[Node]
+        self, program: Program, inputs: list[Array], hints: list[Op], searched: list[Node]
     ) -> tuple[Program, list[Array]]:
         rewritten = simplified(program, hints, searched)
         shapes = program.shapes([array.layout.shape for array in inputs]) if searched else {}
@@ -109,9 +110,9 @@ def _schedule(program: Program, inputs: list[Array], results: list[Array]) -> tu
 def _placements(program: Program, shapes: dict[Node, Shape], inputs: list[Array], main: Shape) -> dict[Node, Placement]:
     """Reductions share a loop if they have the same axis and operands of one shape. `main` is the last stage's."""
     placements, seen = {}, list[Shape]()
-    has_shortcuts = any(node.op == "shortcut" for node in program.nodes)  # those save passes only within one loop
+    has_shortcuts = any(node.op is ops.fast_path for node in program.nodes)  # those save passes only within one loop
     for node in program.reductions:
-        shape, axes = shapes[node.args[0]], node.attr
+        shape, axes = shapes[node.args[0]], node.axes
         if not any(same_shape(shape, other) for other in seen):
             seen.append(shape)
         group = axes, next(at for at, other in enumerate(seen) if same_shape(shape, other))

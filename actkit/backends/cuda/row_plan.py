@@ -26,8 +26,7 @@ from actkit.backends.cuda.codegen.operands import (
     with_values,
 )
 from actkit.backends.cuda.codegen.rows import RESIDENT_THREADS, RowLoop, Teams, carried_values
-from actkit.ir import types
-from actkit.ir.operations import POSITIONS
+from actkit.ir.ops import ARG_REDUCTIONS
 from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shape
 from actkit.schedule import row_passes as passes
 from actkit.schedule.layout import Axis, Layout, axes_of, dense_strides, merged, pace
@@ -105,7 +104,7 @@ def plan(program: Program, arrays: Mapping[int, Layout], multiprocessors: int) -
     index_type = index_type_for(rows.along + rows.batch)
     loop = RowLoop(tuple(accesses), tuple(rows.varying), teams, splits, len(rows.along), len(rows.batch), index_type)
 
-    searches = any(node.op in POSITIONS for node in program.reductions)
+    searches = any(node.op in ARG_REDUCTIONS for node in program.reductions)
     geometry = {"length": rows.length, "rows": rows.total} | ({"columns": columns} if teams.columns > 1 else {})
     geometry |= loop.along.geometry(rows.along, [*rows.varying, *[len(rows.layouts)] * searches])
     geometry |= loop.batch.geometry(rows.batch, rows.arrays)
@@ -118,11 +117,11 @@ def plan(program: Program, arrays: Mapping[int, Layout], multiprocessors: int) -
 
 
 def _rows_of(program: Program, arrays: Mapping[int, Layout]) -> _Rows:
-    reduced, domain = program.reductions[0].attr, broadcast(array.shape for array in arrays.values())
+    reduced, domain = program.reductions[0].axes, broadcast(array.shape for array in arrays.values())
     layouts = with_values(arrays, len(program.inputs) + len(program.outputs))
     varying = [at for at, array in arrays.items() if any(length_at(array.shape, axis) != 1 for axis in reduced)]
     row = tuple(length if at in reduced else 1 for at, length in enumerate(domain, -len(domain)))
-    searches = any(node.op in POSITIONS for node in program.reductions)
+    searches = any(node.op in ARG_REDUCTIONS for node in program.reductions)
     axes = axes_of(domain, [*layouts, _positions(row if searches else ())])
     lead = max(varying or arrays, key=lambda at: sum(axis.strides[at] != 0 for axis in axes))
 
@@ -142,9 +141,9 @@ def _positions(row: Shape) -> Layout:
 
 def _elements_per_thread(program: Program, varying: Sequence[int]) -> int:
     """As many as its registers hold from one pass to the next, unless their code would be too long."""
-    inputs = {node for node in program.inputs if node.attr in varying}
+    inputs = {node for node in program.inputs if node.index in varying}
     carried = carried_values(program.outputs, inputs)
-    registers = max(sum(ceil_divide(types.BITS.get(node.type, 1), 32) for node in nodes) for nodes in carried)
+    registers = max(sum(ceil_divide(node.type.bits, 32) for node in nodes) for nodes in carried)
     cost = sum(passes.costs_per_element(program, set(program.inputs) - inputs).values())
     most = min(_MOST_ELEMENTS, _REGISTERS_FOR_A_ROW // max(registers, 1), _MOST_OPERATIONS // cost)
     return 1 << (max(most, 1).bit_length() - 1)

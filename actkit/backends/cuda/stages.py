@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from actkit.ir.node import Node
-from actkit.ir.program import Axes, Program, Shape, broadcast, length_at, reduced_shape
+from actkit.ir import ops
+from actkit.ir.node import Axes, Node
+from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shape
 from actkit.lower.simplify import simplified
 from actkit.schedule import stages as scheduler
 from actkit.schedule.stages import Placement, Stage, same_shape
@@ -23,10 +24,10 @@ def schedule(program: Program, inputs: Sequence[Shape], results: Sequence[Shape]
     """The results have their shapes in the graph."""
     found, shapes = _schedule(program, inputs, results, has_outs), program.shapes(inputs)
     last = found.stages[-1].program.reductions
-    shortcuts = [shapes[node] for node in program.nodes if node.op == "shortcut"]
-    if not shortcuts or (len(found.stages) == 1 and last and all(_is_per_row(x, last[0].attr) for x in shortcuts)):
+    shortcuts = [shapes[node] for node in program.nodes if node.op is ops.fast_path]
+    if not shortcuts or (len(found.stages) == 1 and last and all(_is_per_row(x, last[0].axes) for x in shortcuts)):
         return found
-    plain = simplified(program, ["shortcut"])  # only a kernel that has all the passes can skip some
+    plain = simplified(program, [ops.fast_path])  # only a kernel that has all the passes can skip some
     return _schedule(plain.program, [inputs[at] for at in plain.reads], results, has_outs)._replace(reads=plain.reads)
 
 
@@ -45,7 +46,7 @@ def _schedule(program: Program, inputs: Sequence[Shape], results: Sequence[Shape
     stages, in_result = scheduler.schedule_in_bounded_memory(program, placements, joined, _PRICE_OF_STORING, size, fits)
     # All threads of a row read an input that has one element for the row, while one of them writes such a result.
     last = stages[-1].program.reductions
-    in_place = () if last and _is_per_row(results[main], last[0].attr) else finals[-1]
+    in_place = () if last and _is_per_row(results[main], last[0].axes) else finals[-1]
     return Schedule(stages, reads, in_place, main if in_result else None)
 
 
@@ -53,7 +54,7 @@ def _placements(program: Program, shapes: Mapping[Node, Shape], main: Shape) -> 
     """`main` is the shape of the last stage's results. Each of its rows may repeat the reduction of a smaller array."""
     placements, seen = {}, list[Shape]()
     for node in program.reductions:
-        operand, axes = shapes[node.args[0]], node.attr
+        operand, axes = shapes[node.args[0]], node.axes
         loop = _loop_shape(operand, main, axes)
         shape = operand if loop is None else loop
         if not any(same_shape(shape, other) for other in seen):

@@ -25,7 +25,7 @@ MOST_REMEMBERED = 4096  # of forms, and of recipes; a full table starts afresh, 
 
 LIBRARIES: dict[type, Any] = {np.ndarray: np}  # the module of each type of plain array; CuPy joins once it is loaded
 LARGE_FOR: dict[type, int] = {np.ndarray: LARGE}  # for the same types
-TYPES = frozenset(types.BITS) - {"bfloat16"}
+TYPES = frozenset(types.BY_NAME) - {types.bfloat16}
 NUMPY_SCALARS: frozenset[Any] = frozenset(kind for kind in np.sctypeDict.values() if np.dtype(kind).name in TYPES)
 _ALIASES = frozenset(kind for kind in NUMPY_SCALARS if np.dtype(np.dtype(kind).name).type is not kind)  # as longlong
 
@@ -45,7 +45,7 @@ class Form:
 
     def __init__(self, library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) -> None:
         self.library, self.dtype, self.shape, self.strides, self.size = library, dtype, shape, strides, prod(shape)
-        self.type = types.name_of(dtype)
+        self.type = types.of(dtype)
         self.is_weak = dtype is int or dtype is float  # a Python number, which takes the type of the arrays beside it
 
     @cached_property

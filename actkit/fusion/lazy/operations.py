@@ -6,7 +6,7 @@ differently, as exact integers or with saturation, is written here.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,12 @@ from actkit.functions.curves import logit
 from actkit.functions.smooth import log_sigmoid
 from actkit.fusion.lazy.metadata import Unfused
 from actkit.fusion.lazy.passes import spliced
-from actkit.ir import types
+from actkit.ir import ops, types
 from actkit.ir.formula import Formula
-from actkit.ir.node import Node, apply, astype, constant, make, wrapped
+from actkit.ir.node import Node, Op, astype, constant, input_node, make, wrapped
+from actkit.ir.ops import ELEMENTWISE
 from actkit.ir.program import Program
+from actkit.ir.types import DType
 from actkit.trace.context import CallTypes, Slot
 from actkit.trace.namespace import xp
 from actkit.trace.trace import trace
@@ -29,15 +31,15 @@ from actkit.trace.trace import trace
 _HIGHEST_INTEGER_POWER = 16
 
 
-def inputs_of(names: Sequence[str]) -> list[Node]:
-    return [make("input", name, attr=at) for at, name in enumerate(names)]
+def inputs_of(names: Sequence[DType]) -> list[Node]:
+    return [input_node(at, name) for at, name in enumerate(names)]
 
 
-def working_type(type: str) -> str:
-    return "float32" if type == "float16" else type
+def working_type(type: DType) -> DType:
+    return types.float32 if type == types.float16 else type
 
 
-def traced(function: Callable[..., Any], operands: Sequence[tuple[str, int]], work: str, result: str) -> Formula:
+def traced(function: Callable[..., Any], operands: Sequence[tuple[DType, int]], work: DType, result: DType) -> Formula:
     """The formula of a function of arrays with these types and ranks."""
     slots = [Slot("array", True, *operand) for operand in operands]
     with default_float_mode():
@@ -53,57 +55,57 @@ def output_of(formula: Formula, scalars: Sequence[Node], arrays: Sequence[Node],
 # Conversions
 
 
-def cast(x: Node, type: str, library: Any) -> Node:
+def cast(x: Node, type: DType, library: Any) -> Node:
     if x.type == type:
         return x
-    if type == "bool":
-        return apply("not_equal", astype(x, working_type(x.type)), 0)
-    if type in types.FLOATS:
+    if type == types.bool_:
+        return ops.not_equal(astype(x, working_type(x.type)), 0)
+    if type.is_float:
         return astype(x, type)
-    if x.type not in types.FLOATS:
+    if not x.type.is_float:
         return wrapped(x, type)
     if (convert := _conversion_of(library, x.type, type)) is None:
         raise Unfused(f"this library's conversion from {x.type} to {type} is unknown outside that type's range")
     return convert(astype(x, working_type(x.type)), type)
 
 
-def _as_on_x86(x: Node, type: str) -> Node:
+def _as_on_x86(x: Node, type: DType) -> Node:
     """Through a signed word, whose lowest value stands for all that it cannot hold."""
-    word = "int32" if types.holds("int32", type) else "int64"
-    return wrapped(apply("where", abs(x) < -float(types.integer_range(word)[0]), _whole(x, word), _lowest(word)), type)
+    word = types.int32 if types.holds(types.int32, *type.range) else types.int64
+    return wrapped(ops.where(abs(x) < -float(word.range[0]), _whole(x, word), _lowest(word)), type)
 
 
-def _as_on_x86_by_halves(x: Node, type: str) -> Node:
+def _as_on_x86_by_halves(x: Node, type: DType) -> Node:
     """An unsigned word's upper half is reached by converting x less that half."""
-    half, word = 2.0 ** (types.BITS[type] - 1), f"int{max(32, types.BITS[type])}"
+    half, word = 2.0 ** (type.bits - 1), types.signed(max(32, type.bits))
     upper = _as_on_x86(x - half, word) ^ _lowest(word)
-    return wrapped(apply("where", x >= half, upper, _as_on_x86(x, word)), type)
+    return wrapped(ops.where(x >= half, upper, _as_on_x86(x, word)), type)
 
 
-def _as_on_arm(x: Node, type: str) -> Node:
+def _as_on_arm(x: Node, type: DType) -> Node:
     """Through a word that saturates."""
-    return wrapped(astype(x, type if types.BITS[type] >= 32 else type.rstrip("0123456789") + "32"), type)
+    return wrapped(astype(x, type if type.bits >= 32 else types.uint32 if type.is_unsigned else types.int32), type)
 
 
-def _whole(x: Node, word: str) -> Node:
+def _whole(x: Node, word: DType) -> Node:
     """C's cast, which may give anything out of range. `where` must choose something else there."""
-    return make("convert", word, x)
+    return make(ops.convert, word, x)
 
 
-def _lowest(word: str) -> Node:
-    return constant(types.integer_range(word)[0], word)
+def _lowest(word: DType) -> Node:
+    return constant(word.range[0], word)
 
 
-def _as_on_cuda(x: Node, type: str) -> Node:
+def _as_on_cuda(x: Node, type: DType) -> Node:
     """The same, except that NaN gives a word's top bit if the float or the word has 64 bits."""
-    bits = max(32, types.BITS[type])
-    if bits == 32 and x.type != "float64":
+    bits = max(32, type.bits)
+    if bits == 32 and x.type != types.float64:
         return _as_on_arm(x, type)
-    return apply("where", apply("not_equal", x, x), wrapped(_lowest(f"int{bits}"), type), _as_on_arm(x, type))
+    return ops.where(ops.not_equal(x, x), wrapped(_lowest(types.signed(bits)), type), _as_on_arm(x, type))
 
 
 @cache
-def _conversion_of(library: Any, source: str, type: str) -> Callable[[Node, str], Node] | None:
+def _conversion_of(library: Any, source: DType, type: DType) -> Callable[[Node, DType], Node] | None:
     """C leaves a float outside an integer type's range to the processor. Find the rule that this library follows."""
     sizes = [0.5, 1.5, 200.7, 300, 4e4, 7e4, 2.0**31, 3e9, 5e9, 2.0**63, 1e19, 1e30, math.inf, math.nan]
     with np.errstate(all="ignore"):
@@ -122,38 +124,39 @@ def _conversion_of(library: Any, source: str, type: str) -> Callable[[Node, str]
 
 def _floor_divide(a: Node, b: Node) -> Node:
     quotient = a / b
-    return apply("where", _is_rounded_up(a - quotient * b, b), quotient - 1, quotient) if b.low < 0 else quotient
+    return ops.where(_is_rounded_up(a - quotient * b, b), quotient - 1, quotient) if b.low < 0 else quotient
 
 
 def _is_rounded_up(rest: Node, b: Node) -> Node:
-    return apply("not_equal", rest, 0) & apply("not_equal", b, 0) & ((rest ^ b) < 0)
+    return ops.not_equal(rest, 0) & ops.not_equal(b, 0) & ((rest ^ b) < 0)
 
 
 def _fmod(a: Node, b: Node) -> Node:
-    return apply("where", apply("equal", b, 0), 0, a - a / b * b)
+    return ops.where(ops.equal(b, 0), 0, a - a / b * b)
 
 
 def _remainder(a: Node, b: Node) -> Node:
     rest = _fmod(a, b)
-    return apply("where", _is_rounded_up(rest, b), rest + b, rest) if b.low < 0 else rest
+    return ops.where(_is_rounded_up(rest, b), rest + b, rest) if b.low < 0 else rest
 
 
-def _shift(a: Node, count: Node, op: str) -> Node:
+def _shift(a: Node, count: Node, op: Op) -> Node:
     """By a negative count, or by the width or more, every bit is shifted out."""
-    last = types.BITS[a.type] - 1
-    beyond = a >> last if op == "shift_right" and a.low < 0 else constant(0, a.type)
-    return apply("where", apply("equal", count & last, count), apply(op, a, count & last), beyond)
+    last = a.type.bits - 1
+    beyond = a >> last if op is ops.bitwise_right_shift and a.low < 0 else constant(0, a.type)
+    return ops.where(ops.equal(count & last, count), op(a, count & last), beyond)
 
 
 def _always(answer: bool) -> Callable[[Node], Node]:
-    return lambda x: constant(answer, "bool")
+    return lambda x: constant(answer, types.bool_)
 
 
 _ON_INTEGERS: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: x),
     **{"isnan": _always(False), "isinf": _always(False), "isfinite": _always(True)},
-    **{f"bitwise_{op}": lambda a, b, op=op: apply(op, a, b) for op in ("and", "or", "xor")},
-    **{f"{side}_shift": lambda a, b, side=side: _shift(a, b, f"shift_{side}") for side in ("left", "right")},
+    **{op.name: op for op in (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor)},
+    "left_shift": partial(_shift, op=ops.bitwise_left_shift),
+    "right_shift": partial(_shift, op=ops.bitwise_right_shift),
     **{"floor_divide": _floor_divide, "remainder": _remainder, "fmod": _fmod},
     "invert": lambda x: x ^ int(-1 if x.low < 0 else x.high),
 }
@@ -176,39 +179,39 @@ def is_known(name: str) -> bool:
     return name in _ON_FLOATS or (name in vars(xp) and name != "logaddexp2")
 
 
-def ufunc(name: str, args: Sequence[Node], result: str) -> Node:
+def ufunc(name: str, args: Sequence[Node], result: DType) -> Node:
     """The arguments have the types of the ufunc's loop."""
     type = args[0].type
     if any(arg.type != type for arg in args):
         raise Unfused("NumPy has a special loop for these types")
-    if name.startswith("logical_") or (name, type) == ("invert", "bool"):
-        return apply(name.replace("invert", "logical_not"), *(cast(arg, "bool", np) for arg in args))
-    if type == "bool":
-        return cast(ufunc(name, [astype(arg, "uint8") for arg in args], "uint8"), result, np)
-    if type in types.INTEGERS and name in _ON_INTEGERS:
+    if name.startswith("logical_") or (name, type) == ("invert", types.bool_):
+        return ELEMENTWISE[name.replace("invert", "logical_not")](*(cast(arg, types.bool_, np) for arg in args))
+    if type == types.bool_:
+        return cast(ufunc(name, [astype(arg, types.uint8) for arg in args], types.uint8), result, np)
+    if type.is_integer and name in _ON_INTEGERS:
         return _ON_INTEGERS[name](*args)
-    if (type in types.INTEGERS and name not in _SAME_ON_INTEGERS) or (name, type) == ("nextafter", "float16"):
+    if (type.is_integer and name not in _SAME_ON_INTEGERS) or (name, type) == ("nextafter", types.float16):
         raise Unfused(f"{name} is not fused for {type}")
-    return formula_of_elements((type in types.FLOATS and _ON_FLOATS.get(name)) or getattr(xp, name), args, result)
+    return formula_of_elements((type.is_float and _ON_FLOATS.get(name)) or getattr(xp, name), args, result)
 
 
-def formula_of_elements(function: Callable[..., Any], args: Sequence[Node], result: str) -> Node:
+def formula_of_elements(function: Callable[..., Any], args: Sequence[Node], result: DType) -> Node:
     formula = traced(function, [(arg.type, 0) for arg in args], working_type(args[0].type), result)
-    scalars = [constant(scalar.item(), scalar.dtype.name) for scalar in evaluate_scalars(formula, [], [])]
+    scalars = [constant(scalar.item(), types.of(scalar.dtype)) for scalar in evaluate_scalars(formula, [], [])]
     return output_of(formula, scalars, args)
 
 
 def power(x: Node, exponent: float) -> Node:
     """For an exponent that is worth code of its own."""
-    if x.type in types.FLOATS:
+    if x.type.is_float:
         return formula_of_elements(lambda x: xp.power(x, exponent), [x], x.type)
-    if x.type == "bool" or not 0 <= exponent <= _HIGHEST_INTEGER_POWER:
+    if x.type == types.bool_ or not 0 <= exponent <= _HIGHEST_INTEGER_POWER:
         raise Unfused(f"a power of {x.type} is fused only for exponents from 0 to {_HIGHEST_INTEGER_POWER}")
     return reduce(lambda product, _: product * x, range(int(exponent)), constant(1, x.type))
 
 
 def where(condition: Node, a: Node, b: Node) -> Node:
-    return make("where", a.type, cast(condition, "bool", np), a, b)
+    return make(ops.where, a.type, cast(condition, types.bool_, np), a, b)
 
 
 def dot(a: Sequence[Node], b: Sequence[Node]) -> Node:
@@ -217,9 +220,9 @@ def dot(a: Sequence[Node], b: Sequence[Node]) -> Node:
     first, *others = [[astype(x, working_type(type)) for x in pair] for pair in zip(a, b)]
     total = first[0] * first[1]
     for x, y in others:
-        total = apply("fma", x, y, total) if type in types.FLOATS else total + x * y
+        total = ops.fma(x, y, total) if type.is_float else total + x * y
     return astype(total, type)
 
 
 def is_infinite(x: Node, sign: int) -> Node:
-    return apply("equal", astype(x, working_type(x.type)), sign * math.inf)
+    return ops.equal(astype(x, working_type(x.type)), sign * math.inf)

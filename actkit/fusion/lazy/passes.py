@@ -1,6 +1,7 @@
 """Compute values of one shape in one launch, which is found by the structure of their steps."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
 from actkit.fusion.lazy.values import Value, type_of, walk
 from actkit.ir.formula import Formula, Result
-from actkit.ir.node import Node, make, rewrite
+from actkit.ir.node import Node, input_node
 from actkit.ir.program import Program, extract, last_axes
+from actkit.ir.rewrite import substitute
 from actkit.support.libraries import Library, library_of
 from actkit.support.lock import LOCK
 
@@ -21,7 +23,7 @@ MOST_PASSES = 512  # that keep their compiled code; the oldest goes first
 class _Pass:
     def __init__(self, values: Sequence[Value], roots: Sequence[Value]) -> None:
         leaves = [value for value in values if value.step is None]
-        nodes = {value: make("input", type_of(value), attr=at) for at, value in enumerate(leaves)}
+        nodes = {value: input_node(at, type_of(value)) for at, value in enumerate(leaves)}
         inputs = list(nodes.values())
         for value in values:
             if value.step:
@@ -29,7 +31,13 @@ class _Pass:
         program, used = extract([nodes[root] for root in roots], inputs)
         measured = Program.of(nodes[root] for root in roots)
         results = [Result(last_axes(len(roots[0].shape)), bool(program.reductions))] * len(roots)
-        self.formula = Formula.of(program, used, Program.of([]), [], [], measured, results, True, False)
+        self.formula = replace(
+            Formula.of_program(measured, 0),
+            program=program,
+            program_inputs=tuple(used),
+            results=tuple(results),
+            is_tuple=True,
+        ).interned()
         self.launches: tuple[Launch, ...] = ()
 
 
@@ -38,8 +46,8 @@ _passes: dict[tuple[Any, ...], _Pass] = {}
 
 def spliced(program: Program, inputs: Sequence[Node]) -> tuple[Node, ...]:
     """Its outputs, with these nodes for its inputs."""
-    assert all(inputs[node.attr].type == node.type for node in program.inputs)
-    return rewrite(program.outputs, {node: inputs[node.attr] for node in program.inputs})
+    assert all(inputs[node.index].type == node.type for node in program.inputs)
+    return substitute(program.outputs, {node: inputs[node.index] for node in program.inputs})
 
 
 def compiles(xp: Any) -> bool:

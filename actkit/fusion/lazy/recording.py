@@ -25,6 +25,7 @@ from actkit.fusion.lazy.metadata import (
 from actkit.fusion.lazy.values import Step, Value, applied, cost_of, expanded, type_of, walk
 from actkit.ir.node import Node
 from actkit.ir.program import Program, Shape, broadcast
+from actkit.ir.types import DType
 from actkit.schedule import layout
 from actkit.trace.errors import ONLY_ACTKIT, users_place
 
@@ -148,7 +149,7 @@ def shape_of(forms: Sequence[Form]) -> Shape:
         raise Unfused("its shapes do not broadcast") from None
 
 
-def recipe(build: Callable[..., Node], forms: Sequence[Form], types: Sequence[str], result: Form) -> Recipe:
+def recipe(build: Callable[..., Node], forms: Sequence[Form], types: Sequence[DType], result: Form) -> Recipe:
     """`build` gets a node for each operand, converted to the type that is given for it."""
     stored = [type if form.is_weak else form.type for form, type in zip(forms, types)]
     nodes = [operations.cast(node, type, result.library) for node, type in zip(operations.inputs_of(stored), types)]
@@ -248,7 +249,7 @@ def converted(value: Value, form: Form) -> Value:
     return applied(remembered(_conversion, type_of(value), form.type, form.library), [value], value.shape)
 
 
-def _conversion(source: str, type: str, library: Any) -> Step:
+def _conversion(source: DType, type: DType, library: Any) -> Step:
     return Step(Program.of([operations.cast(operations.inputs_of([source])[0], type, library)]))
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from actkit.fusion.lazy.metadata import LIBRARIES, address_of
-from actkit.ir.node import make
+from actkit.ir import ops, types
+from actkit.ir.node import input_node
 from actkit.ir.program import Program, Shape, broadcast
-from actkit.ir.types import name_of
+from actkit.ir.types import DType
 from actkit.trace.errors import Place
 
 # A function of an array that only chooses and arranges elements, so it can go before any element's step.
@@ -75,8 +76,8 @@ def cost_of(values: Iterable[Value]) -> int:
     return sum(value.step.cost for value in values if value.step)
 
 
-def type_of(value: Value) -> str:
-    return value.step.type if value.step else name_of(value.array.dtype)
+def type_of(value: Value) -> DType:
+    return value.step.type if value.step else types.of(value.array.dtype)
 
 
 def expanded(value: Value, shape: Shape) -> Value:
@@ -91,9 +92,9 @@ def _shaping(shape: Shape) -> Any:
 
 
 @cache
-def _expansion(type: str) -> Step:
-    x = make("input", type, attr=0)
-    return Step(Program.of([make("where", type, make("input", "bool", attr=1), x, x)]))
+def _expansion(type: DType) -> Step:
+    x = input_node(0, type)
+    return Step(Program.of([ops.broadcast(x, input_node(1, types.bool_))]))
 
 
 def viewed(root: Value, view: View) -> Value:

@@ -23,6 +23,7 @@ from actkit.fusion.lazy.recording import (
 from actkit.fusion.lazy.values import leaf
 from actkit.fusion.numpy_ops.elementwise import items_of
 from actkit.fusion.numpy_ops.indexing import get_item
+from actkit.ir import types
 from actkit.ir.node import Node
 
 _SHORT = 4  # as in RGBA, or a box's corners
@@ -104,7 +105,7 @@ def _product(function: Callable[..., Any], is_on_left: bool, x: Form, matrix: Fo
     if count != own or (is_on_left and len(x.shape) > 2):
         raise Unfused("its shapes do not match")
     result = form_like(tried(function, *(each.sample() for each in (x, matrix)[:: -1 if is_on_left else 1])), shape)
-    if result.type == "bool" or x.library is not matrix.library:
+    if result.type == types.bool_ or x.library is not matrix.library:
         raise Unfused("it is of bools, or moves data between libraries")
     term, number = dense_form(x.library, x.dtype, column, range(len(column))), form_of(result.dtype.type(0))
     of_column = result if len(matrix.shape) == 1 else dense_form(x.library, result.dtype, column, range(len(column)))

@@ -26,6 +26,7 @@ from actkit.fusion.lazy.recording import (
     writable,
 )
 from actkit.fusion.lazy.values import Value, are_equal, expanded
+from actkit.ir import types
 from actkit.ir.node import Node
 
 _NAMES = {
@@ -144,17 +145,19 @@ def _ufunc_recipe(ufunc: Any, function: Any, exponent: float | None, options: Op
     dtype = options.keywords.get("dtype")
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, np.dtype(dtype))}
     loop = tried(ufunc.resolve_dtypes, (*(form.dtype for form in forms), None), casting="unsafe", **signature)
-    *types, type = (each.name for each in loop)
+    if any(each.name not in types.BY_NAME for each in loop):
+        raise Unfused("NumPy has a special loop for these types")
+    *loop_types, type = map(types.of, loop)
     # CuPy floors the rounded quotient, so that its 5.5 // 0.1 is 55 where NumPy's is 54.
-    floors_otherwise = result.library is not np and ufunc in (np.floor_divide, np.remainder) and "float" in type
+    floors_otherwise = result.library is not np and ufunc in (np.floor_divide, np.remainder) and type.is_float
     if type != result.type or floors_otherwise:
         raise Unfused("the library has a rule of its own for these types")
 
     def build(*args: Node) -> Node:
         return operations.ufunc(ufunc.__name__, args, type) if exponent is None else operations.power(args[0], exponent)
 
-    found = recipe(build, forms, types, result)
-    is_simple = ufunc.__name__ in _SIMPLE and type != "float16" and not options.keywords
+    found = recipe(build, forms, loop_types, result)
+    is_simple = ufunc.__name__ in _SIMPLE and type != types.float16 and not options.keywords
     found.step.plain_ufunc = ufunc if is_simple and all(each == result.dtype for each in found.number_types) else None
     return found
 
@@ -195,7 +198,7 @@ def write_where(target: Any, mask: Any, new: Any) -> None:
 
 
 def _masked_write_recipe(mask: Form, new: Form, target: Form) -> Recipe:
-    return recipe(operations.where, (mask, new, target), ("bool", target.type, target.type), target)
+    return recipe(operations.where, (mask, new, target), (types.bool_, target.type, target.type), target)
 
 
 # Conversions
@@ -260,7 +263,7 @@ def _filling_recipe(function: Callable[..., Any], options: Options, form: Form) 
 def _in_result_type(build: Callable[..., Node], conditions: int, function: Any, *forms: Form) -> Recipe:
     """For a function that converts all its operands to the result's type, but for some conditions that come first."""
     result = _result_form(function, forms)
-    return recipe(build, forms, ["bool"] * conditions + [result.type] * (len(forms) - conditions), result)
+    return recipe(build, forms, [types.bool_] * conditions + [result.type] * (len(forms) - conditions), result)
 
 
 def where(function: Callable[..., Any], condition: Any, a: Any, b: Any, /) -> Any:
@@ -316,7 +319,7 @@ def _clip_recipe(function: Any, sides: tuple[bool, bool], *forms: Form) -> Recip
         """It ignores a limit that is NaN, and gives the upper one if they cross, even where x is NaN."""
         y, low, high = x, limits[0], limits[-1]
         for a, b, limit, applies in [(high, x, high, sides[1]), (x, low, low, sides[0]), (high, low, high, all(sides))]:
-            y = operations.where(operations.ufunc("less", (a, b), "bool"), limit, y) if applies else y
+            y = operations.where(operations.ufunc("less", (a, b), types.bool_), limit, y) if applies else y
         return y
 
     def call(x: Any, *limits: Any) -> Any:
@@ -345,7 +348,7 @@ def copy_to(out: Any, source: Any) -> None:
 
 def _copy_recipe(source: Form, target: Form) -> Recipe:
     found = recipe(lambda x: x, [source], [target.type], target)
-    found.step.plain_ufunc = np.positive if source.type == target.type != "bool" else None
+    found.step.plain_ufunc = np.positive if source.type == target.type != types.bool_ else None
     return found
 
 
@@ -379,7 +382,7 @@ def nan_to_num(function: Any, x: Any, copy: Any = True, nan: Any = 0.0, posinf: 
 
 def _nan_to_num_recipe(function: Any, *forms: Form) -> Recipe:
     def build(x: Node, *numbers: Node) -> Node:
-        tests = (operations.ufunc("isnan", [x], "bool"), *(operations.is_infinite(x, sign) for sign in (1, -1)))
+        tests = (operations.ufunc("isnan", [x], types.bool_), *(operations.is_infinite(x, sign) for sign in (1, -1)))
         return reduce(lambda y, pair: operations.where(pair[0], pair[1], y), zip(tests, numbers), x)
 
     return _in_result_type(build, 0, lambda x, *_: function(x), *forms)

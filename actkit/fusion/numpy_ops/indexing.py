@@ -39,8 +39,9 @@ from actkit.fusion.lazy.recording import (
 )
 from actkit.fusion.lazy.values import View, are_equal, walk
 from actkit.fusion.numpy_ops.elementwise import copy_to, write_where
-from actkit.ir import types
+from actkit.ir import ops, types
 from actkit.ir.node import Node, make, wrapped
+from actkit.ir.types import DType
 
 _WHOLE_NUMBERS = frozenset({int, *(kind for kind in NUMPY_SCALARS if issubclass(kind, np.integer))})
 _BASIC_INDICES = _WHOLE_NUMBERS | {slice, NoneType, EllipsisType}
@@ -150,7 +151,7 @@ def _is_mask(index: Any, x: Any) -> bool:
         return False
     mask, form = form_of(index), form_of(x)
     fits = mask.shape == form.shape or (mask.shape == form.shape[: len(mask.shape)] and form.is_c_contiguous)
-    return fits and bool(mask.shape) and mask.type == "bool" and mask.library is form.library
+    return fits and bool(mask.shape) and mask.type == types.bool_ and mask.library is form.library
 
 
 def set_item(function: Any, x: Any, index: Any, new: Any) -> None:
@@ -206,10 +207,10 @@ def look_up(function: Callable[..., Any], table: Any, index: Any, /) -> Any:
     """The step's inputs are the index, and the address of a copy of the table with an entry for every index."""
     table, index = real(table), whole(index)
     form, index_form = form_of(table), form_of(index)
-    if index_form.type not in types.INTEGERS or types.BITS[index_form.type] > 16 or len(form.shape) != 1:
+    if not index_form.type.is_integer or index_form.type.bits > 16 or len(form.shape) != 1:
         raise Unfused("only a 1-D table with an index of 8 or 16 bits is fused")
     found, library = remembered(_look_up_recipe, function, form, index_form), form.library
-    low, high = types.integer_range(index_form.type)
+    low, high = index_form.type.range
     if len(table) <= high:
         index = real(index)
         pending.settle()
@@ -225,9 +226,9 @@ def look_up(function: Callable[..., Any], table: Any, index: Any, /) -> Any:
     return deferred(recorded(found, [address, index]), found.form)
 
 
-def _entry_type(type: str) -> str:
+def _entry_type(type: DType) -> DType:
     """Vector units gather only 32 and 64 bits at a time."""
-    return type if types.BITS[type] >= 32 else "float32" if type == "float16" else "int32"
+    return type if type.bits >= 32 else types.float32 if type == types.float16 else types.int32
 
 
 def _look_up_recipe(function: Callable[..., Any], table: Form, index: Form) -> Recipe:
@@ -237,7 +238,7 @@ def _look_up_recipe(function: Callable[..., Any], table: Form, index: Form) -> R
     result = form_like(tried(function, sample, index.sample()), index.shape)
 
     def build(address: Node, at: Node) -> Node:
-        unsigned = wrapped(wrapped(at, "u" + at.type.lstrip("u")), "int32")
-        return operations.cast(make("look_up", _entry_type(table.type), address, unsigned), table.type, np)
+        unsigned = wrapped(wrapped(at, types.unsigned(at.type.bits)), types.int32)
+        return operations.cast(make(ops.look_up, _entry_type(table.type), address, unsigned), table.type, np)
 
-    return recipe(build, [form_of(np.uint64(0)), index], ["uint64", index.type], result)
+    return recipe(build, [form_of(np.uint64(0)), index], [types.uint64, index.type], result)

@@ -158,8 +158,8 @@ def _steps_of(kernel: Kernel[...], call: _Call) -> _KernelSteps:
             raise Unfused("the kernel converts or reshapes a large argument")
         sources.append(position if is_deferrable else array)
         layouts.append(forms[position] if position in forms and array is arguments[at].given else array)
-    inputs = operations.inputs_of([types.name_of(each.dtype) for each in (*task.scalars, *task.arrays)])
-    if any(node.type == "bfloat16" for node in inputs):
+    inputs = operations.inputs_of([types.of(each.dtype) for each in (*task.scalars, *task.arrays)])
+    if any(node.type == types.bfloat16 for node in inputs):
         raise Unfused("its data is bfloat16")
     library = next(form.library for form in forms.values() if task.library.name == form.library.__name__)
     recipes = []

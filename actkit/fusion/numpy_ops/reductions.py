@@ -16,6 +16,7 @@ from actkit.fusion.lazy.recording import Options, Recipe, deferred, form_of, rec
 from actkit.fusion.lazy.values import Step
 from actkit.ir import types
 from actkit.ir.program import Program
+from actkit.ir.types import DType
 from actkit.trace.errors import TraceError
 from actkit.trace.namespace import xp
 
@@ -65,7 +66,9 @@ def _is_flat_and_real(x: Any, keywords: dict[str, Any]) -> bool:
     if (type(x) is Deferred and x.is_pending) or pending.writes or keywords.get("dtype") is not None:
         return False
     form = form_of(x)
-    return (keywords.get("axis") is None or len(form.shape) == 1) and form.is_c_contiguous and form.type != "float16"
+    return (
+        (keywords.get("axis") is None or len(form.shape) == 1) and form.is_c_contiguous and form.type != types.float16
+    )
 
 
 def average(function: Any, x: Any, /, axis: Any = None, weights: Any = None, **keywords: Any) -> Any:
@@ -117,7 +120,7 @@ def _recipe(name: str, function: Any, options: Options, *forms: Form) -> tuple[R
     try:
         formula = operations.traced(
             lambda x, *masks: getattr(xp, name)(x, **dict(zip(["where"], masks)), **given),
-            [(of_terms, ndim), *(("bool", len(each.shape)) for each in forms[1:])],
+            [(of_terms, ndim), *((types.bool_, len(each.shape)) for each in forms[1:])],
             work,
             result.type,
         )
@@ -132,14 +135,14 @@ def _recipe(name: str, function: Any, options: Options, *forms: Form) -> tuple[R
     return Recipe(Step(program), in_graph, tuple(map(np.dtype, names)), False), counts, result, scalar
 
 
-def _types(name: str, source: str, result: str, dtype: Any) -> tuple[str, str]:
+def _types(name: str, source: DType, result: DType, dtype: Any) -> tuple[DType, DType]:
     """That which the terms are converted to, and the working type."""
     if name in _SEARCHES:
-        return source, source if source == "float64" else "float32"
-    if result == "bool" or (result in types.INTEGERS and name.removeprefix("nan") in ("mean", "var", "std")):
+        return source, source if source == types.float64 else types.float32
+    if result == types.bool_ or (result.is_integer and name.removeprefix("nan") in ("mean", "var", "std")):
         if dtype is not None or name.removeprefix("nan") not in ("min", "max", "amin", "amax"):
             raise Unfused(f"it is not fused in {result}")
-        return source, "float32"
-    if result in types.INTEGERS and source in types.FLOATS:
+        return source, types.float32
+    if result.is_integer and source.is_float:
         raise Unfused("it converts floats to integers")
     return result, operations.working_type(result)

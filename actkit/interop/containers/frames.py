@@ -140,7 +140,7 @@ def _labels(request: Request, inputs: Mapping[int, Any], prepared: Prepared) -> 
     task, found = prepared.task, dict[int, Any]()
     placed = [(request.arguments[at].name, inputs[at], axes) for at, axes in prepared.positions() if at in inputs]
     outs = [("out", out, result.axes) for out, result in zip(request.outs, task.formula.results)]
-    reduced = {axis for node in task.program.reductions for axis in node.attr}
+    reduced = {axis for node in task.program.reductions for axis in node.axes}
     for name, x, axes in [*placed, *outs]:
         for axis, labels in zip(axes, x.axes):
             is_kept_axis = name == "out" and axis in reduced and len(labels) == 1

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from actkit.backends import registry
 from actkit.call.prepare import Prepared
 from actkit.interop.containers.request import ContainerCall, Request
+from actkit.ir import ops
 from actkit.ir.node import Node
-from actkit.ir.operations import REDUCTIONS
+from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import last_axes
 from actkit.support.libraries import container_of
 
@@ -92,12 +93,12 @@ def _dims_of_results(prepared: Prepared, input_dims: Mapping[int, Any]) -> list[
     """The dimension at each position of each result, found by following those of the inputs through the graph."""
     formula, positions, found = prepared.task.formula, prepared.positions(), dict[Node, dict[int, _Dim]]()
     for node in formula.measured.nodes:
-        if node.op == "input":
-            at, axes = positions[node.attr]
+        if node.op is ops.input:
+            at, axes = positions[node.index]
             found[node] = {axis: _Dim(dim) for axis, dim in zip(axes, input_dims.get(at, ())) if dim is not _ABSENT}
         elif node.op in REDUCTIONS:
             met = _met(found[arg] for arg in node.args)
-            found[node] = {axis: _Dim(dim.name, dim.is_reduced or axis in node.attr) for axis, dim in met.items()}
+            found[node] = {axis: _Dim(dim.name, dim.is_reduced or axis in node.axes) for axis, dim in met.items()}
         else:
             found[node] = _met(found[arg] for arg in node.args)
     outputs = [found[node] for node in formula.measured.outputs[len(formula.counted_axes) :]]

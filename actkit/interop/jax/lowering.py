@@ -12,25 +12,26 @@ from jax import lax
 
 from actkit.backends.array_api.evaluate import round_to_half
 from actkit.backends.array_api.standard import Dialect, portable_copy
-from actkit.ir import types
+from actkit.ir import ops, types
 from actkit.ir.formula import Formula
-from actkit.ir.node import Node, walk
-from actkit.ir.operations import REDUCTIONS
+from actkit.ir.node import Node, Op, walk
+from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import Program, Shape, extract
+from actkit.ir.types import DType
 from actkit.lower.fast_paths import branches_of
-from actkit.lower.portable import ndtr_from_erfc
+from actkit.lower.math.gaussian import ndtr_from_erfc
 
 _NUMPY = Dialect(np)
 # For each step, those before it that XLA would merge with it. It fuses a * b + c, regroups (x + 1e8) - 1e8 and
 # a / b / c, takes 1 / sqrt(x) for one function, and drops log(exp(x)). It sees through a negation too.
-_SUMS_AND_PRODUCTS = ("add", "subtract", "multiply")
-_MERGES = {
-    **dict.fromkeys(("add", "subtract"), _SUMS_AND_PRODUCTS),
-    "negative": (*_SUMS_AND_PRODUCTS, "divide"),
-    "multiply": ("multiply", "divide", "exp"),
-    "divide": ("multiply", "divide", "sqrt", "exp", "pow"),
-    "sqrt": ("multiply",),
-    **dict.fromkeys(("log", "pow"), ("sqrt", "exp", "pow")),
+_SUMS_AND_PRODUCTS = (ops.add, ops.subtract, ops.multiply)
+_MERGES: dict[Op, tuple[Op, ...]] = {
+    **dict.fromkeys((ops.add, ops.subtract), _SUMS_AND_PRODUCTS),
+    ops.negative: (*_SUMS_AND_PRODUCTS, ops.divide),
+    ops.multiply: (ops.multiply, ops.divide, ops.exp),
+    ops.divide: (ops.multiply, ops.divide, ops.sqrt, ops.exp, ops.pow),
+    ops.sqrt: (ops.multiply,),
+    **dict.fromkeys((ops.log, ops.pow), (ops.sqrt, ops.exp, ops.pow)),
 }
 
 
@@ -74,9 +75,9 @@ class _Split(NamedTuple):
 def _split(formula: Formula, is_numpys: Sequence[bool]) -> _Split | None:
     program, on_host, wide = formula.program, set[Node](), set[Node]()
     for node in program.nodes:
-        if is_numpys[node.attr] if node.op == "input" else on_host.issuperset(node.args):
+        if is_numpys[node.index] if node.op is ops.input else on_host.issuperset(node.args):
             on_host.add(node)
-            if any(x in wide or (x.type == "float64" and node.op != "astype") for x in node.args):
+            if any(x in wide or (x.type == types.float64 and node.op is not ops.astype) for x in node.args):
                 wide.add(node)
     edge = [*program.outputs, *(arg for node in walk(program.outputs, on_host) for arg in node.args)]
     if not (first := [node for node in dict.fromkeys(edge) if node in wide]):
@@ -124,17 +125,17 @@ _in_every_row.def_vmap(lambda size, is_batched, ok: (_in_every_row(ok), False))
 
 
 # Not `cbrt`, which gives a subnormal number's root the wrong sign.
-_OWN = {
-    "abs": jax.numpy.abs,  # its slope at 0 is 1, as ours is
-    "expit": _expit,
-    "erf": lambda x: jax.numpy.clip(lax.erf(x), -1, 1),  # it overshoots near 3.75
-    "erfc": lax.erfc,
-    "fma": lambda a, b, c: a * b + c,
+_OWN: dict[Op, Any] = {
+    ops.abs: jax.numpy.abs,  # its slope at 0 is 1, as ours is
+    ops.expit: _expit,
+    ops.erf: lambda x: jax.numpy.clip(lax.erf(x), -1, 1),  # it overshoots near 3.75
+    ops.erfc: lax.erfc,
+    ops.fma: lambda a, b, c: a * b + c,
 }
 
 
 class _Tracing(Dialect):
-    forms: ClassVar[Mapping[str, Callable[..., Node] | None]] = {**dict.fromkeys(_OWN), "ndtr": ndtr_from_erfc}
+    forms: ClassVar[Mapping[Op, Callable[..., Node] | None]] = {**dict.fromkeys(_OWN), ops.ndtr: ndtr_from_erfc}
 
     def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
         if not (branches := branches_of(program, len(inputs))):
@@ -152,15 +153,15 @@ class _Tracing(Dialect):
     def _run(self, program: Program, *inputs: Any) -> list[Any]:
         return self.run(self.lowered(program), inputs)
 
-    def number(self, value: float, type: str) -> Any:
+    def number(self, value: float, type: DType) -> Any:
         """None is kept, as it would belong to one trace."""
         return self.xp.asarray(np.array(value, types.numpy_dtype(type)))
 
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
-        if node.op in ("remainder", "floor_divide") and node.type in types.FLOATS:  # a zero has the sign of NumPy's
-            y, like = super().operation(node, args), args[1] if node.op == "remainder" else args[0] / args[1]
+        if node.op in (ops.remainder, ops.floor_divide) and node.type.is_float:  # a zero has the sign of NumPy's
+            y, like = super().operation(node, args), args[1] if node.op is ops.remainder else args[0] / args[1]
             return self.xp.where(y == 0, self.xp.copysign(y, like), y)
-        if node.op == "by_row":
+        if node.op is ops.by_row:
             return _pick(*self.xp.broadcast_arrays(*args))
         return _OWN[node.op](*args) if node.op in _OWN else super().operation(node, args)
 
@@ -173,23 +174,25 @@ class _KeepingRoundings(_Tracing):
         self._compared = set[Node]()
 
     def _run(self, program: Program, *inputs: Any) -> list[Any]:
-        self._compared.update(node.args[0] for node in self.lowered(program).nodes if node.op == "equal")
+        self._compared.update(node.args[0] for node in self.lowered(program).nodes if node.op is ops.equal)
         return super()._run(program, *inputs)
 
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
-        if node.type not in types.FLOATS:
+        if not node.type.is_float:
             return super().operation(node, args)
         merged = _MERGES.get(node.op, ())
-        if node.op in ("add", "subtract") and any(each.op in REDUCTIONS for each in walk(node.args[1:])):
-            merged = ("multiply",)  # XLA regroups only constants, and a needless test would cost a row function a pass
+        if node.op in (ops.add, ops.subtract) and any(each.op in REDUCTIONS for each in walk(node.args[1:])):
+            merged = (
+                ops.multiply,
+            )  # XLA regroups only constants, and a needless test would cost a row function a pass
             if node in self._compared:  # x - max(x) must be 0 somewhere, though x is a product in the caller's `jit`
-                merged += ("input",)
+                merged += (ops.input,)
         args = [self._hidden(x, arg) if arg.op in merged else x for arg, x in zip(node.args, args)]
-        if node.op == "divide":  # XLA would multiply by the reciprocal of a divisor that is constant or broadcast
+        if node.op is ops.divide:  # XLA would multiply by the reciprocal of a divisor that is constant or broadcast
             args[1] = self.xp.where(args[0] != args[0], *args)
-        if node.op == "astype" and node.args[0].op == "astype" and node.args[0].type in types.HALVES:
+        if node.op is ops.astype and node.args[0].op is ops.astype and node.args[0].type.is_half:
             args[0] = self._hidden(args[0], node.args[0])  # XLA may skip a rounding to a narrower type and back
-        if node.op == "astype" and node.type in types.HALVES and node.args[0].type == "float64":
+        if node.op is ops.astype and node.type.is_half and node.args[0].type == types.float64:
             rounded = round_to_half(self.xp, self.number, args[0], node.type)  # XLA would round to float32 on the way
             args[0] = _pick(True, rounded, args[0])
         return super().operation(node, args)

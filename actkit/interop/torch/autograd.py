@@ -19,7 +19,6 @@ from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Launch, Task
 from actkit.interop.torch import graphs as torch_graphs
 from actkit.interop.torch import internals as torch_internals
-from actkit.ir import types
 from actkit.ir.formula import Formula
 from actkit.ir.program import laid_out
 from actkit.support import dynamo
@@ -92,7 +91,7 @@ class _Step:
 
     def __init__(self, name: str, formula: Formula, numbers: int, library: Library, order: str, compiled: Any) -> None:
         self.name, self.formula, self.numbers, self.library, self.order = name, formula, numbers, library, order
-        self.differentiable = tuple(at for at, node in enumerate(formula.program.outputs) if node.type in types.FLOATS)
+        self.differentiable = tuple(at for at, node in enumerate(formula.program.outputs) if node.type.is_float)
         self.launches: tuple[Launch, ...] = ()  # the compiled ones, which decline whatever torch must record
         self._compiled, self._derived = compiled, dict[Any, _Derived]()
 

@@ -14,6 +14,7 @@ from actkit.interop.torch.internals import empty_strided
 from actkit.interop.torch.plain_tensors import is_plain
 from actkit.ir import types
 from actkit.ir.program import Shape
+from actkit.ir.types import DType
 from actkit.schedule import checks as geometry
 from actkit.schedule import layout
 from actkit.schedule.layout import Layout
@@ -22,7 +23,7 @@ from actkit.support.threads import get_num_threads
 
 # Compiled code takes its types from the graph, so bfloat16 can pass as 16-bit words, with no need for ml_dtypes.
 _STORAGE = {
-    getattr(torch, name): np.dtype(name.replace("bfloat", "uint")).str for name in types.BITS if hasattr(torch, name)
+    getattr(torch, name): np.dtype(name.replace("bfloat", "uint")).str for name in types.BY_NAME if hasattr(torch, name)
 }
 
 
@@ -63,8 +64,8 @@ class Tensors(NumPyArrays):
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
-    def new_result(self, shape: Shape, axes: Sequence[int], type: str) -> Array:
-        script, itemsize = self.script, types.BITS[type] // 8
+    def new_result(self, shape: Shape, axes: Sequence[int], type: DType) -> Array:
+        script, itemsize = self.script, type.bits // 8
         steps, strides = (layout.dense_strides(shape, axes, size) for size in (1, itemsize))
         arguments = [script.new_tuple([*map(script.new_int, numbers)]) for numbers in (shape, steps)]
         reference = script.call_python(empty_strided, *arguments, script.constant(getattr(torch, type)))

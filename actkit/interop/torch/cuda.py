@@ -14,6 +14,7 @@ from actkit.backends.cuda.runtime.replay import PythonRecording
 from actkit.interop.torch import internals as torch_internals
 from actkit.interop.torch.plain_tensors import is_plain
 from actkit.ir.program import Shape
+from actkit.ir.types import DType
 from actkit.schedule import checks as geometry
 from actkit.schedule.layout import Layout, dense_strides
 from actkit.support.libraries import torch_forbids_writing
@@ -43,7 +44,7 @@ class Tensors(CuPyArrays):
         super().__init__(recording, example)
         self.stream = recording.later(_as_stream, recording.later(torch_internals.cuda_stream, self.device))
 
-    def new_result(self, shape: Shape, axes: list[int], type: str) -> Array:
+    def new_result(self, shape: Shape, axes: list[int], type: DType) -> Array:
         dtype = getattr(torch, type)
         reference = self.recording.act(torch_internals.empty_strided_cuda, shape, dense_strides(shape, axes, 1), dtype)
         return self._dense(reference, shape, axes, dtype.itemsize)

@@ -17,34 +17,49 @@ import torch.nn.functional as F
 from actkit.backends.array_api.evaluate import round_to_half
 from actkit.backends.array_api.standard import Dialect, kept
 from actkit.interop.torch import internals as torch_internals
-from actkit.ir import types
-from actkit.ir.node import Node, apply, constant, make
-from actkit.ir.patterns import folded, matched, placeholder, rebuilt
+from actkit.ir import ops, types
+from actkit.ir.node import Node, Op, constant, make
 from actkit.ir.program import Program, broadcast
+from actkit.ir.rewrite import matched, placeholder, rewrite
+from actkit.ir.types import DType
 from actkit.lower.fast_paths import branches_of
-from actkit.lower.portable import ndtr_from_erfc
+from actkit.lower.math.gaussian import ndtr_from_erfc
+from actkit.lower.simplify import folded
 from actkit.lower.unsigned import in_signed_steps
 from actkit.support import dynamo
 
 _SOFTPLUS_IS_LINEAR = 40  # from here on, log(1 + exp(x)) rounds to x in float64; below, exp(x) is finite in float32
 
 # These take `out=`, and give NaN for NaN.
-_ELEMENTWISE: dict[str, Any] = {
-    **{name: getattr(torch, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")},
-    **{name: getattr(torch, name) for name in ("abs", "negative", "sqrt", "tanh", "erf", "erfc", "exp2")},
-    **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log1p")},
-    "expit": torch.sigmoid,
+_ELEMENTWISE: dict[Op, Any] = {
+    **{op: getattr(torch, op.name) for op in (ops.add, ops.subtract, ops.multiply, ops.divide, ops.abs, ops.negative)},
+    **{op: getattr(torch, op.name) for op in (ops.maximum, ops.minimum, ops.sqrt, ops.tanh, ops.erf, ops.erfc)},
+    **{op: getattr(torch, op.name) for op in (ops.exp, ops.exp2, ops.expm1, ops.log, ops.log1p)},
+    ops.expit: torch.sigmoid,
 }
-_COMPARISONS = {"equal": torch.eq, "not_equal": torch.ne, "less": torch.lt, "less_equal": torch.le}
+_COMPARISONS: dict[Op, Any] = {
+    ops.equal: torch.eq,
+    ops.not_equal: torch.ne,
+    ops.less: torch.lt,
+    ops.less_equal: torch.le,
+}
+
+_LEAKY_RELU, _ELU = Op("torch.leaky_relu", "ff->f"), Op("torch.elu", "ff->f")
+_SOFTPLUS, _SILU = Op("torch.softplus", "f->f"), Op("torch.silu", "f->f")
+_EXPIT_WITH_TAIL = Op("torch.expit_with_tail", "f->f")
+_AFFINE = Op("torch.affine", "fff->f")
+_SOFTMAX = Op("torch.softmax", "f->f", attr=tuple)
+_COMPARE_AS_FLOAT = Op("torch.compare_as_float", "ff->f", attr=Op)
+
 # Each takes the node, whether it may overwrite its tensor, that tensor, and then Python numbers.
-_FUSED: dict[str, Callable[..., Any]] = {
-    "leaky": lambda node, spare, x, slope: F.leaky_relu(x, slope, spare),
-    "exponential below 0": lambda node, spare, x, alpha: F.elu(x, alpha, spare),
-    "soft maximum with 0": lambda node, spare, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
-    "expit with its tail": lambda node, spare, x: _times_expit(x.new_ones(()), x, spare),
-    "gated by expit": lambda node, spare, x: _times_expit(x, x, spare),
-    "affine": lambda node, spare, x, a, b: torch.add(x.new_full((), b), x, alpha=a, out=x if spare else None),
-    "shares of exp": lambda node, spare, x: torch.softmax(x, *node.attr),
+_FUSED: dict[Op, Callable[..., Any]] = {
+    _LEAKY_RELU: lambda node, spare, x, slope: F.leaky_relu(x, slope, spare),
+    _ELU: lambda node, spare, x, alpha: F.elu(x, alpha, spare),
+    _SOFTPLUS: lambda node, spare, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
+    _EXPIT_WITH_TAIL: lambda node, spare, x: _times_expit(x.new_ones(()), x, spare),
+    _SILU: lambda node, spare, x: _times_expit(x, x, spare),
+    _AFFINE: lambda node, spare, x, a, b: torch.add(x.new_full((), b), x, alpha=a, out=x if spare else None),
+    _SOFTMAX: lambda node, spare, x: torch.softmax(x, *node.axes),
 }
 
 
@@ -68,10 +83,10 @@ def _hyperbolic(function: Any, x: Any) -> Any:
     return torch.where(y.isinf(), function(x / 2) * 2 * torch.cosh(x / 2), y)
 
 
-_MENDED: dict[str, Callable[..., Any]] = {
-    "remainder": _remainder,
-    "sinh": partial(_hyperbolic, torch.sinh),
-    "cosh": partial(_hyperbolic, torch.cosh),
+_MENDED: dict[Op, Callable[..., Any]] = {
+    ops.remainder: _remainder,
+    ops.sinh: partial(_hyperbolic, torch.sinh),
+    ops.cosh: partial(_hyperbolic, torch.cosh),
 }
 
 
@@ -95,17 +110,17 @@ def is_unobserved(x: Any) -> bool:
 
 def _fma(x: Node, a: Node, b: Node) -> Node:
     """With two constants it is one pass."""
-    is_affine = a.op == b.op == "constant" and x.type in ("float32", "float64")
-    return make("affine", x.type, x, a, b) if is_affine else x * a + b
+    is_affine = a.op is b.op is ops.constant and x.type in (types.float32, types.float64)
+    return make(_AFFINE, x.type, x, a, b) if is_affine else x * a + b
 
 
 class _Torch(Dialect):
     def lower(self, program: Program) -> Program:
-        return Program.of(rebuilt(super().lower(program).outputs, in_signed_steps))
+        return Program.of(rewrite(super().lower(program).outputs, lambda _, node: in_signed_steps(node)))
 
     def operation(self, node: Node, args: Sequence[Any]) -> Any:
         # A recorded graph is run by a compiler or a runtime, which has functions of its own and may lack these.
-        if node.op in _MENDED and node.type in ("float32", "float64") and not dynamo.torch_is_tracing():
+        if node.op in _MENDED and node.type in (types.float32, types.float64) and not dynamo.torch_is_tracing():
             return _MENDED[node.op](*args)
         return super().operation(node, args)
 
@@ -115,10 +130,10 @@ class Observed(_Torch):
 
 
 class Unobserved(_Torch):
-    forms: ClassVar[Mapping[str, Callable[..., Node] | None]] = {
-        **dict.fromkeys(("expit", "erf", "erfc", "exp2")),
-        "ndtr": ndtr_from_erfc,
-        "fma": _fma,
+    forms: ClassVar[Mapping[Op, Callable[..., Node] | None]] = {
+        **dict.fromkeys((ops.expit, ops.erf, ops.erfc, ops.exp2)),
+        ops.ndtr: ndtr_from_erfc,
+        ops.fma: _fma,
     }
 
     def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
@@ -143,28 +158,30 @@ class Unobserved(_Torch):
     def _specialised(self, program: Program, numbers: dict[int, bool | None]) -> Program | None:
         """`numbers` has the places of the inputs that are numbers, and the value of each bool among them."""
         flags = {
-            node: constant(flag, "bool") for node in program.inputs if (flag := numbers.get(node.attr)) is not None
+            node: constant(flag, types.bool_)
+            for node in program.inputs
+            if (flag := numbers.get(node.index)) is not None
         }
 
         def is_number(node: Node) -> bool:
-            return node.op == "constant" or (node.op == "input" and node.attr in numbers)
+            return node.op is ops.constant or (node.op is ops.input and node.index in numbers)
 
-        outputs = rebuilt(self.lowered(program).outputs, lambda node: folded(node) or _fused(node, is_number), flags)
-        outputs = rebuilt(outputs, _reading_tails)
+        outputs = rewrite(self.lowered(program).outputs, lambda _, node: folded(node) or _fused(node, is_number), flags)
+        outputs = rewrite(outputs, _reading_tails)
         return None if outputs == program.outputs else Program.of(outputs)
 
     def step(self, node: Node, args: Sequence[Any], spare: Sequence[int]) -> Any:
         # The results of these functions are views of nothing.
         spare = [at for at in spare if node.args[at].op in _ELEMENTWISE or node.args[at].op in _FUSED]
         if node.op in _FUSED:
-            numbers = [arg.attr if arg.op == "constant" else float(x) for arg, x in zip(node.args[1:], args[1:])]
+            numbers = [arg.value if arg.op is ops.constant else float(x) for arg, x in zip(node.args[1:], args[1:])]
             return _FUSED[node.op](node, 0 in spare, self.moved(args[0]), *numbers)
         args = [*map(self.moved, args)]
-        if node.op == "as a float":  # one vector loop, where making bools and converting them takes two slow ones
+        if node.op is _COMPARE_AS_FLOAT:  # one vector loop, where making bools and converting them takes two slow ones
             return _COMPARISONS[node.attr](*args, out=args[0].new_empty(0))
-        if node.op == "astype" and node.type in types.HALVES and node.args[0].type == "float64":
+        if node.op is ops.astype and node.type.is_half and node.args[0].type == types.float64:
             args = [round_to_half(self.xp, self.number, args[0], node.type)]  # torch would round to float32 on the way
-        if node.op not in _ELEMENTWISE or node.type not in types.FLOATS:
+        if node.op not in _ELEMENTWISE or not node.type.is_float:
             return super().step(node, args, spare)
         for at in spare:
             if args[at].shape == broadcast(x.shape for x in args):
@@ -177,45 +194,49 @@ def _is_capturing() -> bool:
 
 
 def _fused(node: Node, is_number: Callable[[Node], bool]) -> Node | None:
-    if node.type not in ("float32", "float64"):
+    if node.type not in (types.float32, types.float64):
         return None
-    if node.op == "where" and node.args[1:] == (constant(1, node.type), constant(0, node.type)):
+    if node.op is ops.where and node.args[1:] == (constant(1, node.type), constant(0, node.type)):
         test = node.args[0]
         is_direct = test.op in _COMPARISONS and test.args[0].type == node.type
-        return make("as a float", node.type, *test.args, attr=test.op) if is_direct else make("astype", node.type, test)
-    for name, pattern, defaults in _patterns(node.type):
+        return (
+            make(_COMPARE_AS_FLOAT, node.type, *test.args, attr=test.op)
+            if is_direct
+            else make(ops.astype, node.type, test)
+        )
+    for op, pattern, defaults in _patterns(node.type):
         if (found := matched(pattern, node)) and all(is_number(found[each]) for each in found if each != "x"):
-            return make(name, node.type, *(defaults | found).values())
+            return make(op, node.type, *(defaults | found).values())
     return _shares_of_exp(node)
 
 
-def _reading_tails(node: Node) -> Node | None:
-    if all(arg.op != "expit" for arg in node.args) or node.op == "astype":
+def _reading_tails(_: Node, node: Node) -> Node | None:
+    if all(arg.op is not ops.expit for arg in node.args) or node.op is ops.astype:
         return None
-    args = [make("expit with its tail", x.type, *x.args) if x.op == "expit" else x for x in node.args]
+    args = [make(_EXPIT_WITH_TAIL, x.type, *x.args) if x.op is ops.expit else x for x in node.args]
     return make(node.op, node.type, *args, attr=node.attr)
 
 
 @cache
-def _patterns(type: str) -> list[tuple[str, Node, dict[str, Node]]]:
+def _patterns(type: DType) -> list[tuple[Op, Node, dict[str, Node]]]:
     """Each with the arguments of its function, in order."""
     x, a = placeholder("x", type), placeholder("a", type)
-    below = apply("expm1", apply("minimum", x, 0))
+    below = ops.expm1(ops.minimum(x, 0))
     with_factor = {"x": x, "a": constant(1, type)}
     return [
-        ("leaky", apply("where", x > 0, x, x * a), with_factor),
-        ("exponential below 0", apply("where", x >= 0, x, below), with_factor),
-        ("exponential below 0", apply("where", x >= 0, x, a * below), with_factor),
-        ("gated by expit", x * apply("expit", x), {"x": x}),
-        ("soft maximum with 0", apply("where", x >= 0, x, 0) + apply("log1p", apply("exp", -abs(x))), {"x": x}),
+        (_LEAKY_RELU, ops.where(x > 0, x, x * a), with_factor),
+        (_ELU, ops.where(x >= 0, x, below), with_factor),
+        (_ELU, ops.where(x >= 0, x, a * below), with_factor),
+        (_SILU, x * ops.expit(x), {"x": x}),
+        (_SOFTPLUS, ops.where(x >= 0, x, 0) + ops.log1p(ops.exp(-abs(x))), {"x": x}),
     ]
 
 
 def _shares_of_exp(node: Node) -> Node | None:
-    total = node.args[-1].args[-1] if node.op == "multiply" and node.args[-1].op == "divide" else node
-    if total.op != "sum" or len(total.attr) != 1:
+    total = node.args[-1].args[-1] if node.op is ops.multiply and node.args[-1].op is ops.divide else node
+    if total.op is not ops.sum or len(total.axes) != 1:
         return None
     x = placeholder("x", node.type)
-    e = apply("exp", x - make("max", node.type, x, attr=total.attr))
-    found = matched(e * (1 / make("sum", node.type, e, attr=total.attr)), node)
-    return make("shares of exp", node.type, found["x"], attr=total.attr) if found else None
+    e = ops.exp(x - make(ops.max, node.type, x, attr=total.axes))
+    found = matched(e * (1 / make(ops.sum, node.type, e, attr=total.axes)), node)
+    return make(_SOFTMAX, node.type, found["x"], attr=total.axes) if found else None

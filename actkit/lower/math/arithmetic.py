@@ -2,259 +2,258 @@
 
 import math
 
-from actkit.ir import types
-from actkit.ir.node import Node, apply, constant, make
-from actkit.ir.types import FORMATS
+from actkit.ir import ops, types
+from actkit.ir.node import Node, Op, constant, make
 from actkit.lower.math.tools import (
-    Target,
     bits,
     convert,
+    decomposition,
     equal,
-    expansion,
     fma,
     from_bits,
-    library,
+    libm,
     where,
     with_sign_of,
 )
+from actkit.lower.target import Target
 
 
 def _never_nan(x: Node) -> bool:
-    return x.type not in types.FLOATS or (x.op == "constant" and not math.isnan(x.attr))
+    return not x.type.is_float or (x.op is ops.constant and not math.isnan(x.value))
 
 
-def _extreme(op: str, a: Node, b: Node) -> Node:
+def _extreme(op: Op, a: Node, b: Node) -> Node:
     if _never_nan(a):
         a, b = b, a
     # A compare and select in this order becomes one x86 instruction. It propagates a NaN in a, but not one in b.
-    chosen = where(a < b if op == "maximum" else b < a, b, a)
-    return chosen if _never_nan(b) else where(apply("isnan", b), b, chosen)
+    chosen = where(a < b if op is ops.maximum else b < a, b, a)
+    return chosen if _never_nan(b) else where(ops.isnan(b), b, chosen)
 
 
-@expansion
+@decomposition
 def maximum(target: Target, a: Node, b: Node) -> Node:
     """Floats and integers, any values. Exact; NaN if either is NaN."""
-    return _extreme("maximum", a, b)
+    return _extreme(ops.maximum, a, b)
 
 
-@expansion
+@decomposition
 def minimum(target: Target, a: Node, b: Node) -> Node:
     """Floats and integers, any values. Exact; NaN if either is NaN."""
-    return _extreme("minimum", a, b)
+    return _extreme(ops.minimum, a, b)
 
 
-@expansion
+@decomposition
 def fma_(target: Target, a: Node, b: Node, c: Node) -> Node:
     """Floats, any values. For a target without FMA: the product and the sum are each correctly rounded."""
     return a * b + c
 
 
-@expansion
+@decomposition
 def abs_(target: Target, x: Node) -> Node | None:
     """Integers, any x; on floats it is a primitive. Exact, except that a signed type's lowest value wraps to itself."""
-    return None if x.type in types.FLOATS else where(x < 0, -x, x)
+    return None if x.type.is_float else where(x < 0, -x, x)
 
 
-@expansion
+@decomposition
 def divide(target: Target, a: Node, b: Node) -> Node | None:
     """Integers, any values; on floats it is a primitive. The exact quotient, truncated; it wraps, and a/0 is 0."""
-    if a.type in types.FLOATS:
+    if a.type.is_float:
         return None
     # Dividing by 0, or the lowest integer by -1, would stop the process.
     zero = equal(b, 0)
     minus_one = equal(b, -1) if b.low < 0 else zero
-    return where(zero, 0, where(minus_one, -a, apply("quotient", a, where(zero | minus_one, 1, b))))
+    return where(zero, 0, where(minus_one, -a, ops.quotient(a, where(zero | minus_one, 1, b))))
 
 
-@expansion
+@decomposition
 def divide_in_range(target: Target, a: Node, b: Node) -> Node:
     """Floats: both NaN or from 2**-60 to 2**60, or a smaller a over 1. Correctly rounded.
 
     These are the steps of a GPU's own division, without its test and branch for operands outside that range.
     """
-    if "rcp" not in target.native or a.type != "float32":
+    if ops.rcp not in target.native or a.type != types.float32:
         return a / b
-    rough = apply("rcp", b)
+    rough = ops.rcp(b)
     inverse = fma(rough, fma(-b, rough, 1), rough)
     return fma(fma(-b, a * inverse, a), inverse, a * inverse)
 
 
-@expansion
+@decomposition
 def quotient(target: Target, a: Node, b: Node) -> Node:
     """Integers, where b is not 0 and the result fits. Exact and truncated. No processor has this as a vector step.
 
     If a float holds the operands exactly, rounding their quotient cannot carry it past a whole number.
     """
-    digits = target.digits or types.BITS[a.type]
-    for real in ("float32", "float64"):
-        if digits <= FORMATS[real].fraction + 1:
-            whole = "int32" if digits < 32 else "int64"
+    digits = target.digits or a.type.bits
+    for real in (types.float32, types.float64):
+        if digits <= real.finfo.fraction + 1:
+            whole = types.int32 if digits < 32 else types.int64
             return convert(convert(convert(a, real) / convert(b, real), whole), a.type)
-    if a.type == "uint64":
+    if a.type == types.uint64:
         return _unsigned_quotient(a, b)
-    magnitude = convert(_unsigned_quotient(convert(abs(a), "uint64"), convert(abs(b), "uint64")), a.type)
+    magnitude = convert(_unsigned_quotient(convert(abs(a), types.uint64), convert(abs(b), types.uint64)), a.type)
     return where((a ^ b) < 0, -magnitude, magnitude)
 
 
 def _unsigned_quotient(a: Node, b: Node) -> Node:
     """Two estimates, each a little low, take 48 bits apiece off what is left. Then at most 1 is missing."""
-    reciprocal = (1 - 2.0**-50) / convert(b, "float64")  # the margin covers the four roundings in an estimate
-    first = convert(convert(a, "float64") * reciprocal, "uint64")
+    reciprocal = (1 - 2.0**-50) / convert(b, types.float64)  # the margin covers the four roundings in an estimate
+    first = convert(convert(a, types.float64) * reciprocal, types.uint64)
     rest = a - first * b
-    second = convert(convert(rest, "float64") * reciprocal, "uint64")
+    second = convert(convert(rest, types.float64) * reciprocal, types.uint64)
     return where(rest - second * b < b, first + second, first + second + 1)
 
 
-@expansion
+@decomposition
 def sign(target: Target, x: Node) -> Node:
     """Floats and integers, any x. Exact."""
     positive = where(x > 0, 1, x)
-    return positive if x.type.startswith("uint") else where(x < 0, -1, positive)
+    return positive if x.type.is_unsigned else where(x < 0, -1, positive)
 
 
-@expansion
+@decomposition
 def signbit(target: Target, x: Node) -> Node:
     """Floats, any x. Exact."""
     return bits(x) < 0
 
 
-@expansion
+@decomposition
 def copysign(target: Target, a: Node, b: Node) -> Node:
     """Floats, any values. Exact."""
     return with_sign_of(b, abs(a))
 
 
-@expansion
+@decomposition
 def isnan(target: Target, x: Node) -> Node:
     """Floats, any x. Exact."""
-    return apply("not_equal", x, x)
+    return ops.not_equal(x, x)
 
 
-@expansion
+@decomposition
 def isinf(target: Target, x: Node) -> Node:
     """Floats, any x. Exact."""
     return equal(abs(x), math.inf)
 
 
-@expansion
+@decomposition
 def isfinite(target: Target, x: Node) -> Node:
     """Floats, any x. Exact."""
     return abs(x) < math.inf
 
 
-@expansion
+@decomposition
 def logical_not(target: Target, a: Node) -> Node:
     """Bools. Exact."""
     return a ^ True
 
 
-@expansion
+@decomposition
 def logical_and(target: Target, a: Node, b: Node) -> Node:
     """Bools. Exact."""
     return a & b
 
 
-@expansion
+@decomposition
 def logical_or(target: Target, a: Node, b: Node) -> Node:
     """Bools. Exact."""
     return a | b
 
 
-@expansion
+@decomposition
 def logical_xor(target: Target, a: Node, b: Node) -> Node:
     """Bools. Exact."""
     return a ^ b
 
 
-@expansion
+@decomposition
 def round_(target: Target, x: Node) -> Node:
     """Floats, any x. Exact, with ties to even."""
-    whole = 2.0 ** FORMATS[x.type].fraction  # from here on, every float is whole
+    whole = 2.0**x.type.finfo.fraction  # from here on, every float is whole
     return where(abs(x) < whole, with_sign_of(x, abs(x) + whole - whole), x)
 
 
-@expansion
+@decomposition
 def floor(target: Target, x: Node) -> Node:
     """Floats, any x. Exact."""
-    nearest = apply("round", x)
+    nearest = ops.round(x)
     return where(nearest > x, nearest - 1, nearest)
 
 
-@expansion
+@decomposition
 def ceil(target: Target, x: Node) -> Node:
     """Floats, any x. Exact."""
-    return -apply("floor", -x)
+    return -ops.floor(-x)
 
 
-@expansion
+@decomposition
 def trunc(target: Target, x: Node) -> Node:
     """Floats, any x. Exact."""
-    return with_sign_of(x, apply("floor", abs(x)))
+    return with_sign_of(x, ops.floor(abs(x)))
 
 
-@expansion
+@decomposition
 def nextafter(target: Target, a: Node, b: Node) -> Node:
     """Floats, any values. Exact."""
-    one = constant(1, FORMATS[a.type].integer)
+    one = constant(1, types.signed(a.type.bits))
     stepped = from_bits(bits(a) + where((a < b) ^ (a < 0), one, -1))
     stepped = where(equal(a, 0), with_sign_of(b, from_bits(one)), stepped)
-    return where((a < b) | (a > b), stepped, where(apply("isnan", a), a, b))
+    return where((a < b) | (a > b), stepped, where(ops.isnan(a), a, b))
 
 
 def _fmod(target: Target, a: Node, b: Node) -> Node:
     """C's remainder, which is exact and has the sign of a."""
     x, y = abs(a), abs(b)
-    quotient = apply("trunc", x / y)
-    if "fma" in target.native:
+    quotient = ops.trunc(x / y)
+    if ops.fma in target.native:
         rest = fma(-quotient, y, x)
-    elif a.type == "float32":
-        wide_x, wide_y, wide_quotient = (convert(value, "float64") for value in (x, y, quotient))
-        rest = convert(wide_x - wide_quotient * wide_y, "float32")
+    elif a.type == types.float32:
+        wide_x, wide_y, wide_quotient = (convert(value, types.float64) for value in (x, y, quotient))
+        rest = convert(wide_x - wide_quotient * wide_y, types.float32)
     else:
-        return library("fmod", a, b)
+        return libm("fmod", a, b)
     rest = where(rest < 0, rest + y, rest)  # the division rounded up to a whole number
     # The shortcut needs a finite divisor, and a quotient small enough to be off by 1 at most.
-    hard = (quotient >= 2.0 ** FORMATS[a.type].fraction) | equal(y, math.inf)
-    return apply("rarely", hard, library("fmod", a, b), with_sign_of(a, rest))
+    hard = (quotient >= 2.0**a.type.finfo.fraction) | equal(y, math.inf)
+    return ops.unlikely(hard, libm("fmod", a, b), with_sign_of(a, rest))
 
 
 def _opposite_signs(rest: Node, b: Node) -> Node:
-    return apply("not_equal", rest, 0) & ((rest < 0) ^ (b < 0))
+    return ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
 
 
-@expansion
+@decomposition
 def remainder(target: Target, a: Node, b: Node) -> Node:
     """Floats, any values. Correctly rounded, with the sign of b: the exact `_fmod`, and at most one addition."""
     rest = _fmod(target, a, b)
-    return apply("copysign", where(_opposite_signs(rest, b), rest + b, rest), b)
+    return ops.copysign(where(_opposite_signs(rest, b), rest + b, rest), b)
 
 
-@expansion
+@decomposition
 def floor_divide(target: Target, a: Node, b: Node) -> Node:
     """Floats, any values, within 4 ULP; and exactly, the signed integers that `quotient` takes.
 
     As in Python and NumPy, it agrees with `remainder`, where floor(a / b) may not.
     """
-    if a.type in types.INTEGERS:
-        truncated = make("quotient", a.type, a, b, attr=target.digits)
+    if a.type.is_integer:
+        truncated = make(ops.quotient, a.type, a, b, attr=target.digits)
         return where(_opposite_signs(a - truncated * b, b), truncated - 1, truncated)
     rest = _fmod(target, a, b)
     quotient = (a - rest) / b
     quotient = where(_opposite_signs(rest, b), quotient - 1, quotient)
-    below = apply("floor", quotient)
+    below = ops.floor(quotient)
     whole = where(quotient - below > 0.5, below + 1, below)  # the division may have rounded to just off a whole number
-    return where(equal(b, 0) | apply("isinf", a), a / b, apply("copysign", whole, a / b))
+    return where(equal(b, 0) | ops.isinf(a), a / b, ops.copysign(whole, a / b))
 
 
-@expansion
+@decomposition
 def hypot(target: Target, a: Node, b: Node) -> Node:
     """Floats, any values. Within 4 ULP, with no overflow or underflow in the squares."""
     x, y = abs(a), abs(b)
     # Very large or very small operands are scaled by `step` first. With 3/4 of the largest exponent, the square of the
     # greater operand is a normal number in each of the three cases, from the least subnormal to the largest float.
-    step = 2.0 ** (FORMATS[a.type].bias * 3 // 4)
+    step = 2.0 ** (a.type.finfo.bias * 3 // 4)
     large, small = (x > step**0.5) | (y > step**0.5), (x < step**-0.5) & (y < step**-0.5)
     one = constant(1, a.type)
     into, back = (where(large, 1 / s, where(small, s, one)) for s in (step, 1 / step))
-    length = apply("sqrt", fma(x * into, x * into, (y * into) * (y * into))) * back
+    length = ops.sqrt(fma(x * into, x * into, (y * into) * (y * into))) * back
     return where(equal(x, math.inf) | equal(y, math.inf), math.inf, length)

@@ -97,28 +97,28 @@ COEFFICIENTS: dict[tuple[str, str], tuple[float, ...]] = {
     ("log2_e", "float32"): (  # as a sum
         1.44269502, 1.92596286e-08,
     ),
-    ("exp_coarse", "float32"): (  # relative error 2.7e-06
+    ("exp_reduced", "float32"): (  # relative error 2.7e-06
         0.999966502, 0.500026643, 0.167877674, 0.0415474102,
     ),
-    ("expm1_coarse", "float32"): (  # relative error 4.3e-07
+    ("expm1_reduced", "float32"): (  # relative error 4.3e-07
         0.499993891, 0.16666764, 0.0418739431, 0.0083445562,
     ),
-    ("log1p_coarse", "float32"): (  # relative error 1.3e-06
+    ("log1p_reduced", "float32"): (  # relative error 1.3e-06
         -0.499989003, 0.333188683, -0.250601262, 0.206248283, -0.167536974, 0.0831224248,
     ),
-    ("log1p_unit_coarse", "float32"): (  # relative error 1.4e-06
+    ("log1p_unit_reduced", "float32"): (  # relative error 1.4e-06
         -0.499907643, 0.3314071, -0.236127451, 0.151057139, -0.0678789094, 0.0145979403,
     ),
-    ("tanh_coarse_above", "float32"): (  # relative error 1.2e-06
+    ("tanh_reduced_above", "float32"): (  # relative error 1.2e-06
         0.999998748, 0.117134497, 0.00167494023,
     ),
-    ("tanh_coarse_below", "float32"): (  # its denominator
+    ("tanh_reduced_below", "float32"): (  # its denominator
         1, 0.450457335, 0.0185089279, 6.71410962e-05,
     ),
-    ("ndtr_coarse_above", "float32"): (  # relative error 3.7e-07
+    ("ndtr_reduced_above", "float32"): (  # relative error 3.7e-07
         0.499999821, 0.360978067, 0.118961103, 0.0169123504,
     ),
-    ("ndtr_coarse_below", "float32"): (  # its denominator
+    ("ndtr_reduced_below", "float32"): (  # its denominator
         1, 1.51982284, 0.950707793, 0.297979772, 0.0423982963,
     ),
     ("pow_log2", "float32"): (  # relative error 3.0e-10

@@ -2,18 +2,17 @@
 
 import math
 
-from actkit.ir.node import Node, apply, make
-from actkit.ir.operations import COARSE
-from actkit.ir.types import FORMATS
+from actkit.ir import ops
+from actkit.ir.node import Node, Precision, make
+from actkit.ir.types import DType
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.tools import (
-    Target,
     at_least,
     at_most,
     bits,
     bits_of,
+    decomposition,
     equal,
-    expansion,
     fma,
     may_be_subnormal,
     nudged,
@@ -24,6 +23,7 @@ from actkit.lower.math.tools import (
     with_nudge_undone,
     with_sign_of,
 )
+from actkit.lower.target import Target
 
 LN2 = math.log(2)
 
@@ -31,7 +31,7 @@ LN2 = math.log(2)
 # rounds to 1 and expm1(-x) to -1. This is a round number past that, whose exp is still far inside float32's range.
 _EXP_DWARFS_ONE = 40
 # tanh rounds to 1 in float16 from atanh(1 - 2**-12) = 4.51 on, and sooner in bfloat16. Here it is 0.34 ULP short of 1,
-# which leaves room for the error of the fit. The "tanh_coarse" fit in ci/fit.py ends at the same point.
+# which leaves room for the error of the fit. The "tanh_reduced" fit in ci/fit.py ends at the same point.
 _COARSE_TANH_END = 4.7
 # In float32, expm1 overflows at 88.7 but sinh only at 89.4, so large inputs take exp(x)/2. That is accurate from 18.7
 # on, where exp(-2x) is 2**-54; a round number near the top of that interval keeps the branch rare.
@@ -41,33 +41,33 @@ _SINH_BY_EXP = 80
 _LIFT = 64
 
 
-def ln2_parts(type: str) -> tuple[float, ...]:
+def ln2_parts(type: DType) -> tuple[float, ...]:
     """ln 2 as a sum. The first part is short, so that its product with any exponent is exact."""
     return COEFFICIENTS["ln2", type]
 
 
 def nearest_whole(x: Node, factor: float) -> Node:
     """x * factor, rounded to a whole float. The product must be under 2**(fraction - 1) in size."""
-    magic = FORMATS[x.type].magic
+    magic = x.type.finfo.magic
     return fma(x, factor, magic) - magic
 
 
-def lowest_exponent(type: str) -> int:
+def lowest_exponent(type: DType) -> int:
     """The greatest n for which 2**n rounds to zero: that is half the least subnormal."""
-    return -(FORMATS[type].bias + FORMATS[type].fraction + 1)
+    return -(type.finfo.bias + type.finfo.fraction + 1)
 
 
 def exp_reduced(target: Target, r: Node, rate: float = 1) -> Node:
     """exp(rate * r) for |rate * r| up to (ln 2)/2. The rate is ± a power of two, so it scales the fit exactly."""
-    fit = COEFFICIENTS["exp_coarse", r.type] if target.coarse else (1, *COEFFICIENTS["exp", r.type])
+    fit = COEFFICIENTS["exp_reduced", r.type] if target.reduced else (1, *COEFFICIENTS["exp", r.type])
     return polynomial(r, [value * rate**power for power, value in enumerate((1, *fit))])
 
 
 def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
     """p * 2**n, rounded once, for p near 1 and a whole n from `low` to `high`."""
-    if "scale" in target.native:
-        return apply("scale", p, n)
-    bias = FORMATS[p.type].bias
+    if ops.scale in target.native:
+        return ops.scale(p, n)
+    bias = p.type.finfo.bias
     if target.flushes(p) and high < bias - 1:  # 2**-bias comes out as 0, and the product would be flushed anyway
         return p * power_of_two(at_least(n, -bias) if low < -bias else n)
     if low > 1 - bias and high < bias - 1:
@@ -83,7 +83,7 @@ def exp_in_parts(target: Target, x: Node, base_two: bool = False) -> tuple[Node,
     n = nearest_whole(x, 1 if base_two else 1 / LN2)
     if base_two:
         r = (x - n) * LN2
-    elif target.coarse and "fma" in target.native:
+    elif target.reduced and ops.fma in target.native:
         r = fma(n, -LN2, x)
     else:
         ln2_high, ln2_low = ln2_parts(x.type)
@@ -95,51 +95,51 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
     """exp(x), or 2**x with `base_two`, times 2**shift. With `flushed`, a result that would be subnormal is 0."""
     unit = 1 if base_two else LN2
     # The result is 0 below `low`. It overflows from 2**(bias + 1) on, and `high` is a factor of 2 past that.
-    low, high = lowest_exponent(x.type) * unit, (FORMATS[x.type].bias + 2 - shift) * unit
-    low = math.log(FORMATS[x.type].smallest) if flushed else low
-    low = -FORMATS[x.type].bias * unit if target.flushes(x) else low
+    low, high = lowest_exponent(x.type) * unit, (x.type.finfo.bias + 2 - shift) * unit
+    low = math.log(x.type.finfo.smallest) if flushed else low
+    low = -x.type.finfo.bias * unit if target.flushes(x) else low
     # Where subnormals are flushed, 2p times 2**(n - 1) reaches overflow with one factor, and 0 at n = 1 - bias.
-    doubles = target.flushes(x) and not shift and x.high > (FORMATS[x.type].bias - 2) * unit
+    doubles = target.flushes(x) and not shift and x.high > (x.type.finfo.bias - 2) * unit
     if doubles:
         low, high = low + unit, high - 0.75 * unit
     y = at_most(x, high)
-    if "scale" not in target.native:
+    if ops.scale not in target.native:
         y = at_least(y, low)
     exponents = max(y.low, low) / unit - 1 + shift, y.high / unit + 1
     if target.flushes(x) and not shift:
-        exponents = -FORMATS[x.type].bias, exponents[1]
+        exponents = -x.type.finfo.bias, exponents[1]
     y = nudged(target, y)
     p, n = exp_in_parts(target, y, base_two)
     if doubles:
         return (p + p) * power_of_two(n, -1)
     if x.low < low and not target.flushes(x):
         # A multiplication that underflows is slow on some CPUs, so make p zero where the result will be.
-        p = where((y if "scale" in target.native else x) < low, 0, p)
+        p = where((y if ops.scale in target.native else x) < low, 0, p)
     return scale(target, p, n + shift if shift else n, *exponents)
 
 
-@expansion
+@decomposition
 def exp(target: Target, x: Node) -> Node:
-    """Floats, any x. Within 1 ULP. Has a coarse form."""
+    """Floats, any x. Within 1 ULP. Has a reduced-precision form."""
     return _exp(target, x)
 
 
-@expansion
+@decomposition
 def flush(target: Target, x: Node) -> Node:
     """Floats, any x. It adds no error, except that a subnormal becomes 0."""
-    if x.op == "exp":  # make exp itself return 0, which avoids the slow multiplication that gives a subnormal
-        return _exp(target._replace(coarse=x.attr == COARSE), x.args[0], flushed=True)
+    if x.op is ops.exp:  # make exp itself return 0, which avoids the slow multiplication that gives a subnormal
+        return _exp(target._replace(reduced=x.precision is Precision.REDUCED), x.args[0], flushed=True)
     return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x) if may_be_subnormal(x) else x
 
 
-@expansion
+@decomposition
 def expit(target: Target, x: Node) -> Node:
-    """Floats, any x. Within 3 ULP, and never outside [0, 1]. Has a coarse form."""
-    e = make("exp", x.type, at_most(x, _EXP_DWARFS_ONE), attr=COARSE if target.coarse else None)
-    return apply("divide_in_range", e, 1 + e)
+    """Floats, any x. Within 3 ULP, and never outside [0, 1]. Has a reduced-precision form."""
+    e = make(ops.exp, x.type, at_most(x, _EXP_DWARFS_ONE), attr=Precision.REDUCED if target.reduced else None)
+    return ops.divide_in_range(e, 1 + e)
 
 
-@expansion
+@decomposition
 def exp2(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP."""
     return _exp(target, x, base_two=True)
@@ -152,9 +152,9 @@ def _expm1(target: Target, x: Node, rate: float = 1, *, levels_off: bool, overfl
     then does not show, which saves a step. `overflows` says that 2**n may be infinite; it needs a rate of 1.
     """
     n = nearest_whole(x, rate / LN2)
-    fit = COEFFICIENTS["expm1_coarse" if target.coarse else "expm1", x.type]
+    fit = COEFFICIENTS["expm1_reduced" if target.reduced else "expm1", x.type]
     rest = [value * rate ** (power + 1) for power, value in enumerate(fit)]
-    if levels_off and "fma" in target.native:
+    if levels_off and ops.fma in target.native:
         r = fma(n, -LN2 / rate, x)
         p = fma(r, r * polynomial(r, rest), r)
     else:
@@ -164,50 +164,50 @@ def _expm1(target: Target, x: Node, rate: float = 1, *, levels_off: bool, overfl
     if overflows:
         half = power_of_two(n, -1)
         return fma(half, p, half - 0.5) * 2
-    power = apply("scale", 1, n) if "scale" in target.native else power_of_two(n)
+    power = ops.scale(1, n) if ops.scale in target.native else power_of_two(n)
     return fma(power, p, power - 1 if rate == 1 else fma(power, 0.5, -0.5))
 
 
-@expansion
+@decomposition
 def expm1(target: Target, x: Node) -> Node:
-    """Floats, any x. Within 2 ULP. Has a coarse form."""
+    """Floats, any x. Within 2 ULP. Has a reduced-precision form."""
     # `high` is past the overflow at (bias + 1) ln 2, but short of (bias + 1.5) ln 2, where n would round up again.
-    high = (FORMATS[x.type].bias + 1.25) * LN2
+    high = (x.type.finfo.bias + 1.25) * LN2
     y = nudged(target, at_most(at_least(x, -_EXP_DWARFS_ONE), high), -1)
     overflows = x.high > high - 1  # n reaches bias + 1 at 0.75 ln 2 below `high`
     result = _expm1(target, y, levels_off=x.high <= 0, overflows=overflows)
     return with_nudge_undone(target, x, result, "lower")
 
 
-def _saturation(type: str) -> float:
+def _saturation(type: DType) -> float:
     """An x from which tanh rounds to 1.
 
     1 - tanh(x) is about 2 exp(-2x), which here is 2**-(fraction + 3): a quarter of the spacing of floats below 1.
     """
-    return (FORMATS[type].fraction + 4) * LN2 / 2
+    return (type.finfo.fraction + 4) * LN2 / 2
 
 
-@expansion
+@decomposition
 def tanh(target: Target, x: Node) -> Node:
-    """Floats, any x. Within 3 ULP, and never outside [-1, 1]. Has a coarse form."""
-    if target.coarse:
+    """Floats, any x. Within 3 ULP, and never outside [-1, 1]. Has a reduced-precision form."""
+    if target.reduced:
         held = at_most(at_least(x, -_COARSE_TANH_END), _COARSE_TANH_END)
-        return held * rational(held * held, "tanh_coarse")
+        return held * rational(held * held, "tanh_reduced")
     a = at_most(abs(x), _saturation(x.type))
     q = _expm1(target, nudged(target, a), 2, levels_off=True)
-    result = apply("divide_in_range", q, q + 1)
+    result = ops.divide_in_range(q, q + 1)
     return with_sign_of(x, where(a < result, a, result))  # tanh(a) is never above a, so this undoes the nudge
 
 
-@expansion
+@decomposition
 def sinh(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP."""
     a = abs(x)
-    q = apply("expm1", at_most(a, _SINH_BY_EXP))
-    return with_sign_of(x, apply("rarely", a > _SINH_BY_EXP, _exp(target, a, shift=-1), (q + q / (q + 1)) * 0.5))
+    q = ops.expm1(at_most(a, _SINH_BY_EXP))
+    return with_sign_of(x, ops.unlikely(a > _SINH_BY_EXP, _exp(target, a, shift=-1), (q + q / (q + 1)) * 0.5))
 
 
-@expansion
+@decomposition
 def cosh(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP."""
     half = _exp(target, abs(x), shift=-1)

@@ -3,10 +3,12 @@
 import math
 from fractions import Fraction
 
+from actkit.ir import ops, types
 from actkit.ir.node import Node, constant
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, nearest_whole, scale
-from actkit.lower.math.tools import Target, at_least, equal, fma, halves, polynomial, where
+from actkit.lower.math.tools import at_least, equal, fma, halves, polynomial, where
+from actkit.lower.target import Target
 
 Pair = tuple[Node, Node]
 
@@ -31,7 +33,7 @@ def add(a: Pair, b: Pair) -> Pair:
 
 def _multiply(target: Target, a: Pair, b: Pair) -> Pair:
     high = a[0] * b[0]
-    if "fma" in target.native:
+    if ops.fma in target.native:
         lost = fma(a[0], b[0], -high)
     else:
         (a1, a2), (b1, b2) = halves(a[0]), halves(b[0])
@@ -40,7 +42,7 @@ def _multiply(target: Target, a: Pair, b: Pair) -> Pair:
 
 
 def _pair(value: Fraction) -> Pair:
-    return constant(float(value), "float64"), constant(float(value - Fraction(float(value))), "float64")
+    return constant(float(value), types.float64), constant(float(value - Fraction(float(value))), types.float64)
 
 
 def exp(target: Target, x: Node, *, minus_one: bool = False) -> Pair:

@@ -2,35 +2,35 @@
 
 import math
 
-from actkit.ir.node import Node, apply
-from actkit.ir.types import FORMATS
+from actkit.ir import ops, types
+from actkit.ir.node import Node
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, ln2_parts, lowest_exponent, nearest_whole, scale
 from actkit.lower.math.logarithm import reduced
 from actkit.lower.math.tools import (
-    Target,
     at_least,
     at_most,
     bits,
     convert,
+    decomposition,
     equal,
-    expansion,
     fma,
     from_bits,
-    library,
-    pick,
+    libm,
+    permute,
     polynomial,
     skippable,
     where,
     with_sign_of,
 )
+from actkit.lower.target import Target
 
 _TWO_THIRDS_LOW = 2.0**-53 / 3  # what rounding takes from 2/3
 _TABLE_BITS = 5
 _CUBE_ROOT_OF_2 = 2 ** (1 / 3)
 
 
-@expansion
+@decomposition
 def cbrt(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP, and exact for a cube.
 
@@ -43,7 +43,7 @@ def cbrt(target: Target, x: Node) -> Node:
     below, above = _CUBE_ROOT_OF_2, 1 / _CUBE_ROOT_OF_2
     of_rest = polynomial(rest, [1, (above - below) / 2, (above + below) / 2 - 1])  # the parabola through 2**(-rest/3)
     r = polynomial(f, COEFFICIENTS["inverse_cbrt", x.type]) * of_rest
-    if x.type == "float64":
+    if x.type == types.float64:
         r = fma(r * (1 / 3), fma(-(z * r), r * r, 1), r)
     root = z * (r * r)
     root = fma(fma(-(root * root), root, z), r * r * (1 / 3), root)
@@ -85,7 +85,7 @@ def _power_in_pairs(target: Target, x: Node, y: Node) -> Node:
 
 def _exp_of_pair(target: Target, x: Node, x_low: Node) -> Node:
     """exp(x + x_low). Before its one rounding it is within a quarter of an ULP, so a result that fits is exact."""
-    lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2  # powers of two that are 0 and infinite
+    lowest, highest = lowest_exponent(x.type) - 1, x.type.finfo.bias + 2  # powers of two that are 0 and infinite
     x_low = where(abs(x) < -lowest * LN2, x_low, 0)  # beyond that it may be large or NaN
     x = at_least(at_most(x, highest * LN2), lowest * LN2)
     n, (ln2_high, ln2_low) = nearest_whole(x, 1 / LN2), ln2_parts(x.type)
@@ -99,10 +99,10 @@ def _power_in_float64(target: Target, x: Node, y: Node) -> Node:
     """2**(y log2 x) in float32, for x not below 0. That product needs 8 bits before the point, and 27 after."""
     k, f = reduced(target, x)
     k = where(x < math.inf, where(equal(x, 0), -math.inf, k), x)
-    k, f, y = (convert(each, "float64") for each in (k, f, y))
+    k, f, y = (convert(each, types.float64) for each in (k, f, y))
     s = f / (f + 2)
     product = y * fma(s, polynomial(s * s, COEFFICIENTS["pow_log2", s.type]), k)
-    lowest, highest = lowest_exponent(x.type) - 1, FORMATS[x.type].bias + 2
+    lowest, highest = lowest_exponent(x.type) - 1, x.type.finfo.bias + 2
     product = at_least(at_most(product, highest), lowest)
     n = nearest_whole(product, 1)
     p = polynomial(product - n, (1, *COEFFICIENTS["pow_exp2", n.type]))
@@ -114,13 +114,13 @@ def _power_by_tables(x: Node, y: Node) -> Node:
 
     x is 2**k m, with m near one of the points 1 + i/32. Times a short inverse of that point, m gives 1 + r exactly.
     """
-    format = FORMATS[x.type]
+    format = x.type.finfo
     shift = format.fraction - _TABLE_BITS
-    m = apply("mantissa_from_one", x)
+    m = ops.mantissa_from_one(x)
     nearest = bits(m) + (1 << (shift - 1))
-    carry = apply("exponent", from_bits(nearest))  # 1 where the nearest point is 2, which counts as 1
-    inverse, log, log_low = (pick(nearest >> shift, f"pow_{name}") for name in ("inverses", "logs", "logs_low"))
-    r, start = fma(apply("scale", m, -carry), inverse, -1), apply("exponent", x) + carry + log
+    carry = ops.exponent(from_bits(nearest))  # 1 where the nearest point is 2, which counts as 1
+    inverse, log, log_low = (permute(nearest >> shift, f"pow_{name}") for name in ("inverses", "logs", "logs_low"))
+    r, start = fma(ops.scale(m, -carry), inverse, -1), ops.exponent(x) + carry + log
     factor, factor_low = COEFFICIENTS["log2_e", x.type]
     log = fma(r, factor, start)
     log_low = fma(r, polynomial(r, (factor_low, *COEFFICIENTS["pow_log2", x.type])), log_low)
@@ -133,37 +133,37 @@ def _power_by_tables(x: Node, y: Node) -> Node:
     shifted = product + product_low + magic  # its lowest bits count in 32nds
     n = shifted - magic
     r = where(in_range, product - n + product_low, 0)
-    power, power_low = (pick(bits(shifted), f"pow_{name}") for name in ("powers", "powers_low"))
+    power, power_low = (permute(bits(shifted), f"pow_{name}") for name in ("powers", "powers_low"))
     p = power + fma(power * r, polynomial(r, COEFFICIENTS["pow_exp2", x.type]), power_low)
-    return apply("scale", p, n)  # it takes the floor of n
+    return ops.scale(p, n)  # it takes the floor of n
 
 
-@expansion
+@decomposition
 def pow_(target: Target, x: Node, y: Node) -> Node:
     """Floats, any values. Within 4 ULP, and exact if the type can hold the true power.
 
     Without FMA, float64 calls the C library.
     """
-    if y.op == "constant" or x.op == "constant":
+    if y.op is ops.constant or x.op is ops.constant:
         return _power(target, x, y)
-    root = where(equal(x, -math.inf), math.inf, abs(apply("sqrt", x)))
+    root = where(equal(x, -math.inf), math.inf, abs(ops.sqrt(x)))
     cheap = skippable(target, equal(y, 0.5), root, x * x)
     is_cheap = equal(y, 2) | equal(y, 0.5)
     return skippable(target, is_cheap, cheap, skippable(target, ~is_cheap, _power(target, x, y), x, often=True))
 
 
 def _power(target: Target, x: Node, y: Node) -> Node:
-    if x.type == "float64" and "fma" not in target.native:
-        return library("pow", x, y)
-    if x.type == "float32" and "pick" in target.native:
+    if x.type == types.float64 and ops.fma not in target.native:
+        return libm("pow", x, y)
+    if x.type == types.float32 and ops.permute in target.native:
         plain = _power_by_tables(abs(x), y)
     else:
-        plain = (_power_in_pairs if x.type == "float64" else _power_in_float64)(target, abs(x), y)
-    power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & apply("isinf", y)), 1, plain)
+        plain = (_power_in_pairs if x.type == types.float64 else _power_in_float64)(target, abs(x), y)
+    power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & ops.isinf(y)), 1, plain)
     if x.low > 0:
         return power
-    whole = equal(apply("round", y), y)
-    odd = whole & apply("not_equal", apply("round", y * 0.5) * 2, y)
+    whole = equal(ops.round(y), y)
+    odd = whole & ops.not_equal(ops.round(y * 0.5) * 2, y)
     power = where((x < 0) & (x > -math.inf) & ~whole, math.nan, where(odd, with_sign_of(x, power), power))
     # Each special case has an x that is not positive, or else makes NaN of the plain power.
     return skippable(target, ~((x > 0) & equal(plain, plain)), power, plain)

@@ -3,22 +3,22 @@
 import math
 from collections.abc import Callable
 
-from actkit.ir.node import Node, apply, constant
-from actkit.ir.types import FORMATS
+from actkit.ir import ops, types
+from actkit.ir.node import Node, Op, constant
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import nearest_whole
 from actkit.lower.math.tools import (
-    Target,
     bits,
     convert,
+    decomposition,
     equal,
-    expansion,
     fma,
-    library,
+    libm,
     polynomial,
     where,
     with_sign_of,
 )
+from actkit.lower.target import Target
 
 # Up to this, n has at most 20 bits, so its products with float64's 33-bit parts of pi/2 are exact. float32 relies on
 # FMA for that.
@@ -36,31 +36,31 @@ def _odd(x: Node, square: Node, fit: str) -> Node:
     return fma(x * square, polynomial(square, COEFFICIENTS[fit, x.type]), x)
 
 
-def _periodic(target: Target, name: str, x: Node, choose: Callable[[Node, Node, Node], Node]) -> Node:
+def _periodic(target: Target, op: Op, x: Node, choose: Callable[[Node, Node, Node], Node]) -> Node:
     """Split |x| into n pi/2 + r, and return choose(quadrant, sin r, cos r). The quadrant's low bits are those of n."""
-    if x.type == "float32" and "fma" not in target.native:
-        return convert(apply(name, convert(x, "float64")), x.type)
+    if x.type == types.float32 and ops.fma not in target.native:
+        return convert(op(convert(x, types.float64)), x.type)
     r = a = abs(x)
     n = nearest_whole(a, 2 / math.pi)
     for part in COEFFICIENTS["half_pi", x.type]:
         r = fma(n, -part, r)
-    quadrant, limit = bits(n + FORMATS[x.type].magic), _LARGE_ANGLE
-    if "fma" in target.native:
+    quadrant, limit = bits(n + x.type.finfo.magic), _LARGE_ANGLE
+    if ops.fma in target.native:
         wide = _reduced_in_float64(a)
-        r, quadrant = (apply("rarely", a > _LARGE_ANGLE, *pair) for pair in zip(wide, (r, quadrant)))
+        r, quadrant = (ops.unlikely(a > _LARGE_ANGLE, *pair) for pair in zip(wide, (r, quadrant)))
         limit = _HUGE_ANGLE
     cosine = polynomial(r * r, (1, *COEFFICIENTS["cos", x.type]))
     result = choose(quadrant, _odd(r, r * r, "sin"), cosine)
-    return apply("rarely", a > limit, library(name, x), result)
+    return ops.unlikely(a > limit, libm(op.name, x), result)
 
 
 def _reduced_in_float64(a: Node) -> tuple[Node, Node]:
     """r and the quadrant. The first step is exact, as its result is under 1 and a multiple of 2**-52."""
-    r = convert(a, "float64")
+    r = convert(a, types.float64)
     n = nearest_whole(r, 2 / math.pi)
     for part in _HALF_PI_PARTS:
         r = fma(n, -part, r)
-    return convert(r, a.type), convert(bits(n + FORMATS["float64"].magic), bits(a).type)
+    return convert(r, a.type), convert(bits(n + types.float64.finfo.magic), bits(a).type)
 
 
 def _sine(n: Node, sine: Node, cosine: Node) -> Node:
@@ -69,19 +69,19 @@ def _sine(n: Node, sine: Node, cosine: Node) -> Node:
     return where(equal(n & 2, 0), value, -value)
 
 
-@expansion
+@decomposition
 def sin(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP. Beyond `_HUGE_ANGLE` it calls the C library."""
-    return _periodic(target, "sin", x, lambda n, s, c: with_sign_of(x, _sine(n, s, c)))
+    return _periodic(target, ops.sin, x, lambda n, s, c: with_sign_of(x, _sine(n, s, c)))
 
 
-@expansion
+@decomposition
 def cos(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP. Beyond `_HUGE_ANGLE` it calls the C library."""
-    return _periodic(target, "cos", x, lambda n, s, c: _sine(n + 1, s, c))
+    return _periodic(target, ops.cos, x, lambda n, s, c: _sine(n + 1, s, c))
 
 
-@expansion
+@decomposition
 def tan(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP. Beyond `_HUGE_ANGLE` it calls the C library."""
 
@@ -89,10 +89,10 @@ def tan(target: Target, x: Node) -> Node:
         even = equal(n & 1, 0)
         return with_sign_of(x, where(even, sine, -cosine) / where(even, cosine, sine))
 
-    return _periodic(target, "tan", x, choose)
+    return _periodic(target, ops.tan, x, choose)
 
 
-@expansion
+@decomposition
 def atan(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP."""
     a = abs(x)
@@ -101,7 +101,7 @@ def atan(target: Target, x: Node) -> Node:
     return with_sign_of(x, where(a > 1, math.pi / 2 - angle, angle))
 
 
-@expansion
+@decomposition
 def atan2(target: Target, y: Node, x: Node) -> Node:
     """Floats, any values. Within 4 ULP."""
     a, b = abs(y), abs(x)
@@ -110,7 +110,7 @@ def atan2(target: Target, y: Node, x: Node) -> Node:
     t = where(equal(a, b), where(a > 0, constant(1, x.type), 0), t)  # 0/0 and inf/inf
     angle = _odd(t, t * t, "atan")
     angle = where(steep, math.pi / 2 - angle, angle)
-    return with_sign_of(y, where(apply("signbit", x), math.pi - angle, angle))
+    return with_sign_of(y, where(ops.signbit(x), math.pi - angle, angle))
 
 
 def _arcsine(x: Node) -> tuple[Node, Node]:
@@ -118,17 +118,17 @@ def _arcsine(x: Node) -> tuple[Node, Node]:
     a = abs(x)
     small = a < _ASIN_FIT_END
     square = where(small, a * a, fma(a, -0.5, 0.5))
-    return small, _odd(where(small, a, apply("sqrt", square)), square, "asin")
+    return small, _odd(where(small, a, ops.sqrt(square)), square, "asin")
 
 
-@expansion
+@decomposition
 def asin(target: Target, x: Node) -> Node:
     """Floats, any x; NaN outside [-1, 1]. Within 4 ULP."""
     small, angle = _arcsine(x)
     return with_sign_of(x, where(small, angle, fma(angle, -2, math.pi / 2)))
 
 
-@expansion
+@decomposition
 def acos(target: Target, x: Node) -> Node:
     """Floats, any x; NaN outside [-1, 1]. Within 4 ULP."""
     small, angle = _arcsine(x)

@@ -21,6 +21,7 @@ import numpy as np
 from actkit.call.arguments import Definition
 from actkit.call.options import OPTION_NAMES
 from actkit.ir import types
+from actkit.ir.types import DType
 from actkit.trace.captured import trusted
 from actkit.trace.captured.bytecode import TRACED, UNKNOWN, Known, Open
 from actkit.trace.captured.guards import NOTHING
@@ -31,7 +32,17 @@ from actkit.trace.errors import Place
 from actkit.trace.tracer import Tracer, xp
 
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
-_UNTRACED_RESULTS = {"shape", "ndim", "size", "result_type", "iscomplexobj", "finfo", "iinfo", "isdtype", *types.BITS}
+_UNTRACED_RESULTS = {
+    "shape",
+    "ndim",
+    "size",
+    "result_type",
+    "iscomplexobj",
+    "finfo",
+    "iinfo",
+    "isdtype",
+    *types.BY_NAME,
+}
 _POWERS = ("**", "**=", "pow", "power", "float_power")  # they look at an exponent before it enters the graph
 _PLAIN_METACLASSES = ("builtins", "abc", "enum", "numpy", "torch", "jax", "jaxlib", "nanobind")  # by their packages
 _READING_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")
@@ -77,7 +88,7 @@ class Reads(Objects):
 
     # Before and after the trace
 
-    def arrays_in_place(self, widest_integer: str | None) -> Mapping[Hashable, Known]:
+    def arrays_in_place(self, widest_integer: DType | None) -> Mapping[Hashable, Known]:
         """By their identities. The contents of all other arrays are guarded, and with no `widest_integer`, of all."""
         direct = [each for each in self._direct if is_array(each.value) and each not in self.escaped and not self.cause]
         for known in direct:
@@ -86,14 +97,14 @@ class Reads(Objects):
             others += [x.value for x in direct if x is not known and identity(x.value) == identity(known.value)]
             is_shared = isinstance(known.value, np.ndarray) and any(np.may_share_memory(known.value, x) for x in others)
             type = types.name_of(known.value.dtype)
-            is_held = widest_integer and (type not in types.INTEGERS or types.BITS[type] <= types.BITS[widest_integer])
+            is_held = widest_integer and (type not in types.INTEGERS or types.BY_NAME[type].bits <= widest_integer.bits)
             if is_held and not is_shared and not self.has_operators:
                 self._in_place[identity(known.value)] = known
         with self._noting_cause():
             self.escape(*(each for each in direct if identity(each.value) not in self._in_place))
         return {} if self.cause else self._in_place
 
-    def guard_fact(self, widest_integer: str, key: Hashable, fact: str) -> None:
+    def guard_fact(self, widest_integer: DType, key: Hashable, fact: str) -> None:
         """The trace is about to ask this of an array that it reads in place."""
         with self._noting_cause():
             self.fetch(self._in_place[key], range_of if fact == "range" else _unit_axes, widest_integer)

@@ -61,7 +61,7 @@ def _is_atom(value: Any) -> bool:
     if kind in _IMMUTABLE or issubclass(kind, np.dtype | np.finfo | np.iinfo):
         return True
     if issubclass(kind, np.generic):
-        return kind is not np.void or types.name_of(value.dtype) in types.BITS
+        return kind is not np.void or types.name_of(value.dtype) in types.BY_NAME
     return f"{kind.__module__}.{kind.__name__}" in _IMMUTABLE_ELSEWHERE
 
 

@@ -10,7 +10,7 @@ from tests.interop.common import run_python
 # The files that load LLVM, call it, or run what it has made. ACTKIT_TEST_EVERY_CASE=1 takes all of actkit, for minutes.
 FILES = "|".join(["__init__", "abi", "compiled", "float_register", "jit", "machine", "pool", "running", "shield"])
 EVERY = os.environ.get("ACTKIT_TEST_EVERY_CASE")
-WATCHED = "llvmlite|actkit" if EVERY else f"llvmlite|cpu.({FILES}).py"
+WATCHED = "llvmlite|actkit" if EVERY else f"llvmlite|cpu.(\\w+.)?({FILES}).py"
 
 PRELUDE = """
 import dis, gc, os, re, signal, sys, threading, time

@@ -419,7 +419,7 @@ def test_an_allocation_or_a_thread_that_fails_does_no_harm(run):
 
 FLUSHING = """
 import contextlib
-from actkit.backends.cpu.float_register import control
+from actkit.backends.cpu.runtime.float_register import control
 
 @contextlib.contextmanager
 def flushing():

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import actkit
-from actkit.interop.containers import frames, single
+from actkit.call import single
+from actkit.interop.containers import frames
 from tests.interop.common import run_python
 
 # torch itself needs its names, so they are hidden only while actkit looks for them.

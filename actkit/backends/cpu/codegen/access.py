@@ -10,8 +10,14 @@ from actkit.backends.cpu.codegen.builder import VOID, Operand, Type, Value, i32,
 from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
 from actkit.backends.cpu.codegen.vector import NO_COLUMN, Parts, Vectors, element
 from actkit.ir import types
+from actkit.ir.types import DType
 
-_ONE = {"float32": "1.0", "float64": "1.0", "float16": "15360", "bfloat16": "16256"}  # the 16-bit ones as their bits
+_ONE = {
+    types.float32: "1.0",
+    types.float64: "1.0",
+    types.float16: "15360",
+    types.bfloat16: "16256",
+}  # the 16-bit ones as their bits
 
 
 class Access(NamedTuple):
@@ -48,7 +54,7 @@ class Memory:
     def __init__(
         self,
         vectors: Vectors,
-        type: str,
+        type: DType,
         access: Access,
         channels: int = 1,
         channel_stride: Operand = 0,
@@ -57,7 +63,7 @@ class Memory:
     ) -> None:
         self.vectors, self.writer, self.lanes = vectors, vectors.writer, vectors.lanes
         self.type, self.access, self.channels = type, access, channels
-        self.element, self.size = "i8" if type == "bool" else element(type), types.BITS[type] // 8
+        self.element, self.size = "i8" if type == types.bool_ else element(type), type.bits // 8
         self.channel_stride, self.row_stride = channel_stride, row_stride
         self.stride = stride if access.step is None else access.step * self.size
         self._channels_adjacent = channels == 1 or bool(access.channel_step)
@@ -77,14 +83,14 @@ class Memory:
             else:
                 parts += self._side_by_side([self._read(plane, 1, span.limit)[0] for plane in self._planes(pointer)])
         parts = [self._swap(part) for part in parts]
-        if self.type == "bool":
-            return [self.writer.compare("icmp ne", part, self.vectors.constant(0, "uint8")) for part in parts]
+        if self.type == types.bool_:
+            return [self.writer.compare("icmp ne", part, self.vectors.constant(0, types.uint8)) for part in parts]
         return parts
 
     def store(self, row: Value, span: Span, parts: Parts) -> None:
         writer, channels = self.writer, self.channels
-        if self.type == "bool":
-            parts = [writer.cast("zext", part, self.vectors.type("uint8")) for part in parts]
+        if self.type == types.bool_:
+            parts = [writer.cast("zext", part, self.vectors.type(types.uint8)) for part in parts]
         parts = [self._swap(part) for part in parts]
         for group, pointer in enumerate(self._groups(row, span)):
             whole = writer.join([parts[(group * channels + at) % len(parts)] for at in range(channels)])

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from actkit.backends.array_api.evaluate import identity_of
 from actkit.backends.cpu.codegen.access import Span
 from actkit.backends.cpu.codegen.builder import I32, Operand, Value, Variable, as_value, integers
 from actkit.backends.cpu.codegen.vector import Parts, Vectors
-from actkit.ir import types
-from actkit.ir.node import Node, apply, make
-from actkit.ir.operations import POSITIONS, REDUCTIONS
+from actkit.ir import ops, types
+from actkit.ir.node import Node, make
+from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS, identity_of
+from actkit.ir.types import DType
 from actkit.lower.math.tools import bits, from_bits
 
 _PLAIN_ADDITIONS = 16  # in each lane of a block; NumPy's pairwise sum does as many in sequence
@@ -27,14 +27,14 @@ class Lanes(NamedTuple):
     channels: int = 1  # a group has a vector for each, and that many slices take turns in its lanes
 
     def block_length(self, lanes: int, reductions: Iterable[Node]) -> int:
-        additions = 1 if any(node.op == "sum_of_sums" for node in reductions) else _PLAIN_ADDITIONS
+        additions = 1 if any(node.op is ops.sum_of_sums for node in reductions) else _PLAIN_ADDITIONS
         return additions * (lanes * self.groups // self.results if self.share_a_slice else 1)
 
 
 def accumulator_for(vectors: Vectors, reduction: Node, lanes: Lanes) -> "Accumulator":
-    if reduction.op not in POSITIONS:
+    if reduction.op not in ARG_REDUCTIONS:
         return _Value(vectors, reduction, lanes)
-    is_narrow = lanes.share_a_slice and types.BITS[reduction.args[0].type] < 32
+    is_narrow = lanes.share_a_slice and reduction.args[0].type.bits < 32
     return (_NarrowPosition if is_narrow else _Position)(vectors, reduction, lanes)
 
 
@@ -45,8 +45,10 @@ class Accumulator(ABC):
 
     def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
         self._vectors, self._writer, self._lanes, self._reduction = vectors, vectors.writer, lanes, reduction
-        self._type, self._step = reduction.args[0].type, partial(apply, REDUCTIONS[reduction.op].step)
-        of_values = make(reduction.op.removeprefix("arg"), self._type, *reduction.args, attr=reduction.attr)
+        self._type, self._step = reduction.args[0].type, REDUCTIONS[reduction.op].combine
+        of_values = make(
+            ARG_REDUCTIONS.get(reduction.op, reduction.op), self._type, *reduction.args, attr=reduction.axes
+        )
         self._identity = vectors.constant(identity_of(of_values), self._type)
 
     @abstractmethod
@@ -110,18 +112,16 @@ class _Value(Accumulator):
 
     def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
         super().__init__(vectors, reduction, lanes)
-        count, is_sum = lanes.results * lanes.channels, REDUCTIONS[reduction.op].step == "add"
+        count, is_sum = lanes.results * lanes.channels, REDUCTIONS[reduction.op].combine is ops.add
         self._total = [self._writer.variable(self._identity) for _ in range(count)]
-        self._lost = [
-            self._writer.variable(self._identity) for _ in range(count * (is_sum and self._type in types.FLOATS))
-        ]
+        self._lost = [self._writer.variable(self._identity) for _ in range(count * (is_sum and self._type.is_float))]
         self.totals = self._total + self._lost
         self._take_in: Callable[..., Node] = self._step
-        if reduction.op == "sum_of_squares":
-            self._take_in = lambda total, x: apply("fma", x, x, total)
-        elif reduction.op == "max_of_numbers":
-            self._take_in = self._step = lambda total, x: apply("where", total < x, x, total)  # type: ignore[assignment]
-        elif (reduction.op, reduction.args[0].op) == ("max", "abs") and self._type in types.FLOATS:
+        if reduction.op is ops.sum_of_squares:
+            self._take_in = lambda total, x: ops.fma(x, x, total)
+        elif reduction.op is ops.max_of_numbers:
+            self._take_in = self._step = lambda total, x: ops.where(total < x, x, total)  # type: ignore[assignment]
+        elif (reduction.op, reduction.args[0].op) == (ops.max, ops.abs) and self._type.is_float:
             self._take_in = _greater_magnitude
 
     def begin_block(self) -> list[Variable]:
@@ -155,8 +155,8 @@ class _Position(Accumulator):
 
     def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
         super().__init__(vectors, reduction, lanes)
-        self._never = vectors.constant(types.integer_range("int32")[1], "int32")
-        self._best, self._index = self._variables(vectors.constant(0, "int32"))
+        self._never = vectors.constant(types.int32.range[1], types.int32)
+        self._best, self._index = self._variables(vectors.constant(0, types.int32))
         self.totals = self._best + self._index
 
     def begin_block(self) -> list[Variable]:
@@ -197,17 +197,17 @@ class _Position(Accumulator):
             extreme = self._all_combined(best, self._step, self._type)
             beaten = vectors.call(self._beats, self._type, extreme, best)
             positions = [writer.select(loses, self._never, position) for loses, position in zip(beaten, positions)]
-            positions = self._all_combined(positions, partial(apply, "minimum"), "int32")
+            positions = self._all_combined(positions, ops.minimum, types.int32)
         return [writer.cast("zext", position, vectors.type(self._reduction.type)) for position in positions]
 
-    def _all_combined(self, parts: Parts, step: Callable[..., Node], type: str) -> Parts:
+    def _all_combined(self, parts: Parts, step: Callable[..., Node], type: DType) -> Parts:
         combine = partial(self._vectors.call, step, type)
         return self._across_lanes(self._folded(parts, combine), combine)
 
     def _beats(self, x: Node, best: Node) -> Node:
         """A NaN beats any number, and nothing beats a NaN."""
-        is_no_better = x <= best if self._reduction.op == "argmax" else x >= best
-        return ~is_no_better & apply("equal", best, best) if self._type in types.FLOATS else ~is_no_better
+        is_no_better = x <= best if self._reduction.op is ops.argmax else x >= best
+        return ~is_no_better & ops.equal(best, best) if self._type.is_float else ~is_no_better
 
 
 class _NarrowPosition(_Position):
@@ -233,12 +233,12 @@ class _NarrowPosition(_Position):
 
 def _greater_magnitude(total: Node, x: Node) -> Node:
     """Floats with no sign sort as their bits do, with NaN last. So one instruction does what takes floats three."""
-    return from_bits(apply("maximum", bits(total), bits(x)))
+    return from_bits(ops.maximum(bits(total), bits(x)))
 
 
 def _lost_in_adding(total: Node, new: Node) -> Node:
     lost = new - ((total + new) - total)
-    return apply("where", apply("isfinite", lost), lost, 0)
+    return ops.where(ops.isfinite(lost), lost, 0)
 
 
 def _values(variables: list[Variable]) -> Parts:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from actkit.backends.cpu.runtime.shield import shielded
-from actkit.lower.math import Target
+from actkit.ir import ops, types
+from actkit.ir.node import Op
+from actkit.lower.target import Target
 
 CACHE_LINE_BYTES = 64
 
@@ -42,12 +44,13 @@ class Machine(NamedTuple):
 
 def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Machine:
     arm, avx512 = triple.startswith(("aarch64", "arm64")), present.issuperset(_V4)
-    native = {"floor", "ceil", "trunc", "round"} if arm or "sse4.1" in present else set()
-    native |= {"fma"} if arm or "fma" in present else set()
-    native |= {"float16"} if arm or "f16c" in present else set()
-    native |= {"scale", "exponent", "mantissa", "pick"} if avx512 else set()
-    native |= {"normal_to_bfloat16"} if avx512 and "avx512bf16" in present else set()
-    return Machine(triple, cpu, features, 64 if avx512 else 32 if "avx2" in present else 16, Target(frozenset(native)))
+    native: set[Op] = {ops.by_size, ops.is_flushing, ops.unsigned_divide, ops.look_up_byte}
+    native |= {ops.floor, ops.ceil, ops.trunc, ops.round} if arm or "sse4.1" in present else set()
+    native |= {ops.fma} if arm or "fma" in present else set()
+    native |= {ops.scale, ops.exponent, ops.mantissa, ops.mantissa_from_one, ops.permute} if avx512 else set()
+    native |= {ops.normal_to_bfloat16, ops.is_subnormal} if avx512 and "avx512bf16" in present else set()
+    target = Target(frozenset(native), halves=frozenset([types.float16] if arm or "f16c" in present else []))
+    return Machine(triple, cpu, features, 64 if avx512 else 32 if "avx2" in present else 16, target)
 
 
 @cache

@@ -31,7 +31,6 @@ from actkit.backends.cpu.codegen.builder import I1, Operand, Value, Variable
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.tile import COLUMNS, ROWS, Loop, Tile, lanes_for, unroll_for
 from actkit.backends.cpu.codegen.vector import Parts, Values
-from actkit.ir import types
 from actkit.ir.node import Node, walk
 from actkit.ir.program import Program
 from actkit.schedule import row_passes as passes
@@ -93,7 +92,7 @@ class RowTile(Tile):
     @classmethod
     def scratch_bytes(cls, program: Program, loop: Loop, machine: Machine, rows: int, columns: int) -> int:
         saved = saved_values(program, loop) if cls.saving_output(program, loop) is None else []
-        each = sum(types.BITS[node.type] // 8 for node in saved) * loop.channels
+        each = sum(node.type.bits // 8 for node in saved) * loop.channels
         places = cls.scratch_places(lanes_for(program, machine), unroll_for(program, loop), rows, columns)
         return super().scratch_bytes(program, loop, machine, rows, columns) + each * places
 
@@ -210,7 +209,7 @@ class RowTile(Tile):
 
     def _in_scratch(self, node: Node, at: Iteration) -> list[Value]:
         """A pointer for each vector. The saved values of a vector lie together, so no address depends on a length."""
-        sizes, channels = [types.BITS[saved.type] // 8 for saved in self.saved], self.loop.channels
+        sizes, channels = [saved.type.bits // 8 for saved in self.saved], self.loop.channels
         first = self.writer.offset(self.scratch, at.place, sum(sizes) * channels)
         before, parts = sum(sizes[: self.saved.index(node)]), range(at.span.groups * channels)
         return [self.writer.offset(first, (part * sum(sizes) + before) * self.lanes) for part in parts]

@@ -10,10 +10,9 @@ from actkit.backends.cpu.codegen.builder import DOUBLE, POINTER, Type, Value, po
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.vector import Parts, Vectors, element
 from actkit.backends.cpu.runtime import abi
-from actkit.ir import types
 from actkit.ir.node import Node
 from actkit.ir.program import Program
-from actkit.lower.math import expand
+from actkit.lower import pipeline
 
 
 def source(program: Program, counts: int, machine: Machine) -> str:
@@ -22,16 +21,16 @@ def source(program: Program, counts: int, machine: Machine) -> str:
     vectors = Vectors(writer, machine, lanes=1)
 
     def load(node: Node) -> Parts:
-        word = writer.load_word(inputs, node.attr)
-        if node.attr < counts:
+        word = writer.load_word(inputs, node.index)
+        if node.index < counts:
             number = writer.cast("sitofp", word, DOUBLE)
-        elif node.type in types.FLOATS:
+        elif node.type.is_float:
             number = writer.call(DOUBLE, pointer_to(abi.address("PyFloat_AsDouble")), word)
         else:
             number = writer.cast("trunc", writer.api("PyLong_AsUnsignedLongLongMask", word), Type(element(node.type)))
         return [writer.splat(number, 1)]
 
-    roots, values = expand(program.outputs, vectors.target_for(program)), dict[Node, Parts]()
+    roots, values = pipeline.for_loop(program.outputs, vectors.target_for(program)), dict[Node, Parts]()
     vectors.evaluate(roots, values, load)
     for at, root in enumerate(roots):
         Memory(vectors, root.type, Access(1)).store(writer.offset(outputs, 8 * at), Span(0, 1), values[root])

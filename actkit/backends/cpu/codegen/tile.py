@@ -18,13 +18,13 @@ from actkit.backends.cpu.codegen.access import Access, Memory, Span
 from actkit.backends.cpu.codegen.builder import I64, POINTER, Operand, Value, Variable, Writer
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.vector import Values, Vectors
-from actkit.ir import types
+from actkit.ir import ops, types
 from actkit.ir.node import Node, walk
-from actkit.ir.operations import cost
 from actkit.ir.program import Program
+from actkit.ir.types import DType
 from actkit.lower import exponential_branch as exponentials
-from actkit.lower.division import by_reciprocals
-from actkit.lower.math import expand
+from actkit.lower import pipeline
+from actkit.lower.division import Reciprocals
 from actkit.schedule.row_passes import costs_per_element
 
 POINTERS, STRIDES, SCRATCH = (Value(POINTER, name) for name in ("%pointers", "%strides", "%scratch"))
@@ -62,22 +62,22 @@ class Loop(NamedTuple):
 
 def is_light(program: Program, machine: Machine) -> bool:
     """Whether the cache or the divider sets the pace. Wider registers help neither, and may lower the clock."""
-    if program.reductions or any(types.BITS[node.type] < 32 for node in (*program.inputs, *program.outputs)):
+    if program.reductions or any(node.type.bits < 32 for node in (*program.inputs, *program.outputs)):
         return False
-    steps = [node for node in program.nodes if any(arg.op != "constant" for arg in node.args)]
-    dividing = [node for node in steps if node.op == "divide" or (node.op, node.type) == ("sqrt", "float32")]
+    steps = [node for node in program.nodes if any(arg.op is not ops.constant for arg in node.args)]
+    dividing = [node for node in steps if node.op is ops.divide or (node.op, node.type) == (ops.sqrt, types.float32)]
     if dividing and machine.divides_quickly:
         return False
     most = _MOST_LIGHT_STEPS_WITH_DIVISION if dividing else _MOST_LIGHT_STEPS
-    return all(node in dividing or cost(node.op) == 1 for node in steps) and len(steps) <= most
+    return all(node in dividing or node.op.cost == 1 for node in steps) and len(steps) <= most
 
 
 def lanes_for(program: Program, machine: Machine, *, light: bool = False) -> int:
     """A register's worth of the type that most of the arithmetic is in. Wider values take several registers."""
     costs = Counter[int]()
     for node in program.nodes:
-        if node.args and node.op not in ("astype", "convert") and (type := node.args[-1].type) != "bool":
-            costs[types.BITS[type]] += cost(node.op)
+        if node.args and node.op not in (ops.astype, ops.convert) and (type := node.args[-1].type) != types.bool_:
+            costs[type.bits] += node.op.cost
     register = min(machine.register_bytes, _LIGHT_REGISTER_BYTES) if light else machine.register_bytes
     return register * 8 // max(sorted(costs), key=costs.__getitem__, default=32)
 
@@ -93,8 +93,8 @@ def unroll_for(program: Program, loop: Loop) -> int:
     halved = total > _MOST_COST_FOR_FULL_UNROLL or any(access.is_gathered for access in loop.accesses)
     # Four copies of a power with two varying operands do not fit in the registers beside its tables.
     halved |= any(
-        (node.op, node.type) == ("pow", "float32")
-        and all(arg.op != "constant" and arg not in invariant for arg in node.args)
+        (node.op, node.type) == (ops.pow, types.float32)
+        and all(arg.op is not ops.constant and arg not in invariant for arg in node.args)
         for node in costs
     )
     return max(1, (UNROLL // 2 if halved else UNROLL) // (len(loop.stored_together) or loop.channels))
@@ -141,7 +141,7 @@ class Tile(ABC):
             self.writer.do("fence seq_cst")  # other threads need not see streamed stores without it
         return self.writer.module(self.writer.function("tile", [POINTERS, STRIDES, ROWS, COLUMNS, SCRATCH]))
 
-    def _add_array(self, at: int, type: str) -> None:
+    def _add_array(self, at: int, type: DType) -> None:
         writer, loop = self.writer, self.loop
         strides = [writer.load_word(STRIDES, axis * len(loop.accesses) + at) for axis in range(3)]
         origin = writer.load_word(POINTERS, at, POINTER)
@@ -157,11 +157,10 @@ class Tile(ABC):
         """The same values in primitives."""
         target = self.vectors.target_for(self.program)
         invariant = [node for node, access in zip(self.program.inputs, self.loop.accesses) if self.is_invariant(access)]
-        if "fma" in target.native and self.unroll * self.loop.channels > 1:
-            roots = by_reciprocals(roots, invariant, self.vectors.machine.divides_quickly)
-        if branching_on_size:
-            roots = exponentials.by_size(roots, invariant, target)
-        return expand(roots, target)
+        reciprocals = Reciprocals.IF_UNTESTED if self.vectors.machine.divides_quickly else Reciprocals.ALWAYS
+        if ops.fma not in target.native or self.unroll * self.loop.channels == 1:
+            reciprocals = Reciprocals.NEVER
+        return pipeline.for_loop(roots, target, invariant, reciprocals, branching_on_size)
 
     @staticmethod
     def is_invariant(access: Access) -> bool:
@@ -179,7 +178,7 @@ class Tile(ABC):
     def compute(self, roots: Sequence[Node], values: Values, row: list[Value], span: Span) -> Values:
         """A copy of `values`, with the roots added."""
         values = dict(values)
-        self.vectors.evaluate(roots, values, lambda node: self.memories[node.attr].load(row[node.attr], span))
+        self.vectors.evaluate(roots, values, lambda node: self.memories[node.index].load(row[node.index], span))
         return values
 
     def store(self, outputs: Mapping[int, Node], values: Values, row: list[Value], span: Span) -> None:

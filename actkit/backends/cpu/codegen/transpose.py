@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from actkit.backends.cpu.codegen.access import Access, Memory, Span
 from actkit.backends.cpu.codegen.builder import Value, poison
 from actkit.ir import types
+from actkit.ir.types import DType
 
 
 def tile_shape(few_rows: bool) -> tuple[int, int]:
@@ -17,8 +18,8 @@ def tile_shape(few_rows: bool) -> tuple[int, int]:
     return (128, 16) if few_rows else (64, 64)
 
 
-def buffer_bytes(type: str, few_rows: bool) -> int:
-    return math.prod(tile_shape(few_rows)) * types.BITS[type] // 8
+def buffer_bytes(type: DType, few_rows: bool) -> int:
+    return math.prod(tile_shape(few_rows)) * type.bits // 8
 
 
 class Buffer:
@@ -29,7 +30,7 @@ class Buffer:
         self._pitch = tile_shape(few_rows)[0] * array.size
         self.memory = Memory(array.vectors, array.type, Access(1, swapped=array.access.swapped), row_stride=self._pitch)
         # The elements are only moved, so any type of their size will do.
-        self._raw_type = f"int{array.size * 8}" if array.size < 4 else f"float{array.size * 8}"
+        self._raw_type = types.signed(array.size * 8) if array.size < 4 else types.BY_NAME[f"float{array.size * 8}"]
         self._raw = Memory(array.vectors, self._raw_type, Access(1))
         self._block_sizes = [1 << bit for bit in range(array.lanes.bit_length() - 1)]
 

@@ -9,6 +9,7 @@ from actkit.backends.cpu.runtime import abi
 from actkit.backends.cpu.runtime.launch_trace import Script
 from actkit.ir import types
 from actkit.ir.program import Shape
+from actkit.ir.types import DType
 from actkit.schedule import layout
 from actkit.schedule.layout import Layout
 
@@ -50,7 +51,7 @@ class NumPyArrays:
         """A NumPy array on the same memory. A script calls this on the rare paths that need one."""
         return array
 
-    def new_result(self, shape: Shape, axes: Sequence[int], type: str) -> Array:
+    def new_result(self, shape: Shape, axes: Sequence[int], type: DType) -> Array:
         """An array of the operands' library, whose axes lie in memory in the given order."""
         return self.new_temporary(shape, axes, types.numpy_dtype(type))
 

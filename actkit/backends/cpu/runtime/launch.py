@@ -9,7 +9,6 @@ from actkit.backends.cpu.runtime.arrays import Array, NumPyArrays
 from actkit.backends.cpu.runtime.running import Jobs
 from actkit.backends.cpu.stages import Stages
 from actkit.backends.task import Task
-from actkit.ir import types
 from actkit.ir.formula import Formula
 from actkit.schedule import checks as geometry
 from actkit.schedule import layout, memory
@@ -72,9 +71,7 @@ def _scalars(formula: Formula, jobs: Jobs, counts: Sequence[int], numbers: Seque
     function = jobs.scalars_function(program, sum(index < len(counts) for index in formula.scalar_inputs))
     words = script.words([0] * len(program.outputs))
     script.call(function, script.words([known[index] for index in formula.scalar_inputs]), words)
-    return [
-        Array(Layout((), (), types.BITS[node.type] // 8, words + 8 * at)) for at, node in enumerate(program.outputs)
-    ]
+    return [Array(Layout((), (), node.type.bits // 8, words + 8 * at)) for at, node in enumerate(program.outputs)]
 
 
 def _overlap(library: NumPyArrays, a: Array, b: Array) -> bool:

@@ -5,10 +5,11 @@ from typing import NamedTuple, Protocol
 
 from actkit.backends.cuda.codegen.operands import Geometry
 from actkit.ir.program import Program
+from actkit.ir.types import DType
 
 
 class Source(NamedTuple):
-    parameters: dict[str, str]  # each one's type: the operands, and then the geometry
+    parameters: dict[str, DType]  # each one's type: the operands, and then the geometry
     preamble: str
     body: Sequence[str]
     resident_blocks: int = 0  # that must fit on a multiprocessor at once; 0 leaves the registers to the compiler

@@ -22,6 +22,7 @@ from actkit.backends.cuda.codegen.operands import (
 )
 from actkit.backends.cuda.codegen.printer import block, unrolled
 from actkit.ir.program import Program
+from actkit.ir.types import DType
 
 _SHARED_BY_LANES = (Access.VALUE, Access.CYCLIC, Access.REPEATED)
 
@@ -34,7 +35,7 @@ class ThreadLoop(NamedTuple):
     in_pixels: bool  # if so, positions count pixels, and the chunks are the channels of the same ones
     ndim: int
     straddles: bool  # whether a chunk can run past the end of the innermost axis
-    index_type: str
+    index_type: DType
 
     @property
     def block_size(self) -> None:
@@ -61,7 +62,7 @@ class ThreadLoop(NamedTuple):
 
         shared = [node for node, each in zip(program.inputs, inputs) if each.access in _SHARED_BY_LANES]
         moving = [each for each in inputs + outputs if each.access not in _SHARED_BY_LANES]
-        graph = formula.lowered(program.outputs, shared, only_untested=hides_a_division(moving))
+        graph = formula.lowered(program.outputs, shared, hides_a_division(moving))
         functions.append(formula.unbranched_function(program.inputs, graph))
         warp_share = f"(Index)i / {WARP} * {WARP * self.chunks * self.lanes} + (unsigned)i % {WARP} * {self.lanes}"
         one_by_one = [

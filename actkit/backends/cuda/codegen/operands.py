@@ -12,6 +12,7 @@ from typing import NamedTuple
 from actkit.backends.cuda.codegen.printer import C_TYPES, unrolled
 from actkit.ir import types
 from actkit.ir.program import Program
+from actkit.ir.types import DType
 from actkit.schedule.layout import Axis, Layout
 from actkit.schedule.symbolic import ceil_divide, maximum
 
@@ -44,7 +45,7 @@ class Access(Enum):
 class Operand(NamedTuple):
     number: int  # among the inputs and then the outputs
     name: str  # of the parameter that holds its value or its address
-    type: str
+    type: DType
     access: Access
 
     @property
@@ -85,7 +86,7 @@ def operands_of(program: Program, accesses: Sequence[Access]) -> tuple[list[Oper
 
 def hides_a_division(moving: Iterable[Operand]) -> bool:
     """Whether an element of each of these takes so long to move that there is time for the hardware's division."""
-    return sum(types.BITS[each.type] for each in moving) >= 64
+    return sum(each.type.bits for each in moving) >= 64
 
 
 def inverse_of(length: int) -> int:
@@ -119,10 +120,10 @@ class FlatAxes(NamedTuple):
         return f"offset({', '.join([position, *inner, self.stride(operand, self.ndim - 1)])})"
 
 
-def parameter_types(operands: Iterable[Operand], geometry: Iterable[str], index_type: str) -> dict[str, str]:
+def parameter_types(operands: Iterable[Operand], geometry: Iterable[str], index_type: DType) -> dict[str, DType]:
     """A kernel's parameters in order, each with its type."""
-    given = {each.name: each.type if each.access is Access.VALUE else "int64" for each in operands}
-    return given | {name: "int64" if "inverse" in name or "address" in name else index_type for name in geometry}
+    given = {each.name: each.type if each.access is Access.VALUE else types.int64 for each in operands}
+    return given | {name: types.int64 if "inverse" in name or "address" in name else index_type for name in geometry}
 
 
 def with_values(arrays: Mapping[int, Layout], count: int) -> list[Layout]:
@@ -134,9 +135,9 @@ def is_aligned(alignment: int, address: int, strides: Iterable[int]) -> bool:
     return all(step % alignment == 0 for step in (address, *strides))
 
 
-def index_type_for(axes: Sequence[Axis]) -> str:
+def index_type_for(axes: Sequence[Axis]) -> DType:
     """The type of counts and offsets. Arithmetic on 64-bit ones is several times slower."""
     furthest = math.prod(axis.length for axis in axes)
     for strides in zip(*(axis.strides for axis in axes)):
         furthest = maximum(furthest, sum(abs(stride) * axis.length for stride, axis in zip(strides, axes)))
-    return "int32" if furthest < 2**31 - _INDEX_MARGIN else "int64"
+    return types.int32 if furthest < 2**31 - _INDEX_MARGIN else types.int64

@@ -31,8 +31,11 @@ from actkit.backends.cuda.codegen.operands import (
     parameter_types,
 )
 from actkit.backends.cuda.codegen.printer import C_TYPES, Names, block, unrolled
+from actkit.ir import ops, types
 from actkit.ir.node import Node, walk
+from actkit.ir.ops import PER_ROW
 from actkit.ir.program import Program
+from actkit.ir.types import DType
 from actkit.schedule import row_passes as passes
 
 RESIDENT_THREADS = 1024  # on a multiprocessor, of a kernel that reads its rows in each pass; each has 64 registers
@@ -55,7 +58,7 @@ class RowLoop(NamedTuple):
     splits: bool
     along_ndim: int
     batch_ndim: int
-    index_type: str
+    index_type: DType
 
     @property
     def block_size(self) -> int:
@@ -83,7 +86,7 @@ class RowLoop(NamedTuple):
         resident = 0 if self.teams.holds else RESIDENT_THREADS // self.block_size
         if not self.splits:
             return Source(parameters, preamble, body, resident)
-        parameters |= {"phase": "int32", "partials_address": "int64"}
+        parameters |= {"phase": types.int32, "partials_address": types.int64}
         return Source(parameters, preamble, body, resident, next(writer.phases), next(writer.slots) * _PARTIAL_BYTES)
 
 
@@ -91,7 +94,7 @@ def varying_values(outputs: Sequence[Node], varying_inputs: Collection[Node]) ->
     """Those that differ within a row."""
     varying = set(varying_inputs)
     for node in walk(outputs):
-        if node.op not in passes.BY_ROW_LOOPS and not varying.isdisjoint(node.args):
+        if node.op not in PER_ROW and not varying.isdisjoint(node.args):
             varying.add(node)
     return varying
 
@@ -275,7 +278,7 @@ class _Writer:
             start = f"(unsigned){out.name}_row / sizeof({out.c_type})"
             first = f"Index first = begin + (member - {start}) % {self.teams.size};"
         lines = [first]
-        loads = sum(node.op == "input" for node in walk(work.roots, names))
+        loads = sum(node.op is ops.input for node in walk(work.roots, names))
         chunks = max(1, chunks >> max(loads - 1, 0).bit_length())  # the arrays share the registers
         defers = chunks > 1 and self.teams.lanes == 1  # the last few elements are too few to need a step each
         for each in dict.fromkeys((chunks, max(1, chunks // 4), 1)):
@@ -288,7 +291,7 @@ class _Writer:
     def _step(self, work: _Pass, names: Names, chunks: int, condition: str) -> list[str]:
         """A thread's work on a few chunks, of which it leaves out those that fail the condition."""
         lanes, names = self.teams.lanes, names.new_child({node: self._saved(node) for node in work.reads})
-        loaded = {node: self.operands[node] for node in walk(work.roots, names) if node.op == "input"}
+        loaded = {node: self.operands[node] for node in walk(work.roots, names) if node.op is ops.input}
         names.update({node: f"{each.name}_values[chunk].at[lane]" for node, each in loaded.items()})
         element = formula.statements(work.roots, names, self.numbers)
         element += [f"{self._saved(node)} = {names[node]};" for node in work.saves]

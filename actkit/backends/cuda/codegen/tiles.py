@@ -24,8 +24,8 @@ from actkit.backends.cuda.codegen.operands import (
     parameter_types,
 )
 from actkit.backends.cuda.codegen.printer import block, unrolled
-from actkit.ir import types
 from actkit.ir.program import Program
+from actkit.ir.types import DType
 from actkit.schedule.layout import Axis, Layout
 from actkit.schedule.symbolic import ceil_divide
 
@@ -88,7 +88,7 @@ class TileLoop(NamedTuple):
     side: int
     lanes: int
     outer_ndim: int
-    index_type: str
+    index_type: DType
 
     @property
     def block_size(self) -> int:
@@ -143,7 +143,7 @@ class TileLoop(NamedTuple):
         tile, values, lanes = f"{operand.name}_tile", f"{operand.name}_values[chunk]", operand.lanes_type(self.lanes)
         to_tile = unrolled("lane", self.lanes, [f"{tile}[x][y + lane] = {values}.at[lane];"])
         return [
-            f"__shared__ {operand.c_type} {tile}[{self.side}][{_pitch(self.side, types.BITS[operand.type] // 8)}];",
+            f"__shared__ {operand.c_type} {tile}[{self.side}][{_pitch(self.side, operand.type.bits // 8)}];",
             f"{lanes} {operand.name}_values[{self._chunks}];",
             *self._each_chunk(self._line, "start", [f"load_wide({values}, {self._addresses(operand)[0]});"]),
             *self._each_chunk(self._line, "start", to_tile),

@@ -11,6 +11,7 @@ from actkit.backends.cuda.runtime import uploads
 from actkit.backends.cuda.runtime.replay import PythonRecording
 from actkit.ir import types
 from actkit.ir.program import Shape
+from actkit.ir.types import DType
 from actkit.schedule import checks as geometry
 from actkit.schedule import memory
 from actkit.schedule.layout import Layout, dense_strides, lie_apart
@@ -45,7 +46,7 @@ class CuPyArrays:
         copy = self.recording.act(uploads.uploaded, reference, type(self), self.stream)
         return self._dense(copy, layout.shape, range(example.ndim), example.itemsize)
 
-    def new_result(self, shape: Shape, axes: list[int], type: str) -> Array:
+    def new_result(self, shape: Shape, axes: list[int], type: DType) -> Array:
         """An array whose axes lie in memory in the given order."""
         dtype = types.numpy_dtype(type)
         if axes == sorted(axes):

@@ -13,14 +13,15 @@ from actkit.backends.cuda.runtime.replay import PythonRecording
 from actkit.backends.task import Launch, Task, evaluate_scalars
 from actkit.ir import types
 from actkit.ir.formula import Formula
-from actkit.ir.node import make
+from actkit.ir.node import input_node
 from actkit.ir.program import Program, Shape
+from actkit.ir.types import DType
 from actkit.schedule import checks as geometry
 from actkit.schedule import layout, memory
 from actkit.schedule import stages as scheduler
 from actkit.schedule.layout import Layout
 
-_COPIES = {size: Program.of([make("input", f"uint{8 * size}", attr=0)]) for size in (1, 2, 4, 8)}
+_COPIES = {size: Program.of([input_node(0, types.unsigned(8 * size))]) for size in (1, 2, 4, 8)}
 
 
 class Recorder:
@@ -87,8 +88,8 @@ class Recorder:
         reads = [self._unaliased(inputs[at], written) for at in schedule.reads]
         scheduler.run(schedule.stages, reads, run_stage, release)
 
-    def _temporary(self, shape: Shape, type: str, axes: list[int] | None = None) -> Array:
-        return self._arrays.new_temporary(shape, axes or [*range(len(shape))], types.BITS[type] // 8)
+    def _temporary(self, shape: Shape, type: DType, axes: list[int] | None = None) -> Array:
+        return self._arrays.new_temporary(shape, axes or [*range(len(shape))], type.bits // 8)
 
     def _start(self, name: str, program: Program, operands: Sequence[Array]) -> None:
         self.kernels.append(kernels.record(self._arrays, name, program, operands))

@@ -1,0 +1,52 @@
+"""The passes from a program to what a backend runs, in their order.
+
+Before these, partition.py has made the traced graph into programs. The CPU also narrows a program of integers, and a
+backend that runs a program in several stages first removes its fast paths (simplify.py).
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from actkit.ir import ops, verify
+from actkit.ir.node import Node, Op
+from actkit.ir.program import Program
+from actkit.ir.rewrite import Nodes, expand
+from actkit.lower import division, exponential_branch
+from actkit.lower.math import decompose, decomposed, hardware
+from actkit.lower.simplify import portable_form
+from actkit.lower.target import Target
+
+# A library's own forms for some operations. None stands for one that it runs as it is.
+Forms = Mapping[Op, Callable[..., Node] | None]
+
+_STANDARD = frozenset({ops.input, ops.constant, *(op for op in ops.TRACED if op.portable is ops.STANDARD)})
+
+
+def for_loop(
+    roots: Sequence[Node],
+    target: Target,
+    invariant: Collection[Node] = (),
+    reciprocals: division.Reciprocals = division.Reciprocals.NEVER,
+    branches_on_size: bool = False,
+) -> Nodes:
+    """The same values in the target's primitives. `invariant` has the inputs that the loop does not change."""
+    if ops.ex2 in target.native:
+        roots = verify.after("marking approximations", hardware.marked(roots))
+    if reciprocals is not division.Reciprocals.NEVER:
+        roots = verify.after("replacing divisions", division.by_reciprocals(roots, invariant, reciprocals))
+    if branches_on_size:
+        roots = verify.after("branching on size", exponential_branch.by_size(roots, invariant, target))
+    return verify.after("decomposing", decompose(roots, target), ops.PRIMITIVES | ops.PER_ROW | target.native)
+
+
+def for_array_api(program: Program, own: Forms) -> Program:
+    """The same values in the operations of the array API standard, and those that a library's `own` forms leave."""
+
+    def rule(node: Node) -> Node | None:
+        if node.op in own:
+            return form(*node.args) if (form := own[node.op]) else None
+        if isinstance(node.op, ops.Traced) and node.op.portable is ops.DECOMPOSED:
+            return decomposed(node, Target(is_array_api=True))
+        return node.args[0] / node.args[1] if node.op is ops.divide_in_range else portable_form(node)
+
+    outputs = expand(program.outputs, rule)
+    return Program.of(outputs if own else verify.after("making it portable", outputs, _STANDARD | {ops.by_row}))

@@ -1,0 +1,26 @@
+"""The one kind of bounded cache."""
+
+from typing import TypeVar
+
+from actkit.support.lock import LOCK
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class BoundedDict(dict[K, V]):
+    """A dictionary whose `add` gives up the oldest entry when it is full.
+
+    Reading is a plain dictionary's, so it takes no lock and compiled code can do it. Entries may be removed at any
+    time, even by the garbage collector in the middle of an `add`.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    def add(self, key: K, value: V) -> V:
+        with LOCK:
+            while key not in self and len(self) >= self.limit:
+                self.pop(next(iter(self.copy()), key), None)
+            self[key] = value
+        return value
