@@ -12,7 +12,7 @@ import numpy as np
 
 from actkit.backends import masked, registry
 from actkit.backends.protocol import Apply, BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
 from actkit.ir import ops, types
 from actkit.ir.formula import NO_ELEMENTS, Formula, without_dropped_axes
 from actkit.ir.node import Node, walk
@@ -21,6 +21,7 @@ from actkit.ir.program import Program, Shape, broadcast, laid_out, last_axes, le
 from actkit.ir.types import DType
 from actkit.lower.simplify import simplified
 from actkit.schedule import stages as scheduler
+from actkit.schedule.launches import Launch
 from actkit.support import threads
 from actkit.support.libraries import is_masked
 

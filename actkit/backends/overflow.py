@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
 from actkit.ir import types
+from actkit.schedule.launches import Launch
 from actkit.support import dynamo
 
 

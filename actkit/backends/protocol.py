@@ -6,22 +6,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from actkit.backends.float_mode import default_float_mode
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
 from actkit.ir import types
 from actkit.ir.formula import Formula
 from actkit.ir.program import Shape
 from actkit.schedule.checks import CHANGED_MEANWHILE
+from actkit.schedule.launches import Launch, LaunchCache
 from actkit.support.libraries import NUMPY, library_of
-from actkit.support.lock import LOCK
-
-# For one formula and set of types and ranks. They are tried in turn, and a loop seldom meets more than a few.
-MOST_LAYOUT_CLASSES = 64
 
 
 @runtime_checkable
@@ -56,28 +52,26 @@ class BuiltInBackend(ABC):
         return self.run_task(task_of(call))
 
     def run_task(self, task: Task) -> Any:
-        operands = task.operands
-        for launch in self.launches(task):
-            if (result := launch(*operands)) is not NotImplemented:
-                return result
+        operands, cache = task.operands, self.launch_cache(task)
+        if (result := cache.run(operands)) is not NotImplemented:
+            return result
         with default_float_mode():
             launch = self.prepare(task)
-        if self.reuses_launches:
-            key, size = self._key(task), max((math.prod(array.shape) for array in task.arrays), default=0)
-            with LOCK:
-                earlier = task.formula.launches.get(key, [])
-                task.formula.launches[key] = [*earlier[1 - MOST_LAYOUT_CLASSES :], (size, launch)]
+        cache.add(launch, max((math.prod(array.shape) for array in task.arrays), default=0))
         if (result := launch(*operands)) is NotImplemented:
             raise RuntimeError(f"{task.name}: {CHANGED_MEANWHILE}")
         return result
 
-    def launches(self, task: Task) -> tuple[Launch, ...]:
-        """Those prepared so far for tasks that differ from this one only in layout and values.
+    def launch_cache(self, task: Task) -> LaunchCache:
+        """That of all tasks which differ from this one only in layout and values. It lives as long as the formula."""
+        if not self.reuses_launches:
+            return LaunchCache()
+        cache: LaunchCache = task.formula.launches.setdefault(self._key(task), LaunchCache())
+        return cache
 
-        The ones for small arrays come first, as only a small call feels the time that others take to decline it.
-        """
-        kept = task.formula.launches.get(self._key(task), ()) if self.reuses_launches else ()
-        return tuple(launch for _, launch in sorted(kept, key=itemgetter(0)))
+    def launches(self, task: Task) -> tuple[Launch, ...]:
+        """Those that a dispatch cache entry for this task is to try."""
+        return self.launch_cache(task).launches
 
     def _key(self, task: Task) -> tuple[Any, ...]:
         arrays = [(isinstance(array, np.ndarray), array.dtype, array.ndim) for array in (*task.arrays, *task.outs)]

@@ -1,6 +1,6 @@
 """A checked call, as the built-in backends see it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -18,11 +18,6 @@ from actkit.support.libraries import Library
 
 T = TypeVar("T")
 _ON_HOST = Dialect(np)
-
-# A function of a task's operands, which gives its result. It is prepared for one task, and serves any other of the
-# same formula, types and ranks that it can. For the rest it gives NotImplemented, having written nothing: that is so
-# for another class of layout, and for all that the checks on a call would refuse.
-Launch = Callable[..., Any]
 
 
 @dataclass(eq=False, repr=False)

@@ -18,8 +18,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from actkit.backends.task import Launch
 from actkit.ir.formula import Formula
+from actkit.schedule.launches import Launch
 from actkit.support.lock import LOCK
 from actkit.trace.captured.guards import Guard
 from actkit.trace.captured.values import History

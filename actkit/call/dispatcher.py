@@ -9,7 +9,6 @@ import numpy as np
 
 from actkit.backends import overflow, registry
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch
 from actkit.call import array_likes, binding, signature, single, variants
 from actkit.call.arguments import Argument, Definition, bind, first_argument, is_self
 from actkit.call.cache import Binding, Cache
@@ -18,6 +17,7 @@ from actkit.call.options import HAS_MISSING_VALUES, UNWRAPPED_FROM, Options, opt
 from actkit.call.outputs import outs_of
 from actkit.call.prepare import Prepared, errors_naming, prepare
 from actkit.ir.program import last_axes
+from actkit.schedule.launches import Launch
 from actkit.support import dynamo
 from actkit.support.imports import late_import
 from actkit.support.libraries import container_of, is_table

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import actkit
-from actkit.backends import protocol
 from actkit.call import cache
+from actkit.schedule import launches
 from tests.arrays import assert_same, noise, sample
 
 _salts = itertools.count(12345)
@@ -126,7 +126,7 @@ def test_each_table_is_bounded_and_gives_up_its_oldest_entry(counts, monkeypatch
 
 
 def test_the_classes_of_layout_are_bounded_too(monkeypatch):
-    monkeypatch.setattr(protocol, "MOST_LAYOUT_CLASSES", 2)
+    monkeypatch.setattr(launches, "MOST_LAUNCHES", 2)
     kernel, x = affine(), sample(400)
     for step in (1, 2, 3, -1, 7, 1):
         assert_same(kernel(x[::step], 2.0), kernel.__wrapped__(x[::step], 2.0))

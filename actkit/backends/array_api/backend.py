@@ -9,8 +9,9 @@ from actkit.backends import registry
 from actkit.backends.array_api import blocks
 from actkit.backends.array_api.dialects import dialect_for
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task, evaluate_scalars
+from actkit.backends.task import Task, evaluate_scalars
 from actkit.ir.program import Shape
+from actkit.schedule.launches import Launch
 from actkit.support import dynamo
 from actkit.support.libraries import NUMPY
 

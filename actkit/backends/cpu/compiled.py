@@ -7,8 +7,9 @@ from actkit.backends.cpu.runtime.arrays import NumPyArrays
 from actkit.backends.cpu.runtime.launch_trace import Script
 from actkit.backends.cpu.runtime.running import Jobs
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
 from actkit.ir.program import Program
+from actkit.schedule.launches import Launch
 from actkit.support.threads import get_num_threads
 
 

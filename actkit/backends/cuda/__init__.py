@@ -10,7 +10,8 @@ from actkit.backends.cuda.runtime import kernels
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.backends.cuda.runtime.launch import Recorder
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
+from actkit.schedule.launches import Launch
 
 
 class CudaBackend(BuiltInBackend):

@@ -8,7 +8,8 @@ import numpy as np
 
 from actkit.backends import cuda
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
+from actkit.schedule.launches import Launch
 
 _DLPACK_CUDA = 2  # kDLCUDA
 

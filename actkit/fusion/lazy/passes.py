@@ -8,14 +8,15 @@ import numpy as np
 
 from actkit.backends import registry
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
 from actkit.fusion.lazy.values import Value, type_of, walk
 from actkit.ir.formula import Formula, Result
 from actkit.ir.node import Node, input_node
 from actkit.ir.program import Program, extract, last_axes
 from actkit.ir.rewrite import substitute
+from actkit.schedule.launches import LaunchCache
+from actkit.support.caches import BoundedDict
 from actkit.support.libraries import Library, library_of
-from actkit.support.lock import LOCK
 
 MOST_PASSES = 512  # that keep their compiled code; the oldest goes first
 
@@ -38,10 +39,10 @@ class _Pass:
             results=tuple(results),
             is_tuple=True,
         ).interned()
-        self.launches: tuple[Launch, ...] = ()
+        self.cache = LaunchCache()  # the backend's takes its place after the first run
 
 
-_passes: dict[tuple[Any, ...], _Pass] = {}
+_passes = BoundedDict[tuple[Any, ...], _Pass](MOST_PASSES)
 
 
 def spliced(program: Program, inputs: Sequence[Node]) -> tuple[Node, ...]:
@@ -74,20 +75,15 @@ def run(roots: Sequence[Value], outs: Sequence[Any]) -> bool:
             arrays.append(value.array)
     found = known = _passes.get(tuple(key))
     if found is None:
-        found = _Pass(values, roots)
-        with LOCK:
-            if len(_passes) >= MOST_PASSES:
-                del _passes[next(iter(_passes))]
-            _passes[tuple(key)] = found
-    for launch in found.launches:
-        if launch(*arrays, *outs) is not NotImplemented:
-            return False
+        found = _passes.add(tuple(key), _Pass(values, roots))
+    if found.cache.run((*arrays, *outs)) is not NotImplemented:
+        return False
     library = library_of(outs[0])
     assert library is not None
     task, backend = Task("fuse", found.formula, (), arrays, library, tuple(outs)), registry.choose(library, outs)
     assert isinstance(backend, BuiltInBackend) and task.dtypes == tuple(out.dtype.name for out in outs)
     backend.run_task(task)
-    found.launches = backend.launches(task)
+    found.cache = backend.launch_cache(task)
     return known is None
 
 

@@ -15,8 +15,9 @@ from jax.custom_derivatives import SymbolicZero
 from actkit.autodiff.adjoint import tangents_of
 from actkit.backends.array_api import backend as array_api
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
 from actkit.interop.jax.lowering import Jitted
+from actkit.schedule.launches import Launch
 from actkit.trace.context import unit_axes
 
 

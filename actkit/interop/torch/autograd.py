@@ -16,11 +16,12 @@ import torch
 from actkit.autodiff.adjoint import Derivative, UnitAxes, backward_of, tangents_of
 from actkit.backends.array_api import backend as array_api
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
 from actkit.interop.torch import graphs as torch_graphs
 from actkit.interop.torch import internals as torch_internals
 from actkit.ir.formula import Formula
 from actkit.ir.program import laid_out
+from actkit.schedule.launches import Launch
 from actkit.support import dynamo
 from actkit.support.libraries import Library
 from actkit.trace.context import unit_axes

@@ -16,9 +16,10 @@ import torch
 
 from actkit.backends.array_api import backend as array_api
 from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Launch, Task
+from actkit.backends.task import Task
 from actkit.interop.torch import internals as torch_internals
 from actkit.ir.formula import Formula
+from actkit.schedule.launches import Launch
 from actkit.support.lock import LOCK
 
 

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from actkit.backends.cpu.runtime import abi, interpreter
-from actkit.backends.task import Launch
+from actkit.schedule.launches import Launch
 from actkit.schedule.symbolic import NOT_NEGATIVE, Recording, Step, Symbol
 from actkit.support import dynamo
 

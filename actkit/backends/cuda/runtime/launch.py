@@ -10,7 +10,7 @@ from actkit.backends.cuda import stages
 from actkit.backends.cuda.runtime import kernels
 from actkit.backends.cuda.runtime.arrays import Array, CuPyArrays, as_scalar
 from actkit.backends.cuda.runtime.replay import PythonRecording
-from actkit.backends.task import Launch, Task, evaluate_scalars
+from actkit.backends.task import Task, evaluate_scalars
 from actkit.ir import types
 from actkit.ir.formula import Formula
 from actkit.ir.node import input_node
@@ -19,6 +19,7 @@ from actkit.ir.types import DType
 from actkit.schedule import checks as geometry
 from actkit.schedule import layout, memory
 from actkit.schedule import stages as scheduler
+from actkit.schedule.launches import Launch
 from actkit.schedule.layout import Layout
 
 _COPIES = {size: Program.of([input_node(0, types.unsigned(8 * size))]) for size in (1, 2, 4, 8)}
