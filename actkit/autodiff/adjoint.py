@@ -4,8 +4,8 @@ They come from the graph that the call ran, so the user's Python does not run ag
 Each takes the formula's numbers, then the arrays that `reads` names, then one array for each seed.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Concatenate, NamedTuple, ParamSpec
 
 from actkit.autodiff.reverse import Differentiator, Seed
 from actkit.ir import ops, types
@@ -17,6 +17,7 @@ from actkit.ir.types import DType
 from actkit.lower.partition import Graph, partition
 from actkit.lower.simplify import without_differentials
 
+P = ParamSpec("P")
 UnitAxes = tuple[bool, ...]  # for each axis of an array, whether its length is 1
 
 
@@ -26,55 +27,58 @@ class Derivative(NamedTuple):
     makes: list[int]  # for each of its results, the place of the array or result that it belongs to; the rest are 0
 
 
+def _kept_with_formula(
+    derive: Callable[Concatenate[Formula, P], Derivative],
+) -> Callable[Concatenate[Formula, P], Derivative]:
+    def derived(formula: Formula, /, *args: P.args, **keywords: P.kwargs) -> Derivative:
+        if (key := (derive, *args, *keywords.items())) not in formula.derivatives:
+            formula.derivatives[key] = derive(formula, *args, **keywords)
+        found: Derivative = formula.derivatives[key]
+        return found
+
+    return derived
+
+
+@_kept_with_formula
 def backward_of(
     formula: Formula, units: tuple[UnitAxes, ...], wanted: tuple[int, ...], seeded: tuple[int, ...], reads_all: bool
 ) -> Derivative:
     """The gradients of the arrays `wanted`, from cotangents of the results `seeded`, laid out as in the graph."""
-    if (key := ("backward", units, wanted, seeded, reads_all)) not in formula.derivatives:
-        leaves = _Leaves(formula, units)
-        in_graph = formula.shapes([tuple(1 if is_unit else 2 for is_unit in each) for each in units]).in_graph
-        seeds = []
-        for at in seeded:
-            cotangent = leaves.new(leaves.outputs[at].type, tuple(length == 1 for length in in_graph[at]))
-            seeds.append(Seed(leaves.outputs[at], cotangent, cotangent))
-        reverse, variables = Differentiator(leaves.long_axes), leaves.among(wanted)
-        found = reverse.gradients(seeds, variables)
-        outputs = [astype(reverse.broadcast_like(found.get(node), node), node.type) for node in variables]
-        results = [Result(last_axes(len(units[node.index])), True) for node in variables]
-        given = [seed.cotangent for seed in seeds]
-        formula.derivatives[key] = Derivative(
-            *leaves.finished(outputs, results, given, reads_all), [node.index for node in variables]
-        )
-    derivative: Derivative = formula.derivatives[key]
-    return derivative
+    leaves = _Leaves(formula, units)
+    in_graph = formula.shapes([tuple(1 if is_unit else 2 for is_unit in each) for each in units]).in_graph
+    cotangents = [leaves.new(leaves.outputs[at].type, tuple(length == 1 for length in in_graph[at])) for at in seeded]
+    seeds = [Seed(leaves.outputs[at], cotangent, cotangent) for at, cotangent in zip(seeded, cotangents)]
+    reverse, variables = Differentiator(leaves.long_axes), leaves.among(wanted)
+    found = reverse.gradients(seeds, variables)
+    outputs = [astype(reverse.broadcast_like(found.get(node), node), node.type) for node in variables]
+    results = [Result(last_axes(len(units[node.index])), True) for node in variables]
+    return Derivative(*leaves.finished(outputs, results, cotangents, reads_all), [node.index for node in variables])
 
 
+@_kept_with_formula
 def tangents_of(formula: Formula, units: tuple[UnitAxes, ...], seeded: tuple[int, ...]) -> Derivative:
     """The results' tangents, from those of the arrays `seeded`. Each has yet to be broadcast to its result's shape.
 
     A backward pass is linear in its cotangents, so differentiating it by those gives the forward mode.
     """
-    if (key := ("tangents", units, seeded)) not in formula.derivatives:
-        leaves = _Leaves(formula, units)
-        first, second = Differentiator(leaves.long_axes), Differentiator(leaves.long_axes, masks_slopes=True)
-        cotangents = []
-        for node in leaves.outputs:
-            axes = first.long_axes(node)
-            cotangents.append(leaves.new(node.type, tuple(at not in axes for at in range(min(axes, default=0), 0))))
-        variables = leaves.among(seeded)
-        gradients = first.gradients([Seed(node, g, g) for node, g in zip(leaves.outputs, cotangents)], variables)
-        own_types = {node.index: node.type for node in variables}
-        tangents = {at: leaves.new(own_types.get(at, types.float32), units[at]) for at in seeded}
-        seeds = [Seed(gradient, tangents[node.index], tangents[node.index]) for node, gradient in gradients.items()]
-        found = second.gradients(seeds, cotangents)
-        makes = [at for at, node in enumerate(cotangents) if node in found]
-        # Only the cotangents' shapes can be left, in counts, and the results have the same.
-        swaps = dict(zip(cotangents, leaves.outputs))
-        outputs = substitute([astype(found[cotangents[at]], cotangents[at].type) for at in makes], swaps)
-        results = [Result(formula.results[at].axes, True) for at in makes]
-        formula.derivatives[key] = Derivative(*leaves.finished(outputs, results, [*tangents.values()], True), makes)
-    derivative: Derivative = formula.derivatives[key]
-    return derivative
+    leaves = _Leaves(formula, units)
+    first, second = Differentiator(leaves.long_axes), Differentiator(leaves.long_axes, masks_factors=True)
+    cotangents = []
+    for node in leaves.outputs:
+        axes = first.long_axes(node)
+        cotangents.append(leaves.new(node.type, tuple(at not in axes for at in range(min(axes, default=0), 0))))
+    variables = leaves.among(seeded)
+    gradients = first.gradients([Seed(node, g, g) for node, g in zip(leaves.outputs, cotangents)], variables)
+    own_types = {node.index: node.type for node in variables}
+    tangents = {at: leaves.new(own_types.get(at, types.float32), units[at]) for at in seeded}
+    seeds = [Seed(gradient, tangents[node.index], tangents[node.index]) for node, gradient in gradients.items()]
+    found = second.gradients(seeds, cotangents)
+    makes = [at for at, node in enumerate(cotangents) if node in found]
+    # Only the cotangents' shapes can be left, in counts, and the results have the same.
+    swaps = dict(zip(cotangents, leaves.outputs))
+    outputs = substitute([astype(found[cotangents[at]], cotangents[at].type) for at in makes], swaps)
+    results = [Result(formula.results[at].axes, True) for at in makes]
+    return Derivative(*leaves.finished(outputs, results, [*tangents.values()], True), makes)
 
 
 class _Leaves:

@@ -1,6 +1,6 @@
 """The gradient of a result with respect to one node, with the elements at which it counts.
 
-A plain 0 for the branch that `where` did not select is not enough: the next rule multiplies it by a slope, which
+A plain 0 for the branch that `where` did not select is not enough: the next rule multiplies it by a derivative, which
 may be NaN or infinite there. So a cotangent keeps its conditions, and applies them only when it is added to another,
 summed or returned. For `where(x > 0, sqrt(x), 0)` that gives `where(x > 0, g / (2 sqrt(x)), 0)`.
 """
@@ -26,7 +26,7 @@ class Cotangent:
     value: Node
     conditions: tuple[Node, ...] = ()  # it is 0 unless all of these hold
     pending: tuple[Node, ...] = ()  # those of them that `value` does not obey yet
-    masks_slopes: bool = False  # for a library that will transpose the graph, and so apply the conditions first
+    masks_factors: bool = False  # for a library that will transpose the graph, and so apply the conditions first
 
     def where(self, condition: Node) -> Cotangent:
         if condition in self.conditions:
@@ -52,7 +52,7 @@ class Cotangent:
         by = astype(by, self.value.type) if isinstance(by, Node) else constant(by, self.value.type)
         if by.op is ops.constant and by.value and math.isfinite(by.value):
             return replace(self, value=op(self.value, by))
-        if self.masks_slopes and self.conditions:
+        if self.masks_factors and self.conditions:
             by = ops.where(_all(self.conditions), by, 1)
         return replace(self, value=op(self.value, by), pending=self.conditions)
 
@@ -83,7 +83,7 @@ class Cotangent:
             value = make(ops.sum, value.type, value, attr=tuple(sorted(axes - repeated)))
         return replace(self, value=value, conditions=conditions, pending=pending)
 
-    def settled(self) -> Node:
+    def masked(self) -> Node:
         return self._obeying(self.pending)
 
     def _obeying(self, conditions: Sequence[Node]) -> Node:

@@ -29,9 +29,9 @@ class Differentiator:
         self,
         long_axes_of_input: Callable[[Node], LongAxes],
         widest_float: DType = types.float64,
-        masks_slopes: bool = False,
+        masks_factors: bool = False,
     ) -> None:
-        self._of_input, self._widest_float, self._masks_slopes = long_axes_of_input, widest_float, masks_slopes
+        self._of_input, self._widest_float, self._masks_factors = long_axes_of_input, widest_float, masks_factors
         self._long_axes: dict[Node, LongAxes] = {}
 
     def long_axes(self, root: Node) -> LongAxes:
@@ -56,14 +56,14 @@ class Differentiator:
 
         for result, value, like in seeds:
             if result in varying:
-                deliver(self._in_type_of(result, Cotangent(value, masks_slopes=self._masks_slopes)), like, result)
+                deliver(self._in_type_of(result, Cotangent(value, masks_factors=self._masks_factors)), like, result)
         for node in reversed(nodes):
             if node in found and node not in variables:
                 wanted = varying if node not in linear or node.op is ops.tangent else varying & linear
                 for arg, cotangent in zip(node.args, _derivative(node)(found.pop(node), node, *node.args)):
                     if cotangent is not None and arg in wanted:
                         deliver(cotangent, node, arg)
-        return {node: cotangent.settled() for node, cotangent in found.items()}
+        return {node: cotangent.masked() for node, cotangent in found.items()}
 
     def broadcast_like(self, gradient: Node | None, variable: Node) -> Node:
         """With all of the variable's axes."""
@@ -103,7 +103,7 @@ def _varying(nodes: Iterable[Node], variables: Collection[Node]) -> set[Node]:
 
 
 def _linear(nodes: Iterable[Node]) -> set[Node]:
-    """The steps of the differentials."""
+    """The nodes of the differentials."""
     found: set[Node] = set()
     for node in nodes:
         if node.op is ops.tangent or found.intersection(shaping_args(node)):

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from actkit.functions.arithmetic import FLAG
-from actkit.functions.define import Array, CallKeywords, built_in, with_slope, xp
+from actkit.functions.define import Array, CallKeywords, built_in, with_derivative, xp
 
 # logit corrects its logarithm where |2x - 1| is below this. Outside, the plain logarithm is within 2.3 ULP in float32;
 # with half this width it would reach 4, the whole of the bound.
@@ -113,7 +113,7 @@ def fast_tanh(x: Array, /, *, saturate: bool = True, **call: Unpack[CallKeywords
     else:
         y = x * (27 + x * x) / (27 + 9 * (x * x))
     root = (3.0 - x) * (3.0 + x) / xp.fma(x * 3.0, x, 9)
-    return with_slope(y, x, root * root)
+    return with_derivative(y, x, root * root)
 
 
 @built_in()
@@ -124,4 +124,4 @@ def softsign(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.6666667,  0.       ,  0.5      ], dtype=float32)
     """
     held, root = xp.clip(x, -_SOFTSIGN_SATURATES, _SOFTSIGN_SATURATES), 1 / (1.0 + xp.abs(x))
-    return with_slope(held / (1 + xp.abs(held)), x, root * root)
+    return with_derivative(held / (1 + xp.abs(held)), x, root * root)

@@ -10,7 +10,17 @@ from actkit.call.kernel import Kernel, kernel
 from actkit.call.options import CallKeywords, Options
 from actkit.trace.namespace import xp
 
-__all__ = ["NONZERO", "NOT_NEGATIVE", "Array", "Axis", "CallKeywords", "Requirement", "built_in", "with_slope", "xp"]
+__all__ = [
+    "NONZERO",
+    "NOT_NEGATIVE",
+    "Array",
+    "Axis",
+    "CallKeywords",
+    "Requirement",
+    "built_in",
+    "with_derivative",
+    "xp",
+]
 
 P = ParamSpec("P")
 Array: TypeAlias = Any  # of any library, or a list or a number
@@ -29,9 +39,9 @@ _KEYWORDS = [
 ]
 
 
-def with_slope(y: Array, x: Array, slope: Array) -> Array:
-    """y, with its derivative by x stated, for a formula whose own steps would cancel or meet infinity times 0."""
-    return xp.with_differential(y, lambda dx: dx * slope, x)
+def with_derivative(y: Array, x: Array, derivative: Array) -> Array:
+    """y, with its derivative by x stated, for a formula whose own operations would cancel or meet infinity times 0."""
+    return xp.with_differential(y, lambda dx: dx * derivative, x)
 
 
 def built_in(

@@ -10,7 +10,7 @@ from actkit.ir import types
 def normalize(
     x: Array, /, *, mean: Array, std: Array, divisor: Array = 1, axis: int = -1, **call: Unpack[CallKeywords]
 ) -> Array:
-    """(x/divisor - mean)/std, step by step. A 1-D mean or std lies along `axis`; any other broadcasts.
+    """(x/divisor - mean)/std, rounded at each operation. A 1-D mean or std lies along `axis`; any other broadcasts.
 
     >>> actkit.normalize(np.uint8([[0, 255], [51, 102]]), mean=[0.5, 0.4], std=0.25, divisor=255)
     array([[-2. ,  2.4],

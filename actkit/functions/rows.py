@@ -23,7 +23,7 @@ def _log_of_sum(shifted: Array, axis: Axis) -> Array:
 def _with_differential(y: Array, x: Array, axis: Axis, is_log: bool) -> Array:
     """y is softmax(x) or its logarithm. The latter changes by dx - sum(softmax(x) * dx).
 
-    The gradient of an element that leads by far would then be 1 - (1 - tiny), and cancel. So the step is taken twice.
+    The gradient of an element that leads by far would then be 1 - (1 - tiny), and cancel. So it is subtracted twice.
     In exact arithmetic the second changes nothing; in floats it puts back what the first has rounded away.
     """
     e = xp.exp(x - xp.max_of_numbers(x, axis, True))
@@ -114,7 +114,7 @@ def moments(
     >>> actkit.moments(np.float32([[1, 2, 3], [0, 0, 6]]), axis=1)
     (array([2., 2.], dtype=float32), array([0.6666667, 8.       ], dtype=float32))
     """
-    found = statistics.Moments(x, axis, skipna, for_variance=True, coarse=xp.is_reduced_precision())
+    found = statistics.Moments(x, axis, skipna, for_variance=True, reduced_precision=xp.is_reduced_precision())
     mean, variance = found.mean(), found.variance()
     return (mean, variance) if keepdims else (xp.dropping(mean, axis), xp.dropping(variance, axis))
 
@@ -132,7 +132,7 @@ def standardize(
     array([[-1.,  1.],
            [ 0.,  0.]], dtype=float32)
     """
-    return statistics.Moments(x, axis, skipna, coarse=xp.is_reduced_precision()).standardized(
+    return statistics.Moments(x, axis, skipna, reduced_precision=xp.is_reduced_precision()).standardized(
         eps, constant_is_zero=True
     )
 
@@ -156,7 +156,9 @@ def layer_norm(
     array([[-1.2247356 ,  0.        ,  1.2247356 ],
            [-0.70710576, -0.70710576,  1.4142115 ]], dtype=float32)
     """
-    return affine(statistics.Moments(x, axis, coarse=xp.is_reduced_precision()).standardized(eps), weight, bias)
+    return affine(
+        statistics.Moments(x, axis, reduced_precision=xp.is_reduced_precision()).standardized(eps), weight, bias
+    )
 
 
 def affine(y: Array, weight: Array | None, bias: Array | None) -> Array:

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, Unpack
 
-from actkit.functions.define import NONZERO, Array, CallKeywords, Requirement, built_in, with_slope, xp
+from actkit.functions.define import NONZERO, Array, CallKeywords, Requirement, built_in, with_derivative, xp
 
 Approximation = Literal["none", "tanh"] | bool
 APPROXIMATION = Requirement(lambda value: value in ("none", "tanh", True, False), "pass 'none' or 'tanh'")
@@ -14,7 +14,7 @@ _GATES_SATURATE = 800
 # tanh(softplus(x)) is about 1 - 2 exp(-2x), which rounds to 1 in float64 from 27.5 ln 2 = 19.1 on. The clamp keeps
 # exp(x)² finite; in float32 that overflows from 44.4.
 _MISH_SATURATES = 20
-# sigmoid(t) rounds to 1 in float64 from 37.4 on. Its expansion clamps here too, so a gradient shares its exp.
+# sigmoid(t) rounds to 1 in float64 from 37.4 on. Its decomposition clamps here too, so a gradient shares its exp.
 _SIGMOID_SATURATES = 40
 
 
@@ -27,8 +27,8 @@ def _gated(x: Array, t: Array, stretch: Array) -> Array:
     """x * sigmoid(t), where x is `_finite_below`, and `stretch` is x times the derivative of t."""
     e = xp.exp(xp.minimum(t, _SIGMOID_SATURATES))
     rest = 1 / (1 + e)  # 1 - sigmoid(t), which as a difference would cancel
-    slope = xp.where(t > _SIGMOID_SATURATES, 1, e * rest * xp.fma(stretch, rest, 1))
-    return with_slope(x * xp.expit(t), x, slope)
+    derivative = xp.where(t > _SIGMOID_SATURATES, 1, e * rest * xp.fma(stretch, rest, 1))
+    return with_derivative(x * xp.expit(t), x, derivative)
 
 
 def _soft_corner(x: Array) -> Array:
@@ -110,8 +110,8 @@ def mish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     e = xp.exp(held)
     n = xp.fma(e, e, e + e)
     inverse = 1 / (n + 2)
-    slope = xp.where(x > _MISH_SATURATES, 1, inverse * xp.fma(4 * held, xp.fma(e, e, e) * inverse, n))
-    return with_slope(x * (n / (n + 2)), x, slope)
+    derivative = xp.where(x > _MISH_SATURATES, 1, inverse * xp.fma(4 * held, xp.fma(e, e, e) * inverse, n))
+    return with_derivative(x * (n / (n + 2)), x, derivative)
 
 
 @built_in(static=("approximate",), approximate=APPROXIMATION)
@@ -128,7 +128,7 @@ def gelu(x: Array, /, *, approximate: Approximation = "none", **call: Unpack[Cal
     held = xp.minimum(x, _GATES_SATURATE)  # keeps the cube finite, and the product with a density of 0
     if approximate in ("none", False):
         gate = xp.ndtr(x)
-        return with_slope(x * gate, x, xp.fma(held * (1 / math.sqrt(2 * math.pi)), xp.bell(x), gate))
+        return with_derivative(x * gate, x, xp.fma(held * (1 / math.sqrt(2 * math.pi)), xp.bell(x), gate))
     scale = 2 * math.sqrt(2 / math.pi)
     t, stretch = (held * xp.fma(held * held, power * scale * 0.044715, scale) for power in (1, 3))
     return _gated(x, t, stretch)

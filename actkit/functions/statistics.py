@@ -19,7 +19,7 @@ _VARIANCE_SCALE = 40  # enough for any variance in range; a second derivative pa
 _LARGEST_SQUARES = 100  # a sum below 2**100 has not overflowed, and eps can be added to it
 _SMALLEST_SQUARES = -90  # beside 2**-90, squares that have underflowed are lost in the rounding
 _MOST_MEAN_SHARE = 0.25  # of the mean square; taking that away makes the variance's error a third larger at most
-_MOST_COARSE_MEAN_SHARE = 0.75  # four times as large, which a 16-bit result hides; few short rows then exceed it
+_MOST_REDUCED_MEAN_SHARE = 0.75  # four times as large, which a 16-bit result hides; few short rows then exceed it
 # The variance's least share of the mean square at which one pass still tells it from 0: 256 roundings' worth.
 _LEAST_VARIANCE_SHARE = {types.float32: 2.0**-16, types.float64: 2.0**-45}
 
@@ -68,11 +68,11 @@ class Moments:
     """The mean and the variance of each row, with its axes kept.
 
     With `for_variance` a row is scaled less, which serves `mean` and `variance` but not the inverse of the deviation.
-    `coarse` says that all results will be rounded to 16 bits.
+    `reduced_precision` says that all results will be rounded to 16 bits.
     """
 
     def __init__(
-        self, x: Array, axis: Axis, skipna: bool = False, for_variance: bool = False, coarse: bool = False
+        self, x: Array, axis: Axis, skipna: bool = False, for_variance: bool = False, reduced_precision: bool = False
     ) -> None:
         self._x = x = x * 1.0
         power, is_number = _powers(x), ~xp.isnan(x)
@@ -87,7 +87,7 @@ class Moments:
         self._terms, self._mean_of = terms, mean_of
         mean, mean_square = mean_of(x), xp.sum_of_squares(terms(x), axis, True) / count
         in_range = (mean_square > power(-2 * _STEP)) & (mean_square < power(2 * _STEP))
-        most_share = _MOST_COARSE_MEAN_SHARE if coarse else _MOST_MEAN_SHARE
+        most_share = _MOST_REDUCED_MEAN_SHARE if reduced_precision else _MOST_MEAN_SHARE
         self._is_easy = in_range & (mean * mean <= most_share * mean_square)
         self._easy_variance = xp.fma(-mean, mean, mean_square)
 

@@ -16,7 +16,6 @@ from typing import Any, Literal
 
 from actkit.ir import ranges
 from actkit.ir.node import Node, Op, Precision, View, make
-from actkit.ir.node import constant as number_node
 from actkit.ir.types import bool_
 
 # A derivative takes the cotangent g of a node y, then y and its operands. It gives a cotangent for each operand, or
@@ -372,7 +371,7 @@ bell: Elementwise = Elementwise(
 
 
 def _ones_where(condition: Node, like: Node) -> Node:
-    return where(condition, number_node(1, like.type), 0)
+    return where(condition, make(constant, like.type, attr=1.0), 0)
 
 
 def _derivative_of_extreme(g: Cotangent, y: Node, x: Node) -> Sequence[Cotangent]:

@@ -7,7 +7,7 @@ Testing each dividend for that costs instructions. They are saved where the divi
 (pixel - mean)/std: its exponent then has a known range, provided that the loop-invariant values are in a safe range.
 That condition is tested once, outside the loop.
 
-A constant with few digits, such as 255, takes two steps in place of three: see `_quotient_by_short`.
+A constant with few digits, such as 255, takes two operations in place of three: see `_quotient_by_short`.
 """
 
 import math
@@ -19,9 +19,10 @@ from operator import or_
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, Precision, make, rounded, walk
+from actkit.ir.ops import equal, fma
 from actkit.ir.program import varying
 from actkit.ir.rewrite import Nodes, rewrite
-from actkit.lower.math.tools import bits, bounded, equal, fma
+from actkit.lower.math.tools import bits, bounded
 
 # A loop-invariant value is safe if it is 0 or within 2**±24. That covers ordinary scales and offsets, and leaves
 # room in float32's exponent for a few products and sums of them.

@@ -1,8 +1,8 @@
 """An exponential as a branch on the size of its argument. Each side gives the bits of the plain decomposition.
 
 Ordinary arguments take a side with no clamps. The other side never multiplies or divides a subnormal number, nor makes
-one by multiplying, as Intel's processors take a hundred times longer over that. So the branch also spans the steps
-that would carry a subnormal exponential on.
+one by multiplying, as Intel's processors take a hundred times longer over that. So the branch also spans the
+operations that would carry a subnormal exponential on.
 
 Take x * (e / (1 + e)), with e = exp(min(x, 40)). Where |x| is at most 40, that is computed without the minimum. Else it
 is computed with 0 in place of a subnormal e. For such an e the quotient is e itself, so those elements are then
@@ -14,20 +14,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Precision, constant, make, walk
+from actkit.ir.ops import fma, where
 from actkit.ir.rewrite import expand, substitute
 from actkit.lower.math.exponential import LN2, exp_in_parts, expit, lowest_exponent, scale
-from actkit.lower.math.tools import (
-    at_least,
-    at_most,
-    bits,
-    bits_of,
-    bounded,
-    fma,
-    from_bits,
-    nudged,
-    where,
-    with_sign_of,
-)
+from actkit.lower.math.tools import at_least, at_most, bits, bits_of, bounded, from_bits, nudged, with_sign_of
 from actkit.lower.target import Target
 
 _LIMITS = {types.float32: 80.0, types.float64: 700.0}  # round numbers, up to which exp(±x) is normal with room to spare
@@ -57,7 +47,7 @@ def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: T
 
 
 def _branched(roots: Sequence[Node], nodes: Sequence[Node], e: Node, target: Target) -> tuple[Node, ...]:
-    last, factor = _last_step(roots, nodes, e, ops.fma in target.native)
+    last, factor = _last_use(roots, nodes, e, ops.fma in target.native)
     x, limit, clamps = e.args[0], _LIMITS[e.type], []
     while bound := _bound_of_clamp(x):
         clamps.append(x)
@@ -73,7 +63,7 @@ def _branched(roots: Sequence[Node], nodes: Sequence[Node], e: Node, target: Tar
     (general,) = substitute([last], kept | {e: normal})
     general = ops.unlikely(is_subnormal, _lowered_product(lifted, factor), general)
     branch = make(ops.by_size, e.type, general, ordinary, x, *shared, attr=limit)
-    # A later step, such as log1p, chooses its method by the range of its argument, so that range must stay the same.
+    # A later operation, such as log1p, chooses its method by its operand's range, so that range must stay the same.
     return substitute(roots, {last: bounded(branch, last.low, last.high)})
 
 
@@ -85,7 +75,7 @@ def _bound_of_clamp(node: Node) -> float | None:
     return bound if bound >= _LEAST_LIMIT else None
 
 
-def _last_step(roots: Sequence[Node], nodes: Sequence[Node], e: Node, has_fma: bool) -> tuple[Node, Node | None]:
+def _last_use(roots: Sequence[Node], nodes: Sequence[Node], e: Node, has_fma: bool) -> tuple[Node, Node | None]:
     """The furthest node through which alone e is used, and which for a subnormal e is e, or e times the factor."""
     # For a subnormal e, `multiples` has k for each node that equals k * e, and `absorbing` has k for each that rounds
     # to k. So e + e is in the first, 1 + e is in the second, and e / (1 + e) is in the first again.
@@ -117,7 +107,7 @@ def _without_subnormals(target: Target, x: Node) -> tuple[Node, Node, Node]:
     p, n = exp_in_parts(target, nudged(target, held if ops.scale in target.native else at_least(held, lowest * LN2)))
     is_tiny = x < math.log(format.smallest)
     normal = scale(target, where(is_tiny, 0, p), n, lowest, held.high / LN2 + 1)
-    # The integer steps that make a subnormal result would ignore a flush mode, so then no result counts as one.
+    # The integer operations that make a subnormal result would ignore a flush mode, so then none counts as one.
     is_subnormal = is_tiny & (x >= where(IS_FLUSHING, math.inf, constant(lowest * LN2, x.type)))
     lifted = scale(target, p, where(is_subnormal, n - format.min_exponent, 0), lowest - format.min_exponent, 1)
     return normal, is_subnormal, lifted
@@ -133,5 +123,5 @@ def _lowered_product(lifted: Node, factor: Node | None) -> Node:
         return from_bits(bits(lifted + 1) - bits_of(1, lifted))
     rounded, size = lifted + 1 - 1, abs(factor)
     product, doubling = size * rounded, 1 << lifted.type.finfo.fraction
-    word = where(product < 1, bits(fma(size, rounded, 1)), bits(product) + doubling) - bits_of(1, lifted)
-    return with_sign_of(factor, where(product < math.inf, from_bits(word), product))
+    pattern = where(product < 1, bits(fma(size, rounded, 1)), bits(product) + doubling) - bits_of(1, lifted)
+    return with_sign_of(factor, where(product < math.inf, from_bits(pattern), product))

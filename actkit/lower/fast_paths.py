@@ -1,4 +1,4 @@
-"""A program's shortcuts, for a library that cannot branch for each row. It branches once, for the whole array."""
+"""A program's fast paths, for a library that cannot branch for each row. It branches once, for the whole array."""
 
 from functools import reduce
 from typing import NamedTuple
@@ -24,10 +24,10 @@ class Branches(NamedTuple):
 
 
 def branches_of(program: Program, inputs: int) -> Branches | None:
-    """`inputs` is how many the program is given. None if it has no shortcut."""
+    """`inputs` is how many the program is given. None if it has no fast path."""
     if (key := ("branches", inputs)) not in program.cache:
-        has_shortcuts = any(node.op is ops.fast_path for node in program.nodes)
-        program.cache[key] = _branches(program, inputs) if has_shortcuts else None
+        has_fast_paths = any(node.op is ops.fast_path for node in program.nodes)
+        program.cache[key] = _branches(program, inputs) if has_fast_paths else None
     found: Branches | None = program.cache[key]
     return found
 

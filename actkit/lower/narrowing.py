@@ -27,7 +27,7 @@ def narrowed(program: Program) -> Program:
 def _in_narrow_lanes(program: Program) -> Nodes:
     ranges: dict[Node, Range] = {}
     for node in program.nodes:
-        if _is_search_in_bytes(node, program):
+        if _is_arg_reduction_of_bytes(node, program):
             continue  # the index keeps its own type
         if (found := _range(node, ranges)) is None:
             return program.outputs
@@ -46,9 +46,9 @@ def _in_narrow_lanes(program: Program) -> Nodes:
     return tuple(wrapped(new, old.type) for new, old in zip(rewrite(program.outputs, rule), program.outputs))
 
 
-def _is_search_in_bytes(node: Node, program: Program) -> bool:
-    """Other searches are slower in narrow lanes, as their 32-bit positions then no longer fit in the registers."""
-    if node.op not in ARG_REDUCTIONS or node.axes != (-1,) or any(node in step.args for step in program.nodes):
+def _is_arg_reduction_of_bytes(node: Node, program: Program) -> bool:
+    """Other arg-reductions are slower in narrow lanes, as their 32-bit indices then no longer fit in the registers."""
+    if node.op not in ARG_REDUCTIONS or node.axes != (-1,) or any(node in user.args for user in program.nodes):
         return False
     return all(each.type.bits == 8 for each in program.inputs)
 

@@ -1,4 +1,4 @@
-"""Make a `Formula` of a graph: split it into the steps on numbers alone, which run once a call, and those on arrays."""
+"""Make a `Formula` of a graph: split it into operations on numbers alone, run once a call, and those on arrays."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -71,7 +71,7 @@ def _safe_product(x: Node, axes: tuple[int, ...]) -> Node:
     whole, fraction = over(ops.sum, ops.round(power)), over(ops.sum, power - ops.round(power))
     carry = ops.round(fraction)
 
-    # Two steps scale it, as 2**whole may be out of range where the product is not. Each is finite and not 0.
+    # Two products scale it, as 2**whole may be out of range where the product is not. Each is finite and not 0.
     limit = 2 * (format.bias - 1)
     whole = ops.minimum(ops.maximum(whole + carry, -limit), limit)
     half = ops.round(whole / 2)

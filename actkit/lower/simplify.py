@@ -76,16 +76,16 @@ def _shaped_by(node: Node) -> set[Node]:
     return {each for each in nodes if each.op is ops.input or each.op in REDUCTIONS}
 
 
-def simplified(program: Program, removed: Collection[Op], searched: Collection[Node] = ()) -> Rewritten:
-    """With portable forms for the operations in `removed`, and each arg-reduction in `searched` as two other ones."""
-    if not searched and not any(node.op in removed for node in program.nodes):
+def simplified(program: Program, removed: Collection[Op], arg_reductions: Collection[Node] = ()) -> Rewritten:
+    """With portable forms for the operations in `removed`, and each of `arg_reductions` as two other reductions."""
+    if not arg_reductions and not any(node.op in removed for node in program.nodes):
         return Rewritten(program, list(range(len(program.inputs))), [])
-    if (key := ("simplified", *removed, *searched)) not in program.cache:
-        offsets = [(node, axis) for node in searched for axis in node.axes]
+    if (key := ("simplified", *removed, *arg_reductions)) not in program.cache:
+        offsets = [(node, axis) for node in arg_reductions for axis in node.axes]
         inputs = {each: input_node(at, each[0].type) for at, each in enumerate(offsets, len(program.inputs))}
 
         def rule(node: Node) -> Node | None:
-            if node not in searched:
+            if node not in arg_reductions:
                 return portable_form(node) if node.op in removed else None
             first, *others = (inputs[node, axis] for axis in node.axes)
             return first_extreme(node.op, node.args[0], sum(others, first), node.axes)

@@ -1,4 +1,4 @@
-"""Steps on unsigned integers as steps on int64, for a library that stores and converts them but cannot compute."""
+"""Operations on unsigned integers as ones on int64, for a library that stores and converts them but cannot compute."""
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, astype, constant, make, wrapped

@@ -4,17 +4,8 @@ import math
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, constant, make
-from actkit.lower.math.tools import (
-    bits,
-    convert,
-    decomposition,
-    equal,
-    fma,
-    from_bits,
-    libm,
-    where,
-    with_sign_of,
-)
+from actkit.ir.ops import equal, fma, where
+from actkit.lower.math.tools import bits, convert, decomposition, from_bits, libm, with_sign_of
 from actkit.lower.target import Target
 
 
@@ -69,7 +60,7 @@ def divide(target: Target, a: Node, b: Node) -> Node | None:
 def divide_in_range(target: Target, a: Node, b: Node) -> Node:
     """Floats: both NaN or from 2**-60 to 2**60, or a smaller a over 1. Correctly rounded.
 
-    These are the steps of a GPU's own division, without its test and branch for operands outside that range.
+    This is a GPU's own division, without its test and branch for operands outside that range.
     """
     if ops.rcp not in target.native or a.type != types.float32:
         return a / b
@@ -80,7 +71,7 @@ def divide_in_range(target: Target, a: Node, b: Node) -> Node:
 
 @decomposition
 def quotient(target: Target, a: Node, b: Node) -> Node:
-    """Integers, where b is not 0 and the result fits. Exact and truncated. No processor has this as a vector step.
+    """Integers, where b is not 0 and the result fits. Exact and truncated. No processor has it on vectors.
 
     If a float holds the operands exactly, rounding their quotient cannot carry it past a whole number.
     """
@@ -212,7 +203,7 @@ def _fmod(target: Target, a: Node, b: Node) -> Node:
     else:
         return libm("fmod", a, b)
     rest = where(rest < 0, rest + y, rest)  # the division rounded up to a whole number
-    # The shortcut needs a finite divisor, and a quotient small enough to be off by 1 at most.
+    # The fast path needs a finite divisor, and a quotient small enough to be off by 1 at most.
     hard = (quotient >= 2.0**a.type.finfo.fraction) | equal(y, math.inf)
     return ops.unlikely(hard, libm("fmod", a, b), with_sign_of(a, rest))
 

@@ -5,8 +5,9 @@ import math
 from actkit.ir import ops, types
 from actkit.ir.node import Node, constant, make
 from actkit.ir.node import astype as to
+from actkit.ir.ops import where
 from actkit.ir.types import DType
-from actkit.lower.math.tools import at_least, at_most, bits, convert, from_bits, where
+from actkit.lower.math.tools import at_least, at_most, bits, convert, from_bits
 from actkit.lower.target import Target
 
 _HALF, _BFLOAT, _SINGLE = types.float16.finfo, types.bfloat16.finfo, types.float32.finfo
@@ -28,12 +29,12 @@ def astype(target: Target, x: Node, type: DType) -> Node:
         single = _round_to_odd(x) if x.type == types.float64 else to(x, types.float32)
         if type in target.halves:
             return convert(single, type)
-        word = convert(_narrow(single, type), types.int16)
+        pattern = convert(_narrow(single, type), types.int16)
         if type == types.bfloat16 and ops.normal_to_bfloat16 in target.native:
-            word = ops.unlikely(
-                make(ops.is_subnormal, types.bool_, single), word, make(ops.normal_to_bfloat16, types.int16, single)
+            pattern = ops.unlikely(
+                make(ops.is_subnormal, types.bool_, single), pattern, make(ops.normal_to_bfloat16, types.int16, single)
             )
-        return from_bits(word, type)
+        return from_bits(pattern, type)
     if x.type == types.bool_:
         return where(x, constant(1, type), 0)
     if type.is_float:
@@ -80,20 +81,20 @@ def _double_rounded_to_odd(x: Node) -> Node:
 
 def _widen(x: Node) -> Node:
     """A 16-bit float as a float32."""
-    word = convert(make(ops.bitcast, types.uint16, x), types.int32)
+    pattern = convert(make(ops.bitcast, types.uint16, x), types.int32)
     if x.type == types.bfloat16:
-        return from_bits(word << _BFLOAT_SHIFT)
-    magnitude = word & (_HALF_SIGN - 1)
+        return from_bits(pattern << _BFLOAT_SHIFT)
+    magnitude = pattern & (_HALF_SIGN - 1)
     to_all_ones = _SINGLE.infinity_bits - (_HALF.infinity_bits << _HALF_SHIFT)  # the exponent of infinity and NaN
     rebias = where(magnitude < _HALF.infinity_bits, constant(_REBIAS, types.int32), to_all_ones)
     subnormal = bits(convert(magnitude, types.float32) * _HALF_TINIEST)
     unsigned = where(magnitude < (1 << _HALF.fraction), subnormal, (magnitude << _HALF_SHIFT) + rebias)
-    return from_bits(unsigned | ((word ^ magnitude) << _SIGN_SHIFT))
+    return from_bits(unsigned | ((pattern ^ magnitude) << _SIGN_SHIFT))
 
 
-def _shift_rounding(word: Node, shift: int, offset: int = 0) -> Node:
-    """(word + offset) >> shift, rounded to nearest even: add just under a half, and 1 more if the kept part is odd."""
-    return (word + ((1 << (shift - 1)) - 1 + offset) + ((word >> shift) & 1)) >> shift
+def _shift_rounding(pattern: Node, shift: int, offset: int = 0) -> Node:
+    """(pattern + offset) >> shift, rounded to even: add just under a half, and 1 more if the kept part is odd."""
+    return (pattern + ((1 << (shift - 1)) - 1 + offset) + ((pattern >> shift) & 1)) >> shift
 
 
 def _narrow(x: Node, type: DType) -> Node:

@@ -4,6 +4,7 @@ import math
 
 from actkit.ir import ops
 from actkit.ir.node import Node, Precision, make
+from actkit.ir.ops import equal, fma, where
 from actkit.ir.types import DType
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.tools import (
@@ -12,14 +13,11 @@ from actkit.lower.math.tools import (
     bits,
     bits_of,
     decomposition,
-    equal,
-    fma,
     may_be_subnormal,
     nudged,
     polynomial,
     power_of_two,
     rational,
-    where,
     with_nudge_undone,
     with_sign_of,
 )
@@ -32,7 +30,7 @@ LN2 = math.log(2)
 _EXP_DWARFS_ONE = 40
 # tanh rounds to 1 in float16 from atanh(1 - 2**-12) = 4.51 on, and sooner in bfloat16. Here it is 0.34 ULP short of 1,
 # which leaves room for the error of the fit. The "tanh_reduced" fit in ci/fit.py ends at the same point.
-_COARSE_TANH_END = 4.7
+_REDUCED_TANH_END = 4.7
 # In float32, expm1 overflows at 88.7 but sinh only at 89.4, so large inputs take exp(x)/2. That is accurate from 18.7
 # on, where exp(-2x) is 2**-54; a round number near the top of that interval keeps the branch rare.
 _SINH_BY_EXP = 80
@@ -149,7 +147,7 @@ def _expm1(target: Target, x: Node, rate: float = 1, *, levels_off: bool, overfl
     """(exp(rate * x) - 1)/rate, for a rate of 1 or 2, and rate * x from -_EXP_DWARFS_ONE to where exp overflows.
 
     `levels_off` says that the caller's result tends to a constant as |n| grows. The error of n times a rounded ln 2
-    then does not show, which saves a step. `overflows` says that 2**n may be infinite; it needs a rate of 1.
+    then does not show, which saves an operation. `overflows` says that 2**n may be infinite; it needs a rate of 1.
     """
     n = nearest_whole(x, rate / LN2)
     fit = COEFFICIENTS["expm1_reduced" if target.reduced else "expm1", x.type]
@@ -191,7 +189,7 @@ def _saturation(type: DType) -> float:
 def tanh(target: Target, x: Node) -> Node:
     """Floats, any x. Within 3 ULP, and never outside [-1, 1]. Has a reduced-precision form."""
     if target.reduced:
-        held = at_most(at_least(x, -_COARSE_TANH_END), _COARSE_TANH_END)
+        held = at_most(at_least(x, -_REDUCED_TANH_END), _REDUCED_TANH_END)
         return held * rational(held * held, "tanh_reduced")
     a = at_most(abs(x), _saturation(x.type))
     q = _expm1(target, nudged(target, a), 2, levels_off=True)

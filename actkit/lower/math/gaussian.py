@@ -8,6 +8,7 @@ import math
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, constant
+from actkit.ir.ops import fma, where
 from actkit.ir.types import DType
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_whole, scale
@@ -16,12 +17,10 @@ from actkit.lower.math.tools import (
     at_most,
     bits,
     decomposition,
-    fma,
     halves,
     permute,
     polynomial,
     rational,
-    where,
     with_sign_of,
 )
 from actkit.lower.target import Target
@@ -91,7 +90,7 @@ def ndtr(target: Target, x: Node) -> Node:
 
 @decomposition
 def bell(target: Target, x: Node) -> Node:
-    """Floats, any x. Within 2 ULP. All but its last step are those of `ndtr`, so a gradient of `gelu` shares them."""
+    """Floats, any x. Within 2 ULP. It repeats most of `ndtr`, so a gradient of `gelu` shares the work."""
     return _bell(target, at_most(abs(x), tail_end(x.type, 0.5)), 0.5, constant(1, x.type))
 
 

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, Precision, make, walk
+from actkit.ir.ops import fma, where
 from actkit.ir.rewrite import Nodes, rewrite
 from actkit.lower.math import gaussian
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2
-from actkit.lower.math.tools import at_most, fma, polynomial, rational_parts, where, with_sign_of
+from actkit.lower.math.tools import at_most, polynomial, rational_parts, with_sign_of
 
 _LOG_FIT_END = 0.25  # "log1p_reduced" starts at minus this; from there on the absolute error of lg2 is small enough
 _TANH_IS_ONE = 10  # in float32 from 9.02 on; the clamp keeps exp(2x) finite

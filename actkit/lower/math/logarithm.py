@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, constant
+from actkit.ir.ops import equal, fma, where
 from actkit.lower.math import pairs
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, ln2_parts
@@ -14,13 +15,10 @@ from actkit.lower.math.tools import (
     bits_of,
     convert,
     decomposition,
-    equal,
-    fma,
     from_bits,
     nudged,
     over_smallest,
     polynomial,
-    where,
     with_nudge_undone,
     with_sign_of,
 )
@@ -175,7 +173,7 @@ def logaddexp(target: Target, a: Node, b: Node) -> Node:
     gap, lost = pairs.exact_sum(low, -high)
     e = ops.exp(at_most(where(equal(a, b), 0, gap), 0))
     # e * (1 + lost) makes up for the rounding of the gap. Where the gap is huge or infinite, e is 0 and `lost` may be
-    # large or NaN. The clamps here and above tell exp and log1p their ranges, for shorter expansions.
+    # large or NaN. The clamps here and above tell exp and log1p their ranges, for shorter decompositions.
     rise = ops.log1p(at_most(abs(where(abs(lost) < 1, fma(e, lost, e), e)), 1))
     # Where the sum cancels, take log1p of exp(a) + exp(b) - 1, computed at twice the precision.
     excess, _ = pairs.add(pairs.exp(target, high, minus_one=True), pairs.exp(target, low))

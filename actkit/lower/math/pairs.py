@@ -5,9 +5,10 @@ from fractions import Fraction
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, constant
+from actkit.ir.ops import equal, fma, where
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, nearest_whole, scale
-from actkit.lower.math.tools import at_least, equal, fma, halves, polynomial, where
+from actkit.lower.math.tools import at_least, halves, polynomial
 from actkit.lower.target import Target
 
 Pair = tuple[Node, Node]

@@ -4,6 +4,7 @@ import math
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node
+from actkit.ir.ops import equal, fma, where
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, ln2_parts, lowest_exponent, nearest_whole, scale
 from actkit.lower.math.logarithm import reduced
@@ -13,14 +14,11 @@ from actkit.lower.math.tools import (
     bits,
     convert,
     decomposition,
-    equal,
-    fma,
     from_bits,
     libm,
     permute,
     polynomial,
     skippable,
-    where,
     with_sign_of,
 )
 from actkit.lower.target import Target

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from actkit.ir import ops, types
 from actkit.ir.node import OPS, Node, Op, constant, make
+from actkit.ir.ops import fma, where
 from actkit.ir.ranges import Range
 from actkit.ir.types import DType
 from actkit.lower.math.coefficients import COEFFICIENTS
@@ -23,23 +24,11 @@ def decomposition(function: _Decomposition) -> _Decomposition:
     return function
 
 
-def where(condition: Node, a: Node | float, b: Node | float) -> Node:
-    return ops.where(condition, a, b)
-
-
 def skippable(target: Target, condition: Node, a: Node, b: Node, often: bool = False) -> Node:
     """`where`, for an `a` that many calls never need, although others need it throughout."""
     if target.costly_branches:
         return where(condition, a, b)
     return make(ops.unlikely, a.type, condition, a, b, attr=often or None)
-
-
-def fma(a: Node | float, b: Node | float, c: Node | float) -> Node:
-    return ops.fma(a, b, c)
-
-
-def equal(a: Node, b: Node | float) -> Node:
-    return ops.equal(a, b)
 
 
 def at_most(x: Node, limit: float) -> Node:
@@ -51,7 +40,7 @@ def at_least(x: Node, limit: float) -> Node:
 
 
 def bounded(x: Node, low: float, high: float) -> Node:
-    """x itself, with a range that the caller knows and its steps do not show."""
+    """x itself, with a range that the caller knows and its operations do not show."""
     return make(ops.bounded, x.type, x, attr=Range(low, high))
 
 

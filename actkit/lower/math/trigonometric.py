@@ -5,19 +5,10 @@ from collections.abc import Callable
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, constant
+from actkit.ir.ops import equal, fma, where
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import nearest_whole
-from actkit.lower.math.tools import (
-    bits,
-    convert,
-    decomposition,
-    equal,
-    fma,
-    libm,
-    polynomial,
-    where,
-    with_sign_of,
-)
+from actkit.lower.math.tools import bits, convert, decomposition, libm, polynomial, with_sign_of
 from actkit.lower.target import Target
 
 # Up to this, n has at most 20 bits, so its products with float64's 33-bit parts of pi/2 are exact. float32 relies on
