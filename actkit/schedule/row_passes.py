@@ -1,28 +1,44 @@
-"""In what order a row loop computes a program's reductions, and which values it keeps from one pass for the next."""
+"""In what order a row loop computes a program's reductions, and which values it carries from pass to pass.
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+A *row* is all the elements that one reduction combines. A *pass* visits each of them once, and computes every reduction
+that needs only the results of earlier passes. A last pass stores the outputs. For softmax:
+
+    pass 1    m = max(x)
+    pass 2    e = exp(x - m);  s = sum(e)
+    last      e / s is stored, so e is carried from the second pass
+
+The CPU's and the GPU's row loops both follow this order. They differ in which values are worth carrying, and where.
+"""
+
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
-from actkit.ir import ops, types
-from actkit.ir.node import Node, walk
-from actkit.ir.ops import PER_ROW, REDUCTIONS
-from actkit.ir.program import Program
+from actkit.ir import ops
+from actkit.ir.node import Node, make, walk
+from actkit.ir.ops import ARG_REDUCTIONS, PER_ROW, REDUCTIONS
+from actkit.ir.program import Program, varying
 
 
-class Pass(NamedTuple):
-    reductions: list[Node]
+class RowPass(NamedTuple):
+    results: list[Node]  # reductions
+
+    @property
+    def terms(self) -> list[Node]:
+        return [node.args[0] for node in self.results]
 
 
-class Branch(NamedTuple):
-    """Shortcuts with one condition. Where that fails, their general sides are computed, with passes of their own."""
+class RowBranch(NamedTuple):
+    """Fast paths with one condition. Where that fails, their general sides are computed, with passes of their own."""
 
+    results: list[Node]
     ok: Node
-    shortcuts: list[Node]
+    fast: list[Node]
+    general: list[Node]
 
 
-def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[Pass | Branch]:
+def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[RowPass | RowBranch]:
     """All that must come before the roots can be computed. Each needs only `known` and those before it."""
-    nodes = walk(roots, known, _always_needed)
+    nodes, order = walk(roots, known, _always_needed), list[RowPass | RowBranch]()
     pending = {node for node in nodes if node.op in PER_ROW}
     while pending:
         waiting: set[Node] = set()
@@ -31,59 +47,67 @@ def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> Iterator[Pas
                 waiting.add(node)
         ready = [node for node in nodes if node in pending and node not in waiting]
         if reductions := [node for node in ready if node.op in REDUCTIONS]:
-            yield Pass(reductions)
-            pending.difference_update(reductions)
-            continue
-        # One whose general side needs another goes after it, or the other's passes would be written twice.
-        ok = min(ready, key=lambda node: len(pending.intersection(walk(node.args[2:], known)))).args[0]
-        shortcuts = [node for node in ready if node.args[0] is ok]
-        yield Branch(ok, shortcuts)
-        pending.difference_update(shortcuts)
+            order.append(RowPass(reductions))
+        else:
+            # A fast path whose general side needs another goes after it, or the other's passes would be written twice.
+            ok = min(ready, key=lambda node: len(pending.intersection(walk(node.args[2:], known)))).args[0]
+            paths = [node for node in ready if node.args[0] is ok]
+            order.append(RowBranch(paths, ok, [node.args[1] for node in paths], [node.args[2] for node in paths]))
+        pending.difference_update(order[-1].results)
+    return order
+
+
+def identity_of_terms(reduction: Node) -> float:
+    """The term that changes nothing. For an arg-reduction that is the identity of its extreme, and not a position."""
+    (terms,) = reduction.args
+    return ops.identity_of(make(ARG_REDUCTIONS.get(reduction.op, reduction.op), terms.type, terms, attr=reduction.axes))
 
 
 def has_one_pass(program: Program) -> bool:
-    return len([*in_order(program.outputs)]) == 1
+    return len(in_order(program.outputs)) == 1
 
 
-def costs_per_element(program: Program, constant_inputs: Container[Node]) -> dict[Node, int]:
-    """Of the steps that a loop takes for each element: not once for a slice, nor only in a branch."""
+def costs_per_element(program: Program, invariant: Container[Node]) -> dict[Node, int]:
+    """The cost of each op that a row loop runs for every element. The `invariant` inputs are constant in a row."""
     if not program.reductions:
         return {node: node.op.cost for node in program.nodes}
-    nodes, varying = walk(program.outputs, args=_always_needed), set[Node]()
-    for node in nodes:
-        if (
-            node not in constant_inputs
-            and node.op not in PER_ROW
-            and (node.op is ops.input or varying.intersection(node.args))
-        ):
-            varying.add(node)
-    return {node: node.op.cost for node in nodes if node in varying or node.op in REDUCTIONS}
+    nodes = walk(program.outputs, args=_always_needed)
+    per_element = varying(nodes, lambda node: node not in invariant)
+    return {node: node.op.cost for node in nodes if node in per_element or node.op in REDUCTIONS}
 
 
-def saved_values(program: Program, gathered: Container[Node]) -> list[Node]:
-    """The topmost costly values that one pass computes and a later one needs. Gathering an input counts as costly."""
-    per_slice = {node for node in program.nodes if node.op in PER_ROW}
-    varying = set[Node]()
-    for node in program.nodes:
-        if node.op is ops.input or (node not in per_slice and any(arg in varying for arg in node.args)):
-            varying.add(node)
-    passes = [each.reductions for each in in_order(program.outputs) if isinstance(each, Pass)]
-    computed, saved = set[Node](), dict[Node, None]()
-    for roots in [*([node.args[0] for node in reductions] for reductions in passes), program.outputs]:
-        nodes = walk(roots, per_slice | computed)
-        saved |= {node: None for node in (*roots, *(arg for n in nodes for arg in n.args)) if node in computed}
-        computed |= {node for node in nodes if node in varying and (node.op.cost > 1 or node in gathered)}
-    return [node for node in saved if node.type != types.bool_]
+def carried_values(
+    outputs: Sequence[Node],
+    candidates: Container[Node],
+    computes: Callable[[Node], Iterable[Node]] = lambda node: node.args,
+) -> list[list[Node]]:
+    """For each reducing pass outside the branches, the topmost candidates computed so far that a later pass needs.
+
+    The candidates vary within a row. `computes` gives the operands that a pass is sure to compute along with a node.
+    """
+    roots = [*(each.terms for each in in_order(outputs) if isinstance(each, RowPass)), list(outputs)]
+    per_row, computed, carried = {node for node in walk(outputs) if node.op in PER_ROW}, set[Node](), []
+    for at, terms in enumerate(roots[:-1]):
+        computed.update(node for node in walk(terms, per_row, computes) if node in candidates)
+        later = [node for nodes in roots[at + 1 :] for node in nodes]
+        carried.append([node for node in frontier(later, per_row | computed) if node in computed])
+    return carried
 
 
-def reads_after_saving(outputs: Sequence[Node], saved: Node, constant_inputs: Container[Node]) -> bool:
-    """Whether any pass or branch after the one that saves this value loads an input that varies within a slice."""
-    done = set[Node]()
+def frontier(roots: Sequence[Node], known: Container[Node]) -> list[Node]:
+    """The known values that computing the roots would read."""
+    read = [*roots, *(arg for node in walk(roots, known) for arg in node.args)]
+    return [node for node in dict.fromkeys(read) if node in known]
+
+
+def reads_after_saving(outputs: Sequence[Node], saved: Node, invariant: Container[Node]) -> bool:
+    """Whether any pass or branch after the one that saves this value loads an input that varies within a row."""
+    done = {saved}
     for each in in_order(outputs):
-        done.update(each.reductions if isinstance(each, Pass) else each.shortcuts)
-        if isinstance(each, Pass) and saved in walk(each.reductions):
+        done.update(each.results)
+        if isinstance(each, RowPass) and saved in walk(each.results):
             break
-    return any(node.op is ops.input and node not in constant_inputs for node in walk(outputs, {*done, saved}))
+    return any(node.op is ops.input and node not in invariant for node in walk(outputs, done))
 
 
 def _always_needed(node: Node) -> Sequence[Node]:

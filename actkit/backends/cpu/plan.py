@@ -8,6 +8,16 @@ merge into one axis of 307,200. The last axis cannot join it, as the mean moves 
 channels, 307,200 columns and one row. From column to column the image and the result step by 3 elements, and the
 mean and std by 0. The tiles are runs of columns, each long enough to be worth a thread's claiming it.
 
+| element-wise layout                               | loop                                                         |
+| ------------------------------------------------- | ------------------------------------------------------------ |
+| contiguous, broadcast, or a step from -4 to 4     | whole vectors, shuffled if need be, and masked at the ends   |
+| an innermost axis of 2 to 4                       | channels stay interleaved, and their parameters in registers |
+| 2 to 4 outputs that are the channels of one array | shuffled together, and stored as whole vectors               |
+| transposed                                        | each tile is transposed through registers into a buffer      |
+| any other stride                                  | an element at a time, into vectors                           |
+
+The loops for programs with reductions are listed in codegen/rows.py.
+
 The lengths and strides here may be symbols, so each comparison becomes a guard: see `actkit.schedule.symbolic`.
 """
 
@@ -16,17 +26,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from actkit.backends.cpu.codegen import transpose
-from actkit.backends.cpu.codegen.access import Access
+from actkit.backends.cpu.codegen.access import VectorAccess
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.rows import (
     BatchAxisTile,
     InterleavedReducedAxisTile,
     LongReducedAxisTile,
     ReducedAxisTile,
-    RowTile,
     SweepingBatchAxisTile,
 )
-from actkit.backends.cpu.codegen.tile import UNROLL, ElementwiseTile, Loop, is_light, lanes_for
+from actkit.backends.cpu.codegen.tile import ElementwiseTile, Loop
+from actkit.backends.cpu.codegen.unrolling import UNROLL, is_light, lanes_for
 from actkit.ir.program import Program, Shape
 from actkit.schedule.layout import Axis, Layout, axes_of, merged, pace
 from actkit.schedule.row_passes import costs_per_element, has_one_pass
@@ -43,11 +53,11 @@ _TILE_ALIGNMENT = 256  # columns: a multiple of any unrolled iteration, so that 
 _BATCH_TILE_ALIGNMENT = 64  # the same for four vectors of float32
 
 MOST_CHANNELS = 4  # as in RGBA; also the longest step that is loaded whole and shuffled, rather than gathered
-SHORT_AXIS = 16  # one AVX-512 vector of float32: combining its lanes would take longer than a slice's own work
-_FEWEST_SLICES_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
-_LONGEST_INTERLEAVED = 768  # four such slices of float32, in, out and saved, about fill the first-level cache
-_LONGEST_PREFETCHED = 1 << 15  # two such slices of float32, in and out, fill half a second-level cache of 1 MB
-_MOST_SAVED_BYTES = (4 << 20) + 1024  # for each thread: one float32 for each element of the longest fused slice
+SHORT_AXIS = 16  # one AVX-512 vector of float32: combining its lanes would take longer than a row's own work
+_FEWEST_ROWS_TO_SPECIALISE = 64  # four vectors; on fewer, a loop for one short length saves under a microsecond
+_LONGEST_INTERLEAVED = 768  # four such rows of float32, in, out and saved, about fill the first-level cache
+_LONGEST_PREFETCHED = 1 << 15  # two such rows of float32, in and out, fill half a second-level cache of 1 MB
+_MOST_SAVED_BYTES = (4 << 20) + 1024  # for each thread: one float32 for each element of the longest fused row
 _SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that stay in the first-level cache
 _TINY_SIDE = 8  # a tile this small would fill a quarter of a square of 16 lanes, yet pay for all its shuffles
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
@@ -114,134 +124,49 @@ class _Planner:
         numbers = {node for node, array in zip(program.inputs, arrays) if not array.shape}
         cost = sum(costs_per_element(program, numbers).values())
         self.picoseconds = self.size * (cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
-        self.picoseconds += sum(
-            array.size * (array.itemsize * _PICOSECONDS_PER_BYTE) for array in arrays if array.shape
-        )
+        self.picoseconds += sum(each.size * (each.itemsize * _PICOSECONDS_PER_BYTE) for each in arrays if each.shape)
         self.is_small = self.picoseconds < _SHORTEST_TILE  # then its tiles are as large as they can be
+
+    # Element-wise loops
 
     def elementwise(self, may_stream: bool) -> Plan:
         self.outer = merged(self.outer, lead=len(self.inputs))  # the first output
         has_channels = len(self.outer) > 1 and self.outer[0].length <= MOST_CHANNELS
         channel = self.outer.pop(0) if has_channels else self.absent
-        channels, columns = int(channel.length), self._take_columns()
+        columns = self._take_columns()
         rows, crossing = self._take_rows(columns)
         if crossing and not has_channels and rows.length >= _CROSSING_COLUMNS and columns.length < 2 * SHORT_AXIS:
             columns, rows = rows, columns  # more arrays may then be transposed, but the vectors are full
 
-        accesses = self._accesses(columns, channel)
-        contiguous = not has_channels and all(access.step in (0, 1) for access in accesses)
-        light = (
-            contiguous and is_light(self.program, self.machine) and (rows is self.absent or columns.length >= _LONG_RUN)
-        )
-        loop = Loop(ElementwiseTile, accesses, channels, light=light)
+        loop = Loop(ElementwiseTile, self._accesses(columns, channel), int(channel.length))
         if not has_channels:
-            loop = self._storing_together(loop, columns, rows)
-        if crossing and not has_channels:
-            is_tiny = columns.length <= _TINY_SIDE and rows.length <= _TINY_SIDE
-            self.lanes = min(self.lanes, _TINY_SIDE if is_tiny else SHORT_AXIS)
-            loop = loop._replace(most_lanes=self.lanes)
+            is_contiguous = all(access.step in (0, 1) for access in loop.accesses)
+            if is_contiguous and is_light(self.program, self.machine):
+                loop = loop._replace(light=rows is self.absent or columns.length >= _LONG_RUN)
+            if crossing:
+                is_tiny = columns.length <= _TINY_SIDE and rows.length <= _TINY_SIDE
+                self.lanes = min(self.lanes, _TINY_SIDE if is_tiny else SHORT_AXIS)
+                loop = loop._replace(most_lanes=self.lanes)
+            loop = self._transposing(self._storing_together(loop, columns, rows), rows)
         if rows is not self.absent:
-            loop = self._transposing(self._noting_repeated_rows(loop, rows), rows)
+            loop = self._noting_repeated_rows(loop, rows)
         if may_stream and self._should_stream(loop, columns):
             loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
+        return self._finished(loop, channel, columns, rows, *self._tile_shape(loop, columns, rows, crossing))
 
+    def _tile_shape(self, loop: Loop, columns: Axis, rows: Axis, crossing: bool) -> tuple[int, int]:
+        """The most columns and rows."""
         if self.is_small:
-            return self._finished(loop, channel, columns, rows, columns.length, rows.length)
+            return columns.length, rows.length
         if crossing and rows.length <= SHORT_AXIS:
             width = _CROSSING_COLUMNS_OF_CHANNELS if rows.length <= MOST_CHANNELS else _CROSSING_COLUMNS_OF_FEW_ROWS
-            return self._finished(loop, channel, columns, rows, width, rows.length)
-        elements = self._tile_elements() // channels
+            return width, rows.length
+        elements = self._tile_elements() // loop.channels
         if crossing:
-            tile_rows = minimum(elements // _CROSSING_COLUMNS, _MOST_CROSSING_ROWS)
-            return self._finished(loop, channel, columns, rows, _CROSSING_COLUMNS, tile_rows)
+            return _CROSSING_COLUMNS, minimum(elements // _CROSSING_COLUMNS, _MOST_CROSSING_ROWS)
         if columns.length > 2 * elements:
-            return self._finished(loop, channel, columns, rows, _rounded_up(elements, _TILE_ALIGNMENT), 1)
-        return self._finished(loop, channel, columns, rows, columns.length, maximum(1, elements // columns.length))
-
-    def reducing(self) -> Plan:
-        (axis,) = self.program.reductions[0].axes
-        reduced = self.outer.pop(axis)
-        lead = max(range(len(self.inputs)), key=lambda at: self.inputs[at].size if self.inputs[at].shape else 0)
-        self.outer = merged(self.outer, lead)
-        batch = self.outer[0] if self.outer else self.absent
-        if reduced.length <= SHORT_AXIS:
-            return self._along_batch_axis(reduced)
-        if not 0 < abs(batch.strides[lead]) < abs(reduced.strides[lead]):
-            return self._along_reduced_axis(reduced, self.absent)
-        if batch.length > MOST_CHANNELS:
-            return self._along_batch_axis(reduced)
-        return self._along_reduced_axis(reduced, self.outer.pop(0))
-
-    def _stays(self, reduced: Axis) -> list[bool]:
-        """For each array, whether it is constant within a slice. Slices of length 1 are treated as longer ones are."""
-        pairs = zip(self.arrays, reduced.strides)
-        return [
-            (reduced.length > 1 and stride == 0) or (at < len(self.inputs) and not array.shape)
-            for at, (array, stride) in enumerate(pairs)
-        ]
-
-    def _row_loop(self, strategy: type[RowTile], accesses: tuple[Access, ...], reduced: Axis) -> Loop:
-        stays = self._stays(reduced)
-        if issubclass(strategy, BatchAxisTile):
-            accesses = tuple(access._replace(one_row=one_row) for access, one_row in zip(accesses, stays))
-        return Loop(strategy, accesses, reduced=tuple(stays[len(self.inputs) :]))
-
-    def _along_reduced_axis(self, reduced: Axis, channel: Axis) -> Plan:
-        rows, channels = self.outer.pop(0) if self.outer else self.absent, int(channel.length)
-        loop = self._row_loop(ReducedAxisTile, self._accesses(reduced, channel), reduced)._replace(channels=channels)
-        tile_rows = rows.length if self.is_small else maximum(1, self._tile_elements() // (reduced.length * channels))
-        if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED:
-            loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
-            # Bands of an odd number of rows seldom lie 2**n bytes apart, where they would share a set of the cache.
-            tile_rows = tile_rows if self.is_small else _rounded_up(tile_rows, 2 * UNROLL) - UNROLL
-        elif self._prefetches_within_slice(loop, reduced.length * channels):
-            loop = loop._replace(strategy=LongReducedAxisTile)
-        if loop.strategy.scratch_bytes(self.program, loop, self.machine, 1, reduced.length) > _MOST_SAVED_BYTES:
-            loop = loop._replace(saves=False)
-        return self._finished(loop, channel, reduced, rows, reduced.length, tile_rows)
-
-    def _prefetches_within_slice(self, loop: Loop, elements: int) -> bool:
-        """Whether it gains nothing from having the next slice in cache."""
-        if all(loop.reduced):
-            return has_one_pass(self.program) or elements > 2 * _LONGEST_PREFETCHED
-        return elements > _LONGEST_PREFETCHED
-
-    def _along_batch_axis(self, reduced: Axis) -> Plan:
-        columns = self._take_columns()
-        width = columns.length
-        if not self.is_small:
-            width = _rounded_up(ceil_divide(self._tile_elements(), reduced.length), _BATCH_TILE_ALIGNMENT)
-        if reduced.length > SHORT_AXIS:
-            loop = self._row_loop(BatchAxisTile, self._accesses(columns, self.absent), reduced)
-            if all(loop.reduced) and has_one_pass(self.program):
-                loop, width = loop._replace(strategy=SweepingBatchAxisTile), _SWEPT_COLUMNS
-        elif columns.length >= _FEWEST_SLICES_TO_SPECIALISE or columns is self.absent:
-            loop = self._transposing(
-                self._row_loop(BatchAxisTile, self._accesses(columns, self.absent), reduced), reduced
-            )
-        else:
-            loop = self._for_any_short_length(columns, reduced)
-        return self._finished(loop, self.absent, columns, reduced, width, reduced.length)
-
-    def _for_any_short_length(self, columns: Axis, reduced: Axis) -> Loop:
-        """One loop for a few slices of any length from 1 up, so that a growing length is not compiled again and again.
-
-        Slices of length 1 happen to be contiguous along the columns too. They are treated as longer ones will be.
-        """
-        accesses = []
-        for array, stride, row_stride in zip(self.arrays, columns.strides, reduced.strides):
-            step = 0 if stride == 0 else 1 if reduced.length > 1 and stride == array.itemsize else None
-            is_dense = step is None and (reduced.length == 1 or row_stride == array.itemsize)
-            transposed = self.lanes if is_dense and self._can_transpose(array) else 0
-            accesses.append(Access(step, swapped=array.swapped, transposed=transposed))
-        return self._row_loop(BatchAxisTile, tuple(accesses), reduced)._replace(few_rows=True)
-
-    def _take_columns(self) -> Axis:
-        """The fastest axis, unless it would leave most lanes empty."""
-        if not self.outer:
-            return self.absent
-        too_short = len(self.outer) > 1 and self.outer[0].length <= MOST_CHANNELS
-        return self.outer.pop(self._longest() if too_short else 0)
+            return _rounded_up(elements, _TILE_ALIGNMENT), 1
+        return columns.length, maximum(1, elements // columns.length)
 
     def _take_rows(self, columns: Axis) -> tuple[Axis, bool]:
         """The next axis; or one that *crosses* the columns: an array that is strided along them is denser along it."""
@@ -254,27 +179,6 @@ class _Planner:
                 return self.outer.pop(densest), True
         too_few = len(self.outer) > 1 and columns.length * self.outer[0].length < _LONG_RUN
         return self.outer.pop(self._longest() if too_few else 0), False
-
-    def _longest(self) -> int:
-        return max(range(len(self.outer)), key=lambda at: self.outer[at].length)
-
-    def _accesses(self, columns: Axis, channel: Axis) -> tuple[Access, ...]:
-        accesses = []
-        for at, (array, stride, channel_stride) in enumerate(zip(self.arrays, columns.strides, channel.strides)):
-            is_output = at >= len(self.inputs)
-            # With one column any step will do, and a step of 1 is the likeliest to be compiled already.
-            step = 1 if columns is self.absent and array.shape else _step(stride, array.itemsize)
-            channel_step = None
-            if channel is not self.absent:
-                channel_step = _channel_step(
-                    _step(channel_stride, array.itemsize), int(channel.length), step, is_output
-                )
-            if is_output and not channel_step and step == 0:
-                step = 1  # a reduced result, of which one element is stored
-            elif is_output and not channel_step and step not in (1, -1) and self.machine.register_bytes < 64:
-                step = None  # only AVX-512 has quick masked stores, which skip the gaps
-            accesses.append(Access(step, channel_step, array.swapped))
-        return tuple(accesses)
 
     def _storing_together(self, loop: Loop, columns: Axis, rows: Axis) -> Loop:
         """Store together the outputs that are all the channels of one array, as the parts of a `stack` are."""
@@ -294,35 +198,8 @@ class _Planner:
         order = sorted(range(count), key=offsets.__getitem__)
         if any(offsets[number] - offsets[order[0]] != place * itemsize for place, number in enumerate(order)):
             return loop
-        stores = (Access(count, swapped=outputs[0].swapped),) * count
+        stores = (VectorAccess(count, swapped=outputs[0].swapped),) * count
         return loop._replace(accesses=(*loop.accesses[:first], *stores), stored_together=tuple(order))
-
-    def _noting_repeated_rows(self, loop: Loop, rows: Axis) -> Loop:
-        """Marks the inputs, such as a bias, whose one row serves all the rows of a larger input."""
-        largest = 0
-        for array in self.inputs:
-            largest = maximum(largest, array.size)
-        accesses = list(loop.accesses)
-        for at, array in enumerate(self.inputs):
-            accesses[at] = accesses[at]._replace(one_row=not rows.strides[at] and array.size < largest)
-        return loop._replace(accesses=tuple(accesses))
-
-    def _transposing(self, loop: Loop, rows: Axis) -> Loop:
-        """Transpose, rather than gather, the arrays that are contiguous down the rows."""
-        accesses = list(loop.accesses)
-        for at, (access, array) in enumerate(zip(loop.accesses, self.arrays) if loop.channels == 1 else ()):
-            if access.step is None and self._can_transpose(array) and rows.strides[at] == array.itemsize:
-                at_once = self.lanes
-                while at_once > 1 and rows.length <= at_once // 2:
-                    at_once //= 2
-                accesses[at] = access._replace(transposed=at_once)
-        if tuple(accesses) == loop.accesses:
-            return loop
-        return loop._replace(accesses=tuple(accesses), few_rows=rows.length <= SHORT_AXIS)
-
-    def _can_transpose(self, array: Layout) -> bool:
-        """A block must fit in a buffer of few rows. Only AVX-512 has masked moves for elements under 32 bits."""
-        return self.lanes <= SHORT_AXIS and (array.itemsize >= 4 or self.machine.register_bytes == 64)
 
     def _should_stream(self, loop: Loop, columns: Axis) -> bool:
         """Storing past the cache saves reading the output first, which pays once it is too large to stay there."""
@@ -337,6 +214,127 @@ class _Planner:
             and out.address % out.itemsize == 0
         )
 
+    # Loops with reductions
+
+    def reducing(self) -> Plan:
+        (axis,) = self.program.reductions[0].axes
+        reduced = self.outer.pop(axis)
+        lead = max(range(len(self.inputs)), key=lambda at: self.inputs[at].size if self.inputs[at].shape else 0)
+        self.outer = merged(self.outer, lead)
+        batch = self.outer[0] if self.outer else self.absent
+        if reduced.length <= SHORT_AXIS:
+            return self._along_batch_axis(reduced)
+        if not 0 < abs(batch.strides[lead]) < abs(reduced.strides[lead]):
+            return self._along_reduced_axis(reduced, self.absent)
+        if batch.length > MOST_CHANNELS:
+            return self._along_batch_axis(reduced)
+        return self._along_reduced_axis(reduced, self.outer.pop(0))
+
+    def _along_reduced_axis(self, reduced: Axis, channel: Axis) -> Plan:
+        rows, channels = self.outer.pop(0) if self.outer else self.absent, int(channel.length)
+        is_reduced = tuple(stride == 0 for stride in reduced.strides[len(self.inputs) :])
+        loop = Loop(ReducedAxisTile, self._accesses(reduced, channel), channels, reduced=is_reduced)
+        elements = reduced.length * channels
+        height = rows.length if self.is_small else maximum(1, self._tile_elements() // elements)
+        if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED:
+            loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
+            # Bands of an odd number of rows seldom lie 2**n bytes apart, where they would share a set of the cache.
+            height = height if self.is_small else _rounded_up(height, 2 * UNROLL) - UNROLL
+        elif self._reads_once(loop) or elements > _LONGEST_PREFETCHED * (2 if all(is_reduced) else 1):
+            loop = loop._replace(strategy=LongReducedAxisTile)
+        if self._scratch_bytes(loop, 1, reduced.length) > _MOST_SAVED_BYTES:
+            loop = loop._replace(saves=False)
+        return self._finished(loop, channel, reduced, rows, reduced.length, height)
+
+    def _along_batch_axis(self, reduced: Axis) -> Plan:
+        columns, is_short = self._take_columns(), reduced.length <= SHORT_AXIS
+        width = columns.length
+        if not self.is_small:
+            width = _rounded_up(ceil_divide(self._tile_elements(), reduced.length), _BATCH_TILE_ALIGNMENT)
+        is_general = is_short and columns is not self.absent and columns.length < _FEWEST_ROWS_TO_SPECIALISE
+        accesses = self._for_any_short_length(columns, reduced) if is_general else self._accesses(columns, self.absent)
+        # Which arrays are constant along the reduced axis. A length of 1 is treated as longer ones will be.
+        stays = [reduced.length > 1 and stride == 0 for stride in reduced.strides]
+        stays[: len(self.inputs)] = [stay or not array.shape for stay, array in zip(stays, self.inputs)]
+        accesses = tuple(access._replace(one_row=stay) for access, stay in zip(accesses, stays))
+        loop = Loop(BatchAxisTile, accesses, few_rows=is_general, reduced=tuple(stays[len(self.inputs) :]))
+        if is_short and not is_general:
+            loop = self._transposing(loop, reduced)
+        elif not is_short and self._reads_once(loop):
+            loop, width = loop._replace(strategy=SweepingBatchAxisTile), _SWEPT_COLUMNS
+        return self._finished(loop, self.absent, columns, reduced, width, reduced.length)
+
+    def _reads_once(self, loop: Loop) -> bool:
+        """Whether it makes a single pass, and stores only reductions."""
+        return all(loop.reduced) and has_one_pass(self.program)
+
+    def _for_any_short_length(self, columns: Axis, reduced: Axis) -> tuple[VectorAccess, ...]:
+        """One loop for a few rows of any length from 1 up, so that a growing length is not compiled again and again.
+
+        Rows of length 1 happen to be contiguous along the columns too. They are treated as longer ones will be.
+        """
+        accesses = []
+        for array, stride, row_stride in zip(self.arrays, columns.strides, reduced.strides):
+            step = 0 if stride == 0 else 1 if reduced.length > 1 and stride == array.itemsize else None
+            is_dense = step is None and (reduced.length == 1 or row_stride == array.itemsize)
+            transposed = self.lanes if is_dense and self._can_transpose(array) else 0
+            accesses.append(VectorAccess(step, swapped=array.swapped, transposed=transposed))
+        return tuple(accesses)
+
+    # What both kinds share
+
+    def _take_columns(self) -> Axis:
+        """The fastest axis, unless it would leave most lanes empty."""
+        if not self.outer:
+            return self.absent
+        too_short = len(self.outer) > 1 and self.outer[0].length <= MOST_CHANNELS
+        return self.outer.pop(self._longest() if too_short else 0)
+
+    def _longest(self) -> int:
+        return max(range(len(self.outer)), key=lambda at: self.outer[at].length)
+
+    def _accesses(self, columns: Axis, channel: Axis) -> tuple[VectorAccess, ...]:
+        accesses = []
+        for at, (array, stride, channel_stride) in enumerate(zip(self.arrays, columns.strides, channel.strides)):
+            is_output = at >= len(self.inputs)
+            # With one column any step will do, and a step of 1 is the likeliest to be compiled already.
+            step = 1 if columns is self.absent and array.shape else _step(stride, array.itemsize)
+            channel_step = None if channel is self.absent else _step(channel_stride, array.itemsize)
+            channel_step = _channel_step(channel_step, int(channel.length), step, is_output)
+            if is_output and not channel_step and step == 0:
+                step = 1  # a reduced result, of which one element is stored
+            elif is_output and not channel_step and step not in (1, -1) and self.machine.register_bytes < 64:
+                step = None  # only AVX-512 has quick masked stores, which skip the gaps
+            accesses.append(VectorAccess(step, channel_step, array.swapped))
+        return tuple(accesses)
+
+    def _noting_repeated_rows(self, loop: Loop, rows: Axis) -> Loop:
+        """Marks the inputs, such as a bias, whose one row serves all the rows of a larger input."""
+        largest = 0
+        for array in self.inputs:
+            largest = maximum(largest, array.size)
+        accesses = list(loop.accesses)
+        for at, array in enumerate(self.inputs):
+            accesses[at] = accesses[at]._replace(one_row=not rows.strides[at] and array.size < largest)
+        return loop._replace(accesses=tuple(accesses))
+
+    def _transposing(self, loop: Loop, rows: Axis) -> Loop:
+        """Transpose, rather than gather, the arrays that are contiguous down the rows."""
+        accesses = list(loop.accesses)
+        for at, (access, array) in enumerate(zip(loop.accesses, self.arrays)):
+            if access.step is None and self._can_transpose(array) and rows.strides[at] == array.itemsize:
+                at_once = self.lanes
+                while at_once > 1 and rows.length <= at_once // 2:
+                    at_once //= 2
+                accesses[at] = access._replace(transposed=at_once)
+        if tuple(accesses) == loop.accesses:
+            return loop
+        return loop._replace(accesses=tuple(accesses), few_rows=rows.length <= SHORT_AXIS)
+
+    def _can_transpose(self, array: Layout) -> bool:
+        """A block must fit in a buffer of few rows. Only AVX-512 has masked moves for elements under 32 bits."""
+        return self.lanes <= SHORT_AXIS and (array.itemsize >= 4 or self.machine.register_bytes == 64)
+
     def _tile_elements(self) -> int:
         duration = minimum(maximum(self.picoseconds // _TILES_WANTED, _SHORTEST_TILE), _LONGEST_TILE)
         return maximum(_FEWEST_TILE_ELEMENTS, duration // (self.picoseconds // self.size))
@@ -347,8 +345,11 @@ class _Planner:
             width, height = transpose.tile_shape(loop.few_rows)
         cuts = [self._cut(columns.length, width), self._cut(rows.length, height)]
         cuts += [Cut(1, axis.length) for axis in self.outer]
-        scratch = loop.strategy.scratch_bytes(self.program, loop, self.machine, cuts[1].length, cuts[0].length)
+        scratch = self._scratch_bytes(loop, cuts[1].length, cuts[0].length)
         return Plan(loop, channel, [columns, rows, *self.outer], cuts, scratch, self.picoseconds)
+
+    def _scratch_bytes(self, loop: Loop, rows: int, columns: int) -> int:
+        return loop.strategy(self.program, loop, self.machine).scratch_bytes(rows, columns)
 
     def _cut(self, length: int, most: int) -> Cut:
         if always_equal(length, most) or (self.is_small and length <= most):  # a small call is spared the division

@@ -2,25 +2,25 @@
 
 A loop works on *groups*: one vector's worth of columns, times the channels of a short innermost axis. A group
 fills one register a channel, with the channels of a column side by side.
+
+An array with a short step is loaded whole and shuffled. Any other is loaded an element at a time, which measured faster
+than the hardware's gathers.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from actkit.backends.cpu.codegen.builder import VOID, Operand, Type, Value, i32, integers
 from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
-from actkit.backends.cpu.codegen.vector import NO_COLUMN, Parts, Vectors, element
+from actkit.backends.cpu.codegen.vector import NO_COLUMN, Parts, Vectors, element, spread
 from actkit.ir import types
 from actkit.ir.types import DType
 
-_ONE = {
-    types.float32: "1.0",
-    types.float64: "1.0",
-    types.float16: "15360",
-    types.bfloat16: "16256",
-}  # the 16-bit ones as their bits
+# The number 1 as LLVM spells it. The 16-bit floats travel as their bits.
+_ONE = {types.float16: "15360", types.bfloat16: "16256", types.float32: "1.0", types.float64: "1.0"}
 
 
-class Access(NamedTuple):
+class VectorAccess(NamedTuple):
     """What a loop knows of an array's layout when it is compiled. Steps count elements; None is known only later."""
 
     step: int | None  # from a column to the next
@@ -48,14 +48,14 @@ class Span(NamedTuple):
     limit: Operand | None = None  # if set, only this many columns of a group exist
 
 
-class Memory:
+class Accessor:
     """One array, as a tile function sees it. The strides are in bytes, and stand in for steps that are None."""
 
     def __init__(
         self,
         vectors: Vectors,
         type: DType,
-        access: Access,
+        access: VectorAccess,
         channels: int = 1,
         channel_stride: Operand = 0,
         stride: Operand = 0,
@@ -63,7 +63,7 @@ class Memory:
     ) -> None:
         self.vectors, self.writer, self.lanes = vectors, vectors.writer, vectors.lanes
         self.type, self.access, self.channels = type, access, channels
-        self.element, self.size = "i8" if type == types.bool_ else element(type), type.bits // 8
+        self.element, self.size = "i8" if type is types.bool_ else element(type), type.bits // 8
         self.channel_stride, self.row_stride = channel_stride, row_stride
         self.stride = stride if access.step is None else access.step * self.size
         self._channels_adjacent = channels == 1 or bool(access.channel_step)
@@ -83,28 +83,27 @@ class Memory:
             else:
                 parts += self._side_by_side([self._read(plane, 1, span.limit)[0] for plane in self._planes(pointer)])
         parts = [self._swap(part) for part in parts]
-        if self.type == types.bool_:
+        if self.type is types.bool_:
             return [self.writer.compare("icmp ne", part, self.vectors.constant(0, types.uint8)) for part in parts]
         return parts
 
     def store(self, row: Value, span: Span, parts: Parts) -> None:
         writer, channels = self.writer, self.channels
-        if self.type == types.bool_:
+        if self.type is types.bool_:
             parts = [writer.cast("zext", part, self.vectors.type(types.uint8)) for part in parts]
-        parts = [self._swap(part) for part in parts]
+        parts = spread([self._swap(part) for part in parts], span.groups * channels)
         for group, pointer in enumerate(self._groups(row, span)):
-            whole = writer.join([parts[(group * channels + at) % len(parts)] for at in range(channels)])
+            whole = writer.join(parts[group * channels :][:channels])
             if self._channels_adjacent:
                 self._write(pointer, channels, span.limit, whole)
                 continue
             for channel, plane in enumerate(self._planes(pointer)):
-                self._write(
-                    plane, 1, span.limit, writer.shuffle(whole, range(channel, channels * self.lanes, channels))
-                )
+                lanes = range(channel, channels * self.lanes, channels)
+                self._write(plane, 1, span.limit, writer.shuffle(whole, lanes))
 
     def store_channels(self, row: Value, span: Span, channels: list[Parts]) -> None:
         """Like `store`, when each channel has been computed in registers of its own."""
-        groups = ([parts[group % len(parts)] for parts in channels] for group in range(span.groups))
+        groups = zip(*(spread(parts, span.groups) for parts in channels))
         self.store(row, span, [part for planes in groups for part in self._side_by_side(planes)])
 
     def prefetch(self, row: Value, span: Span, ahead: int) -> None:
@@ -143,24 +142,22 @@ class Memory:
         """The column and channel of each lane of a group."""
         return [divmod(lane, channels) for lane in range(channels * self.lanes)]
 
-    def _side_by_side(self, planes: list[Value]) -> Parts:
+    def _side_by_side(self, planes: Sequence[Value]) -> Parts:
         """A group, from one register for each channel."""
         order = [channel * self.lanes + column for column, channel in self._positions(self.channels)]
         return self._split(self.writer.join(planes), order)
 
     def _split(self, vector: Value, order: list[int]) -> Parts:
         parts = [self.writer.shuffle(vector, order[at : at + self.lanes]) for at in range(0, len(order), self.lanes)]
-        if self.lanes * self.size < self.vectors.machine.register_bytes == 64 < len(order) * self.size:
+        if self.vectors.machine.register_bytes == 64 and self.lanes * self.size < 64 < len(order) * self.size:
             # LLVM 20 aborts when it joins such parts again across a select. `freeze` hides where they came from.
             return [self.writer.let(part.type, f"freeze {part}") for part in parts]
         return parts
 
     def _window(self, pointer: Value, channels: int, step: int) -> tuple[Value, list[int], list[int]]:
         """The memory that a group spans: where it begins, each lane's place in it, and each place's column."""
-        offsets = [
-            column * step + channel * (self.access.channel_step or 0) for column, channel in self._positions(channels)
-        ]
-        length = abs(step) * self.lanes
+        channel_step, length = self.access.channel_step or 0, abs(step) * self.lanes
+        offsets = [column * step + channel * channel_step for column, channel in self._positions(channels)]
         start = min(offsets) if step > 0 else max(offsets) + 1 - length
         columns = [NO_COLUMN] * length
         for lane, offset in enumerate(offsets):
@@ -175,9 +172,9 @@ class Memory:
             pieces = [writer.load(Type(self.element, channels), at) for at in self.columns_from(pointer, count)]
             return self._split(writer.join(pieces), list(range(lanes * channels)))
         start, places, columns = self._window(pointer, channels, step)
-        picks_bytes = self.size == 1 and lanes * 4 == self.vectors.machine.register_bytes > 16  # AVX2 or AVX-512
-        picks_bytes &= places != list(range(len(columns)))
-        if picks_bytes and lanes == 16:  # LLVM would cut a plain load into pieces, and shuffle them together again
+        widens = self.size == 1 and lanes > 4 and lanes * 4 == self.vectors.machine.register_bytes  # AVX2 or AVX-512
+        shuffles_bytes = widens and places != list(range(len(columns)))
+        if shuffles_bytes and lanes == 16:  # LLVM would cut a plain load into pieces, and shuffle them together again
             count = count or lanes
         if count is None:
             window = writer.load(Type(self.element, len(columns)), start)
@@ -185,16 +182,14 @@ class Memory:
             mask = self.vectors.mask(columns, count)
             type = Type(self.element, mask.type.lanes)
             # Lanes that do not exist get an ordinary number, which takes no slow path.
-            filler = Value(
-                type, "zeroinitializer" if picks_bytes else f"splat ({self.element} {_ONE.get(self.type, 1)})"
-            )
-            window = writer.call(type, f"llvm.masked.load.{type.suffix}.p0", start, i32(1), mask, filler)
-        if picks_bytes:
-            return [self._pick_bytes(window, places[at : at + lanes]) for at in range(0, len(places), lanes)]
+            filler = "zeroinitializer" if shuffles_bytes else f"splat ({self.element} {_ONE.get(self.type, 1)})"
+            window = writer.call(type, f"llvm.masked.load.{type.suffix}.p0", start, i32(1), mask, Value(type, filler))
+        if shuffles_bytes:
+            return [self._shuffle_bytes(window, places[at : at + lanes]) for at in range(0, len(places), lanes)]
         return self._split(window, places)
 
-    def _pick_bytes(self, window: Value, places: list[int]) -> Value:
-        """Shuffle bytes on their way to 32-bit lanes, in the two steps that x86 has an instruction each for.
+    def _shuffle_bytes(self, window: Value, places: list[int]) -> Value:
+        """Shuffle bytes on their way to 32-bit lanes, in the two moves that x86 has an instruction each for.
 
         First each 128 bits get the words that hold their four bytes; then the bytes move within those 128 bits.
         """
@@ -203,9 +198,8 @@ class Memory:
         words = writer.cast("bitcast", window, Type("i32", count))
         words = writer.shuffle(words, [min(first + word, count - 1) for first in firsts for word in range(4)])
         within = [byte for lane, place in enumerate(places) for byte in (place - firsts[lane // 4] * 4, -1, -1, -1)]
-        type, name = Type("i8", lanes * 4), "avx512.pshuf.b.512" if lanes == 16 else "avx2.pshuf.b"
-        picked = writer.call(type, f"llvm.x86.{name}", writer.cast("bitcast", words, type), integers("i8", within))
-        return writer.cast("trunc", writer.cast("bitcast", picked, Type("i32", lanes)), Type("i8", lanes))
+        shuffled = writer.shuffle_bytes(writer.cast("bitcast", words, Type("i8", lanes * 4)), integers("i8", within))
+        return writer.cast("trunc", writer.cast("bitcast", shuffled, Type("i32", lanes)), Type("i8", lanes))
 
     def _write(self, pointer: Value, channels: int, count: Operand | None, whole: Value) -> None:
         writer, step = self.writer, self.access.step

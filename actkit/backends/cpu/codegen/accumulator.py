@@ -1,250 +1,210 @@
-"""The running state of one reduction in a row loop."""
+"""The running state of one reduction in a row loop. A row is taken in blocks, and a block in iterations."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import partial
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from actkit.backends.cpu.codegen.access import Span
-from actkit.backends.cpu.codegen.builder import I32, Operand, Value, Variable, as_value, integers
-from actkit.backends.cpu.codegen.vector import Parts, Vectors
+from actkit.backends.cpu.codegen.builder import Operand, Variable, integers
+from actkit.backends.cpu.codegen.vector import Parts, Vectors, assign, spread, values_of
 from actkit.ir import ops, types
-from actkit.ir.node import Node, make
-from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS, identity_of
+from actkit.ir.node import Node
+from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS
 from actkit.ir.types import DType
 from actkit.lower.math.tools import bits, from_bits
+from actkit.schedule.row_passes import identity_of_terms
 
 _PLAIN_ADDITIONS = 16  # in each lane of a block; NumPy's pairwise sum does as many in sequence
 MOST_BYTES_A_LANE = 16  # in the `totals` of any accumulator
 
+Combine = Callable[[Node, Node], Node]
 
-class Lanes(NamedTuple):
+
+class Arrangement(NamedTuple):
     """How the terms of one iteration lie in its vectors."""
 
     groups: int
-    results: int  # how many of the groups have slices of their own
-    share_a_slice: bool  # whether a vector's lanes do; they are then combined at the end
-    channels: int = 1  # a group has a vector for each, and that many slices take turns in its lanes
+    results: int  # how many of the groups have rows of their own
+    share_a_row: bool  # whether a vector's lanes do; they are then combined at the end
+    channels: int = 1  # a group has a vector for each, and that many rows take turns in its lanes
+
+    @property
+    def result_parts(self) -> int:
+        return self.results * self.channels
 
     def block_length(self, lanes: int, reductions: Iterable[Node]) -> int:
         additions = 1 if any(node.op is ops.sum_of_sums for node in reductions) else _PLAIN_ADDITIONS
-        return additions * (lanes * self.groups // self.results if self.share_a_slice else 1)
+        return additions * (lanes * self.groups // self.results if self.share_a_row else 1)
 
 
-def accumulator_for(vectors: Vectors, reduction: Node, lanes: Lanes) -> "Accumulator":
-    if reduction.op not in ARG_REDUCTIONS:
-        return _Value(vectors, reduction, lanes)
-    is_narrow = lanes.share_a_slice and reduction.args[0].type.bits < 32
-    return (_NarrowPosition if is_narrow else _Position)(vectors, reduction, lanes)
+def accumulator_for(vectors: Vectors, reduction: Node, arrangement: Arrangement) -> "Accumulator":
+    return (_ArgAccumulator if reduction.op in ARG_REDUCTIONS else _PlainAccumulator)(vectors, reduction, arrangement)
 
 
 class Accumulator(ABC):
-    """A slice is taken in blocks, and a block in iterations."""
-
     totals: list[Variable]  # what is carried from block to block
 
-    def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
-        self._vectors, self._writer, self._lanes, self._reduction = vectors, vectors.writer, lanes, reduction
-        self._type, self._step = reduction.args[0].type, REDUCTIONS[reduction.op].combine
-        of_values = make(
-            ARG_REDUCTIONS.get(reduction.op, reduction.op), self._type, *reduction.args, attr=reduction.axes
-        )
-        self._identity = vectors.constant(identity_of(of_values), self._type)
+    def __init__(self, vectors: Vectors, reduction: Node, arrangement: Arrangement) -> None:
+        self.reduction, self._vectors, self._writer, self._arrangement = reduction, vectors, vectors.writer, arrangement
+        self._type, self._parts = reduction.args[0].type, arrangement.groups * arrangement.channels
+        self._combine: Combine = REDUCTIONS[reduction.op].combine
+        self._identity = vectors.constant(identity_of_terms(reduction), self._type)
 
     @abstractmethod
     def begin_block(self) -> list[Variable]:
         """Gives the variables that the loop within the block changes."""
 
     @abstractmethod
-    def add(self, terms: Parts, span: Span, index: Operand) -> None:
-        """`index` is the position of the iteration's first term in its slice."""
+    def add(self, terms: Parts, span: Span, position: Operand) -> None:
+        """`position` is that of the iteration's first term in its row."""
 
-    def end_block(self) -> None:  # noqa: B027
-        """Called after the loop within the block."""
+    @abstractmethod
+    def end_block(self) -> None:
+        """Takes the block's result into the totals."""
 
     @abstractmethod
     def result(self) -> Parts:
-        """Each lane holds the reduction of its slice."""
+        """Each lane holds the reduction of its row."""
 
     def _columns(self, part: int) -> list[int]:
         """For each lane of one of a group's vectors, how far into the group its term lies."""
-        lanes, channels = self._vectors.lanes, self._lanes.channels
+        lanes, channels = self._vectors.lanes, self._arrangement.channels
         return [(part % channels * lanes + lane) // channels for lane in range(lanes)]
 
     def _existing(self, terms: Parts, span: Span) -> Parts:
-        """A part for each of the span's vectors, with the identity in the lanes past the slice's end."""
-        terms = [terms[at % len(terms)] for at in range(span.groups * self._lanes.channels)]
-        if not self._lanes.share_a_slice or span.limit is None:
+        """A part for each of the span's vectors, with the identity in the lanes past the row's end."""
+        terms = spread(terms, span.groups * self._arrangement.channels)
+        if not self._arrangement.share_a_row or span.limit is None:
             return terms
-        masks = [self._vectors.mask(self._columns(part), span.limit) for part in range(self._lanes.channels)]
-        return [self._writer.select(masks[at % len(masks)], part, self._identity) for at, part in enumerate(terms)]
+        masks = [self._vectors.mask(self._columns(part), span.limit) for part in range(self._arrangement.channels)]
+        return self._vectors.select(masks, terms, [self._identity])
 
-    def _folded(self, parts: Parts, combine: Callable[[Parts, Parts], Parts]) -> Parts:
-        """With the groups that share their slices combined."""
-        while len(parts) > self._lanes.results * self._lanes.channels:
-            parts = combine(parts[: len(parts) // 2], parts[len(parts) // 2 :])
+    def _across_groups(self, parts: Parts, combine: Combine, type: DType) -> Parts:
+        """With the groups that share their rows combined."""
+        while len(parts) > self._arrangement.result_parts:
+            parts = self._vectors.call(combine, type, parts[: len(parts) // 2], parts[len(parts) // 2 :])
         return parts
 
-    def _across_lanes(self, parts: Parts, combine: Callable[[Parts, Parts], Parts]) -> Parts:
-        """With the lanes that share their slices combined."""
-        writer, lanes, channels = self._writer, self._vectors.lanes, self._lanes.channels
-        if not self._lanes.share_a_slice:
+    def _of_whole_rows(self, parts: Parts, combine: Combine, type: DType) -> Parts:
+        """With all the groups and lanes that share a row combined."""
+        writer, lanes, channels = self._writer, self._vectors.lanes, self._arrangement.channels
+        if not self._arrangement.share_a_row:
             return parts
+        parts, width = self._across_groups(parts, combine, type), channels * lanes
         if channels > 1:
-            parts = [
-                writer.shuffle(writer.join(parts), range(at, channels * lanes, channels)) for at in range(channels)
-            ]
+            parts = [writer.shuffle(writer.join(parts), range(at, width, channels)) for at in range(channels)]
         for bit in reversed(range(lanes.bit_length() - 1)):
-            parts = combine(
-                parts, [writer.shuffle(part, [lane ^ (1 << bit) for lane in range(lanes)]) for part in parts]
-            )
+            swapped = [writer.shuffle(part, [lane ^ (1 << bit) for lane in range(lanes)]) for part in parts]
+            parts = self._vectors.call(combine, type, parts, swapped)
         if channels > 1:
-            order = [at % channels * lanes for at in range(channels * lanes)]
-            parts = [writer.shuffle(writer.join(parts), order[at * lanes :][:lanes]) for at in range(channels)]
+            order = [at % channels * lanes for at in range(width)]
+            parts = [writer.shuffle(writer.join(parts), order[at : at + lanes]) for at in range(0, width, lanes)]
         return parts
 
 
-class _Value(Accumulator):
-    """A block's terms are combined plainly, and its result then joins the total.
+class _PlainAccumulator(Accumulator):
+    """A block's terms are combined in sequence, and its result then joins the total.
 
-    For a sum of floats that last step is Kahan's compensated addition, so the error does not grow with the length.
+    For a sum of floats, it joins by Kahan's compensated addition, so the error does not grow with the length.
     """
 
-    def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
-        super().__init__(vectors, reduction, lanes)
-        count, is_sum = lanes.results * lanes.channels, REDUCTIONS[reduction.op].combine is ops.add
-        self._total = [self._writer.variable(self._identity) for _ in range(count)]
-        self._lost = [self._writer.variable(self._identity) for _ in range(count * (is_sum and self._type.is_float))]
-        self.totals = self._total + self._lost
-        self._take_in: Callable[..., Node] = self._step
+    def __init__(self, vectors: Vectors, reduction: Node, arrangement: Arrangement) -> None:
+        super().__init__(vectors, reduction, arrangement)
+        start, is_float = [self._identity] * arrangement.result_parts, self._type.is_float
+        self._total = self._writer.variables(start)
+        self._error = self._writer.variables(start if self._combine is ops.add and is_float else [])
+        self.totals, self._take_in = self._total + self._error, self._combine
         if reduction.op is ops.sum_of_squares:
             self._take_in = lambda total, x: ops.fma(x, x, total)
         elif reduction.op is ops.max_of_numbers:
-            self._take_in = self._step = lambda total, x: ops.where(total < x, x, total)  # type: ignore[assignment]
-        elif (reduction.op, reduction.args[0].op) == (ops.max, ops.abs) and self._type.is_float:
-            self._take_in = _greater_magnitude
+            self._take_in = self._combine = lambda total, x: ops.where(total < x, x, total)
+        elif reduction.op is ops.max and reduction.args[0].op is ops.abs and is_float:
+            # Floats with no sign sort as their bits do, with NaN last. So one instruction does what takes floats three.
+            self._take_in = lambda total, x: from_bits(ops.maximum(bits(total), bits(x)))
 
     def begin_block(self) -> list[Variable]:
-        self._block = [self._writer.variable(self._identity) for _ in range(self._lanes.groups * self._lanes.channels)]
+        self._block = self._writer.variables([self._identity] * self._parts)
         return self._block
 
-    def add(self, terms: Parts, span: Span, index: Operand) -> None:
+    def add(self, terms: Parts, span: Span, position: Operand) -> None:
         terms = self._existing(terms, span)
         used = self._block[: len(terms)]
-        _assign(used, self._vectors.call(self._take_in, self._type, _values(used), terms))
+        assign(used, self._vectors.call(self._take_in, self._type, values_of(used), terms))
 
     def end_block(self) -> None:
-        new, total = self._folded(_values(self._block), self._combine), _values(self._total)
-        if self._lost:
-            new = self._combine(new, _values(self._lost))
-            _assign(self._lost, self._vectors.call(_lost_in_adding, self._type, total, new))
-        _assign(self._total, self._combine(total, new))
+        call, total = self._vectors.call, values_of(self._total)
+        new = self._across_groups(values_of(self._block), self._combine, self._type)
+        if self._error:
+            new = call(ops.add, self._type, new, values_of(self._error))
+            assign(self._error, call(_error_of_addition, self._type, total, new))
+        assign(self._total, call(self._combine, self._type, total, new))
 
     def result(self) -> Parts:
-        return self._across_lanes(_values(self._total), self._combine)
-
-    def _combine(self, a: Parts, b: Parts) -> Parts:
-        return self._vectors.call(self._step, self._type, a, b)
+        return self._of_whole_rows(values_of(self._total), self._combine, self._type)
 
 
-class _Position(Accumulator):
-    """Each lane keeps its first extreme, and the index of the iteration that brought it, which fits 32 bits.
+class _ArgAccumulator(Accumulator):
+    """Each lane keeps its first extreme, and the position of the iteration that brought it, which fits 32 bits.
 
-    The terms of a block come in order, but the blocks need not.
+    A block's state, like the totals, is the extremes and then the positions. The terms of a block come in order, but
+    the blocks need not.
     """
 
-    def __init__(self, vectors: Vectors, reduction: Node, lanes: Lanes) -> None:
-        super().__init__(vectors, reduction, lanes)
-        self._never = vectors.constant(types.int32.range[1], types.int32)
-        self._best, self._index = self._variables(vectors.constant(0, types.int32))
-        self.totals = self._best + self._index
+    def __init__(self, vectors: Vectors, reduction: Node, arrangement: Arrangement) -> None:
+        super().__init__(vectors, reduction, arrangement)
+        self._never, first = (vectors.constant(at, types.int32) for at in (types.int32.range[1], 0))
+        self.totals = self._writer.variables([self._identity] * self._parts + [first] * self._parts)
+        # The positions of 8-bit or 16-bit terms fill more registers than the terms do, so they are updated only when
+        # a term wins. Lanes that share a row take its blocks in order, so the totals can then serve for the block too.
+        self._is_narrow = arrangement.share_a_row and self._type.bits < 32
 
     def begin_block(self) -> list[Variable]:
-        self._block_best, self._block_index = self._variables(self._never)
-        return self._block_best + self._block_index
+        empty = [self._identity] * self._parts + [self._never] * self._parts
+        self._block = self.totals if self._is_narrow else self._writer.variables(empty)
+        return self._block
 
-    def add(self, terms: Parts, span: Span, index: Operand) -> None:
-        writer, terms = self._writer, self._existing(terms, span)
-        here = writer.splat(writer.cast("trunc", as_value(index), I32), self._vectors.lanes)
-        wins = self._vectors.call(self._beats, self._type, terms, _values(self._block_best[: len(terms)]))
-        self._take(wins, self._block_best, terms)
-        self._take(wins, self._block_index, [here] * len(terms))
+    def add(self, terms: Parts, span: Span, position: Operand) -> None:
+        vectors, terms = self._vectors, self._existing(terms, span)
+        wins = vectors.call(self._beats, self._type, terms, values_of(self._block[: len(terms)]))
+        with self._writer.if_(vectors.across("or", wins), *self._block) if self._is_narrow else nullcontext():
+            self._take(wins, self._block, terms, [vectors.int32s(position, vectors.lanes)])
 
     def end_block(self) -> None:
-        writer, new, best = self._writer, _values(self._block_best), _values(self._best)
+        if self._is_narrow:
+            return
+        writer, (new, found), (best, positions) = self._writer, self._halves(self._block), self._halves(self.totals)
         wins, losses = (self._vectors.call(self._beats, self._type, *pair) for pair in ((new, best), (best, new)))
-        for at, (found, index) in enumerate(zip(self._block_index, self._index)):
-            is_sooner = writer.compare("icmp slt", found.value, index.value)
-            wins[at] = writer.binary("or", wins[at], writer.compare("icmp ugt", is_sooner, losses[at]))  # or ties
-        self._take(wins, self._best, new)
-        self._take(wins, self._index, _values(self._block_index))
-
-    def _variables(self, index: Value) -> tuple[list[Variable], list[Variable]]:
-        parts = range(self._lanes.groups * self._lanes.channels)
-        return [self._writer.variable(self._identity) for _ in parts], [self._writer.variable(index) for _ in parts]
-
-    def _take(self, conditions: Parts, variables: list[Variable], values: Parts) -> None:
-        for condition, variable, value in zip(conditions, variables, values):
-            variable.set(self._writer.select(condition, value, variable.value))
+        for at, loses in enumerate(losses):
+            is_sooner = writer.compare("icmp slt", found[at], positions[at])
+            wins[at] = writer.binary("or", wins[at], writer.compare("icmp ugt", is_sooner, loses))  # a tie, but sooner
+        self._take(wins, self.totals, new, found)
 
     def result(self) -> Parts:
-        writer, vectors, lanes = self._writer, self._vectors, self._lanes
-        best, positions = _values(self._best), _values(self._index)
-        if lanes.share_a_slice:
-            starts = [at // lanes.channels // lanes.results * vectors.lanes for at in range(len(best))]
-            offsets = [integers("i32", [start + n for n in self._columns(at)]) for at, start in enumerate(starts)]
-            positions = [writer.binary("add", *pair) for pair in zip(positions, offsets)]
-            extreme = self._all_combined(best, self._step, self._type)
-            beaten = vectors.call(self._beats, self._type, extreme, best)
-            positions = [writer.select(loses, self._never, position) for loses, position in zip(beaten, positions)]
-            positions = self._all_combined(positions, ops.minimum, types.int32)
-        return [writer.cast("zext", position, vectors.type(self._reduction.type)) for position in positions]
+        writer, vectors, (best, positions) = self._writer, self._vectors, self._halves(self.totals)
+        if self._arrangement.share_a_row:
+            for at in range(self._parts):
+                start = at // self._arrangement.result_parts * vectors.lanes
+                offsets = integers("i32", [start + column for column in self._columns(at)])
+                positions[at] = writer.binary("add", positions[at], offsets)
+            beaten = vectors.call(self._beats, self._type, self._of_whole_rows(best, self._combine, self._type), best)
+            positions = self._of_whole_rows(vectors.select(beaten, [self._never], positions), ops.minimum, types.int32)
+        return [writer.cast("zext", position, vectors.type(self.reduction.type)) for position in positions]
 
-    def _all_combined(self, parts: Parts, step: Callable[..., Node], type: DType) -> Parts:
-        combine = partial(self._vectors.call, step, type)
-        return self._across_lanes(self._folded(parts, combine), combine)
+    def _halves(self, state: list[Variable]) -> tuple[Parts, Parts]:
+        return values_of(state[: self._parts]), values_of(state[self._parts :])
+
+    def _take(self, wins: Parts, state: list[Variable], extremes: Parts, positions: Parts) -> None:
+        for start, new in ((0, extremes), (self._parts, positions)):
+            used = state[start : start + len(wins)]
+            assign(used, self._vectors.select(wins, new, values_of(used)))
 
     def _beats(self, x: Node, best: Node) -> Node:
         """A NaN beats any number, and nothing beats a NaN."""
-        is_no_better = x <= best if self._reduction.op is ops.argmax else x >= best
+        is_no_better = x <= best if self.reduction.op is ops.argmax else x >= best
         return ~is_no_better & ops.equal(best, best) if self._type.is_float else ~is_no_better
 
 
-class _NarrowPosition(_Position):
-    """For terms of 8 or 16 bits, whose indices fill more registers than they do, and so are updated only when need be.
-
-    Lanes that share a slice take its blocks in order, so the totals can serve for the block too.
-    """
-
-    def begin_block(self) -> list[Variable]:
-        return self.totals
-
-    def add(self, terms: Parts, span: Span, index: Operand) -> None:
-        writer, terms = self._writer, self._existing(terms, span)
-        wins = self._vectors.call(self._beats, self._type, terms, _values(self._best[: len(terms)]))
-        with writer.if_(self._vectors.any(wins), *self.totals):
-            here = writer.splat(writer.cast("trunc", as_value(index), I32), self._vectors.lanes)
-            self._take(wins, self._best, terms)
-            self._take(wins, self._index, [here] * len(terms))
-
-    def end_block(self) -> None:
-        pass
-
-
-def _greater_magnitude(total: Node, x: Node) -> Node:
-    """Floats with no sign sort as their bits do, with NaN last. So one instruction does what takes floats three."""
-    return from_bits(ops.maximum(bits(total), bits(x)))
-
-
-def _lost_in_adding(total: Node, new: Node) -> Node:
-    lost = new - ((total + new) - total)
-    return ops.where(ops.isfinite(lost), lost, 0)
-
-
-def _values(variables: list[Variable]) -> Parts:
-    return [variable.value for variable in variables]
-
-
-def _assign(variables: list[Variable], values: Parts) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.set(value)
+def _error_of_addition(total: Node, new: Node) -> Node:
+    error = new - ((total + new) - total)
+    return ops.where(ops.isfinite(error), error, 0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from actkit.backends.cpu.codegen.builder import Type, Value, Writer, i32, integers, poison
 from actkit.ir import ops, types
-from actkit.ir.node import Node, Op, Precision, make
+from actkit.ir.node import Node, Op, Precision
 from actkit.lower.math.tools import at_most, equal, fma, over_smallest, where, with_sign_of
 
 _CURRENT_ROUNDING, _SUBNORMAL_CLASS = i32(4), i32(32)
@@ -28,7 +28,7 @@ OPERATIONS = (*_PARTS, ops.is_subnormal, ops.permute, ops.normal_to_bfloat16)
 
 
 def instruction(writer: Writer, node: Node, *args: Value) -> Value:
-    """Each takes exactly one register, and the float64 steps of a float32 loop fill two."""
+    """Each takes exactly one register, and the float64 ops of a float32 loop fill two."""
     total, lanes, pieces = args[0].type.lanes, 64 // args[0].type.element_bytes, []
     for start in range(0, total, lanes):
         wanted = [lane if lane < total else None for lane in range(start, start + lanes)]
@@ -54,11 +54,11 @@ def _on_one_register(writer: Writer, node: Node, *args: Value) -> Value:
 
 
 def sqrt_for(node: Node) -> Callable[[Node], Node]:
-    """The fastest way to a square root. Each gives the result the same bits as the plain instruction."""
+    """A faster way to a square root, with the same bits as the plain instruction, which is slow on Intel."""
     (x,) = node.args
-    if node.precision is Precision.REDUCED and x.op is ops.convert and x.args[0].type == types.float16:
+    if node.precision is Precision.REDUCED and x.op is ops.convert and x.args[0].type is types.float16:
         return _sqrt_of_float16
-    return _sqrt_by_divider if node.type == types.float32 else _sqrt_by_iteration
+    return _sqrt_by_divider if node.type is types.float32 else _sqrt_by_iteration
 
 
 def _sqrt_by_iteration(x: Node) -> Node:
@@ -71,7 +71,7 @@ def _sqrt_by_iteration(x: Node) -> Node:
 
 def _sqrt_by_divider(x: Node) -> Node:
     """The instruction, kept from the subnormals that would stall it."""
-    subnormal = make(ops.is_subnormal, types.bool_, x)
+    subnormal = ops.is_subnormal(x)
     root = PLAIN_SQRT(ops.unlikely(subnormal, over_smallest(x), x))
     return ops.unlikely(subnormal, root * x.type.finfo.smallest**0.5, root)
 
@@ -81,9 +81,9 @@ def _sqrt_of_float16(x: Node) -> Node:
     return where(equal(x, math.inf), x, _roots(x, _INVERSE_ROOT(x + 2.0**-100), 1)[0])
 
 
-def _roots(x: Node, estimate: Node, steps: int) -> tuple[Node, Node]:
+def _roots(x: Node, estimate: Node, iterations: int) -> tuple[Node, Node]:
     g, h = x * estimate, estimate * 0.5
-    for _ in range(steps):
+    for _ in range(iterations):
         error = fma(-g, h, 0.5)
         g, h = fma(g, error, g), fma(h, error, h)
     return g, h

@@ -48,7 +48,7 @@ class Value(NamedTuple):
 
 Operand = Value | int  # an int is an i64 constant
 NULL = Value(POINTER, "null")
-_RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'
+_UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'
 
 
 def i32(number: int) -> Value:
@@ -125,6 +125,9 @@ class Writer:
     def minimum(self, a: Operand, b: Operand) -> Value:
         return self.select(self.compare("icmp slt", a, b), a, b)
 
+    def ceil_divide(self, a: Operand, b: int) -> Value:
+        return self.binary("udiv", self.binary("add", a, b - 1), b)
+
     def cast(self, op: str, value: Value, type: Type) -> Value:
         return value if value.type == type else self.let(type, f"{op} {value} to {type}")
 
@@ -169,6 +172,11 @@ class Writer:
         type = Type(a.type.element, len(indices))
         return self.let(type, f"shufflevector {a}, {b or poison(a.type)}, {integers('i32', indices)}")
 
+    def shuffle_bytes(self, table: Value, indices: Value) -> Value:
+        """x86's shuffle within each 128 bits, by the low four bits of each index. A negative one gives 0."""
+        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[table.type.lanes]
+        return self.call(table.type, f"llvm.x86.{name}", table, indices)
+
     def splat(self, scalar: Value, lanes: int) -> Value:
         one = Type(scalar.type.element, 1)
         return self.shuffle(self.let(one, f"insertelement {poison(one)}, {scalar}, i32 0"), [0] * lanes)
@@ -184,6 +192,9 @@ class Writer:
 
     def variable(self, value: Operand) -> Variable:
         return Variable(as_value(value), self._blocks)
+
+    def variables(self, values: Sequence[Value]) -> list[Variable]:
+        return [*map(self.variable, values)]
 
     @contextmanager
     def while_(self, condition: Callable[[], Value], *changed: Variable) -> Iterator[None]:
@@ -214,20 +225,19 @@ class Writer:
     def if_(self, condition: Value, *changed: Variable, rarely: bool = False) -> Iterator[None]:
         before, (inside, after) = self._label, self._new_labels(2)
         skipping = [variable.value for variable in changed]
-        self.do(f"br {condition}, label %{inside}, label %{after}{_RARELY if rarely else ''}")
+        self.do(f"br {condition}, label %{inside}, label %{after}{_UNLIKELY if rarely else ''}")
         with self._block(inside, changed, then=after):
             yield
         last = self._label
         self._enter(after)
         for variable, old in zip(changed, skipping):
-            variable.set(
-                self.let(old.type, f"phi {old.type} [{old.name}, %{before}], [{variable.value.name}, %{last}]")
-            )
+            incoming = f"[{old.name}, %{before}], [{variable.value.name}, %{last}]"
+            variable.set(self.let(old.type, f"phi {old.type} {incoming}"))
 
-    def if_else(self, rare: Value, *sides: Callable[[], list[Value]]) -> list[Value]:
+    def if_else(self, unlikely: Value, *sides: Callable[[], list[Value]]) -> list[Value]:
         """The values that the first side writes where the condition holds, and else those of the second."""
         *labels, after = self._new_labels(3)
-        self.do(f"br {rare}, label %{labels[0]}, label %{labels[1]}{_RARELY}")
+        self.do(f"br {unlikely}, label %{labels[0]}, label %{labels[1]}{_UNLIKELY}")
         incoming = []
         for label, side in zip(labels, sides):
             with self._block(label, (), then=after):

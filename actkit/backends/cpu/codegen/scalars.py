@@ -1,11 +1,11 @@
-"""The compiled function of a formula's steps on numbers alone, which a script calls once before the loops:
+"""The compiled function of a formula's ops on numbers alone, which a launch calls once before the loops:
 
     void scalars(int64 *inputs, int64 *outputs)
 
-The inputs are the counts, as integers, and then the numbers, as Python objects. Each output gets a word.
+The inputs are the counts, as integers, and then the numbers, as Python objects. Each output gets 64 bits.
 """
 
-from actkit.backends.cpu.codegen.access import Access, Memory, Span
+from actkit.backends.cpu.codegen.access import Accessor, Span, VectorAccess
 from actkit.backends.cpu.codegen.builder import DOUBLE, POINTER, Type, Value, pointer_to
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.vector import Parts, Vectors, element
@@ -33,5 +33,5 @@ def source(program: Program, counts: int, machine: Machine) -> str:
     roots, values = pipeline.for_loop(program.outputs, vectors.target_for(program)), dict[Node, Parts]()
     vectors.evaluate(roots, values, load)
     for at, root in enumerate(roots):
-        Memory(vectors, root.type, Access(1)).store(writer.offset(outputs, 8 * at), Span(0, 1), values[root])
+        Accessor(vectors, root.type, VectorAccess(1)).store(writer.offset(outputs, 8 * at), Span(0, 1), values[root])
     return writer.module(writer.function("scalars", [inputs, outputs]))

@@ -7,7 +7,7 @@ shuffles a vector, where gathering takes two instructions an element.
 import math
 from collections.abc import Iterator
 
-from actkit.backends.cpu.codegen.access import Access, Memory, Span
+from actkit.backends.cpu.codegen.access import Accessor, Span, VectorAccess
 from actkit.backends.cpu.codegen.builder import Value, poison
 from actkit.ir import types
 from actkit.ir.types import DType
@@ -25,13 +25,14 @@ def buffer_bytes(type: DType, few_rows: bool) -> int:
 class Buffer:
     """The transposed copy, at `start`, of the tile of `array` that begins at `origin`."""
 
-    def __init__(self, array: Memory, origin: Value, start: Value, few_rows: bool) -> None:
+    def __init__(self, array: Accessor, origin: Value, start: Value, few_rows: bool) -> None:
         self._array, self._origin, self._start, self._writer = array, origin, start, array.writer
         self._pitch = tile_shape(few_rows)[0] * array.size
-        self.memory = Memory(array.vectors, array.type, Access(1, swapped=array.access.swapped), row_stride=self._pitch)
+        access = VectorAccess(1, swapped=array.access.swapped)
+        self.accessor = Accessor(array.vectors, array.type, access, row_stride=self._pitch)
         # The elements are only moved, so any type of their size will do.
-        self._raw_type = types.signed(array.size * 8) if array.size < 4 else types.BY_NAME[f"float{array.size * 8}"]
-        self._raw = Memory(array.vectors, self._raw_type, Access(1))
+        raw_type = {1: types.int8, 2: types.int16, 4: types.float32, 8: types.float64}[array.size]
+        self._raw = Accessor(array.vectors, raw_type, VectorAccess(1))
         self._block_sizes = [1 << bit for bit in range(array.lanes.bit_length() - 1)]
 
     def fill(self, rows: Value, columns: Value) -> None:
@@ -50,7 +51,7 @@ class Buffer:
                     self._raw.store(pointer, span, [vector])
 
     def _whole_or_masked(self, down: Span) -> Iterator[Span]:
-        """Write a branch for each, where it pays: before AVX-512, a masked store may take as long as ten others."""
+        """Write a branch for each, where it pays: on Zen 3, a masked store takes as long as ten others."""
         writer, array = self._writer, self._array
         if array.vectors.machine.register_bytes == 64 or array.access.transposed < array.lanes:
             yield down

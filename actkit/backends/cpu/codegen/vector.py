@@ -1,29 +1,16 @@
-"""The primitives of an expanded graph as vector instructions."""
+"""The ops of a lowered graph as vector instructions: `ops.PRIMITIVES`, and those that the machine has as native."""
 
 import struct
 from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from functools import partial, reduce
 
-from actkit.backends.cpu.codegen import avx512
-from actkit.backends.cpu.codegen.builder import (
-    I1,
-    I32,
-    I64,
-    POINTER,
-    Operand,
-    Type,
-    Value,
-    Writer,
-    as_value,
-    i32,
-    integers,
-    poison,
-)
+from actkit.backends.cpu.codegen import avx512, builder
+from actkit.backends.cpu.codegen.builder import I1, I32, I64, POINTER, Operand, Type, Value, Variable, Writer
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.runtime import float_register
 from actkit.ir import ops, types
-from actkit.ir.node import Node, Op, input_node, make, walk
+from actkit.ir.node import Node, Op, input_node, walk
 from actkit.ir.ops import PER_ROW
 from actkit.ir.program import Program
 from actkit.ir.types import DType
@@ -39,6 +26,7 @@ NO_COLUMN = 1 << 30  # the column of a lane that every mask leaves out
 # LLVM's time grows faster than a block's length, so a costlier formula calls one copy of each costly operation.
 _MOST_COST_INLINED = 1024
 _COSTLY = frozenset(op for op in ops.ELEMENTWISE.values() if op.cost > 1) - {ops.divide, ops.sqrt}
+_NEVER_HOISTED = {ops.input, ops.unlikely, ops.by_size, *PER_ROW}
 
 _ANY = Op("any", "b->b")  # whether its operand is true in any lane of a loop's iteration
 
@@ -70,18 +58,35 @@ def element(type: DType) -> str:
     return {types.float32: "float", types.float64: "double", types.bool_: "i1"}.get(type) or f"i{type.bits}"
 
 
+def spread(parts: Parts, count: int) -> Parts:
+    """That many parts, by repeating those that there are."""
+    return [parts[at % len(parts)] for at in range(count)]
+
+
+def values_of(variables: Iterable[Variable]) -> Parts:
+    return [variable.value for variable in variables]
+
+
+def assign(variables: Iterable[Variable], parts: Parts) -> None:
+    for variable, part in zip(variables, parts, strict=True):
+        variable.set(part)
+
+
+def _zipped(*args: Parts) -> Iterable[Sequence[Value]]:
+    """The operands of each group."""
+    count = max(map(len, args), default=1)
+    return [[parts[at % len(parts)] for parts in args] for at in range(count)]
+
+
 def _kind(type: DType) -> int:
     """The place in the tables above of the instruction for this type."""
     return 0 if type.is_float else 1 if type.is_integer and not type.is_unsigned else 2
 
 
-def _reasons(rarely: Node) -> list[Node]:
+def _reasons(unlikely: Node) -> list[Node]:
     """One flag for each reason to take the branch. Those that a loop does not change are then found outside it."""
-    condition = rarely.args[0]
-    return [
-        make(_ANY, types.bool_, reason)
-        for reason in (condition.args if condition.op is ops.bitwise_or else [condition])
-    ]
+    condition = unlikely.args[0]
+    return [_ANY(reason) for reason in (condition.args if condition.op is ops.bitwise_or else [condition])]
 
 
 def _needed(node: Node) -> Sequence[Node]:
@@ -96,25 +101,27 @@ class Vectors:
         self.writer, self.machine, self.lanes = writer, machine, lanes
 
     def target_for(self, program: Program) -> Target:
-        """What to leave to this class when the program is expanded."""
+        """What to leave to this class when the program is lowered."""
         target = self.machine.target
         return target._replace(native=target.native | _COSTLY) if program.cost > _MOST_COST_INLINED else target
 
     def type(self, type: DType) -> Type:
         return Type(element(type), self.lanes)
 
+    def int32s(self, number: Operand, lanes: int) -> Value:
+        return self.writer.splat(self.writer.cast("trunc", builder.as_value(number), I32), lanes)
+
     def mask(self, columns: list[int], count: Operand) -> Value:
         """True in the lanes whose column is below `count`. Padded to a power of two, which suits LLVM."""
         columns = columns + [NO_COLUMN] * ((1 << (len(columns) - 1).bit_length()) - len(columns))
-        limit = self.writer.splat(self.writer.cast("trunc", as_value(count), I32), len(columns))
-        return self.writer.compare("icmp slt", integers("i32", columns), limit)
+        return self.writer.compare("icmp slt", builder.integers("i32", columns), self.int32s(count, len(columns)))
 
     def constant(self, value: float, type: DType) -> Value:
         if type.is_float:
             text = "0x" + struct.pack(">d", value).hex()
         else:
             half = 1 << (type.bits - 1)
-            text = str(bool(value)).lower() if type == types.bool_ else str((int(value) + half) % (2 * half) - half)
+            text = str(bool(value)).lower() if type is types.bool_ else str((int(value) + half) % (2 * half) - half)
         return Value(self.type(type), f"splat ({element(type)} {text})")
 
     def evaluate(self, roots: Iterable[Node], values: Values, load: Callable[[Node], Parts]) -> None:
@@ -123,19 +130,17 @@ class Vectors:
             if node.op is ops.input:
                 values[node] = load(node)
             elif node.op is ops.unlikely:
-                values[node] = self._rarely(node, values, load)
+                values[node] = self._unlikely(node, values, load)
             elif node.op is ops.by_size:
                 values[node] = self._by_size(node, values, load)
             else:
-                values[node] = self._each(node, [values[arg] for arg in node.args])
+                values[node] = self._each(node, values)
 
     def hoist(self, roots: Iterable[Node], values: Values) -> None:
         """Compute now whatever follows from `values` alone, so that a loop need not."""
         for node in walk(roots, values, _needed):
-            if node.op not in (ops.input, ops.unlikely, ops.by_size, *PER_ROW) and all(
-                arg in values for arg in node.args
-            ):
-                values[node] = self._each(node, [values[arg] for arg in node.args])
+            if node.op not in _NEVER_HOISTED and all(arg in values for arg in node.args):
+                values[node] = self._each(node, values)
 
     def call(self, formula: Callable[..., Node], type: DType, *args: Parts) -> Parts:
         """Compute a small formula over nodes on values that are already in registers."""
@@ -145,34 +150,39 @@ class Vectors:
         self.evaluate([root], values, lambda node: args[node.index])
         return values[root]
 
-    def _each(self, node: Node, args: list[Parts]) -> Parts:
-        count = max(map(len, args), default=1)
-        if node.op is _ANY:
-            return [self.any(args[0])]
-        if node.op is ops.sqrt and count > 1 and ops.mantissa in self.machine.target.native:
-            return self.call(avx512.sqrt_for(node), node.type, *args)
-        return [self._instruction(node, *(parts[at % len(parts)] for parts in args)) for at in range(count)]
+    def select(self, conditions: Parts, a: Parts, b: Parts) -> Parts:
+        return [self.writer.select(*group) for group in _zipped(conditions, a, b)]
 
-    def _rarely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
+    def across(self, op: str, flags: Parts) -> Value:
+        """The "and" or the "or" of all the lanes of all the parts."""
+        combined = reduce(partial(self.writer.binary, op), flags)
+        return self.writer.call(I1, f"llvm.vector.reduce.{op}.{combined.type.suffix}", combined)
+
+    def _each(self, node: Node, values: Values) -> Parts:
+        args = [values[arg] for arg in node.args]
+        if node.op is _ANY:
+            return [self.across("or", *args)]
+        if node.op is ops.sqrt and len(args[0]) > 1 and ops.mantissa in self.machine.target.native:
+            return self.call(avx512.sqrt_for(node), node.type, *args)
+        return [self._instruction(node, *group) for group in _zipped(*args)]
+
+    def _unlikely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
         writer, (condition, slow, fast) = self.writer, node.args
         some = reduce(partial(writer.binary, "or"), [values[reason][0] for reason in _reasons(node)])
         # The fast side may be the same for every group, although the condition or the slow side is not.
-        steps = walk([condition, slow], values)
-        self.evaluate([step for step in steps if step.op is ops.input], values, load)
-        count = max(len(values[arg]) for step in (*steps, node) for arg in step.args if arg in values)
-        results = [writer.variable(values[fast][at % len(values[fast])]) for at in range(count)]
+        in_branch = walk([condition, slow], values)
+        self.evaluate([each for each in in_branch if each.op is ops.input], values, load)
+        count = max(len(values[arg]) for each in (*in_branch, node) for arg in each.args if arg in values)
+        results = writer.variables(spread(values[fast], count))
         with writer.if_(some, *results, rarely=not node.attr):
             inside = ChainMap({}, values)  # what is computed in the branch does not exist after it
             self.evaluate([condition, slow], inside, load)
-            mended = self._each(make(ops.where, node.type, *node.args), [inside[condition], inside[slow], values[fast]])
-            for at, result in enumerate(results):
-                result.set(mended[at % len(mended)])
-        return [result.value for result in results]
+            assign(results, spread(self.select(inside[condition], inside[slow], values[fast]), count))
+        return values_of(results)
 
     def _by_size(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
-        """by_size(general, ordinary, x, ...) is `ordinary` if no |x| of this iteration is above `attr`."""
         writer, (general, ordinary, x, *_) = self.writer, node.args
-        # Sizes are ordered as their bits are, and integer steps leave the multipliers free. NaN counts as large.
+        # Sizes are ordered as their bits are, and integer ops leave the multipliers free. NaN counts as large.
         sizes = self.call(lambda x: bits(abs(x)), x.type, values[x])
         greatest = reduce(lambda a, b: writer.call(a.type, f"llvm.smax.{a.type.suffix}", a, b), sizes)
         limit = writer.cast("bitcast", self.constant(node.attr, x.type), greatest.type)
@@ -182,12 +192,8 @@ class Vectors:
             self.evaluate([result], inside, load)
             return inside[result]
 
-        is_large = self.any([writer.compare("icmp sgt", greatest, limit)])
+        is_large = self.across("or", [writer.compare("icmp sgt", greatest, limit)])
         return writer.if_else(is_large, partial(side, general), partial(side, ordinary))
-
-    def any(self, parts: Parts) -> Value:
-        flags = reduce(partial(self.writer.binary, "or"), parts)
-        return self.writer.call(I1, f"llvm.vector.reduce.or.{flags.type.suffix}", flags)
 
     def _instruction(self, node: Node, *args: Value) -> Value:
         writer, op, type = self.writer, node.op, self.type(node.type)
@@ -215,32 +221,33 @@ class Vectors:
             case ops.convert:
                 return self._convert(args[0], node.args[0].type, node.type)
             case ops.look_up:
-                table = writer.let(I64, f"extractelement {args[0]}, i32 0")  # every lane has the same address
-                entry = f"getelementptr {type.element}, {writer.cast('inttoptr', table, POINTER)}, {args[1]}"
-                entries, every_lane = writer.let(Type("ptr", self.lanes), entry), self.constant(True, types.bool_)
-                name = f"llvm.masked.gather.{type.suffix}.{entries.type.suffix}"
-                return writer.call(type, name, entries, i32(1), every_lane, poison(type))
+                return self._gather(self._table(args[0]), args[1], type)
             case ops.look_up_byte:
-                return self._look_up_byte(*args)
+                return self._look_up_byte(self._table(args[0]), args[1])
             case ops.libm if node.attr == "fmod":
                 return writer.binary("frem", *args)
             case ops.libm:
                 return writer.call(type, f"llvm.{node.attr}.{type.suffix}", *args)
         return avx512.instruction(writer, node, *args) if op in avx512.OPERATIONS else self._call_copy(node, *args)
 
-    def _look_up_byte(self, address: Value, index: Value) -> Value:
+    def _table(self, address: Value) -> Value:
+        """Every lane has the same address."""
+        return self.writer.cast("inttoptr", self.writer.let(I64, f"extractelement {address}, i32 0"), POINTER)
+
+    def _gather(self, table: Value, index: Value, type: Type) -> Value:
+        entries = self.writer.let(Type("ptr", self.lanes), f"getelementptr {type.element}, {table}, {index}")
+        name, every_lane = f"llvm.masked.gather.{type.suffix}.{entries.type.suffix}", self.constant(True, types.bool_)
+        return self.writer.call(type, name, entries, builder.i32(1), every_lane, builder.poison(type))
+
+    def _look_up_byte(self, table: Value, index: Value) -> Value:
         """`look_up` in a table of 256 bytes. x86 shuffles by an index's low four bits; each higher one then selects."""
-        writer = self.writer
-        table = writer.cast("inttoptr", writer.let(I64, f"extractelement {address}, i32 0"), POINTER)
-        lanes, found = max(16, self.lanes), []
-        name = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[lanes]
-        low = writer.shuffle(
-            writer.binary("and", index, self.constant(15, types.uint8)), [at % self.lanes for at in range(lanes)]
-        )
+        writer, lanes, found = self.writer, range(max(16, self.lanes)), []
+        low = writer.binary("and", index, self.constant(15, types.uint8))
+        low = writer.shuffle(low, [lane % self.lanes for lane in lanes])
         for start in range(0, 256, 16):
             entries = writer.load(Type("i8", 16), writer.offset(table, start))
-            repeated = writer.shuffle(entries, [lane % 16 for lane in range(lanes)])
-            found.append(writer.shuffle(writer.call(low.type, f"llvm.x86.{name}", repeated, low), range(self.lanes)))
+            repeated = writer.shuffle(entries, [lane % 16 for lane in lanes])
+            found.append(writer.shuffle(writer.shuffle_bytes(repeated, low), range(self.lanes)))
         for bit in (16, 32, 64, 128):
             flags = writer.binary("and", index, self.constant(bit, types.uint8))
             is_set = writer.compare("icmp ne", flags, self.constant(0, types.uint8))
@@ -248,7 +255,7 @@ class Vectors:
         return found[0]
 
     def _call_copy(self, node: Node, *args: Value) -> Value:
-        """Call the module's one copy of an operation that was not expanded in place."""
+        """Call the module's one copy of an operation that was not decomposed in place."""
         name, type = f"actkit.{node.op}.{node.type}", self.type(node.type)
         if name not in self.writer.others:
             callee = Vectors(Writer(self.writer.others), self.machine, self.lanes)
@@ -259,9 +266,9 @@ class Vectors:
 
     def _convert(self, value: Value, source: DType, type: DType) -> Value:
         writer, halves, wider = self.writer, Type("half", self.lanes), type.bits > source.bits
-        if source == types.float16:
+        if source is types.float16:
             return writer.cast("fpext", writer.cast("bitcast", value, halves), self.type(type))
-        if type == types.float16:
+        if type is types.float16:
             return writer.cast("bitcast", writer.cast("fptrunc", value, halves), self.type(type))
         if source.is_float:
             op = ("fpext" if wider else "fptrunc", "fptosi", "fptoui")[_kind(type)]

@@ -1,4 +1,4 @@
-"""Print the steps of a graph as CUDA C."""
+"""The ops of a lowered graph as CUDA C: `ops.PRIMITIVES`, and those that `TARGET` has as native."""
 
 import math
 from collections import ChainMap
@@ -24,7 +24,7 @@ OPTIONS = ("--fmad=false",)  # only the graph's own fma may fuse, or the bits wo
 
 # The 16-bit floats are only ever converted, so they travel as their bits.
 C_TYPES = {
-    types.bool_: types.bool_,
+    types.bool_: "bool",
     types.int8: "signed char",
     types.int16: "short",
     types.int32: "int",
@@ -48,23 +48,16 @@ _EXPRESSIONS: dict[Op, str] = {
     ops.quotient: "{0} / {1}",
     ops.negative: "-{0}",
     ops.abs: "fabs{f}({0})",
-    ops.sqrt: "sqrt{f}({0})",
     ops.fma: "fma{f}({0}, {1}, {2})",
-    ops.floor: "floor{f}({0})",
-    ops.ceil: "ceil{f}({0})",
-    ops.trunc: "trunc{f}({0})",
+    **{op: op.name + "{f}({0})" for op in (ops.sqrt, ops.floor, ops.ceil, ops.trunc)},
     ops.round: "rint{f}({0})",
-    ops.flush: "{0}",
-    ops.ex2: "ex2({0})",
-    ops.lg2: "lg2({0})",
-    ops.rcp: "rcp({0})",
+    **{op: op.name + "({0})" for op in (ops.ex2, ops.lg2, ops.rcp)},  # of common.cuh
+    **dict.fromkeys((ops.flush, ops.bounded, ops.broadcast), "{0}"),
     ops.less: "{0} < {1}",
     ops.less_equal: "{0} <= {1}",
     ops.equal: "{0} == {1}",
     ops.not_equal: "{0} != {1}",
     ops.where: "{0} ? {1} : {2}",
-    ops.bounded: "{0}",
-    ops.broadcast: "{0}",
     ops.bitwise_and: "{0} & {1}",
     ops.bitwise_or: "{0} | {1}",
     ops.bitwise_xor: "{0} ^ {1}",
@@ -94,9 +87,8 @@ def lowered(
     """In the operations that are printed here. `invariant` has the inputs that are the same for a thread's elements."""
     if invariant is None:
         return pipeline.for_loop(outputs, TARGET)
-    return pipeline.for_loop(
-        outputs, TARGET, invariant, Reciprocals.IF_UNTESTED if hides_a_division else Reciprocals.ALWAYS
-    )
+    reciprocals = Reciprocals.IF_UNTESTED if hides_a_division else Reciprocals.ALWAYS
+    return pipeline.for_loop(outputs, TARGET, invariant, reciprocals)
 
 
 def preamble(outputs: Sequence[Node], index_type: DType, *helpers: str) -> str:
@@ -119,7 +111,7 @@ def function(inputs: Sequence[Node], outputs: Outputs) -> str:
 def unbranched_function(inputs: Sequence[Node], outputs: Outputs) -> str:
     """Defines `unbranched`, with the same parameters. It leaves out the slow sides, and returns whether it needed one.
 
-    A thread can then take one branch for all its elements, where `formula` takes one for each rare case of each.
+    A thread can then take one branch for all its elements, where `formula` takes one for each unlikely case of each.
     """
     done: dict[Node, Node] = {}
     fast = rewrite(outputs, lambda _, node: node.args[2] if node.op is ops.unlikely else None, done)
@@ -161,9 +153,8 @@ def statements(roots: Iterable[Node], names: Names, numbers: dict[Node, int]) ->
             condition, slow, fast = node.args
             inside = names.new_child()
             lines.append(f"{C_TYPES[node.type]} {name} = {names[fast]};")
-            lines += block(
-                f"if ({names[condition]})", [*statements([slow], inside, numbers), f"{name} = {inside[slow]};"]
-            )
+            slow_side = [*statements([slow], inside, numbers), f"{name} = {inside[slow]};"]
+            lines += block(f"if ({names[condition]})", slow_side)
         elif node.op is not ops.constant:
             lines.append(f"const {C_TYPES[node.type]} {name} = {_expression(node, [names[arg] for arg in node.args])};")
     return lines
@@ -174,7 +165,7 @@ def outside_branches(node: Node) -> Sequence[Node]:
 
 
 def _expression(node: Node, args: list[str]) -> str:
-    suffix = "f" * (node.type == types.float32)
+    suffix = "f" * (node.type is types.float32)
     if node.op is ops.libm:
         return f"{node.attr}{suffix}({', '.join(args)})"
     if node.op is ops.where and (clamp := _as_clamp(*node.args)):
@@ -186,20 +177,15 @@ def _expression(node: Node, args: list[str]) -> str:
 
 
 def wrapping_type(type: DType) -> DType:
-    """The one to compute an integer type's sums and products in. C lets only unsigned words wrap."""
+    """The one to compute an integer type's sums and products in. C lets only unsigned integers wrap."""
     return types.uint64 if type.bits == 64 else types.uint32
 
 
 def _as_clamp(condition: Node, limit: Node, x: Node) -> str | None:
     """The one instruction that does this compare and select. A limit of 0 has none, as -0.0 would lose its sign."""
-    if (
-        condition.op is not ops.less
-        or limit.op is not ops.constant
-        or limit.type != types.float32
-        or not abs(limit.value) > 0
-    ):
-        return None
-    return {(x, limit): "greater_of", (limit, x): "lesser_of"}.get((condition.args[0], condition.args[1]))
+    if condition.op is ops.less and limit.op is ops.constant and limit.type is types.float32 and abs(limit.value) > 0:
+        return {(x, limit): "greater_of", (limit, x): "lesser_of"}.get((condition.args[0], condition.args[1]))
+    return None
 
 
 def literal(value: float, type: DType) -> str:
@@ -209,5 +195,5 @@ def literal(value: float, type: DType) -> str:
         bits = types.unsigned(type.bits)
         word = int(np.array(value, types.numpy_dtype(type)).view(bits))
         return f"bit_cast<{C_TYPES[type]}>(({C_TYPES[bits]}){word:#x})"
-    text = f"{value:.8e}f" if type == types.float32 else repr(value)
+    text = f"{value:.8e}f" if type is types.float32 else repr(value)
     return f"({text})" if text.startswith("-") else text

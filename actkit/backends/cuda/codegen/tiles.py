@@ -5,106 +5,34 @@ copy each such input into shared memory, running down, and then compute the tile
 global memory are coalesced.
 """
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from actkit.backends.cuda.codegen import printer as formula
-from actkit.backends.cuda.codegen.grid import Grid, Source
-from actkit.backends.cuda.codegen.operands import (
-    MOST_SHARED_BYTES,
-    WIDE_BYTES,
-    Access,
-    FlatAxes,
-    Operand,
-    index_type_for,
-    inverse_of,
-    is_aligned,
-    operands_of,
-    parameter_types,
-)
+from actkit.backends.cuda.codegen import printer
+from actkit.backends.cuda.codegen.grid import FlatAxes, Loop, Parameters, Source
+from actkit.backends.cuda.codegen.operands import Access, Operand
 from actkit.backends.cuda.codegen.printer import block, unrolled
 from actkit.ir.program import Program
-from actkit.ir.types import DType
-from actkit.schedule.layout import Axis, Layout
-from actkit.schedule.symbolic import ceil_divide
 
-_BLOCK_SIZE = 256
-_SIDES = (64, 32)  # the first that fits in shared memory
-_SHORTEST_SIDE = 16  # of the arrays; with less, most of a tile would be empty
+BLOCK_SIZE = 256
 _BANK_BYTES = 4  # padding a tile's lines by one bank spreads each of its columns over all the banks
 
 
-def plan(arrays: Mapping[int, Layout], starts: Sequence[int], axes: list[Axis], lanes: int, lead: int) -> Grid | None:
-    """None if no input is transposed. The axes are sorted by the lead's strides."""
-    sizes, across = {at: array.itemsize for at, array in arrays.items()}, axes[0]
-    if len(axes) < 2 or across.length < _SHORTEST_SIDE or across.strides[lead] != sizes[lead]:
-        return None
-    aligned = [at for at in arrays if is_aligned(sizes[at], starts[at], (axis.strides[at] for axis in axes))]
-    for number, down in enumerate(axes[1:], 1):  # noqa: B007
-        transposed = [at for at in aligned if at < lead and down.strides[at] == sizes[at] < abs(across.strides[at])]
-        if transposed and down.length >= _SHORTEST_SIDE:
-            break
-    else:
-        return None
-    fitting = (
-        side
-        for side in _SIDES
-        if sum(side * _pitch(side, sizes[at]) * sizes[at] for at in transposed) <= MOST_SHARED_BYTES
-    )
-    if (side := next(fitting, None)) is None:
-        return None
-    lanes = min(lanes, side * side // _BLOCK_SIZE)
-
-    def is_wide(at: int, along: Axis) -> bool:
-        others = (axis.strides[at] for axis in axes if axis is not along)
-        return along.strides[at] == sizes[at] and is_aligned(min(WIDE_BYTES, lanes * sizes[at]), starts[at], others)
-
-    if across.length % lanes or down.length % lanes or not all(is_wide(at, down) for at in transposed):
-        lanes = 1
-
-    def access(at: int) -> Access:
-        if at not in aligned:
-            return Access.UNALIGNED if at in arrays else Access.VALUE
-        return Access.TRANSPOSED if at in transposed else Access.ROWS if is_wide(at, across) else Access.STRIDED
-
-    outer = [axis for at, axis in enumerate(axes) if at not in (0, number)]
-    loop = TileLoop(tuple(map(access, range(len(starts)))), side, lanes, len(outer), index_type_for(axes))
-    geometry = {"width": across.length, "height": down.length} | loop.outer.geometry(outer, arrays)
-    for name, axis in (("across", across), ("down", down)):
-        geometry[f"tiles_{name}"] = tiles = ceil_divide(axis.length, side)
-        geometry[f"tiles_{name}_inverse"] = inverse_of(tiles)
-        geometry |= {f"{name}_stride_of{at}": axis.strides[at] for at in arrays}
-    blocks = geometry["tiles_across"] * geometry["tiles_down"] * math.prod(axis.length for axis in outer)
-    return Grid(loop, starts, geometry, blocks)
+def pitch(side: int, itemsize: int) -> int:
+    """The elements from one line of a tile to the next."""
+    return side + max(1, _BANK_BYTES // itemsize)
 
 
-def _pitch(side: int, itemsize: int) -> int:
-    return side + ceil_divide(_BANK_BYTES, itemsize)
-
-
-class TileLoop(NamedTuple):
-    accesses: tuple[Access, ...]
+@dataclass(frozen=True)
+class TileLoop(Loop):
+    outer: FlatAxes
     side: int
     lanes: int
-    outer_ndim: int
-    index_type: DType
 
-    @property
-    def block_size(self) -> int:
-        return _BLOCK_SIZE
+    def describe(self) -> str:
+        return f"tiles of {self.side} by {self.side}, in chunks of {self.lanes} elements"
 
-    @property
-    def outer(self) -> FlatAxes:
-        return FlatAxes("outer", self.outer_ndim)
-
-    def summary(self) -> str:
-        accesses = "; ".join(access.value for access in self.accesses)
-        return f"tiles of {self.side} by {self.side}, in chunks of {self.lanes} elements ({accesses})"
-
-    def source(self, program: Program, geometry: Iterable[str]) -> Source:
-        inputs, outputs = operands_of(program, self.accesses)
-        graph = formula.lowered(program.outputs)
+    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> Source:
+        graph = printer.lowered(program.outputs)
         body = [
             "const Index strip = quotient(blockIdx.x, tiles_across, tiles_across_inverse);",
             "const Index plane = quotient(strip, tiles_down, tiles_down_inverse);",
@@ -116,12 +44,12 @@ class TileLoop(NamedTuple):
             "__syncthreads();",
             *self._each_chunk("start", self._line, self._compute(inputs, outputs)),
         ]
-        preamble = f"{formula.preamble(graph, self.index_type)}\n{formula.function(program.inputs, graph)}"
-        return Source(parameter_types(inputs + outputs, geometry, self.index_type), preamble, body)
+        preamble = f"{printer.preamble(graph, self.index_type)}\n{printer.function(program.inputs, graph)}"
+        return Source(parameters, preamble, body)
 
     @property
     def _chunks(self) -> int:
-        return self.side * self.side // (_BLOCK_SIZE * self.lanes)
+        return self.side * self.side // (BLOCK_SIZE * self.lanes)
 
     @property
     def _line(self) -> str:
@@ -135,7 +63,7 @@ class TileLoop(NamedTuple):
     def _addresses(self, operand: Operand) -> tuple[str, str]:
         """That of a chunk, and that of its `lane` if it runs across."""
         across, down = (f"{name}_stride_of{operand.number}" for name in ("across", "down"))
-        plane = f" + {self.outer.offset(operand.number, 'plane')}" if self.outer_ndim else ""
+        plane = f" + {self.outer.offset(operand.number, 'plane')}" if self.outer.ndim else ""
         address = f"{operand.name} + ((left + x) * {across} + (top + y) * {down}{plane})"
         return address, f"{address} + lane * {across}"
 
@@ -143,20 +71,20 @@ class TileLoop(NamedTuple):
         tile, values, lanes = f"{operand.name}_tile", f"{operand.name}_values[chunk]", operand.lanes_type(self.lanes)
         to_tile = unrolled("lane", self.lanes, [f"{tile}[x][y + lane] = {values}.at[lane];"])
         return [
-            f"__shared__ {operand.c_type} {tile}[{self.side}][{_pitch(self.side, operand.type.bits // 8)}];",
+            f"__shared__ {operand.c_type} {tile}[{self.side}][{pitch(self.side, operand.type.bits // 8)}];",
             f"{lanes} {operand.name}_values[{self._chunks}];",
-            *self._each_chunk(self._line, "start", [f"load_wide({values}, {self._addresses(operand)[0]});"]),
+            *self._each_chunk(self._line, "start", [operand.move_wide(values, self._addresses(operand)[0])]),
             *self._each_chunk(self._line, "start", to_tile),
         ]
 
     def _compute(self, inputs: list[Operand], outputs: list[Operand]) -> list[str]:
         direct = [each for each in inputs + outputs if each.access not in (Access.VALUE, Access.TRANSPOSED)]
-        lines = [f"{each.lanes_type(self.lanes)} {each.name}_chunk;" for each in direct]
-        for each in (each for each in inputs if each in direct):
-            lines += each.load_lanes(f"{each.name}_chunk", self.lanes, *self._addresses(each))
+        moves = {each: each.move_lanes(f"{each.name}_chunk", self.lanes, *self._addresses(each)) for each in direct}
         suffixes = {Access.VALUE: "", Access.TRANSPOSED: "_tile[x + lane][y]"}
         arguments = (each.name + suffixes.get(each.access, "_chunk.at[lane]") for each in inputs + outputs)
-        lines += unrolled("lane", self.lanes, [f"formula({', '.join(arguments)});"])
-        for each in outputs:
-            lines += each.store_lanes(f"{each.name}_chunk", self.lanes, *self._addresses(each))
-        return lines
+        return [
+            *(f"{each.lanes_type(self.lanes)} {each.name}_chunk;" for each in direct),
+            *(line for each in inputs for line in moves.get(each, ())),
+            *unrolled("lane", self.lanes, [f"formula({', '.join(arguments)});"]),
+            *(line for each in outputs for line in moves[each]),
+        ]
