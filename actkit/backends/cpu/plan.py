@@ -23,6 +23,7 @@ The lengths and strides here may be symbols, so each comparison becomes a guard:
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from actkit.backends.cpu.codegen import transpose
@@ -62,8 +63,7 @@ _SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that s
 _TINY_SIDE = 8  # a tile this small would fill a quarter of a square of 16 lanes, yet pay for all its shuffles
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
-_CROSSING_COLUMNS_OF_FEW_ROWS = 2048  # 16 such rows of float32 stay in the second-level cache
-_CROSSING_COLUMNS_OF_CHANNELS = 8192  # as many pixels stay in the first-level cache, while each channel is taken out
+_CROSSING_COLUMNS_OF_FEW_ROWS = 8192  # as many pixels stay in the first-level cache, while each channel is taken out
 _FEWEST_STREAMED_BYTES = 1 << 25  # a Zen core's last-level cache: a smaller result may be found there again
 _FEWEST_STREAMED_COLUMNS = 4096  # a row's unaligned ends are stored as usual, and must be a small share
 
@@ -148,8 +148,6 @@ class _Planner:
                 self.lanes = min(self.lanes, _TINY_SIDE if is_tiny else SHORT_AXIS)
                 loop = loop._replace(most_lanes=self.lanes)
             loop = self._transposing(self._storing_together(loop, columns, rows), rows)
-        if rows is not self.absent:
-            loop = self._noting_repeated_rows(loop, rows)
         if may_stream and self._should_stream(loop, columns):
             loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
         return self._finished(loop, channel, columns, rows, *self._tile_shape(loop, columns, rows, crossing))
@@ -159,8 +157,7 @@ class _Planner:
         if self.is_small:
             return columns.length, rows.length
         if crossing and rows.length <= SHORT_AXIS:
-            width = _CROSSING_COLUMNS_OF_CHANNELS if rows.length <= MOST_CHANNELS else _CROSSING_COLUMNS_OF_FEW_ROWS
-            return width, rows.length
+            return _CROSSING_COLUMNS_OF_FEW_ROWS, rows.length
         elements = self._tile_elements() // loop.channels
         if crossing:
             return _CROSSING_COLUMNS, minimum(elements // _CROSSING_COLUMNS, _MOST_CROSSING_ROWS)
@@ -237,7 +234,7 @@ class _Planner:
         elements = reduced.length * channels
         height = rows.length if self.is_small else maximum(1, self._tile_elements() // elements)
         if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED:
-            loop = self._noting_repeated_rows(loop._replace(strategy=InterleavedReducedAxisTile), rows)
+            loop = loop._replace(strategy=InterleavedReducedAxisTile, accesses=self._marking_repeated(loop, rows))
             # Bands of an odd number of rows seldom lie 2**n bytes apart, where they would share a set of the cache.
             height = height if self.is_small else _rounded_up(height, 2 * UNROLL) - UNROLL
         elif self._reads_once(loop) or elements > _LONGEST_PREFETCHED * (2 if all(is_reduced) else 1):
@@ -245,6 +242,13 @@ class _Planner:
         if self._scratch_bytes(loop, 1, reduced.length) > _MOST_SAVED_BYTES:
             loop = loop._replace(saves=False)
         return self._finished(loop, channel, reduced, rows, reduced.length, height)
+
+    def _marking_repeated(self, loop: Loop, rows: Axis) -> tuple[VectorAccess, ...]:
+        """An input such as a bias, whose one row serves all the rows of a larger input, is loaded once for several."""
+        largest, accesses = reduce(maximum, (array.size for array in self.inputs)), list(loop.accesses)
+        for at, array in enumerate(self.inputs):
+            accesses[at] = accesses[at]._replace(one_row=not rows.strides[at] and array.size < largest)
+        return tuple(accesses)
 
     def _along_batch_axis(self, reduced: Axis) -> Plan:
         columns, is_short = self._take_columns(), reduced.length <= SHORT_AXIS
@@ -307,16 +311,6 @@ class _Planner:
                 step = None  # only AVX-512 has quick masked stores, which skip the gaps
             accesses.append(VectorAccess(step, channel_step, array.swapped))
         return tuple(accesses)
-
-    def _noting_repeated_rows(self, loop: Loop, rows: Axis) -> Loop:
-        """Marks the inputs, such as a bias, whose one row serves all the rows of a larger input."""
-        largest = 0
-        for array in self.inputs:
-            largest = maximum(largest, array.size)
-        accesses = list(loop.accesses)
-        for at, array in enumerate(self.inputs):
-            accesses[at] = accesses[at]._replace(one_row=not rows.strides[at] and array.size < largest)
-        return loop._replace(accesses=tuple(accesses))
 
     def _transposing(self, loop: Loop, rows: Axis) -> Loop:
         """Transpose, rather than gather, the arrays that are contiguous down the rows."""

@@ -202,8 +202,7 @@ class ElementwiseTile(Tile):
             self.vectors.hoist([*masked, *unrolled], values)
             for span in self.spans(0, COLUMNS, head=self.columns_until_aligned(row, self.first_output)):
                 outputs = unrolled if span.limit is None else masked
-                prefetched = self.first_output + 1 if self.loop.stored_together else len(row)
-                self.prefetch(range(prefetched), row, span, _PREFETCH_BYTES)
+                self.prefetch(range(len(row)), row, span, _PREFETCH_BYTES)
                 if self.loop.stored_together:
                     self._store_together(outputs, values, row, span)
                 else:
