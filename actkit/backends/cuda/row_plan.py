@@ -159,4 +159,4 @@ def _pieces(rows: _Rows, blocks: int, groups: ThreadGroups, multiprocessors: int
     waves = minimum(ceil_divide(rows.length * rows.count, resident * _LONGEST_UNSPLIT), _MOST_WAVES)
     multiple = min(groups.size, WARP) * groups.lanes
     piece_length = ceil_divide(rows.length, maximum(waves * resident // blocks, 1) * multiple) * multiple
-    return {"groups": blocks, "piece_length": piece_length, "pieces": ceil_divide(rows.length, piece_length)}
+    return {"row_blocks": blocks, "piece_length": piece_length, "pieces": ceil_divide(rows.length, piece_length)}

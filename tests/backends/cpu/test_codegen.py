@@ -92,7 +92,7 @@ def test_layouts_and_rows_are_vector_code(target):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "aarch64"])
 @pytest.mark.parametrize("dtype", ["uint8", "int16"])
-def test_integer_steps_are_vector_code(target, dtype):
+def test_integer_ops_are_vector_code(target, dtype):
     x, kernel = np.ones(1000, dtype), actkit.kernel(lambda a, b: (a // b + (a >> 2 ^ b) % 7).astype(np.int32))
     text = assembly(target, kernel, x, x)
     assert re.search(WIDEST_REGISTER.get(target, r"%xmm"), text) and not CALL.search(text)

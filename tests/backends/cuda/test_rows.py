@@ -1,4 +1,4 @@
-"""The kernels whose threads work together: every kind of team, and tiles. Each runs its threads in both orders."""
+"""The kernels whose threads work together: every kind of thread group, and tiles. Each runs its threads in both orders."""
 
 import numpy as np
 import pytest
@@ -76,7 +76,7 @@ def test_returned_reductions_share_the_launch(cupy, case):
 
 
 @pytest.mark.parametrize("case", [name for name, (*_, axis, _) in ROWS.items() if not isinstance(axis, tuple)])
-def test_positions_are_the_first_and_nan_wins(cupy, case):
+def test_an_arg_reduction_takes_the_first_and_nan_wins(cupy, case):
     shape, view, axis, _ = ROWS[case]
     both, values = actkit.kernel(lambda x: (x.argmax(axis), x.argmin(axis))), sample(shape, "float16")
     x = cupy.asarray(values)
@@ -106,7 +106,7 @@ def test_many_wide_reductions_fit_in_shared_memory(cupy):
         assert_same(result, true)
 
 
-def test_a_team_agrees_on_the_sign_of_a_zero(cupy):
+def test_a_thread_group_agrees_on_the_sign_of_a_zero(cupy):
     signs, values = actkit.kernel(lambda x: np.copysign(x, x.max(-1, keepdims=True))), np.full((1, 64), -1.0)
     values[0, :4] = 0, 0, -0.0, -0.0
     assert not np.signbit(signs(cupy.asarray(values)).get()).any()

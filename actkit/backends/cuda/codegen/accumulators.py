@@ -32,14 +32,14 @@ class ThreadAccumulator:
         return f"{self.name}_running.{method}({number}, {self._term(value, position)});"
 
     def end_iteration(self) -> str:
-        return f"{self.name}_running.end_step();"
+        return f"{self.name}_running.end_iteration();"
 
     def take_partial(self, partial: str) -> str:
         return f"{self.name}_running.take(0, {partial}); {self.end_iteration()}"
 
     def total(self, columns: int, threads: int) -> str:
         """Defines the whole thread group's partial result."""
-        function = f"of_team<{columns}, {threads}, {_COMBINE[self._combine]}>"
+        function = f"of_group<{columns}, {threads}, {_COMBINE[self._combine]}>"
         return f"const auto {self.name}_total = {function}({self.name}_running.value());"
 
     def result(self) -> str:

@@ -79,13 +79,13 @@ class ThreadLoop(Loop):
         ]
 
     def _whole(self, inputs: list[Operand], outputs: list[Operand]) -> list[str]:
-        call = f"is_rare |= unbranched({', '.join(map(self._element, inputs + outputs))});"
+        call = f"is_unlikely |= unbranched({', '.join(map(self._element, inputs + outputs))});"
         return [
             *(self._declaration(each) for each in inputs + outputs if each.access is not Access.VALUE),
             *(line for each in inputs for line in self._move(each)),
-            "bool is_rare = false;",
+            "bool is_unlikely = false;",
             *unrolled("chunk", self.chunks, unrolled("lane", self.lanes, [call])),
-            *block("if (!is_rare)", [*(line for each in outputs for line in self._move(each)), "return;"]),
+            *block("if (!is_unlikely)", [*(line for each in outputs for line in self._move(each)), "return;"]),
         ]
 
     def _declaration(self, operand: Operand) -> str:

@@ -17,11 +17,11 @@ template <bool GREATEST> struct First {
   }
 };
 
-// A thread's result so far. It takes its terms in steps, and numbers them within each.
+// A thread's result so far. It takes its terms in iterations, and numbers them within each.
 template <class T, class Combine> struct Running {
   T total;
   INLINE void take(int, T term) { total = Combine()(total, term); }
-  INLINE void end_step() {}
+  INLINE void end_iteration() {}
   INLINE T value() const { return total; }
 };
 
@@ -30,17 +30,17 @@ template <int N, class Combine, class T> INLINE T in_pairs(T* parts) {
   else return Combine()(in_pairs<N / 2, Combine>(parts), in_pairs<N - N / 2, Combine>(parts + N / 2));
 }
 
-// The same for a sum of floats, whose rounding errors would grow with each term that is added in sequence. A step's
-// terms are added in groups of eight. A LONG sum has several steps, and carries their errors along (Knuth's two-sum).
+// The same for a sum of floats, whose rounding errors would grow with each term that is added in sequence. An
+// iteration's terms are added by eights. A LONG sum has several, and carries their errors along (Knuth's two-sum).
 template <class T, int TERMS, bool LONG> struct Sum {
-  T groups[(TERMS + 7) / 8], total, error;
-  INLINE void take(int at, T term) { groups[at / 8] = at > 0 && at % 8 == 0 ? term : groups[at / 8] + term; }
-  INLINE void take_square(int at, T root) { groups[at / 8] = fma(root, root, groups[at / 8]); }
-  INLINE void end_step() {
-    const T step = in_pairs<(TERMS + 7) / 8, Add>(groups), sum = LONG ? total + step : step, taken = sum - total;
-    if (LONG) error += (total - (sum - taken)) + (step - taken);
+  T parts[(TERMS + 7) / 8], total, error;
+  INLINE void take(int at, T term) { parts[at / 8] = at > 0 && at % 8 == 0 ? term : parts[at / 8] + term; }
+  INLINE void take_square(int at, T root) { parts[at / 8] = fma(root, root, parts[at / 8]); }
+  INLINE void end_iteration() {
+    const T term = in_pairs<(TERMS + 7) / 8, Add>(parts), sum = LONG ? total + term : term, taken = sum - total;
+    if (LONG) error += (total - (sum - taken)) + (term - taken);
     total = sum;
-    memset(groups, 0, sizeof(groups));
+    memset(parts, 0, sizeof(parts));
   }
   INLINE T value() const { return LONG && error - error == 0 ? total + error : total; }  // an infinity makes it NaN
 };
@@ -66,12 +66,12 @@ template <int COUNT> INLINE uint4* shared_slots() {
   return slots;
 }
 
-// The same for a team of any size. One that spans several warps has the whole block, with COLUMNS - 1 other teams.
-template <int COLUMNS, int TEAM, class Combine, class T> INLINE T of_team(T value) {
-  if constexpr (COLUMNS * TEAM <= 32) {
-    return of_warp<COLUMNS, TEAM, Combine>(value);
+// The same for a thread group of any size. One that spans several warps has the whole block, with COLUMNS - 1 others.
+template <int COLUMNS, int GROUP, class Combine, class T> INLINE T of_group(T value) {
+  if constexpr (COLUMNS * GROUP <= 32) {
+    return of_warp<COLUMNS, GROUP, Combine>(value);
   } else {
-    constexpr int WARPS = COLUMNS * TEAM / 32, IN_WARP = 32 / COLUMNS, READERS = WARPS < IN_WARP ? WARPS : IN_WARP;
+    constexpr int WARPS = COLUMNS * GROUP / 32, IN_WARP = 32 / COLUMNS, READERS = WARPS < IN_WARP ? WARPS : IN_WARP;
     T* const of_warps = (T*)shared_slots<WARPS * COLUMNS>();
     const unsigned lane = threadIdx.x % 32;
     value = of_warp<COLUMNS, IN_WARP, Combine>(value);
@@ -86,9 +86,9 @@ template <int COLUMNS, int TEAM, class Combine, class T> INLINE T of_team(T valu
 }
 
 // Whether a condition holds in any of the threads that must take a branch together, as they shuffle or wait in it.
-template <int COLUMNS, int TEAM> INLINE bool in_any(bool condition) {
-  if constexpr (TEAM == 1) return condition;
-  else if constexpr (COLUMNS * TEAM <= 32) return __any_sync(0xffffffffu, condition);
+template <int COLUMNS, int GROUP> INLINE bool in_any(bool condition) {
+  if constexpr (GROUP == 1) return condition;
+  else if constexpr (COLUMNS * GROUP <= 32) return __any_sync(0xffffffffu, condition);
   else return __syncthreads_or(condition);
 }
 

@@ -108,7 +108,7 @@ class _RowKernel:
     def _find_row(self) -> list[str]:
         """A thread beyond the last row repeats it, since all must take part in shuffles and barriers."""
         loop, (columns, size, block_size, *_) = self.loop, self.groups
-        number = "(Index)blockIdx.x % groups" if loop.splits else "(Index)blockIdx.x"
+        number = "(Index)blockIdx.x % row_blocks" if loop.splits else "(Index)blockIdx.x"
         rows = block_size // size  # of a block
         wanted, is_alive = f"{number} * {rows // columns} + (int)(threadIdx.x / {columns * size})", "wanted < rows"
         if columns > 1:
@@ -121,7 +121,7 @@ class _RowKernel:
             "const Index row = is_alive ? wanted : rows - 1;",
         ]
         if loop.splits:
-            lines.append("const Index piece = (Index)blockIdx.x / groups, begin = piece * piece_length;")
+            lines.append("const Index piece = (Index)blockIdx.x / row_blocks, begin = piece * piece_length;")
             lines.append("const Index end = length - begin < piece_length ? length : begin + piece_length;")
         else:
             lines.append(f"const Index begin = 0, end = {self.groups.lanes if self.staged else 'length'};")
