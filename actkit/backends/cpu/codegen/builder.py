@@ -222,10 +222,10 @@ class Writer:
             index.set(self.binary("add nsw", index.value, step))
 
     @contextmanager
-    def if_(self, condition: Value, *changed: Variable, rarely: bool = False) -> Iterator[None]:
+    def if_(self, condition: Value, *changed: Variable, unlikely: bool = False) -> Iterator[None]:
         before, (inside, after) = self._label, self._new_labels(2)
         skipping = [variable.value for variable in changed]
-        self.do(f"br {condition}, label %{inside}, label %{after}{_UNLIKELY if rarely else ''}")
+        self.do(f"br {condition}, label %{inside}, label %{after}{_UNLIKELY if unlikely else ''}")
         with self._block(inside, changed, then=after):
             yield
         last = self._label

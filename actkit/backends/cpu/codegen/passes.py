@@ -148,7 +148,7 @@ class RowTile(Tile):
         vectors.evaluate([branch.ok, *branch.fast], known, known.__getitem__)  # they need no input that varies
         results = [writer.variables(spread(known[node], count)) for node in branch.fast]
         some_fail = writer.binary("xor", vectors.across("and", known[branch.ok]), 1)
-        with writer.if_(some_fail, *(part for parts in results for part in parts), rarely=True):
+        with writer.if_(some_fail, *(part for parts in results for part in parts), unlikely=True):
             inside = ChainMap({}, known)  # what is computed in the branch does not exist after it
             self._reduce(in_order(branch.general, inside), inside, numbers=iter(()))
             vectors.evaluate(branch.general, inside, inside.__getitem__)

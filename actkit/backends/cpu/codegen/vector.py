@@ -174,7 +174,7 @@ class Vectors:
         self.evaluate([each for each in in_branch if each.op is ops.input], values, load)
         count = max(len(values[arg]) for each in (*in_branch, node) for arg in each.args if arg in values)
         results = writer.variables(spread(values[fast], count))
-        with writer.if_(some, *results, rarely=not node.attr):
+        with writer.if_(some, *results, unlikely=not node.attr):
             inside = ChainMap({}, values)  # what is computed in the branch does not exist after it
             self.evaluate([condition, slow], inside, load)
             assign(results, spread(self.select(inside[condition], inside[slow], values[fast]), count))

@@ -23,7 +23,7 @@ Geometry = dict[str, int]
 Parameters = dict[str, DType]  # a kernel's, in order: the operands, and then the geometry
 
 
-class Source(NamedTuple):
+class CudaC(NamedTuple):
     parameters: Parameters
     preamble: str
     body: Sequence[str]
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loop(ABC):
+class KernelLoop(ABC):
     """All that the generated code depends on, as a hashable value."""
 
     accesses: tuple[Access, ...]  # the inputs', then the outputs'
@@ -45,13 +45,13 @@ class Loop(ABC):
         """The kind of loop, for `explain`."""
 
     @abstractmethod
-    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> Source:
+    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> CudaC:
         """Print the kernel."""
 
     def summary(self) -> str:
         return f"{self.describe()} ({'; '.join(access.value for access in self.accesses)})"
 
-    def source(self, program: Program, geometry: Iterable[str]) -> Source:
+    def source(self, program: Program, geometry: Iterable[str]) -> CudaC:
         first = len(program.inputs)
         operands = [
             Operand(at, f"in{at}" if at < first else f"out{at - first}", node.type, self.accesses[at], at < first)
@@ -63,7 +63,7 @@ class Loop(ABC):
 
 
 class Grid(NamedTuple):
-    loop: Loop
+    loop: KernelLoop
     starts: Sequence[int]  # for each operand that is an array, the address of the loop's first element
     geometry: Geometry
     size: int  # in blocks; in threads if the loop has no block size

@@ -9,7 +9,7 @@ it goes through its elements one by one instead.
 from dataclasses import dataclass
 
 from actkit.backends.cuda.codegen import printer
-from actkit.backends.cuda.codegen.grid import FlatAxes, Loop, Parameters, Source
+from actkit.backends.cuda.codegen.grid import CudaC, FlatAxes, KernelLoop, Parameters
 from actkit.backends.cuda.codegen.operands import WARP, Access, Operand, hides_a_division
 from actkit.backends.cuda.codegen.printer import block, unrolled
 from actkit.ir.program import Program
@@ -18,7 +18,7 @@ _SHARED_BY_LANES = (Access.VALUE, Access.CYCLIC, Access.REPEATED)
 
 
 @dataclass(frozen=True)
-class ThreadLoop(Loop):
+class ThreadLoop(KernelLoop):
     axes: FlatAxes
     lanes: int
     chunks: int
@@ -30,11 +30,11 @@ class ThreadLoop(Loop):
         chunks = f"{self.chunks} chunks of " if self.chunks > 1 else ""
         return f"{self.axes.ndim}-d, {chunks}{self.lanes} elements a thread"
 
-    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> Source:
+    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> CudaC:
         graph = printer.lowered(program.outputs)
         preamble = f"{printer.preamble(graph, self.index_type)}\n{printer.function(program.inputs, graph)}"
         if self.lanes * self.chunks == 1:
-            return Source(parameters, preamble, [*self._one_element(inputs, outputs, "(Index)i"), "return;"])
+            return CudaC(parameters, preamble, [*self._one_element(inputs, outputs, "(Index)i"), "return;"])
 
         shared = [node for node, each in zip(program.inputs, inputs) if each.access in _SHARED_BY_LANES]
         moving = [each for each in inputs + outputs if each.access not in _SHARED_BY_LANES]
@@ -54,7 +54,7 @@ class ThreadLoop(Loop):
             *block(f"for (int at = 0; at < {self.chunks * self.lanes}; ++at)", one_by_one),
             "return;",  # the grid has a thread for each `i`, so CuPy's loop over it would only cost time
         ]
-        return Source(parameters, preamble, body)
+        return CudaC(parameters, preamble, body)
 
     @property
     def _chunk_distance(self) -> int:

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from actkit.backends.cuda.codegen import printer
 from actkit.backends.cuda.codegen.accumulators import ThreadAccumulator
-from actkit.backends.cuda.codegen.grid import FlatAxes, Loop, Parameters, Source
+from actkit.backends.cuda.codegen.grid import CudaC, FlatAxes, KernelLoop, Parameters
 from actkit.backends.cuda.codegen.operands import Access, Operand, hides_a_division
 from actkit.backends.cuda.codegen.printer import C_TYPES, Names, block, statements, unrolled
 from actkit.ir import ops, types
@@ -43,7 +43,7 @@ class ThreadGroups(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RowLoop(Loop):
+class RowLoop(KernelLoop):
     along: FlatAxes
     batch: FlatAxes
     varying: tuple[int, ...]  # the operands that have more than one element in a row
@@ -56,14 +56,14 @@ class RowLoop(Loop):
         beside = f", {groups.columns} side by side" if groups.columns > 1 else ""
         return f"{rows}{beside}, {groups.size} threads a row, in chunks of {groups.lanes} elements"
 
-    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> Source:
+    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> CudaC:
         kernel = _RowKernel(self, program, inputs, outputs)
         preamble, body = printer.preamble(kernel.graph, self.index_type, "rows.cuh"), kernel.body()
         resident = 0 if self.groups.holds else RESIDENT_THREADS // self.groups.block_size
         if not self.splits:
-            return Source(parameters, preamble, body, resident)
+            return CudaC(parameters, preamble, body, resident)
         parameters |= {"phase": types.int32, "partials_address": types.int64}
-        return Source(parameters, preamble, body, resident, kernel.phase + 1, kernel.partials * _PARTIAL_BYTES)
+        return CudaC(parameters, preamble, body, resident, kernel.phase + 1, kernel.partials * _PARTIAL_BYTES)
 
 
 def held_values(outputs: Sequence[Node], varying_operands: Container[int]) -> list[list[Node]]:

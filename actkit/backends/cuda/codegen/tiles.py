@@ -8,7 +8,7 @@ global memory are coalesced.
 from dataclasses import dataclass
 
 from actkit.backends.cuda.codegen import printer
-from actkit.backends.cuda.codegen.grid import FlatAxes, Loop, Parameters, Source
+from actkit.backends.cuda.codegen.grid import CudaC, FlatAxes, KernelLoop, Parameters
 from actkit.backends.cuda.codegen.operands import Access, Operand
 from actkit.backends.cuda.codegen.printer import block, unrolled
 from actkit.ir.program import Program
@@ -23,7 +23,7 @@ def pitch(side: int, itemsize: int) -> int:
 
 
 @dataclass(frozen=True)
-class TileLoop(Loop):
+class TileLoop(KernelLoop):
     outer: FlatAxes
     side: int
     lanes: int
@@ -31,7 +31,7 @@ class TileLoop(Loop):
     def describe(self) -> str:
         return f"tiles of {self.side} by {self.side}, in chunks of {self.lanes} elements"
 
-    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> Source:
+    def write(self, program: Program, inputs: list[Operand], outputs: list[Operand], parameters: Parameters) -> CudaC:
         graph = printer.lowered(program.outputs)
         body = [
             "const Index strip = quotient(blockIdx.x, tiles_across, tiles_across_inverse);",
@@ -45,7 +45,7 @@ class TileLoop(Loop):
             *self._each_chunk("start", self._line, self._compute(inputs, outputs)),
         ]
         preamble = f"{printer.preamble(graph, self.index_type)}\n{printer.function(program.inputs, graph)}"
-        return Source(parameters, preamble, body)
+        return CudaC(parameters, preamble, body)
 
     @property
     def _chunks(self) -> int:
