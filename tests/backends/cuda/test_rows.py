@@ -1,4 +1,4 @@
-"""The kernels whose threads work together: every kind of thread group, and tiles. Each runs its threads in both orders."""
+"""The kernels whose threads work together: every kind of thread group, and tiles. Threads run in both orders."""
 
 import numpy as np
 import pytest

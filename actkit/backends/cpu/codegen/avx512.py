@@ -54,7 +54,7 @@ def _on_one_register(writer: Writer, node: Node, *args: Value) -> Value:
 
 
 def sqrt_for(node: Node) -> Callable[[Node], Node]:
-    """A faster way to a square root, with the same bits as the plain instruction, which is slow on Intel."""
+    """A faster way to a square root, with the same bits as the plain instruction."""
     (x,) = node.args
     if node.precision is Precision.REDUCED and x.op is ops.convert and x.args[0].type is types.float16:
         return _sqrt_of_float16

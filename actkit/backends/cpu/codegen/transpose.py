@@ -51,7 +51,7 @@ class Buffer:
                     self._raw.store(pointer, span, [vector])
 
     def _whole_or_masked(self, down: Span) -> Iterator[Span]:
-        """Write a branch for each, where it pays: on Zen 3, a masked store takes as long as ten others."""
+        """Write a branch for each where it pays: AVX2's masked store may take as long as ten others, as on Zen 3."""
         writer, array = self._writer, self._array
         if array.vectors.machine.register_bytes == 64 or array.access.transposed < array.lanes:
             yield down

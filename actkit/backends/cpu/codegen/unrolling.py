@@ -21,7 +21,7 @@ _LIGHT_REGISTER_BYTES = 32
 
 
 def is_light(program: Program, machine: Machine) -> bool:
-    """Whether the cache or the divider sets the pace. Wider registers help neither, and lower a Skylake's clock."""
+    """Whether the cache or the divider sets the pace. Wider registers help neither, and may lower Intel's clock."""
     if any(node.type.bits < 32 for node in (*program.inputs, *program.outputs)):
         return False
     work = [node for node in program.nodes if any(arg.op is not ops.constant for arg in node.args)]

@@ -1,9 +1,9 @@
 """Print a loop with reductions, as the body of a `cupy.RawKernel`. `row_plan` explains its terms.
 
-A thread group makes a pass over its row for each round of reductions, and a last one that stores. For softmax:
+A thread group makes a pass over its row for each set of reductions, and a last one that stores. For softmax:
 
-    load x; take its max                 combine the group's
-    e = exp(x - max); take its sum       combine the group's
+    load x; take its max                 combine those of the group
+    e = exp(x - max); take its sum       combine those of the group
     store e * (1/sum)
 
 If the group *holds* the row, each pass is unrolled, and x and then e stay in registers. A longer row is read again in
