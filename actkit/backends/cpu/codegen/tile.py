@@ -202,10 +202,11 @@ class ElementwiseTile(Tile):
             self.vectors.hoist([*masked, *unrolled], values)
             for span in self.spans(0, COLUMNS, head=self.columns_until_aligned(row, self.first_output)):
                 outputs = unrolled if span.limit is None else masked
-                self.prefetch(range(len(row)), row, span, _PREFETCH_BYTES)
-                if self.loop.stored_together:
+                if self.loop.stored_together:  # the outputs share their cache lines, so one is prefetched for all
+                    self.prefetch(range(self.first_output + 1), row, span, _PREFETCH_BYTES)
                     self._store_together(outputs, values, row, span)
                 else:
+                    self.prefetch(range(len(row)), row, span, _PREFETCH_BYTES)
                     self.store(dict(enumerate(outputs, self.first_output)), values, row, span)
 
     def _store_together(self, outputs: Sequence[Node], values: Values, row: list[Value], span: Span) -> None:
