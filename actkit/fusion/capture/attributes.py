@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from actkit.fusion.lazy.deferred import Deferred, Parts, pending, real
-from actkit.fusion.lazy.inert import ATOMS, CONTAINERS, arrays_in, class_attribute
 from actkit.fusion.lazy.metadata import LIBRARIES
 from actkit.fusion.numpy_ops.indexing import view
+from actkit.fusion.numpy_ops.operands import ATOMS, CONTAINERS, arrays_in, class_attribute
 from actkit.fusion.numpy_ops.table import METHODS
 
 _KNOWN = frozenset({"shape", "dtype", "ndim", "size", "itemsize", "nbytes", "T", "real"})

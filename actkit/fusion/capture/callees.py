@@ -9,9 +9,9 @@ from typing import Any
 from actkit.call.kernel import BoundMethod
 from actkit.fusion.capture import source, trials
 from actkit.fusion.lazy.deferred import STAND_INS, Deferred, held, pending
-from actkit.fusion.lazy.inert import DTYPES, class_attribute
 from actkit.fusion.lazy.metadata import LIBRARIES, Transparent
 from actkit.fusion.lazy.recording import has_large, is_large
+from actkit.fusion.numpy_ops.operands import DTYPES, class_attribute
 
 _NEVER_HOOKED = frozenset({*sys.stdlib_module_names, "numpy", "cupy", "actkit"}) - {"__main__"}
 _OPTIONS = frozenset({bool, str, type, *DTYPES})  # the arguments that usually choose what a function does

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from actkit.fusion.lazy.deferred import NOBODY, STAND_INS, Deferred, pending, real
-from actkit.fusion.lazy.inert import ATOMS, arrays_in
 from actkit.fusion.lazy.recording import is_large
 from actkit.fusion.numpy_ops.elementwise import OPERATORS
+from actkit.fusion.numpy_ops.operands import ATOMS, arrays_in
 from actkit.fusion.numpy_ops.table import HANDLERS
 
 _IGNORING_DATA = (len, np.shape, np.size, np.ndim, isinstance, type, callable, np.result_type, id)

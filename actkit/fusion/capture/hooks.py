@@ -24,13 +24,13 @@ from numpy import errstate, ndarray, ufunc
 from actkit.call.kernel import Kernel
 from actkit.fusion.capture import callees, effects
 from actkit.fusion.capture.attributes import method_owner, owner, without_data
-from actkit.fusion.lazy import quick
 from actkit.fusion.lazy.deferred import FORMER_VARIABLE, STAND_INS, Deferred, Parts, held, pending, real
-from actkit.fusion.lazy.inert import ATOMS, CONTAINERS, arrays_in
 from actkit.fusion.lazy.metadata import LIBRARIES, Unfused
 from actkit.fusion.lazy.recording import has_large
+from actkit.fusion.numpy_ops import fast_path
 from actkit.fusion.numpy_ops.indexing import rows_of
 from actkit.fusion.numpy_ops.kernels import call_kernel
+from actkit.fusion.numpy_ops.operands import ATOMS, CONTAINERS, arrays_in
 from actkit.fusion.numpy_ops.table import HANDLERS, METHODS
 
 __all__ = ["Deferred", "held", "method_owner", "owner", "real"]  # the rewritten code uses these too
@@ -44,14 +44,19 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Thunk:
     """An operator, or indexing."""
     if type(b) in ATOMS and (type(a) in ATOMS or (function is operator.getitem and type(a) in CONTAINERS)):
         return partial(function, a, b)
-    if (result := quick.record(function, a, b)) is not None:
+    if (result := fast_path.record(function, a, b)) is not None:
         return [result].pop
     return call(function, a, b)
 
 
 def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
     kind = type(function)
-    if kind is ufunc and 0 < len(args) < 3 and not keywords and (result := quick.record(function, *args)) is not None:
+    if (
+        kind is ufunc
+        and 0 < len(args) < 3
+        and not keywords
+        and (result := fast_path.record(function, *args)) is not None
+    ):
         return [result].pop
     handler, recorded = HANDLERS.get(id(function)), function
     if handler is None and (kind is BuiltinFunctionType or kind is MethodType):

@@ -7,9 +7,8 @@ from weakref import ref
 import numpy as np
 
 from actkit.fusion.capture import trials
-from actkit.fusion.lazy import operations, passes
+from actkit.fusion.lazy import passes
 from actkit.fusion.lazy.deferred import Deferred, Parts, is_same_view, pending
-from actkit.fusion.lazy.inert import ATOMS, DTYPES, is_constant
 from actkit.fusion.lazy.metadata import (
     LARGE,
     LARGE_FOR,
@@ -23,6 +22,8 @@ from actkit.fusion.lazy.metadata import (
     is_read_only,
 )
 from actkit.fusion.lazy.values import Step, Value, applied, cost_of, expanded, type_of, walk
+from actkit.fusion.numpy_ops import graphs
+from actkit.fusion.numpy_ops.operands import ATOMS, DTYPES, is_constant
 from actkit.ir.node import Node
 from actkit.ir.program import Program, Shape, broadcast
 from actkit.ir.types import DType
@@ -152,7 +153,7 @@ def shape_of(forms: Sequence[Form]) -> Shape:
 def recipe(build: Callable[..., Node], forms: Sequence[Form], types: Sequence[DType], result: Form) -> Recipe:
     """`build` gets a node for each operand, converted to the type that is given for it."""
     stored = [type if form.is_weak else form.type for form, type in zip(forms, types)]
-    nodes = [operations.cast(node, type, result.library) for node, type in zip(operations.inputs_of(stored), types)]
+    nodes = [graphs.cast(node, type, result.library) for node, type in zip(graphs.inputs_of(stored), types)]
     program = Program.of([output := build(*nodes)])
     assert output.type == result.type
     shape = program.shapes([form.shape for form in forms])[output]
@@ -250,7 +251,7 @@ def converted(value: Value, form: Form) -> Value:
 
 
 def _conversion(source: DType, type: DType, library: Any) -> Step:
-    return Step(Program.of([operations.cast(operations.inputs_of([source])[0], type, library)]))
+    return Step(Program.of([graphs.cast(graphs.inputs_of([source])[0], type, library)]))
 
 
 def deferred(value: Value, form: Form, mask: Value | None = None, array: Any = None) -> Deferred:

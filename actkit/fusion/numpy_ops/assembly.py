@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from actkit.fusion.lazy import operations
 from actkit.fusion.lazy.deferred import pending, real
 from actkit.fusion.lazy.metadata import LIBRARIES, Form, Unfused, dense_form, form_like, tried
 from actkit.fusion.lazy.recording import (
@@ -21,6 +20,7 @@ from actkit.fusion.lazy.recording import (
     whole,
 )
 from actkit.fusion.lazy.values import leaf
+from actkit.fusion.numpy_ops import graphs
 from actkit.fusion.numpy_ops.elementwise import items_of
 from actkit.fusion.numpy_ops.indexing import get_item
 from actkit.ir import types
@@ -111,6 +111,6 @@ def _product(function: Callable[..., Any], is_on_left: bool, x: Form, matrix: Fo
     of_column = result if len(matrix.shape) == 1 else dense_form(x.library, result.dtype, column, range(len(column)))
 
     def build(*args: Node) -> Node:
-        return operations.dot(args[:count], args[count:])
+        return graphs.dot(args[:count], args[count:])
 
     return result, recipe(build, [term] * count + [number] * count, [result.type] * 2 * count, of_column)

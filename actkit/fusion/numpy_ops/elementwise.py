@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from actkit.fusion.lazy import operations, quick
 from actkit.fusion.lazy.deferred import Deferred, Parts
 from actkit.fusion.lazy.metadata import LARGE, LIBRARIES, NUMBER_FORMS, Form, Unfused, dense_form, form_like, tried
 from actkit.fusion.lazy.recording import (
@@ -26,6 +25,7 @@ from actkit.fusion.lazy.recording import (
     writable,
 )
 from actkit.fusion.lazy.values import Value, are_equal, expanded
+from actkit.fusion.numpy_ops import fast_path, graphs
 from actkit.ir import types
 from actkit.ir.node import Node
 
@@ -85,7 +85,7 @@ def operate(function: Callable[..., Any], *operands: Any) -> Any:
     if any(type(each) is Deferred or each.base is None for each in reusable):
         raise Unfused("its result's memory order depends on whether NumPy can reuse a temporary")
     if not reusable and function is not operator.pow and found.form.size >= LARGE:
-        quick.remember(function, forms, found)
+        fast_path.remember(function, forms, found)
     return deferred(recorded(found, values), found.form, mask)
 
 
@@ -126,7 +126,7 @@ def call_ufunc(ufunc: Any, function: Any, /, *args: Any, where: Any = True, **ke
     forms = [*map(form_of, values)]
     found = remembered(_ufunc_recipe, ufunc, function, _exponent(ufunc, values), Options(**keywords), *forms)
     if not keywords and ufunc is not np.power and found.form.size >= LARGE:
-        quick.remember(function, forms, found)
+        fast_path.remember(function, forms, found)
     return deferred(recorded(found, values), found.form, mask)
 
 
@@ -154,7 +154,7 @@ def _ufunc_recipe(ufunc: Any, function: Any, exponent: float | None, options: Op
         raise Unfused("the library has a rule of its own for these types")
 
     def build(*args: Node) -> Node:
-        return operations.ufunc(ufunc.__name__, args, type) if exponent is None else operations.power(args[0], exponent)
+        return graphs.ufunc(ufunc.__name__, args, type) if exponent is None else graphs.power(args[0], exponent)
 
     found = recipe(build, forms, loop_types, result)
     is_simple = ufunc.__name__ in _SIMPLE and type != types.float16 and not options.keywords
@@ -174,7 +174,7 @@ def _into(out: Any, where: Any, ufunc: Any, function: Any, operands: Sequence[An
         _check_out, function, options, form := form_of(target), None if where is True else form_of(where), *forms
     )
     if operator_ and ufunc is not np.power and found.form.type == form.type:
-        quick.remember(operator_, forms, found, in_place=True)
+        fast_path.remember(operator_, forms, found, in_place=True)
     target = writable(target)
     if where is True:
         assign(target, expanded(converted(recorded(found, operands), form), form.shape))
@@ -198,7 +198,7 @@ def write_where(target: Any, mask: Any, new: Any) -> None:
 
 
 def _masked_write_recipe(mask: Form, new: Form, target: Form) -> Recipe:
-    return recipe(operations.where, (mask, new, target), (types.bool_, target.type, target.type), target)
+    return recipe(graphs.where, (mask, new, target), (types.bool_, target.type, target.type), target)
 
 
 # Conversions
@@ -267,7 +267,7 @@ def _in_result_type(build: Callable[..., Node], conditions: int, function: Any, 
 
 
 def where(function: Callable[..., Any], condition: Any, a: Any, b: Any, /) -> Any:
-    return _new(_in_result_type, (operations.where, 1, function), (condition, a, b))
+    return _new(_in_result_type, (graphs.where, 1, function), (condition, a, b))
 
 
 def select(function: Callable[..., Any], condlist: Any, choicelist: Any, default: Any = 0) -> Any:
@@ -287,7 +287,7 @@ def items_of(sequence: Any) -> Sequence[Any]:
 def _select_recipe(function: Callable[..., Any], count: int, *forms: Form) -> Recipe:
     def build(*args: Node) -> Node:
         pairs = zip(args[:count][::-1], args[count:-1][::-1])
-        return reduce(lambda otherwise, pair: operations.where(pair[0], pair[1], otherwise), pairs, args[-1])
+        return reduce(lambda otherwise, pair: graphs.where(pair[0], pair[1], otherwise), pairs, args[-1])
 
     return _in_result_type(build, count, lambda *args: function(args[:count], args[count:-1], args[-1]), *forms)
 
@@ -313,13 +313,13 @@ def _clip_recipe(function: Any, sides: tuple[bool, bool], *forms: Form) -> Recip
     names = [name for name, is_given in zip(("maximum", "minimum"), sides) if is_given]
 
     def build(x: Node, *limits: Node) -> Node:
-        return reduce(lambda y, pair: operations.ufunc(pair[0], (y, pair[1]), x.type), zip(names, limits), x)
+        return reduce(lambda y, pair: graphs.ufunc(pair[0], (y, pair[1]), x.type), zip(names, limits), x)
 
     def build_as_cupy(x: Node, *limits: Node) -> Node:
         """It ignores a limit that is NaN, and gives the upper one if they cross, even where x is NaN."""
         y, low, high = x, limits[0], limits[-1]
         for a, b, limit, applies in [(high, x, high, sides[1]), (x, low, low, sides[0]), (high, low, high, all(sides))]:
-            y = operations.where(operations.ufunc("less", (a, b), types.bool_), limit, y) if applies else y
+            y = graphs.where(graphs.ufunc("less", (a, b), types.bool_), limit, y) if applies else y
         return y
 
     def call(x: Any, *limits: Any) -> Any:
@@ -362,9 +362,9 @@ def _round_recipe(function: Callable[..., Any], decimals: int, form: Form, numbe
     first, second = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
 
     def build(x: Node, scale: Node) -> Node:
-        scaled = operations.ufunc(first, (x, scale), x.type) if decimals else x
-        whole = operations.ufunc("rint", [scaled], x.type)
-        return operations.ufunc(second, (whole, scale), x.type) if decimals else whole
+        scaled = graphs.ufunc(first, (x, scale), x.type) if decimals else x
+        whole = graphs.ufunc("rint", [scaled], x.type)
+        return graphs.ufunc(second, (whole, scale), x.type) if decimals else whole
 
     return _in_result_type(build, 0, lambda x, _: function(x, decimals), form, number)
 
@@ -382,8 +382,8 @@ def nan_to_num(function: Any, x: Any, copy: Any = True, nan: Any = 0.0, posinf: 
 
 def _nan_to_num_recipe(function: Any, *forms: Form) -> Recipe:
     def build(x: Node, *numbers: Node) -> Node:
-        tests = (operations.ufunc("isnan", [x], types.bool_), *(operations.is_infinite(x, sign) for sign in (1, -1)))
-        return reduce(lambda y, pair: operations.where(pair[0], pair[1], y), zip(tests, numbers), x)
+        tests = (graphs.ufunc("isnan", [x], types.bool_), *(graphs.is_infinite(x, sign) for sign in (1, -1)))
+        return reduce(lambda y, pair: graphs.where(pair[0], pair[1], y), zip(tests, numbers), x)
 
     return _in_result_type(build, 0, lambda x, *_: function(x), *forms)
 

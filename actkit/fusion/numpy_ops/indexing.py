@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from actkit.fusion.lazy import operations
 from actkit.fusion.lazy.deferred import Deferred, is_same_view, pending, real
-from actkit.fusion.lazy.inert import is_constant
 from actkit.fusion.lazy.metadata import (
     LARGE,
     LIBRARIES,
@@ -38,7 +36,9 @@ from actkit.fusion.lazy.recording import (
     writable,
 )
 from actkit.fusion.lazy.values import View, are_equal, walk
+from actkit.fusion.numpy_ops import graphs
 from actkit.fusion.numpy_ops.elementwise import copy_to, write_where
+from actkit.fusion.numpy_ops.operands import is_constant
 from actkit.ir import ops, types
 from actkit.ir.node import Node, make, wrapped
 from actkit.ir.types import DType
@@ -239,6 +239,6 @@ def _look_up_recipe(function: Callable[..., Any], table: Form, index: Form) -> R
 
     def build(address: Node, at: Node) -> Node:
         unsigned = wrapped(wrapped(at, types.unsigned(at.type.bits)), types.int32)
-        return operations.cast(make(ops.look_up, _entry_type(table.type), address, unsigned), table.type, np)
+        return graphs.cast(make(ops.look_up, _entry_type(table.type), address, unsigned), table.type, np)
 
     return recipe(build, [form_of(np.uint64(0)), index], [types.uint64, index.type], result)

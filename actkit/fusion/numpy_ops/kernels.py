@@ -8,9 +8,7 @@ from actkit.call.arguments import bind, first_argument
 from actkit.call.kernel import Kernel
 from actkit.call.options import options_in
 from actkit.call.prepare import prepare
-from actkit.fusion.lazy import operations
 from actkit.fusion.lazy.deferred import Deferred, pending, real
-from actkit.fusion.lazy.inert import is_constant
 from actkit.fusion.lazy.metadata import LIBRARIES, Form, Unfused, dense_form
 from actkit.fusion.lazy.recording import (
     Recipe,
@@ -26,6 +24,8 @@ from actkit.fusion.lazy.recording import (
     writable,
 )
 from actkit.fusion.lazy.values import Step
+from actkit.fusion.numpy_ops import graphs
+from actkit.fusion.numpy_ops.operands import is_constant
 from actkit.ir import types
 from actkit.ir.program import Program, last_axes
 from actkit.schedule import layout
@@ -158,13 +158,13 @@ def _steps_of(kernel: Kernel[...], call: _Call) -> _KernelSteps:
             raise Unfused("the kernel converts or reshapes a large argument")
         sources.append(position if is_deferrable else array)
         layouts.append(forms[position] if position in forms and array is arguments[at].given else array)
-    inputs = operations.inputs_of([types.of(each.dtype) for each in (*task.scalars, *task.arrays)])
+    inputs = graphs.inputs_of([types.of(each.dtype) for each in (*task.scalars, *task.arrays)])
     if any(node.type == types.bfloat16 for node in inputs):
         raise Unfused("its data is bfloat16")
     library = next(form.library for form in forms.values() if task.library.name == form.library.__name__)
     recipes = []
     for at, (type_name, shape) in enumerate(zip(task.dtypes, task.shapes)):
-        output = operations.output_of(formula, inputs[: len(task.scalars)], inputs[len(task.scalars) :], at)
+        output = graphs.output_of(formula, inputs[: len(task.scalars)], inputs[len(task.scalars) :], at)
         program, dtype = Program.of([output]), types.numpy_dtype(type_name)
         form: Form = dense_form(library, dtype, shape, layout.axis_order(shape, task.order, layouts))
         own = program.shapes([each.shape for each in (*task.scalars, *task.arrays)])[output]

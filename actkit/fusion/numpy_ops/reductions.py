@@ -9,11 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from actkit.backends.task import evaluate_scalars
-from actkit.fusion.lazy import operations
 from actkit.fusion.lazy.deferred import Deferred, pending, real
 from actkit.fusion.lazy.metadata import LARGE, NUMBER_FORMS, Form, Unfused, dense_form, form_like, tried
 from actkit.fusion.lazy.recording import Options, Recipe, deferred, form_of, recorded, remembered, shape_of, whole
 from actkit.fusion.lazy.values import Step
+from actkit.fusion.numpy_ops import graphs
 from actkit.ir import types
 from actkit.ir.program import Program
 from actkit.ir.types import DType
@@ -118,7 +118,7 @@ def _recipe(name: str, function: Any, options: Options, *forms: Form) -> tuple[R
             raise Unfused("its initial value is not a number")
         given["initial"] = tried(np.array, given["initial"], result.dtype).item()
     try:
-        formula = operations.traced(
+        formula = graphs.traced(
             lambda x, *masks: getattr(xp, name)(x, **dict(zip(["where"], masks)), **given),
             [(of_terms, ndim), *((types.bool_, len(each.shape)) for each in forms[1:])],
             work,
@@ -128,9 +128,9 @@ def _recipe(name: str, function: Any, options: Options, *forms: Form) -> tuple[R
         raise Unfused("it has arguments that are not fused") from None
     counts = [each[()] for each in evaluate_scalars(formula, formula.counts([each.shape for each in forms]), [])]
     names = [*(each.type for each in forms), *(count.dtype.name for count in counts)]
-    x, *others = operations.inputs_of(names)
-    arrays = [operations.cast(x, of_terms, form.library), *others[: len(masks)]]
-    program = Program.of([operations.output_of(formula, others[len(masks) :], arrays)])
+    x, *others = graphs.inputs_of(names)
+    arrays = [graphs.cast(x, of_terms, form.library), *others[: len(masks)]]
+    program = Program.of([graphs.output_of(formula, others[len(masks) :], arrays)])
     in_graph = result if keywords.get("keepdims") else dense_form(form.library, result.dtype, kept, range(ndim))
     return Recipe(Step(program), in_graph, tuple(map(np.dtype, names)), False), counts, result, scalar
 
@@ -145,4 +145,4 @@ def _types(name: str, source: DType, result: DType, dtype: Any) -> tuple[DType, 
         return source, types.float32
     if result.is_integer and source.is_float:
         raise Unfused("it converts floats to integers")
-    return result, operations.working_type(result)
+    return result, graphs.working_type(result)

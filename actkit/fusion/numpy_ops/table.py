@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import registry
-from actkit.fusion.lazy import operations
 from actkit.fusion.lazy.metadata import LARGE_FOR, LARGE_ON_GPU, LIBRARIES, NUMPY_SCALARS
-from actkit.fusion.numpy_ops import assembly, elementwise, indexing, reductions
+from actkit.fusion.numpy_ops import assembly, elementwise, graphs, indexing, reductions
 from actkit.support.lock import LOCK
 
 Handler = Callable[..., Any]
@@ -71,12 +70,7 @@ HANDLERS: dict[int, Handler] = {
 
 def _add_library(library: Any) -> None:
     for name, ufunc in vars(np).items():
-        if (
-            type(ufunc) is np.ufunc
-            and ufunc.nout == 1
-            and operations.is_known(ufunc.__name__)
-            and hasattr(library, name)
-        ):
+        if type(ufunc) is np.ufunc and ufunc.nout == 1 and graphs.is_known(ufunc.__name__) and hasattr(library, name):
             HANDLERS[id(getattr(library, name))] = partial(elementwise.call_ufunc, ufunc)
     HANDLERS.update({id(getattr(library, name)): each for name, each in _FUNCTIONS.items() if hasattr(library, name)})
     HANDLERS[id(library.linalg.norm)] = partial(reductions.reduce, "norm")
