@@ -13,6 +13,7 @@ from actkit.support.imports import late_import
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+_SEQUENCES = frozenset({list, tuple})
 
 
 class Fused(Transparent, Generic[P, R]):
@@ -28,12 +29,13 @@ class Fused(Transparent, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         has_small_array = False
+        value: Any
         for value in (*args, *keywords.values()) if keywords else args:
-            if large := LARGE_FOR.get(type(value)):
-                if value.size >= large:  # type: ignore[attr-defined]
+            if (kind := type(value)) in LARGE_FOR:  # Python would be slow to call `get` on an imported name
+                if value.size >= LARGE_FOR[kind]:
                     break
                 has_small_array = True
-            elif type(value) in (list, tuple) and value and _is_large(value[0]):  # type: ignore[index]
+            elif kind in _SEQUENCES and value and type(x := value[0]) in LARGE_FOR and x.size >= LARGE_FOR[type(x)]:
                 break
         else:
             if has_small_array:
@@ -66,10 +68,6 @@ class Fused(Transparent, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<actkit fused {self.__name__}>"
-
-
-def _is_large(value: Any) -> bool:
-    return type(value) in LARGE_FOR and value.size >= LARGE_FOR[type(value)]
 
 
 def fuse(function: Callable[P, R], /) -> Fused[P, R]:
