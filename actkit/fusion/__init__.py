@@ -1,20 +1,27 @@
-"""`actkit.fuse`: run a function as it is, but put off its steps on large arrays, and then do them in one pass.
+"""`actkit.fuse`: run a function as it is, but defer its ops on large arrays, and then run them as one pass.
 
-    y = np.asarray(x, np.float32) / 255      two steps are recorded, and y is a deferred array
+    y = np.asarray(x, np.float32) / 255      two ops are recorded, and y is a deferred array
     y -= mean                                a third
-    return cv2.resize(y, size)               OpenCV needs the data, so one pass computes y first
+    return cv2.resize(y, size)               OpenCV needs the data, so one pass materializes y first
 
-The function runs on every call, so nothing about it is assumed or frozen. The modules, from the top down:
+This is a second front end to the IR and backends of kernels. The function runs on every call, so nothing about it is
+assumed or frozen. Each of the three folders imports only those below it.
 
-    decorator, running              the object that users call; one call of it
-    hooks                           what happens at each call, operator and other use of a value
-    callees, trials                 which Python functions are called with hooks
-    source, rewriting               compile a function again, with the hooks in it
-    effects, attributes, inert      what code that is not fused may touch
-    table                           which of NumPy's functions are recorded, by these five:
-    elementwise, reductions, indexing, assembly, kernels
-    quick                           the usual element-wise step, with less Python
-    recording, operations           what all steps share; their graphs, in NumPy's types
-    deferred                        deferred arrays and pending writes, and when each must be computed
-    passes, values, forms           run recorded steps; those steps; what is known of an operand
+    decorator, running       the object that users call; one call of it, and `explain`
+    capture/
+        hooks                what happens at each call, operator and other use of a value
+        callees              which Python functions are called with hooks
+        attributes, effects  what needs no array's data; what must be flushed before a call that is not fused
+        source, rewriting    compile a function again, with the hooks in it
+    numpy_ops/
+        table                which handler records each function, from one of these five:
+        elementwise, reductions, indexing, assembly, kernels
+        fast_path            records an operator or ufunc that has been seen before, with little Python
+        templates, samples   op templates and their cache; a result's type and order, as the library itself gives them
+        graphs, operands     NumPy's arithmetic in the IR; which arguments are large, constant or free of side effects
+    lazy/
+        recording            reads an op's operands, and gives its result to a new or an existing array
+        deferred             deferred arrays and pending writes, and when each must be materialized
+        passes, values       launch recorded ops as one program; the graph of those ops
+        metadata             an array's library, dtype, shape and strides
 """

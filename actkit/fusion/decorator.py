@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from actkit.call.kernel import BoundMethod, reduced
-from actkit.fusion.lazy.metadata import LARGE_FOR, Transparent
+from actkit.fusion.lazy.metadata import LARGE_FOR
 from actkit.support.imports import late_import
 
 P = ParamSpec("P")
@@ -16,11 +16,13 @@ R = TypeVar("R")
 _SEQUENCES = frozenset({list, tuple})
 
 
-class Fused(Transparent, Generic[P, R]):
-    """A function whose steps on large arrays are fused. `actkit.fuse` makes one."""
+class Fused(Generic[P, R]):
+    """A function whose ops on large arrays are fused. `actkit.fuse` makes one."""
 
     __name__: str
     __qualname__: str
+    __wrapped__: Callable[P, R]
+    _actkit_looks_through = True  # hooked code calls the wrapped function directly
 
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -39,14 +41,13 @@ class Fused(Transparent, Generic[P, R]):
                 break
         else:
             if has_small_array:
-                return self.__wrapped__(*args, **keywords)  # type: ignore[no-any-return]
+                return self.__wrapped__(*args, **keywords)
         return late_import("actkit.fusion.running").call(self.__wrapped__, args, keywords)  # type: ignore[no-any-return]
 
     def explain(self, /, *args: P.args, **keywords: P.kwargs) -> str:
         """Make the call, and describe its passes and what ran unfused. The text may change between releases."""
-        return str(
-            late_import("actkit.fusion.running").explain(self.__name__, functools.partial(self, *args, **keywords))
-        )
+        call = functools.partial(self, *args, **keywords)
+        return str(late_import("actkit.fusion.running").explain(self.__name__, call))
 
     @overload
     def __get__(self, instance: None, owner: Any = None) -> Fused[P, R]: ...
@@ -73,7 +74,7 @@ class Fused(Transparent, Generic[P, R]):
 def fuse(function: Callable[P, R], /) -> Fused[P, R]:
     """Make an existing NumPy or CuPy function faster, with no change to what it does.
 
-    The function runs on every call. Its steps on large arrays are put off until their values are needed, and then run
+    The function runs on every call. Its ops on large arrays are deferred until their values are needed, and then run
     as one pass, in NumPy's own types. What cannot be fused runs as it always did.
 
     >>> @actkit.fuse

@@ -83,7 +83,7 @@ def test_mixed_types_and_numbers(function):
         agree(lambda a, b: (function(a, b), function(b, a)), data(dtype), number)
 
 
-def test_integers_wrap_and_float16_is_rounded_at_each_step():
+def test_integers_wrap_and_float16_is_rounded_after_each_op():
     fuses(lambda x: (x + 200) // 2 - x * x, data("uint8"))
     fuses(lambda x: (x + 1000) - 1000 + x * x / 3, data("float16"))
     fuses(lambda x: (x << 3 | x >> 2) ^ ~x % 7 + x**3, data("int16"))
@@ -300,6 +300,14 @@ def test_unusual_arguments():
     fuses(lambda x: np.clip(x, a_min=0, a_max=1) + x.clip(2) + x.clip(max=1, out=None) + np.add(x, 1, None), data())
 
 
+def test_a_result_is_stored_only_where_numpy_would_store_it():
+    for out in (data(), data("float64"), data("int32"), data(shape=(2, *SHAPE)), data(shape=SHAPE[1:]), [0]):
+        agree(lambda x, out: np.clip(x * 2, 0, 1, out=out), data(), out)
+        agree(lambda x, out: np.add(x * 2, 1, out=out, where=x > 0), data(), out)
+        agree(lambda x, out: np.copyto(out, x * 2), data(), out)
+    agree(lambda x: (np.clip((x * 2)[x > 0], 1, 2, out=x[x > 0]), np.nan_to_num(np.sqrt(x)[x < 1], copy=False)), data())
+
+
 def test_types_that_are_easily_confused():
     def retyped(x):
         y = x * 2
@@ -339,6 +347,16 @@ def test_a_write_to_an_array_that_is_computed_as_its_operands_are_read():
         return np.add(largest[::-1], old, out=largest)
 
     agree(function, data(), data(seed=1))
+
+
+@pytest.mark.slow
+def test_a_masked_write_to_a_strided_array_may_end_a_long_chain():
+    def function(x, y, mask):
+        for _ in range(200):
+            y = y + 1
+            np.add(y, 1, out=x[::2], where=mask)
+
+    agree(function, data("int32", 1 << 15), data("int32", 1 << 14), data("bool", 1 << 14))
 
 
 def test_a_variant_of_a_type_keeps_it_on_every_call():

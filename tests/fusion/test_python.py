@@ -10,6 +10,7 @@ import threading
 import traceback
 import tracemalloc
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -92,6 +93,26 @@ def test_methods_objects_closures_and_decorators():
     assert "pass 1:" in Scaler().method.explain(data())
 
 
+def test_a_callee_with_nothing_to_fuse_is_called_plainly_and_spoils_no_other(tmp_path):
+    checks = "".join(f"    assert x.ndim != {rank}\n" for rank in range(4, 60))
+    source = f"def check(x):\n{checks}def f(x):\n    return x * 2 + 1\n"
+    check, function = (passing_on(compiled(source, tmp_path / "checks.py", name)) for name in ("check", "f"))
+    assert "no ops before" not in actkit.fuse(check).explain(data())
+    assert "no ops before" in actkit.fuse(check).explain(data())
+    fuses(function, data())
+
+
+def test_an_array_that_other_code_has_read_can_be_freed():
+    def function(x):
+        y = x * 2
+        np.median(y)
+        reference = weakref.ref(y)
+        del y
+        return reference() is None
+
+    assert agree(function, data())
+
+
 def test_lambdas_on_one_line_are_told_apart():
     for function in (lambda x: x * 2 + 1, lambda x: x * 3 + 1, (lambda by: lambda x: x * by - 1)(4)):
         fuses(function, data())
@@ -164,7 +185,7 @@ def test_a_returned_tuple_and_an_unpacked_array_stay_deferred():
         *["a, b = x * 2", "y = x.T * 2; a, b, c = y; a += 1; y[1] = 5; return a, b, y", "a, b = (x * 2)[x > 0]"],
     ],
 )
-def test_any_other_use_of_a_returned_tuple_gets_a_real_one(use, tmp_path):
+def test_any_other_use_of_a_returned_tuple_gets_a_concrete_one(use, tmp_path):
     source = f"def halves(x):\n    return x * 0.5, x + 1\ndef f(x):\n    {use}\n"
     agree(compiled(source, tmp_path / "tuples.py"), data())
 
@@ -470,7 +491,7 @@ def test_a_long_loop_is_bounded(counts):
 
 
 @pytest.mark.slow
-def test_steps_that_never_repeat_stop_being_compiled(counts):
+def test_ops_that_never_repeat_stop_being_compiled(counts):
     def function(x, choices):
         for choice in choices:
             x = x * 3 if choice else x + 1
@@ -513,6 +534,15 @@ def test_a_loop_that_unpacks_an_array_sees_the_writes_to_it():
     agree(function, data())
 
 
+def test_formatted_strings_and_assignment_expressions():
+    def function(x, width):
+        x += 1
+        text = f"{x[0, 0]!r:>{width}} and {(x * 2).max():.{width // 10}f}", f"{x[0, 1]}", f"{width=}"
+        return text, (y := x * 2) + y
+
+    agree(function, data(), 50)
+
+
 def test_truth_is_tested_once():
     def function(x):
         class Flag:
@@ -548,4 +578,4 @@ def test_a_pass_that_fails_leaves_nothing_for_the_next_call():
         actkit.fuse(function)(x, np.broadcast_to(np.float32(1), (2**29, 2**29)))
     x[...] = 0
     fuses(lambda x: x * 2 + 1, data())
-    assert caught.tb and not x.any() and not deferred.pending.trials
+    assert caught.tb and not x.any() and not deferred.pending.is_active

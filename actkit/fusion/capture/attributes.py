@@ -1,75 +1,55 @@
 """Attributes, and the other questions that a deferred array can answer without its data."""
 
-import math
-import operator
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, WrapperDescriptorType
+from operator import attrgetter
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
 import numpy as np
 
-from actkit.fusion.lazy.deferred import Deferred, Parts, pending, real
+from actkit.fusion.lazy.deferred import Deferred, Parts, concrete, pending
 from actkit.fusion.lazy.metadata import LIBRARIES
 from actkit.fusion.numpy_ops.indexing import view
-from actkit.fusion.numpy_ops.operands import ATOMS, CONTAINERS, arrays_in, class_attribute
+from actkit.fusion.numpy_ops.operands import ATOMS, CONTAINERS, arrays_in
 from actkit.fusion.numpy_ops.table import METHODS
 
-_KNOWN = frozenset({"shape", "dtype", "ndim", "size", "itemsize", "nbytes", "T", "real"})
+_METADATA = frozenset({"shape", "dtype", "ndim", "size", "itemsize", "nbytes"})
 _PASSIVE = (FunctionType, MemberDescriptorType, staticmethod, classmethod)
-_OF_SHAPES: dict[int, Any] = {
-    id(len): operator.itemgetter(0),
-    id(np.shape): tuple,
-    id(np.size): math.prod,
-    id(np.ndim): len,
-}
-_OF_CLASSES = frozenset(map(id, (isinstance, type, callable)))
-_OF_TYPES = frozenset(map(id, (np.isscalar, np.iterable, np.iscomplexobj, np.isrealobj, np.result_type)))
+# The functions that read only an array's class, its dtype or its shape, by identity.
+_OF_CLASS = frozenset(map(id, (isinstance, type, callable)))
+_OF_DTYPE = frozenset(map(id, (np.isscalar, np.iterable, np.iscomplexobj, np.isrealobj, np.result_type)))
+_OF_SHAPE = frozenset(map(id, (len, np.shape, np.size, np.ndim)))
+IGNORING_DATA = _OF_CLASS | _OF_DTYPE | _OF_SHAPE | {id(id)}
 
 
 def owner(value: Any, name: str) -> Any:
-    """What to take this attribute from."""
+    """The object to take this attribute from. The user's own frame then takes it."""
     kind = type(value)
     if kind is Deferred:
-        if value.is_pending and name in _KNOWN and (value.mask is None or name == "dtype"):
-            return _Known(value)
-        return value.computed() if hasattr(value.form.library.ndarray, name) else value.form.shared_sample
+        if value.is_pending and (value.mask is None or name == "dtype"):
+            if name in _METADATA:
+                return value.meta.placeholder
+            if name in ("T", "real"):
+                return SimpleNamespace(**{name: view(attrgetter(name), value)})
+        return value.materialize() if hasattr(value.meta.library.ndarray, name) else value.meta.placeholder
     if kind is ModuleType and name in value.__dict__:
         return value
     if kind is Parts:
-        return real(value)
+        return concrete(value)
     if pending.is_active and not (kind in LIBRARIES or kind in ATOMS or kind in CONTAINERS or _is_passive(value, name)):
-        pending.finish()
+        pending.flush()
     return value
 
 
 def method_owner(value: Any, name: str) -> Any:
     """The same, for an attribute that is called at once."""
-    if type(value) is ModuleType and name in value.__dict__:
+    if type(value) is ModuleType and name in value.__dict__:  # `owner` would do, but `np.exp` feels the extra call
         return value
-    return _Methods(value) if type(value) is Deferred and name in METHODS else owner(value, name)
-
-
-class _Known:
-    """The attributes that a deferred array has without its data."""
-
-    def __init__(self, array: Deferred) -> None:
-        self.real, form = array, array.form
-        self.shape, self.dtype, self.ndim, self.size = form.shape, form.dtype, len(form.shape), form.size
-        self.itemsize, self.nbytes = form.dtype.itemsize, form.size * form.dtype.itemsize
-
-    @property
-    def T(self) -> Any:
-        return view(operator.attrgetter("T"), self.real)
-
-
-class _Methods:
-    def __init__(self, array: Deferred) -> None:
-        self._array = array
-
-    def __getattr__(self, name: str) -> Any:
-        return MethodType(METHODS[name][0], self._array)
+    if type(value) is Deferred and name in METHODS:
+        return SimpleNamespace(**{name: MethodType(METHODS[name][0], value)})
+    return owner(value, name)
 
 
 def _is_passive(value: Any, name: str) -> bool:
@@ -84,17 +64,25 @@ def _is_passive(value: Any, name: str) -> bool:
     return type(found) in _PASSIVE or not hasattr(type(found), "__get__")
 
 
+def class_attribute(kind: type, name: str) -> Any:
+    """The attribute as it is stored, so that no descriptor runs. None if there is none."""
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None
+
+
 def without_data(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Callable[[], Any] | None:
-    """A thunk, if the function is one that asks only for such things."""
-    if keywords or not args:
+    """A thunk of the call, if it needs no array's data."""
+    if keywords or not args or Parts in map(type, args):
         return None
-    first, key = args[0], id(function)
-    if key in _OF_CLASSES or key in _OF_TYPES:
-        is_plain = key in _OF_CLASSES or all(type(x) is Deferred or arrays_in(x) is not None for x in args)
-        samples = [(x.form.shared_sample if x.is_pending else x.array) if type(x) is Deferred else x for x in args]
-        return partial(function, *samples) if is_plain and Parts not in map(type, args) else None
     if (function is getattr or function is hasattr) and len(args) > 1 and type(args[1]) is str:
-        return partial(function, owner(first, args[1]), *map(real, args[1:]))
-    if key in _OF_SHAPES and len(args) == 1 and type(first) is Deferred and first.is_pending and first.mask is None:
-        return partial(_OF_SHAPES[key], first.form.shape)
+        return partial(function, owner(args[0], args[1]), *map(concrete, args[1:]))
+    if (
+        id(function) in _OF_CLASS
+        or (id(function) in _OF_DTYPE and all(type(x) is Deferred or arrays_in(x) is not None for x in args))
+        or (id(function) in _OF_SHAPE and len(args) == 1 and type(args[0]) is Deferred and args[0].mask is None)
+    ):
+        arrays = [(x.meta.placeholder if x.is_pending else x.array) if type(x) is Deferred else x for x in args]
+        return partial(function, *arrays)
     return None

@@ -1,8 +1,8 @@
 """Put the hooks into a function's syntax tree.
 
 Each expression is rewritten for one of two kinds of place. A *lazy* place can hold a deferred array: a local variable,
-an argument of a hook, a returned value. Every other place gets a real one, through the hook that suits its use. That
-is the default, so syntax that this module does not know is safe too.
+an argument of a hook, a returned value. Every other place gets a concrete one, through the hook that suits its use.
+That is the default, so syntax that this module does not know is safe too.
 
 Nested functions, lambdas, classes and generator expressions are left as they are, since any code may run them at any
 time. So the variables that they mention are never lazy.
@@ -25,30 +25,27 @@ _OPERATORS = {
     **{"Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge", "Eq": "eq", "NotEq": "ne"},
     **{"USub": "neg", "UAdd": "pos", "Invert": "invert"},
 }
-_SCOPES = ("FunctionDef", "AsyncFunctionDef", "Lambda", "ClassDef", "GeneratorExp", "TypeAlias")
+_SCOPES: tuple[type, ...] = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
+_SCOPES += (getattr(ast, "TypeAlias", ast.Lambda),)  # new in Python 3.12
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
-# These read the calling frame's variables. The built-in ones need them real; the methods, such as numexpr's, can
+# These read the calling frame's variables. The built-in ones need them concrete; the methods, such as numexpr's, can
 # make do with deferred arrays, but not with cleared variables.
 _FRAME_FUNCTIONS = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint"})
 _FRAME_METHODS = frozenset({"evaluate", "eval", "query", "_getframe", "currentframe", "set_trace"})
 
 
 def rewrite(function: Function, qualified_name: str) -> None:
-    """In place. A function that looks at its own frame is left as it is."""
+    """Rewrite the tree in place. A function that looks at its own frame is left as it is."""
     if not any(isinstance(node, ast.Name) and node.id in _FRAME_FUNCTIONS for node in ast.walk(function)):
         _Rewriter(function, qualified_name).function(function)
         ast.fix_missing_locations(function)
 
 
-def _is_scope(node: ast.AST) -> bool:
-    return type(node).__name__ in _SCOPES
-
-
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Those under a node, in the order of their fields, without entering nested scopes."""
+    """The nodes under a node, in the order of their fields, without entering nested scopes."""
     for child in ast.iter_child_nodes(node):
         yield child
-        if not _is_scope(child):
+        if not isinstance(child, _SCOPES):
             yield from _own_nodes(child)
 
 
@@ -90,7 +87,7 @@ class _Rewriter:
         self._private_prefix = f"_{classes[-1].lstrip('_')}" if classes else ""
         body = ast.Module(function.body, []) if isinstance(function, ast.FunctionDef) else ast.Expr(function.body)
         nodes = [*_own_nodes(body)]
-        shared = {name.id for node in nodes if _is_scope(node) for name in _names(node)}
+        shared = {name.id for node in nodes if isinstance(node, _SCOPES) for name in _names(node)}
         shared |= {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
         shared |= {name.id for node in nodes if isinstance(node, ast.pattern) for name in _names(node)}
         # A comprehension's variable is its own: elsewhere in the function, that name may be a global.
@@ -103,37 +100,31 @@ class _Rewriter:
         self._temporaries = 0
 
     def function(self, node: Function) -> None:
-        """Parameters that are not lazy places are made real on entry."""
+        """Parameters that are not lazy places are materialized on entry."""
         gathering = [each.arg for each in (node.args.vararg, node.args.kwarg) if each]
         entry = {
-            name: _hook("real_items" if name in gathering else "real", node, _load(name))
+            name: _hook("concrete_items" if name in gathering else "concrete", node, _load(name))
             for name in self._parameters
             if name not in self._lazy_names or (name in gathering and not _is_only_passed_on(name, node))
         }
         if isinstance(node, ast.Lambda):
-            steps: list[ast.expr] = [ast.NamedExpr(ast.Name(name, ast.Store()), call) for name, call in entry.items()]
+            before: list[ast.expr] = [ast.NamedExpr(ast.Name(name, ast.Store()), call) for name, call in entry.items()]
             body = self.lazy(node.body)
-            node.body = ast.Subscript(ast.Tuple([*steps, body], ast.Load()), ast.Constant(-1), ast.Load())
+            node.body = ast.Subscript(ast.Tuple([*before, body], ast.Load()), ast.Constant(-1), ast.Load())
         else:
             node.body = [*(_assign(*each) for each in entry.items()), *self.block(node.body)]
 
     # Expressions
 
     def through(self, hook: str, node: ast.expr) -> ast.expr:
-        """For a place that is not lazy."""
+        """Rewrite an expression for a place that is not lazy, by passing it through a hook."""
         if isinstance(node, ast.Starred):
             return ast.copy_location(ast.Starred(self.through("used", node.value), node.ctx), node)
         if hook == "used" and isinstance(node, ast.BoolOp):  # with a hook around it, an operand would be tested twice
             node.values = [self.through("used", value) for value in node.values]
             return node
-        if _is_atom(node) or (hook in ("real", "held") and self._is_real(node)):
-            return self.lazy(node)
-        return _hook(hook, node, self.lazy(node))
-
-    def _is_real(self, node: ast.expr) -> bool:
-        return isinstance(node, (ast.Tuple, ast.List, ast.Dict)) or (
-            isinstance(node, ast.Name) and not self._is_lazy(node)
-        )
+        is_concrete = hook in ("concrete", "held") and isinstance(node, ast.Name) and not self._is_lazy(node)
+        return node if is_concrete or isinstance(node, ast.Constant) else _hook(hook, node, self.lazy(node))
 
     def lazy(self, node: ast.expr) -> ast.expr:
         match node:
@@ -164,17 +155,10 @@ class _Rewriter:
             case ast.IfExp(test, body, orelse):
                 node.test, node.body, node.orelse = self.through("used", test), self.lazy(body), self.lazy(orelse)
             case ast.Tuple(items) | ast.List(items):
-                node.elts = [self.through("real", item) for item in items]
-            case ast.NamedExpr():
-                node.value = self.through("real", node.value)
-            case ast.JoinedStr(values):
-                node.values = [*map(self.lazy, values)]
-            case ast.FormattedValue(value, _, specification):
-                node.value = self.through("foreign", value)
-                node.format_spec = specification and self.lazy(specification)
+                node.elts = [self.through("concrete", item) for item in items]
             case ast.Lambda():
-                node.args.defaults = [self.through("real", each) for each in node.args.defaults]
-                node.args.kw_defaults = [each and self.through("real", each) for each in node.args.kw_defaults]
+                node.args.defaults = [self.through("concrete", each) for each in node.args.defaults]
+                node.args.kw_defaults = [each and self.through("concrete", each) for each in node.args.kw_defaults]
             case ast.GeneratorExp(_, [first, *_]):
                 first.iter = self.through("used", first.iter)
             case _:
@@ -194,12 +178,10 @@ class _Rewriter:
         return node
 
     def _call(self, node: ast.Call) -> ast.expr:
-        function = node.func
-        function = (
-            self._attribute("method_owner", function)
-            if isinstance(function, ast.Attribute)
-            else self.through("real", function)
-        )
+        if isinstance(node.func, ast.Attribute):
+            function = self._attribute("method_owner", node.func)
+        else:
+            function = self.through("concrete", node.func)
         args = [*map(self._argument, node.args)]
         for keyword in node.keywords:
             keyword.value = self._argument(keyword.value) if keyword.arg else self.through("used", keyword.value)
@@ -220,19 +202,19 @@ class _Rewriter:
     def _index(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Slice):
             bounds = (node.lower, node.upper, node.step)
-            return _hook("slice_", node, *(self.through("real", each or ast.Constant(None)) for each in bounds))
+            return _hook("slice_", node, *(self.through("concrete", each or ast.Constant(None)) for each in bounds))
         if isinstance(node, ast.Tuple):
-            node.elts = [self._index(x) if isinstance(x, ast.Slice) else self.through("real", x) for x in node.elts]
+            node.elts = [self._index(x) if isinstance(x, ast.Slice) else self.through("concrete", x) for x in node.elts]
             return node
         return self.lazy(node)
 
     def _target(self, node: ast.expr) -> ast.expr:
-        """One that Python assigns to, or deletes, by itself."""
+        """Rewrite a target that Python assigns to, or deletes, by itself."""
         match node:
             case ast.Attribute(value):
-                node.value = self.through("finished", value)
+                node.value = self.through("flushed", value)
             case ast.Subscript(value, index):
-                node.value, node.slice = self.through("real", value), _hook("finished", index, self._index(index))
+                node.value, node.slice = self.through("concrete", value), _hook("flushed", index, self._index(index))
             case ast.Tuple(items) | ast.List(items):
                 node.elts = [*map(self._target, items)]
             case ast.Starred(value):
@@ -240,7 +222,7 @@ class _Rewriter:
         return node
 
     def _children(self, node: ast.AST) -> None:
-        """The default: each expression in a node is used in some foreign way."""
+        """The default for any syntax: each expression in the node is passed through the hook for its place."""
 
         def rewritten(child: Any, field: str) -> Any:
             if isinstance(child, list):
@@ -276,8 +258,8 @@ class _Rewriter:
                 return self._augmented(node)
             case ast.With():
                 return self._with(node)
-            case _ if _is_scope(node) or isinstance(node, ast.Import | ast.ImportFrom):
-                return [ast.Expr(_hook("finished", node)), node]
+            case _ if isinstance(node, (*_SCOPES, ast.Import, ast.ImportFrom)):
+                return [ast.Expr(_hook("flushed", node)), node]
             case _:
                 self._children(node)
         return [node]
@@ -290,30 +272,26 @@ class _Rewriter:
             parts = self.lazy(value), self.lazy(target.value), self._index(target.slice)
             return ast.Expr(_thunk("store", target, *parts))
         if not isinstance(target, ast.Tuple | ast.List):
-            new = self.through("held" if self._is_lazy(target) else "real", value)
+            new = self.through("held" if self._is_lazy(target) else "concrete", value)
             return ast.Assign([self._target(target)], new)
         if not all(map(self._is_lazy, target.elts)):
-            return ast.Assign([self._target(target)], self.through("used" if _is_flat(target) else "finished", value))
+            return ast.Assign([self._target(target)], self.through("used" if _is_flat(target) else "flushed", value))
         if isinstance(value, ast.Tuple) and not any(isinstance(x, ast.Starred) for x in value.elts):
             value.elts = [self.through("held", each) for each in value.elts]
             return ast.Assign([target], value)
         return ast.Assign([target], _hook("held_items", value, self.lazy(value), ast.Constant(len(target.elts))))
 
     def _augmented(self, node: ast.AugAssign) -> list[ast.stmt]:
-        """As `x = operator.iadd(x, value)`, with the parts of the target evaluated once."""
-        target, before = node.target, []
-        if not isinstance(target, ast.Name):
-            before.append(_assign(name := self._temporary(), self.lazy(target.value)))
-            target.value = ast.copy_location(_load(name), target.value)
-        if isinstance(target, ast.Subscript):
-            before.append(_assign(name := self._temporary(), self._index(target.slice)))
-            target.slice = ast.copy_location(_load(name), target.slice)
+        """Rewrite it as `x = operator.iadd(x, value)`, with the parts of the target evaluated once."""
+        target, before, after = node.target, [], []
+        for field, rewritten in [("value", self.lazy), ("slice", self._index)]:
+            if part := getattr(target, field, None):
+                before.append(_assign(name := self._temporary(), rewritten(part)))
+                after.append(ast.Delete([ast.Name(name, ast.Del())]))
+                setattr(target, field, ast.copy_location(_load(name), part))
         read = copy.copy(target)
         read.ctx = ast.Load()
-        update = _InPlace(read, node.op, node.value)
-        names = [ast.Name(each.targets[0].id, ast.Del()) for each in before]  # type: ignore[attr-defined]
-        assignment = self._assignment(target, ast.copy_location(update, node))
-        return [*before, assignment, *([ast.Delete(list(names))] if names else [])]
+        return [*before, self._assignment(target, ast.copy_location(_InPlace(read, node.op, node.value), node)), *after]
 
     def _with(self, node: ast.With) -> list[ast.stmt]:
         """The manager is kept in a variable, for the hook to see it again at the end of the block."""
@@ -333,7 +311,7 @@ class _Rewriter:
 
 
 def _is_only_passed_on(name: str, function: Function) -> bool:
-    """As a decorator's wrapper does with its *args and **keywords, which then reach nothing but a hook."""
+    """Whether *args or **keywords are only unpacked into calls, as in a decorator's wrapper, and so reach a hook."""
     calls = [node for node in _own_nodes(function) if isinstance(node, ast.Call)]
     passed = {each.value for call in calls for each in call.args if isinstance(each, ast.Starred)}
     passed |= {each.value for call in calls for each in call.keywords if each.arg is None}
@@ -345,22 +323,13 @@ def _is_flat(target: ast.expr) -> bool:
     return isinstance(target, ast.Tuple | ast.List) and all(isinstance(each, ast.Name) for each in target.elts)
 
 
-def _is_atom(node: ast.expr) -> bool:
-    """Whether its syntax alone makes it a constant, a bool or a string."""
-    match node:
-        case ast.Constant() | ast.JoinedStr() | ast.UnaryOp(ast.Not()):
-            return True
-        case ast.Compare(_, [ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
-            return True
-    return isinstance(node, ast.BoolOp) and all(map(_is_atom, node.values))
-
-
 def _hook_for(node: ast.AST, field: str) -> str:
     if isinstance(node, ast.For | ast.comprehension) and field == "iter":
-        return "iterated" if isinstance(node.target, ast.Name) else "unpacked" if _is_flat(node.target) else "finishing"
+        return "iterated" if isinstance(node.target, ast.Name) else "unpacked" if _is_flat(node.target) else "flushing"
     if field in ("test", "ifs", "guard"):
         return "used"
-    return "real" if isinstance(node, ast.ListComp) or (isinstance(node, ast.Dict) and field == "values") else "foreign"
+    is_only_stored = isinstance(node, ast.ListComp) or (isinstance(node, ast.Dict) and field == "values")
+    return "concrete" if is_only_stored else "foreign"
 
 
 def _last_reads(body: ast.AST) -> set[ast.Name]:
@@ -376,7 +345,7 @@ def _last_reads(body: ast.AST) -> set[ast.Name]:
             for name in _final_mentions(node.value, targets):
                 if ends or name.id in replaced or not (repeats or remaining[name.id]):
                     found.add(name)
-        elif isinstance(node, ast.expr) or _is_scope(node):
+        elif isinstance(node, (ast.expr, *_SCOPES)):
             remaining.subtract(name.id for name in _names(node))
         else:
             repeats |= isinstance(node, ast.For | ast.While)

@@ -27,7 +27,7 @@ _rewritten: dict[int, CodeType | None] = {}  # by identity: code from two files 
 
 
 def rewritten(function: FunctionType, hooks: ModuleType) -> FunctionType | None:
-    """It shares the original's globals, closure and defaults. None if the function must run as it is."""
+    """The function with hooks, sharing its globals, closure and defaults. None if it must run as it is."""
     code = function.__code__
     if id(code) not in _rewritten:
         with LOCK:
@@ -56,7 +56,7 @@ def _parsed(text: str) -> tuple[list[ast.stmt], ast.stmt]:
 
 def _compiled_again(code: CodeType, function: FunctionType) -> CodeType | None:
     def twins(*statements: ast.stmt) -> list[CodeType]:
-        """Only lambdas can share a name and a line."""
+        """The compiled functions that have this one's name and line. Only lambdas can be several."""
         module = compile(ast.Module([*statements], []), code.co_filename, "exec", code.co_flags & _FUTURE_FLAGS, True)
         return [each for each in _codes(module) if (each.co_name, each.co_firstlineno) == (code.co_name, line)]
 
@@ -69,17 +69,14 @@ def _compiled_again(code: CodeType, function: FunctionType) -> CodeType | None:
                 if code not in (originals := twins(*before, statement)):
                     continue
                 for at in range(len(_definitions(statement, code))):
-                    rewrite(_definitions(changed := _copied(statement), code)[at], code.co_qualname)
+                    changed = pickle.loads(pickle.dumps(statement))  # several times quicker than deepcopy
+                    rewrite(_definitions(changed, code)[at], code.co_qualname)
                     new = twins(*before, changed)[originals.index(code)]
                     if HOOKS in new.co_consts and new.co_freevars == code.co_freevars:
                         return new
     except (SyntaxError, ValueError, RecursionError, Warning):
         pass
     return None
-
-
-def _copied(statement: ast.stmt) -> ast.stmt:
-    return pickle.loads(pickle.dumps(statement))  # type: ignore[no-any-return]  # several times quicker than deepcopy
 
 
 def _first_line(node: ast.stmt | ast.Lambda) -> int:
@@ -101,10 +98,5 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 def _with_constant(code: CodeType, hooks: ModuleType) -> CodeType:
     """The hooks are a constant of the code, so no global or free variable is added for them."""
-
-    def replaced(constant: object) -> object:
-        if isinstance(constant, CodeType):
-            return _with_constant(constant, hooks)
-        return hooks if type(constant) is str and constant == HOOKS else constant
-
-    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
+    constants = (_with_constant(each, hooks) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_consts=tuple(hooks if type(each) is str and each == HOOKS else each for each in constants))

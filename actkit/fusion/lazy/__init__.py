@@ -1,1 +1,1 @@
-"""Deferred arrays and the operations recorded on them."""
+"""Deferred arrays, and running the ops that are recorded on them. This layer knows none of NumPy's functions."""

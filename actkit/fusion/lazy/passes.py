@@ -1,15 +1,14 @@
-"""Compute values of one shape in one launch, which is found by the structure of their steps."""
+"""A pass computes values of one shape in one launch. Its compiled code is found again by the structure of their ops."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
-
-import numpy as np
 
 from actkit.backends import registry
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Task
-from actkit.fusion.lazy.values import Value, type_of, walk
+from actkit.fusion.lazy.values import LazyValue, structure, walk
 from actkit.ir.formula import Formula, Result
 from actkit.ir.node import Node, input_node
 from actkit.ir.program import Program, extract, last_axes
@@ -18,37 +17,8 @@ from actkit.schedule.launches import LaunchCache
 from actkit.support.caches import BoundedDict
 from actkit.support.libraries import Library, library_of
 
-MOST_PASSES = 512  # that keep their compiled code; the oldest goes first
-
-
-class _Pass:
-    def __init__(self, values: Sequence[Value], roots: Sequence[Value]) -> None:
-        leaves = [value for value in values if value.step is None]
-        nodes = {value: input_node(at, type_of(value)) for at, value in enumerate(leaves)}
-        inputs = list(nodes.values())
-        for value in values:
-            if value.step:
-                (nodes[value],) = spliced(value.step.program, [nodes[arg] for arg in value.args])
-        program, used = extract([nodes[root] for root in roots], inputs)
-        measured = Program.of(nodes[root] for root in roots)
-        results = [Result(last_axes(len(roots[0].shape)), bool(program.reductions))] * len(roots)
-        self.formula = replace(
-            Formula.of_program(measured, 0),
-            program=program,
-            program_inputs=tuple(used),
-            results=tuple(results),
-            is_tuple=True,
-        ).interned()
-        self.cache = LaunchCache()  # the backend's takes its place after the first run
-
-
-_passes = BoundedDict[tuple[Any, ...], _Pass](MOST_PASSES)
-
-
-def spliced(program: Program, inputs: Sequence[Node]) -> tuple[Node, ...]:
-    """Its outputs, with these nodes for its inputs."""
-    assert all(inputs[node.index].type == node.type for node in program.inputs)
-    return substitute(program.outputs, {node: inputs[node.index] for node in program.inputs})
+_compiled = BoundedDict[tuple[Any, ...], tuple[Formula, LaunchCache]](512)
+_type_and_rank = attrgetter("dtype", "ndim")
 
 
 def compiles(xp: Any) -> bool:
@@ -60,47 +30,36 @@ def compiles(xp: Any) -> bool:
     return getattr(backend, "reuses_launches", False) is True
 
 
-def run(roots: Sequence[Value], outs: Sequence[Any]) -> bool:
-    """Write each value to its array. Every input is read as it was before. True if that took a new pass."""
+def run(roots: Sequence[LazyValue], outs: Sequence[Any]) -> bool:
+    """Write each value to its array, reading every input as it was before. Returns whether the pass was a new one."""
     values = list(walk(roots))
-    if len(roots) == 1 and _run_in_numpy(roots[0], outs[0], len(values)):
+    arrays = [value.array for value in values if value.op is None]
+    key = type(outs[0]), *map(values.index, roots), *structure(values, _type_and_rank)
+    if (known := _compiled.get(key)) and known[1].run((*arrays, *outs)) is not NotImplemented:
         return False
-    numbers, arrays = {value: number for number, value in enumerate(values)}, []
-    key: list[Any] = [type(outs[0]), *(out.dtype for out in outs), *map(numbers.__getitem__, roots)]
-    for value in values:
-        if value.step:
-            key += value.step.program, *map(numbers.__getitem__, value.args)
-        else:
-            key += value.array.dtype, value.array.ndim
-            arrays.append(value.array)
-    found = known = _passes.get(tuple(key))
-    if found is None:
-        found = _passes.add(tuple(key), _Pass(values, roots))
-    if found.cache.run((*arrays, *outs)) is not NotImplemented:
-        return False
-    library = library_of(outs[0])
+    formula, library = known[0] if known else _formula(values, roots), library_of(outs[0])
     assert library is not None
-    task, backend = Task("fuse", found.formula, (), arrays, library, tuple(outs)), registry.choose(library, outs)
+    task, backend = Task("fuse", formula, (), arrays, library, tuple(outs)), registry.choose(library, outs)
     assert isinstance(backend, BuiltInBackend) and task.dtypes == tuple(out.dtype.name for out in outs)
     backend.run_task(task)
-    found.cache = backend.launch_cache(task)
+    _compiled.add(key, (formula, backend.launch_cache(task)))
     return known is None
 
 
-def _run_in_numpy(root: Value, out: Any, count: int) -> bool:
-    """A copy or one simple step on contiguous arrays is left to the library, which needs no compiling."""
-    step, arrays = root.step, [value.array for value in root.args or [root]]
-    if step and (step.plain_ufunc is None or count > 1 + len(arrays) or any(array is None for array in arrays)):
-        return False
-    if not out.flags.forc or any(array.ndim and array.strides != out.strides for array in arrays):
-        return False
-    if any(array.ndim and array.shape != out.shape for array in arrays):
-        return False
-    if type(out) is not np.ndarray:
-        return False
-    if step and step.plain_ufunc:
-        with np.errstate(all="ignore"):
-            step.plain_ufunc(*arrays, out=out)
-    else:
-        np.copyto(out, *arrays)
-    return True
+def _formula(values: Sequence[LazyValue], roots: Sequence[LazyValue]) -> Formula:
+    leaves = [value for value in values if value.op is None]
+    nodes = {value: input_node(at, value.type) for at, value in enumerate(leaves)}
+    for value in values:
+        if value.op:
+            (nodes[value],) = inlined(value.op, [nodes[arg] for arg in value.args])
+    outputs = [nodes[root] for root in roots]
+    program, used = extract(outputs, [nodes[value] for value in leaves])
+    results = (Result(last_axes(len(roots[0].shape)), bool(program.reductions)),) * len(roots)
+    formula = Formula.of_program(Program.of(outputs), 0)
+    return replace(formula, program=program, program_inputs=tuple(used), results=results, is_tuple=True).interned()
+
+
+def inlined(program: Program, inputs: Sequence[Node]) -> tuple[Node, ...]:
+    """The program's outputs, with these nodes in place of its inputs."""
+    assert all(inputs[node.index].type == node.type for node in program.inputs)
+    return substitute(program.outputs, {node: inputs[node.index] for node in program.inputs})

@@ -1,4 +1,4 @@
-"""Recorded steps. A value is the data of an array at one moment; a later write makes another value."""
+"""The graph of recorded ops. A value is the data of an array at one moment, so a write makes a new value."""
 
 from __future__ import annotations
 
@@ -15,117 +15,102 @@ from actkit.ir.program import Program, Shape, broadcast
 from actkit.ir.types import DType
 from actkit.trace.errors import Place
 
-# A function of an array that only chooses and arranges elements, so it can go before any element's step.
-View = Callable[[Any], Any]
+# A function that gives a view of an array. It only selects and arranges elements, so it commutes with element-wise ops.
+ViewFunction = Callable[[Any], Any]
 
-_MOST_COST = 64  # that one step counts for; most of a norm's graph is for rare rows, and runs only on those
 _TRUE = np.ones((), bool)
 
 
-class Step:
-    """A program of one output, whose inputs are a value's arguments."""
+class LazyValue:
+    """An op applied to earlier values, or a leaf, which has an array instead. Materializing a value makes it a leaf.
 
-    def __init__(self, program: Program, is_conversion: bool = False) -> None:
-        self.program, self.type = program, program.outputs[0].type
-        self.cost = min(program.cost, _MOST_COST)  # it counts the inputs too, which keeps a pass's arrays few
-        self.is_conversion = is_conversion
-        self.plain_ufunc: Any = None  # NumPy's ufunc, if that is as fast as a pass of just this step
+    An op is a program with one output, whose inputs are the value's arguments.
+    """
 
+    __slots__ = ("args", "array", "op", "place", "shape", "weight")
 
-class Value:
-    """A step applied to earlier values; or a *leaf*, which has an array instead. Computing a value makes it a leaf."""
+    place: Place | None  # the user's line, which is set only while a call is being explained
 
-    __slots__ = ("args", "array", "place", "shape", "step", "weight")
+    def __init__(self, op: Program | None, args: tuple[LazyValue, ...], shape: Shape, array: Any, weight: int) -> None:
+        self.op, self.args, self.shape, self.array = op, args, shape, array
+        self.weight = weight  # an upper bound on the cost of all its ops: one that is reached twice may count twice
 
-    place: Place | None  # set only while a call is being explained
-
-    def __init__(self, step: Step | None, args: tuple[Value, ...], shape: Shape, array: Any, weight: int) -> None:
-        self.step, self.args, self.shape, self.array = step, args, shape, array
-        self.weight = weight  # at least the cost of all its steps; one that is reached twice may count twice
-
-    def become_leaf(self, array: Any) -> None:
-        self.step, self.args, self.array, self.weight = None, (), array, 0
+    @property
+    def type(self) -> DType:
+        return self.op.outputs[0].type if self.op else types.of(self.array.dtype)
 
 
-def leaf(array: Any) -> Value:
-    return Value(None, (), array.shape, array, 0)
+def leaf(array: Any) -> LazyValue:
+    return LazyValue(None, (), array.shape, array, 0)
 
 
-def applied(step: Step, args: Iterable[Value], shape: Shape) -> Value:
-    args, weight = tuple(args), step.cost
+def applied(op: Program, args: Iterable[LazyValue], shape: Shape) -> LazyValue:
+    args, weight = tuple(args), cost_of(op)
     for arg in args:
         weight += arg.weight
-    return Value(step, args, shape, None, weight)
+    return LazyValue(op, args, shape, None, weight)
 
 
-def walk(roots: Iterable[Value], stop: Container[Value] = ()) -> dict[Value, None]:
+def cost_of(op: Program) -> int:
+    """Inputs count too, which keeps a pass's arrays few. It is capped, as most of a norm's graph is seldom run."""
+    return min(op.cost, 64)
+
+
+def total_cost(values: Iterable[LazyValue]) -> int:
+    return sum(cost_of(value.op) for value in values if value.op)
+
+
+def walk(roots: Iterable[LazyValue], stop: Container[LazyValue] = (), found: Any = None) -> dict[LazyValue, None]:
     """The values under the roots, each after its arguments. Their weight bounds the depth of this recursion."""
-    return _visit(roots, stop, {})
-
-
-def _visit(values: Iterable[Value], stop: Container[Value], found: dict[Value, None]) -> dict[Value, None]:
-    for value in values:
-        if value not in found and value not in stop:
+    values: dict[LazyValue, None] = {} if found is None else found
+    for value in roots:
+        if value not in values and value not in stop:
             if value.args:
-                _visit(value.args, stop, found)
-            found[value] = None
-    return found
+                walk(value.args, stop, values)
+            values[value] = None
+    return values
 
 
-def cost_of(values: Iterable[Value]) -> int:
-    return sum(value.step.cost for value in values if value.step)
-
-
-def type_of(value: Value) -> DType:
-    return value.step.type if value.step else types.of(value.array.dtype)
-
-
-def expanded(value: Value, shape: Shape) -> Value:
-    """Broadcast to this shape. A program takes its shape from its inputs, so this adds one that is never read."""
+def expanded(value: LazyValue, shape: Shape) -> LazyValue:
+    """Broadcast to this shape. A program takes its shape from its inputs, so this adds an input that is never read."""
     if value.shape == shape:
         return value
-    return applied(_expansion(type_of(value)), (value, leaf(_shaping(shape))), shape)
-
-
-def _shaping(shape: Shape) -> Any:
-    return np.ndarray(shape, bool, _TRUE, strides=(0,) * len(shape))
+    like = np.ndarray(shape, bool, _TRUE, strides=(0,) * len(shape))
+    return applied(_broadcast_op(value.type), (value, leaf(like)), shape)
 
 
 @cache
-def _expansion(type: DType) -> Step:
-    x = input_node(0, type)
-    return Step(Program.of([ops.broadcast(x, input_node(1, types.bool_))]))
+def _broadcast_op(type: DType) -> Program:
+    return Program.of([ops.broadcast(input_node(0, type), input_node(1, types.bool_))])
 
 
-def viewed(root: Value, view: View) -> Value:
-    """A view of a value that holds no reduction: the same steps, on views of its leaves."""
-    done: dict[Value, Value] = {}
+def viewed(root: LazyValue, view: ViewFunction) -> LazyValue:
+    """A view of a value that holds no reduction is the same ops on views of its leaves."""
+    done: dict[LazyValue, LazyValue] = {}
     for value in walk([root]):
         if not value.shape:
             done[value] = value
-        elif value.step is None:
+        elif value.op is None:
             array = value.array
             if array.shape != root.shape:
                 array = LIBRARIES[type(array)].broadcast_to(array, root.shape)
             done[value] = leaf(view(array))
         else:
             args = [done[arg] for arg in value.args]
-            done[value] = applied(value.step, args, broadcast(arg.shape for arg in args))
+            done[value] = applied(value.op, args, broadcast(arg.shape for arg in args))
             done[value].place = getattr(value, "place", None)
     return done[root]
 
 
-def are_equal(a: Value, b: Value) -> bool:
-    """Whether they are the same steps on the same arrays and numbers, as when `x > 0` is written twice."""
-    return a is b or _structure(a) == _structure(b)
+def structure(values: Iterable[LazyValue], describe: Callable[[Any], Any]) -> list[Any]:
+    """A key for the result of a walk: each op with the positions of its arguments, and each leaf's description."""
+    numbers = {value: number for number, value in enumerate(values)}
+    return [(value.op, *map(numbers.get, value.args)) if value.op else describe(value.array) for value in numbers]
 
 
-def _structure(root: Value) -> list[Any]:
-    numbers = {value: number for number, value in enumerate(walk([root]))}
-    return [
-        (value.step.program, *map(numbers.get, value.args)) if value.step else _identity(value.array)
-        for value in numbers
-    ]
+def are_equal(a: LazyValue, b: LazyValue) -> bool:
+    """Whether they are the same ops on the same arrays and numbers, as when `x > 0` is written twice."""
+    return a is b or structure(walk([a]), _identity) == structure(walk([b]), _identity)
 
 
 def _identity(array: Any) -> Any:

@@ -1,1 +1,1 @@
-"""How each of NumPy's functions is recorded."""
+"""How each of NumPy's functions is recorded. CuPy's functions of the same names share the handlers."""

@@ -2,32 +2,22 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from actkit.fusion.lazy.deferred import Deferred, Parts
-from actkit.fusion.lazy.metadata import LARGE, LIBRARIES, NUMBER_FORMS, Form, Unfused, dense_form, form_like, tried
-from actkit.fusion.lazy.recording import (
-    Options,
-    Recipe,
-    assign,
-    converted,
-    deferred,
-    form_of,
-    operand,
-    recipe,
-    recorded,
-    remembered,
-    shape_of,
-    whole,
-    writable,
-)
-from actkit.fusion.lazy.values import Value, are_equal, expanded
+from actkit.fusion.lazy.deferred import Deferred
+from actkit.fusion.lazy.metadata import LARGE, NUMBER_METAS, ArrayMeta, Unfused, dense_meta
+from actkit.fusion.lazy.recording import assign, writable
+from actkit.fusion.lazy.values import LazyValue, are_equal
 from actkit.fusion.numpy_ops import fast_path, graphs
+from actkit.fusion.numpy_ops.operands import as_operand, items_of, meta_of, unmasked
+from actkit.fusion.numpy_ops.samples import check_fits, result_meta, sample, tried
+from actkit.fusion.numpy_ops.templates import OpTemplate, StaticArgs, cached, template_of
 from actkit.ir import types
 from actkit.ir.node import Node
+from actkit.ir.program import Program
 
 _NAMES = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
@@ -41,69 +31,34 @@ IN_PLACE = {getattr(operator, f"__i{name}__", None): getattr(np, ufunc) for name
 del IN_PLACE[None]
 
 _SPECIAL_EXPONENTS = (-1, 0.5, 1, 2, 3)
-_SIMPLE = frozenset(_NAMES[name] for name in ("add", "sub", "mul", "neg", "abs", "and", "or", "xor", "invert"))
 _FEWEST_BYTES_REUSED = 1 << 18  # from this size on, NumPy's operators write into an operand that is a temporary
-NO_OPTIONS = Options()
+_NO_ARGS = StaticArgs()
 
 
-def on_one_mask(operands: Sequence[Any]) -> tuple[list[Any], Value | None]:
-    """The operands, and the mask if they are all numbers or x[mask] for one mask. Other selections are computed."""
+def _on_one_mask(operands: Sequence[Any]) -> tuple[list[Any], LazyValue | None]:
+    """The operands, and the mask if all are numbers or x[mask] for one mask. Other selections are materialized."""
     selections = [each for each in operands if type(each) is Deferred and each.mask is not None]
     if not selections:
-        return [*map(operand, operands)], None
-    mask, shape = selections[0].mask, selections[0].form.shape
+        return [*map(as_operand, operands)], None
+    mask, shape = selections[0].mask, selections[0].meta.shape
     assert mask is not None
-    are_alike = all(each.form.shape == shape and each.mask and are_equal(each.mask, mask) for each in selections)
-    if are_alike and len(selections) == sum(type(each) not in NUMBER_FORMS for each in operands):
+    are_alike = all(each.meta.shape == shape and each.mask and are_equal(each.mask, mask) for each in selections)
+    if are_alike and len(selections) == sum(type(each) not in NUMBER_METAS for each in operands):
         return list(operands), mask
-    return [operand(whole(each)) for each in operands], None
-
-
-def _new(make: Callable[..., Recipe], key: Sequence[Any], operands: Sequence[Any]) -> Deferred:
-    """`make` is given the key, and then the operands' forms."""
-    operands, mask = on_one_mask(operands)
-    found = remembered(make, *key, *map(form_of, operands))
-    return deferred(recorded(found, operands), found.form, mask)
-
-
-def _result_form(function: Callable[..., Any], forms: Sequence[Form], options: Options = NO_OPTIONS) -> Form:
-    samples = [form.sample() for form in forms]
-    result = form_like(tried(function, *samples, *options.args, **options.keywords), shape_of(forms))
-    if any(form.library not in (None, result.library) for form in forms):
-        raise Unfused("it moves data between libraries")
-    return result
+    return [as_operand(unmasked(each)) for each in operands], None
 
 
 # Ufuncs and operators
 
 
 def operate(function: Callable[..., Any], *operands: Any) -> Any:
-    values, mask = on_one_mask(operands)
-    forms = [*map(form_of, values)]
-    found = remembered(_operator_recipe, function, _exponent(OPERATORS[function], values), *forms)
-    reusable = [each for each, own, other in zip(values, forms, forms[::-1]) if _is_reusable(own, other, found.form)]
-    if any(type(each) is Deferred or each.base is None for each in reusable):
-        raise Unfused("its result's memory order depends on whether NumPy can reuse a temporary")
-    if not reusable and function is not operator.pow and found.form.size >= LARGE:
-        fast_path.remember(function, forms, found)
-    return deferred(recorded(found, values), found.form, mask)
-
-
-def _operator_recipe(function: Callable[..., Any], exponent: float | None, *forms: Form) -> Recipe:
-    return _ufunc_recipe(OPERATORS[function], function, exponent, NO_OPTIONS, *forms)
-
-
-def _is_reusable(own: Form, other: Form, result: Form) -> bool:
-    """Whether a temporary of this form would become the result, and give it another order than a new array has."""
-    if own.axes == result.axes or own.library is not np or own.size * own.dtype.itemsize < _FEWEST_BYTES_REUSED:
-        return False
-    return (own.dtype, own.shape, own.shape) == (result.dtype, result.shape, other.shape)
+    return _to_new_array(OPERATORS[function], function, operands, _NO_ARGS)
 
 
 def operate_in_place(function: Callable[..., Any], a: Any, b: Any) -> Any:
-    if type(a) in NUMBER_FORMS:
+    if type(a) in NUMBER_METAS:
         return operate(getattr(operator, f"__{function.__name__[1:]}__"), a, b)
-    return _into(a, True, IN_PLACE[function], function, (a, b), NO_OPTIONS)
+    return _to_out(IN_PLACE[function], function, (a, b), _NO_ARGS, a, True)
 
 
 def call_ufunc(ufunc: Any, function: Any, /, *args: Any, where: Any = True, **keywords: Any) -> Any:
@@ -112,39 +67,65 @@ def call_ufunc(ufunc: Any, function: Any, /, *args: Any, where: Any = True, **ke
     if "out" in keywords:
         out = keywords.pop("out")
         outs.append(out[0] if type(out) is tuple and len(out) == 1 else out)
-    if (
-        len(outs) > 1
-        or len(operands) < ufunc.nin
-        or not (keywords.keys() <= {"dtype"} or keywords.keys() == {"casting"})
-    ):
+    if len(outs) > 1 or len(operands) < ufunc.nin or [*keywords] not in ([], ["dtype"], ["casting"]):
         raise Unfused("it has arguments that are not fused")
     if outs and outs[0] is not None:
-        return _into(outs[0], where, ufunc, function, operands, Options(**keywords))
+        return _to_out(ufunc, function, operands, StaticArgs(**keywords), outs[0], where)
     if where is not True:
         raise Unfused("it has where= but no out=")
-    values, mask = on_one_mask(operands)
-    forms = [*map(form_of, values)]
-    found = remembered(_ufunc_recipe, ufunc, function, _exponent(ufunc, values), Options(**keywords), *forms)
-    if not keywords and ufunc is not np.power and found.form.size >= LARGE:
-        fast_path.remember(function, forms, found)
-    return deferred(recorded(found, values), found.form, mask)
+    return _to_new_array(ufunc, function, operands, StaticArgs(**keywords))
+
+
+def _to_new_array(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticArgs) -> Deferred:
+    operands, mask = _on_one_mask(operands)
+    metas = [*map(meta_of, operands)]
+    template: OpTemplate = cached(_ufunc_template, ufunc, function, _exponent(ufunc, operands), static, *metas)
+    triples = zip(operands, metas, metas[::-1]) if function in OPERATORS else ()
+    reusable = [each for each, own, other in triples if _is_reusable(own, other, template.meta)]
+    if any(type(each) is Deferred or each.base is None for each in reusable):
+        raise Unfused("its result's memory order depends on whether NumPy can reuse a temporary")
+    if not reusable and not static and ufunc is not np.power and template.meta.size >= LARGE:
+        fast_path.add(function, metas, template)
+    return template.defer(operands, mask)
+
+
+def _is_reusable(own: ArrayMeta, other: ArrayMeta, result: ArrayMeta) -> bool:
+    """Whether such a temporary would become an operator's result, and give it another order than a new array has."""
+    if own.axes == result.axes or own.library is not np or own.size * own.dtype.itemsize < _FEWEST_BYTES_REUSED:
+        return False
+    return (own.dtype, own.shape, own.shape) == (result.dtype, result.shape, other.shape)
+
+
+def _to_out(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticArgs, out: Any, where: Any) -> Any:
+    """`function` is a ufunc, or an operator such as `iadd`."""
+    (*operands, where, target), _ = _on_one_mask([*operands, where, out])
+    metas, is_operator = [*map(meta_of, operands)], function in IN_PLACE
+    key = ufunc, ufunc if is_operator else function, _exponent(ufunc, operands), static, *metas
+    template = cached(_out_template, meta_of(target), None if where is True else meta_of(where), *key)
+    if is_operator and ufunc is not np.power:
+        fast_path.add(function, metas, template, in_place=True)
+    target = writable(out)
+    if where is True:
+        assign(target, template.record(operands))
+    else:
+        store(target, template.defer(operands), where)
+    return out
 
 
 def _exponent(ufunc: Any, operands: Sequence[Any]) -> float | None:
+    """The exponent of a power, if it is one that gets code of its own."""
     if ufunc is not np.power or type(exponent := operands[-1]) not in (int, float) or type(operands[0]) in (int, float):
         return None
-    is_of_integers = type(exponent) is int and form_of(operand(operands[0])).dtype.kind != "f"
+    is_of_integers = type(exponent) is int and meta_of(operands[0]).dtype.kind != "f"
     return exponent if is_of_integers or exponent in _SPECIAL_EXPONENTS else None
 
 
-def _ufunc_recipe(ufunc: Any, function: Any, exponent: float | None, options: Options, *forms: Form) -> Recipe:
-    def with_exponent(x: Any, _: Any, **keywords: Any) -> Any:
-        return function(x, exponent, **keywords)  # the type may depend on it: bools ** 2 are int8
-
-    result = _result_form(function if exponent is None else with_exponent, forms, options)
-    dtype = options.keywords.get("dtype")
+def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs, *metas: ArrayMeta) -> OpTemplate:
+    # The result's type may depend on the exponent: bools ** 2 are int8.
+    samples = [*map(sample, metas)] if exponent is None else [sample(metas[0]), exponent]
+    result, dtype = result_meta(tried(function, *samples, **static.keywords), metas), static.keywords.get("dtype")
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, np.dtype(dtype))}
-    loop = tried(ufunc.resolve_dtypes, (*(form.dtype for form in forms), None), casting="unsafe", **signature)
+    loop = tried(ufunc.resolve_dtypes, (*(meta.dtype for meta in metas), None), casting="unsafe", **signature)
     if any(each.name not in types.BY_NAME for each in loop):
         raise Unfused("NumPy has a special loop for these types")
     *loop_types, type = map(types.of, loop)
@@ -156,251 +137,163 @@ def _ufunc_recipe(ufunc: Any, function: Any, exponent: float | None, options: Op
     def build(*args: Node) -> Node:
         return graphs.ufunc(ufunc.__name__, args, type) if exponent is None else graphs.power(args[0], exponent)
 
-    found = recipe(build, forms, loop_types, result)
-    is_simple = ufunc.__name__ in _SIMPLE and type != types.float16 and not options.keywords
-    found.step.plain_ufunc = ufunc if is_simple and all(each == result.dtype for each in found.number_types) else None
-    return found
+    return template_of(build, metas, loop_types, result)
 
 
-def _into(out: Any, where: Any, ufunc: Any, function: Any, operands: Sequence[Any], options: Options) -> Any:
-    """`function` is a ufunc, or an operator such as `iadd`."""
-    operator_, function = (function, ufunc) if function in IN_PLACE else (None, function)
-    (*operands, where, target), mask = on_one_mask([*operands, where, out])
-    if type(out) not in (Deferred, *LIBRARIES) or (mask and not form_of(target).shape):
-        raise Unfused("it writes to something other than a plain array")
-    forms = [*map(form_of, operands)]
-    found = remembered(_ufunc_recipe, ufunc, function, _exponent(ufunc, operands), options, *forms)
-    remembered(
-        _check_out, function, options, form := form_of(target), None if where is True else form_of(where), *forms
-    )
-    if operator_ and ufunc is not np.power and found.form.type == form.type:
-        fast_path.remember(operator_, forms, found, in_place=True)
-    target = writable(target)
-    if where is True:
-        assign(target, expanded(converted(recorded(found, operands), form), form.shape))
-    else:
-        write_where(target, where, deferred(recorded(found, operands), found.form))
-    return out
+def _out_template(out: ArrayMeta, where: ArrayMeta | None, *key: Any) -> OpTemplate:
+    """The template that `_ufunc_template` gives for the key, with its result converted for `out`."""
+    template, (_, function, _, static, *metas) = _ufunc_template(*key), key
+    check_fits([*metas, where or out], out)
+    masking = {} if where is None else {"where": sample(where)}
+    tried(function, *map(sample, metas), out=sample(out), **masking, **static.keywords)
+    return template._replace(op=Program.of([graphs.cast(template.op.outputs[0], out.type, out.library)]), meta=out)
 
 
-def _check_out(function: Any, options: Options, out: Form, where: Form | None, *forms: Form) -> bool:
-    if shape_of([*forms, out, where or out]) != out.shape:
-        raise Unfused("its shapes do not broadcast")
-    masking = {} if where is None else {"where": where.sample()}
-    tried(function, *(form.sample() for form in forms), out=out.sample(), **masking, **options.keywords)
+# Assignments
+
+
+def store(out: Any, source: Any, where: Any = True) -> None:
+    """Record `np.copyto(out, source, "unsafe", where)`."""
+    target = writable(out)
+    operands = (source,) if where is True else (where, source, target)
+    assign(target, cached(_store_template, meta_of(target), *map(meta_of, operands)).record(operands))
+
+
+def _store_template(target: ArrayMeta, *metas: ArrayMeta) -> OpTemplate:
+    check_fits(metas, target)
+    if len(metas) == 1:
+        return template_of(lambda x: x, metas, [target.type], target)
+    return template_of(graphs.where, metas, (types.bool_, target.type, target.type), target)
+
+
+def copyto(function: Any, out: Any, source: Any, /, casting: str = "same_kind", where: Any = True) -> None:
+    if type(casting) is not str or casting == "same_value":
+        raise Unfused("it must check the values")
+    operands = unmasked(out), as_operand(unmasked(source)), as_operand(unmasked(where))
+    cached(_check_copyto, function, casting, *map(meta_of, operands))
+    store(*operands)
+
+
+def _check_copyto(function: Any, casting: str, out: ArrayMeta, source: ArrayMeta, where: ArrayMeta) -> bool:
+    tried(function, sample(out), sample(source), casting, sample(where))
     return True
-
-
-def write_where(target: Any, mask: Any, new: Any) -> None:
-    """`target` has come from `writable`. The new values are converted as by an assignment."""
-    found = remembered(_masked_write_recipe, *map(form_of, (mask, new, target)))
-    assign(target, recorded(found, (mask, new, target)))
-
-
-def _masked_write_recipe(mask: Form, new: Form, target: Form) -> Recipe:
-    return recipe(graphs.where, (mask, new, target), (types.bool_, target.type, target.type), target)
 
 
 # Conversions
 
 
 def convert(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
-    """Any function that gives its first argument, or a copy in some type and order."""
-    options = Options(*args, **keywords)
-    if type(x) is Deferred and x.mask is not None:
-        found = remembered(_selection_conversion_recipe, function, options, x.form, len(x.mask.shape))
-    else:
-        found = remembered(_conversion_recipe, function, options, form_of(x))
-    return x if found is True else deferred(recorded(found, [x]), found.form, x.mask if type(x) is Deferred else None)
+    """Record any function that gives its first argument, or a copy of it in some type and order."""
+    mask = x.mask if type(x) is Deferred else None
+    template = cached(_conversion_template, function, StaticArgs(*args, **keywords), meta_of(x), mask and mask.shape)
+    return x if template is True else template.defer([x], mask)
 
 
-def _selection_conversion_recipe(function: Any, options: Options, form: Form, mask_ndim: int) -> Recipe | bool:
-    """`form` is that of x. The function must be asked about x[mask], which has fewer axes and is in C order."""
-    shape = (2, *form.shape[mask_ndim:])
-    found = _conversion_recipe(function, options, dense_form(form.library, form.dtype, shape, range(len(shape))))
-    if isinstance(found, bool):
-        return found
-    if not found.form.is_c_contiguous:
-        raise Unfused("it reorders a selection")
-    return found._replace(form=dense_form(form.library, found.form.dtype, form.shape, form.axes))
-
-
-def _conversion_recipe(function: Callable[..., Any], options: Options, form: Form) -> Recipe | bool:
+def _conversion_template(function: Any, static: StaticArgs, meta: ArrayMeta, mask_shape: Any) -> OpTemplate | bool:
     """True if the result is the very same array."""
-    sample = form.sample()
-    if (result := tried(function, sample, *options.args, **options.keywords)) is sample:
+    # A selection has the metadata of x, but the function must be asked about x[mask], with fewer axes and in C order.
+    own = dense_meta(meta.library, meta.dtype, (2, *meta.shape[len(mask_shape) :])) if mask_shape else meta
+    if (copy := tried(function, x := sample(own), *static.args, **static.keywords)) is x:
         return True
-    new = form_like(result, form.shape)
-    if new.library is not form.library or new.library.may_share_memory(result, sample):
-        raise Unfused("it gives a view, or moves data between libraries")
-    if options.keywords.get("casting") == "same_value" or "same_value" in options.args:
+    result = result_meta(copy, [own])
+    if meta.library.may_share_memory(copy, x) or (mask_shape and not result.is_c_contiguous):
+        raise Unfused("it gives a view, or reorders a selection")
+    if "same_value" in (*static.args, *static.keywords.values()):
         raise Unfused("it must check the values")
-    return _copy_recipe(form, new)
+    result = dense_meta(meta.library, result.dtype, meta.shape, meta.axes) if mask_shape else result
+    return _store_template(result, meta)
 
 
 def filled_like(fill: Any, function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
-    """With a `fill` of None, it is left empty."""
+    """With a `fill` of None, the result is left empty."""
     if len(args) > 2 or keywords.get("shape") is not None:
         raise Unfused("it has a shape of its own")
-    found = remembered(_filling_recipe, function, Options(*args, **keywords), form_of(whole(x)))
-    return found.form.new_array() if fill is None else deferred(recorded(found, [fill]), found.form)
+    template = cached(_filling_template, function, StaticArgs(*args, **keywords), meta_of(unmasked(x)))
+    return template.meta.new_array() if fill is None else template.defer([fill])
 
 
 def full_like(function: Callable[..., Any], x: Any, /, fill_value: Any, *args: Any, **keywords: Any) -> Any:
     if type(fill_value) not in (int, float, bool):
         raise Unfused("its fill value is not a Python number")
-    return filled_like(fill_value, form_of(x).library.ones_like, x, *args, **keywords)
+    return filled_like(fill_value, meta_of(x).library.ones_like, x, *args, **keywords)
 
 
-def _filling_recipe(function: Callable[..., Any], options: Options, form: Form) -> Recipe:
-    result = _result_form(function, [form], options)
-    return recipe(lambda fill: fill, [form_of(0)], [result.type], result)
+def _filling_template(function: Callable[..., Any], static: StaticArgs, meta: ArrayMeta) -> OpTemplate:
+    result = result_meta(tried(function, sample(meta), *static.args, **static.keywords), [meta])
+    return _store_template(result, meta_of(0))
 
 
-# Other functions
+# Functions that convert their operands to the result's type
 
 
-def _in_result_type(build: Callable[..., Node], conditions: int, function: Any, *forms: Form) -> Recipe:
-    """For a function that converts all its operands to the result's type, but for some conditions that come first."""
-    result = _result_form(function, forms)
-    return recipe(build, forms, [types.bool_] * conditions + [result.type] * (len(forms) - conditions), result)
+def _promoting(key: tuple[Any, ...], operands: Sequence[Any], call: Any, build: Any, conditions: int = 0) -> Deferred:
+    """`call` takes the operands' samples, and `build` their nodes. The key must determine what both of them do.
+
+    The first few operands may be `conditions`, which are converted to bool instead.
+    """
+    operands, mask = _on_one_mask(operands)
+    template: OpTemplate = cached(_promoting_template, key, conditions, *map(meta_of, operands), call=call, build=build)
+    return template.defer(operands, mask)
+
+
+def _promoting_template(_: Any, conditions: int, *metas: ArrayMeta, call: Any, build: Any) -> OpTemplate:
+    result = result_meta(tried(call, *map(sample, metas)), metas)
+    return template_of(build, metas, [types.bool_] * conditions + [result.type] * (len(metas) - conditions), result)
 
 
 def where(function: Callable[..., Any], condition: Any, a: Any, b: Any, /) -> Any:
-    return _new(_in_result_type, (graphs.where, 1, function), (condition, a, b))
+    return _promoting((function,), (condition, a, b), function, graphs.where, conditions=1)
 
 
 def select(function: Callable[..., Any], condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    conditions, choices = map(items_of, (condlist, choicelist))
-    if len(conditions) != len(choices):
+    conditions, choices = items_of(condlist), items_of(choicelist)
+    if (count := len(conditions)) != len(choices):
         raise Unfused("its lists differ in length")
-    return _new(_select_recipe, (function, len(choices)), (*conditions, *choices, default))
 
+    def call(*args: Any) -> Any:
+        return function(args[:count], args[count:-1], args[-1])
 
-def items_of(sequence: Any) -> Sequence[Any]:
-    if type(sequence) not in (Parts, list, tuple):
-        raise Unfused(f"it takes its arrays from a {type(sequence).__name__}")
-    items: Sequence[Any] = sequence.items if type(sequence) is Parts else sequence
-    return items
-
-
-def _select_recipe(function: Callable[..., Any], count: int, *forms: Form) -> Recipe:
-    def build(*args: Node) -> Node:
-        pairs = zip(args[:count][::-1], args[count:-1][::-1])
-        return reduce(lambda otherwise, pair: graphs.where(pair[0], pair[1], otherwise), pairs, args[-1])
-
-    return _in_result_type(build, count, lambda *args: function(args[:count], args[count:-1], args[-1]), *forms)
+    return _promoting((function,), (*conditions, *choices, default), call, graphs.select, count)
 
 
 def clip(function: Any, x: Any, /, *args: Any, **keywords: Any) -> Any:
-    remembered(_check_clip, function, form_of(operand(x)).library or np, len(args), *keywords)
-    given = dict(zip(("min", "max", "out"), args)) | {name.removeprefix("a_"): each for name, each in keywords.items()}
-    limits, out = (given.get("min"), given.get("max")), given.get("out")
-    sides = tuple(limit is not None for limit in limits)
-    result = _new(_clip_recipe, (function, sides), (x, *(limit for limit in limits if limit is not None)))
-    return result if out is None else _copied_to(out, result)
-
-
-def _check_clip(function: Any, library: Any, count: int, *names: str) -> bool:
-    """The function and the method name their bounds differently, and so do NumPy's versions."""
-    if count > 3 or not {"a_min", "a_max", "min", "max", "out"}.issuperset(names):
+    names = [*("min", "max", "out")[: len(args)], *(name.removeprefix("a_") for name in keywords)]
+    if len(args) > 3 or not {"min", "max", "out"}.issuperset(names):
         raise Unfused("it has arguments that are not fused")
-    tried(function, library.ones(1), *(0, 1, None)[:count], **{name: None if name == "out" else 0 for name in names})
-    return True
-
-
-def _clip_recipe(function: Any, sides: tuple[bool, bool], *forms: Form) -> Recipe:
-    names = [name for name, is_given in zip(("maximum", "minimum"), sides) if is_given]
-
-    def build(x: Node, *limits: Node) -> Node:
-        return reduce(lambda y, pair: graphs.ufunc(pair[0], (y, pair[1]), x.type), zip(names, limits), x)
-
-    def build_as_cupy(x: Node, *limits: Node) -> Node:
-        """It ignores a limit that is NaN, and gives the upper one if they cross, even where x is NaN."""
-        y, low, high = x, limits[0], limits[-1]
-        for a, b, limit, applies in [(high, x, high, sides[1]), (x, low, low, sides[0]), (high, low, high, all(sides))]:
-            y = graphs.where(graphs.ufunc("less", (a, b), types.bool_), limit, y) if applies else y
-        return y
+    given = dict(zip(names, (*args, *keywords.values())))
+    sides = [name for name in ("min", "max") if given.get(name) is not None]
+    operands = [*map(as_operand, (x, *(given[side] for side in sides)))]
 
     def call(x: Any, *limits: Any) -> Any:
-        return function(x, limits[0] if sides[0] else None, limits[-1] if sides[1] else None)
+        """Spell the call as the user did: the function, the method and NumPy's versions name the limits differently."""
+        values = [*map(dict(zip(sides, limits)).get, names)]
+        return function(x, *values[: len(args)], **dict(zip(keywords, values[len(args) :])))
 
-    is_cupy = any(sides) and any(form.library not in (None, np) for form in forms)
-    return _in_result_type(build_as_cupy if is_cupy else build, 0, call, *forms)
+    def build(x: Node, *limits: Node) -> Node:
+        is_cupy = any(meta_of(each).library not in (None, np) for each in operands)
+        return (graphs.clip_as_cupy if is_cupy else graphs.clip)(x, *map(dict(zip(sides, limits)).get, ("min", "max")))
 
-
-def _copied_to(out: Any, result: Deferred) -> Any:
-    """As by a ufunc's `out=`."""
-    form = form_of(target := whole(out))
-    if result.mask or form.shape != result.form.shape or not np.can_cast(result.form.dtype, form.dtype, "same_kind"):
-        raise Unfused("its out= has another shape or kind of type")
-    if form.library is not result.form.library:
-        raise Unfused("it moves data between libraries")
-    copy_to(target, result)
-    return out
-
-
-def copy_to(out: Any, source: Any) -> None:
-    """The source's shape broadcasts to that of `out`."""
-    target = writable(out)
-    assign(target, recorded(remembered(_copy_recipe, form_of(source), form_of(target)), [source]))
-
-
-def _copy_recipe(source: Form, target: Form) -> Recipe:
-    found = recipe(lambda x: x, [source], [target.type], target)
-    found.step.plain_ufunc = np.positive if source.type == target.type != types.bool_ else None
-    return found
+    result = _promoting((function, len(args), tuple(keywords), *sides), operands, call, build)
+    if (out := given.get("out")) is not None:
+        copyto(np.copyto, out, result)
+    return result if out is None else out
 
 
 def round_(function: Callable[..., Any], x: Any, /, decimals: int = 0) -> Any:
-    if type(decimals) is not int or form_of(x).dtype.kind != "f" or abs(decimals) > 22:  # then 10**decimals is exact
+    if type(decimals) is not int or meta_of(x).dtype.kind != "f" or abs(decimals) > 22:  # then 10**decimals is exact
         raise Unfused("only floats are rounded in a pass")
-    return _new(_round_recipe, (function, decimals), (x, 10.0 ** abs(decimals)))
-
-
-def _round_recipe(function: Callable[..., Any], decimals: int, form: Form, number: Form) -> Recipe:
-    first, second = ("multiply", "divide") if decimals >= 0 else ("divide", "multiply")
-
-    def build(x: Node, scale: Node) -> Node:
-        scaled = graphs.ufunc(first, (x, scale), x.type) if decimals else x
-        whole = graphs.ufunc("rint", [scaled], x.type)
-        return graphs.ufunc(second, (whole, scale), x.type) if decimals else whole
-
-    return _in_result_type(build, 0, lambda x, _: function(x, decimals), form, number)
+    operands, build = (x, 10.0 ** abs(decimals)), partial(graphs.round_, decimals)
+    return _promoting((function, decimals), operands, lambda x, _: function(x, decimals), build)
 
 
 def nan_to_num(function: Any, x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    if form_of(x).dtype.kind != "f" or type(copy) is not bool:
+    if meta_of(x).dtype.kind != "f" or type(copy) is not bool:
         raise Unfused("only floats have NaN")
-    largest = float(np.finfo(form_of(x).dtype).max)
+    largest = float(np.finfo(meta_of(x).dtype).max)
     numbers = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
     if any(type(number) not in (int, float) for number in numbers):
         raise Unfused("its replacements are not Python numbers")
-    result = _new(_nan_to_num_recipe, (function,), (x, *numbers))
-    return result if copy else _copied_to(x, result)
-
-
-def _nan_to_num_recipe(function: Any, *forms: Form) -> Recipe:
-    def build(x: Node, *numbers: Node) -> Node:
-        tests = (graphs.ufunc("isnan", [x], types.bool_), *(graphs.is_infinite(x, sign) for sign in (1, -1)))
-        return reduce(lambda y, pair: graphs.where(pair[0], pair[1], y), zip(tests, numbers), x)
-
-    return _in_result_type(build, 0, lambda x, *_: function(x), *forms)
-
-
-def copy_where(function: Any, out: Any, source: Any, /, casting: str = "same_kind", where: Any = True) -> None:
-    """`np.copyto`."""
-    out, source, where = whole(out), operand(whole(source)), operand(whole(where))
-    remembered(_check_copy, function, casting, *map(form_of, (out, source, where)))
-    if where is True:
-        copy_to(out, source)
-    else:
-        write_where(writable(out), where, source)
-
-
-def _check_copy(function: Any, casting: str, *forms: Form) -> bool:
-    if shape_of(forms) != forms[0].shape or casting == "same_value":
-        raise Unfused("its shapes do not broadcast, or it must check the values")
-    out, source, where = (form.sample() for form in forms)
-    tried(function, out, source, casting, where)
-    return True
+    result = _promoting((function,), (x, *numbers), lambda x, *_: function(x), graphs.nan_to_num)
+    if not copy:
+        copyto(np.copyto, x, result)
+    return result if copy else x

@@ -1,7 +1,7 @@
-"""NumPy's steps as graphs, in NumPy's own types: integers wrap, and float16 is rounded after each step.
+"""NumPy's ops in the IR, in NumPy's own types: integers wrap, and float16 is rounded after each op.
 
-The mathematics is that of kernels, traced with the step's type as the working type. Only what a kernel computes
-differently, as exact integers or with saturation, is written here.
+The mathematics is that of kernels, traced with the op's type as the working type. Only what a kernel would compute
+differently, with exact integers or with saturation, is written here.
 """
 
 import math
@@ -17,7 +17,7 @@ from actkit.backends.task import evaluate_scalars
 from actkit.functions.curves import logit
 from actkit.functions.smooth import log_sigmoid
 from actkit.fusion.lazy.metadata import Unfused
-from actkit.fusion.lazy.passes import spliced
+from actkit.fusion.lazy.passes import inlined
 from actkit.ir import ops, types
 from actkit.ir.formula import Formula
 from actkit.ir.node import Node, Op, astype, constant, input_node, make, wrapped
@@ -47,9 +47,9 @@ def traced(function: Callable[..., Any], operands: Sequence[tuple[DType, int]], 
         return trace(lambda tracers: function(*tracers), slots, [None] * len(slots), call_types).formula
 
 
-def output_of(formula: Formula, scalars: Sequence[Node], arrays: Sequence[Node], at: int = 0) -> Node:
-    known = [*scalars, *arrays]
-    return spliced(formula.program, [known[index] for index in formula.program_inputs])[at]
+def output_of(formula: Formula, inputs: Sequence[Node], at: int = 0) -> Node:
+    """One of a formula's results, given nodes for its scalars and then for its arrays."""
+    return inlined(formula.program, [inputs[index] for index in formula.program_inputs])[at]
 
 
 # Conversions
@@ -70,38 +70,33 @@ def cast(x: Node, type: DType, library: Any) -> Node:
 
 
 def _as_on_x86(x: Node, type: DType) -> Node:
-    """Through a signed word, whose lowest value stands for all that it cannot hold."""
-    word = types.int32 if types.holds(types.int32, *type.range) else types.int64
-    return wrapped(ops.where(abs(x) < -float(word.range[0]), _whole(x, word), _lowest(word)), type)
+    """The float becomes a signed machine integer, whose lowest value stands for all that it cannot hold."""
+    via = types.int32 if types.holds(types.int32, *type.range) else types.int64
+    return wrapped(ops.where(abs(x) < -float(via.range[0]), make(ops.convert, via, x), _lowest(via)), type)
 
 
 def _as_on_x86_by_halves(x: Node, type: DType) -> Node:
-    """An unsigned word's upper half is reached by converting x less that half."""
-    half, word = 2.0 ** (type.bits - 1), types.signed(max(32, type.bits))
-    upper = _as_on_x86(x - half, word) ^ _lowest(word)
-    return wrapped(ops.where(x >= half, upper, _as_on_x86(x, word)), type)
+    """The upper half of an unsigned type is reached by converting x less that half."""
+    half, via = 2.0 ** (type.bits - 1), types.signed(max(32, type.bits))
+    upper = _as_on_x86(x - half, via) ^ _lowest(via)
+    return wrapped(ops.where(x >= half, upper, _as_on_x86(x, via)), type)
 
 
 def _as_on_arm(x: Node, type: DType) -> Node:
-    """Through a word that saturates."""
+    """The float becomes a machine integer by saturating."""
     return wrapped(astype(x, type if type.bits >= 32 else types.uint32 if type.is_unsigned else types.int32), type)
 
 
-def _whole(x: Node, word: DType) -> Node:
-    """C's cast, which may give anything out of range. `where` must choose something else there."""
-    return make(ops.convert, word, x)
-
-
-def _lowest(word: DType) -> Node:
-    return constant(word.range[0], word)
-
-
 def _as_on_cuda(x: Node, type: DType) -> Node:
-    """The same, except that NaN gives a word's top bit if the float or the word has 64 bits."""
+    """As on Arm, except that NaN gives the machine integer's top bit if either it or the float has 64 bits."""
     bits = max(32, type.bits)
     if bits == 32 and x.type != types.float64:
         return _as_on_arm(x, type)
     return ops.where(ops.not_equal(x, x), wrapped(_lowest(types.signed(bits)), type), _as_on_arm(x, type))
+
+
+def _lowest(type: DType) -> Node:
+    return constant(type.range[0], type)
 
 
 @cache
@@ -147,13 +142,10 @@ def _shift(a: Node, count: Node, op: Op) -> Node:
     return ops.where(ops.equal(count & last, count), op(a, count & last), beyond)
 
 
-def _always(answer: bool) -> Callable[[Node], Node]:
-    return lambda x: constant(answer, types.bool_)
-
-
 _ON_INTEGERS: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: x),
-    **{"isnan": _always(False), "isinf": _always(False), "isfinite": _always(True)},
+    **dict.fromkeys(("isnan", "isinf"), lambda x: constant(False, types.bool_)),
+    "isfinite": lambda x: constant(True, types.bool_),
     **{op.name: op for op in (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor)},
     "left_shift": partial(_shift, op=ops.bitwise_left_shift),
     "right_shift": partial(_shift, op=ops.bitwise_right_shift),
@@ -192,37 +184,67 @@ def ufunc(name: str, args: Sequence[Node], result: DType) -> Node:
         return _ON_INTEGERS[name](*args)
     if (type.is_integer and name not in _SAME_ON_INTEGERS) or (name, type) == ("nextafter", types.float16):
         raise Unfused(f"{name} is not fused for {type}")
-    return formula_of_elements((type.is_float and _ON_FLOATS.get(name)) or getattr(xp, name), args, result)
+    return _traced_elementwise((type.is_float and _ON_FLOATS.get(name)) or getattr(xp, name), args, result)
 
 
-def formula_of_elements(function: Callable[..., Any], args: Sequence[Node], result: DType) -> Node:
+def _traced_elementwise(function: Callable[..., Any], args: Sequence[Node], result: DType) -> Node:
     formula = traced(function, [(arg.type, 0) for arg in args], working_type(args[0].type), result)
     scalars = [constant(scalar.item(), types.of(scalar.dtype)) for scalar in evaluate_scalars(formula, [], [])]
-    return output_of(formula, scalars, args)
+    return output_of(formula, [*scalars, *args])
 
 
 def power(x: Node, exponent: float) -> Node:
-    """For an exponent that is worth code of its own."""
+    """The exponent is a constant of the graph."""
     if x.type.is_float:
-        return formula_of_elements(lambda x: xp.power(x, exponent), [x], x.type)
+        return _traced_elementwise(lambda x: xp.power(x, exponent), [x], x.type)
     if x.type == types.bool_ or not 0 <= exponent <= _HIGHEST_INTEGER_POWER:
         raise Unfused(f"a power of {x.type} is fused only for exponents from 0 to {_HIGHEST_INTEGER_POWER}")
     return reduce(lambda product, _: product * x, range(int(exponent)), constant(1, x.type))
 
 
+# Other functions. Their operands have been converted to the result's type, and their conditions to bool.
+
+
 def where(condition: Node, a: Node, b: Node) -> Node:
-    return make(ops.where, a.type, cast(condition, types.bool_, np), a, b)
+    return make(ops.where, a.type, condition, a, b)
 
 
-def dot(a: Sequence[Node], b: Sequence[Node]) -> Node:
-    """The sum of the products. Like BLAS, it does not round a product before adding it."""
-    type = a[0].type
-    first, *others = [[astype(x, working_type(type)) for x in pair] for pair in zip(a, b)]
+def select(*args: Node) -> Node:
+    """The arguments are the conditions, a choice for each, and the default."""
+    count = len(args) // 2
+    return reduce(lambda y, at: where(args[at], args[count + at], y), reversed(range(count)), args[-1])
+
+
+def clip(x: Node, low: Node | None, high: Node | None) -> Node:
+    x = ufunc("maximum", (x, low), x.type) if low else x
+    return ufunc("minimum", (x, high), x.type) if high else x
+
+
+def clip_as_cupy(x: Node, low: Node | None, high: Node | None) -> Node:
+    """CuPy ignores a limit that is NaN, and gives the upper one if they cross, even where x is NaN."""
+    y = x
+    for a, b, limit in [(high, x, high), (x, low, low), (high, low, high)]:
+        y = where(ufunc("less", (a, b), types.bool_), limit, y) if a and b and limit else y
+    return y
+
+
+def round_(decimals: int, x: Node, scale: Node) -> Node:
+    if not decimals:
+        return ufunc("rint", [x], x.type)
+    first, second = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
+    return ufunc(second, (ufunc("rint", [ufunc(first, (x, scale), x.type)], x.type), scale), x.type)
+
+
+def nan_to_num(x: Node, nan: Node, posinf: Node, neginf: Node) -> Node:
+    wide, y = astype(x, working_type(x.type)), where(ufunc("isnan", [x], types.bool_), nan, x)
+    return where(ops.equal(wide, -math.inf), neginf, where(ops.equal(wide, math.inf), posinf, y))
+
+
+def dot(*args: Node) -> Node:
+    """The arguments are one vector's elements and then the other's. Like BLAS, it adds each product unrounded."""
+    type, count = args[0].type, len(args) // 2
+    first, *others = [[astype(x, working_type(type)) for x in pair] for pair in zip(args[:count], args[count:])]
     total = first[0] * first[1]
     for x, y in others:
         total = ops.fma(x, y, total) if type.is_float else total + x * y
     return astype(total, type)
-
-
-def is_infinite(x: Node, sign: int) -> Node:
-    return ops.equal(astype(x, working_type(x.type)), sign * math.inf)

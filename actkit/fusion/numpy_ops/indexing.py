@@ -1,182 +1,144 @@
 """Record views, masks, look-ups in tables, and assignments to items."""
 
-import operator
 from collections.abc import Callable
-from functools import partial
+from operator import getitem, itemgetter
 from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
 
-from actkit.fusion.lazy.deferred import Deferred, is_same_view, pending, real
-from actkit.fusion.lazy.metadata import (
-    LARGE,
-    LIBRARIES,
-    NUMPY_SCALARS,
-    Form,
-    Unfused,
-    address_of,
-    form_like,
-    is_read_only,
-    tried,
-)
-from actkit.fusion.lazy.recording import (
-    Recipe,
-    check_ready,
-    deferred,
-    form_of,
-    is_large,
-    operand,
-    recipe,
-    recorded,
-    remembered,
-    shape_of,
-    values_of,
-    whole,
-    writable,
-)
-from actkit.fusion.lazy.values import View, are_equal, walk
+from actkit.fusion.lazy.deferred import Deferred, concrete, pending
+from actkit.fusion.lazy.metadata import LARGE, LIBRARIES, NUMPY_SCALARS, ArrayMeta, Unfused, address_of, is_same_view
+from actkit.fusion.lazy.recording import check_ready, deferred, is_read_only, values_of, writable
+from actkit.fusion.lazy.values import ViewFunction, are_equal, walk
 from actkit.fusion.numpy_ops import graphs
-from actkit.fusion.numpy_ops.elementwise import copy_to, write_where
-from actkit.fusion.numpy_ops.operands import is_constant
+from actkit.fusion.numpy_ops.elementwise import store
+from actkit.fusion.numpy_ops.operands import as_operand, is_array, is_constant, is_large, meta_of, unmasked
+from actkit.fusion.numpy_ops.samples import result_meta, sample, tried
+from actkit.fusion.numpy_ops.templates import OpTemplate, cached, template_of
 from actkit.ir import ops, types
 from actkit.ir.node import Node, make, wrapped
 from actkit.ir.types import DType
 
-_WHOLE_NUMBERS = frozenset({int, *(kind for kind in NUMPY_SCALARS if issubclass(kind, np.integer))})
-_BASIC_INDICES = _WHOLE_NUMBERS | {slice, NoneType, EllipsisType}
+_INTEGERS = frozenset({int, *(kind for kind in NUMPY_SCALARS if issubclass(kind, np.integer))})
+_BASIC_INDICES = _INTEGERS | {slice, NoneType, EllipsisType}
 
 # Views
 
 
 def view(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
-    """Any function that gives a view of its first argument, without reading it."""
-    if not is_constant([*args, *keywords.values()]) or (type(x) is not Deferred and type(x) not in LIBRARIES):
+    """Record any function that gives a view of its first argument, without reading it."""
+    if not is_array(x) or not is_constant([*args, *keywords.values()]):
         raise Unfused("an argument is of a kind that is not fused")
     args = tuple(tuple(arg) if type(arg) is list else arg for arg in args)  # a list might change before it is used
     keywords = {name: tuple(value) if type(value) is list else value for name, value in keywords.items()}
-    return _view(whole(x), lambda array: function(array, *args, **keywords))
+    return _view(unmasked(x), lambda array: function(array, *args, **keywords))
 
 
-def _view(x: Any, take: View) -> Any:
-    if type(x) is not Deferred or not x.is_pending:
-        array = x.array if type(x) is Deferred else x
-        return x if (part := _taken(take, array)) is array else part
-    if x.array is None:
-        x.array = x.form.new_array()
-    if (part := _taken(take, x.array)) is x.array:
-        return x
-    root = x if x.root is None else x.root
-    if part.size < LARGE <= root.form.size or not part.ndim or not part.size:
-        x.computed()
-        return part
-    return root.with_view(part, take if x is root else partial(_composed, x.from_root, take))
-
-
-def rows_of(x: Deferred, count: int) -> list[Any] | None:
-    """The views that unpacking gives, if the array is pending and has this many rows."""
-    if not x.is_pending or x.mask is not None or len(x.form.shape) < 2 or x.form.shape[0] != count:
-        return None
-    return [_view(x, operator.itemgetter(at)) for at in range(count)]
-
-
-def _taken(take: View, array: Any) -> Any:
+def _view(x: Any, take: ViewFunction) -> Any:
+    if type(x) is Deferred and x.array is None:
+        x.array = x.meta.new_array()
+    array = x.array if type(x) is Deferred else x
     try:
         part = take(array)
     except (TypeError, ValueError, IndexError, OverflowError):
         raise Unfused("the library refuses these arguments") from None
     if type(part) is not type(array):
         raise Unfused("its result is not an array")
-    return part
+    if part is array or x is array or not x.is_pending:
+        return x if part is array else part
+    root = x if x.root is None else x.root
+    if part.size < LARGE <= root.meta.size or not part.ndim or not part.size:
+        x.materialize()
+        return part
+    if x is root:
+        return root.with_view(part, take)
+    first = x.from_root
+    return root.with_view(part, lambda array: take(first(array)))
 
 
-def _composed(first: View, second: View, array: Any) -> Any:
-    return second(first(array))
+def rows_of(x: Deferred, count: int) -> list[Any] | None:
+    """The views that unpacking gives, if the array is pending and has this many rows."""
+    if not x.is_pending or x.mask is not None or len(x.meta.shape) < 2 or x.meta.shape[0] != count:
+        return None
+    return [_view(x, itemgetter(at)) for at in range(count)]
 
 
 def reshape(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
-    """Other than in C order, it might copy. It would also copy a leaf that is broadcast or strided."""
-    form = form_of(x := whole(x))
-    if form.library is None or not form.is_c_contiguous or keywords.keys() - {"shape"} or str in map(type, args):
+    """Other than in C order, a reshape might copy. It would also copy a leaf that is broadcast or strided."""
+    meta = meta_of(x := unmasked(x))
+    if meta.library is None or not meta.is_c_contiguous or keywords.keys() - {"shape"} or str in map(type, args):
         raise Unfused("it may have to copy")
-    if type(x) is Deferred and x.is_pending and not _has_dense_leaves(x if x.root is None else x.root):
-        x = x.computed()
+    if type(x) is Deferred and (root := x if x.root is None else x.root).value and root.meta.size >= LARGE:
+        leaves = [value.array for value in walk([root.value]) if value.shape and value.op is None]
+        if not all(each.shape == root.meta.shape and each.flags.c_contiguous for each in leaves):
+            x = x.materialize()
     return view(function, x, *args, **keywords)
-
-
-def _has_dense_leaves(root: Deferred) -> bool:
-    assert root.value is not None
-    leaves = [value.array for value in walk([root.value]) if value.shape and value.step is None]
-    return root.form.size < LARGE or all(each.shape == root.form.shape and each.flags.c_contiguous for each in leaves)
 
 
 def _gives_view(index: Any, ndim: int) -> bool:
     parts = index if type(index) is tuple else (index,)
     if not _BASIC_INDICES.issuperset(map(type, parts)) or not is_constant(parts):
         return False
-    return len(parts) != ndim or not _WHOLE_NUMBERS.issuperset(map(type, parts))
+    return len(parts) != ndim or not _INTEGERS.issuperset(map(type, parts))
 
 
 # Items
 
 
 def get_item(function: Any, x: Any, index: Any) -> Any:
-    if type(x) is not Deferred and type(x) not in LIBRARIES:
+    if not is_array(x := unmasked(x)):
         raise Unfused(f"it indexes a {type(x).__name__}")
-    x = whole(x)
-    if _gives_view(index, len(form_of(x).shape) if type(x) is Deferred else x.ndim):
-        return _view(x, operator.itemgetter(index))
-    x, index = _mask_last(x, index)
-    if _is_mask(index := whole(index), x):
-        check_ready(form_of(x).library)
-        value, mask = values_of([x, index], [None, None])
-        return deferred(value, form_of(x), mask)
+    if _gives_view(index, len(meta_of(x).shape) if type(x) is Deferred else x.ndim):
+        return _view(x, itemgetter(index))
+    x, index = _mask_last(x, unmasked(index))
+    if _is_mask(index, x):
+        check_ready(meta_of(x).library)
+        value, mask = values_of([x, index])
+        return deferred(value, meta_of(x), mask)
     if is_large(index):
-        return look_up(operator.getitem, x, index)
+        return look_up(getitem, x, index)
     raise Unfused("it takes single elements")
 
 
 def _mask_last(x: Any, index: Any) -> tuple[Any, Any]:
-    """x[mask, 0] is x[..., 0][mask]."""
+    """Rewrite x[mask, 0] as x[..., 0][mask]."""
     if type(index) is not tuple or len(index) < 2 or type(mask := index[0]) not in LIBRARIES or mask.dtype != bool:
         return x, index
-    if not _WHOLE_NUMBERS.issuperset(map(type, index[1:])) or not mask.ndim:
+    if not _INTEGERS.issuperset(map(type, index[1:])) or not mask.ndim:
         return x, index
-    return _view(x, operator.itemgetter((*[slice(None)] * mask.ndim, *index[1:], ...))), mask
+    return _view(x, itemgetter((*[slice(None)] * mask.ndim, *index[1:], ...))), mask
 
 
 def _is_mask(index: Any, x: Any) -> bool:
-    """For all the axes; or for the first ones, if the rest are in C order, as they then are in the selection."""
-    if not is_large(index) and not (is_large(x) and type(index) in (Deferred, *LIBRARIES)):
+    """A mask covers all the axes; or the first ones, if the rest are in C order, as they then are in the selection."""
+    if not is_array(index) or not (is_large(index) or is_large(x)):
         return False
-    mask, form = form_of(index), form_of(x)
-    fits = mask.shape == form.shape or (mask.shape == form.shape[: len(mask.shape)] and form.is_c_contiguous)
-    return fits and bool(mask.shape) and mask.type == types.bool_ and mask.library is form.library
+    mask, meta = meta_of(index), meta_of(x)
+    fits = mask.shape == meta.shape or (mask.shape == meta.shape[: len(mask.shape)] and meta.is_c_contiguous)
+    return fits and bool(mask.shape) and mask.type == types.bool_ and mask.library is meta.library
 
 
 def set_item(function: Any, x: Any, index: Any, new: Any) -> None:
-    if type(x) is not Deferred and type(x) not in LIBRARIES:
+    if not is_array(x := unmasked(x)):
         raise Unfused(f"it writes to a {type(x).__name__}")
-    x, form = whole(x), form_of(whole(x))
-    # Unlike an array, a scalar that does not fit an integer type may be refused.
-    new = new.item() if type(new) in NUMPY_SCALARS and form.dtype.kind in "iu" else new
-    if type(new) in (list, tuple) and form.dtype.kind != "f":
+    meta = meta_of(x)
+    if type(new) in (list, tuple) and meta.dtype.kind != "f":
         raise Unfused("it assigns a list to integers")
-    new = operand(new)
-    if form_of(new).library not in (None, form.library):
-        raise Unfused("it moves data between libraries")
-    x, index = _mask_last(x, index)
-    if _is_mask(index := whole(index), x):
+    # NumPy may refuse a scalar that does not fit an integer type, as it does a Python number, but never an array.
+    new = new.item() if type(new) in NUMPY_SCALARS and meta.dtype.kind in "iu" else as_operand(new)
+    x, index = _mask_last(x, unmasked(index))
+    if _is_mask(index, x):
         return _set_masked(x, index, new)
-    if not _gives_view(index, len(form.shape)):
+    if not _gives_view(index, len(meta.shape)):
         raise Unfused("it writes single elements")
-    is_all = index is Ellipsis or (type(index) is slice and index == slice(None) and form.shape)
-    target = x if is_all else _taken(operator.itemgetter(index), real(x))
-    if _is_same_array(target, new := whole(new)):  # as at the end of x[..., 0] += 1
+    is_all = index is Ellipsis or (index == slice(None) and meta.shape)
+    target, new = x if is_all else _view(concrete(x), itemgetter(index)), unmasked(new)
+    if _is_same_array(target, new):  # as at the end of x[..., 0] += 1
         return
-    if not is_large(target) or shape_of([form_of(target), form_of(new)]) != form_of(target).shape:
-        raise Unfused("it writes to a small array, or its shapes differ")
-    copy_to(target, new)
+    if not is_large(target):
+        raise Unfused("it writes to a small array")
+    store(target, new)
 
 
 def _is_same_array(a: Any, b: Any) -> bool:
@@ -185,45 +147,39 @@ def _is_same_array(a: Any, b: Any) -> bool:
 
 
 def _set_masked(x: Any, mask: Any, new: Any) -> None:
-    form, trailing = form_of(x), len(form_of(x).shape) - len(form_of(mask).shape)
-    target = writable(x)
+    shape, trailing = meta_of(x).shape, len(meta_of(x).shape) - len(meta_of(mask).shape)
+    target = writable(x)  # this and reading the mask may materialize a selection, so both come before it is examined
     if type(new) is Deferred and new.mask is not None:
-        (own,) = values_of([mask], [None])
-        if new.mask is None or new.form.shape != form.shape or not are_equal(new.mask, own):
+        (own,) = values_of([mask])
+        if new.value is None or new.mask is None or new.meta.shape != shape or not are_equal(new.mask, own):
             raise Unfused("it assigns from a selection by another mask")
-        assert new.value is not None
-        new = deferred(new.value, new.form)
-    elif len(form_of(new).shape) > trailing or shape_of([form_of(new), form]) != form.shape:
+        new = deferred(new.value, new.meta)
+    elif len(meta_of(new).shape) > trailing:
         raise Unfused("it assigns an array through a mask")
-    if trailing:
-        mask = _view(mask, operator.itemgetter((..., *[None] * trailing)))
-    write_where(target, mask, new)
+    store(target, new, _view(mask, itemgetter((..., *[None] * trailing))) if trailing else mask)
 
 
 # Tables
 
 
 def look_up(function: Callable[..., Any], table: Any, index: Any, /) -> Any:
-    """The step's inputs are the index, and the address of a copy of the table with an entry for every index."""
-    table, index = real(table), whole(index)
-    form, index_form = form_of(table), form_of(index)
-    if not index_form.type.is_integer or index_form.type.bits > 16 or len(form.shape) != 1:
-        raise Unfused("only a 1-D table with an index of 8 or 16 bits is fused")
-    found, library = remembered(_look_up_recipe, function, form, index_form), form.library
-    low, high = index_form.type.range
+    """The op's inputs are the index, and the address of a copy of the table with an entry for every index."""
+    table, index = concrete(table), unmasked(index)
+    meta, index_meta = meta_of(table), meta_of(index)
+    template = cached(_look_up_template, function, meta, index_meta)
+    low, high = index_meta.type.range
+    pending.flush_writes()
     if len(table) <= high:
-        index = real(index)
-        pending.settle()
+        index = concrete(index)
         if not -len(table) <= int(index.min()) <= int(index.max()) < len(table):
             raise Unfused("an index is out of range")
-    pending.settle()
-    wide = _entry_type(form.type)
-    memory = library.zeros(high - low + 1 + 8 // np.dtype(wide).itemsize, wide)
+    wide = _entry_type(meta.type)
+    memory = meta.library.zeros(high - low + 1 + 8 // np.dtype(wide).itemsize, wide)
     entries, positive, negative = memory[8 // memory.itemsize :], min(len(table), high + 1), min(len(table), -low)
     entries[:positive], entries[len(entries) - negative :] = table[:positive], table[len(table) - negative :]
     address = memory.view(np.uint64)[0:1].reshape(())  # as a view, it keeps the entries alive
     address[...] = address_of(entries)
-    return deferred(recorded(found, [address, index]), found.form)
+    return template.defer([address, index])
 
 
 def _entry_type(type: DType) -> DType:
@@ -231,14 +187,14 @@ def _entry_type(type: DType) -> DType:
     return type if type.bits >= 32 else types.float32 if type == types.float16 else types.int32
 
 
-def _look_up_recipe(function: Callable[..., Any], table: Form, index: Form) -> Recipe:
-    if table.library is not index.library:
-        raise Unfused("it moves data between libraries")
-    sample = table.library.ones(2, table.dtype)
-    result = form_like(tried(function, sample, index.sample()), index.shape)
+def _look_up_template(function: Callable[..., Any], table: ArrayMeta, index: ArrayMeta) -> OpTemplate:
+    if not index.type.is_integer or index.type.bits > 16 or len(table.shape) != 1:
+        raise Unfused("only a 1-D table with an index of 8 or 16 bits is fused")
+    entries = tried(function, table.library.ones(2, table.dtype), sample(index))
+    result = result_meta(entries, [table, index], index.shape)
 
     def build(address: Node, at: Node) -> Node:
         unsigned = wrapped(wrapped(at, types.unsigned(at.type.bits)), types.int32)
         return graphs.cast(make(ops.look_up, _entry_type(table.type), address, unsigned), table.type, np)
 
-    return recipe(build, [form_of(np.uint64(0)), index], [types.uint64, index.type], result)
+    return template_of(build, [meta_of(np.uint64(0)), index], [types.uint64, index.type], result)

@@ -1,13 +1,16 @@
-"""Which objects can be used without running code that might touch an array."""
+"""Classify the arguments of a call: which are large arrays, and which can be used without running any other code."""
 
+from collections.abc import Iterable, Sequence
 from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
 
-from actkit.fusion.lazy.metadata import LIBRARIES, NUMPY_SCALARS
+from actkit.fusion.lazy.deferred import Deferred, Parts
+from actkit.fusion.lazy.metadata import LARGE_FOR, LIBRARIES, NUMBER_METAS, NUMPY_SCALARS, ArrayMeta, Unfused
 
 DTYPES = frozenset(type(np.dtype(code)) for code in np.typecodes["All"])
+# An atom holds no array, and using it runs none of the user's code.
 ATOMS = frozenset(
     {int, float, bool, complex, str, bytes, NoneType, EllipsisType, range, type, np.finfo, np.iinfo}
     | {getattr(np, "_CopyMode", int)}  # which array-api-compat passes for copy=None
@@ -15,16 +18,16 @@ ATOMS = frozenset(
     | DTYPES
 )
 CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
-_MOST_ITEMS = 64  # looking through a longer container would take longer than finishing what is pending
+_MOST_ITEMS = 64  # looking through a longer container would take longer than flushing
 
 
 def is_constant(value: Any) -> bool:
-    """An atom, or a short container of them."""
+    """Whether it is an atom, or a short container of them."""
     return type(value) in ATOMS or arrays_in(value) == []
 
 
 def arrays_in(value: Any) -> list[Any] | None:
-    """Those of a value that holds nothing but atoms and plain numeric arrays; else None."""
+    """The arrays in a value that holds nothing but atoms and plain numeric arrays. For any other value, None."""
     arrays, waiting = [], [value]
     for count, each in enumerate(waiting):
         kind = type(each)
@@ -41,9 +44,54 @@ def arrays_in(value: Any) -> list[Any] | None:
     return arrays
 
 
-def class_attribute(kind: type, name: str) -> Any:
-    """As it is stored, so that no descriptor runs. None if there is none."""
-    for base in kind.__mro__:
-        if name in base.__dict__:
-            return base.__dict__[name]
-    return None
+def is_array(value: Any) -> bool:
+    return type(value) is Deferred or type(value) in LIBRARIES
+
+
+def is_large(value: Any) -> bool:
+    """A pending array counts as large, since an op on it can join its pass."""
+    kind = type(value)
+    if kind is Deferred:
+        return bool(value.is_pending or is_large(value.array))
+    return kind in LARGE_FOR and value.size >= LARGE_FOR[kind]
+
+
+def has_large(values: Iterable[Any]) -> bool:
+    """A list of arrays counts by its first."""
+    for each in values:
+        kind = type(each)
+        if kind not in ATOMS and (kind is Parts or is_large(each[0] if kind in (list, tuple) and each else each)):
+            return True
+    return False
+
+
+def meta_of(operand: Any) -> ArrayMeta:
+    kind = type(operand)
+    if kind is Deferred:
+        return operand.meta if operand.is_pending else ArrayMeta.of(operand.array)
+    if kind in LIBRARIES:
+        return ArrayMeta.of(operand)
+    if kind not in NUMBER_METAS:
+        raise Unfused(f"an operand is a {kind.__name__}")
+    return NUMBER_METAS[kind]
+
+
+def as_operand(value: Any) -> Any:
+    """A list of numbers becomes the array that NumPy would make of it."""
+    if type(value) in (list, tuple) and is_constant(value):
+        try:
+            return np.asarray(value)
+        except ValueError:
+            raise Unfused("a list is ragged") from None
+    return value
+
+
+def unmasked(operand: Any) -> Any:
+    """Materialize a selection, x[mask], for an op that needs its true shape."""
+    return operand.materialize() if type(operand) is Deferred and operand.mask is not None else operand
+
+
+def items_of(sequence: Any) -> Sequence[Any]:
+    if type(sequence) not in (Parts, list, tuple):
+        raise Unfused(f"it takes its arrays from a {type(sequence).__name__}")
+    return [*(sequence.items if type(sequence) is Parts else sequence)]

@@ -9,32 +9,25 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from actkit.backends.task import evaluate_scalars
-from actkit.fusion.lazy.deferred import Deferred, pending, real
-from actkit.fusion.lazy.metadata import LARGE, NUMBER_FORMS, Form, Unfused, dense_form, form_like, tried
-from actkit.fusion.lazy.recording import Options, Recipe, deferred, form_of, recorded, remembered, shape_of, whole
-from actkit.fusion.lazy.values import Step
+from actkit.fusion.lazy.deferred import VARIABLE, Deferred, concrete, pending
+from actkit.fusion.lazy.metadata import LARGE, NUMBER_METAS, ArrayMeta, Unfused, dense_meta
+from actkit.fusion.lazy.recording import deferred
 from actkit.fusion.numpy_ops import graphs
+from actkit.fusion.numpy_ops.operands import meta_of, unmasked
+from actkit.fusion.numpy_ops.samples import check_fits, result_meta, sample, tried
+from actkit.fusion.numpy_ops.templates import OpTemplate, StaticArgs, cached
 from actkit.ir import types
 from actkit.ir.program import Program
 from actkit.ir.types import DType
 from actkit.trace.errors import TraceError
 from actkit.trace.namespace import xp
 
-_TOTALS = ("sum", "prod", "mean", "var", "std")
-_SEARCHES = ("any", "all", "count_nonzero", "argmin", "argmax")
-NAMES = (
-    *_TOTALS,
-    "min",
-    "max",
-    *(f"nan{name}" for name in (*_TOTALS, "min", "max")),
-    "amin",
-    "amax",
-    "ptp",
-    *_SEARCHES,
-)
+_WITH_NAN_VARIANT = ("sum", "prod", "mean", "var", "std", "min", "max")
+_COMPARING = ("any", "all", "count_nonzero", "argmin", "argmax")  # their terms are not converted to the result's type
+NAMES = (*_WITH_NAN_VARIANT, *(f"nan{name}" for name in _WITH_NAN_VARIANT), "amin", "amax", "ptp", *_COMPARING)
 _KEYWORDS = frozenset({"axis", "dtype", "keepdims", "ddof", "initial", "ord"})
-# On data that is already in memory, the library's own are as fast, and may stop early.
-_FAST_IN_LIBRARY = ("sum", "mean", "min", "max", "amin", "amax", *_SEARCHES)
+# On contiguous data that is already in memory, the library's own are as fast, and may stop early.
+_FAST_IN_LIBRARY = ("sum", "mean", "min", "max", "amin", "amax", *_COMPARING)
 
 
 def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where: Any = True, **keywords: Any) -> Any:
@@ -44,31 +37,32 @@ def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where
     if len(args) > len(positional) or keywords.keys() - _KEYWORDS or keywords.keys() & positional[: len(args)]:
         raise Unfused("it has arguments that are not fused")
     keywords |= zip(positional, args)
-    operands = [whole(x), *([] if where is True else [whole(where)])]
-    if form_of(operands[0]).size < LARGE:
+    operands = [x := unmasked(x), *([] if where is True else [unmasked(where)])]
+    if (meta := meta_of(x)).size < LARGE:
         raise Unfused("it reduces a small array")
-    if name in _FAST_IN_LIBRARY and where is True and _is_flat_and_real(operands[0], keywords):
+    is_in_memory = not (type(x) is Deferred and x.is_pending) and not pending.writes
+    if is_in_memory and name in _FAST_IN_LIBRARY and where is True and _is_flat(meta, keywords):
         raise Unfused("there is nothing to fuse it with")
-    found, counts, result, is_scalar = remembered(_recipe, name, function, Options(**keywords), *map(form_of, operands))
-    value = recorded(found, [*operands, *counts])
-    if result is found.form:
+    static = StaticArgs(**keywords)
+    template, counts, result, scalar = cached(_template, name, function, static, *map(meta_of, operands))
+    value = template.record([*operands, *counts])
+    if result is template.meta:
         return deferred(value, result)
     array = result.new_array()
     if result.shape:
-        # It is a view of the result that keeps its axes, to which `[:, None]` then leads back.
-        root = deferred(value, found.form, array=array.reshape(found.form.shape))
+        # The result is a view of an array that keeps the reduced axes, to which `[:, None]` then leads back.
+        root = deferred(value, template.meta, array=array.reshape(template.shape))
         return root.with_view(array, methodcaller("reshape", result.shape))
-    pending.compute_reduction(value, array.reshape(found.form.shape), operands[0])
-    return is_scalar(array[()]) if is_scalar else array
+    # The operand is still alive, but it is of no more use unless a variable holds it.
+    pending.materialize([each for each in pending.sharing_work(value) if each.holder == VARIABLE])
+    pending.run([value], [array.reshape(template.shape)])
+    return scalar(array[()]) if scalar else array
 
 
-def _is_flat_and_real(x: Any, keywords: dict[str, Any]) -> bool:
-    if (type(x) is Deferred and x.is_pending) or pending.writes or keywords.get("dtype") is not None:
-        return False
-    form = form_of(x)
-    return (
-        (keywords.get("axis") is None or len(form.shape) == 1) and form.is_c_contiguous and form.type != types.float16
-    )
+def _is_flat(meta: ArrayMeta, keywords: dict[str, Any]) -> bool:
+    """Whether the library would reduce the array in one contiguous loop, with no conversion."""
+    is_whole = keywords.get("axis") is None or len(meta.shape) == 1
+    return is_whole and meta.is_c_contiguous and meta.type != types.float16 and keywords.get("dtype") is None
 
 
 def average(function: Any, x: Any, /, axis: Any = None, weights: Any = None, **keywords: Any) -> Any:
@@ -78,66 +72,63 @@ def average(function: Any, x: Any, /, axis: Any = None, weights: Any = None, **k
 
 
 def built_in(function: Any, x: Any, /) -> Any:
-    """Python's own `min`, `max`, `any` or `all`, which would make an object of each element."""
-    name, form = function.__name__, form_of(x := whole(x))
-    if form.library is not np or len(form.shape) != 1:
+    """Record Python's own `min`, `max`, `any` or `all`, which would make an object of each element."""
+    name, meta = function.__name__, meta_of(x := unmasked(x))
+    if meta.library is not np or len(meta.shape) != 1:
         raise Unfused("it is given something other than a 1-D NumPy array")
     try:
         result = reduce(name, getattr(np, name), x)
     except Unfused:
-        x = real(x)
-        pending.before_library_reads([x])
+        pending.before_library_reads([x := concrete(x)])
         result = getattr(x, name)()
-    if name in _SEARCHES:
+    if name in _COMPARING:
         return bool(result)
-    if form.dtype.kind == "f" and not abs(result) > 0:
+    if meta.dtype.kind == "f" and not abs(result) > 0:
         raise Unfused("Python's choice among NaNs and zeros depends on their order")
     return result
 
 
-def _recipe(name: str, function: Any, options: Options, *forms: Form) -> tuple[Recipe, list[Any], Form, Any]:
-    """Also the lengths that it divides by, the form of its result, and that result's class if it is a scalar."""
-    form, keywords = forms[0], options.keywords
-    if shape_of(forms) != form.shape or not form.shape or any(each.library is not form.library for each in forms):
-        raise Unfused("its operands differ in shape or library")
-    axis, ndim = keywords.get("axis"), len(form.shape)
+def _template(name: str, function: Any, static: StaticArgs, *metas: ArrayMeta) -> tuple[OpTemplate, Any, Any, Any]:
+    """With it come the lengths that it divides by, the result's metadata, and the result's class if it is a scalar."""
+    meta, keywords = metas[0], static.keywords
+    check_fits(metas, meta)
+    axis, ndim = keywords.get("axis"), len(meta.shape)
     axes = tried(normalize_axis_tuple, range(ndim) if axis is None else axis, ndim)
-    if not axes or keywords.get("ddof", 0) not in range(min(2, prod(form.shape[axis] for axis in axes))):
+    if not axes or keywords.get("ddof", 0) not in range(min(2, prod(meta.shape[axis] for axis in axes))):
         raise Unfused("it has no axis, or too few degrees of freedom")
-    x, *masks = (each.sample() for each in forms)
-    sample = tried(function, x, **dict(zip(["where"], masks)), **keywords)
-    kept = tuple(1 if axis in axes else length for axis, length in enumerate(form.shape))
-    shape = kept if keywords.get("keepdims") else tuple(n for axis, n in enumerate(form.shape) if axis not in axes)
-    scalar = None if type(sample) is form.library.ndarray else type(sample)
-    result = form_like(form.library.asarray(sample), shape)
+    if not all(each.library for each in metas):
+        raise Unfused("its where= is a number")
+    x, *masks = map(sample, metas)
+    reduced = tried(function, x, **dict(zip(["where"], masks)), **keywords)
+    kept = tuple(1 if axis in axes else length for axis, length in enumerate(meta.shape))
+    shape = kept if keywords.get("keepdims") else tuple(n for axis, n in enumerate(meta.shape) if axis not in axes)
+    scalar = None if type(reduced) is meta.library.ndarray else type(reduced)
+    result = result_meta(meta.library.asarray(reduced), metas, shape)
 
-    of_terms, work = _types(name, form.type, result.type, keywords.get("dtype"))
+    of_terms, work = _types(name, meta.type, result.type, keywords.get("dtype"))
     given = {key: value for key, value in keywords.items() if key != "dtype"} | {"keepdims": True}
     if "initial" in given:
-        if type(given["initial"]) not in NUMBER_FORMS:
+        if type(given["initial"]) not in NUMBER_METAS:
             raise Unfused("its initial value is not a number")
         given["initial"] = tried(np.array, given["initial"], result.dtype).item()
+    slots = [(of_terms, ndim), *((types.bool_, len(each.shape)) for each in metas[1:])]
     try:
         formula = graphs.traced(
-            lambda x, *masks: getattr(xp, name)(x, **dict(zip(["where"], masks)), **given),
-            [(of_terms, ndim), *((types.bool_, len(each.shape)) for each in forms[1:])],
-            work,
-            result.type,
+            lambda x, *masks: getattr(xp, name)(x, **dict(zip(["where"], masks)), **given), slots, work, result.type
         )
     except (TraceError, TypeError, ValueError):
         raise Unfused("it has arguments that are not fused") from None
-    counts = [each[()] for each in evaluate_scalars(formula, formula.counts([each.shape for each in forms]), [])]
-    names = [*(each.type for each in forms), *(count.dtype.name for count in counts)]
-    x, *others = graphs.inputs_of(names)
-    arrays = [graphs.cast(x, of_terms, form.library), *others[: len(masks)]]
-    program = Program.of([graphs.output_of(formula, others[len(masks) :], arrays)])
-    in_graph = result if keywords.get("keepdims") else dense_form(form.library, result.dtype, kept, range(ndim))
-    return Recipe(Step(program), in_graph, tuple(map(np.dtype, names)), False), counts, result, scalar
+    counts = evaluate_scalars(formula, formula.counts([each.shape for each in metas]), [])
+    x, *others = graphs.inputs_of([*(each.type for each in metas), *(types.of(count.dtype) for count in counts)])
+    inputs = [*others[len(masks) :], graphs.cast(x, of_terms, meta.library), *others[: len(masks)]]
+    op = Program.of([graphs.output_of(formula, inputs)])
+    in_graph = result if keywords.get("keepdims") else dense_meta(meta.library, result.dtype, kept)
+    return OpTemplate(op, kept, in_graph), counts, result, scalar
 
 
 def _types(name: str, source: DType, result: DType, dtype: Any) -> tuple[DType, DType]:
-    """That which the terms are converted to, and the working type."""
-    if name in _SEARCHES:
+    """The type that the terms are converted to, and the working type."""
+    if name in _COMPARING:
         return source, source if source == types.float64 else types.float32
     if result == types.bool_ or (result.is_integer and name.removeprefix("nan") in ("mean", "var", "std")):
         if dtype is not None or name.removeprefix("nan") not in ("min", "max", "amin", "amax"):

@@ -38,7 +38,7 @@ _FUNCTIONS: dict[str, Handler] = {
     **{"full_like": elementwise.full_like, "where": elementwise.where, "select": elementwise.select},
     **{"nan_to_num": elementwise.nan_to_num, "around": elementwise.round_, "matmul": assembly.matmul},
     "average": reductions.average,
-    "copyto": elementwise.copy_where,
+    "copyto": elementwise.copyto,
 }
 _SCIPY = ("expit", "log_expit", "logit", "erf", "erfc", "ndtr", "xlogy", "entr", "cbrt", "exp2", "expm1", "log1p")
 
@@ -93,7 +93,7 @@ _awaited = {"cupy": _add_cupy, "scipy.special": _add_scipy}
 
 
 def add_loaded_libraries() -> None:
-    """It imports none: a function cannot call one that the user has not loaded."""
+    """Add the handlers of CuPy and SciPy. Neither is imported here: a function can call only what is loaded."""
     for name in (*_awaited,):
         if (module := sys.modules.get(name)) and not getattr(module.__spec__, "_initializing", False):
             with LOCK:
