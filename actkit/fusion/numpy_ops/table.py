@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import registry
-from actkit.fusion.lazy import operations
 from actkit.fusion.lazy.metadata import LARGE_FOR, LARGE_ON_GPU, LIBRARIES, NUMPY_SCALARS
-from actkit.fusion.numpy_ops import assembly, elementwise, indexing, reductions
+from actkit.fusion.numpy_ops import assembly, elementwise, graphs, indexing, reductions
 from actkit.support.lock import LOCK
 
 Handler = Callable[..., Any]
@@ -39,7 +38,7 @@ _FUNCTIONS: dict[str, Handler] = {
     **{"full_like": elementwise.full_like, "where": elementwise.where, "select": elementwise.select},
     **{"nan_to_num": elementwise.nan_to_num, "around": elementwise.round_, "matmul": assembly.matmul},
     "average": reductions.average,
-    "copyto": elementwise.copy_where,
+    "copyto": elementwise.copyto,
 }
 _SCIPY = ("expit", "log_expit", "logit", "erf", "erfc", "ndtr", "xlogy", "entr", "cbrt", "exp2", "expm1", "log1p")
 
@@ -71,12 +70,7 @@ HANDLERS: dict[int, Handler] = {
 
 def _add_library(library: Any) -> None:
     for name, ufunc in vars(np).items():
-        if (
-            type(ufunc) is np.ufunc
-            and ufunc.nout == 1
-            and operations.is_known(ufunc.__name__)
-            and hasattr(library, name)
-        ):
+        if type(ufunc) is np.ufunc and ufunc.nout == 1 and graphs.is_known(ufunc.__name__) and hasattr(library, name):
             HANDLERS[id(getattr(library, name))] = partial(elementwise.call_ufunc, ufunc)
     HANDLERS.update({id(getattr(library, name)): each for name, each in _FUNCTIONS.items() if hasattr(library, name)})
     HANDLERS[id(library.linalg.norm)] = partial(reductions.reduce, "norm")
@@ -99,7 +93,7 @@ _awaited = {"cupy": _add_cupy, "scipy.special": _add_scipy}
 
 
 def add_loaded_libraries() -> None:
-    """It imports none: a function cannot call one that the user has not loaded."""
+    """Add the handlers of CuPy and SciPy. Neither is imported here: a function can call only what is loaded."""
     for name in (*_awaited,):
         if (module := sys.modules.get(name)) and not getattr(module.__spec__, "_initializing", False):
             with LOCK:
