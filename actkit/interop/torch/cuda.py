@@ -10,7 +10,7 @@ import torch
 
 from actkit.backends.cuda import CudaBackend
 from actkit.backends.cuda.runtime.arrays import Array, CuPyArrays, addresses_of
-from actkit.backends.cuda.runtime.replay import PythonRecording
+from actkit.backends.cuda.runtime.launch_trace import PythonRecording
 from actkit.interop.torch import internals as torch_internals
 from actkit.interop.torch.plain_tensors import is_plain
 from actkit.ir.program import Shape

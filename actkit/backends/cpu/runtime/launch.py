@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from actkit.backends.cpu.recorder import Stages
 from actkit.backends.cpu.runtime.arrays import Array, NumPyArrays
 from actkit.backends.cpu.runtime.running import Jobs
-from actkit.backends.cpu.stages import Stages
 from actkit.backends.task import Task
 from actkit.ir.formula import Formula
 from actkit.schedule import checks as geometry

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 from actkit.backends.cuda.runtime import uploads
-from actkit.backends.cuda.runtime.replay import PythonRecording
+from actkit.backends.cuda.runtime.launch_trace import PythonRecording
 from actkit.ir import types
 from actkit.ir.program import Shape
 from actkit.ir.types import DType

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.cuda import stages
+from actkit.backends.cuda import recorder as stages
 from actkit.backends.cuda.runtime import kernels
 from actkit.backends.cuda.runtime.arrays import Array, CuPyArrays, as_scalar
-from actkit.backends.cuda.runtime.replay import PythonRecording
+from actkit.backends.cuda.runtime.launch_trace import PythonRecording
 from actkit.backends.task import Task, evaluate_scalars
 from actkit.ir import types
 from actkit.ir.formula import Formula
