@@ -1,1 +1,1 @@
-"""What the compiled backends share: memory layouts, symbolic lengths, stages and row passes."""
+"""What the compiled backends share: memory layouts, symbolic lengths, stages, row passes and the launch recorder."""

@@ -33,7 +33,7 @@ class Axis(NamedTuple):
 
 
 def fix_unit_strides(array: Layout) -> None:
-    """Guard at once on a stride of one element, as a planner would in the end. The steps between then fold away."""
+    """Guard on a stride of one element now, as a planner would later. The arithmetic on it then folds away."""
     for length, stride in zip(array.shape, array.strides):
         if example_of(length) > 1 and example_of(stride) == array.itemsize:
             int(stride)

@@ -7,29 +7,26 @@ The CPU, for one, fuses only reductions over one axis. So it runs softmax(x - x.
 
 A later stage computes again whatever full-size values it needs, as memory is slower than a few operations. Only when
 those operations have added up to a backend's `price` is the value stored, by a stage of its own. That keeps the
-time of a long chain linear. A costly value with one element for each slice, such as a standard deviation, can be
+time of a long chain linear. A costly value with one element for each row, such as a standard deviation, can be
 stored too, or a loop over another axis would compute it again for every element. The *final* stages give the
 results: there is one, unless those differ in shape.
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from actkit.ir.node import Node, walk
+from actkit.ir.node import Axes, Node, walk
 from actkit.ir.ops import REDUCTIONS
-from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape
+from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape, varying
 
 T = TypeVar("T")
-
-# A stored value larger than this would be a full-size temporary, rather than scratch memory that stays in cache.
-_MOST_ELEMENTS_STORED_APART = 1 << 18
 
 
 class Placement(NamedTuple):
     """How a backend can run one reduction. One that has no placement is computed within any stage that needs it."""
 
-    group: Hashable  # reductions of one group can share a stage
+    group: Any  # a hashable key; reductions of one group can share a stage
     nests: bool = False  # whether that holds even if one needs another's result
     joins_last: bool = False  # whether the last stage can compute it, beside others of its group
 
@@ -42,12 +39,12 @@ class Stage(NamedTuple):
     makes: list[Node]  # its outputs, as nodes of the whole program
     last_reads: list[int]  # the earlier stages' outputs that no later stage reads
     results: Sequence[int] = ()  # in a final stage, which of the whole program's outputs those are
-    is_small: bool = False  # whether it stores a value that has one element for each slice
+    is_per_row: bool = False  # whether it stores a value that has one element for each row
 
     @property
     def stores(self) -> bool:
         """Whether it stores a full-size value for later stages."""
-        return not (self.reduces or self.results or self.is_small)
+        return not (self.reduces or self.results or self.is_per_row)
 
     @property
     def reduces(self) -> bool:
@@ -60,31 +57,42 @@ Finals = tuple[tuple[int, ...], ...]  # the outputs of each final stage
 
 def by_shape(shapes: Sequence[Shape]) -> Finals:
     """A final stage for each shape among the results'. The largest comes last, as only that one fuses reductions."""
-    groups: list[list[int]] = []
-    for at, shape in enumerate(shapes):
-        if (group := next((each for each in groups if same_shape(shapes[each[0]], shape)), None)) is None:
-            groups.append(group := [])
-        group.append(at)
-    return tuple(map(tuple, sorted(groups, key=lambda group: math.prod(shapes[group[0]]))))
+    firsts = first_of_same_shape(shapes)
+    groups = (tuple(at for at, each in enumerate(firsts) if each == first) for first in dict.fromkeys(firsts))
+    return tuple(sorted(groups, key=lambda group: math.prod(shapes[group[0]])))
 
 
-def with_riders(
+def with_side_outputs(
     finals: Finals, targets: Sequence[Shape], program: Program, placements: Mapping[Node, Placement]
 ) -> Finals:
-    """The last stage also takes the results that have one value for each of its slices, as a scale beside its data."""
+    """Move the results that have one element for each row into the last stage, if that reduces those rows.
+
+    A quantizer, for example, returns its data and each row's scale. The loop that writes the data has the scale at
+    hand, so writing it there as a side output saves a stage that would read all the input again.
+    """
     last = next((node for node in reversed([*placements]) if placements[node].joins_last), None)
     if last is None:
         return finals
-    per_slice = reduced_shape(targets[finals[-1][0]], last.axes)
-    riders = [results for results in finals[:-1] if same_shape(targets[results[0]], per_slice)]
-    joined = (*(results for results in finals[:-1] if results not in riders), finals[-1] + sum(riders, ()))
+    per_row = reduced_shape(targets[finals[-1][0]], last.axes)
+    moved = [results for results in finals[:-1] if same_shape(targets[results[0]], per_row)]
+    joined = (*(results for results in finals[:-1] if results not in moved), finals[-1] + sum(moved, ()))
     fused = schedule(program, placements, joined)[-1].program.reductions
     return joined if fused and fused[0].axes == last.axes else finals
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
-    """But for leading axes of length 1."""
+    """Whether they are equal, apart from leading axes of length 1."""
     return all(length_at(a, axis) == length_at(b, axis) for axis in range(-max(len(a), len(b)), 0))
+
+
+def first_of_same_shape(shapes: Sequence[Shape]) -> list[int]:
+    """For each shape, the position of the first that is the same. Symbolic shapes cannot be a dictionary's keys."""
+    return [next(at for at, other in enumerate(shapes) if same_shape(shape, other)) for shape in shapes]
+
+
+def is_per_row(shape: Shape, axes: Axes) -> bool:
+    """Whether it has one element for each row of a reduction over these axes."""
+    return same_shape(shape, reduced_shape(shape, axes))
 
 
 def schedule(
@@ -92,57 +100,27 @@ def schedule(
     placements: Mapping[Node, Placement],
     finals: Finals,
     price: float = math.inf,
-    small: tuple[Node, ...] = (),
+    row_values: tuple[Node, ...] = (),
 ) -> list[Stage]:
-    if (key := ("stages", *placements.items(), finals, price, small)) not in program.cache:
+    """Each of the `row_values` is stored by a stage of its own, if an earlier stage has computed its reductions."""
+    if (key := ("stages", *placements.items(), finals, price, row_values)) not in program.cache:
         groups = _grouped(program, placements, finals)
-        if not groups and len(finals) == 1:  # kept, this would make the program refer to itself
+        if not groups and len(finals) == 1:  # in the cache, this stage would make the program refer to itself
             everything = range(len(program.outputs))
             return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [], everything)]
-        program.cache[key] = _stages(program, groups, finals, price, small)
+        program.cache[key] = _stages(program, groups, finals, price, row_values)
     stages: list[Stage] = program.cache[key]
     return stages
 
 
-def schedule_in_bounded_memory(
-    program: Program,
-    placements: Mapping[Node, Placement],
-    finals: Finals,
-    price: float,
-    size: int,
-    fits: Callable[[Node], bool],
-    small: tuple[Node, ...] = (),
-) -> tuple[list[Stage], bool]:
-    """Stages that need no full-size temporary, and whether they are to store their values in a result's memory.
-
-    That result is the last stage's first. `fits` tells whether it could hold a value, and `size` is the number of
-    elements in the largest value.
-    """
-    stages = schedule(program, placements, finals, price, small)
-    storing = [stage for stage in stages if stage.stores]
-    if not storing:
-        return stages, False
-    if all(fits(stage.makes[0]) for stage in storing) and _store_one_at_a_time(stages, len(program.inputs)):
-        return stages, True
-    if size > _MOST_ELEMENTS_STORED_APART:
-        stages = schedule(program, placements, finals, small=small)
-    return stages, False
-
-
-def largest_operand(program: Program, shapes: Mapping[Node, Shape]) -> int:
-    """The most elements that any reduction reads."""
-    return max(math.prod(shapes[node.args[0]]) for node in program.reductions)
-
-
-def costly_and_small(program: Program, shapes: Mapping[Node, Shape]) -> tuple[Node, ...]:
-    """The values that follow from reductions by a costly step, and are then broadcast; but not single numbers."""
-    follows, costly = set(program.reductions), set[Node]()
+def costly_row_values(program: Program, shapes: Mapping[Node, Shape]) -> tuple[Node, ...]:
+    """The values that costly operations compute from reductions, and that are then broadcast; but no single numbers."""
+    full, costly = varying(program.nodes, lambda node: bool(shapes[node])), set[Node]()
     for node in program.nodes:
-        is_per_slice = follows.intersection(node.args) and all(arg in follows or not shapes[arg] for arg in node.args)
-        if is_per_slice and node not in follows:
-            follows.add(node)
-            costly.update([node] if node.op.cost > 1 or costly.intersection(node.args) else ())
-    used = (arg for node in program.nodes if node not in follows or node.op in REDUCTIONS for arg in node.args)
+        is_row_value = shapes[node] and node not in full and node.op not in REDUCTIONS
+        if is_row_value and (node.op.cost > 1 or costly.intersection(node.args)):
+            costly.add(node)
+    used = (arg for node in program.nodes if node in full or node.op in REDUCTIONS for arg in node.args)
     return tuple(node for node in dict.fromkeys(used) if node in costly and not same_shape(shapes[node], ()))
 
 
@@ -195,40 +173,33 @@ def _in_last_stage(program: Program, placements: Mapping[Node, Placement], final
 
 
 def _stages(
-    program: Program, groups: list[list[Node]], finals: Finals, price: float, small: Collection[Node]
+    program: Program, groups: list[list[Node]], finals: Finals, price: float, row_values: Collection[Node]
 ) -> list[Stage]:
     final_use = _final_uses([*groups, list(program.outputs)])
-    known, parts = list(program.inputs), list[tuple[Program, list[int], list[Node], Sequence[int]]]()
+    known, stages = list(program.inputs), list[Stage]()
 
-    def store_small(outputs: list[Node]) -> None:
-        for node in [node for node in walk(outputs, set(known)) if node in small and node not in outputs]:
+    def add(outputs: list[Node], results: Sequence[int] = ()) -> None:
+        stages.append(Stage(*extract(outputs, known), outputs, [], results, outputs[0] in row_values))
+        known.extend(() if results else outputs)
+
+    def store_row_values(outputs: list[Node]) -> None:
+        for node in [node for node in walk(outputs, set(known)) if node in row_values and node not in outputs]:
             if not any(each.op in REDUCTIONS for each in walk([node], set(known))):
-                parts.append((*extract([node], known), [node], ()))
-                known.append(node)
+                add([node])
 
     for at, reductions in enumerate(groups):
-        store_small(reductions)
+        store_row_values(reductions)
         needed_later = {node for node in walk(reductions, set(known)) if final_use[node] > at}
-        stored = _worth_storing(reductions, set(known), needed_later, price)
-        for outputs in [*([node] for node in stored), reductions]:
-            parts.append((*extract(outputs, known), outputs, ()))
-            known += outputs
-    store_small([program.outputs[at] for at in finals[-1]])
+        for node in _worth_storing(reductions, set(known), needed_later, price):
+            add([node])
+        add(reductions)
+    store_row_values([program.outputs[at] for at in finals[-1]])
     for results in finals:
-        outputs = [program.outputs[at] for at in results]
-        parts.append((*extract(outputs, known), outputs, results))
-    last_reader = {index: at for at, (_, reads, _, _) in enumerate(parts) for index in reads}
-    return [
-        Stage(
-            part,
-            reads,
-            makes,
-            [i for i in reads if last_reader[i] == at and i >= len(program.inputs)],
-            results,
-            makes[0] in small,
-        )
-        for at, (part, reads, makes, results) in enumerate(parts)
-    ]
+        add([program.outputs[at] for at in results], results)
+    last_reader = {index: stage for stage in stages for index in stage.reads if index >= len(program.inputs)}
+    for index, stage in last_reader.items():
+        stage.last_reads.append(index)
+    return stages
 
 
 def _final_uses(stage_outputs: list[list[Node]]) -> dict[Node, int]:
@@ -251,13 +222,13 @@ def _worth_storing(
         if any(arg in too_late for arg in node.args):
             too_late.add(node)
         elif node in needed_later and node.op not in REDUCTIONS:
-            steps = [step for step in walk([node], {*known, *stored}) if step.args]
-            if sum(step.op.cost for step in steps) >= price:
+            operations = [each for each in walk([node], {*known, *stored}) if each.args]
+            if sum(each.op.cost for each in operations) >= price:
                 stored.append(node)
     return stored
 
 
-def _store_one_at_a_time(stages: Sequence[Stage], inputs: int) -> bool:
+def store_one_at_a_time(stages: Sequence[Stage], inputs: int) -> bool:
     """Whether each stored value is read for the last time no later than by the stage that stores the next."""
     held, count = None, inputs
     for stage in stages:

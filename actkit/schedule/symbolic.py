@@ -1,14 +1,14 @@
 """Integers that record what is done with them, so that a plan made for one call can serve others.
 
 A planner is ordinary Python on lengths, strides and addresses. Given `Symbol`s in their place, it runs as usual on
-the values of an example call. Meanwhile each piece of arithmetic is recorded as a step, and each comparison as a
-*guard*, which notes the branch that was taken:
+the values of an example call. Meanwhile a *launch trace* records each piece of arithmetic as an instruction, and each
+comparison as a *guard*, which notes the branch that was taken:
 
-    n = recording.emit("load", 1000, ...)      v0 = load ...
+    n = trace.emit("load", 1000, ...)          v0 = load ...
     if n > 16:                                 guard 16 < v0
         size = n * 4                           v1 = v0 * 4
 
-For any other call that passes the guards, the planner would take the same branches, so replaying the steps gives
+For any other call that passes the guards, the planner would take the same branches, so replaying the trace gives
 exactly what it would give. Those calls are one *layout class*.
 
 A planner should therefore compare only what it must. `minimum` and `maximum` here do not compare; Python's do.
@@ -18,8 +18,11 @@ A planner should therefore compare only what it must. `minimum` and `maximum` he
 from __future__ import annotations
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
+
+from actkit.schedule.launches import Launch
 
 ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -30,45 +33,86 @@ ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "minimum": min,
     "maximum": max,
 }
-GUARDS = ("less", "less_equal", "equal", "not_equal")
+GUARDS = ("less", "less_equal", "equal", "not_equal", "is")
 _ANY = (-(1 << 63), (1 << 63) - 1)
 NOT_NEGATIVE = (0, _ANY[1])
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     op: str
     operands: tuple[Any, ...]
     result: Symbol | None  # None for a guard
     pure: bool  # whether it can be left out if nothing uses its result
 
 
-class Recording:
-    def __init__(self) -> None:
-        self._steps: list[Step] = []
-        self._seen: dict[tuple[Any, ...], Symbol | None] = {}
+class LaunchTrace(ABC):
+    """All that one call did, for later calls to replay. A symbol may also stand for a Python object, such as an array.
 
-    def emit(self, op: str, example: int, *operands: Any, pure: bool = True, bounds: tuple[int, int] = _ANY) -> int:
-        """Record a step whose result is `example` in the example call, and always within `bounds`."""
+    An instruction that has an *effect*, such as allocating or running a loop, is only recorded, and never run on the
+    example. It is replayed after all the guards, so a launch that declines a call has done nothing.
+    """
+
+    def __init__(self, argument_count: int) -> None:
+        self._instructions: list[Instruction] = []
+        self._seen: dict[tuple[Any, ...], Symbol | None] = {}
+        self.arguments = [self.emit("argument", 0, at) for at in range(argument_count)]
+
+    @abstractmethod
+    def call_python(self, function: Callable[..., Any], *objects: int) -> int:
+        """Call a function for its effect, and give its result."""
+
+    @abstractmethod
+    def predicate(self, function: Callable[..., bool], *objects: int, example: bool) -> bool:
+        """Guard on a function's giving the same truth value as it does in the example call."""
+
+    @abstractmethod
+    def new_tuple(self, objects: Sequence[int]) -> int: ...
+
+    @abstractmethod
+    def release(self, reference: int) -> None:
+        """Drop a new object before the launch ends."""
+
+    @abstractmethod
+    def launch(self, result: int) -> Launch:
+        """End the trace with this object as its result."""
+
+    def emit(
+        self,
+        op: str,
+        example: int,
+        *operands: Any,
+        pure: bool = True,
+        effect: bool = False,
+        bounds: tuple[int, int] = _ANY,
+    ) -> int:
+        """Record an instruction whose result is `example` in the example call, and always within `bounds`."""
         operands = tuple(map(_resolved, operands))
         key = _key(op, operands)
         if not pure or (symbol := self._seen.get(key)) is None:
-            symbol = self._seen[key] = Symbol(self, len(self._steps), example, bounds)
-            self._steps.append(Step(op, operands, symbol, pure))
+            is_late = effect or any(map(_is_late, operands))
+            symbol = self._seen[key] = Symbol(self, len(self._instructions), example, bounds, is_late)
+            self._instructions.append(Instruction(op, operands, symbol, pure))
         return cast(int, symbol)  # it stands in for an int wherever one is computed with
 
     def guard(self, op: str, a: Any, b: Any) -> None:
+        assert not (_is_late(a) or _is_late(b)), "a guard cannot depend on an effect"
         if (key := _key(op, (a, b))) not in self._seen:
             self._seen[key] = None
-            self._steps.append(Step(op, (a, b), None, pure=False))
+            self._instructions.append(Instruction(op, (a, b), None, pure=False))
 
-    def needed_steps(self, results: Sequence[Any] = ()) -> list[Step]:
-        """All but the pure steps that neither the other steps nor `results` use."""
-        needed, steps = {each.number for each in results if isinstance(each, Symbol)}, []
-        for step in reversed(self._steps):
-            if not step.pure or (step.result is not None and step.result.number in needed):
-                steps.append(step)
-                needed.update(operand.number for operand in step.operands if isinstance(operand, Symbol))
-        return steps[::-1]
+    def instructions(self, result: Any) -> tuple[list[Instruction], list[Instruction]]:
+        """Those that come before any effect, and the rest. Pure ones whose results nothing uses are left out."""
+        needed = {result.number} if isinstance(result, Symbol) else set()
+        early, late = list[Instruction](), list[Instruction]()
+        for each in reversed(self._instructions):
+            if not each.pure or (each.result is not None and each.result.number in needed):
+                (late if _is_late(each.result) else early).append(each)
+                needed.update(operand.number for operand in each.operands if isinstance(operand, Symbol))
+        return early[::-1], late[::-1]
+
+
+def _is_late(x: Any) -> bool:
+    return isinstance(x, Symbol) and x.is_late
 
 
 def _key(op: str, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -78,11 +122,12 @@ def _key(op: str, operands: Sequence[Any]) -> tuple[Any, ...]:
 class Symbol:
     """`value` is the example's. In every call that passes the guards so far, it lies from `low` to `high`."""
 
-    __slots__ = ("equal_to", "high", "low", "number", "recording", "value")
+    __slots__ = ("equal_to", "high", "is_late", "low", "number", "trace", "value")
 
-    def __init__(self, recording: Recording, number: int, value: int, bounds: tuple[int, int]) -> None:
-        self.recording, self.number, self.value = recording, number, value
+    def __init__(self, trace: LaunchTrace, number: int, value: int, bounds: tuple[int, int], is_late: bool) -> None:
+        self.trace, self.number, self.value = trace, number, value
         self.low, self.high = bounds
+        self.is_late = is_late  # whether it is known only after an effect
         self.equal_to: Symbol | int | None = None  # what a guard has shown it to equal, which is used from then on
 
     def __add__(self, other: Any) -> Any:
@@ -177,8 +222,8 @@ def _bounds(x: Any) -> tuple[int, int]:
     return (x.low, x.high) if isinstance(x, Symbol) else (x, x)
 
 
-def _recording(a: Any, b: Any) -> Recording:
-    return cast(Recording, (a if isinstance(a, Symbol) else b).recording)
+def _trace_of(a: Any, b: Any) -> LaunchTrace:
+    return cast(LaunchTrace, (a if isinstance(a, Symbol) else b).trace)
 
 
 def _arithmetic(op: str, a: Any, b: Any) -> Any:
@@ -198,7 +243,7 @@ def _arithmetic(op: str, a: Any, b: Any) -> Any:
     if op not in ("divide", "and"):  # these are monotonic in each operand, so the extremes are at the corners
         corners = [ARITHMETIC[op](p, q) for p in _bounds(a) for q in _bounds(b)]
         low, high = max(low, min(corners)), min(high, max(corners))
-    return _recording(a, b).emit(op, value, a, b, bounds=(low, high))
+    return _trace_of(a, b).emit(op, value, a, b, bounds=(low, high))
 
 
 def _less(a: Any, b: Any) -> bool:
@@ -208,7 +253,7 @@ def _less(a: Any, b: Any) -> bool:
         return a_high < b_low
     holds = bool(example_of(a) < example_of(b))
     lesser, greater = (a, b) if holds else (b, a)
-    _recording(a, b).guard("less" if holds else "less_equal", lesser, greater)
+    _trace_of(a, b).guard("less" if holds else "less_equal", lesser, greater)
     if isinstance(lesser, Symbol):
         lesser.high = min(lesser.high, _bounds(greater)[1] - holds)
     if isinstance(greater, Symbol):
@@ -224,7 +269,7 @@ def _equal(a: Any, b: Any) -> bool:
     if not isinstance(a, Symbol) or (isinstance(b, Symbol) and b.number > a.number):
         a, b = b, a  # now a is a symbol, and b is a constant or an earlier symbol
     holds = bool(a.value == example_of(b))
-    a.recording.guard("equal" if holds else "not_equal", a, b)
+    a.trace.guard("equal" if holds else "not_equal", a, b)
     if holds:
         a.equal_to = b
     elif not isinstance(b, Symbol) and b == a.low:

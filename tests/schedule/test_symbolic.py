@@ -1,15 +1,15 @@
-"""A recording, replayed on other integers, either declines or gives what the recorded function would."""
+"""A launch trace, replayed on other integers, either declines or gives what the recorded function would."""
 
 import numpy as np
 import pytest
 
-from actkit.backends.cpu.runtime.launch_trace import Script
+from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.schedule import layout, symbolic
 from actkit.schedule.layout import Layout
 
 
 def planner(a, b, c, d):
-    """It uses each kind of step and guard, in the ways that the real planners do."""
+    """It uses each kind of instruction and guard, in the ways that the real planners do."""
     array = Layout((a, b), (c - 4, d - 4), 2, 100)
     axes = layout.merged(layout.axes_of(array.shape, [array]), 0)
     size = symbolic.ceil_divide(symbolic.maximum(a * b, 3), symbolic.minimum(c, d) + 1) + a % 4
@@ -18,16 +18,16 @@ def planner(a, b, c, d):
 
 
 def recorded(example):
-    script = Script(len(example))
+    trace = CpuLaunchTrace(len(example))
     symbols = [
-        script.call("PyLong_AsSsize_t", argument, example=value, effect=False)
-        for argument, value in zip(script.arguments, example)
+        trace.call("PyLong_AsSsize_t", argument, example=value, effect=False)
+        for argument, value in zip(trace.arguments, example)
     ]
-    return script.launch(script.new_tuple([*map(script.new_int, planner(*symbols))]))
+    return trace.launch(trace.new_tuple([*map(trace.new_int, planner(*symbols))]))
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_script_agrees_with_the_function_wherever_it_accepts(seed):
+def test_a_launch_agrees_with_the_function_wherever_it_accepts(seed):
     calls, accepted = np.random.default_rng(seed).integers(0, 9, (1500, 4)).tolist(), 0
     for example in calls[:30]:
         launch = recorded(example)
@@ -39,9 +39,9 @@ def test_a_script_agrees_with_the_function_wherever_it_accepts(seed):
     assert accepted > 300
 
 
-def test_a_script_that_declines_has_had_no_effect():
-    script, log = Script(1), []
-    script.call_python(log.append, *script.arguments)
-    assert script.call("PyLong_AsSsize_t", *script.arguments, example=5, effect=False) > 3
-    launch = script.launch(script.constant("done"))
+def test_a_launch_that_declines_has_had_no_effect():
+    trace, log = CpuLaunchTrace(1), []
+    trace.call_python(log.append, *trace.arguments)
+    assert trace.call("PyLong_AsSsize_t", *trace.arguments, example=5, effect=False) > 3
+    launch = trace.launch(trace.constant("done"))
     assert (launch(2), launch(4), log) == (NotImplemented, "done", [4])

@@ -1,37 +1,33 @@
 """Reductions that one loop cannot do: those over several axes that do not merge, and those over a very long one.
 
-Both take two levels. The first reduces one axis, or fixed pieces of it, and the second the partial results. The pieces
-do not depend on the number of threads, so neither do the bits.
+Both are split in two. A first loop reduces one axis, or fixed pieces of it, and a second combines the partial results.
+The pieces do not depend on the number of threads, so neither do the bits.
 """
 
 from collections.abc import Sequence
 from itertools import permutations
-from typing import Any
-
-import numpy as np
 
 from actkit.backends.cpu.plan import MOST_CHANNELS
-from actkit.backends.cpu.runtime.arrays import Array, NumPyArrays
-from actkit.backends.cpu.runtime.running import Jobs
-from actkit.ir import ops, types
+from actkit.backends.cpu.runtime.arrays import NumPyArrays
+from actkit.ir import ops
 from actkit.ir.node import Axes, Node, constant, input_node, make
 from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS, identity_of
 from actkit.ir.program import Program, Shape, broadcast, last_axes, length_at, reduced_shape
 from actkit.ir.rewrite import rewrite
-from actkit.ir.types import DType
 from actkit.lower.simplify import first_extreme
 from actkit.schedule import layout
+from actkit.schedule.arrays import Array, layouts_of, shapes_of
 from actkit.schedule.layout import Layout
+from actkit.schedule.recorder import Recorder
 
-# A slice up to this long stays in a last-level cache between its passes, and takes a millisecond or so, which is soon
+# A row up to this long stays in a last-level cache between its passes, and takes a millisecond or so, which is soon
 # enough for Ctrl-C. A longer one is cut into pieces that the threads share.
 _LONGEST_CONTIGUOUS, _CONTIGUOUS_PIECE = 1 << 20, 1 << 16
-# Strided slices are taken 64 at a time, so this many elements of each fill a second-level cache of 1 MB.
+# Strided rows are taken 64 at a time, so this many elements of each fill a second-level cache of 1 MB.
 _LONGEST_STRIDED = _STRIDED_PIECE = 1 << 12
-_MOST_ROWS_WALKED, _MOST_BYTES_WALKED = 256, 1 << 21  # from here on, sweeps were as fast or up to three times faster
+_LONGEST_WALKED, _MOST_BYTES_WALKED = 256, 1 << 21  # from here on, sweeps were as fast or up to three times faster
 _LONG_ENOUGH_TO_REDUCE = 64  # four vectors; along a shorter axis, the partial results would be too many
-_FOLD = 16  # rows of any length then fill whole vectors of float32
-_COPIES = {size: Program.of([input_node(0, types.unsigned(8 * size))]) for size in (1, 2, 4, 8)}
+_FOLD = 16  # that many runs of any length fill whole vectors of float32
 
 
 def longest_fused(inputs: Sequence[Array], axis: int) -> int:
@@ -40,15 +36,15 @@ def longest_fused(inputs: Sequence[Array], axis: int) -> int:
 
 
 def is_better_swept(inputs: Sequence[Array], axis: int) -> bool:
-    """Whether the slices are strided, and each is spread over much memory.
+    """Whether the rows are strided, and each is spread over much memory.
 
-    A sweep for each pass, in the order of memory, is then faster than all the passes over a few slices at a time.
+    A sweep for each pass, in the order of memory, is then faster than all the passes over a few rows at a time.
     """
     largest = _largest(inputs)
     if -axis > len(largest.shape) or largest.strides[axis] == largest.itemsize:  # the usual case needs no more guards
         return False
     length = largest.shape[axis]
-    is_spread = length > _MOST_ROWS_WALKED and length * abs(largest.strides[axis]) > _MOST_BYTES_WALKED
+    is_spread = length > _LONGEST_WALKED and length * abs(largest.strides[axis]) > _MOST_BYTES_WALKED
     return is_spread and has_batch_inside(largest, axis)
 
 
@@ -60,15 +56,15 @@ def _is_strided(inputs: Sequence[Array], axis: int) -> bool:
 
 
 def has_batch_inside(array: Layout, axis: int) -> bool:
-    """Whether neighbours in memory belong to more slices than would stay interleaved as channels."""
-    return inner_axis(array, axis).length > MOST_CHANNELS
+    """Whether neighbours in memory belong to more rows than would stay interleaved as channels."""
+    return _inner_axis(array, axis).length > MOST_CHANNELS
 
 
 def _largest(inputs: Sequence[Array]) -> Layout:
-    return max((array.layout for array in inputs), key=lambda array: array.size if array.shape else 0)
+    return max(layouts_of(inputs), key=lambda array: array.size if array.shape else 0)
 
 
-def inner_axis(array: Layout, axis: int) -> layout.Axis:
+def _inner_axis(array: Layout, axis: int) -> layout.Axis:
     """The fastest of the other axes, merged, if it is faster than this one; else one of length 1."""
     axes = layout.axes_of(array.shape, [array])
     reduced, others = axes.pop(axis), layout.merged(axes, 0)
@@ -76,9 +72,9 @@ def inner_axis(array: Layout, axis: int) -> layout.Axis:
 
 
 def _fold_for(inputs: Sequence[Array], axis: int) -> int:
-    """How many neighbouring rows to take side by side, where one alone would leave many lanes empty."""
+    """How many steps along the axis to load as one contiguous run, where a single step would leave lanes empty."""
     largest = _largest(inputs)
-    inner = inner_axis(largest, axis)
+    inner = _inner_axis(largest, axis)
     is_dense = largest.strides[axis] == inner.length * inner.strides[0]
     return _FOLD if MOST_CHANNELS < inner.length < _LONG_ENOUGH_TO_REDUCE and is_dense else 1
 
@@ -110,7 +106,7 @@ def _merge(axes: dict[Node, Axes], arrays: list[Array], outer: int, inner: int) 
     if all(length == 1 for length, _ in lengths):
         return outer, arrays
     counting = [own for node, own in axes.items() if node.op in ARG_REDUCTIONS and outer in own]
-    if any(own.index(inner) != own.index(outer) + 1 for own in counting):  # positions are counted in C order
+    if any(own.index(inner) != own.index(outer) + 1 for own in counting):  # an arg-reduction counts in C order
         return None
     common, merged = next(pair for pair in lengths if pair[0] != 1), []
     for array, pair in zip(arrays, lengths):
@@ -123,109 +119,91 @@ def _merge(axes: dict[Node, Axes], arrays: list[Array], outer: int, inner: int) 
     return outer, merged
 
 
-class Levels:
-    def __init__(self, library: NumPyArrays, jobs: Jobs) -> None:
-        self._library, self._jobs, self._script = library, jobs, jobs.script
+def reduce(recorder: Recorder[NumPyArrays], program: Program, inputs: list[Array]) -> list[Array]:
+    """The outputs of a program that are all reductions over the same axes, of operands of one shape."""
+    if 0 in (domain := broadcast(shapes_of(inputs))):
+        identities = program.part(constant(identity_of(node), node.type) for node in program.outputs)
+        return _in_one_loop(recorder, identities, [], reduced_shape(domain, program.outputs[0].axes))
+    program, inputs = with_axes_merged(program, inputs)
+    domain, axes = broadcast(shapes_of(inputs)), program.outputs[0].axes
+    if len(axes) > 1:
+        combined, partials = _one_axis_first(recorder, program, domain, inputs)
+    elif domain[axes[0]] > longest_fused(inputs, axes[0]):
+        combined, partials = _in_pieces(recorder, program, domain, inputs)
+    else:
+        return _in_one_loop(recorder, program, inputs, reduced_shape(domain, axes))
+    if len(combined[0].axes) > 1:
+        results = reduce(recorder, program.part(combined), partials)
+    else:  # with one axis left there are few partial results, so a single loop takes them all
+        results = _in_one_loop(recorder, program.part(combined), partials, reduced_shape(domain, axes))
+    for array in partials:
+        recorder.arrays.trace.release(array.reference)
+    return results
 
-    def reduce(self, program: Program, inputs: list[Array]) -> list[Array]:
-        """The outputs of a program that are all reductions over the same axes, of operands of one shape."""
-        domain = broadcast(array.layout.shape for array in inputs)
-        if 0 in domain:
-            shape = reduced_shape(domain, program.outputs[0].axes)
-            identities = program.part(constant(identity_of(node), node.type) for node in program.outputs)
-            return self._run(identities, shape, [], shape)
-        program, inputs = with_axes_merged(program, inputs)
-        domain, axes = broadcast(array.layout.shape for array in inputs), program.outputs[0].axes
-        if len(axes) > 1:
-            return self._axis_by_axis(program, domain, inputs)
-        if domain[axes[0]] > longest_fused(inputs, axes[0]):
-            return self._in_pieces(program, domain, inputs)
-        return self._run(program, domain, inputs, reduced_shape(domain, axes))
 
-    def new(self, shape: Shape, like: Sequence[Array], type: DType) -> Array:
-        axes = layout.axis_order(shape, "K", [array.layout for array in like])
-        return self._library.new_temporary(
-            shape, axes, types.numpy_dtype(types.unsigned(type.bits))
-        )  # only its size counts
+def _in_one_loop(recorder: Recorder[NumPyArrays], program: Program, inputs: list[Array], shape: Shape) -> list[Array]:
+    outputs = [recorder.temporary(shape, inputs, node.type.bits // 8) for node in program.outputs]
+    recorder.run_loop(program, inputs, outputs)
+    return outputs
 
-    def multiples(self, shape: Shape, step: int, type: DType, run: int = 1) -> Array:
-        """Those of `step` from 0 on, along the first axis of this shape. Each begins a run of that many integers."""
-        array = self._library.new_temporary(shape, range(len(shape)), types.numpy_dtype(type))
-        self._script.call_python(_fill_with_multiples, array.reference, *map(self._script.new_int, (step, run)))
-        return array
 
-    def _run(self, program: Program, domain: Shape, inputs: list[Array], shape: Shape) -> list[Array]:
-        outputs = [self.new(shape, inputs, node.type) for node in program.outputs]
-        self._jobs.run(program, domain, [*inputs, *outputs])
-        return outputs
+def _one_axis_first(
+    recorder: Recorder[NumPyArrays], program: Program, domain: Shape, inputs: list[Array]
+) -> tuple[list[Node], list[Array]]:
+    """Reduce the fastest axis, or if that is short the longest. Give the reductions that remain, and their inputs."""
+    axes, order = program.outputs[0].axes, layout.axis_order(domain, "K", layouts_of(inputs))
+    first = max(axes, key=lambda axis: order.index(axis + len(domain)))
+    if domain[first] < _LONG_ENOUGH_TO_REDUCE:
+        first = max(axes, key=domain.__getitem__)
+    along_first = program.part(make(node.op, node.type, *node.args, attr=(first,)) for node in program.outputs)
+    others = tuple(axis for axis in axes if axis != first)
+    combined = [_combined(node, at, others) for at, node in enumerate(program.outputs)]
+    return combined, reduce(recorder, along_first, inputs)
 
-    def _axis_by_axis(self, program: Program, domain: Shape, inputs: list[Array]) -> list[Array]:
-        axes, order = program.outputs[0].axes, layout.axis_order(domain, "K", [array.layout for array in inputs])
-        first = max(axes, key=lambda axis: order.index(axis + len(domain)))
-        if domain[first] < _LONG_ENOUGH_TO_REDUCE:
-            first = max(axes, key=domain.__getitem__)
-        partials = self.reduce(
-            program.part(make(n.op, n.type, *n.args, attr=(first,)) for n in program.outputs), inputs
+
+def _in_pieces(
+    recorder: Recorder[NumPyArrays], program: Program, domain: Shape, inputs: list[Array]
+) -> tuple[list[Node], list[Array]]:
+    """Reduce each piece of a long axis. Give the reductions that remain, and their inputs.
+
+    A whole piece has `fold` partial results, each of which takes every `fold`-th element. The remainder has one.
+    """
+    (axis,), rank = program.outputs[0].axes, len(domain)
+    piece, fold = _STRIDED_PIECE if _is_strided(inputs, axis) else _CONTIGUOUS_PIECE, _fold_for(inputs, axis)
+    whole, rest = domain[axis] // piece, domain[axis] % piece
+    # To combine the partial results of an arg-reduction, each piece's extreme is needed too.
+    arg_reductions = [node for node in program.outputs if node.op in ARG_REDUCTIONS]
+    extremes = [ARG_REDUCTIONS[node.op](*node.args, attr=(axis,)) for node in arg_reductions]
+    shape = _with_length(domain, axis, whole * fold + bool(rest))
+    partials = [recorder.temporary(shape, inputs, node.type.bits // 8) for node in (*program.outputs, *extremes)]
+
+    def in_pieces(array: Array, first: int, count: int, step: int, length: int) -> Array:
+        own = array.layout.shape
+        if step == 1 or not own or length_at(own, axis) != 1:
+            return _pieces(array, rank, axis, first * piece, count, step, length)
+        # An input that has one value for each row is repeated, so that its steps are contiguous runs too.
+        copy = recorder.copied(array, _with_length(broadcast([own, (1,) * -axis]), axis, step), inputs)
+        return _pieces(copy, rank, axis, 0, 1, step, 1)
+
+    for first, count, step, length in [(0, whole, fold, piece // fold), (whole, 1, 1, rest)]:
+        recorder.run_loop(
+            program.part([*(node * step if node in arg_reductions else node for node in program.outputs), *extremes]),
+            [in_pieces(array, first, count, step, length) for array in inputs],
+            [_pieces(array, rank, axis, first * fold, count, step, 1) for array in partials],
         )
-        others = tuple(axis for axis in axes if axis != first)
-        combined = [_combined(node, at, others) for at, node in enumerate(program.outputs)]
-        return self._second_level(program.part(combined), partials)
 
-    def _in_pieces(self, program: Program, domain: Shape, inputs: list[Array]) -> list[Array]:
-        """Each whole piece gives `fold` partial results, one for every `fold`-th element. The rest gives one."""
-        (axis,), rank = program.outputs[0].axes, len(domain)
-        piece, fold = _STRIDED_PIECE if _is_strided(inputs, axis) else _CONTIGUOUS_PIECE, _fold_for(inputs, axis)
-        whole, rest = domain[axis] // piece, domain[axis] % piece
-        # Combining positions needs each piece's extreme too.
-        positions = [node for node in program.outputs if node.op in ARG_REDUCTIONS]
-        extremes = [ARG_REDUCTIONS[node.op](*node.args, attr=(axis,)) for node in positions]
-        shape = _with_length(domain, axis, whole * fold + bool(rest))
-        partials = [self.new(shape, inputs, node.type) for node in (*program.outputs, *extremes)]
-
-        for first, count, step, length in [(0, whole, fold, piece // fold), (whole, 1, 1, rest)]:
-            repeated = [self._repeated(array, inputs, axis, step) for array in inputs]
-            views = [
-                _pieces(array, rank, axis, first * piece, count, step, length)
-                if copy is None
-                else _pieces(copy, rank, axis, 0, 1, step, 1)
-                for array, copy in zip(inputs, repeated)
-            ]
-            views += [_pieces(array, rank, axis, first * fold, count, step, 1) for array in partials]
-            outputs = [*(node * step if node in positions else node for node in program.outputs), *extremes]
-            self._jobs.run(program.part(outputs), (count, step, *_with_length(domain, axis, length)), views)
-
-        found = [input_node(at, node.type) for at, node in enumerate((*program.outputs, *extremes))]
-        combined = [
-            _combined(node, at, (axis,)) if node not in positions else node for at, node in enumerate(program.outputs)
-        ]
-        for node, extreme in zip(positions, found[len(program.outputs) :]):
-            at = program.outputs.index(node)
-            combined[at] = first_extreme(node.op, extreme, found[at] + input_node(len(found), node.type), (axis,))
-        if positions:
-            partials.append(self.multiples((shape[axis], *[1] * (-1 - axis)), piece, positions[0].type, fold))
-        return self._second_level(program.part(combined), partials)
-
-    def _repeated(self, array: Array, inputs: list[Array], axis: int, times: int) -> Array | None:
-        """A copy, that many times along the axis, of an input with one value for each slice. Its rows then fold too."""
-        own = array.layout
-        if times == 1 or not own.shape or length_at(own.shape, axis) != 1:
-            return None
-        shape, type = _with_length(broadcast([own.shape, (1,) * -axis]), axis, times), types.unsigned(8 * own.itemsize)
-        copy = self.new(shape, inputs, type)
-        self._jobs.run(_COPIES[own.itemsize], shape, [array, copy])
-        return copy
-
-    def _second_level(self, program: Program, partials: list[Array]) -> list[Array]:
-        """With one axis left there are few partial results, so a single loop takes them all."""
-        domain, axes = partials[0].layout.shape, program.outputs[0].axes
-        results = (
-            self.reduce(program, partials)
-            if len(axes) > 1
-            else self._run(program, domain, partials, reduced_shape(domain, axes))
-        )
-        for array in partials:
-            self._script.release(array.reference)
-        return results
+    found = [input_node(at, node.type) for at, node in enumerate((*program.outputs, *extremes))]
+    combined = []
+    for at, node in enumerate(program.outputs):
+        if node in arg_reductions:
+            extreme = found[len(program.outputs) + arg_reductions.index(node)]
+            combined.append(first_extreme(node.op, extreme, found[at] + input_node(len(found), node.type), (axis,)))
+        else:
+            combined.append(_combined(node, at, (axis,)))
+    if arg_reductions:  # the last input says where each partial result's elements start
+        starts = (shape[axis], *[1] * (-1 - axis))
+        partials.append(recorder.arrays.multiples(starts, piece, arg_reductions[0].type, fold))
+    return combined, partials
 
 
 def _combined(reduction: Node, at: int, axes: Axes) -> Node:
@@ -241,7 +219,7 @@ def _with_length(shape: Shape, axis: int, length: int) -> Shape:
 
 def _pieces(array: Array, rank: int, axis: int, start: int, count: int, fold: int, length: int) -> Array:
     """A view of the axis from `start` on as (count, length, fold), with the first and the last as new leading axes."""
-    own: Layout = array.layout
+    own = array.layout
     if length_at(own.shape, axis) == 1:
         return array
     own = layout.placed(own, last_axes(len(own.shape)), rank)
@@ -249,8 +227,3 @@ def _pieces(array: Array, rank: int, axis: int, start: int, count: int, fold: in
     shape = count, fold, *_with_length(own.shape, axis, length)
     strides = stride * fold * length, stride, *_with_length(own.strides, axis, stride * fold)
     return Array(own._replace(shape=shape, strides=strides, address=own.address + start * stride))
-
-
-def _fill_with_multiples(array: Any, step: int, run: int) -> None:
-    count, offset = np.divmod(np.arange(array.size), run)
-    np.add(count * step, offset, out=array.reshape(-1))

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from actkit.backends.cpu.codegen.machine import host
-from actkit.backends.cpu.runtime.arrays import Array
-from actkit.backends.cpu.runtime.running import Jobs
-from actkit.backends.cpu.split_reductions import Levels
+from actkit.backends.cpu.runtime.arrays import NumPyArrays
 from actkit.ir import ops, types
 from actkit.ir.node import Node, input_node, make
-from actkit.ir.program import Program, broadcast
-from actkit.schedule.layout import Layout, dense_strides
+from actkit.ir.program import Program, Shape, broadcast
+from actkit.schedule.arrays import Array, layouts_of, shapes_of
+from actkit.schedule.layout import Layout
+from actkit.schedule.recorder import Recorder
 
 _ENTRIES = 256
 _LEAST_COST = 48  # operations, for each result; a cheaper formula takes no longer than a gather
@@ -33,42 +33,40 @@ def byte_input(program: Program, inputs: Sequence[Array]) -> int | None:
     at = max(candidates, key=lambda at: inputs[at].layout.size)
     if inputs[at].layout.size < _ENTRIES * _LEAST_USES:
         return None
-    tables = math.prod(broadcast(array.layout.shape for array in (*inputs[:at], *inputs[at + 1 :])))
+    tables = math.prod(_channels(inputs, at))
     return at if 0 < tables <= _MOST_TABLES and inputs[at].layout.size >= tables * _ENTRIES * _LEAST_USES else None
 
 
-def run(
-    jobs: Jobs, levels: Levels, program: Program, inputs: Sequence[Array], results: Sequence[Array], at: int
-) -> None:
+def run(recorder: Recorder[NumPyArrays], program: Program, inputs: list[Array], results: list[Array], at: int) -> None:
     """`at` is what `byte_input` gave. The results all have one shape."""
-    layouts = [array.layout for array in inputs]
-    channels = broadcast(each.shape for each in (*layouts[:at], *layouts[at + 1 :]))
+    layouts, channels = layouts_of(inputs), _channels(inputs, at)
     sources = [Array(x._replace(shape=(*x.shape, 1), strides=(*x.strides, 0)) if x.shape else x) for x in layouts]
     sources[at] = Array(Layout((_ENTRIES,), (1,), 1, _EVERY_BYTE.ctypes.data))
     in_bytes = all(node.type in (types.uint8, types.int8) for node in program.outputs)
     shuffles = in_bytes and math.prod(channels) == 1 and host().register_bytes > 16  # AVX2 or AVX-512
-    widened = program if shuffles else program.part(map(_as_word, program.outputs))
-    tables = [levels.new((*channels, _ENTRIES), [], node.type) for node in widened.outputs]
-    jobs.run(widened, (*channels, _ENTRIES), [*sources, *tables])
+    widened = program if shuffles else program.part(map(_widened, program.outputs))
+    tables = [recorder.temporary((*channels, _ENTRIES), [], node.type.bits // 8) for node in widened.outputs]
+    recorder.run_loop(widened, sources, tables)
 
     byte = input_node(0, types.uint8)
     reads, index = [inputs[at]], byte if shuffles else make(ops.convert, types.int32, byte)
     if math.prod(channels) > 1:
-        starts = levels.multiples((math.prod(channels),), _ENTRIES, types.int32).layout
-        strides = dense_strides(channels, range(len(channels)), starts.itemsize)
-        reads.append(Array(starts._replace(shape=channels, strides=strides)))
+        reads.append(recorder.arrays.multiples(channels, _ENTRIES, types.int32))  # where each table starts
         index = index + input_node(1, types.int32)
-    outputs = []
-    for node, word, table in zip(program.outputs, widened.outputs, tables):
-        entry = make(
-            ops.look_up_byte if shuffles else ops.look_up, word.type, input_node(len(reads), types.int64), index
-        )
-        reads.append(Array(Layout((), (), 8, jobs.script.words([table.layout.address]))))
-        outputs.append(entry if word is node else make(ops.convert, types.unsigned(node.type.bits), entry))
-    jobs.run(program.part(outputs), results[0].layout.shape, [*reads, *results])
+    look_up, outputs = ops.look_up_byte if shuffles else ops.look_up, []
+    for node, wide, table in zip(program.outputs, widened.outputs, tables):
+        entry = make(look_up, wide.type, input_node(len(reads), types.int64), index)
+        reads.append(Array(Layout((), (), 8, recorder.arrays.trace.words([table.layout.address]))))
+        outputs.append(entry if wide is node else make(ops.convert, types.unsigned(node.type.bits), entry))
+    recorder.run_loop(program.part(outputs), reads, results)
 
 
-def _as_word(node: Node) -> Node:
+def _channels(inputs: Sequence[Array], at: int) -> Shape:
+    """The shape of the other inputs together. There is a table for each of its elements."""
+    return broadcast(shapes_of([*inputs[:at], *inputs[at + 1 :]]))
+
+
+def _widened(node: Node) -> Node:
     """The same bits in at least 32, as the processor gathers no narrower elements."""
     if node.type.bits >= 32:
         return node

@@ -4,11 +4,12 @@ It runs on the arrays' device and the current stream, and never waits for either
 """
 
 import cupy
+import numpy as np
 
 from actkit.backends.array_api.backend import ArrayApiBackend
+from actkit.backends.cuda.recorder import CudaRecorder
 from actkit.backends.cuda.runtime import kernels
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
-from actkit.backends.cuda.runtime.launch import Recorder
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Task
 from actkit.schedule.launches import Launch
@@ -20,17 +21,19 @@ class CudaBackend(BuiltInBackend):
     arrays = CuPyArrays
 
     def prepare(self, task: Task) -> Launch:
-        return Recorder(task, self.arrays).launch()
+        recorder, result = self._recorded(task)
+        return recorder.arrays.trace.launch(result)
 
     def explain(self, task: Task) -> list[str]:
-        if all(0 in shape for shape in task.shapes):
-            return ["loop: none, as the result is empty"]
-        recorder, lines = Recorder(task, self.arrays), []
-        recorder.launch()
-        for loop, source, _ in recorder.kernels:
-            text = kernels.text_of(task.name, loop.block_size, source)
-            lines += [f"loop: {loop.summary()}", f"CUDA C:\n{text}"]
-        return lines
+        lines = []
+        for loop, source, _ in self._recorded(task)[0].kernels:
+            lines += [f"loop: {loop.summary()}", f"CUDA C:\n{kernels.text_of(task.name, loop.block_size, source)}"]
+        return lines or ["loop: none, as the result is empty"]
+
+    def _recorded(self, task: Task) -> tuple[CudaRecorder, int]:
+        on_device = next(x for x in (*task.arrays, *task.outs) if not isinstance(x, np.ndarray))
+        recorder = CudaRecorder(self.arrays(len(task.operands), on_device), task.name)
+        return recorder, recorder.record(task.formula, task.arrays, task.outs, task.order)
 
 
 BACKEND = ArrayApiBackend() if cupy.cuda.runtime.is_hip else CudaBackend()  # the kernels use NVIDIA's flags and headers

@@ -1,76 +1,71 @@
-"""Which reductions share a kernel: all those over the same axes, whatever the layout and however long the rows."""
+"""The GPU's part of recording a launch. Each stage is one kernel.
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+All the reductions over the same axes share a kernel, whatever the layout and however long the rows. Kernels get
+addresses and do their own indexing, so one serves many shapes.
+"""
 
-from actkit.ir import ops
-from actkit.ir.node import Axes, Node
-from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shape
-from actkit.lower.simplify import simplified
-from actkit.schedule import stages as scheduler
-from actkit.schedule.stages import Placement, Stage, same_shape
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from actkit.backends.cuda.runtime import kernels
+from actkit.backends.cuda.runtime.arrays import CuPyArrays, as_scalar
+from actkit.backends.task import evaluate_scalars
+from actkit.ir.formula import Formula
+from actkit.ir.node import Node
+from actkit.ir.program import Program, Shape, broadcast, length_at
+from actkit.schedule.arrays import Array, shapes_of
+from actkit.schedule.layout import Layout
+from actkit.schedule.recorder import COPIES, Recorder
+from actkit.schedule.stages import Placement, Stage, is_per_row
 
 _PRICE_OF_STORING = 64  # in operations; a GPU does about that many in the time of a store and a load
 
 
-class Schedule(NamedTuple):
-    stages: list[Stage]
-    reads: Sequence[int]  # which of the program's inputs they are given
-    in_place: Sequence[int]  # the results that may be written over an input of the same layout
-    store: int | None = None  # the result whose memory the stages may use for a full-size value
+class CudaRecorder(Recorder[CuPyArrays]):
+    def __init__(self, arrays: CuPyArrays, name: str) -> None:
+        super().__init__(arrays)
+        self.kernels: list[kernels.Kernel] = []
+        self._name = name
 
+    def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
+        """They are computed on the host, and passed by value."""
 
-def schedule(program: Program, inputs: Sequence[Shape], results: Sequence[Shape], has_outs: bool) -> Schedule:
-    """The results have their shapes in the graph."""
-    found, shapes = _schedule(program, inputs, results, has_outs), program.shapes(inputs)
-    last = found.stages[-1].program.reductions
-    shortcuts = [shapes[node] for node in program.nodes if node.op is ops.fast_path]
-    if not shortcuts or (len(found.stages) == 1 and last and all(_is_per_row(x, last[0].axes) for x in shortcuts)):
-        return found
-    plain = simplified(program, [ops.fast_path])  # only a kernel that has all the passes can skip some
-    return _schedule(plain.program, [inputs[at] for at in plain.reads], results, has_outs)._replace(reads=plain.reads)
+        @lru_cache(maxsize=256)
+        def cached(counts: Shape, numbers: tuple[Any, ...], _text: str) -> list[Any]:
+            return [*map(as_scalar, evaluate_scalars(formula, counts, numbers))]
 
+        def evaluate(counts: Shape, numbers: tuple[Any, ...]) -> list[Any]:
+            return cached(counts, numbers, repr(numbers))  # unlike ==, repr tells -0.0 from 0.0
 
-def _schedule(program: Program, inputs: Sequence[Shape], results: Sequence[Shape], has_outs: bool) -> Schedule:
-    finals, reads = scheduler.by_shape(results), range(len(inputs))
-    if not program.reductions:
-        return Schedule(scheduler.schedule(program, {}, finals), reads, finals[-1])
-    shapes, main = program.shapes(inputs), finals[-1][0]
-    placements = _placements(program, shapes, results[main])
+        values = self.arrays.trace.call_python(evaluate, tuple(counts), tuple(numbers))
+        items = self.arrays.trace.items(values, [0] * len(formula.scalars.outputs))
+        return [Array(Layout((), (), 1, 0), item, by_value=True) for item in items]
 
-    def fits(node: Node) -> bool:
-        return not has_outs and node.type == program.outputs[main].type and same_shape(shapes[node], results[main])
+    def place(self, program: Program, reduction: Node, operand: Shape, inputs: list[Array], main: Shape) -> Placement:
+        """The last stage can also take the reduction of a smaller array, which each of its rows then repeats."""
+        has_same_rows = all(length_at(operand, axis) == length_at(main, axis) for axis in reduction.axes)
+        batch = [axis for axis in range(-len(operand), 0) if axis not in reduction.axes]
+        lies_within = all(length_at(operand, axis) in (length_at(main, axis), 1) for axis in batch)
+        joins_last = lies_within and (has_same_rows or is_per_row(main, reduction.axes))
+        return Placement(broadcast([operand, main]) if joins_last else operand, nests=True, joins_last=joins_last)
 
-    joined = scheduler.with_riders(finals, results, program, placements)
-    size = scheduler.largest_operand(program, shapes)
-    stages, in_result = scheduler.schedule_in_bounded_memory(program, placements, joined, _PRICE_OF_STORING, size, fits)
-    # All threads of a row read an input that has one element for the row, while one of them writes such a result.
-    last = stages[-1].program.reductions
-    in_place = () if last and _is_per_row(results[main], last[0].axes) else finals[-1]
-    return Schedule(stages, reads, in_place, main if in_result else None)
+    def price_of_storing(self, size: int) -> int:
+        return _PRICE_OF_STORING
 
+    def in_place_results(self, program: Program, shapes: Sequence[Shape]) -> Sequence[int]:
+        """All the threads of a row read an input that has one element for the row, so none of them may overwrite it."""
+        results = super().in_place_results(program, shapes)
+        return () if any(is_per_row(shapes[results[0]], node.axes) for node in program.reductions) else results
 
-def _placements(program: Program, shapes: Mapping[Node, Shape], main: Shape) -> dict[Node, Placement]:
-    """`main` is the shape of the last stage's results. Each of its rows may repeat the reduction of a smaller array."""
-    placements, seen = {}, list[Shape]()
-    for node in program.reductions:
-        operand, axes = shapes[node.args[0]], node.axes
-        loop = _loop_shape(operand, main, axes)
-        shape = operand if loop is None else loop
-        if not any(same_shape(shape, other) for other in seen):
-            seen.append(shape)
-        group = axes, next(at for at, other in enumerate(seen) if same_shape(shape, other))
-        placements[node] = Placement(group, nests=True, joins_last=loop is not None)
-    return placements
+    def run_stage(self, stage: Stage, inputs: list[Array], outputs: list[Array]) -> list[Array]:
+        if not outputs:
+            shapes = stage.program.shapes(shapes_of(inputs))
+            outputs = [self.temporary(shapes[node], [], node.type.bits // 8) for node in stage.program.outputs]
+        self.run_loop(stage.program, inputs, outputs)
+        return outputs
 
-
-def _loop_shape(operand: Shape, main: Shape, axes: Axes) -> Shape | None:
-    """That of a loop which reduces the operand and gives results of the shape `main`, if there is one."""
-    has_same_rows = all(length_at(operand, axis) == length_at(main, axis) for axis in axes)
-    batch = [axis for axis in range(-len(operand), 0) if axis not in axes]
-    lies_within = all(length_at(operand, axis) in (length_at(main, axis), 1) for axis in batch)
-    return broadcast([operand, main]) if lies_within and (has_same_rows or _is_per_row(main, axes)) else None
-
-
-def _is_per_row(shape: Shape, axes: Axes) -> bool:
-    return same_shape(shape, reduced_shape(shape, axes))
+    def run_loop(self, program: Program, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        if not all(0 in shape for shape in shapes_of(outputs)):
+            name = "copy" if program in COPIES.values() else self._name
+            self.kernels.append(kernels.record(self.arrays, name, program, [*inputs, *outputs]))

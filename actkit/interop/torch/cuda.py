@@ -9,15 +9,14 @@ import numpy as np
 import torch
 
 from actkit.backends.cuda import CudaBackend
-from actkit.backends.cuda.runtime.arrays import Array, CuPyArrays, addresses_of
-from actkit.backends.cuda.runtime.launch_trace import PythonRecording
+from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.interop.torch import internals as torch_internals
+from actkit.interop.torch.arrays import Tensors
 from actkit.interop.torch.plain_tensors import is_plain
 from actkit.ir.program import Shape
 from actkit.ir.types import DType
-from actkit.schedule import checks as geometry
+from actkit.schedule.arrays import Array, require
 from actkit.schedule.layout import Layout, dense_strides
-from actkit.support.libraries import torch_forbids_writing
 
 
 class _Handle:
@@ -39,21 +38,18 @@ def _is_plain(x: Any, despite_gradient: bool = False) -> bool:
     return is_plain(x, despite_gradient, "is_cuda")
 
 
-class Tensors(CuPyArrays):
-    def __init__(self, recording: PythonRecording, example: Any) -> None:
-        super().__init__(recording, example)
-        self.stream = recording.later(_as_stream, recording.later(torch_internals.cuda_stream, self.device))
+class CudaTensors(Tensors, CuPyArrays):
+    address_attribute = "data_ptr()"
+
+    def __init__(self, argument_count: int, example: Any) -> None:
+        super().__init__(argument_count, example)
+        handle = self.trace.call_on_device(torch_internals.cuda_stream, self.trace.device)
+        self.stream = self.trace.call_on_device(_as_stream, handle)
 
     def new_result(self, shape: Shape, axes: list[int], type: DType) -> Array:
-        dtype = getattr(torch, type)
-        reference = self.recording.act(torch_internals.empty_strided_cuda, shape, dense_strides(shape, axes, 1), dtype)
+        dtype, steps = getattr(torch, type), dense_strides(shape, axes, 1)
+        reference = self.trace.call_python(torch_internals.empty_strided_cuda, shape, steps, dtype)
         return self._dense(reference, shape, axes, dtype.itemsize)
-
-    def note_write(self, out: Array) -> None:
-        """So that autograd notices a change to a tensor that it has saved."""
-        forbidden = self.recording.ask(torch_forbids_writing, out.reference, answer=torch_forbids_writing(out.example))
-        geometry.require(not forbidden)
-        self.recording.act(torch.autograd.graph.increment_version, out.reference)
 
     @staticmethod
     def allocate(size: int, stream: Any) -> Any:
@@ -62,37 +58,29 @@ class Tensors(CuPyArrays):
 
     @staticmethod
     def upload(data: Any) -> Any:
-        return Tensors.allocate(data.size, None).copy_(torch.from_numpy(data).pin_memory(), non_blocking=True)
+        return CudaTensors.allocate(data.size, None).copy_(torch.from_numpy(data).pin_memory(), non_blocking=True)
 
     address_of = staticmethod(torch.Tensor.data_ptr)
-
-    @classmethod
-    def addresses(cls, array: Any) -> Any:
-        strides = tuple(step * array.itemsize for step in array.stride())
-        return addresses_of(Layout(array.shape, strides, array.itemsize, array.data_ptr()))
 
     def _device_of(self, example: Any) -> int:
         device: int = example.get_device()
         return device
 
     def _layout(self, reference: int, example: Any) -> Layout:
-        recording = self.recording
-        geometry.require(recording.ask(_is_plain, reference, answer=_is_plain(example)))
-        geometry.require(recording.attribute(reference, "get_device()", example.get_device()) == self.device)
-        shape = recording.lengths(reference, example.shape)
-        steps = recording.items(recording.attribute(reference, "stride()"), example.stride())
+        trace = self.trace
+        require(trace.predicate(_is_plain, reference, example=_is_plain(example)))
+        require(trace.attribute(reference, "get_device()", example.get_device()) == trace.device)
+        shape = trace.lengths(reference, example.shape)
+        steps = trace.items(trace.attribute(reference, "stride()"), example.stride())
         for length, step, known in zip(example.shape, steps, example.stride()):
             if length > 1 and known == 1:  # as `layout.fix_unit_strides` does for bytes
                 int(step)
-        address = recording.attribute(reference, "data_ptr()", example.data_ptr())
+        address = trace.attribute(reference, "data_ptr()", example.data_ptr())
         return Layout(shape, tuple(step * example.itemsize for step in steps), example.itemsize, address)
-
-    def _address(self, reference: int) -> int:
-        return self.recording.attribute(reference, "data_ptr()")
 
 
 class TensorBackend(CudaBackend):
-    arrays = Tensors
+    arrays = CudaTensors
     is_plain = staticmethod(_is_plain)
 
     def takes(self, arrays: Sequence[Any], despite_gradient: bool = False) -> bool:

@@ -1,11 +1,11 @@
-"""The compiled interpreter that replays a script. script.py says what a script is.
+"""The compiled interpreter that replays a launch trace.
 
-A script is one table of 64-bit words: a `Header`, then the first contents of its *frame*, then its instructions.
-The frame holds every value: the call's arguments, the references that the script owns, its constants and its
-intermediate results. An instruction is four words: an index into `OPERATIONS`, and three places in the frame, as
+A trace is assembled into one table of 64-bit words: a `Header`, the first contents of its *frame*, and then its
+instructions. The frame holds every value: the call's arguments, the references that the launch owns, its constants and
+its intermediate results. An instruction is four words: an index into `OPERATIONS`, and three places in the frame, as
 offsets in bytes: the result and two operands.
 
-An instruction takes about a nanosecond, and a small call has some dozens. Compiling each script instead would save
+An instruction takes about a nanosecond, and a small call has some dozens. Compiling each trace instead would save
 those, but cost milliseconds for each new class of layout.
 """
 
@@ -22,7 +22,7 @@ from actkit.schedule import symbolic
 class Header(IntEnum):
     FRAME_WORDS = 0
     ARGUMENTS = 1  # how many; they come first in the frame
-    OWNED = 2  # how many new references, which come next, and are dropped when the script ends
+    OWNED = 2  # how many new references, which come next, and are dropped when the launch ends
 
 
 OPERATIONS = (
@@ -32,7 +32,7 @@ OPERATIONS = (
     "load",  # the word at the address a + b
     "address",  # of operand a itself, in the frame
     "call",  # the C function a, on the MOST_ARGUMENTS words from operand b on
-    "call_for_object",  # the same; a null result is an exception, which ends the script
+    "call_for_object",  # the same; a null result is an exception, which ends the launch
     "return",
 )
 # Every C calling convention in use lets a function be given more integer arguments than it reads.
@@ -40,12 +40,12 @@ MOST_ARGUMENTS = 8
 _MOST_STACK_WORDS = 512  # a larger frame goes on the heap, as a thread's stack may be small
 
 _ARITHMETIC = {"add": "add", "subtract": "sub", "multiply": "mul", "and": "and"}
-_GUARD_FAILS = {"less": "icmp sge", "less_equal": "icmp sgt", "equal": "icmp ne", "not_equal": "icmp eq"}
+_GUARD_FAILS = {"less": "sge", "less_equal": "sgt", "equal": "ne", "not_equal": "eq", "is": "ne"}
 
 
 @cache
 def replay() -> abi.NativeFunction:
-    """`replay(*arguments)`, bound to a tuple whose first item is a script as bytes."""
+    """`replay(*arguments)`, bound to a tuple whose first item is the table as bytes."""
     writer = abi.ApiWriter()
     ir = writer.module(_execute(abi.ApiWriter(writer.others)), _replay(writer))
     return abi.NativeFunction(Code(ir, host()), "replay", abi.POSITIONAL)
@@ -55,13 +55,13 @@ def _replay(writer: abi.ApiWriter) -> str:
     """Sets up a frame, executes the instructions, and drops what they own."""
     state, arguments, count = Value(POINTER, "%state"), Value(POINTER, "%arguments"), Value(I64, "%count")
     frame = writer.variable(on_stack := writer.stack_words(_MOST_STACK_WORDS))
-    script = writer.offset(writer.item(state, 0), abi.BYTES_DATA)
-    words, argument_words, owned = (writer.load_word(script, field.value) for field in Header)
+    table = writer.offset(writer.item(state, 0), abi.BYTES_DATA)
+    words, argument_words, owned = (writer.load_word(table, field.value) for field in Header)
     with writer.if_(writer.compare("icmp sgt", words, _MOST_STACK_WORDS), frame, rarely=True):
         frame.set(writer.api("PyMem_RawMalloc", writer.binary("mul", words, 8)))
         with writer.if_(writer.is_null(frame.value)):
             writer.return_(writer.api("PyErr_NoMemory"))
-    contents = writer.offset(script, 8 * len(Header))
+    contents = writer.offset(table, 8 * len(Header))
     writer.call(VOID, "llvm.memcpy.p0.p0.i64", frame.value, contents, writer.binary("mul", words, 8), Value(I1, "0"))
     with writer.range(0, argument_words, 1) as at:
         writer.store_word(writer.load_word(arguments, at), frame.value, at)
@@ -75,7 +75,7 @@ def _replay(writer: abi.ApiWriter) -> str:
 
 
 def _execute(writer: abi.ApiWriter) -> str:
-    """Gives the script's result, NotImplemented if a guard fails, or null for an exception."""
+    """Gives the launch's result, NotImplemented if a guard fails, or null for an exception."""
     instructions, frame = Value(POINTER, "%instructions"), Value(POINTER, "%frame")
     following = writer.variable(instructions)
     with writer.while_(lambda: Value(I1, "true"), following):
@@ -94,7 +94,7 @@ def _instruction(writer: abi.ApiWriter, operation: str, result_at: Value, a_at: 
     a, b, pointer = writer.load(I64, a_at), writer.load(I64, b_at), writer.load(POINTER, a_at)
     match operation:
         case _ if operation in _GUARD_FAILS:
-            decline_if(writer.compare(_GUARD_FAILS[operation], a, b))
+            decline_if(writer.compare(f"icmp {_GUARD_FAILS[operation]}", a, b))
         case _ if operation in _ARITHMETIC:
             writer.store(writer.binary(_ARITHMETIC[operation], a, b), result_at)
         case "minimum" | "maximum":

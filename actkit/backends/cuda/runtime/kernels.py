@@ -10,9 +10,10 @@ import cupy
 from actkit.backends.cuda import plan, row_plan
 from actkit.backends.cuda.codegen.grid import Loop, Source
 from actkit.backends.cuda.codegen.printer import C_TYPES, OPTIONS, block
-from actkit.backends.cuda.runtime.arrays import Array, CuPyArrays
+from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.ir import types
 from actkit.ir.program import Program
+from actkit.schedule.arrays import Array
 from actkit.support.lock import LOCK
 
 _BLOCK_SIZE = 256  # of an ElementwiseKernel: eight warps, which divides any GPU's limit for a multiprocessor
@@ -28,7 +29,7 @@ def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[A
     """`operands` are the inputs and then the outputs, which are not empty."""
     layouts = {at: each.layout for at, each in enumerate(operands) if not each.by_value}
     if program.reductions:
-        grid = row_plan.plan(program, layouts, _multiprocessors(arrays.device))
+        grid = row_plan.plan(program, layouts, _multiprocessors(arrays.trace.device))
     else:
         grid = plan.plan(program, layouts)
     with LOCK:
@@ -39,7 +40,7 @@ def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[A
 
     addresses = (each.reference if each.by_value else each.base + start for each, start in zip(operands, grid.starts))
     arguments = (*addresses, *grid.geometry.values())
-    start = partial(arrays.recording.act, kernel.start, stream=arrays.stream)
+    start = partial(arrays.trace.call_python, kernel.start, stream=arrays.stream)
     if grid.loop.block_size is None:
         start(*arguments, size=grid.size, block_size=_BLOCK_SIZE)
     elif kernel.source.phases == 1:
