@@ -3,8 +3,7 @@
 It has a `Header`; then for each axis its length, a tile's length and the number of tiles; then each array's address;
 then the strides, as a tile function takes them, with those of the outer axes after.
 
-Threads claim tiles by counting up `Header.NEXT_TILE`, several at a time if there are many.
-A tile's number is its position on each axis, in mixed radix.
+Threads claim tiles by counting up `Header.NEXT_TILE`. A tile's number is its position on each axis, in mixed radix.
 """
 
 import ctypes
@@ -20,7 +19,6 @@ from actkit.backends.cpu.runtime.abi import immortal
 from actkit.backends.cpu.runtime.jit import Code
 
 UNLIMITED = 1 << 62  # as a budget of tiles
-_FEWEST_CLAIMS, _MOST_TILES_A_CLAIM = 256, 16  # a claim takes as long as a tiny tile does
 _PAST_EVERY_TILE = 1 << 62
 _CLOSING_SPINS = 100_000  # some tens of microseconds, in which most tiles under way end
 
@@ -64,7 +62,7 @@ def runner() -> Runner:
 
 
 def _work(writer: Writer) -> str:
-    """`work(job, scratch, budget)` claims and computes about `budget` tiles. It gives 0 if none is left, else 1."""
+    """`work(job, scratch, budget)` claims and computes at most `budget` tiles. It gives 0 if none is left, else 1."""
     job, scratch, budget = Value(POINTER, "%job"), Value(POINTER, "%scratch"), Value(I64, "%budget")
 
     def add_atomically(field: Header, amount: Operand) -> Value:
@@ -84,7 +82,7 @@ def _work(writer: Writer) -> str:
         return [writer.load_word(writer.offset(cuts, axis, 3 * 8), word) for word in range(3)]
 
     def advance(steps: Value) -> None:
-        """Move on by so many tiles, as an odometer does. Most moves change one axis, and need no division."""
+        """Move on by so many tiles, as an odometer does. Dividing on every axis would slow tiny tiles by 40%."""
         carry, axis = writer.variable(steps), writer.variable(0)
         with writer.while_(lambda: writer.compare("icmp ne", carry.value, 0), carry, axis):
             (_, piece, count), before = cut_of(axis.value), writer.load_word(positions, axis.value)
@@ -107,21 +105,17 @@ def _work(writer: Writer) -> str:
         return writer.minimum(writer.binary("sub", length, start), piece)
 
     add_atomically(Header.ACTIVE_THREADS, 1)
-    left, last = writer.variable(budget), writer.variable(0)
-    share = writer.minimum(writer.binary("udiv", tiles, _FEWEST_CLAIMS), _MOST_TILES_A_CLAIM - 1)
-    at_once = writer.minimum(writer.binary("add", share, 1), budget)
-    with writer.while_(lambda: writer.compare("icmp sgt", left.value, 0), left, last):
-        first = add_atomically(Header.NEXT_TILE, at_once)
-        with writer.if_(writer.compare("icmp sge", first, tiles)):
+    last = writer.variable(0)
+    with writer.range(0, budget, 1, last):
+        number = add_atomically(Header.NEXT_TILE, 1)
+        with writer.if_(writer.compare("icmp sge", number, tiles)):
             add_atomically(Header.ACTIVE_THREADS, -1)
             writer.return_(0)
-        with writer.range(first, writer.minimum(writer.binary("add", first, at_once), tiles), 1, last) as number:
-            advance(writer.binary("sub", number, last.value))
-            last.set(number)
-            columns, rows = extent(0), extent(1)
-            tile = writer.load_word(job, Header.TILE_FUNCTION.value, POINTER)
-            writer.call(VOID, tile, pointers, strides, rows, columns, scratch)
-        left.set(writer.binary("sub", left.value, at_once))
+        advance(writer.binary("sub", number, last.value))
+        last.set(number)
+        columns, rows = extent(0), extent(1)
+        tile = writer.load_word(job, Header.TILE_FUNCTION.value, POINTER)
+        writer.call(VOID, tile, pointers, strides, rows, columns, scratch)
     add_atomically(Header.ACTIVE_THREADS, -1)
     return writer.function("work", [job, scratch, budget], Value(I64, "1"))
 
