@@ -27,6 +27,7 @@ _MOST_ELEMENTS_STORED_APART = 1 << 18
 
 
 class Recorder(ABC, Generic[A]):
+    price_of_storing: int  # how many operations take as long as storing an element and loading it again
     stores_row_values = False  # whether a costly value that has one element for each row gets a stage of its own
 
     def __init__(self, arrays: A) -> None:
@@ -39,10 +40,6 @@ class Recorder(ABC, Generic[A]):
     @abstractmethod
     def place(self, program: Program, reduction: Node, operand: Shape, inputs: list[Array], main: Shape) -> Placement:
         """Give the shape of the reduction's loop as its group. `main` is the shape of the last stage's results."""
-
-    @abstractmethod
-    def price_of_storing(self, size: int) -> int:
-        """How many operations take as long as storing an element and loading it again, in an array of this size."""
 
     @abstractmethod
     def run_stage(self, stage: Stage, inputs: list[Array], outputs: list[Array]) -> list[Array]:
@@ -165,9 +162,8 @@ class Recorder(ABC, Generic[A]):
         if len(scheduled := stages.schedule(program, placements, finals)) == len(finals):
             return scheduled, False
 
-        size = max(math.prod(shapes[node.args[0]]) for node in program.reductions)
         row_values = stages.costly_row_values(program, shapes) if self.stores_row_values else ()
-        scheduled = stages.schedule(program, placements, finals, self.price_of_storing(size), row_values)
+        scheduled = stages.schedule(program, placements, finals, self.price_of_storing, row_values)
         if not (stored := [stage.makes[0] for stage in scheduled if stage.stores]):
             return scheduled, False
         all_fit = results[main].example is None and all(
@@ -176,7 +172,7 @@ class Recorder(ABC, Generic[A]):
         )
         if all_fit and stages.store_one_at_a_time(scheduled, len(inputs)):
             return scheduled, True
-        if size > _MOST_ELEMENTS_STORED_APART:
+        if max(math.prod(shapes[node.args[0]]) for node in program.reductions) > _MOST_ELEMENTS_STORED_APART:
             scheduled = stages.schedule(program, placements, finals, row_values=row_values)
         return scheduled, False
 

@@ -32,12 +32,9 @@ from actkit.schedule.recorder import Recorder
 from actkit.schedule.stages import Placement, Stage, same_shape
 from actkit.support.lock import LOCK
 
-# Storing a value and loading it again takes about as long as one exp while it stays in cache, and two from memory.
-_PRICE_IN_CACHE, _PRICE_IN_MEMORY = 16, 32
-_MOST_ELEMENTS_IN_CACHE = 1 << 21  # 8 MB of float32, a core's share of a last-level cache
-
 
 class CpuRecorder(Recorder[NumPyArrays]):
+    price_of_storing = 16  # about one exp
     stores_row_values = True
 
     def __init__(self, arrays: NumPyArrays, compiles: bool = True) -> None:
@@ -63,9 +60,6 @@ class CpuRecorder(Recorder[NumPyArrays]):
             fuses = not split_reductions.is_better_swept(inputs, axis)
         joins_last = fuses and (same_shape(operand, main) or same_shape(reduced_shape(operand, (axis,)), main))
         return Placement(operand, nests=fuses, joins_last=joins_last)
-
-    def price_of_storing(self, size: int) -> int:
-        return _PRICE_IN_CACHE if size <= _MOST_ELEMENTS_IN_CACHE else _PRICE_IN_MEMORY
 
     def run_program(self, program: Program, inputs: list[Array], results: list[Array]) -> None:
         program, arrays = split_reductions.with_axes_merged(narrowed(program), [*inputs, *results])

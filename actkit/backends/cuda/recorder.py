@@ -19,10 +19,10 @@ from actkit.schedule.layout import Layout
 from actkit.schedule.recorder import COPIES, Recorder
 from actkit.schedule.stages import Placement, Stage, is_per_row
 
-_PRICE_OF_STORING = 64  # in operations; a GPU does about that many in the time of a store and a load
-
 
 class CudaRecorder(Recorder[CuPyArrays]):
+    price_of_storing = 64
+
     def __init__(self, arrays: CuPyArrays, name: str) -> None:
         super().__init__(arrays)
         self.kernels: list[kernels.Kernel] = []
@@ -49,9 +49,6 @@ class CudaRecorder(Recorder[CuPyArrays]):
         lies_within = all(length_at(operand, axis) in (length_at(main, axis), 1) for axis in batch)
         joins_last = lies_within and (has_same_rows or is_per_row(main, reduction.axes))
         return Placement(broadcast([operand, main]) if joins_last else operand, nests=True, joins_last=joins_last)
-
-    def price_of_storing(self, size: int) -> int:
-        return _PRICE_OF_STORING
 
     def in_place_results(self, program: Program, shapes: Sequence[Shape]) -> Sequence[int]:
         """All the threads of a row read an input that has one element for the row, so none of them may overwrite it."""
