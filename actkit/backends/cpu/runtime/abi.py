@@ -1,16 +1,17 @@
 """All that compiled code knows of CPython and NumPy: the offsets of a few fields, and some C functions.
 
-`check` confirms the offsets when the backend loads, since a wrong one would corrupt memory.
+`check` confirms the offsets when the backend loads, since a wrong one would corrupt memory. If one is wrong, NumPy
+arrays take the array API path. Generated code names the C functions, and the loader finds them: see jit.py.
 """
 
 import ctypes
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, VOID, Operand, Value, Writer, pointer_to
 from actkit.backends.cpu.runtime.jit import Code
+from actkit.backends.cpu.runtime.jit import address as address
 
 _HEADER = object.__basicsize__  # larger in a free-threaded build
 TYPE = _HEADER - 8
@@ -20,7 +21,6 @@ ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS 
 WRITEABLE = 0x400  # among the flags
 
 POSITIONAL, POSITIONAL_AND_KEYWORDS = 0x80, 0x03  # METH_FASTCALL, and METH_VARARGS | METH_KEYWORDS
-_NUMPY_API_INDEX = {"PyArray_NewFromDescr": 94}
 _RESULT_TYPES = {
     **dict.fromkeys(("Py_IncRef", "Py_DecRef", "PyErr_Clear", "PyMem_RawFree"), VOID),
     **dict.fromkeys(("PyContextVar_Get", "PyDict_Next", "PyErr_ExceptionMatches"), I32),
@@ -49,23 +49,17 @@ def check() -> None:
         raise RuntimeError("this Python or NumPy lays out its objects in a way that actkit does not know")
 
 
-@cache
-def address(function: str) -> int:
-    """Of a function of CPython's or NumPy's C API."""
-    if function not in _NUMPY_API_INDEX:
-        return ctypes.cast(getattr(ctypes.pythonapi, function), ctypes.c_void_p).value or 0
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]  # where every C extension finds it
-    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-    return ctypes.c_int64.from_address(table + 8 * _NUMPY_API_INDEX[function]).value
-
-
 class ApiWriter(Writer):
     """Writes a function that works on Python objects."""
 
     def api(self, function: str, *args: Operand) -> Value:
         """Call a function of the C API. Its result is a pointer, unless `_RESULT_TYPES` says otherwise."""
-        return self.call(_RESULT_TYPES.get(function, POINTER), pointer_to(address(function)), *args)
+        return self.call(_RESULT_TYPES.get(function, POINTER), function, *args)
+
+    def api_object(self, name: str) -> Value:
+        """A pointer to an object that the C API exports, such as `_Py_NoneStruct`."""
+        self.others.setdefault(name, f"@{name} = external global i8")
+        return Value(POINTER, f"@{name}")
 
     def new_reference(self, value: Value) -> Value:
         self.api("Py_IncRef", value)

@@ -89,7 +89,7 @@ def _execute(writer: abi.ApiWriter) -> str:
 def _instruction(writer: abi.ApiWriter, operation: str, result_at: Value, a_at: Value, b_at: Value) -> None:
     def decline_if(condition: Value) -> None:
         with writer.if_(condition, rarely=True):
-            writer.return_(abi.immortal(NotImplemented))
+            writer.return_(writer.api_object("_Py_NotImplementedStruct"))
 
     a, b, pointer = writer.load(I64, a_at), writer.load(I64, b_at), writer.load(POINTER, a_at)
     match operation:

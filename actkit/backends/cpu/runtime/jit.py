@@ -1,5 +1,9 @@
-"""From LLVM IR text to machine code in this process. The IR is already vector code, so no optimiser runs."""
+"""From LLVM IR text to machine code in this process. The IR is already vector code, so no optimiser runs.
 
+IR refers to CPython's and NumPy's C API by name, so that it is the same in every process. The loader links those names.
+"""
+
+import ctypes
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +11,12 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.runtime.shield import shielded
+
+_NUMPY_API_INDEX = {"PyArray_NewFromDescr": 94}
 
 # For each `Code`, its loader, that loader's context, and the object file, which the loader does not copy. The garbage
 # collector may run in any thread, even during a fork, so it only lists the dead, and the next compilation frees them.
@@ -21,7 +28,8 @@ class Code:
     """Machine code, which lives as long as this object.
 
     One code generator serves all, since its tables take 0.8 MB. Each `Code` has an execution engine only to load the
-    finished object file: that takes about 50 KB, and LLVM frees code no other way than a whole engine at a time.
+    finished object file: that takes about 50 KB, and LLVM frees code no other way than a whole engine at a time, so a
+    shared one would keep the code of a dropped kernel.
     """
 
     @shielded
@@ -31,6 +39,9 @@ class Code:
                 resource.close()
         with _parsed(ir, machine) as module:
             names = [function.name for function in module.functions if not function.is_declaration]
+            for symbol in (*module.functions, *module.global_variables):
+                if symbol.is_declaration and symbol.name.startswith(("Py", "_Py")):
+                    llvm.add_symbol(symbol.name, address(symbol.name))
             object_file = _code_generator(machine).emit_object(module)
         context = llvm.create_context()
         loader = llvm.create_mcjit_compiler(_module("", machine, context), _target_machine(machine))
@@ -41,6 +52,17 @@ class Code:
 
     def address(self, function: str) -> int:
         return self._addresses[function]
+
+
+@cache
+def address(name: str) -> int:
+    """Of a function or an object of CPython's or NumPy's C API."""
+    if name not in _NUMPY_API_INDEX:
+        return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]  # where every C extension finds it
+    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    return ctypes.c_int64.from_address(table + 8 * _NUMPY_API_INDEX[name]).value
 
 
 @shielded
