@@ -144,6 +144,14 @@ def test_overlap_after_calls_without_it(backend):
     assert_same(backend.numpy(storage), np.concatenate([x[:8], -x[:-8]]))
 
 
+@pytest.mark.parametrize("dtype", ["i1", ">i2", ">f2", ">f4", ">f8"])
+def test_overlapping_inputs_of_any_size_and_byte_order(dtype):
+    memory = np.arange(40).astype(dtype)
+    expected = memory[::-1] - memory[3]
+    actkit.subtract(memory[::-1], memory[3, ...], out=memory)
+    assert memory.tolist() == expected.tolist()
+
+
 def test_overlap_with_a_parameter(backend):
     x = sample((40, 8))
     storage = backend.array(x)

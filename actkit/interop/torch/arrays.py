@@ -23,5 +23,6 @@ class Tensors(Arrays):
         """Unlike `array.numpy()`, this leaves the tensor free to be resized."""
         if isinstance(array, np.ndarray):
             return array
-        strides = tuple(step * array.element_size() for step in array.stride())
-        return addresses_of(Layout(array.shape, strides, array.element_size(), array.data_ptr()))
+        itemsize = array.element_size()
+        strides = tuple([step * itemsize for step in array.stride()])
+        return addresses_of(Layout(array.shape, strides, itemsize, array.data_ptr()))
