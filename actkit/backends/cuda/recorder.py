@@ -25,7 +25,7 @@ class CudaRecorder(Recorder[CuPyArrays]):
 
     def __init__(self, arrays: CuPyArrays, name: str) -> None:
         super().__init__(arrays)
-        self.kernels: list[kernels.Kernel] = []
+        self.kernels: list[kernels.CachedKernel] = []
         self._name = name
 
     def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:

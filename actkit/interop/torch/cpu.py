@@ -55,7 +55,7 @@ class CpuTensors(Tensors, NumPyArrays):
         return self.trace.call("PyLong_AsSsize_t", reference, example=example, effect=False)
 
 
-class TensorBackend(CompiledBackend):
+class CpuTensorBackend(CompiledBackend):
     arrays = CpuTensors
     is_plain = staticmethod(is_plain)
 
@@ -63,4 +63,4 @@ class TensorBackend(CompiledBackend):
         return all([isinstance(x, np.ndarray) or is_plain(x, despite_gradient) for x in arrays])
 
 
-BACKEND = TensorBackend()
+BACKEND = CpuTensorBackend()

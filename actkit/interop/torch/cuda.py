@@ -79,7 +79,7 @@ class CudaTensors(Tensors, CuPyArrays):
         return Layout(shape, tuple(step * example.itemsize for step in steps), example.itemsize, address)
 
 
-class TensorBackend(CudaBackend):
+class CudaTensorBackend(CudaBackend):
     arrays = CudaTensors
     is_plain = staticmethod(_is_plain)
 
@@ -87,4 +87,4 @@ class TensorBackend(CudaBackend):
         return all([isinstance(x, np.ndarray) or _is_plain(x, despite_gradient) for x in arrays])
 
 
-BACKEND = TensorBackend()
+BACKEND = CudaTensorBackend()

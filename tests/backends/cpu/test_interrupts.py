@@ -8,7 +8,7 @@ import pytest
 from tests.interop.common import run_python
 
 # The files that load LLVM, call it, or run what it has made. ACTKIT_TEST_EVERY_CASE=1 takes all of actkit, for minutes.
-FILES = "|".join(["__init__", "abi", "compiled", "float_register", "jit", "machine", "pool", "running", "shield"])
+FILES = "__init__|abi|compiled|float_register|jit|machine|pool|recorder|running|shield"
 EVERY = os.environ.get("ACTKIT_TEST_EVERY_CASE")
 WATCHED = "llvmlite|actkit" if EVERY else f"llvmlite|cpu.(\\w+.)?({FILES}).py"
 

@@ -1,6 +1,6 @@
 """The compiled interpreter that replays a launch trace.
 
-A trace is assembled into one table of 64-bit words: a `Header`, the first contents of its *frame*, and then its
+A trace is assembled into one table of 64-bit words: a `TraceHeader`, the first contents of its *frame*, and then its
 instructions. The frame holds every value: the call's arguments, the references that the launch owns, its constants and
 its intermediate results. An instruction is four words: an index into `OPERATIONS`, and three places in the frame, as
 offsets in bytes: the result and two operands.
@@ -19,7 +19,7 @@ from actkit.backends.cpu.runtime.jit import Code
 from actkit.schedule import symbolic
 
 
-class Header(IntEnum):
+class TraceHeader(IntEnum):
     FRAME_WORDS = 0
     ARGUMENTS = 1  # how many; they come first in the frame
     OWNED = 2  # how many new references, which come next, and are dropped when the launch ends
@@ -56,12 +56,12 @@ def _replay(writer: abi.ApiWriter) -> str:
     state, arguments, count = Value(POINTER, "%state"), Value(POINTER, "%arguments"), Value(I64, "%count")
     frame = writer.variable(on_stack := writer.stack_words(_MOST_STACK_WORDS))
     table = writer.offset(writer.item(state, 0), abi.BYTES_DATA)
-    words, argument_words, owned = (writer.load_word(table, field.value) for field in Header)
+    words, argument_words, owned = (writer.load_word(table, field.value) for field in TraceHeader)
     with writer.if_(writer.compare("icmp sgt", words, _MOST_STACK_WORDS), frame, rarely=True):
         frame.set(writer.api("PyMem_RawMalloc", writer.binary("mul", words, 8)))
         with writer.if_(writer.is_null(frame.value)):
             writer.return_(writer.api("PyErr_NoMemory"))
-    contents = writer.offset(table, 8 * len(Header))
+    contents = writer.offset(table, 8 * len(TraceHeader))
     writer.call(VOID, "llvm.memcpy.p0.p0.i64", frame.value, contents, writer.binary("mul", words, 8), Value(I1, "0"))
     with writer.range(0, argument_words, 1) as at:
         writer.store_word(writer.load_word(arguments, at), frame.value, at)

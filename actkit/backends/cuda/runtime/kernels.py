@@ -19,13 +19,13 @@ from actkit.support.lock import LOCK
 _BLOCK_SIZE = 256  # of an ElementwiseKernel: eight warps, which divides any GPU's limit for a multiprocessor
 
 
-class Kernel(NamedTuple):
+class CachedKernel(NamedTuple):
     loop: Loop
     source: Source
     start: Any  # CuPy's kernel, which is compiled when it is first called
 
 
-def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[Array]) -> Kernel:
+def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[Array]) -> CachedKernel:
     """`operands` are the inputs and then the outputs, which are not empty."""
     layouts = {at: each.layout for at, each in enumerate(operands) if not each.by_value}
     if program.reductions:
@@ -35,8 +35,8 @@ def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[A
     with LOCK:
         if (key := (grid.loop, *grid.geometry)) not in program.cache:
             source = grid.loop.source(program, grid.geometry)
-            program.cache[key] = Kernel(grid.loop, source, _cupy_kernel(name, grid.loop.block_size, source))
-        kernel: Kernel = program.cache[key]
+            program.cache[key] = CachedKernel(grid.loop, source, _cupy_kernel(name, grid.loop.block_size, source))
+        kernel: CachedKernel = program.cache[key]
 
     addresses = (each.reference if each.by_value else each.base + start for each, start in zip(operands, grid.starts))
     arguments = (*addresses, *grid.geometry.values())

@@ -20,8 +20,8 @@ _STORE_ARGUMENT = cupy.RawKernel(
 )
 
 
-class Memory(Hashable, Protocol):
-    """One library's device memory; see `arrays.CuPyArrays`."""
+class Allocator(Hashable, Protocol):
+    """How one library gets device memory; see `arrays.CuPyArrays`."""
 
     def allocate(self, size: int, stream: Any) -> Any: ...
 
@@ -35,30 +35,30 @@ def is_capturing(stream: Any) -> bool:
     return stream.ptr > cupy.cuda.runtime.streamLegacy and bool(stream.is_capturing())
 
 
-def uploaded(array: Any, memory: Memory, stream: Any) -> Any:
+def uploaded(array: Any, allocator: Allocator, stream: Any) -> Any:
     """Its elements in C order. A small array is found again by its contents, so one that has changed is never stale."""
     data = (array if array.dtype.isnative else array.byteswap()).tobytes()
     if is_capturing(stream):
-        return _stored_by_kernels(data, memory, stream)
+        return _stored_by_kernels(data, allocator, stream)
     if len(data) > _SMALL_BYTES:
-        return _upload(data, memory)
+        return _upload(data, allocator)
     # Only the current stream waits for the copy. A default stream may be each thread's own, under one handle.
     thread = threading.current_thread() if stream.ptr in _DEFAULT_STREAMS else None
-    return _upload_once(data, memory, cupy.cuda.runtime.getDevice(), stream.ptr, thread)
+    return _upload_once(data, allocator, cupy.cuda.runtime.getDevice(), stream.ptr, thread)
 
 
-def _upload(data: bytes, memory: Memory, *_place: Any) -> Any:
-    return memory.upload(np.frombuffer(bytearray(data), np.uint8))
+def _upload(data: bytes, allocator: Allocator, *_place: Any) -> Any:
+    return allocator.upload(np.frombuffer(bytearray(data), np.uint8))
 
 
 _upload_once = lru_cache(maxsize=256)(_upload)
 
 
-def _stored_by_kernels(data: bytes, memory: Memory, stream: Any) -> Any:
+def _stored_by_kernels(data: bytes, allocator: Allocator, stream: Any) -> Any:
     """A graph cannot capture a copy from the host, but it keeps the arguments of its kernels."""
-    array = memory.allocate(len(data), stream)
+    array = allocator.allocate(len(data), stream)
     for start in range(0, len(data), _ARGUMENT_BYTES):
         part = data[start : start + _ARGUMENT_BYTES]
         value = np.frombuffer(part.ljust(_ARGUMENT_BYTES), [("at", np.uint8, _ARGUMENT_BYTES)])
-        _STORE_ARGUMENT((1,), (256,), (memory.address_of(array) + start, len(part), value), stream=stream)
+        _STORE_ARGUMENT((1,), (256,), (allocator.address_of(array) + start, len(part), value), stream=stream)
     return array
