@@ -10,36 +10,37 @@ import cupy
 from actkit.backends.cuda import plan, row_plan
 from actkit.backends.cuda.codegen.grid import Loop, Source
 from actkit.backends.cuda.codegen.printer import C_TYPES, OPTIONS, block
-from actkit.backends.cuda.runtime.arrays import Array, CuPyArrays
+from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.ir import types
 from actkit.ir.program import Program
+from actkit.schedule.arrays import Array
 from actkit.support.lock import LOCK
 
 _BLOCK_SIZE = 256  # of an ElementwiseKernel: eight warps, which divides any GPU's limit for a multiprocessor
 
 
-class Kernel(NamedTuple):
+class CachedKernel(NamedTuple):
     loop: Loop
     source: Source
     start: Any  # CuPy's kernel, which is compiled when it is first called
 
 
-def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[Array]) -> Kernel:
+def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[Array]) -> CachedKernel:
     """`operands` are the inputs and then the outputs, which are not empty."""
     layouts = {at: each.layout for at, each in enumerate(operands) if not each.by_value}
     if program.reductions:
-        grid = row_plan.plan(program, layouts, _multiprocessors(arrays.device))
+        grid = row_plan.plan(program, layouts, _multiprocessors(arrays.trace.device))
     else:
         grid = plan.plan(program, layouts)
     with LOCK:
         if (key := (grid.loop, *grid.geometry)) not in program.cache:
             source = grid.loop.source(program, grid.geometry)
-            program.cache[key] = Kernel(grid.loop, source, _cupy_kernel(name, grid.loop.block_size, source))
-        kernel: Kernel = program.cache[key]
+            program.cache[key] = CachedKernel(grid.loop, source, _cupy_kernel(name, grid.loop.block_size, source))
+        kernel: CachedKernel = program.cache[key]
 
     addresses = (each.reference if each.by_value else each.base + start for each, start in zip(operands, grid.starts))
     arguments = (*addresses, *grid.geometry.values())
-    start = partial(arrays.recording.act, kernel.start, stream=arrays.stream)
+    start = partial(arrays.trace.call_python, kernel.start, stream=arrays.stream)
     if grid.loop.block_size is None:
         start(*arguments, size=grid.size, block_size=_BLOCK_SIZE)
     elif kernel.source.phases == 1:

@@ -1,0 +1,106 @@
+"""The CPU's part of recording a launch: which reductions its loops can fuse, and how a stage is run.
+
+A loop reduces one axis. The other cases are first brought to that form, or to a faster one:
+
+    integers alone                                    narrower lanes (lower/narrowing.py)
+    several reduced axes                              merged where memory allows, as an image's height and width are
+    those that remain, or one very long axis          a stage of its own, as a split reduction (split_reductions.py)
+    a strided axis of a large array, in many passes   a stage for each pass, which sweeps the rows in memory order
+    column totals beside full-size results            the full-size results first, and then one sweep (columns.py)
+    a costly formula of one 8-bit array               a table of its 256 results (tables.py)
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from actkit.backends.cpu import columns, split_reductions, tables
+from actkit.backends.cpu.codegen import scalars
+from actkit.backends.cpu.codegen.machine import host
+from actkit.backends.cpu.plan import Plan, plan
+from actkit.backends.cpu.runtime import running
+from actkit.backends.cpu.runtime.arrays import NumPyArrays
+from actkit.backends.cpu.runtime.jit import Code
+from actkit.ir import ops
+from actkit.ir.formula import Formula
+from actkit.ir.node import Node
+from actkit.ir.ops import ARG_REDUCTIONS
+from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shape
+from actkit.lower.narrowing import narrowed
+from actkit.lower.simplify import simplified
+from actkit.schedule.arrays import Array, layouts_of, shapes_of
+from actkit.schedule.layout import Layout, coincide
+from actkit.schedule.recorder import Recorder
+from actkit.schedule.stages import Placement, Stage, same_shape
+from actkit.support.lock import LOCK
+
+
+class CpuRecorder(Recorder[NumPyArrays]):
+    price_of_storing = 16  # about one exp
+    stores_row_values = True
+
+    def __init__(self, arrays: NumPyArrays, compiles: bool = True) -> None:
+        """If it does not compile, only its `plans` are of use."""
+        super().__init__(arrays)
+        self.plans: list[tuple[Program, Plan]] = []
+        self._compiles = compiles
+
+    def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
+        """They lie in the launch's frame."""
+        program, trace, known = formula.scalars, self.arrays.trace, [*counts, *numbers]
+        counted = sum(index < len(counts) for index in formula.scalar_inputs)
+        function = self._function(program, "scalars", counted, lambda: scalars.source(program, counted, host()))
+        words = trace.words([0] * len(program.outputs))
+        trace.call(function, trace.words([known[index] for index in formula.scalar_inputs]), words)
+        return [Array(Layout((), (), node.type.bits // 8, words + 8 * at)) for at, node in enumerate(program.outputs)]
+
+    def place(self, program: Program, reduction: Node, operand: Shape, inputs: list[Array], main: Shape) -> Placement:
+        axis, *others = reduction.axes
+        fuses = not others and 0 < length_at(operand, axis) <= split_reductions.longest_fused(inputs, axis)
+        has_fast_paths = any(node.op is ops.fast_path for node in program.nodes)  # which save passes only in one loop
+        if fuses and not has_fast_paths and same_shape(operand, main):
+            fuses = not split_reductions.is_better_swept(inputs, axis)
+        joins_last = fuses and (same_shape(operand, main) or same_shape(reduced_shape(operand, (axis,)), main))
+        return Placement(operand, nests=fuses, joins_last=joins_last)
+
+    def run_program(self, program: Program, inputs: list[Array], results: list[Array]) -> None:
+        program, arrays = split_reductions.with_axes_merged(narrowed(program), [*inputs, *results])
+        inputs, results = arrays[: len(inputs)], arrays[len(inputs) :]
+        if program.reductions and columns.run_in_two_parts(self, program, inputs, results):
+            return
+        # An arg-reduction over several axes becomes an extreme, and then the least position that has that value.
+        if expanded := [node for node in program.reductions if node.op in ARG_REDUCTIONS and len(node.axes) > 1]:
+            rewritten, shapes = simplified(program, [], expanded), program.shapes(shapes_of(inputs))
+            program, inputs = rewritten.program, rewritten.inputs(inputs, shapes, self.arrays.multiples)
+        super().run_program(program, inputs, results)
+
+    def run_stage(self, stage: Stage, inputs: list[Array], outputs: list[Array]) -> list[Array]:
+        if stage.reduces:
+            return split_reductions.reduce(self, stage.program, inputs)
+        if stage.results and (at := tables.byte_input(stage.program, inputs)) is not None:
+            tables.run(self, stage.program, inputs, outputs, at)
+            return outputs
+        outputs = outputs or [self.temporary(broadcast(shapes_of(inputs)), inputs, stage.makes[0].type.bits // 8)]
+        self.run_loop(stage.program, inputs, outputs)
+        return outputs
+
+    def run_loop(self, program: Program, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        if 0 in (domain := broadcast(shapes_of([*outputs, *inputs]))):
+            return
+        may_stream = outputs[0].example is not None and not any(
+            array.example is not None and coincide(array.layout, outputs[0].layout) for array in inputs
+        )
+        layouts = layouts_of([*inputs, *outputs])
+        chosen = plan(program, domain, layouts, host(), may_stream)
+        self.plans.append((program, chosen))
+        function = self._function(program, "tile", chosen.loop, lambda: chosen.loop.source(program, host()))
+        running.run(self.arrays.trace, chosen, function, [each.address for each in layouts], self.arrays.most_threads)
+
+    def _function(self, program: Program, name: str, variant: Hashable, source: Callable[[], str]) -> int:
+        """The address of a function that is compiled once for the program, and lives as long as any launch of it."""
+        if not self._compiles:
+            return 0
+        with LOCK:
+            if (name, variant) not in program.cache:
+                program.cache[name, variant] = Code(source(), host())
+        code: Code = program.cache[name, variant]
+        self.arrays.trace.constant(code)
+        return code.address(name)
