@@ -92,9 +92,9 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     if (
         library.name == "jax.numpy"
         and backend is _built_in("array-api")
-        and late_import("actkit.interop.jax.gradients").takes(arrays)
+        and late_import("actkit.interop.jax.backend").takes(arrays)
     ):
-        return _load("actkit.interop.jax.gradients")
+        return _load("actkit.interop.jax.backend")
     if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
         raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
     return backend

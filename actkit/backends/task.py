@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from actkit.backends.array_api.dialects import dialect_for
-from actkit.backends.array_api.standard import Dialect
+from actkit.backends.array_api.lowering import Dialect
 from actkit.ir import types
 from actkit.ir.formula import Formula
 from actkit.ir.program import Program, Shape

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from actkit.backends.array_api.standard import Dialect, NumPyLike, kept
+from actkit.backends.array_api.lowering import Dialect, NumPyLike, kept
 from actkit.support.imports import late_import
 from actkit.support.libraries import device_of, namespace_name
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from actkit.backends.array_api.evaluate import round_to_half
-from actkit.backends.array_api.standard import Dialect, portable_copy
+from actkit.backends.array_api.lowering import Dialect, portable_copy
 from actkit.ir import ops, types
 from actkit.ir.formula import Formula
 from actkit.ir.node import Node, Op, walk

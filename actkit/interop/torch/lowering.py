@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from actkit.backends.array_api.evaluate import round_to_half
-from actkit.backends.array_api.standard import Dialect, kept
+from actkit.backends.array_api.lowering import Dialect, kept
 from actkit.interop.torch import internals as torch_internals
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, constant, make
