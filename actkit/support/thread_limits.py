@@ -1,13 +1,15 @@
 """Make actkit one of the thread pools that threadpoolctl lists and limits.
 
 A pool must be registered before the limit is set, and importing threadpoolctl would slow `import actkit`. So if the
-program has not imported it yet, a finder waits for that.
+program has not imported it yet, a finder waits for that. If the program has set a limit already, actkit joins that.
 """
 
+import gc
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from actkit.support import threads
@@ -16,6 +18,8 @@ from actkit.support import threads
 def register() -> None:
     if module := sys.modules.get("threadpoolctl"):
         _register_with(module)
+        with suppress(AttributeError, TypeError):  # it uses private names
+            _join_limits(module)
     else:
         sys.meta_path.insert(0, _Finder())
 
@@ -34,6 +38,26 @@ def _register_with(threadpoolctl: Any) -> None:
             return None
 
     threadpoolctl.register(Controller)
+
+
+def _join_limits(threadpoolctl: Any) -> None:
+    """threadpoolctl keeps no list of the limits in force, so this asks the garbage collector for them."""
+    in_force: list[int] = []
+
+    def end(limit: int) -> None:
+        with suppress(ValueError):  # a limit may be ended twice
+            in_force.remove(limit)
+        threads.set_limit(min(in_force, default=None))
+
+    for each in gc.get_referrers(threadpoolctl.threadpool_limits):
+        if type(each) is threadpoolctl.threadpool_limits and {"blas", "openmp"} <= set(each._limits or ()):
+            limit, pools = max(each._limits.values()), each._controller.lib_controllers
+            if all(pool.num_threads <= limit for pool in pools):  # or else its block has ended
+                # A limit ends by giving each of its pools the number that is noted here.
+                pools.append(SimpleNamespace(set_num_threads=end))
+                each._original_info.append({"user_api": "actkit", "num_threads": limit})
+                in_force.append(limit)
+                threads.set_limit(min(in_force))
 
 
 class _Finder:

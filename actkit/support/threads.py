@@ -37,10 +37,10 @@ def get_limit() -> int:
     return min(_limit or sys.maxsize, _wanted())
 
 
-def set_limit(n: int) -> None:
+def set_limit(n: int | None) -> None:
     """threadpoolctl ends a limit by setting the number that it read before. That must not pin the default."""
     global _limit
-    _limit = None if n == _wanted() else max(n, 1)
+    _limit = None if n is None or n == _wanted() else max(n, 1)
 
 
 def _wanted() -> int:

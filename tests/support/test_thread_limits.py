@@ -51,6 +51,23 @@ def test_either_may_be_imported_first_and_the_default_is_not_pinned(tmp_path, im
     assert run_python(tmp_path, program, ACTKIT_NUM_THREADS=3) == "[5]"
 
 
+@pytest.mark.parametrize("imports", ["threadpoolctl", "numpy, threadpoolctl"])
+def test_a_limit_that_was_set_before_the_import_holds_until_its_block_ends(tmp_path, imports):
+    pytest.importorskip("threadpoolctl")
+    program = f"""
+        import {imports}
+        with threadpoolctl.threadpool_limits(3), threadpoolctl.threadpool_limits(1, user_api="blas"):
+            with threadpoolctl.threadpool_limits(2):
+                import actkit
+                with threadpoolctl.threadpool_limits(1):
+                    print(actkit.get_num_threads())
+                print(actkit.get_num_threads())
+            print(actkit.get_num_threads())
+        print(actkit.get_num_threads())
+    """
+    assert run_python(tmp_path, program, ACTKIT_NUM_THREADS=5).split() == ["1", "2", "3", "5"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("theirs", "count"), [(1, 1), (2, 2), (6, 4)])
 def test_torchs_count_limits_tensors_alone(threads_used, theirs, count):
