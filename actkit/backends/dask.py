@@ -1,4 +1,9 @@
-"""The Dask backend: one layer of tasks, each of which runs the kernel on a block."""
+"""The Dask backend. An element-wise formula is one layer of Dask's tasks, each of which runs it on a block.
+
+A reduction that is returned, or that spans a whole array, is computed for each block, and Dask combines those partial
+results in a tree. The scheduler cuts the program into stages at such reductions. For any other reduction, the input is
+rechunked so that a block holds whole rows.
+"""
 
 import contextvars
 import math
@@ -21,7 +26,6 @@ from actkit.ir.program import Program, Shape, broadcast, laid_out, last_axes, le
 from actkit.ir.types import DType
 from actkit.lower.simplify import simplified
 from actkit.schedule import stages as scheduler
-from actkit.schedule.launches import Launch
 from actkit.support import threads
 from actkit.support.libraries import is_masked
 
@@ -32,8 +36,8 @@ _PRICE_OF_STORING = 64  # in operations: Dask holds a stored value's blocks unti
 class DaskBackend(BuiltInBackend):
     name = "dask"
 
-    def prepare(self, task: Task) -> Launch:
-        return lambda *operands: _lazily(task.with_operands(operands))
+    def run_task(self, task: Task) -> Any:
+        return _lazily(task)
 
 
 def _lazily(task: Task) -> Any:
@@ -43,7 +47,7 @@ def _lazily(task: Task) -> Any:
         raise ValueError(_UNKNOWN_LENGTH)
     program, inputs = task.program, task.program_inputs(task.arrays)
     if in_trees := _reduced_in_trees(program, inputs, formula.returns_reductions):
-        if any(is_masked(_sample(value)) for value in inputs):
+        if any(is_masked(_meta_of(value)) for value in inputs):
             raise ValueError(masked.CANNOT_REDUCE)
         rewritten = simplified(program, [ops.fast_path], [node for node in in_trees if node.op in ARG_REDUCTIONS])
         inputs = rewritten.inputs(inputs, program.shapes([value.shape for value in inputs]), _multiples)
@@ -61,11 +65,11 @@ def _lazily(task: Task) -> Any:
     placements = {node: scheduler.Placement((node.axes, _arrays_in(node, inputs))) for node in in_trees}
     stages = scheduler.schedule(program, placements, _finals(formula, in_graph), _PRICE_OF_STORING)
     scheduler.run(stages, inputs, run_stage)
-    stretched = [_stretched(results[at], shape, task) for at, shape in enumerate(in_graph)]
+    outputs = [_broadcast_to(results[at], shape, task) for at, shape in enumerate(in_graph)]
     for at, op in formula.needing_elements:
         if math.isnan(counts[at]):
-            stretched = _refusing_empty(task, at, op, stretched)
-    return task.packed([*map(without_dropped_axes, stretched, formula.results)])
+            outputs = _refusing_empty(task, at, op, outputs)
+    return task.packed([*map(without_dropped_axes, outputs, formula.results)])
 
 
 def _finals(formula: Formula, shapes: Sequence[Shape]) -> scheduler.Finals:
@@ -110,10 +114,7 @@ def _unless_empty(block: Any, *lengths: Any, message: str) -> Any:
 
 
 def _reduced_in_trees(program: Program, inputs: list[Any], returns_reductions: bool) -> list[Node]:
-    """The reductions that are combined from each block's. For the others, a block gets all of their axes.
-
-    That would gather a whole array if it has no other axes, and is never needed for a result that is reduced.
-    """
+    """The reductions that are combined from partial results. Rechunking for them would gather too much in one block."""
     if all(math.prod(getattr(value, "numblocks", ())) == 1 for value in inputs):
         return []
     shapes = program.shapes([value.shape for value in inputs])
@@ -141,12 +142,13 @@ def _in_a_tree(task: Task, program: Program, inputs: list[Any]) -> list[Any]:
 
 
 def _quiet_product(partials: Any, axis: Any, keepdims: bool, dtype: Any) -> Any:
-    """The plain product may overflow, which a kernel then sees and mends."""
+    """The plain product may overflow, which the formula then detects and corrects."""
     with np.errstate(all="ignore"):
         return np.prod(partials, axis, dtype, keepdims=keepdims)
 
 
 def _multiples(shape: Shape, step: int, type: DType) -> Any:
+    """0, step, 2 * step and so on along the first axis, from which an arg-reduction makes its indices."""
     if math.isnan(shape[0] * step):
         raise ValueError(_UNKNOWN_LENGTH)
     return (da.arange(shape[0], dtype=type) * step)[(slice(None), *[None] * (len(shape) - 1))]
@@ -154,7 +156,7 @@ def _multiples(shape: Shape, step: int, type: DType) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class _OnOneThread:
-    """Dask keeps every core busy already."""
+    """A function of blocks that uses one thread, since Dask keeps every core busy already."""
 
     function: Callable[..., Any]
     description: str  # of all that the function's results depend on, beside the blocks
@@ -179,8 +181,8 @@ def _blockwise(task: Task, program: Program, inputs: list[Any], per_block: Seque
 
     apply = Apply(registry.run, task.name, Formula.of_program(program, len(shape)), (), len(inputs), task.order)
     # Blocks are of the kind that the inputs' are, and masked if any of those is.
-    samples = [_sample(array) for array in inputs]
-    like = max(samples, key=lambda x: (is_masked(x), not isinstance(x, np.ndarray)), default=np.empty(0))
+    examples = [_meta_of(array) for array in inputs]
+    like = max(examples, key=lambda x: (is_masked(x), not isinstance(x, np.ndarray)), default=np.empty(0))
     metas = [da.utils.meta_from_array(like, len(shape), types.numpy_dtype(node.type)) for node in program.outputs]
     result = da.blockwise(
         _OnOneThread(apply, f"{task.order} {program}"),
@@ -237,12 +239,12 @@ def _new_axes(shape: Shape, pairs: list[Any]) -> dict[int, int]:
     return {axis: shape[axis] for axis in range(-len(shape), 0) if axis not in indices}
 
 
-def _sample(array: Any) -> Any:
+def _meta_of(array: Any) -> Any:
     return array._meta if isinstance(array, da.Array) else array
 
 
-def _stretched(result: Any, shape: Shape, task: Task) -> Any:
-    """An operand that the formula ignores still shapes the result."""
+def _broadcast_to(result: Any, shape: Shape, task: Task) -> Any:
+    """The result, broadcast to its shape. An operand that the formula ignores still has a say in that."""
     result = laid_out(result, last_axes(result.ndim), len(shape))
     if not any(a == 1 != b for a, b in zip(result.shape, shape)):
         return result
@@ -255,10 +257,10 @@ def _stretched(result: Any, shape: Shape, task: Task) -> Any:
     pairs, axes = _paired([result, *others], set()), range(-len(shape), 0)
     meta = da.utils.meta_from_array(result._meta, len(axes))
     new_axes = _new_axes(shape, pairs)
-    return da.blockwise(_stretched_block, tuple(axes), *pairs, meta=meta, new_axes=new_axes, concatenate=True)
+    return da.blockwise(_broadcast_block, tuple(axes), *pairs, meta=meta, new_axes=new_axes, concatenate=True)
 
 
-def _stretched_block(block: Any, *others: Any) -> Any:
+def _broadcast_block(block: Any, *others: Any) -> Any:
     shape = np.broadcast_shapes(block.shape, *(other.shape for other in others))
     data = np.broadcast_to(block, shape)
     return np.ma.MaskedArray(data, np.broadcast_to(np.ma.getmask(block), shape)) if is_masked(block) else data

@@ -1,10 +1,9 @@
-"""What a backend is, and what it is given."""
+"""What a backend must offer: `Backend` and `Call` for a plug-in, and `BuiltInBackend` for one of actkit's own."""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -36,14 +35,19 @@ class Backend(Protocol):
 Backend.__module__ = "actkit"
 
 
-class BuiltInBackend(ABC):
+class BuiltInBackend:
+    """A backend that compiles sets `reuses_launches` and defines `prepare`. Any other overrides `run_task`."""
+
     name: str
-    # Whether its launches check their operands, and so can serve later calls. If not, each task gets a new one.
     reuses_launches = False
 
-    @abstractmethod
+    def choose(self, arrays: Sequence[Any], forced: str | None) -> BuiltInBackend | None:
+        """The backend for these very arrays, which may be another. None if the one that is forced cannot run them."""
+        return self
+
     def prepare(self, task: Task) -> Launch:
         """Plan and compile for a task, and run nothing."""
+        raise NotImplementedError
 
     def explain(self, task: Task) -> list[str]:
         return []
@@ -64,14 +68,12 @@ class BuiltInBackend(ABC):
 
     def launch_cache(self, task: Task) -> LaunchCache:
         """That of all tasks which differ from this one only in layout and values. It lives as long as the formula."""
-        if not self.reuses_launches:
-            return LaunchCache()
         cache: LaunchCache = task.formula.launches.setdefault(self._key(task), LaunchCache())
         return cache
 
     def launches(self, task: Task) -> tuple[Launch, ...]:
         """Those that a dispatch cache entry for this task is to try."""
-        return self.launch_cache(task).launches
+        return self.launch_cache(task).launches if self.reuses_launches else ()
 
     def _key(self, task: Task) -> tuple[Any, ...]:
         arrays = [(isinstance(array, np.ndarray), array.dtype, array.ndim) for array in (*task.arrays, *task.outs)]
@@ -83,8 +85,8 @@ class Call:
 
     __module__ = "actkit"
 
-    def __init__(self, task: Task, run: Callable[[Task], Any]) -> None:
-        self._task, self._run = task, run
+    def __init__(self, task: Task, run: Callable[[Task], Any], evaluate: Callable[..., list[Any]]) -> None:
+        self._task, self._run, self._evaluate = task, run, evaluate
 
     @property
     def name(self) -> str:
@@ -123,13 +125,13 @@ class Call:
 
     def evaluate(self, xp: Any, *inputs: Any) -> Any:
         """Compute the result with the functions of the namespace `xp`, from `inputs` or else the call's own."""
-        return self._task.packed(self._task.evaluate(xp, inputs or self._task.arrays))
+        return self._task.packed(self._evaluate(self._task, xp, inputs or self._task.arrays))
 
     @property
     def apply(self) -> Callable[..., Any]:
         """A picklable function that runs the kernel on other arrays, like `inputs` in number, types and layout."""
         task = self._task
-        return Apply(self._run, task.name, task.formula, tuple(task.numbers), len(task.arrays), task.order)
+        return Apply(self._run, task.name, task.formula, task.numbers, len(task.arrays), task.order, task.may_overflow)
 
 
 def task_of(call: Call) -> Task:
@@ -143,9 +145,10 @@ class Apply:
     run: Callable[[Task], Any]
     name: str
     formula: Formula
-    numbers: tuple[Any, ...]
+    numbers: Sequence[Any]
     count: int  # of arrays
     order: str
+    may_overflow: tuple[int, ...] = ()
 
     def __call__(self, *inputs: Any) -> Any:
         arrays = [np.asarray(array) if isinstance(array, np.generic) else array for array in inputs]
@@ -157,4 +160,4 @@ class Apply:
             if (held := types.name_of(arrays[node.index].dtype)) != node.type:
                 raise TypeError(f"{self.name}: input {node.index} is {held}; convert it to {node.type}, as in the call")
         library = next(iter(libraries.values()), None) or NUMPY
-        return self.run(Task(self.name, self.formula, self.numbers, arrays, library, order=self.order))
+        return self.run(Task(self.name, self.formula, self.numbers, arrays, library, (), self.order, self.may_overflow))

@@ -1,12 +1,18 @@
-"""Which backend runs a call: the one forced, else the latest registered for the array's namespace."""
+"""Choose the backend for a call, and run the call on it.
+
+The choice is the backend that is forced, else the latest plug-in for the arrays' namespace, else actkit's own.
+"""
 
 import ctypes
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from actkit.backends import masked, overflow
 from actkit.backends.protocol import Backend, BuiltInBackend, Call
@@ -15,19 +21,22 @@ from actkit.support.imports import late_import
 from actkit.support.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
 from actkit.support.lock import LOCK
 
-# name: (module, the namespace that it serves). Each is imported when it is first needed.
-_BUILT_IN = {
-    "numpy": ("actkit.backends.cpu", "numpy"),
-    "cupy": ("actkit.backends.cuda", "cupy"),
-    "dask": ("actkit.backends.dask", "dask.array"),
-    "array-api": ("actkit.backends.array_api.backend", None),
+# For each built-in backend, the module whose BACKEND serves each library. None stands for any other library. A module
+# is imported when it is first needed, and the first of a row says whether that backend can run on this machine.
+_TORCH, _JAX = "actkit.interop.torch.backend", "actkit.interop.jax.backend"
+_MODULES: dict[str, dict[str | None, str]] = {
+    "numpy": {"numpy": "actkit.backends.cpu", "torch": _TORCH},
+    "cupy": {"cupy": "actkit.backends.cuda", "torch": _TORCH, None: "actkit.backends.cuda.exchange"},
+    "dask": {"dask.array": "actkit.backends.dask"},
+    "array-api": {None: "actkit.backends.array_api.backend", "torch": _TORCH, "jax.numpy": _JAX},
 }
+_DEFAULTS = {"numpy": "numpy", "cupy": "cupy", "dask.array": "dask"}  # by library; for the others it is "array-api"
 
 # Beside the arrays, a choice depends only on what is forced, or if nothing is, on the generation.
 forced: ContextVar[str | tuple[int] | None] = ContextVar("forced", default=None)  # a built-in's name; a plug-in's index
 generation = ctypes.c_int64()  # counts the registrations; compiled code reads it
 _registered: list[tuple[str, Backend]] = []
-_chosen: dict[str, Backend] = {}
+_chosen: dict[str, Backend | None] = {}  # the plug-in for each library
 _plug_ins_loaded = False
 
 
@@ -62,10 +71,10 @@ def use_backend(name: str) -> Iterator[None]:
         raise TypeError(f"use_backend: name is {name!r}; pass a backend's name")
     _load_plug_ins()
     plugged_in = {backend.name: (number,) for number, (_, backend) in enumerate(_registered)}
-    if name not in plugged_in and name not in _BUILT_IN:
-        raise ValueError(f"use_backend: no backend has the name {name!r}; choose from {[*_BUILT_IN, *plugged_in]}")
+    if name not in plugged_in and name not in _MODULES:
+        raise ValueError(f"use_backend: no backend has the name {name!r}; choose from {[*_MODULES, *plugged_in]}")
     if name not in plugged_in:
-        _built_in(name)  # an import that fails does so here, rather than in the first call
+        _usable(name)  # an import that fails does so here, rather than in the first call
     token = forced.set(plugged_in.get(name, name))
     try:
         yield
@@ -77,50 +86,18 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     choice = forced.get()
     if isinstance(choice, tuple):
         return _registered[choice[0]][1]
-    backend = _built_in(choice) if choice else _default(library)
-    if library.name == "torch" and (choice in ("numpy", "cupy") or backend is _built_in("array-api")):
-        found: Backend = late_import("actkit.interop.torch.autograd").choose(arrays, _for_plain_tensors(choice))
-        on_gpu = choice == "cupy" and any(getattr(x, "is_cuda", False) for x in arrays)
-        if on_gpu or backend.name in (found.name, "array-api"):
-            return found
-    elif (
-        choice == "cupy"
-        and library.name not in ("cupy", "numpy")
-        and late_import("actkit.backends.cuda.exchange").BACKEND.takes(arrays)
-    ):
-        return _load("actkit.backends.cuda.exchange")
-    if (
-        library.name == "jax.numpy"
-        and backend is _built_in("array-api")
-        and late_import("actkit.interop.jax.backend").takes(arrays)
-    ):
-        return _load("actkit.interop.jax.backend")
-    if choice and _BUILT_IN[backend.name][1] not in (None, library.name):
-        raise TypeError(f"the forced {backend.name} backend cannot run these {library.name} arrays; force 'array-api'")
-    return backend
+    if choice is None and (plug_in := _plug_in_for(library.name)) is not None:
+        return plug_in
+    name = _usable(choice or _DEFAULTS.get(library.name, "array-api"))
+    serving: BuiltInBackend | None = _serving(name, library.name)
+    if serving and (backend := serving.choose(arrays, choice and name)):
+        return backend
+    raise TypeError(f"the forced {name} backend cannot run these {library.name} arrays; force 'array-api'")
 
 
 def has_llvm() -> bool:
-    """It is loaded to find out."""
-    return _built_in("numpy").name == "numpy"
-
-
-def _for_plain_tensors(choice: str | None) -> BuiltInBackend | None:
-    """The compiled backend, if there is one to use."""
-    if choice == "cupy":
-        return _load("actkit.interop.torch.cuda") if _built_in("cupy").name == "cupy" else None
-    return _load("actkit.interop.torch.cpu") if choice != "array-api" and has_llvm() else None
-
-
-def _default(library: Library) -> Backend:
-    if (backend := _chosen.get(library.name)) is None:
-        with LOCK:
-            _load_plug_ins()
-            names = (library.name, library.name.partition(".")[0])
-            matches = [backend for namespace, backend in _registered if namespace in names]
-            name = next((name for name, (_, serves) in _BUILT_IN.items() if serves == library.name), "array-api")
-            backend = _chosen[library.name] = matches[-1] if matches else _built_in(name)
-    return backend
+    """It loads LLVM to find out."""
+    return _usable("numpy") == "numpy"
 
 
 def run(task: Task) -> Any:
@@ -131,9 +108,13 @@ def run(task: Task) -> Any:
 
 
 def run_on(backend: Backend, task: Task) -> Any:
-    if (result := backend.run(Call(task, run))) is NotImplemented:
-        result = _built_in("array-api").run_task(task)
-    result = overflow.checked(task, result)
+    fallback = _serving("array-api", task.library.name)  # whose module also registers the library's check for overflow
+
+    def launch(*_: Any) -> Any:
+        result = backend.run(Call(task, run, evaluate))
+        return fallback.run_task(task) if result is NotImplemented else result
+
+    result = overflow.checking(task, launch)(*task.operands)
     if not task.outs:
         return result
     for out, value in zip(task.outs, result if isinstance(result, tuple) else [result]):
@@ -142,19 +123,39 @@ def run_on(backend: Backend, task: Task) -> Any:
     return task.packed(task.outs)
 
 
+def evaluate(task: Task, xp: Any, arrays: Sequence[Any]) -> list[Any]:
+    """The task's results for these arrays, computed with the functions of the namespace `xp`."""
+    backend = _serving("array-api", namespace_name(getattr(xp, "__name__", "")))
+    lowering = backend.lowering(xp, [array for array in arrays if not isinstance(array, np.ndarray)])
+    return list(lowering.evaluate(task.formula, task.numbers, arrays))
+
+
 def explain(backend: Backend, task: Task) -> list[str]:
     if isinstance(backend, BuiltInBackend):
         return backend.explain(task)
-    return [backend.explain(Call(task, run))] if hasattr(backend, "explain") else []
+    return [backend.explain(Call(task, run, evaluate))] if hasattr(backend, "explain") else []
 
 
-def _built_in(name: str) -> BuiltInBackend:
-    return _load(_BUILT_IN[name][0])
+@cache
+def _usable(name: str) -> str:
+    """The same name, or "array-api" if that backend cannot run here, as NumPy's cannot without LLVM."""
+    return str(late_import(next(iter(_MODULES[name].values()))).BACKEND.name)
 
 
-def _load(module: str) -> BuiltInBackend:
-    backend: BuiltInBackend = late_import(module).BACKEND
-    return backend
+@cache
+def _serving(name: str, library: str) -> Any:
+    module = _MODULES[name].get(library) or _MODULES[name].get(None)
+    return module and late_import(module).BACKEND
+
+
+def _plug_in_for(library: str) -> Backend | None:
+    try:
+        return _chosen[library]
+    except KeyError:
+        with LOCK:
+            _load_plug_ins()
+            matches = (each for name, each in reversed(_registered) if name in (library, library.partition(".")[0]))
+            return _chosen.setdefault(library, next(matches, None))
 
 
 def _load_plug_ins() -> None:

@@ -1,23 +1,21 @@
-"""A checked call, as the built-in backends see it."""
+"""A task is a checked call, as the built-in backends see it: a formula, its operands, and where to write."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from actkit.backends.array_api.dialects import dialect_for
-from actkit.backends.array_api.lowering import Dialect
-from actkit.ir import types
+from actkit.backends.array_api.lowering import ON_HOST
 from actkit.ir.formula import Formula
 from actkit.ir.program import Program, Shape
 from actkit.ir.types import DType
 from actkit.support.libraries import Library
 
 T = TypeVar("T")
-_ON_HOST = Dialect(np)
+evaluate_scalars = ON_HOST.scalars  # for the backends that have no compiler on the host
 
 
 @dataclass(eq=False, repr=False)
@@ -61,10 +59,6 @@ class Task:
         first_array, first_out = len(self.numbers), len(self.numbers) + len(self.arrays)
         return operands[:first_array], operands[first_array:first_out], operands[first_out:]
 
-    def with_operands(self, operands: Sequence[Any]) -> "Task":
-        numbers, arrays, outs = self.split(operands)
-        return replace(self, numbers=numbers, arrays=arrays, outs=tuple(outs))
-
     def packed(self, results: Sequence[Any]) -> Any:
         return tuple(results) if self.formula.is_tuple else results[0]
 
@@ -79,21 +73,26 @@ class Task:
         known = [*self.scalars, *arrays]
         return [known[index] for index in self.formula.program_inputs]
 
-    def evaluate(self, xp: Any, arrays: Sequence[Any]) -> list[Any]:
-        """The results for these arrays, computed with the functions of the namespace `xp`."""
-        dialect = dialect_for(xp, [array for array in arrays if not isinstance(array, np.ndarray)])
-        return self.evaluate_in(dialect, arrays)
-
-    def evaluate_in(self, dialect: Dialect, arrays: Sequence[Any]) -> list[Any]:
-        shapes = self.formula.shapes([tuple(array.shape) for array in arrays]).in_graph
-        return dialect.results(self.formula, self.program_inputs(arrays), shapes)
+    def closure(self) -> "Closure":
+        parameters = [x.copy() if isinstance(x, np.ndarray) else None for x in self.arrays]
+        return Closure(self.name, self.formula, self.numbers, parameters, self.library, self.order, self.may_overflow)
 
 
-def evaluate_scalars(formula: Formula, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
-    """The formula's scalars as 0-d NumPy arrays, for the backends that have no compiler on the host."""
-    program, known = formula.scalars, [*counts, *numbers]
-    if not program.outputs:
-        return []
-    inputs = [np.array(known[index], node.type) for index, node in zip(formula.scalar_inputs, program.inputs)]
-    values = _ON_HOST.run(_ON_HOST.lowered(program), inputs)
-    return [np.asarray(value, types.numpy_dtype(node.type)) for value, node in zip(values, program.outputs)]
+class Closure(NamedTuple):
+    """A task without its library's arrays, for a framework that runs it later, on others like them.
+
+    It keeps no tracer or symbolic length alive, and it has copies of the NumPy parameters, which may change meanwhile.
+    """
+
+    name: str
+    formula: Formula
+    numbers: Sequence[Any]
+    parameters: list[Any]  # with None for each of the library's arrays
+    library: Library
+    order: str
+    may_overflow: tuple[int, ...]
+
+    def task(self, arrays: Iterable[Any]) -> Task:
+        rest = iter(arrays)
+        filled = [next(rest) if x is None else x for x in self.parameters]
+        return Task(self.name, self.formula, self.numbers, filled, self.library, (), self.order, self.may_overflow)

@@ -4,7 +4,8 @@ It takes over any Python function that starts while a compiled function is runni
 code calls back is marked, with all that it calls in turn, as one to leave alone. `torch.compiler.disable` does the
 same, but takes a second to import and slows every call.
 
-What a call becomes in a compiled graph is up to call/torch_compile.py.
+What a call becomes in a compiled graph is up to interop/torch/compile.py. This module holds only what the lower layers
+need, and it never imports torch.
 """
 
 import sys

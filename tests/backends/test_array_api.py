@@ -97,7 +97,7 @@ def test_own_functions_keep_limits_tails_and_nan(run):
 
 @pytest.mark.parametrize(("dtype", "x", "up"), [(np.float32, -90, 1e30), (np.float64, -712, 1e300)])
 @np.errstate(over="ignore")
-def test_no_later_step_magnifies_a_false_zero_of_torchs_sigmoid(dtype, x, up):
+def test_no_later_op_magnifies_a_false_zero_of_torchs_sigmoid(dtype, x, up):
     gate, ups, tail = np.full(40, x, dtype), np.full(40, up, dtype), np.exp(x + np.log(up))
     cases = [
         (actkit.swiglu, x * tail),
@@ -122,7 +122,7 @@ def test_remainders_and_quotients_have_numpys_bits(run):
 
 
 @each_library
-def test_steps_that_only_resemble_a_function_are_not_taken_for_it(run):
+def test_ops_that_only_resemble_a_function_are_not_taken_for_it(run):
     def other_axis(x, y):
         e = np.exp(x - x.max(0, keepdims=True))
         return e * (1 / e.sum(1, keepdims=True))

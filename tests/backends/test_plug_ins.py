@@ -94,6 +94,19 @@ def test_whole_axes_count_those_of_the_inputs_when_a_reduction_is_returned():
     assert call.apply(*(x[1:] for x in call.inputs)).tolist() == [50]
 
 
+def test_apply_refuses_a_total_beyond_its_type():
+    calls = spy(np)
+    actkit.kernel(lambda x: x.sum())(np.int64([1, 2]))
+    with pytest.raises(ValueError, match="has no int64 value"):
+        calls[0].apply(np.int64([2**62, 2**62]))
+
+
+def test_evaluate_counts_the_inputs_that_it_is_given():
+    calls = spy(np)
+    centred(X)
+    assert calls[0].evaluate(np, np.float32([[1, 3]])).tolist() == [[-1, 1]]
+
+
 def test_a_result_is_copied_into_out_and_a_bad_call_never_arrives():
     calls, out = spy(strict, result=lambda call: call.evaluate(strict)), strict.zeros(3)
     assert actkit.negative(strict.ones(3), out=out) is out and float(out[0]) == -1

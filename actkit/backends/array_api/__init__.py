@@ -1,1 +1,1 @@
-"""The backend for any library: a program, run with that library's own functions."""
+"""The array API path, which runs a formula with the functions of the arrays' own library."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from actkit.backends.array_api.lowering import ON_HOST
 from actkit.backends.task import Task
 from actkit.ir import types
 from actkit.ir.program import Shape
@@ -21,9 +22,10 @@ def run(task: Task) -> Any:
     arrays = [memory.unaliased(array, task.outs) for array in task.arrays]
     axes, whole = layout.axis_order(task.domain, task.order, task.arrays), task.whole_axes
     outs = task.outs or [_new(shape, axes, type) for shape, type in zip(task.shapes, task.dtypes)]
-    for block in _blocks(task.domain, [axis for axis in axes if axis not in whole], _BLOCK):
+    for block in _blocks(task.domain, [axis for axis in axes if axis not in whole]):
         # Each result is new, so an input that is returned as it is has been read before another result replaces it.
-        for out, value in zip(outs, task.evaluate(np, [x[_part(x.shape, block)] for x in arrays])):
+        values = ON_HOST.evaluate(task.formula, task.numbers, [x[_part(x.shape, block)] for x in arrays])
+        for out, value in zip(outs, values):
             out[(*block, ...)] = value
     return task.packed(outs)
 
@@ -39,16 +41,16 @@ def _part(shape: Shape, block: tuple[slice, ...]) -> tuple[Any, ...]:
     return ..., *backward[::-1]
 
 
-def _blocks(shape: Shape, axes: list[int], most: int) -> Iterator[tuple[slice, ...]]:
-    """Cut `axes`, the first most finely, until a block has at most that many elements."""
+def _blocks(shape: Shape, axes: list[int]) -> Iterator[tuple[slice, ...]]:
+    """Cut `axes`, the first most finely, until a block has at most `_BLOCK` elements."""
     size = math.prod(shape)
     if size == 0:
         return iter(())
     cuts = [[slice(None)] for _ in shape]
     for axis in axes:
         size //= shape[axis]
-        step = max(1, most // size)
+        step = max(1, _BLOCK // size)
         cuts[axis] = [slice(start, start + step) for start in range(0, shape[axis], step)]
-        if size <= most:
+        if size <= _BLOCK:
             break
     return itertools.product(*cuts)

@@ -1,11 +1,11 @@
-"""Run a program with an array library's own functions.
+"""An interpreter that runs a program with the functions of the array API standard.
 
-The forms are chosen so that automatic differentiation is right wherever the whole formula is smooth: at a tie,
-`abs`, `maximum` and `minimum` all act as if their first argument were slightly greater, so their kinks cancel.
+The library may differentiate these functions itself. At a tie, `abs`, `maximum` and `minimum` are therefore written to
+act as if their first argument were slightly greater, so that their kinks cancel wherever the whole formula is smooth.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,9 @@ from actkit.ir.node import Node
 from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS, identity_of
 from actkit.ir.program import Program, reduced_shape
 from actkit.ir.types import DType
+from actkit.support.caches import BoundedDict
 
 _MOST_NUMBERS = 1024  # a built-in has some tens
-
-Number = Callable[[float, DType], Any]
-
-
-def dtype_in(xp: Any, type: DType) -> Any:
-    if hasattr(xp, type):
-        return getattr(xp, type)
-    if xp.float32 is np.float32:
-        return types.numpy_dtype(type)
-    raise TypeError(f"{xp.__name__} has no {type}; choose another dtype")
 
 
 def evaluate(program: Program, xp: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -38,120 +29,120 @@ class Evaluator:
 
     def __init__(self, xp: Any, device: Any = None) -> None:
         self.xp, self.device = xp, device
-        self._numbers: dict[tuple[str, str], Any] = {}
+        self._numbers = BoundedDict[tuple[str, str], Any](_MOST_NUMBERS)
 
     def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         """`program` holds only operations that `operation` knows. Each value is dropped after its last use."""
         values: dict[Node, Any] = {}
         with np.errstate(all="ignore"):
-            for node, spare in _steps(program):
+            for node, dead in _last_uses(program).items():
                 if node.op is ops.input:
                     values[node] = inputs[node.index]
                 elif node.op is ops.constant:
                     values[node] = self.number(node.value, node.type)
                 else:
-                    values[node] = self.step(node, [values[arg] for arg in node.args], spare)
-                for at in spare:
+                    values[node] = self.operation(node, [values[arg] for arg in node.args], dead)
+                for at in dead:
                     values.pop(node.args[at], None)
         return [values[node] for node in program.outputs]
 
-    def step(self, node: Node, args: Sequence[Any], spare: Sequence[int]) -> Any:
-        """`spare` has the places of the arguments that no later step reads."""
-        return self.operation(node, args)
-
-    def operation(self, node: Node, args: Sequence[Any]) -> Any:
-        if node.op is ops.astype:
-            return _astype(self.xp, self.number, args[0], node.args[0].type, node.type)
-        return _operation(self.xp, self.number, node, *args)
+    def operation(self, node: Node, args: Sequence[Any], dead: Sequence[int] = ()) -> Any:
+        """`dead` has the places of the arguments that no later operation reads, which a subclass may overwrite."""
+        xp, a, b = self.xp, args[0], args[-1]
+        match node.op:
+            case ops.abs if node.type.is_float:
+                return xp.where(a < 0, -a, a + 0.0)
+            case ops.maximum | ops.minimum:
+                take_b = a < b if node.op is ops.maximum else a >= b
+                if node.type.is_float and (node.args[1].op is not ops.constant or math.isnan(node.args[1].value)):
+                    take_b = take_b | (b != b)
+                return xp.where(take_b, b, a)
+            case ops.sign if node.type.is_float:
+                return xp.where(a != a, a, xp.sign(a))
+            case ops.divide if node.type.is_integer:
+                divisor = xp.where(b == 0, self.number(1, node.type), b)
+                floor = a // divisor
+                rounded_down = (floor * divisor != a) & ((a < 0) != (divisor < 0))
+                return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
+            case ops.by_row:
+                return xp.where(*args)
+            case ops.convert:
+                return xp.astype(as_array(a), self.dtype(node.type))
+            case ops.astype:
+                return self._astype(as_array(a), node.args[0].type, node.type)
+            case op if op in REDUCTIONS:
+                return self._reduction(node, as_array(a))
+        return getattr(xp, node.op.name)(*args)
 
     def number(self, value: float, type: DType) -> Any:
         """A 0-d array, which must not be written to."""
         if (found := self._numbers.get(key := (repr(value), type))) is None:
-            found = self.xp.asarray(value, dtype=dtype_in(self.xp, type), device=self.device)
-            # A subnormal one may just have been flushed, by a setting that later calls do not have.
+            found = self.xp.asarray(value, dtype=self.dtype(type), device=self.device)
+            # A subnormal number is not kept, as a setting that later calls do not have may just have flushed it to 0.
             if not 0 < abs(value) < types.float32.finfo.smallest:
-                if len(self._numbers) >= _MOST_NUMBERS:
-                    self._numbers = {}
-                self._numbers[key] = found
+                self._numbers.add(key, found)
         return found
 
+    def dtype(self, type: DType) -> Any:
+        if hasattr(self.xp, type):
+            return getattr(self.xp, type)
+        if self.xp.float32 is np.float32:
+            return types.numpy_dtype(type)
+        raise TypeError(f"{self.xp.__name__} has no {type}; choose another dtype")
 
-def _steps(program: Program) -> list[tuple[Node, tuple[int, ...]]]:
-    if "steps" not in program.cache:
-        last_use = {arg: node for node in program.nodes for arg in node.args} | dict.fromkeys(program.outputs)
-        spare = [tuple(at for at, arg in enumerate(node.args) if last_use[arg] is node) for node in program.nodes]
-        program.cache["steps"] = [*zip(program.nodes, spare)]
-    steps: list[tuple[Node, tuple[int, ...]]] = program.cache["steps"]
-    return steps
+    def round_to_half(self, x: Any, type: DType) -> Any:
+        """The values of a 16-bit type, which the library may lack, kept in the wider type of x."""
+        xp, number, format, wide = self.xp, self.number, type.finfo, types.of(x.dtype)
+        highest = types.float32.finfo.bias  # keeps the spacing finite where x is infinite
+        exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(format.min_exponent, wide))
+        spacing = xp.pow(number(2, wide), xp.minimum(exponent, number(highest, wide)) - format.fraction)
+        rounded = xp.round(x / spacing) * spacing
+        return xp.where(xp.abs(rounded) > format.largest, x * math.inf, rounded)
 
+    def _reduction(self, node: Node, x: Any) -> Any:
+        xp, op, axes = self.xp, node.op, node.axes
+        if 0 in [x.shape[axis] for axis in axes]:  # most libraries refuse the maximum of nothing
+            return xp.full_like(xp.sum(x, axis=axes, keepdims=True), identity_of(node), dtype=self.dtype(node.type))
+        if op in ARG_REDUCTIONS:
+            shape, others = reduced_shape(tuple(x.shape), axes), [at for at in range(-x.ndim, 0) if at not in axes]
+            x = xp.permute_dims(x, tuple(at + x.ndim for at in (*others, *axes)))
+            flat = xp.reshape(x, (*x.shape[: len(others)], math.prod(x.shape[len(others) :])))
+            return xp.reshape(getattr(xp, op.name)(flat, axis=-1, keepdims=True), shape)
+        if op is ops.sum and xp is np and node.type.is_float and not (axes == (-1,) and x.flags.c_contiguous):
+            return np.sum(x, axes, np.float64, keepdims=True).astype(x.dtype)  # NumPy would not add these pairwise
+        keywords = {"dtype": x.dtype} if op in (ops.sum, ops.prod) else {}
+        return getattr(xp, op.name)(x, axis=axes if len(axes) > 1 else axes[0], keepdims=True, **keywords)
 
-def _operation(xp: Any, number: Number, node: Node, *args: Any) -> Any:
-    a, b = args[0], args[-1]
-    match node.op:
-        case ops.abs if node.type.is_float:
-            return xp.where(a < 0, -a, a + 0.0)
-        case ops.maximum | ops.minimum:
-            take_b = a < b if node.op is ops.maximum else a >= b
-            if node.type.is_float and (node.args[1].op is not ops.constant or math.isnan(node.args[1].value)):
-                take_b = take_b | (b != b)
-            return xp.where(take_b, b, a)
-        case ops.sign if node.type.is_float:
-            return xp.where(a != a, a, xp.sign(a))
-        case ops.divide if node.type.is_integer:
-            divisor = xp.where(b == 0, number(1, node.type), b)
-            floor = a // divisor
-            rounded_down = (floor * divisor != a) & ((a < 0) != (divisor < 0))
-            return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
-        case ops.by_row:
-            return xp.where(*args)
-        case ops.convert:
-            return xp.astype(xp.asarray(a) if isinstance(a, np.generic) else a, dtype_in(xp, node.type))
-        case op if op in REDUCTIONS:
-            return _reduction(xp, node, xp.asarray(a) if isinstance(a, np.generic) else a)
-    return getattr(xp, node.op.name)(*args)
-
-
-def _reduction(xp: Any, node: Node, x: Any) -> Any:
-    op, axes = node.op, node.axes
-    if 0 in [x.shape[axis] for axis in axes]:  # most libraries refuse the maximum of nothing
-        return xp.full_like(xp.sum(x, axis=axes, keepdims=True), identity_of(node), dtype=dtype_in(xp, node.type))
-    if op in ARG_REDUCTIONS:
-        shape, others = reduced_shape(tuple(x.shape), axes), [at for at in range(-x.ndim, 0) if at not in axes]
-        x = xp.permute_dims(x, tuple(at + x.ndim for at in (*others, *axes)))
-        flat = xp.reshape(x, (*x.shape[: len(others)], math.prod(x.shape[len(others) :])))
-        return xp.reshape(getattr(xp, op.name)(flat, axis=-1, keepdims=True), shape)
-    if op is ops.sum and xp is np and node.type.is_float and not (axes == (-1,) and x.flags.c_contiguous):
-        return np.sum(x, axes, np.float64, keepdims=True).astype(x.dtype)  # NumPy would not add these pairwise
-    keywords = {"dtype": x.dtype} if op in (ops.sum, ops.prod) else {}
-    return getattr(xp, op.name)(x, axis=axes if len(axes) > 1 else axes[0], keepdims=True, **keywords)
-
-
-def _astype(xp: Any, number: Number, x: Any, source: DType, type: DType) -> Any:
-    x = xp.asarray(x) if isinstance(x, np.generic) else x
-    if type.is_half and not hasattr(xp, type):
-        return round_to_half(
-            xp, number, x if source in (types.float32, types.float64) else xp.astype(x, xp.float32), type
-        )
-    dtype = dtype_in(xp, type)
-    if type.is_float or source == types.bool_:
-        return xp.astype(x, dtype)
-    if source.is_half:
-        x = xp.astype(x, xp.float32)
-    low, high = type.range
-    if source.is_integer:
-        source_low, source_high = source.range
-        x = xp.where(x < low, number(low, source), x) if source_low < low else x
-        return xp.astype(xp.where(x > high, number(high, source), x) if source_high > high else x, dtype)
-    above, below = x >= float(high + 1), x <= float(low)
-    inside = xp.astype(xp.where(above | below | (x != x), number(0, types.of(x.dtype)), x), dtype)
-    return xp.where(above, number(high, type), xp.where(below, number(low, type), inside))
+    def _astype(self, x: Any, source: DType, type: DType) -> Any:
+        """Unlike the standard's `astype`, it saturates, and turns NaN into 0."""
+        xp, number = self.xp, self.number
+        if type.is_half and not hasattr(xp, type):
+            return self.round_to_half(x if source in (types.float32, types.float64) else xp.astype(x, xp.float32), type)
+        dtype = self.dtype(type)
+        if type.is_float or source == types.bool_:
+            return xp.astype(x, dtype)
+        if source.is_half:
+            x = xp.astype(x, xp.float32)
+        low, high = type.range
+        if source.is_integer:
+            source_low, source_high = source.range
+            x = xp.where(x < low, number(low, source), x) if source_low < low else x
+            return xp.astype(xp.where(x > high, number(high, source), x) if source_high > high else x, dtype)
+        above, below = x >= float(high + 1), x <= float(low)
+        inside = xp.astype(xp.where(above | below | (x != x), number(0, types.of(x.dtype)), x), dtype)
+        return xp.where(above, number(high, type), xp.where(below, number(low, type), inside))
 
 
-def round_to_half(xp: Any, number: Number, x: Any, type: DType) -> Any:
-    """The values of a 16-bit type, which the library may lack, kept in the wider type of x."""
-    format, wide = type.finfo, types.of(x.dtype)
-    highest = types.float32.finfo.bias  # keeps the spacing finite where x is infinite
-    exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(format.min_exponent, wide))
-    spacing = xp.pow(number(2, wide), xp.minimum(exponent, number(highest, wide)) - format.fraction)
-    rounded = xp.round(x / spacing) * spacing
-    return xp.where(xp.abs(rounded) > format.largest, x * math.inf, rounded)
+def as_array(value: Any) -> Any:
+    """NumPy's functions give a scalar for 0-d arrays."""
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _last_uses(program: Program) -> dict[Node, tuple[int, ...]]:
+    """For each node in order, the places of the arguments that it is the last to read."""
+    found: dict[Node, tuple[int, ...]] | None = program.cache.get("last uses")
+    if found is None:
+        last = {arg: node for node in program.nodes for arg in node.args} | dict.fromkeys(program.outputs)
+        found = {node: tuple(at for at, arg in enumerate(node.args) if last[arg] is node) for node in program.nodes}
+        program.cache["last uses"] = found
+    return found

@@ -1,53 +1,71 @@
-"""A formula's results from the functions of the array API standard."""
+"""Lower a formula to the functions of the array API standard, and run it. torch and JAX each have a subclass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from actkit.backends.array_api.evaluate import Evaluator, dtype_in
+from actkit.backends.array_api.evaluate import Evaluator, as_array
 from actkit.ir import ops, types
-from actkit.ir.formula import Formula, without_dropped_axes
+from actkit.ir.formula import Formula, Result, without_dropped_axes
 from actkit.ir.node import Node, Op
 from actkit.ir.program import Program, Shape
-from actkit.support.lock import LOCK
+from actkit.support.caches import BoundedDict
+from actkit.support.imports import late_import
 
-D = TypeVar("D", bound="Dialect")
+Sizes = tuple[list[Shape], list[int]]  # the shapes of a formula's results in the graph, and its counts
 
-_MOST_KEPT = 64  # a few for each device; a plug-in could bring a new namespace to every call
-_kept: dict[tuple[Any, ...], Any] = {}
-
-
-def kept(kind: type[D], xp: Any, device: Any) -> D:
-    """The one dialect of this class for a namespace and a device, with the constants that it has made."""
-    key = kind, id(xp), str(device)  # neither need be hashable; the dialect keeps the namespace, and so its id, alive
-    if (found := _kept.get(key)) is None:
-        with LOCK:
-            if len(_kept) >= _MOST_KEPT:
-                _kept.clear()
-            found = _kept[key] = kind(xp, device)
-    dialect: D = found
-    return dialect
+_MOST_SHARED = 64  # There are a few for each device, but a plug-in could bring a new namespace to every call.
+_shared = BoundedDict[tuple[Any, ...], "Lowering"](_MOST_SHARED)
 
 
-class Dialect(Evaluator):
+def sizes_of(formula: Formula, *shapes: Shape) -> Sizes:
+    return formula.shapes([*map(tuple, shapes)]).in_graph, formula.counts(shapes)
+
+
+class Lowering(Evaluator):
     # For operations beyond the standard: None if the library has one, or a better form for it than the portable one.
     forms: ClassVar[Mapping[Op, Callable[..., Node] | None]] = {}
 
-    def results(self, formula: Formula, inputs: Sequence[Any], shapes: Sequence[Shape]) -> list[Any]:
-        """`inputs` are those of the formula's program, and `shapes` those of its results in the graph."""
-        xp, results = self.xp, list[Any]()
-        values, inputs = self.outputs(formula.program, inputs)
-        for value, node, shape in zip(values, formula.program.outputs, shapes):
-            value = xp.asarray(value) if isinstance(value, np.generic) else value
-            # A 0-d value may be a constant that is kept.
-            shared = not value.ndim or any(value is other for other in (*inputs, *results))
-            if tuple(value.shape) != shape and not any(map(_unknown, shape)):
-                value, shared = xp.broadcast_to(value, shape), True
-            if shared or types.name_of(value.dtype) != node.type:
-                value = xp.astype(value, dtype_in(xp, node.type), copy=True)
-            results.append(value)
-        return [*map(without_dropped_axes, results, formula.results)]
+    @classmethod
+    def shared(cls, xp: Any, device: Any) -> "Lowering":
+        """The one instance for a namespace and a device, so that its constants are made once."""
+        key = cls, id(xp), str(device)  # Neither need be hashable. The instance keeps the namespace, and its id, alive.
+        return _shared.get(key) or _shared.add(key, cls(xp, device))
+
+    def evaluate(
+        self, formula: Formula, numbers: Sequence[Any], arrays: Sequence[Any], sizes: Sizes | None = None
+    ) -> list[Any]:
+        """The formula's results, each a new array. A caller that has cached the `sizes` may pass them."""
+        shapes, counts = sizes or sizes_of(formula, *[array.shape for array in arrays])
+        known = [*self.scalars(formula, counts, numbers), *arrays]
+        return self.results(formula.program, formula.results, [known[at] for at in formula.program_inputs], shapes)
+
+    def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
+        """The formula's scalars, as 0-d NumPy arrays."""
+        program, known = formula.scalars, [*counts, *numbers]
+        if not program.outputs:
+            return []
+        inputs = [np.array(known[at], node.type) for at, node in zip(formula.scalar_inputs, program.inputs)]
+        values = ON_HOST.run(ON_HOST.lowered(program), inputs)
+        return [np.asarray(value, types.numpy_dtype(node.type)) for value, node in zip(values, program.outputs)]
+
+    def results(
+        self, program: Program, results: Sequence[Result], inputs: Sequence[Any], shapes: Sequence[Shape]
+    ) -> list[Any]:
+        """The program's outputs, in the shapes and types of a formula's results and with memory of their own."""
+        values, inputs = self.outputs(program, inputs)
+        arrays = list[Any]()
+        for value, node, shape in zip(map(as_array, values), program.outputs, shapes):
+            # A 0-d value may be one of the constants that are kept.
+            is_shared = not value.ndim or any(value is other for other in (*inputs, *arrays))
+            # A lazy array's unknown length is None or NaN.
+            if tuple(value.shape) != shape and not any(length is None or length != length for length in shape):
+                value, is_shared = self.xp.broadcast_to(value, shape), True
+            if is_shared or types.name_of(value.dtype) != node.type:
+                value = self.xp.astype(value, self.dtype(node.type), copy=True)
+            arrays.append(value)
+        return [*map(without_dropped_axes, arrays, results)]
 
     def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
         """The program's outputs, and the inputs as it read them, which may be among those."""
@@ -57,41 +75,29 @@ class Dialect(Evaluator):
     def lowered(self, program: Program) -> Program:
         """The program in operations that `operation` knows."""
         if (key := ("lowered", type(self))) not in program.cache:
-            program.cache[key] = None if (found := self.lower(program)) is program else found
+            program.cache[key] = None if (found := self.lower(program)) is program else found  # None avoids a cycle
         return program.cache[key] or program
 
     def lower(self, program: Program) -> Program:
-        if all(not isinstance(node.op, ops.Traced) or node.op.portable is ops.STANDARD for node in program.nodes):
-            return program
-        with LOCK:  # the decompositions are a tenth of the package, which `import actkit` need not wait for
-            from actkit.lower import pipeline
-
-        return pipeline.for_array_api(program, self.forms)
+        if any(isinstance(node.op, ops.Traced) and node.op.portable is not ops.STANDARD for node in program.nodes):
+            # The decompositions are a tenth of the package, which `import actkit` need not wait for.
+            program = late_import("actkit.lower.pipeline").for_array_api(program, self.forms)
+        return program
 
     def moved(self, array: Any) -> Any:
         """A scalar, parameter or captured array, which may be NumPy's, as one of the library's."""
         if not isinstance(array, np.ndarray) or self.xp is np:
             return array
+        array = portable_copy(array)
         if not array.ndim:  # such as eps or a row's length, which seldom change, and on a GPU would each be a transfer
-            array = portable_copy(array)
             return self.number(array.item(), types.of(array.dtype))
-        return self.xp.asarray(portable_copy(array), device=self.device)
+        return self.xp.asarray(array, device=self.device)
+
+
+ON_HOST = Lowering(np)
 
 
 def portable_copy(array: Any) -> Any:
     """A NumPy array in a type, byte order and layout that every library takes."""
     is_half = types.name_of(array.dtype) in types.HALVES
     return np.array(array, np.float32 if is_half else array.dtype.newbyteorder("="), order="C")
-
-
-def _unknown(length: Any) -> bool:
-    return length is None or length != length
-
-
-class NumPyLike(Dialect):
-    """For a library that cannot differentiate, so that the slopes at kinks do not matter. Its functions keep NaN."""
-
-    def operation(self, node: Node, args: Sequence[Any]) -> Any:
-        if node.op in (ops.abs, ops.maximum, ops.minimum) and node.type.is_float:
-            return getattr(self.xp, node.op.name)(*args)
-        return super().operation(node, args)

@@ -1,6 +1,7 @@
 """The CuPy backend on other libraries' CUDA arrays, through DLPack. Only `use_backend("cupy")` chooses it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import cupy
@@ -15,13 +16,14 @@ _DLPACK_CUDA = 2  # kDLCUDA
 
 
 def _is_shared(operand: Any) -> bool:
+    """Whether it is one of the library's arrays, rather than a number or a NumPy parameter."""
     return not isinstance(operand, np.ndarray | np.generic | int | float)
 
 
-def _is_on_gpu(array: Any) -> bool:
+def _are_on_gpu(operands: Sequence[Any]) -> bool:
     try:
-        return bool(array.__dlpack_device__()[0] == _DLPACK_CUDA)
-    except (AttributeError, BufferError, TypeError):  # it has no memory, or is spread over several devices
+        return {array.__dlpack_device__()[0] for array in filter(_is_shared, operands)} == {_DLPACK_CUDA}
+    except (AttributeError, BufferError, TypeError):  # one has no memory, or is spread over several devices
         return False
 
 
@@ -36,15 +38,15 @@ class ExchangeBackend(BuiltInBackend):
     name = "cupy"
     reuses_launches = True
 
-    def takes(self, operands: Sequence[Any]) -> bool:
-        return cuda.BACKEND.name == "cupy" and all(map(_is_on_gpu, filter(_is_shared, operands)))
+    def choose(self, arrays: Sequence[Any], forced: str | None) -> BuiltInBackend | None:
+        return self if _are_on_gpu(arrays) else None
 
     def prepare(self, task: Task) -> Launch:
         first_out, is_tuple, xp = len(task.operands) - len(task.outs), task.formula.is_tuple, task.library.xp
         launch = cuda.BACKEND.prepare(_on_views(task))
 
         def run(*operands: Any) -> Any:
-            if not self.takes(operands):
+            if not _are_on_gpu(operands):
                 return NotImplemented
             with cupy.cuda.Device(next(filter(_is_shared, operands)).__dlpack_device__()[1]):
                 if (found := launch(*map(_view, operands))) is NotImplemented:
@@ -64,7 +66,7 @@ class ExchangeBackend(BuiltInBackend):
 
 
 def _on_views(task: Task) -> Task:
-    return task.with_operands([*map(_view, task.operands)])
+    return replace(task, arrays=[*map(_view, task.arrays)], outs=(*map(_view, task.outs),))
 
 
 BACKEND = ExchangeBackend()

@@ -1,1 +1,1 @@
-"""JAX's arrays and transformations."""
+"""JAX's arrays and transformations. The registry imports `backend` when it first meets one of JAX's arrays."""

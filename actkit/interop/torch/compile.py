@@ -1,7 +1,7 @@
 """What `torch.compile` makes of a call. It is imported only once that is tracing one.
 
 Dynamo cannot follow a kernel's own code, so it is told to put `_call_in_graph` in its graph unread. That is later run
-on fake tensors, and backends/torch_graphs.py decides what the call becomes. A graph holds only tensors and constants,
+on fake tensors, and autograd.py decides what the call becomes. A graph holds only tensors and constants,
 so the kernel, and a method's object, go by their ids.
 """
 

@@ -1,104 +1,44 @@
-"""Calls that `torch.compile`, `torch.export` or `torch.jit.trace` is recording, where a length may be a symbol.
+"""The custom operator that a call on CPU tensors becomes under `torch.compile`. It runs the compiled loops.
 
-For `torch.compile`, a call on CPU tensors is one custom operator, which runs the compiled loops. Any other graph may
-be saved and run without actkit, or on a GPU, so it gets torch's own functions.
+Any other graph, such as an exported one, may be saved and run without actkit, or on a GPU, so it gets torch's own
+functions instead.
 """
 
 import hashlib
 import pickle
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 
-from actkit.backends.array_api import backend as array_api
-from actkit.backends.protocol import BuiltInBackend
-from actkit.backends.task import Task
-from actkit.interop.torch import internals as torch_internals
-from actkit.ir.formula import Formula
-from actkit.schedule.launches import Launch
+from actkit.backends import overflow, registry
+from actkit.backends.task import Closure, Task
+from actkit.interop.torch import internals
+from actkit.interop.torch.lowering import is_symbol
 from actkit.support.lock import LOCK
 
-
-def is_recording() -> bool:
-    return torch_internals.is_compiling() or torch_internals.is_jit_tracing()
-
-
-def _is_symbol(number: Any) -> bool:
-    """`torch.jit.trace` gives a length as a tensor."""
-    return isinstance(number, torch.SymInt | torch.Tensor)
+# By the operator's `key`. torch does not say when it drops a graph, so none can be forgotten.
+_calls: dict[str, tuple[Closure, Any]] = {}
 
 
-def evaluate(task: Task) -> Any:
-    """The result from torch's own functions."""
-    if not is_recording():
-        return array_api.BACKEND.run_task(task)
-    recorded = _WithSymbols(task.name, task.formula, task.numbers, task.arrays, task.library)
-    return task.packed(recorded.evaluate(task.library.xp, task.arrays))
-
-
-class _WithSymbols(Task):
-    @cached_property
-    def scalars(self) -> list[Any]:
-        """NumPy would need each length's value, and so fix the graph to it. These steps become a part of the graph."""
-        formula = self.formula
-        known = [*formula.counts([x.shape for x in self.arrays]), *self.numbers]
-        values: list[Any] = [known[index] for index in formula.scalar_inputs]
-        if not any(map(_is_symbol, values)):
-            return super().scalars
-        device = next(x.device for x in self.arrays if isinstance(x, torch.Tensor))
-        inputs = [
-            value.to(device, dtype)
-            if torch.is_tensor(value)
-            else torch.scalar_tensor(value, dtype=dtype, device=device)
-            for value, dtype in zip(values, (getattr(torch, node.type) for node in formula.scalars.inputs))
-        ]
-        steps = Task(self.name, Formula.of_program(formula.scalars, 0), (), inputs, self.library)
-        return steps.evaluate(self.library.xp, inputs)
-
-
-def can_hold_compiled(task: Task) -> bool:
+def can_be_one_operator(task: Task) -> bool:
     """The operator has no rules for `torch.func` or for subclasses, and holds its numbers as constants."""
-    tensors = [x for x in task.arrays if not isinstance(x, np.ndarray)]
     return (
-        torch_internals.is_compiling()
-        and not (torch_internals.is_exporting() or torch_internals.has_func_transforms())
-        and not any(map(_is_symbol, task.numbers))
-        and all(x.is_cpu and type(x).__module__.startswith("torch._subclasses") for x in tensors)
+        internals.is_compiling()
+        and not (internals.is_exporting() or internals.has_func_transforms())
+        and not any(map(is_symbol, task.numbers))
+        and all(isinstance(x, np.ndarray) or (x.is_cpu and internals.is_stand_in(x)) for x in task.arrays)
     )
 
 
-class _Held(NamedTuple):
-    """All of a call but its tensors."""
-
-    task: Task  # with None for each of those
-    backend: BuiltInBackend
-    launches: list[Launch]
-
-    def task_with(self, tensors: Sequence[Any]) -> Task:
-        return replace(self.task, arrays=self.arrays(tensors))
-
-    def arrays(self, tensors: Sequence[Any]) -> list[Any]:
-        rest = iter(tensors)
-        return [next(rest) if x is None else x for x in self.task.arrays]
-
-
-_held: dict[str, _Held] = {}
-
-
-def as_one_operator(task: Task, backend: BuiltInBackend) -> Any:
-    template = replace(task)
-    template.arrays = [x.copy() if isinstance(x, np.ndarray) else None for x in task.arrays]
-    template.domain, template.shapes = (), []  # symbols, which would keep their graph alive
-    tensors = [x for x in task.arrays if not isinstance(x, np.ndarray)]
+def as_one_operator(task: Task, backend: Any) -> Any:
+    closure, tensors = task.closure(), [x for x in task.arrays if not isinstance(x, np.ndarray)]
     # torch keeps compiled graphs on disk, so the key must mean the same in every process.
-    content = task.formula, task.numbers, template.arrays, task.order, [(str(x.dtype), x.ndim) for x in tensors]
+    content = closure._replace(library=None), [(str(x.dtype), x.ndim) for x in tensors]  # type: ignore[arg-type]
     key = f"{task.name} {hashlib.sha256(pickle.dumps(content)).hexdigest()[:32]}"
     with LOCK:
-        _held.setdefault(key, _Held(template, backend, []))
+        _calls.setdefault(key, (closure, backend))
         operator = _operator()
     return task.packed(operator(tensors, key))
 
@@ -106,7 +46,7 @@ def as_one_operator(task: Task, backend: BuiltInBackend) -> Any:
 @cache
 def _operator() -> Any:
     operator = torch.library.custom_op("actkit::kernel", _run, mutates_args=(), device_types="cpu")
-    operator.register_fake(lambda tensors, key: _empty_results(_held[key].task_with(tensors)))
+    operator.register_fake(lambda tensors, key: _empty_results(_calls[key][0].task(tensors)))
     return operator
 
 
@@ -114,30 +54,26 @@ def _empty_results(task: Task) -> list[Any]:
     """The graph is told each result's strides beforehand, so torch chooses them, on real and on fake tensors alike."""
     results = []
     for shape, type in zip(task.shapes, task.dtypes):
-        dtype, order = getattr(torch, type), tuple(range(len(shape)))
+        dtype, order = getattr(torch, type), tuple(range(len(shape)))[:: -1 if task.order == "F" else 1]
         # Tuples compare their items before their lengths, and each comparison of a symbol becomes a guard.
         tensors = [x for x in task.arrays if isinstance(x, torch.Tensor) and x.ndim == len(shape)]
-        like = [x for x in tensors if x.shape == shape and task.order == "K"]
-        if like:
+        if like := [x for x in tensors if x.shape == shape and task.order == "K"]:
             results.append(torch.empty_like(like[0], dtype=dtype))
         else:
-            results.append(
-                torch.empty_permuted(shape, order[:: -1 if task.order == "F" else 1], dtype=dtype, device="cpu")
-            )
+            results.append(torch.empty_permuted(shape, order, dtype=dtype, device="cpu"))
     return results
 
 
 def _run(tensors: list[torch.Tensor], key: str) -> list[torch.Tensor]:
-    held = _held[key]
-    task = held.task_with([x.detach() for x in tensors])
+    closure, backend = _calls[key]
+    task = closure.task([x.detach() for x in tensors])
     task.outs = tuple(_empty_results(task))
-    for launch in held.launches:
-        if launch(*task.operands) is not NotImplemented:
-            return list(task.outs)
-    if held.backend.takes([*task.arrays, *task.outs]):  # type: ignore[attr-defined]
-        held.backend.run_task(task)
-        held.launches[:] = held.backend.launches(task)
-    else:  # an empty tensor has no memory, and a dispatch mode must see each step
-        for out, value in zip(task.outs, task.evaluate(task.library.xp, task.arrays)):
+    if backend.takes([*task.arrays, *task.outs]):
+        backend.run_task(task)
+    else:  # an empty tensor has no memory, and a dispatch mode must see each operation
+        for out, value in zip(task.outs, registry.evaluate(task, task.library.xp, task.arrays)):
             out.copy_(value)
+    # The graph asserts this too, but a failed assertion in one of Inductor's parallel regions would end the process.
+    for at in task.may_overflow:
+        overflow.check_values(task.name, task.outs[at])
     return list(task.outs)

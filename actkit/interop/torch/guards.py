@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from actkit.interop.torch import internals
 from actkit.trace.captured.bytecode import UNKNOWN
 from actkit.trace.captured.guards import fetch_all
 from actkit.trace.captured.reads import Reads
@@ -27,27 +28,14 @@ def add_guards(kernel: Any, owners: list[Any], args: tuple[Any, ...], keywords: 
     if read.cause or (known := fetch_all(read.guards, owners)) is None:
         return False
     guards, references = tuple(read.guards), [_reference(each) for each in owners]
-    description = [f"the state that {kernel.__name__} captures is unchanged"]
 
     def holds(_: Any) -> bool:
         return fetch_all(guards, [reference() for reference in references]) is not None
 
-    def install(builder: Any, _: Any) -> None:
-        try:
-            add(builder.guard_manager.root, holds, description, None)
-        except TypeError:  # an older torch takes no stack
-            add(builder.guard_manager.root, holds, description)
-
     try:
-        from torch._C._dynamo.guards import RootGuardManager
-        from torch._dynamo.guards import install_guard
-        from torch._dynamo.source import GlobalStateSource
-        from torch._dynamo.symbolic_convert import InstructionTranslator
-
-        add, effects = RootGuardManager.add_lambda_guard, InstructionTranslator.current_tx().output.side_effects
-        if _are_pending(effects, [*known, *(each.constant for each in guards)], [each.key for each in guards]):
+        if internals.may_have_changed([*known, *(each.constant for each in guards)], [each.key for each in guards]):
             return False
-        install_guard(GlobalStateSource().make_guard(install))
+        internals.add_dynamo_guard(holds, f"the state that {kernel.__name__} captures is unchanged")
     except (ImportError, AttributeError, TypeError):
         return not guards
     return True
@@ -55,10 +43,3 @@ def add_guards(kernel: Any, owners: list[Any], args: tuple[Any, ...], keywords: 
 
 def _reference(value: Any) -> Callable[[], Any]:
     return weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
-
-
-def _are_pending(effects: Any, objects: list[Any], keys: list[Any]) -> bool:
-    """Whether the compiled function may have changed guarded state. Dynamo makes such changes only after the graph."""
-    assigned = {name for names in effects.store_attr_mutations.values() for name in names}
-    containers = [effects[each] for each in objects if type(each) in (list, dict, set) and each in effects]
-    return any(type(key) is str and key in assigned for key in keys) or any(map(effects.is_modified, containers))

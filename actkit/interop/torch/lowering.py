@@ -1,9 +1,10 @@
-"""torch's own functions. Each is a pass over memory, and `torch.where` costs ten, so the aim is to call few.
+"""Lower a formula to torch's own functions. Each is a pass over memory, so the aim is to call few.
 
-When nothing differentiates or records the steps, their slopes at kinks do not matter. Runs of steps then become one
-function where torch has one that keeps the limits, NaN and the error bound, and temporaries are overwritten.
-Not used: `gelu`, `silu`, `ndtr` and `log_softmax`, which lose a tail, and `hardswish` and the norms, which overflow.
-`sigmoid` gives 0 for a subnormal result, so it serves only as a last step, which nothing magnifies.
+When nothing differentiates or records the operations, their derivatives at kinks do not matter. Several then become
+one function where torch has one that keeps the limits, NaN and the error bound, and temporaries are overwritten.
+`torch.where` takes as long as ten other passes. `gelu`, `silu`, `ndtr` and `log_softmax` lose a tail, and `hardswish`
+and the norms overflow, so those are not used. `sigmoid` gives 0 for a subnormal result, so it serves only as the last
+operation, where nothing magnifies that.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,10 +15,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from actkit.backends.array_api.evaluate import round_to_half
-from actkit.backends.array_api.lowering import Dialect, kept
-from actkit.interop.torch import internals as torch_internals
+from actkit.backends.array_api.lowering import Lowering
+from actkit.interop.torch import internals
 from actkit.ir import ops, types
+from actkit.ir.formula import Formula
 from actkit.ir.node import Node, Op, constant, make
 from actkit.ir.program import Program, broadcast
 from actkit.ir.rewrite import matched, placeholder, rewrite
@@ -26,7 +27,6 @@ from actkit.lower.fast_paths import branches_of
 from actkit.lower.math.gaussian import ndtr_from_erfc
 from actkit.lower.simplify import folded
 from actkit.lower.unsigned import in_signed_steps
-from actkit.support import dynamo
 
 _SOFTPLUS_IS_LINEAR = 40  # from here on, log(1 + exp(x)) rounds to x in float64; below, exp(x) is finite in float32
 
@@ -53,7 +53,7 @@ _COMPARE_AS_FLOAT = Op("torch.compare_as_float", "ff->f", attr=Op)
 
 # Each takes the node, whether it may overwrite its tensor, that tensor, and then Python numbers.
 _FUSED: dict[Op, Callable[..., Any]] = {
-    _LEAKY_RELU: lambda node, spare, x, slope: F.leaky_relu(x, slope, spare),
+    _LEAKY_RELU: lambda node, spare, x, factor: F.leaky_relu(x, factor, spare),
     _ELU: lambda node, spare, x, alpha: F.elu(x, alpha, spare),
     _SOFTPLUS: lambda node, spare, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
     _EXPIT_WITH_TAIL: lambda node, spare, x: _times_expit(x.new_ones(()), x, spare),
@@ -83,53 +83,55 @@ def _hyperbolic(function: Any, x: Any) -> Any:
     return torch.where(y.isinf(), function(x / 2) * 2 * torch.cosh(x / 2), y)
 
 
-_MENDED: dict[Op, Callable[..., Any]] = {
+_CORRECTED: dict[Op, Callable[..., Any]] = {
     ops.remainder: _remainder,
     ops.sinh: partial(_hyperbolic, torch.sinh),
     ops.cosh: partial(_hyperbolic, torch.cosh),
 }
 
 
-def dialect_for(xp: Any, arrays: Sequence[Any]) -> Dialect:
-    device = arrays[0].device if arrays else None
-    return kept(Unobserved, xp, device) if arrays and all(map(is_unobserved, arrays)) else Observed(xp, device)
-
-
-def is_unobserved(x: Any) -> bool:
-    """Whether the operations on a tensor only compute."""
-    return bool(
-        type(x) in (torch.Tensor, torch.nn.Parameter)
-        and x.layout is torch.strided
-        and not (x.is_meta or x.is_nested or (x.requires_grad and torch.is_grad_enabled()))
-        and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        and not (torch_internals.dispatch_modes() or torch_internals.has_func_transforms())
-        and not torch_internals.may_be_legacy_batched(x)
-        and torch_internals.forward_mode._current_level < 0
-    )
+def is_symbol(number: Any) -> bool:
+    """Whether it is a length that a graph leaves open. `torch.jit.trace` gives one as a tensor."""
+    return isinstance(number, torch.SymInt | torch.Tensor)
 
 
 def _fma(x: Node, a: Node, b: Node) -> Node:
-    """With two constants it is one pass."""
+    """With two constants, `torch.add` computes it in one pass."""
     is_affine = a.op is b.op is ops.constant and x.type in (types.float32, types.float64)
     return make(_AFFINE, x.type, x, a, b) if is_affine else x * a + b
 
 
-class _Torch(Dialect):
+class _Torch(Lowering):
+    """torch lacks most functions for unsigned integers, and a few of its others overflow too early."""
+
     def lower(self, program: Program) -> Program:
         return Program.of(rewrite(super().lower(program).outputs, lambda _, node: in_signed_steps(node)))
 
-    def operation(self, node: Node, args: Sequence[Any]) -> Any:
+    def operation(self, node: Node, args: Sequence[Any], dead: Sequence[int] = ()) -> Any:
         # A recorded graph is run by a compiler or a runtime, which has functions of its own and may lack these.
-        if node.op in _MENDED and node.type in (types.float32, types.float64) and not dynamo.torch_is_tracing():
-            return _MENDED[node.op](*args)
+        if node.op in _CORRECTED and node.type in (types.float32, types.float64) and not internals.is_recording():
+            return _CORRECTED[node.op](*args)
         return super().operation(node, args)
 
 
 class Observed(_Torch):
-    """The standard's forms, whose gradients are right. It serves one call, as a constant may belong to a trace."""
+    """For tensors that torch differentiates or records. It serves one call, as a constant may belong to a trace."""
+
+    def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
+        """NumPy would need each length's value, and so fix the graph to it. So with symbols, they join the graph."""
+        values: list[Any] = [[*counts, *numbers][at] for at in formula.scalar_inputs]
+        if not any(map(is_symbol, values)):
+            return super().scalars(formula, counts, numbers)
+        inputs = [
+            x.to(self.device, dtype) if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=dtype, device=self.device)
+            for x, dtype in zip(values, [self.dtype(node.type) for node in formula.scalars.inputs])
+        ]
+        return self.run(self.lowered(formula.scalars), inputs)
 
 
 class Unobserved(_Torch):
+    """For any other tensors. It tests a formula's fast paths once for the whole array, and branches in Python."""
+
     forms: ClassVar[Mapping[Op, Callable[..., Node] | None]] = {
         **dict.fromkeys((ops.expit, ops.erf, ops.erfc, ops.exp2)),
         ops.ndtr: ndtr_from_erfc,
@@ -137,7 +139,7 @@ class Unobserved(_Torch):
     }
 
     def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
-        """A number stays on the host until a step needs it as a tensor, since a fused function takes it as it is."""
+        """A number stays on the host until an op needs it as a tensor, since a fused function takes it as it is."""
         if self._can_wait() and (branches := branches_of(program, len(inputs))):
             ok, *sums = self._run(branches.test, inputs)
             program, inputs = branches.fast if ok.all() else branches.mixed, [*inputs, *sums]
@@ -145,7 +147,8 @@ class Unobserved(_Torch):
 
     def _can_wait(self) -> bool:
         """Whether a value can be read at little cost. It cannot while a CUDA graph is captured."""
-        return bool(self.device.type == "cpu" or (self.device.type == "cuda" and not _is_capturing()))
+        kind = self.device.type
+        return bool(kind == "cpu" or (kind == "cuda" and not torch.cuda.is_current_stream_capturing()))
 
     def _run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         numbers = {at: x for at, x in enumerate(inputs) if isinstance(x, np.ndarray) and not x.ndim}
@@ -170,9 +173,9 @@ class Unobserved(_Torch):
         outputs = rewrite(outputs, _reading_tails)
         return None if outputs == program.outputs else Program.of(outputs)
 
-    def step(self, node: Node, args: Sequence[Any], spare: Sequence[int]) -> Any:
-        # The results of these functions are views of nothing.
-        spare = [at for at in spare if node.args[at].op in _ELEMENTWISE or node.args[at].op in _FUSED]
+    def operation(self, node: Node, args: Sequence[Any], dead: Sequence[int] = ()) -> Any:
+        # Only the results of these functions are sure to be no views, and so can be overwritten.
+        spare = [at for at in dead if node.args[at].op in _ELEMENTWISE or node.args[at].op in _FUSED]
         if node.op in _FUSED:
             numbers = [arg.value if arg.op is ops.constant else float(x) for arg, x in zip(node.args[1:], args[1:])]
             return _FUSED[node.op](node, 0 in spare, self.moved(args[0]), *numbers)
@@ -180,17 +183,13 @@ class Unobserved(_Torch):
         if node.op is _COMPARE_AS_FLOAT:  # one vector loop, where making bools and converting them takes two slow ones
             return _COMPARISONS[node.attr](*args, out=args[0].new_empty(0))
         if node.op is ops.astype and node.type.is_half and node.args[0].type == types.float64:
-            args = [round_to_half(self.xp, self.number, args[0], node.type)]  # torch would round to float32 on the way
+            args = [self.round_to_half(args[0], node.type)]  # torch would round to float32 on the way
         if node.op not in _ELEMENTWISE or not node.type.is_float:
-            return super().step(node, args, spare)
+            return super().operation(node, args)
         for at in spare:
             if args[at].shape == broadcast(x.shape for x in args):
                 return _ELEMENTWISE[node.op](*args, out=args[at])
         return _ELEMENTWISE[node.op](*args)
-
-
-def _is_capturing() -> bool:
-    return bool(torch.cuda.is_current_stream_capturing())
 
 
 def _fused(node: Node, is_number: Callable[[Node], bool]) -> Node | None:
@@ -207,10 +206,11 @@ def _fused(node: Node, is_number: Callable[[Node], bool]) -> Node | None:
     for op, pattern, defaults in _patterns(node.type):
         if (found := matched(pattern, node)) and all(is_number(found[each]) for each in found if each != "x"):
             return make(op, node.type, *(defaults | found).values())
-    return _shares_of_exp(node)
+    return _softmax(node)
 
 
 def _reading_tails(_: Node, node: Node) -> Node | None:
+    """An operation that reads a sigmoid may magnify its tail, which `torch.sigmoid` would have flushed to 0."""
     if all(arg.op is not ops.expit for arg in node.args) or node.op is ops.astype:
         return None
     args = [make(_EXPIT_WITH_TAIL, x.type, *x.args) if x.op is ops.expit else x for x in node.args]
@@ -219,7 +219,7 @@ def _reading_tails(_: Node, node: Node) -> Node | None:
 
 @cache
 def _patterns(type: DType) -> list[tuple[Op, Node, dict[str, Node]]]:
-    """Each with the arguments of its function, in order."""
+    """Each fused operation, a graph that it replaces, and its arguments in order, with their defaults."""
     x, a = placeholder("x", type), placeholder("a", type)
     below = ops.expm1(ops.minimum(x, 0))
     with_factor = {"x": x, "a": constant(1, type)}
@@ -232,7 +232,8 @@ def _patterns(type: DType) -> list[tuple[Op, Node, dict[str, Node]]]:
     ]
 
 
-def _shares_of_exp(node: Node) -> Node | None:
+def _softmax(node: Node) -> Node | None:
+    """Its pattern depends on the axis, so that is read from the sum in `e * (1 / sum(e))` first."""
     total = node.args[-1].args[-1] if node.op is ops.multiply and node.args[-1].op is ops.divide else node
     if total.op is not ops.sum or len(total.axes) != 1:
         return None

@@ -1,6 +1,5 @@
 """Calls that are made while torch exports or compiles a model, with symbols for numbers, or on the way to ONNX."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from actkit.call.arguments import Argument, Definition
 from actkit.call.cache import Cache
 from actkit.call.options import Options
 from actkit.call.prepare import prepare
+from actkit.interop.torch.internals import is_for_onnx
 from actkit.interop.torch.spellings import spelled_in_torch
 
 _ANY_LENGTH = 1 << 40  # stands for a symbol in the checks; a trace for so large an integer serves every smaller one
@@ -25,15 +25,11 @@ def call(definition: Definition, cache: Cache, arguments: list[Argument], option
         return result
     for argument in arguments:
         argument.given = _known(argument.given)
-    if definition.built_in and options == Options() and _is_for_onnx():
+    if definition.built_in and options == Options() and is_for_onnx():
         prepared = prepare(definition, cache, arguments, options)  # for its checks, and the result's type
         if prepared.task.library.name == "torch":
             return spelled_in_torch(definition, arguments, prepared.task.dtypes)
     return NotImplemented
-
-
-def _is_for_onnx() -> bool:
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def _can_stay_symbolic(definition: Definition, argument: Argument) -> bool:

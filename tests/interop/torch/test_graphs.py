@@ -161,7 +161,7 @@ def in_onnx(function, x, dynamo):
     options = {"input_names": ["x"], "opset_version": 20, "dynamo": dynamo}
     if dynamo:
         if torch.__version__ < "2.8":
-            pytest.skip("this exporter does not yet say that it is at work, so a call becomes its formula's steps")
+            pytest.skip("this exporter does not yet say that it is at work, so a call becomes its formula's ops")
         pytest.importorskip("onnxscript")
         shapes = [{0: torch.export.Dim("rows")}]
         model = torch.onnx.export(Calling(function).eval(), (x,), dynamic_shapes=shapes, **options).model_proto
@@ -221,3 +221,41 @@ def test_every_spelling_and_a_users_kernel_compute_the_same_in_onnx():
     x = batch(9).detach() * 2
     for found, wanted in zip(in_onnx(everything, x[:3], dynamo=False)[1](x), everything(x), strict=True):
         assert_allclose(found, np.asarray(wanted), rtol=1e-4, atol=1e-5, strict=True)
+
+
+total = actkit.kernel(lambda x: x.sum(-1))
+with_gradient = actkit.kernel(lambda w, n: ((w * w).sum(), n.sum(-1)))
+FITS, OVERFLOWS = torch.tensor([[2**62, 5], [1, 2]]), torch.tensor([[1, 2], [2**62, 2**62]])
+
+
+def compiled_with(backend, function=lambda x: total(x)):
+    return lambda: torch.compile(function, fullgraph=True, backend=backend)
+
+
+RECORDED_TOTALS = {
+    "aot_eager": compiled_with("aot_eager"),
+    "training": compiled_with("aot_eager", lambda x, w=batch(3): with_gradient(w, x)[1]),  # noqa: B008
+    "compiled vmap": compiled_with("aot_eager", lambda x: torch.vmap(lambda row: total(row))(x)),
+    "export": lambda: torch.export.export(Calling(lambda x: total(x)), (FITS,)).run_decompositions().module(),
+    "jit.trace": lambda: torch.jit.trace(lambda x: total(x), FITS),
+    "vmap": lambda: torch.vmap(total),
+    "functionalize": lambda: torch.func.functionalize(total),
+    "grad": lambda: lambda x: torch.func.grad(with_gradient, has_aux=True)(torch.ones(2), x)[1],
+}
+
+
+@needs_dynamo
+@pytest.mark.parametrize("name", RECORDED_TOTALS)
+def test_a_total_beyond_its_type_is_refused_in_a_graph(name):
+    function = RECORDED_TOTALS[name]()
+    assert function(FITS).tolist() == [2**62 + 5, 3]
+    message = "out of range" if name == "jit.trace" else "has no int64 value"
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        function(OVERFLOWS)
+
+
+def test_a_total_beyond_its_type_is_refused_in_onnx():
+    run = in_onnx(total, FITS, dynamo=True)[1]
+    assert run(FITS // 2**20)[0].tolist() == [2**42, 0]
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(OVERFLOWS)
