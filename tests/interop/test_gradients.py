@@ -1,4 +1,4 @@
-"""torch's and JAX's gradients of every built-in, against the slopes of the true function."""
+"""torch's and JAX's gradients of every built-in, against the derivatives of the true function."""
 
 import numpy as np
 import pytest
@@ -17,14 +17,14 @@ LENGTH = 96  # one for every function, so that JAX compiles each operation once
 def by_torch(function, *operands):
     torch = pytest.importorskip("torch")
     tensors = [torch.tensor(operand, requires_grad=True) for operand in operands]
-    return [slope.numpy() for slope in torch.autograd.grad(function(*tensors).sum(), tensors)]
+    return [derivative.numpy() for derivative in torch.autograd.grad(function(*tensors).sum(), tensors)]
 
 
 def by_jax(function, *operands):
     jax = pytest.importorskip("jax")
     with jax.enable_x64(operands[0].dtype == np.float64):
-        slopes = jax.grad(lambda arrays: function(*arrays).sum())([*map(jax.numpy.asarray, operands)])
-    return [*map(np.asarray, slopes)]
+        derivatives = jax.grad(lambda arrays: function(*arrays).sum())([*map(jax.numpy.asarray, operands)])
+    return [*map(np.asarray, derivatives)]
 
 
 each_library = pytest.mark.parametrize("gradient", [by_torch, by_jax])
@@ -37,8 +37,8 @@ each_library = pytest.mark.parametrize("gradient", [by_torch, by_jax])
 def test_at_seams_tails_and_zeros(gradient, function, dtype):
     points = np.resize(np.array([*SIZES, *np.negative(SIZES), *function.landmarks], dtype), LENGTH)
     operands = [points, np.full(LENGTH, 2, dtype)][: function.arity]
-    slopes = gradient(lambda *arrays: function.kernel(*arrays, **function.keywords), *operands)
-    for which, slope in enumerate(slopes):
+    derivatives = gradient(lambda *arrays: function.kernel(*arrays, **function.keywords), *operands)
+    for which, derivative in enumerate(derivatives):
         wide = [np.clip(operand.astype(float), -1e100, 1e100) for operand in operands]
         x, value = wide[which], function.reference(*wide)
         step = 1e-7 * (np.abs(x) if function.domain[0] >= 0 else np.clip(np.abs(x) / 1e3, 1, None))
@@ -46,16 +46,16 @@ def test_at_seams_tails_and_zeros(gradient, function, dtype):
             (function.reference(*wide[:which], x + h, *wide[which + 1 :]) - value) / ((x + h) - x)
             for h in (-step, step)
         ]
-        # At a kink, anything between the two sides' slopes is right.
+        # At a kink, anything between the two sides' derivatives is right.
         low, high = np.minimum(*sides), np.maximum(*sides)
         margin = 1e-4 * np.minimum(abs(low), abs(high)) + 1e-6 + 1e-15 * abs(value) / step
         defined = (np.maximum(abs(low), abs(high)) < 1e36) & (abs(wide[0]) <= function.reach)
-        defined &= (wide[0] != 0) | (function.name != "sign")  # a jump has no slope
+        defined &= (wide[0] != 0) | (function.name != "sign")  # a jump has no derivative
         if function.arity == 2:
             defined &= abs(wide[0]) < 1e36  # the product must not overflow
-        wrong = defined & ~((low - margin <= slope) & (slope <= high + margin))
+        wrong = defined & ~((low - margin <= derivative) & (derivative <= high + margin))
         assert defined.sum() > 5
-        assert dict(zip(points[wrong], slope[wrong])) == {}
+        assert dict(zip(points[wrong], derivative[wrong])) == {}
 
 
 def _norm(x, centre, eps):
@@ -78,19 +78,19 @@ ROWS = {
 def test_rows_with_ties_zeros_and_masks(gradient, kernel):
     x = np.array([[1, 2, -3], [2, 2, 1], [5, 5, 5], [0, 0, 0], [1, 0, -1e4]], float)
     weight = np.array([1.0, -2, 4])
-    (slope,) = gradient(lambda a: actkit.kernel(lambda y: y * weight)(kernel(a)), x)
+    (derivative,) = gradient(lambda a: actkit.kernel(lambda y: y * weight)(kernel(a)), x)
     step = np.where(x.any(-1), 1e-6, 1e-14)[:, None]
     wanted = [(ROWS[kernel](x + step * e) - ROWS[kernel](x - step * e)) @ weight for e in np.eye(3)]
     wanted = np.transpose(wanted) / (2 * step)
     if kernel in (actkit.softmax, actkit.log_softmax):  # the zero row is the row of fives, shifted
         wanted[3] = wanted[2]
-    assert_allclose(slope, wanted, rtol=1e-5, atol=1e-5)
+    assert_allclose(derivative, wanted, rtol=1e-5, atol=1e-5)
 
 
 @each_library
 def test_a_row_masked_with_infinity(gradient):
-    (slope,) = gradient(lambda x: actkit.softmax(x)[0], np.float32([0, 0, -np.inf]))
-    assert slope.tolist() == [0.25, -0.25, 0]
+    (derivative,) = gradient(lambda x: actkit.softmax(x)[0], np.float32([0, 0, -np.inf]))
+    assert derivative.tolist() == [0.25, -0.25, 0]
 
 
 @each_library

@@ -30,8 +30,8 @@ def test_jit_vmap_and_grad(x):
     assert_allclose(jax.jit(actkit.softmax, static_argnames="axis")(x, axis=0), softmax(VALUES, 0), rtol=1e-6)
     assert_allclose(jax.jit(jax.vmap(centred))(x), VALUES - VALUES.mean(1, keepdims=True), atol=1e-6)
     assert_array_equal(jax.jit(both)(x)[1], VALUES > 0)
-    slope = jax.jit(jax.grad(lambda alpha: actkit.leaky_relu(x, alpha).sum()))(0.1)
-    assert_allclose(slope, VALUES[VALUES < 0].sum(), rtol=1e-6)
+    derivative = jax.jit(jax.grad(lambda alpha: actkit.leaky_relu(x, alpha).sum()))(0.1)
+    assert_allclose(derivative, VALUES[VALUES < 0].sum(), rtol=1e-6)
     assert jax.grad(jax.grad(actkit.softplus))(0.0) == 0.25
 
 

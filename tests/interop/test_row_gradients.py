@@ -34,8 +34,8 @@ def true_slope(name, x, where=True):
     weight = WEIGHT[:n] * where
     if name in ("softmax", "log_softmax", "logsumexp"):
         p = rows.softmax(x, where)
-        slopes = {"softmax": p * (weight - n * mean(p * weight)), "log_softmax": weight - p * n * mean(weight)}
-        return slopes.get(name, p), 1
+        derivatives = {"softmax": p * (weight - n * mean(p * weight)), "log_softmax": weight - p * n * mean(weight)}
+        return derivatives.get(name, p), 1
     if name == "mean":
         return np.ones_like(x) / n, 1
     if name == "variance":
@@ -56,11 +56,11 @@ def weighted(name, x, **keywords):
     return y if function.reduces else sum(y[:, place] * float(weight) for place, weight in enumerate(WEIGHT))
 
 
-def wrong_rows(name, slope, x, where=True):
+def wrong_rows(name, derivative, x, where=True):
     true, size = true_slope(name, x, where)
     info = np.finfo(x.dtype)
-    right = abs(slope - true) <= 256 * info.eps * size + 256 * info.smallest_normal  # JAX flushes subnormals
-    return [(row.tolist(), found.tolist()) for row, found in zip(x[~right.all(-1)], slope[~right.all(-1)])]
+    right = abs(derivative - true) <= 256 * info.eps * size + 256 * info.smallest_normal  # JAX flushes subnormals
+    return [(row.tolist(), found.tolist()) for row, found in zip(x[~right.all(-1)], derivative[~right.all(-1)])]
 
 
 @pytest.mark.parametrize(("gradient", "dtype"), [(by_torch, "float32"), (by_torch, "float64"), (by_jax, "float32")])
@@ -71,8 +71,8 @@ def test_at_any_scale(gradient, name, dtype):
     if name == "variance":  # only where it neither overflows nor underflows
         true = BY_NAME[name].true(x)[:, 0]
         x[(true > 0) & ((true < np.finfo(dtype).smallest_subnormal) | (true > np.finfo(dtype).max))] = 0
-    (slope,) = gradient(lambda x: weighted(name, x), x)
-    assert wrong_rows(name, slope, x) == []
+    (derivative,) = gradient(lambda x: weighted(name, x), x)
+    assert wrong_rows(name, derivative, x) == []
 
 
 @each_library
@@ -81,9 +81,9 @@ def test_masked_positions_and_rows_have_no_gradient(gradient, name):
     where = repeated(np.array([[1, 1, 1, 1], [1, 0, 1, 0], [0, 0, 1, 0], [0, 0, 0, 0]], bool))
     for hidden in (3, np.inf, -np.inf, np.nan):
         x = np.float32(np.where(where, SHAPES[0], hidden))
-        (slope,) = gradient(lambda x: weighted(name, x, where=where), x)
-        assert wrong_rows(name, slope, x, where) == []
-        assert not slope[~where].any()
+        (derivative,) = gradient(lambda x: weighted(name, x, where=where), x)
+        assert wrong_rows(name, derivative, x, where) == []
+        assert not derivative[~where].any()
 
 
 @each_library
@@ -91,13 +91,13 @@ def test_masked_positions_and_rows_have_no_gradient(gradient, name):
 def test_a_skipped_nan_has_no_gradient(gradient, name):
     x = repeated(np.float32(SHAPES))
     x[:, -1] = np.nan
-    (slope,) = gradient(lambda x: weighted(name, x, skipna=True), x)
-    assert wrong_rows(name, slope[:, :-1], x[:, :-1]) == []
-    assert not slope[:, -1].any()
+    (derivative,) = gradient(lambda x: weighted(name, x, skipna=True), x)
+    assert wrong_rows(name, derivative[:, :-1], x[:, :-1]) == []
+    assert not derivative[:, -1].any()
 
 
 @each_library
 @pytest.mark.parametrize(("name", "true"), [("min", [0, 0, 1, 0]), ("max", [0, 1, 0, 0])])
 def test_an_extreme_has_all_the_gradient(gradient, name, true):
-    (slope,) = gradient(lambda x: weighted(name, x), repeated(np.float32(SHAPES[0])))
-    assert (slope == true).all()
+    (derivative,) = gradient(lambda x: weighted(name, x), repeated(np.float32(SHAPES[0])))
+    assert (derivative == true).all()

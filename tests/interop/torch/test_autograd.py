@@ -84,7 +84,7 @@ def test_the_gradient_is_that_of_the_formula_as_it_was_traced():
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2]
 
 
-def test_calls_with_and_without_gradients_share_a_binding(counts):
+def test_calls_with_and_without_gradients_share_a_dispatch_cache_entry(counts):
     double = actkit.kernel(lambda x, w: x * w * 2)
     for n in range(20, 40):
         x, w = leaves((3, n), (1 + n % 2 * 2, n))

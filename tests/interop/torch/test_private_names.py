@@ -32,18 +32,18 @@ WITHOUT_TORCHS = """
     sys.modules.update(real)
 
     x = torch.tensor([0.0, 20.0], dtype=torch.float64)
-    slope, ones = 1 / torch.cosh(x) ** 2, torch.ones_like(x)
+    derivative, ones = 1 / torch.cosh(x) ** 2, torch.ones_like(x)
     assert actkit.backend_for(x).name == "array-api"
     assert actkit.relu(x - 1).tolist() == actkit.relu(x - 1, inplace=True).tolist() == [0, 19]
     leaf = x.clone().requires_grad_()
-    slopes = [
+    derivatives = [
         torch.autograd.grad(actkit.tanh(leaf), leaf, ones)[0],
         torch.autograd.functional.jacobian(actkit.tanh, x, vectorize=True).diag(),
         torch.vmap(torch.func.grad(lambda x: actkit.tanh(x)))(x),
         torch.func.jvp(actkit.tanh, (x,), (ones,))[1],
     ]
-    for found in slopes:
-        torch.testing.assert_close(found, slope, rtol=1e-12, atol=0)
+    for found in derivatives:
+        torch.testing.assert_close(found, derivative, rtol=1e-12, atol=0)
 """
 
 WITHOUT_DYNAMOS = """

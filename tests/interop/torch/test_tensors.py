@@ -112,12 +112,12 @@ def test_torch_transforms_see_the_operations(x):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     actkit.tanh(x)  # there is a launch for this layout, which none of these may take
-    slope = 1 - torch.tanh(x) ** 2
+    derivative = 1 - torch.tanh(x) ** 2
     with forward_ad.dual_level():
         dual = actkit.tanh(forward_ad.make_dual(x, torch.ones_like(x)))
-        assert torch.allclose(forward_ad.unpack_dual(dual).tangent, slope)
-    assert torch.allclose(torch.func.jvp(actkit.tanh, (x,), (torch.ones_like(x),))[1], slope)
-    assert torch.allclose(torch.func.grad(lambda a: actkit.tanh(a).sum())(x), slope)
+        assert torch.allclose(forward_ad.unpack_dual(dual).tangent, derivative)
+    assert torch.allclose(torch.func.jvp(actkit.tanh, (x,), (torch.ones_like(x),))[1], derivative)
+    assert torch.allclose(torch.func.grad(lambda a: actkit.tanh(a).sum())(x), derivative)
     assert_allclose(torch.vmap(actkit.softmax, 1)(x), softmax(x.numpy().T), rtol=1e-6)
     assert torch.allclose(torch.func.functionalize(actkit.tanh)(x), torch.tanh(x))
     for recorded in (make_fx(lambda a: actkit.tanh(a))(x), torch.jit.trace(lambda a: actkit.tanh(a), x)):
