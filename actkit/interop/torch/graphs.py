@@ -16,10 +16,12 @@ from actkit.backends import overflow, registry
 from actkit.backends.task import Closure, Task
 from actkit.interop.torch import internals
 from actkit.interop.torch.lowering import is_symbol
+from actkit.schedule.launches import LaunchCache
 from actkit.support.lock import LOCK
 
 # By the operator's `key`. torch does not say when it drops a graph, so none can be forgotten.
 _calls: dict[str, tuple[Closure, Any]] = {}
+_launches: dict[str, LaunchCache] = {}
 
 
 def can_be_one_operator(task: Task) -> bool:
@@ -68,11 +70,13 @@ def _run(tensors: list[torch.Tensor], key: str) -> list[torch.Tensor]:
     closure, backend = _calls[key]
     task = closure.task([x.detach() for x in tensors])
     task.outs = tuple(_empty_results(task))
-    if backend.takes([*task.arrays, *task.outs]):
-        backend.run_task(task)
-    else:  # an empty tensor has no memory, and a dispatch mode must see each operation
-        for out, value in zip(task.outs, registry.evaluate(task, task.library.xp, task.arrays)):
-            out.copy_(value)
+    if key not in _launches or _launches[key].run(task.operands) is NotImplemented:
+        if backend.takes([*task.arrays, *task.outs]):
+            backend.run_task(task)
+            _launches[key] = backend.launch_cache(task)
+        else:  # an empty tensor has no memory, and a dispatch mode must see each operation
+            for out, value in zip(task.outs, registry.evaluate(task, task.library.xp, task.arrays)):
+                out.copy_(value)
     # The graph asserts this too, but a failed assertion in one of Inductor's parallel regions would end the process.
     for at in task.may_overflow:
         overflow.check_values(task.name, task.outs[at])

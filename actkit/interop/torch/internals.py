@@ -7,8 +7,8 @@ is. Calls then run on torch's own functions, which is slower and always right.
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,8 +42,8 @@ has_func_transforms: Callable[[], bool] = _find("_C._are_functorch_transforms_ac
 may_be_legacy_batched: Callable[[Any], bool] = _find("_C._functorch.is_legacy_batchedtensor", lambda x: True)
 # Before torch 2.7, only an export set the flag that `is_compiling` reads.
 is_exporting: Callable[[], bool] = _find("compiler.is_exporting", torch.compiler.is_compiling)
-# It is negative outside forward-mode AD. A Python function to read it would slow each small call.
-dual_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level", 0)
+# Its `_current_level` is negative outside forward-mode AD. A function to read that would slow each small call.
+forward_mode: Any = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
 assert_in_graph = _find("_assert_async", None)
 _is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", lambda x: False)
 _transforms = _find("_C._functorch.get_interpreter_stack", lambda: None)

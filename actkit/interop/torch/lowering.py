@@ -47,7 +47,6 @@ _COMPARISONS: dict[Op, Any] = {
 _LEAKY_RELU, _ELU = Op("torch.leaky_relu", "ff->f"), Op("torch.elu", "ff->f")
 _SOFTPLUS, _SILU = Op("torch.softplus", "f->f"), Op("torch.silu", "f->f")
 _EXPIT_WITH_TAIL = Op("torch.expit_with_tail", "f->f")
-_AFFINE = Op("torch.affine", "fff->f")
 _SOFTMAX = Op("torch.softmax", "f->f", attr=tuple)
 _COMPARE_AS_FLOAT = Op("torch.compare_as_float", "ff->f", attr=Op)
 
@@ -58,7 +57,6 @@ _FUSED: dict[Op, Callable[..., Any]] = {
     _SOFTPLUS: lambda node, spare, x: F.softplus(x, threshold=_SOFTPLUS_IS_LINEAR),
     _EXPIT_WITH_TAIL: lambda node, spare, x: _times_expit(x.new_ones(()), x, spare),
     _SILU: lambda node, spare, x: _times_expit(x, x, spare),
-    _AFFINE: lambda node, spare, x, a, b: torch.add(x.new_full((), b), x, alpha=a, out=x if spare else None),
     _SOFTMAX: lambda node, spare, x: torch.softmax(x, *node.axes),
 }
 
@@ -95,12 +93,6 @@ def is_symbol(number: Any) -> bool:
     return isinstance(number, torch.SymInt | torch.Tensor)
 
 
-def _fma(x: Node, a: Node, b: Node) -> Node:
-    """With two constants, `torch.add` computes it in one pass."""
-    is_affine = a.op is b.op is ops.constant and x.type in (types.float32, types.float64)
-    return make(_AFFINE, x.type, x, a, b) if is_affine else x * a + b
-
-
 class _Torch(Lowering):
     """torch lacks most functions for unsigned integers, and a few of its others overflow too early."""
 
@@ -135,7 +127,6 @@ class Unobserved(_Torch):
     forms: ClassVar[Mapping[Op, Callable[..., Node] | None]] = {
         **dict.fromkeys((ops.expit, ops.erf, ops.erfc, ops.exp2)),
         ops.ndtr: ndtr_from_erfc,
-        ops.fma: _fma,
     }
 
     def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from actkit.interop.torch import internals
-from actkit.interop.torch.internals import dispatch_modes, dual_level, has_func_transforms, is_jit_tracing
+from actkit.interop.torch.internals import dispatch_modes, forward_mode, has_func_transforms, is_jit_tracing
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -23,7 +23,7 @@ def is_plain(x: Any, despite_gradient: bool = False, on: str = "is_cpu") -> bool
             and (despite_gradient or not (x.requires_grad and torch.is_grad_enabled()))
             and x.data_ptr()
             and not (is_jit_tracing() or dispatch_modes() or has_func_transforms())
-            and (dual_level() < 0 or not internals.has_tangent(x))
+            and (forward_mode._current_level < 0 or not internals.has_tangent(x))
         )
     except RuntimeError:  # it has no memory of its own
         return False
@@ -37,7 +37,7 @@ def is_unobserved(x: Any) -> bool:
         and not (x.is_meta or x.is_nested or (x.requires_grad and torch.is_grad_enabled()))
         and not (torch.compiler.is_compiling() or is_jit_tracing() or dispatch_modes() or has_func_transforms())
         and not internals.may_be_legacy_batched(x)
-        and dual_level() < 0
+        and forward_mode._current_level < 0
     )
 
 
