@@ -9,7 +9,9 @@ import numpy as np
 
 from actkit.backends import overflow, registry
 from actkit.backends.protocol import BuiltInBackend
-from actkit.call import array_likes, binding, signature, single, variants
+from actkit.call import array_likes, single, variants
+from actkit.call import entries as binding
+from actkit.call import keys as signature
 from actkit.call.arguments import Argument, Definition, bind, first_argument, is_self
 from actkit.call.cache import Binding, Cache
 from actkit.call.inline import inline

@@ -35,7 +35,7 @@ from actkit.backends.cpu.runtime.abi import (
 )
 from actkit.backends.cpu.runtime.jit import Code
 from actkit.call.cache import Binding, Cache, Source
-from actkit.call.signature import DETAILS_BY_TYPE, MOST_VALUES, SELF, Roles, describe
+from actkit.call.keys import DETAILS_BY_TYPE, MOST_VALUES, SELF, Roles, describe
 from actkit.trace.captured.guards import Guard
 
 _EQUAL = 2  # Py_EQ

@@ -13,7 +13,7 @@ from actkit.call.arguments import Argument, Definition
 from actkit.call.cache import Cache
 from actkit.call.columns import ARROW, POLARS
 from actkit.call.options import Options
-from actkit.interop.containers import frames, named, sparse, tables
+from actkit.interop.containers import frames, sparse, tables, xarray
 from actkit.interop.containers.request import ContainerCall, Request
 from actkit.ir.formula import Result
 from actkit.support.libraries import container_of, is_masked
@@ -37,7 +37,7 @@ def prepare_call(definition: Definition, cache: Cache, arguments: list[Argument]
         raise TypeError(f"a result of {kind} cannot hold a masked array's mask; pass x.filled(...)")
     if any(container_of(out) != kind for out in request.outs):
         raise TypeError(f"out must be of {kind} too, to hold the whole result; pass one that is, or take a new result")
-    return {"pandas": frames, "xarray": named, "scipy.sparse": sparse}[str(kind)].prepare_call(request)  # type: ignore[no-any-return]
+    return {"pandas": frames, "xarray": xarray, "scipy.sparse": sparse}[str(kind)].prepare_call(request)  # type: ignore[no-any-return]
 
 
 def _subclasses(request: Request) -> ContainerCall:

@@ -9,8 +9,8 @@ import numpy as np
 from actkit.call.arguments import Argument, Definition, Requirement
 from actkit.call.cache import Binding, Source
 from actkit.call.conversion import Convert, then
+from actkit.call.keys import Description, describe, describe_list
 from actkit.call.prepare import Prepared
-from actkit.call.signature import Description, describe, describe_list
 from actkit.ir.node import Axes
 from actkit.ir.program import layout_index
 from actkit.support.dynamo import opaque
