@@ -74,8 +74,7 @@ def check_history(backend, monkeypatch, formula, seed, length):
         DEFAULT[0] = float(rng.integers(4))
         summary, arrays = outcome(call, kernel, backend, values)
         with monkeypatch.context() as fresh:  # equal formulas share their launches, so those are hidden
-            fresh.setattr(BuiltInBackend, "launches", lambda self, task: ())
-            fresh.setattr(BuiltInBackend, "_key", lambda self, task: "fresh")
+            fresh.setattr(BuiltInBackend, "_key", lambda self, task: object())
             fresh_summary, fresh_arrays = outcome(call, actkit.kernel(formula), backend, values)
         assert summary == fresh_summary
         for array, expected in zip(arrays, fresh_arrays, strict=True):
