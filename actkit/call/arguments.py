@@ -1,19 +1,19 @@
 """Sort a call's arguments into arrays, numbers and static values."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from actkit.call import array_likes
 from actkit.call.options import OPTION_NAMES
 from actkit.ir import types
 from actkit.ir.types import DType
 from actkit.support.libraries import (
     NUMPY,
     Library,
+    adapter_module,
     container_of,
     foreign_item,
     has_own_arithmetic,
@@ -69,6 +69,17 @@ class Argument:
     library: Library | None = None  # None for a number or a list, which go with any library and never widen a type
     unwrapped_from: Any = None  # the class of the container or image whose values `given` is
 
+    def unwrapped(self, values: Any) -> "Argument":
+        return replace(self, given=values, unwrapped_from=self.unwrapped_from or type(self.given))
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Unwrapped:
+    """Stands among a call's values for an object that has been read. A user's formula may test that object's class."""
+
+    values: Any
+    original_class: type
+
 
 class _Passed(NamedTuple):
     position: int
@@ -90,7 +101,9 @@ def bind(definition: Definition, args: tuple[Any, ...], keywords: Mapping[str, A
         operands = 0
 
     def argument(name: str, keyword: bool, operand: bool, value: Any) -> Argument:
-        return Argument(name, keyword, operand or not operands, *(value if type(value) is _Passed else (None, value)))
+        position, given = value if type(value) is _Passed else (None, value)
+        given, kind = (given.values, given.original_class) if type(given) is Unwrapped else (given, None)
+        return Argument(name, keyword, operand or not operands, position, given, unwrapped_from=kind)
 
     names = definition.positional_names(len(bound.args))
     return [
@@ -136,7 +149,7 @@ def classify(definition: Definition, argument: Argument) -> None:
         if isinstance(value, bool | np.bool_):
             value = int(value)
         elif isinstance(value, STATIC_TYPES) and value is not definition.signature.parameters[name].default:
-            if conversion := array_likes.conversion_for(value):
+            if conversion := adapter_module("array-like").conversion_for(value):
                 raise TypeError(f"{name} is of type {type(value).__name__}; {conversion}")
             raise TypeError(f"{name} is {value!r}; pass a number or an array of real numbers")
     argument.value = value
@@ -165,7 +178,7 @@ def _classify_array(argument: Argument) -> None:
             "pass its plain values, as np.asarray(x) gives"
         )
     if not isinstance(value, list | tuple | range) and library_of(value) is None:
-        value = array_likes.read(name, value)
+        value = adapter_module("array-like").read(name, value)
     if isinstance(value, list | tuple | range):
         if held := foreign_item(value):
             raise TypeError(f"{name} holds a {held}, which a list would reduce to its values; stack the items first")

@@ -134,16 +134,12 @@ class _Backward(Kernel[...]):
 
     @dynamo.opaque
     def _call_spreading(self, /, *args: Any, **keywords: Any) -> Any:
-        if args and type(args[0]) is tuple:
-            kernel, args = self._spread(*args)
-            return kernel(*args, **keywords)
-        return self._call(*args, **keywords)
+        kernel, args = self._spread(*args) if args and type(args[0]) is tuple else (self, args)
+        return kernel._call(*args, **keywords)
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:
-        if args and type(args[0]) is tuple:
-            kernel, args = self._spread(*args)
-            return kernel.explain(*args, **keywords)
-        return super().explain(*args, **keywords)
+        kernel, args = self._spread(*args) if args and type(args[0]) is tuple else (self, args)
+        return kernel._dispatcher.explain(args, keywords)
 
     def _spread(self, cotangents: tuple[Any, ...], *args: Any) -> tuple[Kernel[...], tuple[Any, ...]]:
         given = tuple(each is not None for each in cotangents)

@@ -1,11 +1,12 @@
 """How numbers, lists and NumPy parameters are brought to the types that a call computes in.
 
-Each conversion is a function, so that the first call and all later ones apply the very same.
+Each conversion is a function, so that the first call and all later ones apply the very same. A trace's specialization
+guards are conversions too: they raise for a value that the trace does not serve, and the call is then checked in full.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from actkit.ir import types
 from actkit.ir.types import DType
 from actkit.support.libraries import NUMPY
 from actkit.support.quiet import quietly
-from actkit.trace.context import CallTypes, Slot, range_of
+from actkit.trace.context import CallTypes, Slot, range_of, unit_axes
 from actkit.trace.trace import Trace
 
 Convert = Callable[[Any], Any]
@@ -36,22 +37,51 @@ def conversions_for(arguments: list[Argument], call_types: CallTypes) -> list[Co
 def fitted_to(
     traced: Trace, conversions: list[Conversion], values: list[Any], call_types: CallTypes
 ) -> list[Conversion]:
-    """The conversions, with what a trace adds: a check on each range that it depends on, and its types for lists."""
-    kept, widest = list(conversions), call_types.widest_integer
-    for (position, fact), bounds in traced.answers.items():
-        slot, convert = kept[position]
-        if fact == "range" and slot.kind == "number":
-            kept[position] = Conversion(slot, _in_range(values[position], bounds, widest, convert))
-        elif fact == "range" and bounds:
-            kept[position] = Conversion(slot, then(convert, partial(_still_small, widest)))
-        elif fact == "class" and slot.kind == "array" and slot.origin != "number" and slot.array_class is np.ndarray:
-            kept[position] = Conversion(slot, then(_still_plain, convert))
-        elif fact == "negative":
-            kept[position] = Conversion(slot, then(convert, partial(_same_sign, bounds)))
-    for position in traced.lists_in_work:
-        slot, convert = kept[position]
-        kept[position] = Conversion(slot, then(convert, lambda array: quietly(array.astype, call_types.work)))
+    """The conversions, with what a trace adds: its specialization guards, and its types for lists."""
+    kept = list(conversions)
+    for (at, fact), answer in traced.answers.items():
+        kept[at] = Conversion(kept[at].slot, _guarded(kept[at], fact, answer, values[at], call_types.widest_integer))
+    for at in traced.lists_in_work:
+        slot, convert = kept[at]
+        kept[at] = Conversion(slot, then(convert, lambda array: quietly(array.astype, call_types.work)))
     return kept
+
+
+def _guarded(conversion: Conversion, fact: str, answer: Any, example: Any, widest: DType) -> Convert | None:
+    """The dispatch key covers the facts that have no test here."""
+    slot, convert = conversion
+    if fact == "range" and slot.kind == "number":
+        return _in_range(example, answer, widest, convert)
+    if fact == "range" and answer:
+        return then(convert, requiring(lambda array: range_of(array, widest)))
+    if fact == "negative":
+        return then(convert, requiring(lambda number: (number < 0) == answer))
+    if fact == "unit axes" and answer:
+        return then(_with_unit_axes(answer), convert)
+    if fact == "class" and slot.kind == "array" and slot.origin != "number" and slot.array_class is np.ndarray:
+        return then(requiring(lambda array: not isinstance(array, np.memmap)), convert)  # which has the same key
+    return convert
+
+
+def requiring(holds: Callable[[Any], Any]) -> Convert:
+    def guard(value: Any) -> Any:
+        if holds(value):
+            return value
+        raise ValueError("the trace is for other values")
+
+    return guard
+
+
+def _with_unit_axes(units: tuple[bool, ...]) -> Convert:
+    """The second frame that `requiring` takes would add a seventh to a small call of a backward kernel."""
+    has_any = any(units)
+
+    def guard(array: Any) -> Any:
+        if unit_axes(array) != units if has_any else 1 in array.shape:
+            raise ValueError("the trace is for arrays that broadcast along other axes")
+        return array
+
+    return guard
 
 
 def _as_array(conversion: Conversion, number: Any) -> Conversion:
@@ -71,32 +101,15 @@ def _in_range(example: Any, bounds: tuple[int, int] | None, widest: DType, to_fl
             return value
         raise ValueError("the trace is for smaller integers")
 
-    def beyond(number: Any) -> Any:
-        if range_of(number, widest) is None:
-            return number
-        raise ValueError("the trace is for integers that no word holds")
-
-    return within if bounds else then(beyond, to_float) if isinstance(example, int | np.integer) else to_float
+    if bounds or not isinstance(example, int | np.integer):
+        return within if bounds else to_float
+    return then(requiring(lambda number: range_of(number, widest) is None), to_float)  # no machine integer holds it
 
 
-def _still_plain(array: Any) -> Any:
-    if isinstance(array, np.memmap):  # which has the same signature
-        raise ValueError("the trace is for an array in memory")
-    return array
-
-
-def _same_sign(is_negative: bool, number: Any) -> Any:
-    if (number < 0) != is_negative:
-        raise ValueError("the trace is for numbers of the other sign")
-    return number
-
-
-def _still_small(widest: DType, array: Any) -> Any:
-    if range_of(array, widest) is None:
-        raise ValueError("the trace is for a few small integers")
-    return array
-
-
+@overload
+def then(first: Convert, second: Convert | None) -> Convert: ...
+@overload
+def then(first: Convert | None, second: Convert | None) -> Convert | None: ...
 def then(first: Convert | None, second: Convert | None) -> Convert | None:
     if first is None or second is None:
         return first or second

@@ -1,99 +1,119 @@
-"""Make the binding of a call that has passed its checks, and run later calls by it."""
+"""Make the dispatch cache entry of a call that has passed its checks, and run later calls by it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from actkit.call.arguments import Argument, Definition, Requirement
-from actkit.call.cache import Binding, Source
-from actkit.call.conversion import Convert, then
-from actkit.call.keys import Description, describe, describe_list
+from actkit.call import keys
+from actkit.call.arguments import Argument, Definition, first_argument, is_self
+from actkit.call.cache import Cache, Entry, Source
+from actkit.call.conversion import Convert, requiring, then
 from actkit.call.prepare import Prepared
 from actkit.ir.node import Axes
 from actkit.ir.program import layout_index
+from actkit.schedule.launches import Launch
 from actkit.support.dynamo import opaque
 from actkit.support.libraries import NUMPY
-from actkit.trace.captured.guards import Fetched, fetch_all
-from actkit.trace.context import Question, unit_axes
+from actkit.trace.captured import guards
+from actkit.trace.captured.guards import Fetched
 
 
-def run_binding(binding: Binding, values: Sequence[Any]) -> Any:
-    """The result, or NotImplemented for a call that must be checked in full. native.py has the same, compiled."""
-    known, operands = fetch_all(binding.guards, values) if binding.guards else values, []
-    if known is None:
+def run_cached(cache: Cache, roles: keys.Roles, /, *args: Any, **keywords: Any) -> Any:
+    """The result; or, as from a launch, NotImplemented if no entry takes the call. native.py has this compiled."""
+    described = keys.describe_all(roles, (*args, *keywords.values()), [*keywords])
+    if not described or not (entry := cache.entries.get(keys.key_of(keys.context(), keywords, described))):
         return NotImplemented
-    for position, constant, convert in binding.sources:
+    values, operands = [each[2] for each in described], []
+    if (known := guards.fetch_all(entry.guards, values) if entry.guards else values) is None:
+        return NotImplemented
+    for position, constant, convert in entry.sources:
         value = constant if position is None else known[position]
         try:
             operands.append(value if convert is None else convert(value))
-        except Exception:  # the checks will raise it again, with the kernel's name
+        except Exception:  # the checks will raise it again if it is an error, with the kernel's name
             return NotImplemented
-    for launch in binding.launches:
+    for launch in entry.launches:
         if (result := launch(*operands)) is not NotImplemented:
-            return result if binding.finish is None else binding.finish(result)
+            return result if entry.wrap is None else entry.wrap(result)
     return NotImplemented
 
 
-def input_sources(definition: Definition, arguments: list[Argument], prepared: Prepared) -> list[Source]:
-    """Those of the task's numbers and arrays."""
-    task = prepared.task
+def key_for(
+    roles: keys.Roles, context: Any, args: Sequence[Any], keywords: dict[str, Any], prepared: Prepared
+) -> tuple[Any, ...] | None:
+    """The call's dispatch key, if it has one. It adds to `roles` what the call has shown about the arguments."""
+    arguments, values, places = prepared.arguments, [*args, *keywords.values()], [*range(len(args)), *keywords]
+    for asked, fact in prepared.traced.answers:
+        if fact == "value" and (at := arguments[asked].position) is not None:  # an axis, say
+            roles.setdefault(places[at], keys.STATIC)
+        if fact == "class" and not _class_is_checked(arguments[asked], asked in dict(prepared.positions())):
+            return None
+    # Lists are described as the checks saw them, since converting one again is slow and might give another type.
+    lists = {each.position: each for each in arguments if _is_list(each) and each.position is not None}
+    lists = {at: each for at, each in lists.items() if places[at] not in roles or each.name == "self"}
+    described = keys.describe_all(roles, [None if at in lists else x for at, x in enumerate(values)], [*keywords])
+    if described is None:
+        return None
+    for at, argument in lists.items():
+        described[at] = keys.describe_list(argument.value)
+    if args and is_self(arguments[0]):
+        roles.setdefault(type(args[0]), keys.SELF)
+    return keys.key_of(context, keywords, described)
+
+
+def entry_for(
+    definition: Definition,
+    args: Sequence[Any],
+    keywords: dict[str, Any],
+    prepared: Prepared,
+    launches: Sequence[Launch],
+) -> Entry | None:
+    """None if the call writes to a default argument."""
+    arguments, task, variant = prepared.arguments, prepared.task, prepared.variant
 
     def source(origin: Any, operand: Any, axes: Axes = ()) -> Source:
         laying_out = itemgetter(index) if (index := layout_index(axes)) else None
         if isinstance(origin, Fetched):
             is_numpy_scalar = type(operand) is float and type(prepared.known[origin.position]) is not float
             return Source(origin.position, None, float if is_numpy_scalar else laying_out)
-        if not isinstance(at := origin, int) or _is_constant(argument := arguments[at]):
+        if not isinstance(origin, int) or _is_constant(argument := arguments[origin]):
             return Source(None, operand, None)
-        convert = then(prepared.conversions[at].convert, laying_out)
+        convert = then(prepared.conversions[origin].convert, laying_out)
         if argument.name in definition.requires and argument.library in (None, NUMPY):
-            convert = then(_checking(definition.requires[argument.name], argument, task.library is NUMPY), convert)
-        if units := prepared.traced.answers.get(Question(at, "unit axes")):
-            convert = then(_with_unit_axes(units), convert)
+            convert = then(_requirement_check(definition, argument, task.library is NUMPY), convert)
         if argument.position is None:
-            convert = then(_rereading(argument), convert)
-        return Source(
-            argument.position, argument.given if argument.position is None else None, convert and opaque(convert)
-        )
+            return Source(None, argument.given, opaque(then(_rereading(argument), convert)))
+        return Source(argument.position, None, convert and opaque(convert))
 
     numbers = [at for at in prepared.number_positions() if at >= 0]
-    captured = [each if isinstance(each, Fetched) else None for each in prepared.variant.numbers]
-    return [
-        *(source(origin, number) for origin, number in zip([*numbers, *captured], task.numbers)),
-        *(source(origin, array, axes) for (origin, axes), array in zip(prepared.traced.arrays, task.arrays)),
-    ]
+    captured = [each if isinstance(each, Fetched) else None for each in variant.numbers]
+    sources = [*map(source, [*numbers, *captured], task.numbers)]
+    sources += [source(origin, array, axes) for (origin, axes), array in zip(prepared.traced.arrays, task.arrays)]
+    if task.outs:
+        out = keywords.get("out")
+        position = first_argument(arguments).position if out is None else len(args) + [*keywords].index("out")
+        if position is None:
+            return None
+        picks = map(itemgetter, range(len(out))) if isinstance(out, tuple) else [None]
+        sources += [Source(position, None, pick) for pick in picks]
+    checks = guards.moved(variant.guards or (), [x.position for x in arguments], [x.given for x in arguments])
+    return Entry(tuple(sources), tuple(launches), prepared.to_scalars, checks, variant)
 
 
-def output_sources(position: int, out: Any) -> list[Source]:
-    """Those of the outs, from the call's value at this position."""
-    if isinstance(out, tuple):
-        return [Source(position, None, itemgetter(at)) for at in range(len(out))]
-    return [Source(position, None, None)]
-
-
-def description_of(argument: Argument) -> Description | None:
-    """That of a list or an array as the checks saw it, whatever has become of it since."""
-    return describe_list(argument.value) if is_list(argument) else describe(argument.given, None)
-
-
-def is_list(argument: Argument) -> bool:
+def _is_list(argument: Argument) -> bool:
     return argument.kind == "array" and type(argument.given) in (list, tuple, range)
 
 
-def finish_of(prepared: Prepared) -> Callable[[Any], Any] | None:
-    """What puts NumPy scalars in place of a call's 0-d results, if it has such."""
-    scalars = prepared.scalars
-    if not any(scalars):
-        return None
-    if not prepared.task.formula.is_tuple:
-        return itemgetter(())
-    return opaque(lambda results: tuple(each[()] if is_scalar else each for each, is_scalar in zip(results, scalars)))
+def _class_is_checked(argument: Argument, is_read: bool) -> bool:
+    """A key tells neither lists from tuples nor `np.memmap` from `np.ndarray`. A conversion tests the latter."""
+    kind = type(argument.given)
+    return is_read if kind is np.ndarray else kind not in (list, tuple, range, np.memmap)
 
 
 def _is_constant(argument: Argument) -> bool:
-    """Whether it is a default that cannot change, or a bool, whose value is in the signature."""
+    """Whether it is a default that cannot change, or a bool, whose value is in the key."""
     given = argument.given
     if argument.position is not None:
         return isinstance(given, bool | np.bool_)
@@ -101,39 +121,24 @@ def _is_constant(argument: Argument) -> bool:
 
 
 def _rereading(default: Argument) -> Convert:
-    """A default that is a list or an array may have changed, and is no part of the signature."""
-    traced_for = (description_of(default) or (None,))[:2]
+    """A default that is a list or an array may have changed, and is no part of the key."""
+    traced_for = keys.describe_list(default.value) if _is_list(default) else keys.describe(default.given, None)
 
     def reread(value: Any) -> Any:
-        if (found := describe(value, None)) is None or found[:2] != traced_for:
+        if not traced_for or not (found := keys.describe(value, None)) or found[:2] != traced_for[:2]:
             raise TypeError("the default has another type or rank now")
         return found[2]
 
     return reread
 
 
-def _with_unit_axes(units: tuple[bool, ...]) -> Convert:
-    has_any = any(units)
-
-    def check(array: Any) -> Any:
-        if unit_axes(array) != units if has_any else 1 in array.shape:
-            raise ValueError("the trace is for arrays that broadcast along other axes")
-        return array
-
-    return check
-
-
-def _checking(requirement: Requirement, argument: Argument, on_cpu: bool) -> Convert:
-    holds, remedy, kernel = requirement
-
-    def check_number(number: Any) -> Any:
-        if not holds(number):
-            raise ValueError(remedy)
-        return number
+def _requirement_check(definition: Definition, argument: Argument, on_cpu: bool) -> Convert:
+    holds, remedy, kernel = definition.requires[argument.name]
+    of_each_element = kernel if kernel and on_cpu else holds
 
     def check_array(array: Any) -> Any:
-        if b"\0" in (kernel if kernel and on_cpu else holds)(array).tobytes():  # far quicker than np.all
+        if b"\0" in of_each_element(array).tobytes():  # far quicker than np.all
             raise ValueError(remedy)
         return array
 
-    return check_number if argument.kind == "number" else check_array
+    return requiring(holds) if argument.kind == "number" else check_array

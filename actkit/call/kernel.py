@@ -15,14 +15,13 @@ from actkit.call.arguments import Definition
 from actkit.call.dispatcher import Dispatcher
 from actkit.call.options import Options
 from actkit.support import dynamo
+from actkit.support.libraries import ADAPTERS, adapter_module
 
 P = ParamSpec("P")
 
 
 def _as_dynamo_reads_it(self: Any, /, *args: Any, **keywords: Any) -> Any:
-    from actkit.interop.torch.compile import traced_call
-
-    return traced_call(self, args, keywords)
+    return sys.modules[ADAPTERS["torch.compile"]].traced_call(self, args, keywords)
 
 
 class MethodOfEachInstance(property):
@@ -40,6 +39,8 @@ class MethodOfEachInstance(property):
         return FunctionType if dynamo.torch_is_compiling() else type(self)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__code__" and dynamo.torch_is_compiling():
+            adapter_module("torch.compile")  # Dynamo is about to read that code, and could not follow a late import
         return getattr(_as_dynamo_reads_it, name)
 
 

@@ -1,12 +1,13 @@
 """A kernel's `__call__` as compiled code. Merely entering a Python method would take most of the time of `np.exp`.
 
-    signature = ...                              as signature.py makes it
-    binding = bindings[signature]
-    values += fetch_all(binding.guards, values)  as guards.py does
-    result = run_binding(binding, values)        as binding.py does
+    key = ...                                   as keys.py makes it
+    entry = entries.get(key)
+    values += fetch_all(entry.guards, values)   as guards.py does
+    result = run_entry(entry, values)           as entries.py does
 
-If there is no binding, or it declines the call, `check_in_full(args, keywords)` is called instead. The commonest
-kinds of value are described here, and all others by `signature.describe`.
+If there is no entry, or it declines the call, `on_miss(args, keywords)` is called instead. The commonest kinds of
+value are described here, and all others by `keys.describe`. A call on NumPy arrays and floats thus runs no Python
+before its launch.
 
 Every object that another thread could drop is held by a reference of the call's own. The borrowed ones belong to
 the call's arguments, to tuples that are so held, or to two dicts that never lose an entry.
@@ -34,8 +35,9 @@ from actkit.backends.cpu.runtime.abi import (
     immortal,
 )
 from actkit.backends.cpu.runtime.jit import Code
-from actkit.call.cache import Binding, Cache, Source
+from actkit.call.cache import Cache, Entry, Source
 from actkit.call.keys import DETAILS_BY_TYPE, MOST_VALUES, SELF, Roles, describe
+from actkit.support.lock import LOCK
 from actkit.trace.captured.guards import Guard
 
 _EQUAL = 2  # Py_EQ
@@ -43,26 +45,27 @@ _fetch_all_at = ctypes.c_void_p()  # null until `compile_guard_checks` has run
 
 
 class _State(IntEnum):
-    BINDINGS = 0
+    GET_ENTRY = 0  # a method, as indexing a subclass of dict would add a tenth to a small call
     ROLES = 1
-    CHECK_IN_FULL = 2
+    ON_MISS = 2
 
 
-def entry_point(cache: Cache, roles: Roles, check_in_full: Callable[..., Any]) -> Callable[..., Any]:
-    entry: Callable[..., Any] = _compiled().bound_to((cache.bindings, roles, check_in_full))
-    return entry
+def entry_point(cache: Cache, roles: Roles, on_miss: Callable[..., Any]) -> Callable[..., Any]:
+    with LOCK:
+        function: Callable[..., Any] = _compiled().bound_to((cache.entries.get, roles, on_miss))
+    return function
 
 
 @cache
 def _compiled() -> NativeFunction:
     writer = ApiWriter()
-    parts = [write(ApiWriter(writer.others)) for write in (_describe, _look_up, _run_binding)]
+    parts = [write(ApiWriter(writer.others)) for write in (_describe, _look_up, _run_entry)]
     return NativeFunction(Code(writer.module(*parts, _call(writer)), host()), "call", POSITIONAL_AND_KEYWORDS)
 
 
 @cache
 def compile_guard_checks() -> None:
-    """Until then a binding that has guards declines every call. No built-in has any, so it need not wait for this."""
+    """Until then an entry that has guards declines every call. No built-in has any, so it need not wait for this."""
     writer = ApiWriter()
     immortal(code := Code(writer.module(_fetch_all(writer)), host()))
     _fetch_all_at.value = code.address("fetch_all")
@@ -80,10 +83,10 @@ def _call(writer: ApiWriter) -> str:
         values, owned = writer.stack_words(count), writer.stack_words(count)
         with writer.range(0, count, 1) as at:
             writer.store_word(NULL, owned, at)
-        binding = writer.call(POINTER, _function("look_up"), state, args, keywords, positional, count, values, owned)
+        entry = writer.call(POINTER, _function("look_up"), state, args, keywords, positional, count, values, owned)
         result = writer.variable(NULL)
-        with writer.if_(writer.compare("icmp ne", binding, NULL), result):
-            guards = writer.item(binding, Binding._fields.index("guards"))
+        with writer.if_(writer.compare("icmp ne", entry, NULL), result):
+            guards = writer.item(entry, Entry._fields.index("guards"))
             fetched = writer.stack_words(writer.size_of(guards))
             passed = writer.variable(writer.compare("icmp eq", writer.size_of(guards), 0))
             immortal(_fetch_all_at)
@@ -92,9 +95,9 @@ def _call(writer: ApiWriter) -> str:
             with writer.if_(writer.binary("and", has_guards, writer.compare("icmp ne", fetch_all, NULL)), passed):
                 passed.set(writer.compare("icmp ne", writer.call(I64, fetch_all, guards, values, fetched), 0))
             with writer.if_(passed.value, result):
-                result.set(writer.call(POINTER, _function("run_binding"), binding, values, fetched))
+                result.set(writer.call(POINTER, _function("run_entry"), entry, values, fetched))
                 writer.release_all(fetched, writer.size_of(guards))
-            writer.api("Py_DecRef", binding)
+            writer.api("Py_DecRef", entry)
         writer.release_all(owned, count)
         with writer.if_(writer.compare("icmp ne", result.value, NULL)):
             writer.return_(result.value)
@@ -103,18 +106,18 @@ def _call(writer: ApiWriter) -> str:
 
     writer.store_word(args, pair, 0)
     writer.store_word(writer.select(writer.is_null(keywords), immortal({}), keywords), pair, 1)
-    checked = writer.api("PyObject_Vectorcall", writer.item(state, _State.CHECK_IN_FULL.value), pair, 2, NULL)
+    checked = writer.api("PyObject_Vectorcall", writer.item(state, _State.ON_MISS.value), pair, 2, NULL)
     return writer.function("call", [state, args, keywords], checked)
 
 
 def _look_up(writer: ApiWriter) -> str:
-    """Gives a new reference to the binding, or null. Fills in `values`, and in `owned` whatever keeps each alive."""
+    """Gives a new reference to the entry, or null. Fills in `values`, and in `owned` whatever keeps each alive."""
     state, args, keywords, values, owned = _pointers("state", "args", "keywords", "values", "owned")
     positional, count = Value(I64, "%positional"), Value(I64, "%count")
-    cursor, name_at, forced_at = (writer.stack_words(1) for _ in range(3))
+    cursor, name_at, forced_at, key_at = (writer.stack_words(1) for _ in range(4))
     first_pair = writer.binary("add", writer.binary("sub", count, positional), 1)
-    signature = writer.api("PyTuple_New", writer.binary("add", first_pair, writer.binary("mul", count, 2)))
-    with writer.if_(writer.is_null(signature), rarely=True):
+    key = writer.api("PyTuple_New", writer.binary("add", first_pair, writer.binary("mul", count, 2)))
+    with writer.if_(writer.is_null(key), rarely=True):
         writer.return_(NULL)
     writer.api("PyContextVar_Get", immortal(registry.forced), NULL, forced_at)
     with writer.if_(writer.is_one_of(writer.load(POINTER, forced_at), None)):
@@ -122,7 +125,7 @@ def _look_up(writer: ApiWriter) -> str:
         immortal(registry.generation)
         generation = writer.load(I64, pointer_to(ctypes.addressof(registry.generation)))
         writer.store(writer.api("PyLong_FromSsize_t", generation), forced_at)
-    writer.fill(signature, 0, writer.load(POINTER, forced_at))
+    writer.fill(key, 0, writer.load(POINTER, forced_at))
 
     writer.store(0, cursor)
     with writer.range(0, count, 1) as at:
@@ -130,34 +133,37 @@ def _look_up(writer: ApiWriter) -> str:
         with writer.if_(is_named):
             writer.api("PyDict_Next", keywords, cursor, name_at, value_at)
             place = writer.binary("add", writer.binary("sub", at, positional), 1)
-            writer.fill(signature, place, writer.new_reference(writer.load(POINTER, name_at)))
+            writer.fill(key, place, writer.new_reference(writer.load(POINTER, name_at)))
         with writer.if_(writer.compare("icmp slt", at, positional)):
             writer.store(writer.item(args, at), value_at)
             writer.store(writer.item(immortal(tuple(range(MOST_VALUES))), at), name_at)
         place = writer.binary("add", first_pair, writer.binary("mul", at, 2))
-        where = writer.load(POINTER, name_at), signature, place, value_at, writer.offset(owned, at, 8)
+        where = writer.load(POINTER, name_at), key, place, value_at, writer.offset(owned, at, 8)
         with writer.if_(writer.compare("icmp eq", writer.call(I64, _function("describe"), state, *where), 0)):
-            writer.api("Py_DecRef", signature)
+            writer.api("Py_DecRef", key)
             _forget_exception(writer)
             writer.return_(NULL)
 
-    binding = writer.api("PyObject_GetItem", writer.item(state, _State.BINDINGS.value), signature)
-    writer.api("Py_DecRef", signature)
-    with writer.if_(writer.is_null(binding), rarely=True):
+    writer.store(key, key_at)
+    entry = writer.api("PyObject_Vectorcall", writer.item(state, _State.GET_ENTRY.value), key_at, 1, NULL)
+    writer.api("Py_DecRef", key)
+    with writer.if_(writer.binary("or", writer.is_null(entry), writer.is_one_of(entry, None)), rarely=True):
+        writer.api("Py_DecRef", entry)
         _forget_exception(writer)
-    return writer.function("look_up", [state, args, keywords, positional, count, values, owned], binding, "internal")
+        writer.return_(NULL)
+    return writer.function("look_up", [state, args, keywords, positional, count, values, owned], entry, "internal")
 
 
 def _describe(writer: ApiWriter) -> str:
-    """Puts a value's two items in the signature from `place` on, and gives 1; or 0 if no binding can take it."""
-    state, name, signature, value_at, owned_at = _pointers("state", "name", "signature", "value_at", "owned_at")
+    """Puts a value's two items in the key from `place` on, and gives 1; or 0 if no entry can take it."""
+    state, name, key, value_at, owned_at = _pointers("state", "name", "key", "value_at", "owned_at")
     place, pair = Value(I64, "%place"), writer.stack_words(2)
     value = writer.load(POINTER, value_at)
     kind, none = writer.type_of(value), immortal(None)
 
     def described(first: Value, second: Value) -> None:
-        writer.fill(signature, place, writer.new_reference(first))
-        writer.fill(signature, writer.binary("add", place, 1), writer.new_reference(second))
+        writer.fill(key, place, writer.new_reference(first))
+        writer.fill(key, writer.binary("add", place, 1), writer.new_reference(second))
         writer.return_(1)
 
     def keep(reference: Value) -> None:
@@ -205,7 +211,7 @@ def _describe(writer: ApiWriter) -> str:
     with writer.if_(writer.compare("icmp ne", description, none)):
         writer.store(writer.item(description, 2), value_at)
         described(writer.item(description, 0), writer.item(description, 1))
-    return writer.function("describe", [state, name, signature, place, value_at, owned_at], Value(I64, "0"), "internal")
+    return writer.function("describe", [state, name, key, place, value_at, owned_at], Value(I64, "0"), "internal")
 
 
 def _fetch_all(writer: ApiWriter) -> str:
@@ -222,36 +228,28 @@ def _fetch_all(writer: ApiWriter) -> str:
                 _forget_exception(writer)
                 writer.return_(0)
 
-        owner = _at_position(writer, position, constant, values, fetched)
-        writer.store_word(owner, pair, 0)
+        writer.store_word(_at_position(writer, position, constant, values, fetched), pair, 0)
         other = writer.select(writer.is_one_of(fetch, operator.is_), key, none)
-        writer.store_word(key := _at_position(writer, other, key, values, fetched), pair, 1)
-        value = writer.variable(NULL)
-        for function, name in ((getattr, "PyObject_GetAttr"), (operator.getitem, "PyObject_GetItem")):
-            with writer.if_(writer.is_one_of(fetch, function), value):
-                value.set(writer.api(name, owner, key))
-        is_common = writer.cast("zext", writer.is_one_of(fetch, getattr, operator.getitem), I64)
-        with writer.if_(writer.compare("icmp eq", is_common, 0), value):
-            value.set(writer.api("PyObject_Vectorcall", fetch, pair, 2, NULL))
-        writer.store_word(found := value.value, fetched, at)
+        writer.store_word(_at_position(writer, other, key, values, fetched), pair, 1)
+        writer.store_word(found := writer.api("PyObject_Vectorcall", fetch, pair, 2, NULL), fetched, at)
 
         with writer.if_(writer.compare("icmp ne", found, same)):
             fail_unless(writer.compare("icmp ne", found, NULL))
             holds = writer.variable(writer.compare("icmp eq", writer.type_of(found), kind))
             has_test = writer.binary("and", holds.value, writer.compare("icmp ne", test, none))
             with writer.if_(has_test, holds):
-                sides = partial(_passes, writer, found, test, pair), partial(_has_form, writer, found, test)
+                sides = partial(_passes, writer, found, test, pair), partial(_has_metadata, writer, found, test)
                 holds.set(*writer.if_else(writer.compare("icmp ne", writer.type_of(test), immortal(tuple)), *sides))
             fail_unless(holds.value)
     return writer.function("fetch_all", [guards, values, fetched], Value(I64, "1"))
 
 
-def _has_form(writer: ApiWriter, array: Value, form: Value) -> list[Value]:
+def _has_metadata(writer: ApiWriter, array: Value, pair: Value) -> list[Value]:
     ndim = writer.cast("sext", writer.load(I32, writer.offset(array, ARRAY_NDIM)), I64)
     dtype, compare = writer.new_reference(_dtype(writer, array)), pointer_to(address("PyObject_RichCompareBool"))
-    is_equal = writer.compare("icmp eq", writer.call(I32, compare, dtype, writer.item(form, 0), i32(_EQUAL)), i32(1))
+    is_equal = writer.compare("icmp eq", writer.call(I32, compare, dtype, writer.item(pair, 0), i32(_EQUAL)), i32(1))
     writer.api("Py_DecRef", dtype)
-    has_rank = writer.compare("icmp eq", writer.api("PyLong_AsSsize_t", writer.item(form, 1)), ndim)
+    has_rank = writer.compare("icmp eq", writer.api("PyLong_AsSsize_t", writer.item(pair, 1)), ndim)
     return [writer.binary("and", is_equal, has_rank)]
 
 
@@ -273,11 +271,11 @@ def _at_position(writer: ApiWriter, position: Value, constant: Value, values: Va
     return found.value
 
 
-def _run_binding(writer: ApiWriter) -> str:
+def _run_entry(writer: ApiWriter) -> str:
     """Gives the result; or null, with no exception set if the call is to be checked in full."""
-    binding, values, fetched = _pointers("binding", "values", "fetched")
+    entry, values, fetched = _pointers("cache_entry", "values", "fetched")
     argument, none = writer.stack_words(1), immortal(None)
-    sources, launches, finish = (writer.item(binding, Binding._fields.index(name)) for name in Binding._fields[:3])
+    sources, launches, wrap = (writer.item(entry, Entry._fields.index(name)) for name in Entry._fields[:3])
     count = writer.size_of(sources)
     operands, converted = writer.stack_words(count), writer.stack_words(count)
 
@@ -300,15 +298,15 @@ def _run_binding(writer: ApiWriter) -> str:
         result = writer.api("PyObject_Vectorcall", writer.item(launches, at), operands, count, NULL)
         with writer.if_(writer.compare("icmp ne", result, immortal(NotImplemented))):
             writer.release_all(converted, count)
-            with writer.if_(writer.binary("or", writer.is_null(result), writer.compare("icmp eq", finish, none))):
+            with writer.if_(writer.binary("or", writer.is_null(result), writer.compare("icmp eq", wrap, none))):
                 writer.return_(result)
             writer.store(result, argument)
-            finished = writer.api("PyObject_Vectorcall", finish, argument, 1, NULL)
+            wrapped = writer.api("PyObject_Vectorcall", wrap, argument, 1, NULL)
             writer.api("Py_DecRef", result)
-            writer.return_(finished)
+            writer.return_(wrapped)
         writer.api("Py_DecRef", result)
     writer.release_all(converted, count)
-    return writer.function("run_binding", [binding, values, fetched], NULL, "internal")
+    return writer.function("run_entry", [entry, values, fetched], NULL, "internal")
 
 
 def _holds_only_numbers(writer: ApiWriter, items: Value) -> Value:

@@ -25,9 +25,7 @@ class Options(NamedTuple):
     precision: DType | None = None
 
 
-# Two private keywords, for a call on the values of a container. They are no identifiers, so no argument has their name.
-HAS_MISSING_VALUES, UNWRAPPED_FROM = "has missing values", "unwrapped from"
-OPTION_NAMES = frozenset({*Options._fields, HAS_MISSING_VALUES, UNWRAPPED_FROM})
+OPTION_NAMES = frozenset(Options._fields)
 
 
 def options_in(keywords: Mapping[str, Any]) -> Options:

@@ -1,8 +1,9 @@
 """From a call's arguments to a checked task for a backend."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,13 @@ from actkit.call.arguments import Argument, Definition, classify, common_library
 from actkit.call.cache import Cache, Variant
 from actkit.call.conversion import Conversion, conversions_for, fitted_to
 from actkit.call.options import Options
-from actkit.call.promotion import settle_types
-from actkit.call.variants import variant_for
+from actkit.call.promotion import promote
+from actkit.call.variants import OpenTraces, variant_for
 from actkit.ir import types
 from actkit.ir.formula import EmptyReduction
 from actkit.ir.node import Axes
 from actkit.ir.program import laid_out
+from actkit.support.dynamo import opaque
 from actkit.support.libraries import NUMPY, library_of
 from actkit.trace.captured.guards import Fetched
 from actkit.trace.captured.values import Captured
@@ -30,15 +32,19 @@ from actkit.trace.trace import Trace, trace
 
 class Prepared(NamedTuple):
     task: Task
+    arguments: list[Argument]
     variant: Variant
     known: Sequence[Any]  # what the positions in its guards index
     call_types: CallTypes
     conversions: list[Conversion]  # one for each argument
-    scalars: tuple[bool, ...]  # for each result, whether it is a 0-d array that is to become a NumPy scalar
+    to_scalars: Callable[[Any], Any] | None  # puts NumPy scalars in place of 0-d results, if the call has such
 
     @property
     def traced(self) -> Trace:
         return self.variant.traced
+
+    def with_scalars(self, result: Any) -> Any:
+        return self.to_scalars(result) if self.to_scalars else result
 
     def positions(self) -> list[tuple[int, Axes]]:
         """For each of the task's arrays, its position among the arguments (-1 if captured), and where its axes lie."""
@@ -66,12 +72,14 @@ def errors_naming(name: str) -> Iterator[None]:
         raise
 
 
-def prepare(definition: Definition, cache: Cache, arguments: list[Argument], options: Options) -> Prepared:
+def prepare(
+    definition: Definition, cache: Cache, arguments: list[Argument], options: Options, traces: OpenTraces | None = None
+) -> Prepared:
     for argument in arguments:
         classify(definition, argument)
     library = common_library(arguments)
     outs = outputs.writable_outs(arguments, library, options)
-    call_types = settle_types(definition, arguments, library, options, tuple(types.of(out.dtype) for out in outs))
+    call_types = promote(definition, arguments, library, options, tuple(types.of(out.dtype) for out in outs))
     conversions = conversions_for(arguments, call_types)
     given, slots = [argument.value for argument in arguments], [each.slot for each in conversions]
 
@@ -84,7 +92,7 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
         with default_float_mode():
             return trace(formula, slots, given, call_types)
 
-    variant, known = variant_for(definition, cache, arguments, slots, call_types, run_formula)
+    variant, known = variant_for(definition, cache, arguments, slots, call_types, run_formula, traces)
     traced = variant.traced
     conversions = fitted_to(traced, conversions, given, call_types)
     values = [each.convert(value) if each.convert else value for value, each in zip(given, conversions)]
@@ -113,4 +121,12 @@ def prepare(definition: Definition, cache: Cache, arguments: list[Argument], opt
     outputs.check_devices(library, [*arrays, *outs])
     only_numbers, is_new = not any(argument.kind == "array" for argument in arguments), library is NUMPY and not outs
     scalars = tuple(is_new and not axes and (only_numbers or is_reduced) for axes, is_reduced in traced.formula.results)
-    return Prepared(task, variant, known, call_types, conversions, scalars)
+    return Prepared(task, arguments, variant, known, call_types, conversions, _to_scalars(scalars, task))
+
+
+def _to_scalars(scalars: tuple[bool, ...], task: Task) -> Callable[[Any], Any] | None:
+    if not any(scalars):
+        return None
+    if not task.formula.is_tuple:
+        return itemgetter(())
+    return opaque(lambda results: tuple(each[()] if is_scalar else each for each, is_scalar in zip(results, scalars)))

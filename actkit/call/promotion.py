@@ -10,7 +10,7 @@ from actkit.support.libraries import NUMPY, Library, has_type
 from actkit.trace.context import CallTypes
 
 
-def settle_types(
+def promote(
     definition: Definition, arguments: list[Argument], library: Library, options: Options, outs: tuple[DType, ...]
 ) -> CallTypes:
     example = next((argument.value for argument in arguments if argument.library is library), None)

@@ -1,10 +1,16 @@
-"""Which library an array belongs to. NumPy's arrays are known without importing array-api-compat, which is slow."""
+"""Which library an array belongs to, and which module adapts that library's objects to a call.
+
+NumPy's arrays are known without importing array-api-compat, which is slow. Nothing here imports an array library.
+"""
 
 import sys
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from actkit.support.imports import late_import
 from actkit.support.lock import LOCK
 
 
@@ -22,6 +28,28 @@ _CONTAINERS = {
     "polars": ("Series", "DataFrame"),
     "pyarrow": ("Array", "ChunkedArray", "RecordBatch", "Table"),
 }
+# The modules that call/ hands other libraries' objects to. Those of containers go by what `container_of` gives.
+ADAPTERS = {
+    "numpy": "actkit.interop.containers.subclasses",
+    "pandas": "actkit.interop.containers.pandas",
+    "xarray": "actkit.interop.containers.xarray",
+    "scipy.sparse": "actkit.interop.containers.sparse",
+    "polars": "actkit.interop.containers.polars",
+    "pyarrow": "actkit.interop.containers.arrow",
+    "array-like": "actkit.interop.containers.array_likes",
+    "torch.compile": "actkit.interop.torch.compile",
+    "torch.export": "actkit.interop.torch.tracing",
+}
+# For the libraries whose calls have dispatch keys: all that the checks and the choice of a backend read of an array.
+DISPATCH_DETAILS: dict[str, Callable[[Any], Any]] = {
+    "torch": attrgetter("dtype", "ndim", "is_cpu"),
+    "cupy": attrgetter("dtype", "ndim"),
+    "jax.numpy": lambda x: (x.dtype, x.ndim, x.weak_type, sys.modules["jax"].config.jax_enable_x64),
+}
+
+
+def adapter_module(name: str) -> Any:
+    return late_import(ADAPTERS[name])
 
 
 def namespace_name(namespace: Any) -> str:
@@ -74,19 +102,24 @@ def is_array_like(value: Any) -> bool:
     return not isinstance(value, bytes)  # which NumPy takes for text
 
 
+def is_array_source(value: Any) -> bool:
+    """Whether it offers NumPy its data, and is neither an array nor a container that a result could come back as."""
+    return not container_of(value) and library_of(value) is None and is_array_like(value)
+
+
 def is_table(kind: type) -> bool:
     tables = {"pandas": ("DataFrame",), "polars": ("DataFrame",), "pyarrow": ("RecordBatch", "Table")}
     return any(base.__name__ in tables.get(base.__module__.partition(".")[0], ()) for base in kind.__mro__)
 
 
 def is_masked(value: Any) -> bool:
-    return _is_one_of(value, "numpy.ma", ("MaskedArray",))
+    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 def _is_one_of(value: Any, module: str, names: tuple[str, ...]) -> bool:
     """It imports nothing: there is no instance of a class that the user has not loaded."""
     loaded = sys.modules.get(module)
-    return loaded is not None and any(isinstance(value, getattr(loaded, name, ())) for name in names)
+    return loaded is not None and isinstance(value, tuple([getattr(loaded, name, ()) for name in names]))
 
 
 def has_own_arithmetic(value: Any) -> bool:

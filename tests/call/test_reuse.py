@@ -115,12 +115,12 @@ def test_a_loop_over_many_signatures_does_not_empty_the_cache(counts):
 
 def test_each_table_is_bounded_and_gives_up_its_oldest_entry(counts, monkeypatch):
     monkeypatch.setattr(cache, "MOST_TRACES", 4)
-    monkeypatch.setattr(cache, "MOST_BINDINGS", 6)
+    monkeypatch.setattr(cache, "MOST_ENTRIES", 6)
     kernel, x = actkit.kernel(lambda x, a, k: x * a, static=["k"]), np.ones(2)
     for k, number in itertools.product(range(10), (2, 2.0)):
         assert kernel(x, number, k).tolist() == [2, 2]
     kept = kernel._dispatcher.cache
-    assert (len(kept.traces), len(kept.bindings)) == (4, 6)
+    assert (len(kept.traces), len(kept.entries)) == (4, 6)
     kernel(x, 2, 9), kernel(x, 2, 0)
     assert counts["traces"] == 11 and counts["checks"] == 21
 
@@ -130,8 +130,8 @@ def test_the_classes_of_layout_are_bounded_too(monkeypatch):
     kernel, x = affine(), sample(400)
     for step in (1, 2, 3, -1, 7, 1):
         assert_same(kernel(x[::step], 2.0), kernel.__wrapped__(x[::step], 2.0))
-    (binding,) = kernel._dispatcher.cache.bindings.values()
-    assert len(binding.launches) == 2
+    (entry,) = kernel._dispatcher.cache.entries.values()
+    assert len(entry.launches) == 2
 
 
 def test_a_dropped_kernel_frees_its_code_without_the_garbage_collector():

@@ -7,56 +7,48 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import registry
-from actkit.interop.containers.request import ContainerCall, Request
+from actkit.call.adapters import Adapter, CheckedCall, Request
+from actkit.call.prepare import Prepared
 from actkit.ir import types
-from actkit.support.libraries import NUMPY, container_of
+from actkit.support.libraries import NUMPY
 
 _FLAT = ("csr", "csc", "coo")  # the formats whose `data` lists the stored values
 _LARGEST_SIZE = np.iinfo(np.intp).max
 
 
-def prepare_call(request: Request) -> ContainerCall:
-    inputs = request.select(lambda value: container_of(value) == "scipy.sparse")
-    first: Any = next(iter(inputs.values()), None)
-    if any(out is not first or len(inputs) > 1 or out.format not in _FLAT for out in request.outs):
-        raise TypeError(f"a sparse out must be the only sparse argument, and one of {_FLAT}; take a new result")
-    zeros = {at: np.zeros((1,) * x.ndim, x.dtype) for at, x in inputs.items()}
-    prepared = request.prepare({at: _stand_in(zeros[at], x.shape) for at, x in inputs.items()}, ())
-    task = prepared.task
-    if task.library is not NUMPY:
-        raise TypeError(f"a sparse result cannot hold a {task.library.name} array; convert it to NumPy")
-    fits = len(task.domain) == first.ndim and all(n in (1, own) for n, own in zip(task.domain, first.shape))
-    if (
-        task.whole_axes
-        or task.formula.returns_reductions
-        or not fits
-        or any(shape != task.domain for shape in task.shapes)
-        or any(x.shape != first.shape for x in inputs.values())
-    ):
-        raise ValueError("a sparse array can be neither reduced nor broadcast; pass x.toarray()")
-    if request.outs and task.dtypes != (first.dtype.name,):
-        raise TypeError(f"out is {first.dtype}, but the result is {', '.join(task.dtypes)}; take a new result")
-    if request.outs and not first.data.flags.writeable:
-        raise ValueError("out is read-only; pass a writable copy, or take a new result")
+class Sparse(Adapter):
+    def prepare(self, request: Request) -> CheckedCall:
+        inputs = request.containers_of("scipy.sparse")
+        first: Any = next(iter(inputs.values()), None)
+        if any(out is not first or len(inputs) > 1 or out.format not in _FLAT for out in request.outs):
+            raise TypeError(f"a sparse out must be the only sparse argument, and one of {_FLAT}; take a new result")
+        zeros = {at: np.zeros((1,) * x.ndim, x.dtype) for at, x in inputs.items()}
+        prepared = request.prepare({at: _stand_in(zeros[at], x.shape) for at, x in inputs.items()}, ())
+        task = prepared.task
+        if task.library is not NUMPY:
+            raise TypeError(f"a sparse result cannot hold a {task.library.name} array; convert it to NumPy")
+        fits = len(task.domain) == first.ndim and all(n in (1, own) for n, own in zip(task.domain, first.shape))
+        fits &= {*task.shapes} == {task.domain} and all(x.shape == first.shape for x in inputs.values())
+        if task.whole_axes or task.formula.returns_reductions or not fits:
+            raise ValueError("a sparse array can be neither reduced nor broadcast; pass x.toarray()")
+        if request.outs and task.dtypes != (first.dtype.name,):
+            raise TypeError(f"out is {first.dtype}, but the result is {', '.join(task.dtypes)}; take a new result")
+        if request.outs and not first.data.flags.writeable:
+            raise ValueError("out is read-only; pass a writable copy, or take a new result")
+        return CheckedCall(prepared, lambda: _run(prepared, inputs, zeros, bool(request.outs)))
 
-    def run() -> Any:
-        if any(
-            result.any() for result in task.unpacked(registry.run(replace(task, arrays=prepared.arrays_with(zeros))))
-        ):
-            raise ValueError("the result is not 0 where the sparse array is, so it would be dense; pass x.toarray()")
-        pattern, values = _stored(list(inputs.values()), copy=not request.outs)
-        sources = dict(zip(inputs, values))
-        arrays = [
-            sources[at] if at in sources else _gathered(array, pattern)
-            for (at, _), array in zip(prepared.positions(), task.arrays)
-        ]
-        outs = (first.data,) if request.outs else ()
-        results = task.unpacked(registry.run(replace(task, arrays=arrays, outs=outs)))
-        if request.outs:
-            return first
-        return task.packed([_like(first, pattern.copy() if at else pattern, data) for at, data in enumerate(results)])
 
-    return ContainerCall(prepared, run)
+def _run(prepared: Prepared, inputs: dict[int, Any], zeros: dict[int, Any], in_place: bool) -> Any:
+    task, first = prepared.task, next(iter(inputs.values()))
+    if any(map(np.any, task.unpacked(registry.run(replace(task, arrays=prepared.arrays_with(zeros)))))):
+        raise ValueError("the result is not 0 where the sparse array is, so it would be dense; pass x.toarray()")
+    pattern, values = _stored(list(inputs.values()), copy=not in_place)
+    stored, placed = dict(zip(inputs, values)), zip(prepared.positions(), task.arrays)
+    arrays = [stored[at] if at in stored else _gathered(array, pattern) for (at, _), array in placed]
+    results = task.unpacked(registry.run(replace(task, arrays=arrays, outs=(first.data,) if in_place else ())))
+    if in_place:
+        return first
+    return task.packed([_like(first, pattern.copy() if at else pattern, data) for at, data in enumerate(results)])
 
 
 def _stand_in(zero: Any, shape: tuple[int, ...]) -> Any:
@@ -100,3 +92,6 @@ def _like(original: Any, pattern: Any, data: Any) -> Any:
         raise TypeError(f"SciPy has no sparse {data.dtype}; pass dtype='float32'")
     pattern.data = data
     return pattern.tobsr(original.blocksize) if original.format == "bsr" else pattern.asformat(original.format)
+
+
+ADAPTER = Sparse()

@@ -1,87 +1,107 @@
 """xarray's DataArrays, which broadcast by the names of their dimensions."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from actkit.backends import registry
+from actkit.backends.task import Task
+from actkit.call.adapters import Adapter, CheckedCall, NoView, Request
 from actkit.call.prepare import Prepared
-from actkit.interop.containers.request import ContainerCall, Request
 from actkit.ir import ops
 from actkit.ir.node import Node
-from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import last_axes
-from actkit.support.libraries import container_of
+from actkit.support.imports import late_import
+
+xr = late_import("xarray")  # An import statement would make PyInstaller bundle it with every application.
 
 _ABSENT = object()  # in place of a dimension that an array lacks, since any hashable value may be a name
 
 
-def prepare_call(request: Request) -> ContainerCall:
-    xr = sys.modules["xarray"]
-    inputs = request.select(lambda value: container_of(value) == "xarray")
-    labelled, sizes = [*inputs.values(), *request.outs], dict[Any, int]()
-    for array in labelled:
+class Xarray(Adapter):
+    viewed_classes = (xr.DataArray,)
+
+    def view(self, x: Any) -> Any:
+        # Data that is still in its file may turn out to have another type than the one that `describe` was told.
+        if type(values := x.data) is not np.ndarray or values.dtype != x.dtype:
+            raise NoView
+        return values
+
+    def writable_view(self, x: Any) -> Any:
+        if x.chunks is None:
+            x.variable.load()  # one that is still in its file would give a copy to write to
+        return self.view(x)
+
+    def wrap(self, x: Any, values: Any) -> Any:
+        result = x.copy(deep=False, data=values)
+        result.encoding = {}  # how the input was packed in its file need not suit the result
+        return result
+
+    def prepare(self, request: Request) -> CheckedCall:
+        inputs = request.containers_of("xarray")
+        labelled, sizes = [*inputs.values(), *request.outs], _united_sizes([*inputs.values()], request.outs)
+        coords = _united_coordinates(labelled, sizes)
+
+        def prepare(plain: Callable[[Any], Any], outs: Sequence[Any]) -> Prepared:
+            # A DataArray that is still in its file would give a copy to write to.
+            outs = [plain(out if out.chunks else out.load()) for out in outs]
+            return request.prepare({at: plain(array) for at, array in inputs.items()}, outs)
+
+        formula = prepare(lambda array: _laid_out(array, list(sizes)), ()).task.formula
+        if formula.returns_reductions and not inputs:  # the outs alone have names, so there are none to match
+            prepared = prepare(attrgetter("data"), request.outs)
+            return CheckedCall(prepared, lambda: _run(request, prepared.task, [], []))
+        by_position = formula.returns_reductions or any(len(axes) < max(len(sizes), 2) for axes in formula.spanned_axes)
+        if by_position:
+            # An axis number must mean what it would to the undecorated function, so no input's dimensions may move.
+            placed = [*inputs.values()] if formula.returns_reductions else labelled
+            dims = max((array.dims for array in placed), key=len)
+            if any(array.dims != dims[len(dims) - array.ndim :] for array in placed):
+                raise ValueError(
+                    f"the kernel counts axes, so each array's dimensions must be the last of {dims}; "
+                    "transpose or use xarray.broadcast"
+                )
+            sizes, prepared = {dim: sizes[dim] for dim in dims}, prepare(attrgetter("data"), request.outs)
+        else:
+            prepared = prepare(lambda array: _laid_out(array, list(sizes)), request.outs)
+        placed_dims = {
+            at: array.dims if by_position else tuple(dim if dim in array.dims else _ABSENT for dim in sizes)
+            for at, array in inputs.items()
+        }
+        task, every = prepared.task, _dimensions(prepared, placed_dims, sizes)
+        kept = [_coordinates_within(coords, own, sizes) for own in every]
+        for out, own, wanted in zip(request.outs, every, kept):
+            if set(out.dims) != set(own) or (by_position and out.dims != tuple(own)):
+                raise ValueError(f"out has the dimensions {out.dims}; pass one with {tuple(own)}")
+            if not set(wanted) <= set(out.coords):
+                raise ValueError(f"out lacks one of the coordinates {list(wanted)}; assign it, or take a new result")
+        return CheckedCall(prepared, lambda: _run(request, task, every, kept))
+
+
+def _run(request: Request, task: Task, dims: list[dict[Any, int]], coords: list[Any]) -> Any:
+    results = task.unpacked(registry.run(task))
+    if request.outs:
+        return task.packed(request.outs)
+    inputs, wrapped = request.containers_of("xarray"), []
+    for result, own, kept in zip(results, dims, coords):
+        # A result of a tuple has a length of 1 along the dimensions that only other results have.
+        values = result if result.ndim == len(own) else result.reshape(tuple(own.values()))
+        made = xr.DataArray(values, kept, list(own), attrs=next(iter(inputs.values())).attrs)
+        wrapped.append(made.rename(request.common_name(inputs)))  # with no name, it would take that of a Dask array
+    return task.packed(wrapped)
+
+
+def _united_sizes(inputs: Sequence[Any], outs: Sequence[Any]) -> dict[Any, int]:
+    sizes: dict[Any, int] = {}
+    for at, array in enumerate([*inputs, *outs]):
         for dim, size in array.sizes.items():
-            is_kept_axis = size == 1 and dim in sizes and all(array is not each for each in inputs.values())
-            if not is_kept_axis and sizes.setdefault(dim, size) != size:
+            is_kept_axis = at >= len(inputs) and size == 1  # of an out, as `keepdims` leaves
+            if sizes.setdefault(dim, size) != size and not is_kept_axis:
                 raise ValueError(f"the dimension {dim!r} has lengths {sizes[dim]} and {size}; use xarray.align first")
-    coords = _united_coordinates(labelled, sizes)
-
-    def prepare(plain: Callable[[Any], Any], outs: Sequence[Any]) -> Prepared:
-        # A DataArray that is still in its file would give a copy to write to.
-        outs = [plain(out if out.chunks else out.load()) for out in outs]
-        return request.prepare({at: plain(array) for at, array in inputs.items()}, outs)
-
-    formula = prepare(lambda array: _laid_out(array, list(sizes)), ()).task.formula
-    if formula.returns_reductions and not inputs:  # the outs alone have names, so there are none to match
-        prepared = prepare(lambda array: array.data, request.outs)
-        return ContainerCall(prepared, lambda: _written(prepared, request.outs))
-    by_position = formula.returns_reductions or any(len(axes) < max(len(sizes), 2) for axes in formula.spanned_axes)
-    if by_position:
-        # An axis number must mean what it would to the undecorated function, so no input's dimensions may move.
-        placed = [*inputs.values()] if formula.returns_reductions else labelled
-        dims = max((array.dims for array in placed), key=len)
-        if any(array.dims != dims[len(dims) - array.ndim :] for array in placed):
-            raise ValueError(
-                f"the kernel counts axes, so each array's dimensions must be the last of {dims}; "
-                "transpose or use xarray.broadcast"
-            )
-        sizes, prepared = {dim: sizes[dim] for dim in dims}, prepare(lambda array: array.data, request.outs)
-    else:
-        prepared = prepare(lambda array: _laid_out(array, list(sizes)), request.outs)
-    placed_dims = {
-        at: array.dims if by_position else tuple(dim if dim in array.dims else _ABSENT for dim in sizes)
-        for at, array in inputs.items()
-    }
-    task, every = prepared.task, _dimensions(prepared, placed_dims, sizes)
-    kept = [_coordinates_within(coords, own, sizes) for own in every]
-    for out, own, wanted in zip(request.outs, every, kept):
-        if set(out.dims) != set(own) or (by_position and out.dims != tuple(own)):
-            raise ValueError(f"out has the dimensions {out.dims}; pass one with {tuple(own)}")
-        if not set(wanted) <= set(out.coords):
-            raise ValueError(f"out lacks one of the coordinates {list(wanted)}; assign it, or take a new result")
-
-    def run() -> Any:
-        results = task.unpacked(registry.run(task))
-        if request.outs:
-            return task.packed(request.outs)
-        name, attrs = request.common_name(inputs), labelled[0].attrs
-        # Given no name, a DataArray would take that of a Dask array.
-        parts = zip(map(_without_absent_axes, results, every), kept, map(list, every))
-        return task.packed([xr.DataArray(*each, attrs=attrs).rename(name) for each in parts])
-
-    return ContainerCall(prepared, run)
-
-
-def _without_absent_axes(result: Any, own: dict[Any, int]) -> Any:
-    """A result of a tuple has a length of 1 along the dimensions that only other results have."""
-    return result if result.ndim == len(own) else result.reshape(tuple(own.values()))
-
-
-def _written(prepared: Prepared, outs: Sequence[Any]) -> Any:
-    registry.run(prepared.task)
-    return prepared.task.packed(outs)
+    return sizes
 
 
 class _Dim(NamedTuple):
@@ -96,7 +116,7 @@ def _dims_of_results(prepared: Prepared, input_dims: Mapping[int, Any]) -> list[
         if node.op is ops.input:
             at, axes = positions[node.index]
             found[node] = {axis: _Dim(dim) for axis, dim in zip(axes, input_dims.get(at, ())) if dim is not _ABSENT}
-        elif node.op in REDUCTIONS:
+        elif node.op in ops.REDUCTIONS:
             met = _met(found[arg] for arg in node.args)
             found[node] = {axis: _Dim(dim.name, dim.is_reduced or axis in node.axes) for axis, dim in met.items()}
         else:
@@ -165,4 +185,7 @@ def _united_coordinates(arrays: list[Any], sizes: dict[Any, int]) -> Any:
                 raise ValueError(f"the labels of {name!r} differ; use xarray.align or drop_vars first")
             if name in array.xindexes and name not in indexes:
                 found[name], indexes[name] = variable, array.xindexes[name]
-    return sys.modules["xarray"].Coordinates(found, indexes)
+    return xr.Coordinates(found, indexes)
+
+
+ADAPTER = Xarray()

@@ -295,3 +295,11 @@ def test_a_short_integer_parameter_is_traced_on_its_own_values():
     times = actkit.kernel(lambda x, /, n: (x * n).astype(np.int64))
     for n in (3, 2**40):
         assert times(pd.Series(np.uint8([200, 100])), pd.Series([n, 2])).tolist() == [200 * n, 200]
+
+
+def test_each_column_of_an_out_must_hold_a_result_that_mixes_the_columns(frame):
+    kernel = actkit.kernel(lambda x: (x / 2, x.sum(1)))
+    outs = (0 * frame).astype({"b": "int64"}), pd.Series(0.0, frame.index)
+    with pytest.raises(TypeError, match="cannot hold"):
+        kernel(frame + 1, out=outs)
+    assert not outs[0].any(axis=None) and not outs[1].any()

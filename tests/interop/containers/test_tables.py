@@ -303,7 +303,7 @@ def test_what_would_lose_nulls_is_refused(kind):
 def test_a_column_without_nulls_is_checked_once(counts):
     for n in range(20, 40):
         assert actkit.tanh(pl.Series(np.zeros(n))).sum() == actkit.tanh(pa.array(np.zeros(n))).sum().as_py() == 0
-    assert counts["checks"] <= 1
+    assert counts["checks"] <= 2  # one for each class
 
 
 def test_lazy_polars_is_told_what_to_write():

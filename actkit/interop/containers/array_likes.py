@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from actkit.call.columns import ARROW
-from actkit.support.libraries import container_of, is_array_like, library_of, refuse_palette
+from actkit.support.libraries import adapter_module, container_of, is_array_like, refuse_palette
 
 # No protocol tells what `np.asarray` would drop, so this goes by the attributes that libraries commonly have.
 _CARRIED_BY = {
@@ -41,11 +40,6 @@ def conversion_for(value: Any) -> str | None:
     return next((_CONVERSIONS[name] for name in names if name in _CONVERSIONS), None)
 
 
-def is_foreign(value: Any) -> bool:
-    """Whether it offers NumPy its data, and is neither an array nor a container that a result could come back as."""
-    return not container_of(value) and library_of(value) is None and is_array_like(value)
-
-
 def read(name: str, value: Any) -> Any:
     """The NumPy array, NumPy scalar or list that a value stands for. It shares the value's memory if NumPy can."""
     what = f"{name} is of type {type(value).__name__}"
@@ -54,9 +48,9 @@ def read(name: str, value: Any) -> Any:
     if (pa := sys.modules.get("pyarrow")) and isinstance(value, pa.Scalar):
         if not value.is_valid:
             raise TypeError(f"{name} is a null; pass a number, or np.nan for one that is missing")
-        column = pa.repeat(value, 1)
-        return ARROW.dtype(column, name).type(ARROW.values(column)[0])
-    if _is_pandas_values(value):
+        arrow, column = adapter_module("pyarrow").ADAPTER, pa.repeat(value, 1)
+        return arrow.dtype(column, name).type(arrow.column_values(column)[0])
+    if (pd := sys.modules.get("pandas")) and isinstance(value, pd.Index | pd.api.extensions.ExtensionArray):
         return _pandas_values(what, value)
     if lost := _would_lose(value):
         raise TypeError(f"{what}, whose {lost} would be lost; pass np.asarray(x) to compute on its values alone")
@@ -85,11 +79,6 @@ def _would_lose(value: Any) -> str | None:
             return lost
     # As for a subclass of NumPy's array, a class that handles ufuncs itself gives them a meaning of its own.
     return "meaning" if getattr(type(value), "__array_ufunc__", None) else None
-
-
-def _is_pandas_values(value: Any) -> bool:
-    pd = sys.modules.get("pandas")
-    return pd is not None and isinstance(value, pd.Index | pd.api.extensions.ExtensionArray)
 
 
 def _pandas_values(what: str, value: Any) -> Any:

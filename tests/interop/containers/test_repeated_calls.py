@@ -1,0 +1,75 @@
+"""A call on one container leaves a dispatch cache entry. That must decline each later call which it does not fit."""
+
+import numpy as np
+import pytest
+
+import actkit
+from tests.call.test_array_likes import Readable
+
+pd, pl, pa, xr = (pytest.importorskip(name) for name in ("pandas", "polars", "pyarrow", "xarray"))
+
+WRITABLE = [np.ma.array, pd.Series, xr.DataArray]
+each_kind = pytest.mark.parametrize("make", [*WRITABLE, pl.Series, pa.array])
+
+
+def ones(make, length=3):
+    return make(np.ones(length))
+
+
+@each_kind
+def test_a_container_in_any_position_is_checked_once(counts, make):
+    kernel = actkit.kernel(lambda a, x: (a - x, a + x))
+    for a in range(5):
+        x = ones(make)
+        low, high = kernel(float(a), x)
+        assert type(low) is type(high) is type(x)
+        assert np.asarray([*map(np.asarray, (low, high))]).tolist() == [[a - 1] * 3, [a + 1] * 3]
+    assert counts["checks"] == 1
+
+
+@pytest.mark.parametrize("make", WRITABLE)
+def test_an_out_that_is_another_container_is_the_one_written(counts, make):
+    kernel, x, out = actkit.kernel(lambda x: x + 1), ones(make), ones(make)
+    assert kernel(x, out=x) is kernel(x, out=x) is x and counts["checks"] == 1
+    assert kernel(x, out=out) is out
+    assert (np.asarray(x).tolist(), np.asarray(out).tolist()) == ([3] * 3, [4] * 3)
+
+
+@pytest.mark.parametrize("make", [pd.Series, xr.DataArray])
+def test_labels_are_not_broadcast(make):
+    for _ in range(2):
+        actkit.add(ones(make), np.ones(3))
+    with pytest.raises(ValueError, match=r"labels|dimensions"):
+        actkit.add(ones(make, 1), np.ones(3))
+
+
+def test_a_mask_is_broadcast_and_never_reduced():
+    for _ in range(2):
+        actkit.add(np.ma.array([1.0, 2], mask=[1, 0]), np.ones(2))
+        actkit.softmax(np.ma.array([1.0, 2]))
+        actkit.softmax(np.ma.array([1.0, 2], mask=False))
+    assert actkit.add(np.ma.array([1.0], mask=True), np.ones(2)).mask.tolist() == [True, True]
+    with pytest.raises(ValueError, match="missing values"):
+        actkit.softmax(np.ma.array([1.0, 2], mask=[1, 0]))
+
+
+def test_nulls_and_other_types_are_noticed():
+    for _ in range(2):
+        actkit.abs(pl.Series([1.0])), actkit.abs(pa.array([1.0])), actkit.abs(pd.DataFrame([[1.0, 2]], dtype=float))
+    assert actkit.abs(pl.Series([-1.0, None])).to_list() == actkit.abs(pa.array([-1.0, None])).to_pylist() == [1, None]
+    mixed = pd.DataFrame({"a": [-1.0], "b": [-(2**60) - 1]})
+    assert actkit.abs(mixed).equals(mixed.abs())
+
+
+def test_memory_that_has_become_shared_is_not_written():
+    x = ones(pd.Series)
+    for _ in range(2):
+        actkit.negative(x, inplace=True)
+    sharing = x[:]
+    assert actkit.negative(x, inplace=True).tolist() == [-1] * 3 and sharing.tolist() == [1] * 3
+
+
+def test_an_image_beside_a_table_of_several_types_is_read_once():
+    offsets = Readable(np.float32([1, 2]))
+    assert actkit.add(pd.DataFrame({"a": [0.5], "b": [3]}), offsets).to_numpy().tolist() == [[1.5, 5]]
+    assert offsets.reads == 1
