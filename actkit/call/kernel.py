@@ -15,13 +15,15 @@ from actkit.call.arguments import Definition
 from actkit.call.dispatcher import Dispatcher
 from actkit.call.options import Options
 from actkit.support import dynamo
-from actkit.support.libraries import ADAPTERS, adapter_module
+from actkit.support.libraries import adapter_module
 
 P = ParamSpec("P")
 
+_torch_compile: Any = None  # its adapter; Dynamo could not follow a late import, so that is done before it reads this
+
 
 def _as_dynamo_reads_it(self: Any, /, *args: Any, **keywords: Any) -> Any:
-    return sys.modules[ADAPTERS["torch.compile"]].traced_call(self, args, keywords)
+    return _torch_compile.traced_call(self, args, keywords)
 
 
 class MethodOfEachInstance(property):
@@ -39,8 +41,9 @@ class MethodOfEachInstance(property):
         return FunctionType if dynamo.torch_is_compiling() else type(self)
 
     def __getattr__(self, name: str) -> Any:
+        global _torch_compile
         if name == "__code__" and dynamo.torch_is_compiling():
-            adapter_module("torch.compile")  # Dynamo is about to read that code, and could not follow a late import
+            _torch_compile = adapter_module("torch.compile")
         return getattr(_as_dynamo_reads_it, name)
 
 

@@ -29,7 +29,7 @@ _CONTAINERS = {
     "pyarrow": ("Array", "ChunkedArray", "RecordBatch", "Table"),
 }
 # The modules that call/ hands other libraries' objects to. Those of containers go by what `container_of` gives.
-ADAPTERS = {
+_ADAPTERS = {
     "numpy": "actkit.interop.containers.subclasses",
     "pandas": "actkit.interop.containers.pandas",
     "xarray": "actkit.interop.containers.xarray",
@@ -49,7 +49,7 @@ DISPATCH_DETAILS: dict[str, Callable[[Any], Any]] = {
 
 
 def adapter_module(name: str) -> Any:
-    return late_import(ADAPTERS[name])
+    return late_import(_ADAPTERS[name])
 
 
 def namespace_name(namespace: Any) -> str:
