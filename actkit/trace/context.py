@@ -66,17 +66,17 @@ class CallTypes(NamedTuple):
     is_users: bool = False  # a user's kernel returns ids and totals as integers, and may ask for an array's class
 
 
-class Question(NamedTuple):
-    """What a trace may ask of a number or a small array. It then serves only the calls that give the same answer.
+class SpecializationGuard(NamedTuple):
+    """A fact about an argument that a trace has depended on. The trace serves only the calls for which it is the same.
 
-    `x * a` on floats asks nothing, so it serves any number. On integers it asks for the range of a. A gradient asks
-    any array which of its axes have a length of 1.
+    `x * a` on floats needs none, so it serves any number. On integers it depends on the range of a. A gradient depends
+    on which axes of each array have a length of 1.
     """
 
     position: int
     fact: Fact
 
-    def answer(self, values: Sequence[Any], call_types: CallTypes) -> Any:
+    def evaluate(self, values: Sequence[Any], call_types: CallTypes) -> Any:
         value = values[self.position]
         if self.fact == "unit axes":
             return unit_axes(value)
@@ -104,7 +104,7 @@ def range_of(value: Any, widest: DType) -> tuple[int, int] | None:
 
 
 @dataclass(eq=False, repr=False)
-class Recording:
+class TraceContext:
     """An `input` node's `attr` is (index into `arrays`, the positions of its axes). A `number`'s indexes `slots`,
     where the captured numbers that change follow the arguments.
     """
@@ -115,7 +115,7 @@ class Recording:
     stored: tuple[DType | None, ...]  # the types that the result passes through
     arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
     originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)
-    answers: dict[Question, Any] = field(default_factory=dict)
+    specializations: dict[SpecializationGuard, Any] = field(default_factory=dict)
     operations: int = 0
     requested: DType | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
@@ -157,12 +157,12 @@ class Recording:
         position = self.position_of(node)
         return "" if position is None else "number" if node.op is ops.number else self.slots[position].origin
 
-    def ask(self, node: Node, fact: Fact) -> Any:
+    def specialize(self, node: Node, fact: Fact) -> Any:
         position = self.position_of(node)
         if position is None:  # a captured number, whose guard covers the answer
-            return Question(node.index, fact).answer(self.values, self.types)
-        question = Question(position, fact)
-        return self.answers.setdefault(question, question.answer(self.values, self.types))
+            return SpecializationGuard(node.index, fact).evaluate(self.values, self.types)
+        guard = SpecializationGuard(position, fact)
+        return self.specializations.setdefault(guard, guard.evaluate(self.values, self.types))
 
     def bounds_of(self, array: Node) -> tuple[int, int] | None:
         """Of an integer input whose values are at hand, and whose type alone would call for a 64-bit word."""
@@ -173,7 +173,7 @@ class Recording:
             return range_of(source, self.types.widest_integer)
         if isinstance(source, np.ndarray) and source.size:
             return int(source.min()), int(source.max())
-        return self.ask(array, "range") if self.origin_of(array) in ("list", "parameter") else None
+        return self.specialize(array, "range") if self.origin_of(array) in ("list", "parameter") else None
 
     def long_axes(self, array: Node) -> frozenset[int]:
         """The positions of an input's axes whose length is not 1."""
@@ -181,7 +181,7 @@ class Recording:
             return frozenset()
         source = self.arrays[array.view.array]
         self.captured.note(source, "unit axes")
-        units = self.ask(array, "unit axes") if isinstance(source, int) else unit_axes(source)
+        units = self.specialize(array, "unit axes") if isinstance(source, int) else unit_axes(source)
         return frozenset(position for position, is_unit in zip(array.view.axes, units) if not is_unit)
 
     def replace(self, swaps: dict[Node, Node]) -> None:
@@ -199,10 +199,10 @@ class Recording:
             raise ValueError(f"a kernel holds at most {MAX_OPERATIONS} operations; split it{users_line()}")
 
 
-recording: ContextVar[Recording] = ContextVar("recording")
+active_context: ContextVar[TraceContext] = ContextVar("active_context")
 
 
-def current() -> Recording:
-    if (active := recording.get(None)) is None:
+def current() -> TraceContext:
+    if (active := active_context.get(None)) is None:
         raise misuse("a traced value was used outside its kernel", "return it from the kernel instead")
     return active

@@ -12,8 +12,7 @@ from actkit.ir import ops, types
 from actkit.ir.node import Op, make, walk
 from actkit.ir.ops import ELEMENTWISE, REDUCTIONS
 from actkit.ir.types import DType
-from actkit.trace import indexing
-from actkit.trace import promotion as steps
+from actkit.trace import indexing, promotion
 from actkit.trace.axes import aligned, with_new_axis
 from actkit.trace.context import current
 from actkit.trace.errors import untraceable
@@ -73,7 +72,7 @@ def _clip_as_pandas(x: Any, min: Any = None, max: Any = None, *, a_min: Any = No
 @define()
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = lift(x)
-    if not x.scalar and (exact := x.integer()) and exact.lost is None:
+    if not x.scalar and (exact := x.integer()) and exact.overflowed is None:
         return +x if copy else x
     largest = types.largest_in_all([*current().stored, x.node.type if x.typed else None])
     y = where(x == math.inf, largest if posinf is None else posinf, x)
@@ -117,7 +116,7 @@ def _round(x: Any, decimals: int = 0) -> Any:
 def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
     if (type := types.name_of(dtype)) not in types.BY_NAME:
         raise untraceable(f"a kernel cannot convert to {type}", "use a float, integer or bool type")
-    return steps.convert(lift(x), types.BY_NAME[type])
+    return promotion.convert(lift(x), types.BY_NAME[type])
 
 
 @define("asarray", "copy")
@@ -194,7 +193,7 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
 
 
 @define()
-def step_type(x: Any) -> DType:
+def compute_type(x: Any) -> DType:
     """For built-ins: the float type that a step on x is computed in."""
     return lift(x).as_number().type
 
@@ -261,7 +260,7 @@ _SPELLED_OUT: dict[str, Any] = {
     "degrees": lambda x: xp.multiply(x, 180 / math.pi),
     "_get_item": indexing.get_item,
     "_set_item": indexing.set_item,
-    **{op.name: partial(steps.bitwise, op) for op in ops.TRACED if op.name.startswith("bitwise_")},
+    **{op.name: partial(promotion.bitwise, op) for op in ops.TRACED if op.name.startswith("bitwise_")},
     **{name: getattr(np, name) for name in ("e", "pi", "newaxis", "inf", "nan", "finfo", "iinfo", "isdtype")},
     **{name: getattr(np, name, name) for name in types.BY_NAME},
     "__array_api_version__": "2024.12",

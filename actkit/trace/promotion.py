@@ -79,13 +79,13 @@ def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     type, exact = _float_type([x], [x]), x.integer()
     arithmetic = _arithmetic(type)
     if op in ARG_REDUCTIONS:
-        node, exact = over(op, x.as_number(type) if exact is None else arithmetic.word(exact)), None
+        node, exact = over(op, x.as_number(type) if exact is None else arithmetic.narrowest(exact)), None
     elif exact is None and op is ops.prod and type == types.float32:  # in float64, few products need to be rescaled
         node = astype(over(op, astype(x.as_number(type), call_types.widest_float)), type)
     elif exact is None:
         node = over(op, x.as_number(type))
     else:
-        word = arithmetic.word(exact)
+        word = arithmetic.narrowest(exact)
 
         def over_all(op: Op, terms: Node) -> Node:
             """A flag may follow from a number or a smaller array alone, as that of a zero divisor does."""
@@ -132,7 +132,7 @@ def convert(x: Tracer, type: DType, *, rounds: bool = False) -> Tracer:
         node = from_float(x.as_number() if x.node.type.is_float else x.node, type)
         return x.like(node, width, typed=True)
     node = exact.converted(type, from_float)
-    if type.is_float or exact.lost is not None:
+    if type.is_float or exact.overflowed is not None:
         return x.like(node, width, typed=True)
     least, greatest = type.range
     bounds = min(max(exact.low, least), greatest), max(min(exact.high, greatest), least)
@@ -189,7 +189,7 @@ def _selected_type(choices: Sequence[Tracer]) -> DType | None:
 
 def _unsigned_if_possible(x: Tracer, exact: Integer) -> Integer:
     """A number's range spans 0, so only its sign can tell whether an unsigned type holds it."""
-    is_unsigned = x.node.op is ops.number and not current().ask(x.node, "negative")
+    is_unsigned = x.node.op is ops.number and not current().specialize(x.node, "negative")
     return replace(exact, low=max(exact.low, 0)) if is_unsigned else exact
 
 
@@ -211,7 +211,9 @@ def _in_stored_type(*pair: Tracer) -> list[Node] | None:
     is_stored = type.is_float and (data.typed or data.node.op is ops.argument)
     if not is_stored or not number.is_python_number or type == _float_type(pair, pair):
         return None
-    if any(active.ask(node, "class") not in (int, float) for node in walk([number.node]) if node.op is ops.number):
+    if any(
+        active.specialize(node, "class") not in (int, float) for node in walk([number.node]) if node.op is ops.number
+    ):
         return None
     compared, exact = types.float32 if type.is_half else type, number.as_number()
     near = constant(rounded(exact.value, type), compared) if exact.op is ops.constant else astype(exact, type)

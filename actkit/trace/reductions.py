@@ -14,7 +14,7 @@ from actkit.ir.node import Axes, Op, constant, walk
 from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS
 from actkit.ir.program import Program
 from actkit.ir.rewrite import substitute
-from actkit.trace import promotion as steps
+from actkit.trace import promotion
 from actkit.trace.context import current
 from actkit.trace.errors import unknown_function, untraceable
 from actkit.trace.tracer import Tracer, define, lift, xp
@@ -25,13 +25,13 @@ def static_axis(axis: Any) -> Any:
     if isinstance(axis, tuple):
         return tuple(map(static_axis, axis))
     if isinstance(axis, Tracer) and axis.ndim == 1 and current().origin_of(axis.node) == "list":
-        return current().ask(axis.node, "value")
+        return current().specialize(axis.node, "value")
     exact = axis.integer() if isinstance(axis, Tracer) and axis.scalar else None
-    if exact is None or any(node.op is ops.count for node in walk([exact.word])):
+    if exact is None or any(node.op is ops.count for node in walk([exact.node])):
         return axis
-    numbers = [node for node in walk([exact.word]) if node.op is ops.number]
-    known = {node: constant(current().ask(node, "value"), node.type) for node in numbers}
-    return int(evaluate(Program.of(substitute([exact.word], known)), np, [])[0])
+    numbers = [node for node in walk([exact.node]) if node.op is ops.number]
+    known = {node: constant(current().specialize(node, "value"), node.type) for node in numbers}
+    return int(evaluate(Program.of(substitute([exact.node], known)), np, [])[0])
 
 
 def axis_number(axis: Any, ndim: int) -> int:
@@ -63,14 +63,14 @@ def _terms(x: Any, dtype: Any = None, where: Any = True, skip_nan: bool = False)
     value.require_whole()
     value = value.astype(dtype) if dtype is not None and types.name_of(dtype) == types.float64 else value
     counted = None if where is True else xp.broadcast_like(lift(where).astype(bool), value)
-    if skip_nan and value.node.type.is_float and (value.exact is None or value.exact.lost):
+    if skip_nan and value.node.type.is_float and (value.exact is None or value.exact.overflowed):
         counted = ~xp.isnan(value) if counted is None else counted & ~xp.isnan(value)
     return value, counted
 
 
 def _reduce(op: Op, x: Any, axis: Any = None, keepdims: Any = False) -> Tracer:
     value = xp.positive(x)
-    return steps.reduce(op, value, _positions(value, axis), bool(keepdims))
+    return promotion.reduce(op, value, _positions(value, axis), bool(keepdims))
 
 
 def _count(x: Tracer, counted: Tracer | None, axis: Any, keepdims: bool) -> Any:
@@ -193,7 +193,7 @@ def length(x: Any, axis: Any) -> Tracer:
 @define()
 def dropping(x: Any, axis: Any) -> Tracer:
     """For built-ins: a reduction that has kept these axes, without them."""
-    return steps.dropping(lift(x), _positions(lift(x), axis))
+    return promotion.dropping(lift(x), _positions(lift(x), axis))
 
 
 @define()
@@ -218,22 +218,22 @@ def _all(x: Any, *args: Any, **keywords: Any) -> Any:
     return ~_any(xp.logical_not(x), *args, **keywords)
 
 
-def _position(op: Op, x: Any, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Any:
+def _arg_reduction(op: Op, x: Any, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Any:
     _no_out(op, out)
     x, axis = xp.positive(_terms(x)[0]), static_axis(axis)
     current().require_elements(op, length(x, axis).node)
-    if (exact := x.integer()) and (exact.above or exact.lost):  # then the words alone do not sort
+    if (exact := x.integer()) and (exact.above or exact.overflowed):  # then the words alone do not sort
         is_extreme = x == _reduce(ARG_REDUCTIONS[op], x, axis, True)
         op, x = ops.argmax, is_extreme | xp.isnan(x)
     return _reduce(op, x, axis, keepdims).astype(types.int64)
 
 
-def _position_of_numbers(op: Op, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _arg_reduction_of_numbers(op: Op, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """As in pandas and xarray, it skips NaN. Where there is nothing else it is 0 // 0, which has no value."""
     if _terms(x, skip_nan=True)[1] is None:
-        return _position(ops.argmax if op is ops.max else ops.argmin, x, axis, keepdims=keepdims)
+        return _arg_reduction(ops.argmax if op is ops.max else ops.argmin, x, axis, keepdims=keepdims)
     is_extreme = x == _extreme(op, x, axis, keepdims=True, skip_nan=True)
-    position = _position(ops.argmax, is_extreme, axis, keepdims=keepdims)
+    position = _arg_reduction(ops.argmax, is_extreme, axis, keepdims=keepdims)
     return (position // _any(is_extreme, axis, keepdims=keepdims)).but(integer_type=position.node.type)
 
 
@@ -268,8 +268,8 @@ _WITH_NAN_FORMS: dict[str, Callable[..., Any]] = {
 vars(xp).update(
     _WITH_NAN_FORMS,
     **{f"nan{name}": partial(function, skip_nan=True) for name, function in _WITH_NAN_FORMS.items()},
-    **{op.name: partial(_position, op) for op in ARG_REDUCTIONS},
-    **{f"_arg{op}_of_numbers": partial(_position_of_numbers, op) for op in (ops.min, ops.max)},
+    **{op.name: partial(_arg_reduction, op) for op in ARG_REDUCTIONS},
+    **{f"_arg{op}_of_numbers": partial(_arg_reduction_of_numbers, op) for op in (ops.min, ops.max)},
     **{op.name: partial(_reduce, op) for op in (ops.sum_of_squares, ops.max_of_numbers)},
     linalg=SimpleNamespace(norm=norm, vector_norm=vector_norm),
 )

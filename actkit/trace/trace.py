@@ -11,7 +11,7 @@ from actkit.ir.program import last_axes
 from actkit.ir.rewrite import substitute
 from actkit.ir.types import DType
 from actkit.lower.partition import Graph, partition
-from actkit.trace.context import CallTypes, Question, Recording, Slot, Width, recording
+from actkit.trace.context import CallTypes, Slot, SpecializationGuard, TraceContext, Width, active_context
 from actkit.trace.errors import misuse, untraceable
 from actkit.trace.namespace import xp
 from actkit.trace.promotion import convert, rounded_to, with_precision
@@ -22,7 +22,7 @@ class Trace(NamedTuple):
     formula: Formula
     arrays: list[tuple[Any, Axes]]  # (an argument's position or a captured array, where its axes lie in the graph)
     results: list[DType]  # each result's type before `dtype` and `outs`
-    answers: dict[Question, Any]  # what it depends on, beyond the slots and the static values
+    specializations: dict[SpecializationGuard, Any]  # what it depends on, beyond the slots and the static values
     lists_in_work: frozenset[int]  # the positions of the lists that it takes in the working type
     may_overflow: tuple[int, ...]  # the integer results that hold a limit of their type where they have no value
 
@@ -32,9 +32,11 @@ def trace(
 ) -> Trace:
     """`function` takes the arguments as a list."""
     work, natural, dtype, outs, precision, *_ = call_types
-    active = Recording(call_types, slots, values, (work, precision, dtype, *outs, None if dtype or outs else natural))
+    active = TraceContext(
+        call_types, slots, values, (work, precision, dtype, *outs, None if dtype or outs else natural)
+    )
     active.requested = dtype or next(iter(outs), None)
-    token = recording.set(active)
+    token = active_context.set(active)
     try:
         arguments, operands = [], list[Node]()
         for position, (slot, value) in enumerate(zip(slots, values)):
@@ -58,17 +60,17 @@ def trace(
         outputs = [_stored(*each, call_types) for each in stored]
         may_overflow = tuple(at for at, each in enumerate(stored) if _may_overflow(*each, call_types))
     finally:
-        recording.reset(token)
+        active_context.reset(token)
     outputs, lists = _with_lists_in_work(outputs, active)
-    not_data = {*lists, *(position for position, fact in active.answers if fact == "value")}
+    not_data = {*lists, *(position for position, fact in active.specializations if fact == "value")}
     layouts = placed(results, operands)
     operands = [node for node in operands if active.position_of(node) not in not_data]
     graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
     formula = partition(graph, call_types.reduced_precision)
-    return Trace(formula, arrays, own_types, active.answers, lists, may_overflow)
+    return Trace(formula, arrays, own_types, active.specializations, lists, may_overflow)
 
 
-def _with_lists_in_work(outputs: list[Node], active: Recording) -> tuple[list[Node], frozenset[int]]:
+def _with_lists_in_work(outputs: list[Node], active: TraceContext) -> tuple[list[Node], frozenset[int]]:
     """A list has 64-bit items. Unless a step needs them all, it is converted once a call rather than in the loop."""
     nodes, work = walk([*outputs, *active.needing_elements, *active.matched]), active.types.work
     lists = {node: active.position_of(node) for node in nodes if active.origin_of(node) == "list"}
@@ -114,7 +116,7 @@ def _may_overflow(value: Tracer, own_type: DType, out: DType | None, call_types:
     """Whether it may have no value in an integer type that the user did not ask for, and so would not saturate."""
     if value.typed or call_types.dtype or own_type not in (types.int32, types.int64) or out not in (None, own_type):
         return False
-    return bool(value.exact and (value.exact.lost or value.exact.high > own_type.range[1]))
+    return bool(value.exact and (value.exact.overflowed or value.exact.high > own_type.range[1]))
 
 
 def _stored(value: Tracer, own_type: DType, out: DType | None, call_types: CallTypes) -> Node:
@@ -138,7 +140,7 @@ def placed(values: list[Tracer], operands: list[Node]) -> list[Result]:
 
 
 def _numbered(
-    outputs: list[Node], results: list[Result], operands: list[Node], active: Recording, is_tuple: bool
+    outputs: list[Node], results: list[Result], operands: list[Node], active: TraceContext, is_tuple: bool
 ) -> tuple[Graph, list[tuple[Any, Axes]]]:
     """The graph with its leaves numbered, and where each of its arrays comes from."""
     nodes = walk([*outputs, *active.needing_elements, *active.matched])

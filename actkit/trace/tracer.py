@@ -16,7 +16,7 @@ from actkit.ir.node import Axes, Node, astype, constant, make, walk
 from actkit.ir.types import DType
 from actkit.support.libraries import foreign_item
 from actkit.trace import array_classes
-from actkit.trace.context import SMALL, Recording, Width, current
+from actkit.trace.context import SMALL, TraceContext, Width, current
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
 from actkit.trace.integers import Arithmetic, Integer
 from actkit.trace.type_tests import is_testing_a_type, is_users
@@ -142,7 +142,7 @@ class Tracer:
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
     selection: Selection | None = None
-    owner: Recording = field(default_factory=current)
+    owner: TraceContext = field(default_factory=current)
 
     @staticmethod
     def of_array(node: Node) -> Tracer:
@@ -191,7 +191,7 @@ class Tracer:
     def nodes(self) -> list[Node]:
         """All that the value is made of."""
         exact = self.exact
-        parts = (exact.word, exact.above, exact.lost, exact.fallback) if exact else ()
+        parts = (exact.node, exact.above, exact.overflowed, exact.fallback) if exact else ()
         return [self.node, *(part for part in (*parts, self.selection and self.selection.mask) if part)]
 
     @property
@@ -212,7 +212,7 @@ class Tracer:
             return self.exact or arithmetic.length(node)
         if node.op is not ops.number:
             return arithmetic.of(node, active.bounds_of(node) if node.op is ops.argument else None)
-        if (bounds := active.ask(node, "range")) is None:
+        if (bounds := active.specialize(node, "range")) is None:
             return None
         type = types.int32 if bounds == SMALL else widest if bounds[0] else types.unsigned(widest.bits)
         return arithmetic.of(make(ops.number, type, attr=node.index), bounds)
@@ -240,13 +240,13 @@ class Tracer:
 
     def true_class(self) -> type[Any]:
         if self.owner.origin_of(self.node) == "number" and not self.typed:
-            given: type[Any] = self.owner.ask(self.node, "class")
+            given: type[Any] = self.owner.specialize(self.node, "class")
             return given
         if self.scalar and self.array_class is np.ndarray:
             return bool if self.node.type == types.bool_ else float if self.integer() is None else int
         for node in walk([self.node]):
             if node.op is ops.argument and self.owner.position_of(node) is not None:
-                self.owner.ask(node, "class")
+                self.owner.specialize(node, "class")
         is_argument = self.scalar or (self.node.op is ops.argument and not self.reduced)
         return self.array_class if is_argument else array_classes.of_computed(self.array_class, self.ndim, self.dtype)
 
@@ -431,7 +431,7 @@ def lift(value: Any) -> Tracer:
     return Tracer.of_array(_capture(active, value, types.BY_NAME[type]))
 
 
-def _capture(active: Recording, array: Any, type: DType) -> Node:
+def _capture(active: TraceContext, array: Any, type: DType) -> Node:
     if any(hasattr(array, name) for name in ("mask", "index", "coords")) or getattr(array, "requires_grad", False):
         raise untraceable("capturing this array would lose its mask, labels or gradient", "pass it as an argument")
     if isinstance(array, np.ndarray) and array.__class__.__array_ufunc__ is not np.ndarray.__array_ufunc__:
