@@ -16,10 +16,10 @@ from actkit.trace.errors import misuse
 _PLAIN = np.ndarray, np.memmap
 # The function of the traced namespace that each of these methods is, where a library skips NaN.
 _SKIPPING_NAN = {name: f"nan{name}" for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
-_SKIPPING_NAN |= {name: f"_{name}_of_numbers" for name in ("argmin", "argmax")}
+_SKIPPING_NAN |= {name: f"_nan{name}" for name in ("argmin", "argmax")}
 _SKIPPING_NAN |= {"amin": "nanmin", "amax": "nanmax"}
 _METHODS: dict[str, dict[str, str]] = {
-    "pandas": _SKIPPING_NAN | {"any": "_any_of_numbers", "clip": "_clip_as_pandas"},
+    "pandas": _SKIPPING_NAN | {"any": "_nanany", "clip": "_clip_as_pandas"},
     "xarray": _SKIPPING_NAN,
     "polars": {"min": "nanmin", "max": "nanmax"},
 }

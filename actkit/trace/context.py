@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from actkit.ir import ops, types
-from actkit.ir.node import Node, Op, View, make
+from actkit.ir.node import Node, View, make
 from actkit.ir.program import last_axes
 from actkit.ir.rewrite import substitute
 from actkit.ir.types import DType
@@ -188,9 +188,6 @@ class TraceContext:
         """In the nodes that it keeps, as `rewrite` does."""
         self.needing_elements = dict(zip(substitute(self.needing_elements, swaps), self.needing_elements.values()))
         self.matched = list(substitute(self.matched, swaps))
-
-    def require_elements(self, reduction: Op, count: Node) -> None:
-        self.needing_elements.setdefault(count, reduction.name)
 
     def count_operation(self) -> None:
         self.captured.check()

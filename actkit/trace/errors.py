@@ -57,6 +57,11 @@ def unknown_function(name: str, kind: type[TraceError] = TraceError) -> TraceErr
     return untraceable(f"{name} cannot be fused", _REMEDIES.get(name.lstrip("."), _GENERAL_REMEDY), kind)
 
 
+def wrong_arguments(name: object) -> TraceError:
+    remedy = "pass the arrays by position and the options by keyword, and leave out the others"
+    return untraceable(f"{name} was given arguments that cannot be fused", remedy)
+
+
 def untraceable(what: str, remedy: str, kind: type[TraceError] = TraceError) -> TraceError:
     """For code that plain NumPy would run. `fuse` is not offered for a function that it cannot fuse either."""
     other_way = "" if remedy is _GENERAL_REMEDY else f". {FUSE_CAN}"

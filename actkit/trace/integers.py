@@ -14,6 +14,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any, cast
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, astype, constant, make, wrapped
@@ -49,8 +50,6 @@ class Integer:
 
 
 class Arithmetic:
-    """Its public methods are named after the operations of a graph."""
-
     def __init__(self, widest: DType, real: DType) -> None:
         """`widest` is the widest signed type that the arrays' library has, and `real` the type of the floats."""
         self._widest, self._real, self._bits = widest, real, widest.bits
@@ -62,10 +61,8 @@ class Arithmetic:
 
     def literal(self, value: int) -> Integer | None:
         """None if no machine integer holds it."""
-        type = next(
-            (t for t in (types.int32, self._widest, types.unsigned(self._bits)) if types.holds(t, value, value)), None
-        )
-        return None if type is None else self.of(constant(value, type))
+        choices = types.int32, self._widest, types.unsigned(self._bits)
+        return next((self.of(constant(value, type)) for type in choices if types.holds(type, value, value)), None)
 
     def length(self, count: Node) -> Integer:
         """From the float64 that a length is given as."""
@@ -73,19 +70,22 @@ class Arithmetic:
             return self.of(astype(count, self._widest), (0, 1 << 53))
         return Integer(astype(count, self._widest), 0, self._max, None, count > self._max, count, modular=False)
 
+    def apply(self, op: Op, *operands: Any) -> Integer | Node:
+        """An element-wise operation. One that has no family of similar ones is the method of its own name."""
+        if op in (ops.add, ops.subtract, ops.multiply):
+            return self._modular(op, *operands)
+        if op in ops.COMPARISONS:
+            return self._compared(op, *operands)
+        if op in (ops.minimum, ops.maximum):
+            return self._extreme(op, *operands)
+        if op in (ops.bitwise_or, ops.bitwise_xor):
+            return self._bitwise(op, *operands)
+        return cast(Integer, getattr(self, op.name)(*operands))
+
     # Operations that are right modulo any power of two
 
-    def add(self, a: Integer, b: Integer) -> Integer:
-        return self._modular(ops.add, a, b)
-
-    def subtract(self, a: Integer, b: Integer) -> Integer:
-        return self._modular(ops.subtract, a, b)
-
-    def multiply(self, a: Integer, b: Integer) -> Integer:
-        return self._modular(ops.multiply, a, b)
-
     def negative(self, a: Integer) -> Integer:
-        return self.subtract(self._number(0), a)
+        return self._modular(ops.subtract, self._number(0), a)
 
     def _modular(self, op: Op, a: Integer, b: Integer) -> Integer:
         low, high = _range(op, a, b)
@@ -109,21 +109,10 @@ class Arithmetic:
 
     # Comparisons and selections
 
-    def less(self, a: Integer, b: Integer) -> Node:
-        return self._compared(ops.less, a, b)
-
-    def less_equal(self, a: Integer, b: Integer) -> Node:
-        return self._compared(ops.less_equal, a, b)
-
-    def equal(self, a: Integer, b: Integer) -> Node:
-        return self._compared(ops.equal, a, b)
-
-    def not_equal(self, a: Integer, b: Integer) -> Node:
-        return self._compared(ops.not_equal, a, b)
-
     def _compared(self, op: Op, a: Integer, b: Integer) -> Node:
         holds = op(*self._operands(a, b))
-        if (apart := _differ(a.above, b.above)) is not None:  # there, the one that is above is the greater
+        apart = a.above ^ b.above if a.above and b.above else a.above or b.above
+        if apart is not None:  # there, the one that is above is the greater
             otherwise = None if op is ops.equal else apart if op is ops.not_equal else b.above
             holds = _pick(apart, otherwise, holds) or holds
         if (overflowed := _either(a.overflowed, b.overflowed)) is not None:
@@ -138,17 +127,11 @@ class Arithmetic:
             node, min(a.low, b.low), max(a.high, b.high), above, overflowed, fallback, a.modular and b.modular
         )
 
-    def maximum(self, a: Integer, b: Integer) -> Integer:
-        return self._extreme(ops.maximum, a, b)
-
-    def minimum(self, a: Integer, b: Integer) -> Integer:
-        return self._extreme(ops.minimum, a, b)
-
     def _extreme(self, op: Op, a: Integer, b: Integer) -> Integer:
         low, high = _range(op, a, b)
         if not _either(a.above, b.above, a.overflowed, b.overflowed):
             return Integer(op(*self._operands(a, b)), low, high)
-        take_b = self.less(a, b) if op is ops.maximum else self.less(b, a)
+        take_b = self._compared(ops.less, *((a, b) if op is ops.maximum else (b, a)))
         chosen = self.where(take_b if b.overflowed is None else take_b | ops.isnan(self._float(b)), b, a)
         # Beside a value that has overflowed, the other may be chosen wherever it lies in its own range.
         return chosen if chosen.overflowed else self._bounded(chosen, low, high)
@@ -159,14 +142,17 @@ class Arithmetic:
         largest = max(-a.low, a.high)
         if a.overflowed is None and largest <= self._max:
             return Integer(abs(wrapped(a.node, self._type_for(0, largest))), 0, largest)
-        return self._bounded(
-            self.where(self.less(a, self._number(0)), self.negative(a), a),
-            0,
-            max(largest, -self._min) if a.overflowed else largest,
-        )
+        magnitude = self.where(self._is_negative(a), self.negative(a), a)
+        return self._bounded(magnitude, 0, max(largest, -self._min) if a.overflowed else largest)
 
     def sign(self, a: Integer) -> Integer:
-        return self.minimum(self.maximum(a, self._number(-1)), self._number(1))
+        return self._clamped(a, -1, 1)
+
+    def _clamped(self, a: Integer, low: int, high: int) -> Integer:
+        return self._extreme(ops.minimum, self._extreme(ops.maximum, a, self._number(low)), self._number(high))
+
+    def _is_negative(self, a: Integer) -> Node:
+        return self._compared(ops.less, a, self._number(0))
 
     def _bounded(self, a: Integer, low: int, high: int) -> Integer:
         return replace(a, low=low, high=high, above=a.above if high > self._max else None)
@@ -229,16 +215,10 @@ class Arithmetic:
 
     def bitwise_and(self, a: Integer, b: Integer) -> Integer:
         for value, mask in ((a, b), (b, a)):
-            if mask.low >= 0 and mask.overflowed is None and value.modular:  # only the low bits of the value matter
+            if mask.low >= 0 and mask.overflowed is None and value.modular:  # only the value's low bits matter
                 type = self._type_for(0, mask.high)
                 return self.of(wrapped(value.node, type) & wrapped(mask.node, type), (0, mask.high))
         return self._bitwise(ops.bitwise_and, a, b)
-
-    def bitwise_or(self, a: Integer, b: Integer) -> Integer:
-        return self._bitwise(ops.bitwise_or, a, b)
-
-    def bitwise_xor(self, a: Integer, b: Integer) -> Integer:
-        return self._bitwise(ops.bitwise_xor, a, b)
 
     def _bitwise(self, op: Op, a: Integer, b: Integer) -> Integer:
         (low, high), (x, y) = _range(op, a, b), self._operands(a, b)
@@ -268,28 +248,23 @@ class Arithmetic:
             node = ops.where(a.above & (count > 0), ((x >> 1) & self._max) >> ops.maximum(count - 1, 0), node)
             above = a.above & (node < 0) if max(ends) > self._max else None
         overflowed = _either(a.overflowed, overflowed)
-        fallback = overflowed and self._floored(self._scaled(a, n, -1), self._float(a))
+        # The floor of a negative number is at most -1, even where the scaling has underflowed to 0.
+        floor = overflowed and ops.floor(self._scaled(a, n, -1))
+        fallback = floor and ops.where(self._float(a) < 0, ops.minimum(floor, -1), floor)
         return Integer(node, min(ends), max(ends), above, overflowed, fallback, modular=overflowed is None)
 
     def _shift_count(self, n: Integer) -> tuple[Node, Flag]:
         """The count clamped to the width, and where it is negative or too large. There a shift is a float product."""
         if n.low >= 0 and n.high <= self._bits and n.overflowed is None:
             return wrapped(n.node, types.int32), None
-        held = self.minimum(self.maximum(n, self._number(0)), self._number(self._bits))
-        return wrapped(held.node, types.int32), _either(
-            n.overflowed, self.less(n, self._number(0)) if n.low < 0 else None
-        )
+        count = wrapped(self._clamped(n, 0, self._bits).node, types.int32)
+        return count, _either(n.overflowed, self._is_negative(n) if n.low < 0 else None)
 
     def _scaled(self, a: Integer, n: Integer, sign: int) -> Node:
         x = self._float(a)
         if n.node.op is ops.constant and abs(n.low) <= self._bits:
             return x * 2.0 ** (sign * n.low)
         return ops.where(ops.equal(x, 0), x, x * ops.exp2(self._float(n) * sign))
-
-    @staticmethod
-    def _floored(scaled: Node, x: Node) -> Node:
-        """Rounded down, also where scaling has made 0 of a negative x."""
-        return ops.where(x < 0, ops.minimum(ops.floor(scaled), -1), ops.floor(scaled))
 
     # Reductions
 
@@ -359,10 +334,6 @@ def _choose(flag: Flag, a: Node, b: Node, type: DType) -> Node:
 def _either(*flags: Flag) -> Flag:
     present = [flag for flag in flags if flag is not None]
     return reduce(operator.or_, present) if present else None
-
-
-def _differ(a: Flag, b: Flag) -> Flag:
-    return a ^ b if a and b else a or b
 
 
 def _unless(exception: Flag, flag: Node) -> Node:

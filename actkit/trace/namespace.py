@@ -17,7 +17,7 @@ from actkit.trace.axes import aligned, with_new_axis
 from actkit.trace.context import current
 from actkit.trace.errors import untraceable
 from actkit.trace.promotion import combine
-from actkit.trace.reductions import axis_number, static_axis
+from actkit.trace.reductions import axis_number, axis_numbers, static_axis
 from actkit.trace.tracer import NUMBERS, Tracer, define, float_type, lift, xp
 
 __all__ = ["xp"]
@@ -161,11 +161,8 @@ def fmod(a: Any, b: Any) -> Any:
 def expand_dims(x: Any, axis: Any = 0) -> Tracer:
     x, axis = lift(x), static_axis(axis)
     x.require_whole()
-    axes = axis if isinstance(axis, tuple | list) else [axis]
-    numbers = sorted({axis_number(each, x.ndim + len(axes)) for each in axes})
-    if len(numbers) < len(axes):
-        raise ValueError(f"axis is {axis}; name each axis once")
-    return reduce(with_new_axis, numbers, lift(x))
+    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    return reduce(with_new_axis, axis_numbers(axes, x.ndim + len(axes)), lift(x))
 
 
 @define()

@@ -44,7 +44,7 @@ def combine(op: Op, *operands: Any) -> Tracer:
         integer_type = _selected_type(numbers) if op in _SELECTIONS else None
         if integer_type in (types.uint32, types.uint64):
             exact = [_unsigned_if_possible(*each) for each in zip(numbers, exact)]
-        result = exact[0] if op in _CHANGE_NO_INTEGER else getattr(_arithmetic(type), op.name)(*conditions, *exact)
+        result = exact[0] if op in _CHANGE_NO_INTEGER else _arithmetic(type).apply(op, *conditions, *exact)
     elif op in ops.COMPARISONS and (stored := _in_stored_type(*numbers)):
         result = op(*stored)
     else:
@@ -61,7 +61,7 @@ def bitwise(op: Op, a: Any, b: Any) -> Tracer:
         remedy = remedy if op in _ON_BOOLS else "multiply or floor-divide by a power of two"
         raise untraceable("`&`, `|`, `^`, `<<` and `>>` take integers and bools only", remedy)
     type = _float_type(values, values)
-    return _result(getattr(_arithmetic(type), op.name)(*exact), type, values, values)
+    return _result(_arithmetic(type).apply(op, *exact), type, values, values)
 
 
 def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:

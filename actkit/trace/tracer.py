@@ -15,7 +15,7 @@ from actkit.ir import ops, types
 from actkit.ir.node import Axes, Node, astype, constant, make, walk
 from actkit.ir.types import DType
 from actkit.support.libraries import foreign_item
-from actkit.trace import array_classes
+from actkit.trace import array_classes, errors
 from actkit.trace.context import SMALL, TraceContext, Width, current
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
 from actkit.trace.integers import Arithmetic, Integer
@@ -390,8 +390,7 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any],
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside, not from binding
             raise
-        remedy = "pass the arrays by position and the options by keyword, and leave out the others"
-        raise untraceable(f"{name} was given arguments that cannot be fused", remedy) from None
+        raise errors.wrong_arguments(name) from None
     if isinstance(result, tuple) and (out is not None or dtype is not None):
         raise untraceable(f"{name} cannot be fused with out= or dtype=", "assign its results")
     result = result if dtype is None else result.astype(dtype)
