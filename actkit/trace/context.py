@@ -1,6 +1,6 @@
 """The state of one run of a formula, and the facts about its arguments on which that run has come to depend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -13,6 +13,7 @@ from actkit.ir.node import Node, View, make
 from actkit.ir.program import last_axes
 from actkit.ir.rewrite import substitute
 from actkit.ir.types import DType
+from actkit.support.libraries import NUMPY, library_of
 from actkit.trace.captured.values import Captured, identity
 from actkit.trace.errors import misuse, users_line
 
@@ -41,7 +42,7 @@ class Width(IntEnum):
 
 
 class Slot(NamedTuple):
-    """What tracing knows of an argument without asking."""
+    """What every trace is specialized on, for one argument."""
 
     kind: str  # "array", "number" or "static"
     operand: bool
@@ -53,9 +54,9 @@ class Slot(NamedTuple):
 
 
 class CallTypes(NamedTuple):
-    """The types that a call has settled on."""
+    """The types that a call computes in and returns."""
 
-    work: DType
+    work: DType  # the working type
     natural: DType  # that of a numeric result, if neither `dtype` nor `outs` says otherwise
     dtype: DType | None
     outs: tuple[DType, ...]
@@ -77,16 +78,7 @@ class SpecializationGuard(NamedTuple):
     fact: Fact
 
     def evaluate(self, values: Sequence[Any], call_types: CallTypes) -> Any:
-        value = values[self.position]
-        if self.fact == "unit axes":
-            return unit_axes(value)
-        if self.fact == "range":
-            return range_of(value, call_types.widest_integer)
-        if self.fact == "negative":
-            return bool(value < 0)
-        if self.fact == "value" and isinstance(value, np.ndarray):  # of a tuple of axes
-            return tuple(value.tolist())
-        return type(value) if self.fact == "class" else value
+        return FACTS[self.fact](values[self.position], call_types.widest_integer)
 
 
 def unit_axes(array: Any) -> tuple[bool, ...]:
@@ -103,25 +95,32 @@ def range_of(value: Any, widest: DType) -> tuple[int, int] | None:
     return next((each for each in ranges if is_integer and each[0] <= int(value) <= each[1]), None)
 
 
+# How each fact is found, from a value and the widest integer type.
+FACTS: dict[Fact, Callable[[Any, DType], Any]] = {
+    "class": lambda value, _: type(value),
+    "range": range_of,
+    "negative": lambda value, _: bool(value < 0),
+    "value": lambda value, _: tuple(value.tolist()) if isinstance(value, np.ndarray) else value,  # a tuple of axes
+    "unit axes": lambda array, _: unit_axes(array),
+}
+
+
 @dataclass(eq=False, repr=False)
 class TraceContext:
-    """An `input` node's `attr` is (index into `arrays`, the positions of its axes). A `number`'s indexes `slots`,
-    where the captured numbers that change follow the arguments.
-    """
+    """An `argument` node indexes `arrays`. A `number` indexes `slots`, where captured numbers follow the arguments."""
 
     types: CallTypes
     slots: Sequence[Slot]
     values: Sequence[Any]
     stored: tuple[DType | None, ...]  # the types that the result passes through
     arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
-    originals: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)
+    copies: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)  # by id: an array, its copy and its input
     specializations: dict[SpecializationGuard, Any] = field(default_factory=dict)
     operations: int = 0
     requested: DType | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
     captured: Captured = field(default_factory=Captured)
-    in_place: dict[Any, Node] = field(default_factory=dict)  # by their identities
 
     def array(self, source: Any, type: DType, ndim: int) -> Node:
         if len(self.arrays) == MAX_ARRAYS:
@@ -129,28 +128,39 @@ class TraceContext:
         self.arrays.append(source)
         return make(ops.argument, type, attr=View(len(self.arrays) - 1, last_axes(ndim)))
 
-    def array_in_place(self, array: Any, type: DType) -> Node | None:
-        """The input for a captured array that need not be copied; else None."""
-        if (key := identity(array)) in self.captured.in_place and key not in self.in_place:
-            self.in_place[key] = self.array(array, type, array.ndim)
-            self.captured.arrays.add(key)
-        return self.in_place.get(key)
+    def captured_array(self, array: Any, type: DType) -> Node:
+        """The input for a captured array. It is read in place if a guard fetches it, and is otherwise copied."""
+        if (key := identity(array)) in self.captured.in_place:
+            inputs = self.captured.arrays
+            return inputs.get(key) or inputs.setdefault(key, self.array(array, type, array.ndim))
+        if (library := library_of(array)) is None:
+            raise misuse(f"a kernel cannot compute with {array.__class__.__name__}", "use np.asarray(x) of it")
+        is_numpy = library is NUMPY
+        if (seen := self.copies.get(id(array))) and (not is_numpy or array.tobytes() == seen[1].tobytes()):
+            return seen[2]
+        copy = library.xp.asarray(array, copy=True)
+        type = types.holder_of(copy, self.types.widest_integer) if is_numpy else type
+        node = self.array(copy if types.name_of(copy.dtype) == type else copy.astype(type), type, copy.ndim)
+        self.copies[id(array)] = array, copy, node  # holding the original keeps its id from being reused
+        return node
 
     def changing_number(self, number: Any) -> Node | None:
         """The run-time number for a captured one that has changed since an earlier trace; else None."""
         if not self.captured.is_changing(number):
             return None
-        self.slots, self.values = (
-            [*self.slots, Slot("number", False, types.float64, 0, "captured")],
-            [*self.values, number],
-        )
+        self.slots = [*self.slots, Slot("number", False, origin="captured")]
+        self.values = [*self.values, number]
         return make(ops.number, types.float64, attr=len(self.slots) - 1)
 
+    def _source(self, node: Node) -> Any:
+        """The index of its slot, a captured array, or None for a node that is computed."""
+        if node.op is ops.argument:
+            return self.arrays[node.view.array]
+        return node.index if node.op is ops.number else None
+
     def position_of(self, node: Node) -> int | None:
-        """That of the argument which a node stands for, if it does."""
-        source = (
-            node.index if node.op is ops.number else self.arrays[node.view.array] if node.op is ops.argument else None
-        )
+        """The position of the argument that a node stands for, if it stands for one."""
+        source = self._source(node)
         return source if isinstance(source, int) and self.slots[source].origin != "captured" else None
 
     def origin_of(self, node: Node) -> str:
@@ -158,34 +168,35 @@ class TraceContext:
         return "" if position is None else "number" if node.op is ops.number else self.slots[position].origin
 
     def specialize(self, node: Node, fact: Fact) -> Any:
-        position = self.position_of(node)
-        if position is None:  # a captured number, whose guard covers the answer
-            return SpecializationGuard(node.index, fact).evaluate(self.values, self.types)
-        guard = SpecializationGuard(position, fact)
-        return self.specializations.setdefault(guard, guard.evaluate(self.values, self.types))
+        """Find a fact about an input or a number. From now on the trace serves only calls for which it is the same."""
+        source = self._source(node)
+        found = FACTS[fact](self.values[source] if isinstance(source, int) else source, self.types.widest_integer)
+        if (position := self.position_of(node)) is not None:
+            return self.specializations.setdefault(SpecializationGuard(position, fact), found)
+        if self._is_in_place(source):  # any other captured value has a guard that covers all facts about it
+            self.captured.guard_fact(identity(source), fact)
+        return found
+
+    def _is_in_place(self, source: Any) -> bool:
+        return identity(source) in self.captured.in_place
 
     def bounds_of(self, array: Node) -> tuple[int, int] | None:
-        """Of an integer input whose values are at hand, and whose type alone would call for a 64-bit word."""
-        source = self.arrays[array.view.array]
+        """The range of an integer input whose values are at hand, and whose type alone would call for 64 bits."""
+        source = self._source(array)
         if array.type.bits < 32:
             return None
-        if isinstance(source, np.ndarray) and self.captured.note(source, "range"):
-            return range_of(source, self.types.widest_integer)
-        if isinstance(source, np.ndarray) and source.size:
+        if isinstance(source, np.ndarray) and source.size and not self._is_in_place(source):
             return int(source.min()), int(source.max())
-        return self.specialize(array, "range") if self.origin_of(array) in ("list", "parameter") else None
+        is_at_hand = isinstance(source, np.ndarray) or self.origin_of(array) in ("list", "parameter")
+        return self.specialize(array, "range") if is_at_hand else None
 
     def long_axes(self, array: Node) -> frozenset[int]:
         """The positions of an input's axes whose length is not 1."""
-        if not array.view.axes:
-            return frozenset()
-        source = self.arrays[array.view.array]
-        self.captured.note(source, "unit axes")
-        units = self.specialize(array, "unit axes") if isinstance(source, int) else unit_axes(source)
+        units = self.specialize(array, "unit axes") if array.view.axes else ()
         return frozenset(position for position, is_unit in zip(array.view.axes, units) if not is_unit)
 
     def replace(self, swaps: dict[Node, Node]) -> None:
-        """In the nodes that it keeps, as `rewrite` does."""
+        """Substitute in the nodes that the context holds."""
         self.needing_elements = dict(zip(substitute(self.needing_elements, swaps), self.needing_elements.values()))
         self.matched = list(substitute(self.matched, swaps))
 

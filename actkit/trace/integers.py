@@ -196,7 +196,7 @@ class Arithmetic:
         return _choose(a_negative ^ b_negative, -rounded_up, quotient, type), overflowed
 
     def _unsigned_quotient(self, x: Node, y: Node) -> Node:
-        """With signed operations alone, since torch has no others. Halving x first makes the quotient 1 too low at most."""
+        """It uses only signed operations, as torch has no others. Halving x makes the quotient at most 1 too low."""
         twice = ops.floor_divide((x >> 1) & self._max, ops.maximum(y, 1)) << 1
         quotient = ops.where(y < 0, 0, twice)
         return quotient + astype((y ^ self._min) <= ((x - quotient * y) ^ self._min), x.type)

@@ -14,7 +14,7 @@ import numpy as np
 from actkit.ir import ops, types
 from actkit.ir.node import Axes, Node, astype, constant, make, walk
 from actkit.ir.types import DType
-from actkit.support.libraries import foreign_item
+from actkit.support.libraries import foreign_item, has_own_arithmetic
 from actkit.trace import array_classes, errors
 from actkit.trace.context import SMALL, TraceContext, Width, current
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
@@ -404,22 +404,17 @@ def lift(value: Any) -> Tracer:
         if value.owner is not active:
             raise misuse("a traced value of another kernel was captured", "pass it as an argument")
         return value
-    if isinstance(value, bool | np.bool_):
-        return Tracer(constant(bool(value), types.bool_), scalar=True, is_python_number=value is True or value is False)
     if isinstance(value, NUMBERS):
-        if node := active.changing_number(value):
-            return Tracer(node, scalar=True, is_python_number=not isinstance(value, np.generic))
-        is_exact = isinstance(value, int | np.integer) and active.types.work.is_float
+        is_bool = isinstance(value, bool | np.bool_)
+        node = constant(bool(value), types.bool_) if is_bool else active.changing_number(value)
+        is_exact = node is None and isinstance(value, int | np.integer) and active.types.work.is_float
         exact = Arithmetic(active.types.widest_integer, types.float64).literal(int(value)) if is_exact else None
-        is_python_number = not isinstance(value, np.generic)
-        return Tracer(
-            constant(cast(float, value), types.float64), exact=exact, scalar=True, is_python_number=is_python_number
-        )
+        node = node or constant(cast(float, value), types.float64)
+        return Tracer(node, exact=exact, scalar=True, is_python_number=not isinstance(value, np.generic))
     if isinstance(value, list | tuple | range):
         if (held := foreign_item(value)) and held != Tracer.__name__:
-            raise untraceable(
-                f"a list would reduce the {held} in it to its values", "stack it and pass it as an argument"
-            )
+            remedy = "stack it and pass it as an argument"
+            raise untraceable(f"a list would reduce the {held} in it to its values", remedy)
         value = np.asarray(value)
     type = types.name_of(getattr(value, "dtype", None))
     if type not in types.BY_NAME:
@@ -427,27 +422,8 @@ def lift(value: Any) -> Tracer:
         raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers, or np.asarray(x) of them")
     if isinstance(value, np.generic):
         return lift(np.float64(value))
-    return Tracer.of_array(_capture(active, value, types.BY_NAME[type]))
-
-
-def _capture(active: TraceContext, array: Any, type: DType) -> Node:
-    if any(hasattr(array, name) for name in ("mask", "index", "coords")) or getattr(array, "requires_grad", False):
+    if any(hasattr(value, name) for name in ("mask", "index", "coords")) or getattr(value, "requires_grad", False):
         raise untraceable("capturing this array would lose its mask, labels or gradient", "pass it as an argument")
-    if isinstance(array, np.ndarray) and array.__class__.__array_ufunc__ is not np.ndarray.__array_ufunc__:
-        raise untraceable(f"capturing a {array.__class__.__name__} would lose its meaning", "capture its plain values")
-    if in_place := active.array_in_place(array, type):
-        return in_place
-    if id(array) in active.originals:
-        _, copy, node = active.originals[id(array)]
-        if not isinstance(array, np.ndarray) or array.tobytes() == copy.tobytes():
-            return node
-    if isinstance(array, np.ndarray):
-        copy = np.array(array)
-        type = types.holder_of(copy, active.types.widest_integer)
-    else:
-        from array_api_compat import array_namespace
-
-        copy = array_namespace(array).asarray(array, copy=True)
-    node = active.array(copy if types.name_of(copy.dtype) == type else copy.astype(type), type, copy.ndim)
-    active.originals[id(array)] = array, copy, node  # holding the original keeps its id from being reused
-    return node
+    if has_own_arithmetic(value):
+        raise untraceable(f"capturing a {value.__class__.__name__} would lose its meaning", "capture its plain values")
+    return Tracer.of_array(active.captured_array(value, types.BY_NAME[type]))

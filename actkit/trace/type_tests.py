@@ -126,11 +126,16 @@ def _calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int
             yield loads.pop(), at
 
 
-def _names(instruction: dis.Instruction) -> tuple[str, ...]:
-    """The local variables that it loads or stores. From Python 3.13 on there may be two."""
+def variable_accesses(instruction: dis.Instruction) -> list[tuple[bool, str]]:
+    """For each local variable that it uses, whether it is a load, and the name. From Python 3.13 there may be two."""
     if "FAST" not in instruction.opname and "DEREF" not in instruction.opname:
-        return ()
-    return instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+        return []
+    are_loads = [word == "LOAD" for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
+    return [*zip(are_loads, instruction.argval if type(instruction.argval) is tuple else [instruction.argval])]
+
+
+def _names(instruction: dis.Instruction) -> list[str]:
+    return [name for _, name in variable_accesses(instruction)]
 
 
 @lru_cache(64)

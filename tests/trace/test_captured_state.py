@@ -139,21 +139,6 @@ def closed_formulas(s):
         with np.errstate(all="ignore"):
             return x * s.count
 
-    def catching(x):
-        try:
-            return x * s.extra
-        except AttributeError:
-            return x - s.number
-
-    def catching_a_value(x):
-        def fail():
-            raise LookupError(s.number)
-
-        try:
-            fail()
-        except LookupError as error:
-            return x * error.args[0]
-
     def importing(x):
         import math as m
         from math import sqrt
@@ -182,7 +167,7 @@ def closed_formulas(s):
 
     partial = functools.partial(by_attribute, holder=s.inner)
     return {
-        **{each.__name__: each for each in (in_a_loop, through_aliases, with_an_error, catching, catching_a_value)},
+        **{each.__name__: each for each in (in_a_loop, through_aliases, with_an_error)},
         **{each.__name__: each for each in (importing, generating, in_the_standard, matching)},
         "global": lambda x: x * GAIN + SETTINGS["gain"] + config.gain,
         "numbers": lambda x: (x - s.number) * s.count + s.scalar + s.inner.number,
@@ -212,6 +197,45 @@ def closed_formulas(s):
         "kernels of captured values": lambda x: x * actkit.negative(s.array) + inner_kernel(s.array),
         "fuse": lambda x: actkit.fuse(by_attribute)(x, s),
     }  # fmt: skip
+
+
+class Catcher:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.error = error
+        return True
+
+
+def catching_formulas(s):
+    def catching(x):
+        try:
+            return x * s.extra
+        except AttributeError:
+            return x - s.number
+
+    def catching_a_value(x):
+        def fail():
+            raise LookupError(s.number)
+
+        try:
+            fail()
+        except LookupError as error:
+            return x * error.args[0]
+
+    def catching_in_a_with(x):
+        with Catcher() as catcher:
+            raise LookupError(s.number)
+        return x * catcher.error.args[0]
+
+    def raising_in_a_with(x):
+        with Catcher() as catcher:
+            if x.ndim:
+                raise LookupError(s.number)
+        return x * catcher.error.args[0]
+
+    return {each.__name__: each for each in (catching, catching_a_value, catching_in_a_with, raising_in_a_with)}
 
 
 def change_something(s, rng, patch):
@@ -260,7 +284,7 @@ def change_something(s, rng, patch):
 def check_history(backend, patch, name, seed, length):
     patch.setattr(config, "gain", 1.0, raising=False)
     s, rng = State(), np.random.default_rng(seed)
-    formula = closed_formulas(s)[name]
+    formula = (closed_formulas(s) | catching_formulas(s))[name]
     kernel = K(formula)
     for _ in range(length):
         for x in (X, X, np.float64(X))[: 2 + (seed % 2)]:
@@ -287,6 +311,13 @@ def test_a_history_on_every_backend(backend, monkeypatch, name):
 def test_a_history_without_compiled_code(monkeypatch, name):
     plain = types.SimpleNamespace(array=np.asarray, numpy=np.asarray)
     with actkit.use_backend("array-api"):
+        check_history(plain, monkeypatch, name, 1, 60)
+
+
+@pytest.mark.parametrize("name", catching_formulas(None))
+def test_a_formula_that_can_catch_an_error_is_open(monkeypatch, name):
+    plain = types.SimpleNamespace(array=np.asarray, numpy=np.asarray)
+    with actkit.use_backend("array-api"), pytest.warns(actkit.TraceWarning, match="`try`|catch errors"):
         check_history(plain, monkeypatch, name, 1, 60)
 
 

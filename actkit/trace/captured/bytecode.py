@@ -2,30 +2,31 @@
 
 It runs none of the code. A variable or a stack entry is `TRACED`, a `Known` object, a tuple of such, or `UNKNOWN`.
 Branches are merged, except where a known value decides them. A known object *escapes* when the interpreter loses
-track of it, so every unknown value is made of escaped objects and of fresh ones. reads.py says what follows from that.
+track of it, so every unknown value is made of escaped objects and of fresh ones. objects.py guards those that escape.
 
-An instruction that is not modelled lets the whole stack escape, and one that names a variable makes the formula open.
-A new version of Python can therefore cost speed, but cannot hide a read.
+Exceptions are not modelled. A formula that can catch one is open, so a path that can only raise need not be followed.
+Any other instruction that is not modelled lets the whole stack escape, or makes the formula open if it names a
+variable. A new version of Python can therefore cost speed, but cannot hide a read.
 """
 
 import dis
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
-from itertools import pairwise
 from types import CellType, CodeType
 from typing import Any, NamedTuple
 
 from actkit.trace.errors import Place
+from actkit.trace.type_tests import variable_accesses
 
 MOST_INSTRUCTIONS = 20_000  # some tens of milliseconds
 
 TRACED, UNKNOWN, _NULL = object(), object(), object()
 
-_IGNORED = {"RESUME", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PRECALL", "MAKE_CELL", "COPY_FREE_VARS"}
+_IGNORED = {"RESUME", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PRECALL", "MAKE_CELL", "COPY_FREE_VARS", "DELETE_FAST"}
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
@@ -41,61 +42,56 @@ class Known:
 class Open(Exception):
     """The formula may depend on something that no guard can check. The message completes "this line ..."."""
 
-    place: Place | None = None
+
+class _Keywords(tuple[str, ...]):
+    """Before Python 3.13, an instruction of their own gives the names of the next call's keywords."""
 
 
 class _Code(NamedTuple):
+    """A decoded code object. Instructions are referred to by their indices."""
+
     instructions: list[dis.Instruction]
-    indices: dict[int, int]  # by offset
-    handlers: dict[int, int]  # for an instruction's index, that of its exception handler
+    targets: dict[int, int]  # of the jumps
     assigned: frozenset[str]  # the cell variables that it or a nested function assigns
+    in_try: set[int]  # the instructions whose errors an `except` or a `finally` would handle
     returning: set[int]  # the instructions from which it may return; from the others it can only raise
-    catches: bool  # it has an `except` or a `finally`
 
 
 @lru_cache(maxsize=256)
 def _decoded(code: CodeType) -> _Code:
     bytecode: Any = dis.Bytecode(code)
     instructions = list(bytecode)
-    indices = {each.offset: at for at, each in enumerate(instructions)}
-    handlers = {
-        indices[offset]: indices[entry.target]
-        for entry in bytecode.exception_entries
-        for offset in range(entry.start, entry.end, 2)
-        if offset in indices
-    }
+    names, indices = [each.opname for each in instructions], {each.offset: at for at, each in enumerate(instructions)}
+    targets = {at: indices[each.argval] for at, each in enumerate(instructions) if each.opcode in dis.hasjrel}
     own = frozenset(each.argval for each in instructions if each.opname in ("STORE_DEREF", "DELETE_DEREF"))
     nested = (_decoded(each).assigned for each in code.co_consts if isinstance(each, CodeType))
-    ops = [each.opname for each in instructions]
-    catches = any(op == "PUSH_EXC_INFO" and after != "WITH_EXCEPT_START" for op, after in pairwise(ops))
-
-    returning, count = {at for at, op in enumerate(ops) if op.startswith(("RETURN_", "YIELD_"))}, -1
+    in_try, returning = set[int](), {at for at, name in enumerate(names) if name.startswith(("RETURN_", "YIELD_"))}
+    for entry in bytecode.exception_entries:
+        if names[handler := indices[entry.target]] == "PUSH_EXC_INFO":
+            returning.add(indices[entry.start])  # a `try` or a `with` must be reached, even if its body only raises
+            if names[handler + 1] != "WITH_EXCEPT_START":
+                in_try |= {at for offset, at in indices.items() if entry.start <= offset < entry.end}
+    count = -1
     while count < (count := len(returning)):
-        for at, each in reversed([*enumerate(instructions)]):
-            target = indices[each.argval] if each.opcode in dis.hasjrel else None
-            following = None if each.opname in _ENDS | _ALWAYS_JUMPS else at + 1
-            if not returning.isdisjoint((target, following, handlers.get(at))):
+        for at, name in reversed([*enumerate(names)]):
+            if targets.get(at) in returning or (at + 1 in returning and name not in _ENDS | _ALWAYS_JUMPS):
                 returning.add(at)
-    return _Code(instructions, indices, handlers, own.union(*nested), returning, catches)
+    return _Code(instructions, targets, own.union(*nested), in_try, returning)
 
 
 class Interpreter(ABC):
+    """A subclass says what each operation does to the values."""
+
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
         self._budget = MOST_INSTRUCTIONS
-        self._raising: list[_Frame] = []  # those with paths that can only raise, which have not been followed
-        self._catches = False
 
     @abstractmethod
     def constant(self, value: Any) -> Known: ...
     @abstractmethod
-    def escape(self, *values: Any) -> object:
-        """Gives UNKNOWN."""
-
+    def escape(self, *values: Any) -> object: ...  # it returns UNKNOWN
     @abstractmethod
     def global_(self, globals: dict[str, Any], name: str) -> Any: ...
-    @abstractmethod
-    def module(self, name: str) -> Any: ...
     @abstractmethod
     def attribute(self, owner: Any, name: str) -> Any: ...
     @abstractmethod
@@ -109,24 +105,10 @@ class Interpreter(ABC):
 
     def run(self, code: CodeType, variables: Mapping[str, Any], globals: dict[str, Any]) -> Any:
         """What the code returns. `variables` has its parameters, and a known cell or a value for each free variable."""
-        self.frames.append(frame := _Frame(self, code, globals))
-        result = frame.run(variables)
-        self._raising += [frame] * bool(frame.postponed)
-        self._catches |= _decoded(code).catches
+        self.frames.append(frame := _Frame(self, code, variables, globals))
+        result = reduce(self.merged, frame.results() or [UNKNOWN])
         self.frames.pop()  # an exception leaves the frames, which say where it arose
         return self.escape(result) if code.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR) else result
-
-    def follow_raising(self) -> bool:
-        """What goes into an error's message matters only if some code catches errors. True if there was any to do."""
-        if is_needed := self._catches and bool(self._raising):
-            self.frames.append(frame := self._raising.pop())
-            frame.follow(frame.postponed)
-            self.frames.pop()
-        return is_needed
-
-    def forget_frames(self) -> None:
-        """They refer to this, and the cycle would keep the user's objects alive."""
-        self.frames, self._raising = [], []
 
     def merged(self, a: Any, b: Any) -> Any:
         return a if a == b else self.escape(a, b)
@@ -140,59 +122,48 @@ class Interpreter(ABC):
 class _Frame:
     """One run of a code object, to a fixed point. Below the stack that it holds lie only unknown values."""
 
-    def __init__(self, interpreter: Interpreter, code: CodeType, globals: dict[str, Any]) -> None:
+    def __init__(self, interpreter: Interpreter, code: CodeType, given: Mapping[str, Any], globals: dict[str, Any]):
         self._interpreter, self._code, self._globals, self._decoded = interpreter, code, globals, _decoded(code)
-        self._states: dict[int, tuple[dict[str, Any], list[Any]]] = {}
-        self._waiting: set[int] = set()
-        self._variables: dict[str, Any] = {}
-        self._cells: dict[str, Any] = {}
+        self._cells = {name: given.get(name, UNKNOWN) for name in (*code.co_cellvars, *code.co_freevars)}
+        self._variables = {name: value for name, value in given.items() if name not in self._cells}
         self._stack: list[Any] = []
+        self._states: dict[int, tuple[dict[str, Any], list[Any]]] = {}  # the variables and stack before an instruction
+        self._waiting: set[int] = set()
         self._results: list[Any] = []
         self._line = code.co_firstlineno
-        self.postponed: set[int] = set()
 
     @property
     def place(self) -> Place:
         return Place(self._code.co_filename, self._line, self._code.co_name, self._globals)
 
-    def run(self, variables: Mapping[str, Any]) -> Any:
-        code, assigned = self._code, self._decoded.assigned
-        for name in (*code.co_cellvars, *code.co_freevars):
-            value = variables.get(name, UNKNOWN)
+    def results(self) -> list[Any]:
+        """Run it, and give every value that it may return."""
+        instructions, targets, assigned, in_try, _ = self._decoded
+        for name, value in self._cells.items():
             self._cells[name] = self._interpreter.escape(value) if name in assigned and not _is_cell(value) else value
-        self._flow(0, {name: value for name, value in variables.items() if name not in self._cells}, [])
-        self.follow()
-        result = self._results[0] if self._results else UNKNOWN
-        for other in self._results:
-            result = self._interpreter.merged(result, other)
-        return result
-
-    def follow(self, raising: Iterable[int] = ()) -> None:
-        instructions, indices, handlers, _, returning, _ = self._decoded
-        self._waiting.update(raising)
+        self._flow(0)
         while self._waiting:
             self._waiting.remove(at := min(self._waiting))
-            if at not in returning and not raising:
-                self.postponed.add(at)
-                continue
             self._interpreter.spend()
             each, (variables, stack) = instructions[at], self._states[at]
             self._variables, self._stack = dict(variables), list(stack)
             self._line = (each.positions and each.positions.lineno) or self._line
-            if at in handlers:
-                self._flow(handlers[at], variables, [])
-            jumps: bool | None = False
-            if each.opcode in dis.hasjrel:
-                jumps = self._jumps(each)
-            else:
-                self._step(each, at)
+            if at in in_try:
+                raise Open("is in a `try` statement")
+            if at not in targets:
+                self._execute(each)
+            jumps = at in targets and self._jumps(each.opname)
             if jumps is not False:
-                self._flow(indices[each.argval], self._variables, self._stack)
+                self._flow(targets[at])
             if not jumps and each.opname not in _ENDS:
-                self._flow(at + 1, self._variables, self._stack)
+                self._flow(at + 1)
+        return self._results
 
-    def _flow(self, to: int, variables: Mapping[str, Any], stack: list[Any]) -> None:
-        new = dict(variables), stack
+    def _flow(self, to: int) -> None:
+        """Merge the present state into that of an instruction, and run that again if its state has changed."""
+        if to not in self._decoded.returning:
+            return
+        new = variables, stack = self._variables, self._stack
         if old := self._states.get(to):
             merged, count = self._interpreter.merged, min(len(stack), len(old[1]))
             self._interpreter.escape(*stack[: len(stack) - count], *old[1][: len(old[1]) - count])
@@ -204,9 +175,9 @@ class _Frame:
             self._states[to] = new
             self._waiting.add(to)
 
-    def _jumps(self, instruction: dis.Instruction) -> bool | None:
+    def _jumps(self, op: str) -> bool | None:
         """None if it may go either way."""
-        op, interpreter = instruction.opname, self._interpreter
+        interpreter = self._interpreter
         if op in _ALWAYS_JUMPS:
             return True
         if not op.startswith("POP_JUMP_"):
@@ -218,22 +189,18 @@ class _Frame:
         truth = interpreter.truth(value)
         return None if truth is None else truth == op.endswith(("IF_TRUE", "IF_NONE"))
 
-    def _step(self, instruction: dis.Instruction, at: int) -> None:
+    def _execute(self, instruction: dis.Instruction) -> None:
         op, name, count = instruction.opname, instruction.argval, instruction.arg or 0
         interpreter, push = self._interpreter, self._stack.append
         match op:
-            case _ if op in _IGNORED or op == "KW_NAMES":
+            case _ if op in _IGNORED:
                 pass
-            case "LOAD_CONST":
-                push(self._constant(self._code.co_consts[count]))
-            case "LOAD_SMALL_INT":
-                push(interpreter.constant(count))
-            case "RETURN_CONST":
-                self._results.append(self._constant(self._code.co_consts[count]))
-            case "RETURN_VALUE":
-                self._results += self._pop(1)
+            case "LOAD_CONST" | "LOAD_SMALL_INT":
+                push(self._constant(name))
+            case "RETURN_VALUE" | "RETURN_CONST":
+                self._results += self._pop(1) if op == "RETURN_VALUE" else [self._constant(name)]
             case _ if op.startswith(("LOAD_FAST", "STORE_FAST")):
-                for is_load, each in _accesses(op, name):
+                for is_load, each in variable_accesses(instruction):
                     if is_load:
                         push(self._variables.get(each, UNKNOWN))
                     else:  # an inlined comprehension may make a cell of its variable
@@ -244,22 +211,21 @@ class _Frame:
                 push(interpreter.attribute(value, "cell_contents") if _is_cell(value) else value)
             case "STORE_DEREF" | "DELETE_DEREF" if not _is_cell(self._cells.get(name)):
                 interpreter.escape(*self._pop(op == "STORE_DEREF"))
-            case "LOAD_CLOSURE":
-                push(UNKNOWN)
-            case "DELETE_FAST":
-                self._variables.pop(name, None)
+            case "LOAD_CLOSURE" | "PUSH_NULL":
+                push(_NULL if op == "PUSH_NULL" else UNKNOWN)
             case "LOAD_GLOBAL":
                 self._stack += [_NULL] * (count & 1) + [interpreter.global_(self._globals, name)]
             case "LOAD_ATTR" | "LOAD_METHOD" | "LOAD_SUPER_ATTR":
-                owner = self._pop(1)[0] if op != "LOAD_SUPER_ATTR" else self._super()
+                owner, *args = self._pop(3 if op == "LOAD_SUPER_ATTR" else 1)
+                owner = interpreter.call(owner, args, {}) if args else owner
                 is_method = op == "LOAD_METHOD" or (sys.version_info >= (3, 12) and count & 1)
                 self._stack += [_NULL] * is_method + [interpreter.attribute(owner, name)]
             case "IMPORT_NAME":
                 level, names = self._pop(2)
-                if interpreter.truth(level) is not False:
-                    raise Open("has a relative import")
-                interpreter.module(name)
-                push(interpreter.module(name if interpreter.truth(names) else name.partition(".")[0]))
+                if interpreter.truth(level) is not False or name not in sys.modules:
+                    raise Open(f"imports {name}")
+                name = name if interpreter.truth(names) else name.partition(".")[0]
+                push(interpreter.item(interpreter.constant(sys.modules), interpreter.constant(name)))
             case "IMPORT_FROM":
                 (module,) = self._pop(1)
                 self._stack += module, interpreter.attribute(module, name)
@@ -270,8 +236,6 @@ class _Frame:
                 interpreter.escape(*values)
             case "STORE_GLOBAL" | "DELETE_GLOBAL" | "STORE_DEREF" | "DELETE_DEREF":
                 raise Open(f"assigns to {name}")
-            case "PUSH_NULL":
-                push(_NULL)
             case "POP_TOP":
                 self._pop(1)
             case "COPY":
@@ -295,18 +259,18 @@ class _Frame:
                 push(interpreter.item(owner, self._slice(ends)))
             case "BINARY_OP" | "COMPARE_OP":
                 push(interpreter.operator(instruction.argrepr if op == "BINARY_OP" else name, *self._pop(2)))
-            case "IS_OP":
-                result = interpreter.operator("is", *self._pop(2))
-                push(self._not(result) if count else result)
-            case "TO_BOOL":
-                push(self._not(self._not(*self._pop(1))))
-            case "UNARY_NOT":
-                push(self._not(*self._pop(1)))
+            case "IS_OP" | "TO_BOOL" | "UNARY_NOT":
+                value = interpreter.operator("is", *self._pop(2)) if op == "IS_OP" else self._pop(1)[0]
+                truth, is_negated = interpreter.truth(value), op == "UNARY_NOT" or count == 1
+                push(UNKNOWN if truth is None else interpreter.constant(truth != is_negated))
             case "UNARY_NEGATIVE" | "UNARY_POSITIVE" | "UNARY_INVERT":
                 (value,) = self._pop(1)
                 push(value if value is TRACED else interpreter.escape(value))
+            case "KW_NAMES":
+                push(_Keywords(self._code.co_consts[count]))
             case "CALL" | "CALL_KW":
-                push(self._call(count, self._pop(1)[0].value if op == "CALL_KW" else self._keyword_names(at)))
+                names = self._stack.pop() if self._stack and type(self._stack[-1]) is _Keywords else ()
+                push(self._call(count, self._pop(1)[0].value if op == "CALL_KW" else names))
             case _ if instruction.opcode in _NAMING:
                 raise Open("has code that cannot be checked")
             case _ if op.startswith(_ONE_RESULT):
@@ -328,16 +292,6 @@ class _Frame:
         split = len(args) - len(names)
         return self._interpreter.call(callee, args[:split], dict(zip(names, args[split:])))
 
-    def _keyword_names(self, at: int) -> tuple[str, ...]:
-        """Before Python 3.13, an instruction of their own precedes the call."""
-        while (before := self._decoded.instructions[at := at - 1]).opname in ("PRECALL", "EXTENDED_ARG"):
-            pass
-        return self._code.co_consts[before.arg or 0] if before.opname == "KW_NAMES" else ()
-
-    def _super(self) -> Any:
-        callee, *args = self._pop(3)
-        return self._interpreter.call(callee, args, {})
-
     def first_argument(self) -> Any:
         """The one that `super()` finds."""
         name = self._code.co_varnames[0] if self._code.co_argcount else ""
@@ -345,10 +299,6 @@ class _Frame:
 
     def _slice(self, parts: list[Any]) -> Any:
         return self._interpreter.call(self._interpreter.constant(slice), parts, {})
-
-    def _not(self, value: Any) -> Any:
-        truth = self._interpreter.truth(value)
-        return UNKNOWN if truth is None else self._interpreter.constant(not truth)
 
     def _pop(self, count: int) -> list[Any]:
         return [self._stack.pop() if self._stack else UNKNOWN for _ in range(count)][::-1]
@@ -360,9 +310,3 @@ class _Frame:
 
 def _is_cell(value: Any) -> bool:
     return isinstance(value, Known) and type(value.value) is CellType
-
-
-def _accesses(op: str, names: str | tuple[str, str]) -> Iterator[tuple[bool, str]]:
-    """Whether each is a load, and its variable. From Python 3.13 on, one instruction may make two."""
-    kinds = [word == "LOAD" for word in op.split("_") if word in ("LOAD", "STORE")]
-    return zip(kinds, names if isinstance(names, tuple) else [names], strict=True)

@@ -6,6 +6,7 @@ instance may be asked for any attribute whose name occurs in the code. What cann
 """
 
 import inspect
+import types
 import weakref
 from abc import abstractmethod
 from collections import Counter, OrderedDict, defaultdict
@@ -13,22 +14,11 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from operator import contains, getitem, is_
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-    GetSetDescriptorType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from actkit.call.arguments import is_instance
 from actkit.support.libraries import is_array_like, library_of
 from actkit.trace.captured import trusted
 from actkit.trace.captured.bytecode import UNKNOWN, Interpreter, Known, Open
@@ -41,7 +31,7 @@ MAPPINGS = (dict, OrderedDict, defaultdict, MappingProxyType)
 CONTAINERS = (list, tuple, set, *MAPPINGS)
 
 # Looking these up on an object runs no code but Python's own.
-_PLAIN_DESCRIPTORS = (FunctionType, staticmethod, classmethod, MemberDescriptorType, GetSetDescriptorType)
+_PLAIN_DESCRIPTORS = (FunctionType, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType)
 _PLAIN_DESCRIPTOR_MODULES = ("actkit", "enum", "collections", "_collections")
 # Python calls every other special method without its name being written.
 _NEVER_IMPLICIT = {"__init_subclass__", "__class_getitem__", "__del__", "__dir__", "__replace__", "__annotate_func__"}
@@ -55,6 +45,7 @@ class Objects(Interpreter):
         self.escaped: dict[Known, None] = {}
         self.names: set[str] = set()  # of the attributes that the code reads from unknown values
         self.occurrences: Counter[int] = Counter()  # by id, how many known values are or hold an immutable one
+        self.library_calls: set[str] = set()  # the names of the pure functions that the formula may call
         self.has_operators = False  # an escaped object defines some, so `a * x` need not be a traced value
         self.escaped_at: Place | None = None  # of the object whose attributes are being followed
         self._fetched: dict[Any, Known] = {}
@@ -63,7 +54,7 @@ class Objects(Interpreter):
 
     @abstractmethod
     def invoke(self, callee: Known, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool) -> Any:
-        """`has_more` if unknown arguments may follow these."""
+        """Call a known object. `has_more` says that unknown arguments may follow these."""
 
     @property
     def place(self) -> Place | None:
@@ -80,9 +71,10 @@ class Objects(Interpreter):
         return known
 
     def argument(self, value: Any, position: int) -> Known:
-        """A static one. The key of the trace covers its type, and its value if that is immutable."""
+        """A static argument. The key of the trace covers its type, and its value if that is immutable."""
         if trusted.is_immutable(value):
-            if position == 0 and is_instance(value):  # but of a method's object, only the id
+            # The first may be a method's object, unless it is a plain constant. The key then has only its id.
+            if position == 0 and not isinstance(value, str | bytes | int | float | np.generic | tuple | None):
                 self.guard(Known(value, position), is_constant, value, same=True)
             return self.constant(value)
         return self._by_id.setdefault(id(value), Known(value, position))
@@ -93,7 +85,7 @@ class Objects(Interpreter):
         return Known(value, position)
 
     def guard(self, owner: Known, fetch: Callable[[Any, Any], Any], key: Any, **expected: Any) -> int:
-        """Gives the position of what it fetches."""
+        """Add a guard, and give the position of the value that it fetches."""
         if len(self.guards) == MOST_GUARDS:
             raise Open("reaches more objects than can be checked")
         constant = owner.value if owner.position is None else None
@@ -116,8 +108,9 @@ class Objects(Interpreter):
         if trusted.is_immutable(value):
             test = value.__eq__ if kind in (int, str, bytes) else partial(_is_alike, value)
             return self._new(value, guard(same=value, kind=kind, test=test))
-        is_lasting = is_namespace or issubclass(kind, type | ModuleType | CodeType) or trusted.pure_name(value)
-        if is_lasting or (other and other.position is None):
+        # A guard may keep these alive. A subclass of a number or a string has a value that only its identity covers.
+        is_lasting = is_namespace or issubclass(kind, type | ModuleType | CodeType | int | float | str)
+        if is_lasting or trusted.pure_name(value) or (other and other.position is None):
             guard(same=value)
             return self.constant(value)
         form = (value.dtype, value.ndim) if is_array(value) else None
@@ -151,7 +144,7 @@ class Objects(Interpreter):
         return tuple(keys.value)
 
     def has(self, owner: Known, key: Any) -> bool:
-        """Of a dict. Where the key is there, the guard that fetches it covers that."""
+        """Whether a dict has a key. Only its absence needs a guard here, as the caller fetches one that is there."""
         return key in owner.value or self.fetch(owner, contains, key).value
 
     def guard_contents(self, array: Known) -> None:
@@ -165,30 +158,22 @@ class Objects(Interpreter):
             self.guard(array, np.ndarray.tobytes, "C", kind=bytes, test=np.ndarray.tobytes(value).__eq__)
 
     def _guard_identity(self, known: Known) -> None:
-        """Without a reference. Another object with the same id will do, as what is read from it is guarded too."""
-        if known.position is not None:
-            value = known.value
-            if type(value).__weakrefoffset__:
-                self.guard(known, _is_referent, weakref.ref(value), same=True)
-            elif isinstance(value, int | float | str):
-                self.guard(known, is_constant, value, same=True)
-            else:
-                self.guard(known, _has_id, id(value), same=True)
+        """It keeps the object no longer alive. Another with the same id will do, as what is read is guarded too."""
+        if known.position is not None and type(known.value).__weakrefoffset__:
+            self.guard(known, _is_referent, weakref.ref(known.value), same=True)
+        elif known.position is not None:
+            self.guard(known, _has_id, id(known.value), same=True)
 
     # Attributes
 
     def attribute_of(self, owner: Known, name: str, default: Any = UNKNOWN) -> Any:
-        """Of a module, a class or an instance."""
+        """Read an attribute of a module, a class or an instance, as Python would."""
         value, kind = owner.value, type(owner.value)
-        if kind is CellType or _is_routine(value):
-            is_there = kind is CellType or _lookup(kind, name) is not NOTHING or name in getattr(value, "__dict__", ())
-            if not is_there and (kind is MethodType or _lookup(kind, "__getattr__") is not NOTHING):
-                raise Open(f"reads .{name} through a wrapper")
-            return self.fetch(owner, getattr, name) if is_there else self._absent(owner, name, default)
         if kind is ModuleType:
             return self._of_module(owner, name, default)
         is_class = issubclass(kind, type)
-        if not is_class and (trusted.python_bases(kind) is None or _is_python(_lookup(kind, "__getattribute__"))):
+        is_transparent = is_class or trusted.python_bases(kind, FunctionType, partial, CellType) is not None
+        if not is_transparent or type(_lookup(kind, "__getattribute__")) is FunctionType:
             raise unchecked(value)
         found, is_own = _lookup(value if is_class else kind, name), not is_class and name in _own(value)
         if is_class and _lookup(kind, name) is not NOTHING and (found is NOTHING or _is_data(_lookup(kind, name))):
@@ -235,7 +220,8 @@ class Objects(Interpreter):
         if name := trusted.pure_name(value):
             if name in ("getattr", "hasattr"):
                 raise Open("finds an attribute by a computed name")
-            if name != "__new__":  # as np.sum(a) calls a.sum()
+            self.library_calls.add(name)
+            if name != "__new__":  # np.sum(a) calls a.sum(), so the function's name counts as an attribute's
                 self.names.add("__class__" if value is type else name)
         elif is_array(value):
             self.guard_contents(known)
@@ -273,6 +259,8 @@ class Objects(Interpreter):
             self.escape(self.fetch(known, getattr, "__dict__"))
         skipped = _NEVER_IMPLICIT if is_class else _NEVER_IMPLICIT | _CONSTRUCTING
         for base in bases:
+            if "__exit__" in vars(base):
+                raise Open(f"uses a {kind.__name__}, which may catch errors")
             for name, member in [*vars(base).items()]:
                 if name.startswith("__") and name not in skipped and _is_code(member) and not _is_shared(name, member):
                     self.has_operators |= name in ("__mul__", "__add__", "__array_ufunc__", "__array_function__")
@@ -280,7 +268,7 @@ class Objects(Interpreter):
                     self._follow_member(base, name)
 
     def _follow_member(self, base: type, name: str) -> None:
-        """As it is stored. `super()` and `type(self)` reach members that the instance's own attributes hide."""
+        """Let a class's member escape. `super()` and `type(self)` reach it even if an instance's attribute hides it."""
         member = self.fetch(self.constant(base), _member, name)
         self.escape(member, self.constant(base) if type(member.value) is classmethod else UNKNOWN)
 
@@ -307,7 +295,7 @@ class Objects(Interpreter):
 
 
 def unchecked(value: Any) -> Open:
-    """For an object or a function whose state is out of sight."""
+    """The error for an object or a function whose state is out of sight."""
     kind = type(value)
     is_named = inspect.isroutine(value) or issubclass(kind, type)
     owner = type(getattr(value, "__self__", None)) if is_named else kind
@@ -318,7 +306,7 @@ def unchecked(value: Any) -> Open:
 
 
 def is_array(value: Any) -> bool:
-    """Whether it is a plain one, of any library."""
+    """Whether it is a plain array of any library, and not a subclass or a container."""
     kind = type(value)
     if issubclass(kind, np.ndarray | np.generic):
         return kind in (np.ndarray, np.memmap)
@@ -333,10 +321,6 @@ def _is_routine(value: Any) -> bool:
 
 def _is_pure_module(value: Any) -> bool:
     return type(value) is ModuleType and trusted.is_pure_module(value.__name__)
-
-
-def _is_python(function: Any) -> bool:
-    return type(function) is FunctionType
 
 
 def _lookup(kind: type, name: str) -> Any:
@@ -373,7 +357,7 @@ def _is_shared(name: str, member: Any) -> bool:
     function = member.__func__ if type(member) is staticmethod else member
     if type(function) in trusted.COMPILED_METHODS:  # an IntEnum is given those of int
         return getattr(function, "__objclass__", None) in (int, float, str)
-    if not _is_python(function) or not trusted.is_library_code(function.__globals__):
+    if type(function) is not FunctionType or not trusted.is_library_code(function.__globals__):
         return False
     return function.__module__ == "enum" or name in ("__repr__", "__getnewargs__", "__getstate__", "__setstate__")
 

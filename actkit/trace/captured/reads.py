@@ -1,12 +1,11 @@
-"""What a formula reads besides its arguments, worked out before it is traced.
+"""The analysis of what a formula reads: what operators and calls do to the abstract values, and what follows from it.
 
-A formula is *closed* if guards can check all of that, and otherwise *open*. A captured array or float that only ever
-meets traced values is *direct*: the trace does not depend on its value, so the guards need only fetch it.
+A captured array or float that only ever meets traced values is *direct*. The trace does not depend on its value, so the
+guards need only fetch it, and it becomes an input.
 """
 
 import builtins
 import operator
-import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from actkit.call.arguments import Definition
-from actkit.call.options import OPTION_NAMES
 from actkit.ir import types
 from actkit.ir.types import DType
 from actkit.trace.captured import trusted
@@ -27,22 +24,12 @@ from actkit.trace.captured.bytecode import TRACED, UNKNOWN, Known, Open
 from actkit.trace.captured.guards import NOTHING
 from actkit.trace.captured.objects import CONTAINERS, MAPPINGS, Objects, is_array, unchecked
 from actkit.trace.captured.values import Captured, identity
-from actkit.trace.context import range_of, unit_axes
+from actkit.trace.context import FACTS
 from actkit.trace.errors import Place
 from actkit.trace.tracer import Tracer, xp
 
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
-_UNTRACED_RESULTS = {
-    "shape",
-    "ndim",
-    "size",
-    "result_type",
-    "iscomplexobj",
-    "finfo",
-    "iinfo",
-    "isdtype",
-    *types.BY_NAME,
-}
+_UNTRACED_RESULTS = {"shape", "ndim", "size", "result_type", "iscomplexobj", "finfo", "iinfo", "isdtype"}
 _POWERS = ("**", "**=", "pow", "power", "float_power")  # they look at an exponent before it enters the graph
 _PLAIN_METACLASSES = ("builtins", "abc", "enum", "numpy", "torch", "jax", "jaxlib", "nanobind")  # by their packages
 _READING_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")
@@ -50,11 +37,11 @@ _WRITING_METHODS = ("append", "extend", "add")  # they read nothing, so like `pr
 
 
 @dataclass(frozen=True)
-class _Operation:
-    """A function of the traced namespace, or a method of a traced value or of a container."""
+class _Method:
+    """A bound method of a traced value or of a known container."""
 
     name: str
-    args: tuple[Any, ...] = ()
+    owner: Any
 
 
 class Reads(Objects):
@@ -62,7 +49,6 @@ class Reads(Objects):
         """Each argument has its keyword or None, and then its value if it is static, or else TRACED or UNKNOWN."""
         super().__init__()
         self.cause: tuple[str, Place | None] | None = None  # if the formula is open
-        self.library_calls: set[str] = set()  # the names of the pure functions that it may call
         self._direct: dict[Known, None] = {}
         self._in_place: dict[Hashable, Known] = {}
         self._results: dict[Any, Any] = {}
@@ -73,8 +59,6 @@ class Reads(Objects):
         with self._noting_cause():
             self.escape(self.call(self.constant(function), args, keywords))
             self.follow_names()
-            while self.follow_raising():
-                self.follow_names()
 
     @contextmanager
     def _noting_cause(self) -> Iterator[None]:
@@ -84,12 +68,12 @@ class Reads(Objects):
             what = str(error) if isinstance(error, Open) else f"cannot be checked ({error!r})"
             self.cause = self.cause or (what, self.place)
         finally:
-            self.forget_frames()
+            self.frames.clear()  # they refer to this object, and the cycle would keep the user's objects alive
 
     # Before and after the trace
 
     def arrays_in_place(self, widest_integer: DType | None) -> Mapping[Hashable, Known]:
-        """By their identities. The contents of all other arrays are guarded, and with no `widest_integer`, of all."""
+        """The direct arrays, by their identities. The contents of all others are guarded; given None, those of all."""
         direct = [each for each in self._direct if is_array(each.value) and each not in self.escaped and not self.cause]
         for known in direct:
             # A trace finds its inputs by their memory, so no other path may lead there.
@@ -104,10 +88,10 @@ class Reads(Objects):
             self.escape(*(each for each in direct if identity(each.value) not in self._in_place))
         return {} if self.cause else self._in_place
 
-    def guard_fact(self, widest_integer: DType, key: Hashable, fact: str) -> None:
-        """The trace is about to ask this of an array that it reads in place."""
+    def guard_fact(self, widest_integer: DType, key: Hashable, fact: Any) -> None:
+        """The trace is about to depend on this fact about an array that it reads in place."""
         with self._noting_cause():
-            self.fetch(self._in_place[key], range_of if fact == "range" else _unit_axes, widest_integer)
+            self.fetch(self._in_place[key], FACTS[fact], widest_integer)
 
     def complete(self, captured: Captured) -> dict[int, int]:
         """Add the guards that the trace calls for. Gives the positions of the direct floats, by their ids."""
@@ -125,14 +109,14 @@ class Reads(Objects):
         return positions
 
     def copied_arrays(self) -> list[Any]:
-        """Those whose contents the guards hold."""
+        """The arrays whose contents the guards hold a copy of."""
         arrays = [each.value for each in self.escaped if is_array(each.value)]
         return [x.base if type(getattr(x, "base", None)) is np.ndarray else x for x in arrays]
 
-    # What the interpreter asks
+    # The operations of the interpreter
 
     def escape(self, *values: Any) -> object:
-        return super().escape(*(each.args if type(each) is _Operation else each for each in values))
+        return super().escape(*(each.owner if type(each) is _Method else each for each in values))
 
     def global_(self, globals: dict[str, Any], name: str) -> Any:
         for namespace in (globals, vars(builtins)):
@@ -142,37 +126,27 @@ class Reads(Objects):
                 return self.fetch(known, getitem, name)
         return UNKNOWN
 
-    def module(self, name: str) -> Any:
-        if name not in sys.modules:
-            raise Open(f"imports {name}")
-        return self.fetch(self.constant(sys.modules), getitem, name)
-
     def attribute(self, owner: Any, name: str, default: Any = UNKNOWN) -> Any:
         if name in ("__getattribute__", "__getattr__"):
             raise Open("finds an attribute by a computed name")
         if owner is UNKNOWN:
             self.names.add(name)
         if owner is TRACED:
-            return _Operation(name, (TRACED,)) if callable(vars(Tracer).get(name)) else UNKNOWN
-        if type(owner) is _Operation and not owner.name:
-            return _Operation(name)
+            return _Method(name, TRACED) if callable(vars(Tracer).get(name)) else UNKNOWN
         if type(owner) is not Known or trusted.is_immutable(owner.value) or trusted.pure_name(owner.value):
             return self.escape(owner)
         value = owner.value
         if is_array(value):
-            is_view = name == "T" and isinstance(value, np.ndarray)
             if name in ("base", "ctypes", "__array_namespace__"):
                 raise Open(f"reads an array's .{name}")
-            is_path = (
-                is_view or name in ("shape", "ndim", "size") or (name == "dtype" and isinstance(value, np.ndarray))
-            )
+            is_path = name in ("shape", "ndim", "size") or (name in ("T", "dtype") and isinstance(value, np.ndarray))
             return self.fetch(owner, getattr, name) if is_path else self.escape(owner)
         if trusted.is_logging(value, name):
-            return _Operation("append", (owner,))
+            return _Method("append", owner)
         if type(value) in CONTAINERS:
             if name not in (*_READING_METHODS, *_WRITING_METHODS):
                 raise Open(f"changes a {type(value).__name__} that outlives the call")
-            return _Operation(name, (owner,))
+            return _Method(name, owner)
         return self.attribute_of(owner, name, default)
 
     def item(self, owner: Any, key: Any) -> Any:
@@ -200,7 +174,7 @@ class Reads(Objects):
         return self.fetch(mapping, getitem, key) if self.has(mapping, key) else default
 
     def _immutable(self, value: Any) -> Any:
-        """What it stands for, on which the trace then depends; or NOTHING."""
+        """The immutable object that a value is known to be, on which the trace then depends; or NOTHING."""
         if type(value) is tuple:
             parts = tuple(map(self._immutable, value))
             return NOTHING if any(part is NOTHING for part in parts) else parts
@@ -244,8 +218,8 @@ class Reads(Objects):
                 return self.constant(known[0] is known[1])
         return UNKNOWN
 
-    def _meet(self, name: str, operands: Sequence[Any]) -> None:
-        """The operands of an operation that takes them into the graph as they are."""
+    def _meet(self, name: str, operands: Sequence[Any]) -> object:
+        """Note the operands of an operation that takes them into the graph as they are. Its result is TRACED."""
         for each in operands:
             value = each.value if type(each) is Known and (each.position or 0) < 0 else None
             # NumPy makes an array of its own scalar, if that is on the left of an operator.
@@ -254,21 +228,21 @@ class Reads(Objects):
                 self._direct[each] = None
             else:
                 self.escape(each)
+        return TRACED
 
     # Calls
 
     def call(self, callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if type(callee) is Known:
             return self.invoke(callee, args, keywords, False)
-        if type(callee) is not _Operation:
+        if type(callee) is not _Method:
             return self.escape(callee, *args, *keywords.values())
-        owner = callee.args[0] if callee.args else None
-        if type(owner) is Known and callee.name in _WRITING_METHODS:
+        if callee.name in _WRITING_METHODS:
             return self.escape(*args)
-        is_look_up = type(owner) is Known and type(owner.value) in MAPPINGS and callee.name == "get" and args
+        is_look_up = callee.name == "get" and args and type(callee.owner.value) in MAPPINGS
         if is_look_up and (key := self._immutable(args[0])) is not NOTHING:
-            return self._look_up(callee.args[0], key, [*args, self.constant(None)][1])
-        return self._pure(callee.name, [*callee.args, *args], keywords)
+            return self._look_up(callee.owner, key, [*args, self.constant(None)][1])
+        return self._pure(callee.name, [callee.owner, *args], keywords)
 
     def invoke(self, callee: Known, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool) -> Any:
         value, kind = callee.value, type(callee.value)
@@ -277,22 +251,18 @@ class Reads(Objects):
             return self._built_in(definition, args, keywords)
         if name := trusted.pure_name(value):
             self.library_calls.add(name)
-            result = NOTHING if keywords or has_more else self._python_function(callee, name, args)
-            if result is NOTHING:
-                self.escape(callee)
-            return self._pure(name, args, keywords) if result is NOTHING else result
-        if trusted.makes_generator(value) and self._immutable((*args, *keywords.values())) not in (
-            NOTHING,
-            (),
-            (None,),
-        ):
+            if not keywords and not has_more and (result := self._inspection(name, args)) is not NOTHING:
+                return result
+            self.escape(callee)
+            return self._pure(name, args, keywords)
+        seed = self._immutable((*args, *keywords.values())) if trusted.makes_generator(value) else NOTHING
+        if seed not in (NOTHING, (), (None,)):
             return UNKNOWN
         if kind is FunctionType and not trusted.is_library_code(value.__globals__):
             return self._function(callee, args, keywords, has_more)
         if kind is MethodType:
-            return self.invoke(
-                self.fixed(callee, "__func__"), [self.fixed(callee, "__self__"), *args], keywords, has_more
-            )
+            args = [self.fixed(callee, "__self__"), *args]
+            return self.invoke(self.fixed(callee, "__func__"), args, keywords, has_more)
         if kind is partial or (issubclass(kind, partial) and trusted.package_of(kind) == "actkit"):
             first, named = self.fixed(callee, "args"), self.fixed(callee, "keywords")
             args = [*(self.fetch(first, getitem, at) for at in range(self.length(first))), *args]
@@ -308,15 +278,14 @@ class Reads(Objects):
                 return self.invoke(method, args, keywords, has_more)
         raise unchecked(value)
 
-    def _python_function(self, callee: Known, name: str, args: Sequence[Any]) -> Any:
-        """The result of one that need not let its arguments escape; else NOTHING."""
+    def _inspection(self, name: str, args: Sequence[Any]) -> Any:
+        """The result of a pure function that need not let all its arguments escape; else NOTHING."""
         first = args[0] if args else None
         value: Any = first.value if type(first) is Known else NOTHING
         match name, len(args):
-            case "array_namespace", _ if any(each is TRACED for each in args):
-                return _Operation("")
-            case "array_namespace", _:  # it may be a real one, which has `random`
-                return self.escape(self.constant(np), *args)
+            case "array_namespace", _:  # NumPy stands for any namespace, including a real one's `random`
+                self.escape(*(each for each in args if not (type(each) is Known and is_array(each.value))))
+                return self.constant(np)
             case "isinstance", 2 if all(_is_plain_class(each) for each in _as_tuple(args[1])):
                 return UNKNOWN
             case "type", 1 if value is not NOTHING or first is TRACED:
@@ -338,19 +307,23 @@ class Reads(Objects):
 
     def _pure(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         self.escape(*keywords.values())
-        if not any(each is TRACED for each in args) or name not in vars(xp) or name in _UNTRACED_RESULTS:
+        if (
+            not any(each is TRACED for each in args)
+            or name not in vars(xp)
+            or name in (*_UNTRACED_RESULTS, *types.BY_NAME)
+        ):
             return self.escape(*args)
         if name in ("where", "clip") or isinstance(vars(np).get(name), np.ufunc):
-            self._meet(name, args)
-        else:
-            self.escape(*args)
+            return self._meet(name, args)
+        self.escape(*args)
         return TRACED
 
-    def _built_in(self, definition: Definition, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    def _built_in(self, definition: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """`definition` is the kernel's. A name that is not in its signature is a call keyword, such as `dtype`."""
         if not any(each is TRACED for each in args):
             return self.escape(*args, *keywords.values())
         for name, value in (*zip(definition.positional_names(len(args)), args), *keywords.items()):
-            if name in definition.static or name in definition.requires or name in OPTION_NAMES:
+            if name in definition.static or name in definition.requires or name not in definition.signature.parameters:
                 self.escape(value)
             else:
                 self._meet("", [TRACED, value])
@@ -367,15 +340,12 @@ class Reads(Objects):
         is_inlined = any(each is TRACED for each in (*args, *keywords.values()))
 
         def passed(value: Any) -> Any:
-            if is_inlined and type(value) is Known and is_array(value.value):
-                self._meet("", [value])
-                return TRACED
-            if not is_inlined and type(value) is Known and is_array(value.value):
-                return self.escape(value)
-            return value
+            """A kernel's formula gets a traced value in place of an array."""
+            if type(value) is not Known or not is_array(value.value):
+                return value
+            return self._meet("", [value]) if is_inlined else self.escape(value)
 
-        self.escape(*(value for name, value in keywords.items() if name in OPTION_NAMES))
-        named = {name: passed(value) for name, value in keywords.items() if name not in OPTION_NAMES}
+        named = {name: passed(value) for name, value in keywords.items()}
         self.escape(self.invoke(wrapped, [*map(passed, args)], named, has_more))
         return TRACED if is_inlined else UNKNOWN
 
@@ -400,9 +370,8 @@ class Reads(Objects):
             variables[code.co_varnames[end]] = self.escape(rest) if has_more else rest
         for at, name in enumerate(code.co_freevars):
             cells = self.fixed(function, "__closure__")
-            variables[name] = (
-                self.constant(cells.value[at]) if cells.position is None else self.fetch(cells, getitem, at)
-            )
+            is_constant = cells.position is None
+            variables[name] = self.constant(cells.value[at]) if is_constant else self.fetch(cells, getitem, at)
 
         if (key := (function, *variables.items())) in self._results:
             if self._results[key] is NOTHING:
@@ -422,7 +391,3 @@ def _is_plain_class(value: Any) -> bool:
     """Whether `isinstance` needs only the type of its first argument."""
     kind = type(value.value) if type(value) is Known else None
     return kind is not None and issubclass(kind, type) and trusted.package_of(kind) in _PLAIN_METACLASSES
-
-
-def _unit_axes(array: Any, _: Any) -> tuple[bool, ...]:
-    return unit_axes(array)

@@ -2,28 +2,21 @@
 
 import sys
 from collections.abc import Iterator
-from types import (
-    BuiltinFunctionType,
-    EllipsisType,
-    MethodDescriptorType,
-    NoneType,
-    SimpleNamespace,
-    WrapperDescriptorType,
-)
+from types import BuiltinFunctionType, MethodDescriptorType, NoneType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
 import numpy as np
 
 from actkit.ir import types
 
-_IMMUTABLE = {NoneType, EllipsisType, type(NotImplemented), bool, int, float, complex, str, bytes, range}
+_IMMUTABLE = {NoneType, type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
 _IMMUTABLE_ELSEWHERE = {"torch.dtype", "torch.device", "fractions.Fraction", "decimal.Decimal"}
 
 _PURE_PACKAGES = """actkit numpy cupy jax.numpy dask.array scipy.special ml_dtypes array_api_compat array_api_strict
     math cmath itertools numbers operator _operator""".split()  # noqa: SIM905
-# How the names of their functions start that read a file, a clock or a setting, or find an attribute by its name.
-_IMPURE_NAMES = """get load from_ fromfile fromregex genfromtxt memmap open DataSource datetime64 rand attrgetter
-    methodcaller backend_for""".split()  # noqa: SIM905
+# A function of those packages whose name starts so reads a file, a clock or a setting, or finds an attribute by name.
+_IMPURE_NAMES: tuple[str, ...] = ("get", "load", "from_", "fromfile", "fromregex", "genfromtxt", "memmap", "open")
+_IMPURE_NAMES += ("DataSource", "datetime64", "rand", "attrgetter", "methodcaller", "backend_for")
 # Printing, logging and warning are side effects, which happen only when the formula runs, but change no value.
 _PURE = {
     "builtins": """abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format frozenset
@@ -45,7 +38,7 @@ COMPILED_METHODS = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptor
 
 
 def is_immutable(value: Any) -> bool:
-    return all(map(_is_atom, leaves(value)))
+    return type(value) in _IMMUTABLE or all(map(_is_atom, leaves(value)))
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -72,19 +65,12 @@ def is_pure_module(name: str) -> bool:
 
 def pure_name(value: Any) -> str | None:
     """The name of a library's function or class that reads nothing but its arguments; else None."""
-    if value is tuple.__new__ or value is object.__new__ or _is_plain_error(value):
-        return str(value.__name__)
+    if value is tuple.__new__ or value is object.__new__:
+        return "__new__"
     module, name = _home(value)
-    is_pure = is_pure_module(module) and not name.startswith(tuple(_IMPURE_NAMES))
-    return name if is_pure or name in _PURE.get(module, "").split() else None
-
-
-def _is_plain_error(value: Any) -> bool:
-    """Whether it is a class of exceptions that has no code or data of its own."""
-    if not (issubclass(type(value), type) and issubclass(value, BaseException)):
-        return False
-    members = [each for base in value.__mro__ if base.__module__ != "builtins" for each in vars(base).items()]
-    return all(name.startswith("__") and not callable(member) for name, member in members)
+    is_pure = is_pure_module(module) and not name.startswith(_IMPURE_NAMES)
+    is_warning = module == "builtins" and name.endswith("Warning")
+    return name if is_pure or is_warning or name in _PURE.get(module, "").split() else None
 
 
 def is_logging(owner: Any, name: str) -> bool:
@@ -125,14 +111,11 @@ def python_bases(kind: type, *harmless: type) -> list[type] | None:
     bases = [base for base in kind.__mro__ if base.__module__ not in _STATELESS_BASES]
     bases = [base for base in bases if base not in (object, tuple, int, float, str, SimpleNamespace, *harmless)]
     for base in bases:
-        own = [each for each in vars(base).values() if type(each) in COMPILED_METHODS]
-        if not base.__flags__ & _HEAP_TYPE or any(_defining_class(each) is base for each in own):
+        methods = [each for each in vars(base).values() if type(each) in COMPILED_METHODS]
+        owners = [each.__self__ if type(each) is BuiltinFunctionType else each.__objclass__ for each in methods]
+        if not base.__flags__ & _HEAP_TYPE or any(owner is base for owner in owners):
             return None
     return bases
-
-
-def _defining_class(method: Any) -> Any:
-    return method.__self__ if type(method) is BuiltinFunctionType else method.__objclass__
 
 
 def is_library_code(globals: dict[str, Any]) -> bool:

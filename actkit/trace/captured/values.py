@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from actkit.ir.node import Node
+
 # A GPU kernel's parameters must fit in 4 KB. Past this count a number is a constant again, which is only slower.
 MOST_CHANGING = 256
 
@@ -32,7 +34,7 @@ class Captured:
     outermost: CodeType | None = None  # the code that calls the formula
     constants: list[Any] = field(default_factory=list)
     changing: list[Any] = field(default_factory=list)  # the run-time numbers, which follow the arguments'
-    arrays: set[Hashable] = field(default_factory=set)  # those of `in_place` that the formula used
+    arrays: dict[Hashable, Node] = field(default_factory=dict)  # those of `in_place` that the formula used
     _visits: dict[int, int] = field(default_factory=dict)
     _next_check: float = 0
 
@@ -70,12 +72,6 @@ class Captured:
         key = hash(tuple(stack))
         self._visits[key] = visit = self._visits.get(key, 0) + 1
         return hash((key, visit))
-
-    def note(self, array: Any, fact: str) -> bool:
-        """Tell whether an array is read in place. If so, the trace depends on this fact about it from now on."""
-        if is_in_place := (key := identity(array)) in self.in_place:
-            self.guard_fact(key, fact)
-        return is_in_place
 
 
 def identity(array: Any) -> Hashable:
