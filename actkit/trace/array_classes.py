@@ -41,7 +41,7 @@ def is_matrix(kind: type) -> bool:
 
 
 def of_result(operands: Iterable[Any]) -> Any:
-    """That of an operation on these traced values. NumPy's arrays, and all that has no arithmetic, give way."""
+    """The class of an operation's result. NumPy's array and a class with no arithmetic give way to any other."""
     others = [x for x in operands if x.array_class not in _PLAIN and hasattr(x.array_class, "__truediv__")]
     others = [x for x in others if not x.scalar]
     if not others:
@@ -56,7 +56,7 @@ def as_tested(kind: Any) -> Any:
 
 
 def of_computed(kind: type, ndim: int, dtype: Any) -> type:
-    """That of a computed value, which may have fewer axes than its operands."""
+    """The class of a computed value, which may have fewer axes than its operands."""
     if not ndim and (issubclass(kind, np.ndarray) or is_from(kind, "pandas")):
         return types.numpy_dtype(types.name_of(dtype)).type
     if not ndim and is_from(kind, "polars", "pyarrow"):
@@ -66,11 +66,9 @@ def of_computed(kind: type, ndim: int, dtype: Any) -> type:
     return kind
 
 
-def remedy_for_pair(x: Any, otherwise: str) -> str:
-    """The remedy for indexing or unpacking x, which may be a `max` that torch would give together with its indices."""
-    if x.reduced and is_from(x.array_class, "torch"):
-        return f"{otherwise}; here x.max(axis) and x.min(axis) are the values alone, and x.argmax(axis) the indices"
-    return otherwise
+def gives_pair(kind: type, name: str, axis: Any) -> bool:
+    """Whether this method gives both the values and their indices, as torch's `max` does along one axis."""
+    return name in ("min", "max") and axis is not None and is_from(kind, "torch") and np.ndim(axis) == 0
 
 
 def is_converted(kind: type, function: str) -> bool:
@@ -96,6 +94,5 @@ def check_defaults(kind: type, ndim: int, name: str, args: Sequence[Any], keywor
         raise misuse(what, f"write .{name}(axis=0), or .{name}(axis=None)")
     has_ddof = "ddof" in keywords or "correction" in keywords
     if name in ("var", "std") and not has_ddof and is_from(kind, "pandas", "polars", "torch"):
-        raise misuse(
-            f".{name}() divides by n - 1 in pandas, Polars and torch, but by n in NumPy", "pass ddof=0 or ddof=1"
-        )
+        what = f".{name}() divides by n - 1 in pandas, Polars and torch, but by n in NumPy"
+        raise misuse(what, "pass ddof=0 or ddof=1")

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from actkit.ir import ops, types
-from actkit.trace.array_classes import remedy_for_pair
 from actkit.trace.axes import aligned, with_new_axis
 from actkit.trace.errors import untraceable, users_line
 from actkit.trace.promotion import combine, convert
@@ -16,8 +15,9 @@ def get_item(x: Tracer, index: Any) -> Tracer:
     if (expanded := _expanded(x, index)) is not None:
         return expanded
     if (mask := _mask(x, index)) is None:
+        x.refuse_pair()
         remedy = "slice or reshape before the call, or select with np.where(condition, a, b)"
-        raise untraceable("this indexing cannot be fused", remedy_for_pair(x, remedy))
+        raise untraceable("this indexing cannot be fused", remedy)
     x, mask = aligned([x, mask])
     return x.but(selection=Selection(mask.node, users_line()))
 

@@ -93,6 +93,7 @@ def _result(value: Any) -> Tracer:
         raise untraceable(f"the formula returned {type(value).__name__}", "return an array, or a tuple of arrays")
     result = lift(value)
     result.require_whole()
+    result.refuse_pair()
     return result
 
 

@@ -66,15 +66,30 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
 def _is_matrix_product(operator: str, *operands: Any) -> bool:
     if not any(type(x) is Tracer and array_classes.is_matrix(x.array_class) for x in operands):
         return False
+    return not _is_in_built_in() and all(map(np.ndim, operands[:1] if operator == "power" else operands))
+
+
+def _is_in_built_in() -> bool:
+    """Whether the running operator is in actkit's own code, where it means the same on every class of array."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals is globals():
         frame = frame.f_back
-    is_ours = frame.f_globals.get("__name__", "").startswith("actkit.")  # a built-in means the element-wise product
-    return not is_ours and all(map(np.ndim, operands[:1] if operator == "power" else operands))
+    return errors.package_of(frame) == "actkit"
 
 
-def _equality(name: str) -> Any:
-    return lambda a, b: NotImplemented if isinstance(b, str | None) else getattr(xp, name)(a, b)
+def _comparison(name: str) -> Callable[[Tracer, Any], Any]:
+    def method(a: Tracer, b: Any) -> Any:
+        if name in ("equal", "not_equal") and isinstance(b, str | None):
+            return NotImplemented
+        compare = getattr(xp, name)
+        array = b if type(b) is Tracer and not a.ndim else a  # a number leaves the comparison to an array
+        if array.ndim and array_classes.is_from(array.array_class, "polars") and not _is_in_built_in():
+            # In Polars, NaN is equal to itself and greater than every number.
+            a_is_nan, b_is_nan = xp.isnan(a), xp.isnan(b)
+            return xp.where(a_is_nan | b_is_nan, compare(a_is_nan, b_is_nan), compare(a, b))
+        return compare(a, b)
+
+    return method
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -85,12 +100,12 @@ def _librarys_method(name: str) -> Callable[..., Any]:
     """One whose meaning depends on the library of the array that the value stands for."""
 
     def method(self: Tracer, *args: Any, **keywords: Any) -> Any:
-        kind = self.array_class
+        kind, axis = self.array_class, next(iter(args), keywords.get("axis"))
         if name != "clip":
             array_classes.check_defaults(kind, self.ndim, name, args, keywords)
-        if name != "clip" and issubclass(kind, np.matrix) and next(iter(args), keywords.get("axis")) is not None:
-            keywords["keepdims"] = True
-        return call_numpy_style(name, (self, *args), keywords, kind)
+            keywords |= {"keepdims": True} if issubclass(kind, np.matrix) and axis is not None else {}
+        result = call_numpy_style(name, (self, *args), keywords, kind)
+        return result.but(is_pair=True) if array_classes.gives_pair(kind, name, axis) else result
 
     return method
 
@@ -141,6 +156,7 @@ class Tracer:
     )
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
+    is_pair: bool = False  # it is the values of torch's `.max(axis)`, which gives their indices too
     selection: Selection | None = None
     owner: TraceContext = field(default_factory=current)
 
@@ -162,7 +178,7 @@ class Tracer:
         """Another value of the same shape."""
         is_python_number = self.is_python_number and not typed
         x = self.but(node=node, width=width, typed=typed, exact=exact, is_python_number=is_python_number)
-        x.integer_type, x.array_class = None, array_classes.of_result([self])
+        x.integer_type, x.is_pair, x.array_class = None, False, array_classes.of_result([self])
         return x
 
     def become(self, value: Tracer) -> Tracer:
@@ -186,6 +202,11 @@ class Tracer:
                 "x[mask] has a length that depends on the data: assign it back, as in y[mask] = f(x[mask]), "
                 "or write np.where(mask, x, 0) or x.mean(where=mask). " + FUSE_CAN + self.selection.line
             )
+
+    def refuse_pair(self) -> None:
+        if self.is_pair:
+            remedy = "write np.max(x, axis) for the values alone, and x.argmax(axis) for the indices"
+            raise misuse("in torch, .max(axis) and .min(axis) give a pair of values and indices", remedy)
 
     @property
     def nodes(self) -> list[Node]:
@@ -226,7 +247,7 @@ class Tracer:
     def __class__(self) -> type[Any]:
         """`isinstance` falls back on this, so a value answers a type test as what it stands for."""
         frame = sys._getframe(1)
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _KNOW_TRACERS:
+        if errors.package_of(frame) in _KNOW_TRACERS:
             return Tracer
         is_number = self.scalar or self.owner.origin_of(self.node) == "number"
         if not is_number and not is_testing_a_type(frame):
@@ -292,8 +313,8 @@ class Tracer:
     __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
     __getitem__, __setitem__ = _method("_get_item"), _method("_set_item")
-    __lt__, __le__, __gt__, __ge__ = map(_method, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = map(_comparison, ("equal", "not_equal"))
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
     astype, round, copy, conj = map(_method, ("astype", "round", "copy", "conj"))
     sum, mean, var, std, min, max = map(_librarys_method, ("sum", "mean", "var", "std", "min", "max"))
@@ -327,8 +348,8 @@ class Tracer:
 
     def __iter__(self) -> Iterator[NoReturn]:
         """An array refuses only at its first item, since `np.iterable` would take an earlier error for a no."""
-        remedy = array_classes.remedy_for_pair(self, "slice it before the call")
-        refuse = _refuse("a traced value cannot be unpacked or looped over", remedy)
+        self.refuse_pair()
+        refuse = _refuse("a traced value cannot be unpacked or looped over", "slice it before the call")
         return iter(refuse, None) if self.ndim else refuse()
 
     def __getattr__(self, name: str) -> Any:

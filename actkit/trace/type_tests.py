@@ -1,21 +1,28 @@
-"""Find the type tests in running code, so that a traced value can answer them, or they can be refused."""
+"""Find the type tests in running code, so that a tracer can answer them, or they can be refused.
+
+`isinstance` and `match` read `__class__`, which a tracer overrides. `type`, `hasattr` and array-api-compat's
+`is_numpy_array` cannot be overridden, so a hook looks at the bytecode and the variables of each function that runs.
+"""
 
 import dis
+import gc
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from types import CodeType, FrameType
+from itertools import takewhile
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from actkit.trace import array_classes
 from actkit.trace.errors import NOT_THE_USER, TraceError, package_of
 
-Span = tuple[tuple[int, int], tuple[int, int]]  # the line and column of an expression's start, and those of its end
+Point = tuple[int, int]  # a line and a column
 
 _LIBRARIES = frozenset({*NOT_THE_USER, "torch", "jax", *sys.stdlib_module_names})
 _FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
-_METADATA = {"dtype", "ndim", "shape", "size"}
+_DEEPEST = 4  # how many references may lie between a variable and a tracer that an expression takes out of it
 
 
 def is_users(frame: FrameType) -> bool:
@@ -32,8 +39,7 @@ def is_testing_a_type(frame: FrameType) -> bool:
     code = _instructions(frame.f_code)
     tests = [each for each in code if each.opname == "MATCH_CLASS" or each.argval == "__class__"]
     tests += [code[end] for _, end in _calls(frame, isinstance)]
-    running = dis.Positions(*[*frame.f_code.co_positions()][frame.f_lasti // 2])
-    return _span(running) in [_span(each.positions) for each in tests]
+    return [*frame.f_code.co_positions()][frame.f_lasti // 2] in [each.positions for each in tests]
 
 
 def may_see_stand_in(function: str) -> bool:
@@ -42,64 +48,90 @@ def may_see_stand_in(function: str) -> bool:
 
 
 @contextmanager
-def refusing_wrong_answers(stand_in: Any) -> Iterator[None]:
-    """Raise after the block if it ran a type test that a stand-in cannot intercept, such as `type(x)`.
+def refusing_wrong_answers(tracer_class: Any) -> Iterator[None]:
+    """Raise after the block if it ran a type test that a tracer cannot answer, such as `type(x)`."""
+    errors: list[TraceError] = []  # The hook does not raise them itself, since the formula could catch them.
 
-    A profile function sees each call and its variables. It only notes the error, which the formula could catch.
-    """
-    if sys.getprofile():  # a profiler that is written in C could not be put back
-        yield
-        return
-    errors: list[TraceError] = []
-
-    def watch(frame: FrameType, event: str, _: Any) -> None:
+    def watch(frame: FrameType, event: str, _: Any) -> Any:
         if event in ("call", "return") and not errors:
-            errors.extend(_wrong_answers(frame, event, stand_in))
+            errors.extend(_wrong_answers(frame, event, tracer_class))
+        return watch if is_users(frame) else None
 
-    sys.setprofile(watch)
+    # Debuggers and coverage use the trace hook, so that is borrowed only from under a profiler, whose own hook could
+    # not be put back if it is written in C.
+    install: Callable[[Any], None] = sys.settrace if sys.getprofile() else sys.setprofile
+    previous = sys.gettrace() if sys.getprofile() else None
+    install(watch)
     try:
         yield
     finally:
-        sys.setprofile(None)
+        install(previous)
         if errors:  # it is also the cause of whatever the wrong branch has raised
             raise errors.pop(0)
 
 
-def _wrong_answers(frame: FrameType, event: str, stand_in: Any) -> Iterator[TraceError]:
-    if is_users(frame):
-        yield from _wrong_built_ins(frame, event, stand_in)
-    elif package_of(frame) == "array_api_compat" and may_see_stand_in(name := frame.f_code.co_name):
+def _wrong_answers(frame: FrameType, event: str, tracer_class: Any) -> Iterator[TraceError]:
+    if package_of(frame) == "array_api_compat" and may_see_stand_in(name := frame.f_code.co_name):
         caller, library = frame.f_back, name.split("_")[-2]
         x: Any = frame.f_locals.get("x")
-        if caller and is_users(caller) and type(x) is stand_in and array_classes.is_from(x.true_class(), library):
+        if caller and is_users(caller) and type(x) is tracer_class and array_classes.is_from(x.true_class(), library):
             yield _error(f"{name} would not recognise a stand-in", "x", caller, caller.f_lineno)
-
-
-def _wrong_built_ins(frame: FrameType, event: str, stand_in: Any) -> Iterator[TraceError]:
+    if not is_users(frame):
+        return
     code = _instructions(frame.f_code)
-
-    def traced(start: int, end: int) -> Iterator[tuple[str, Any]]:
-        """The stand-ins that a call's arguments name. A variable that was assigned before is read on return."""
-        assigned = {name for each in code[:start] if each.opname.startswith("STORE") for name in _names(each)}
-        for name in (name for each in code[start + 1 : end] for name in _names(each)):
-            value: Any = frame.f_locals.get(name) if (name in assigned) == (event == "return") else None
-            is_indexed = type(value) in (list, tuple) and any(x.opname.startswith("BINARY") for x in code[start:end])
-            yield from ((name, x) for x in (value if is_indexed else [value]) if type(x) is stand_in)
-
     messages = [code[end] for _, end in _calls(frame, print)] + [x for x in code if x.opname == "RAISE_VARARGS"]
     for start, end in _calls(frame, type):
-        at, use = _span(code[start].positions)[0], next(x for x in code[end + 1 :] if x.opname != "LOAD_ATTR")
-        is_shown = use.opname in _FORMATTING or any(a <= at <= b for a, b in (_span(x.positions) for x in messages))
-        if not is_shown and not any(x.opname == "LOAD_ATTR" and x.argval in _METADATA for x in code[start:end]):
-            for name, _ in traced(start, end):
-                yield _error("type() would give the class of a stand-in", name, frame, at[0])
+        use = next(each for each in code[end + 1 :] if each.opname != "LOAD_ATTR")
+        is_shown = use.opname in _FORMATTING or any(_is_within(code[start], each) for each in messages)
+        if is_shown or any(end == other for _, other in _calls(frame, isinstance)):  # as in isinstance(x, type)
+            continue
+        is_called = _start(code[start]) == _start(code[end])  # and not passed on, as in map(type, arrays)
+        arguments = range(start + 1, end) if is_called else [at for at in range(end) if _is_within(code[at], code[end])]
+        for name, _ in _tracers_in(frame, event, arguments, tracer_class):
+            yield _error("type() would give the class of a stand-in", name, frame, _start(code[start])[0])
     for start, end in _calls(frame, hasattr):
-        arguments = [each for each in code[start + 1 : end] if each.opname not in ("PRECALL", "PUSH_NULL")]
-        if len(arguments) == 2 and arguments[1].opname == "LOAD_CONST":
-            attribute, line = arguments[1].argval, _span(code[start].positions)[0][0]
-            for name, x in traced(start, end):
+        last = max(at for at in range(end) if code[at].opname != "PRECALL")
+        if code[last].opname == "LOAD_CONST" and type(attribute := code[last].argval) is str:
+            for name, x in _tracers_in(frame, event, range(start + 1, last), tracer_class):
                 if hasattr(x, attribute) != hasattr(array_classes.as_tested(x.true_class()), attribute):
-                    yield _error(f"hasattr({name}, {attribute!r}) would answer for a stand-in", name, frame, line)
+                    what = f"hasattr({name}, {attribute!r}) would answer for a stand-in"
+                    yield _error(what, name, frame, _start(code[start])[0])
+
+
+def _tracers_in(frame: FrameType, event: str, indices: Sequence[int], tracer_class: Any) -> Iterator[tuple[str, Any]]:
+    """The tracers that the expression with these instructions may give or compute with, and their names.
+
+    The hook sees a function only as it starts and as it returns. A name that it assigns first is read as it returns.
+    """
+    code = _instructions(frame.f_code)
+    expression = [code[at] for at in indices if code[at].opname not in ("PRECALL", "PUSH_NULL")]
+    if not expression or (expression[-1].opname == "LOAD_ATTR" and expression[-1].argval in ("dtype", "ndim", "shape")):
+        return
+    stores = [each for each in code[: indices[0]] if each.opname.startswith("STORE")]
+    assigned = {name for each in stores for name in [name for _, name in variable_accesses(each)] or [each.argval]}
+    for at, each in enumerate(expression):
+        attributes = [x.argval for x in takewhile(lambda x: x.opname == "LOAD_ATTR", expression[at + 1 :])]
+        for name, value in _loaded(frame, each):
+            if assigned.isdisjoint([name, *attributes]) == (event == "return") or {"dtype", "ndim"} & {*attributes}:
+                continue
+            is_result = len(expression) == 1 + len(attributes)
+            for attribute in attributes if type(value) is not tracer_class else ():
+                found = inspect.getattr_static(value, attribute, property())
+                if hasattr(type(found), "__get__"):  # it is computed, so it may be any part of the object
+                    is_result = False
+                    break
+                value = found
+            for x in _tracers_under(value, tracer_class, 0 if is_result else _DEEPEST):
+                yield ".".join([name, *attributes]), x
+
+
+def _tracers_under(value: Any, tracer_class: Any, depth: int) -> Iterator[Any]:
+    kind = type(value)
+    if kind is tracer_class:
+        yield value
+    elif depth and not issubclass(kind, type | ModuleType) and not (kind is dict and "__builtins__" in value):
+        for part in filter(gc.is_tracked, gc.get_referents(value)):
+            yield from _tracers_under(part, tracer_class, depth - 1)
 
 
 def _error(what: str, variable: str, frame: FrameType, line: int | None) -> TraceError:
@@ -110,20 +142,19 @@ def _error(what: str, variable: str, frame: FrameType, line: int | None) -> Trac
 def _calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:
     """Where a built-in is loaded, under any name, and called: by the first call whose text starts no later."""
     code, loads = _instructions(frame.f_code), list[int]()
-    scopes = frame.f_globals, frame.f_builtins
     for at, each in enumerate(code):
-        if each.opname == "LOAD_GLOBAL":
-            found = [scope[each.argval] for scope in scopes if each.argval in scope][:1]
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            found = [vars(sys.modules["builtins"]).get(each.argval)] if code[at - 1].argval == "builtins" else []
-        else:
-            found = [frame.f_locals.get(name) for name in _names(each) if "LOAD" in each.opname]
-        if any(value is function for value in found):
+        is_of_module = each.argval == function.__name__ and code[at - 1].argval == "builtins"
+        if is_of_module or any(value is function for _, value in _loaded(frame, each)):
             loads.append(at)
-        elif (
-            each.opname.startswith("CALL") and loads and _span(each.positions)[0] <= _span(code[loads[-1]].positions)[0]
-        ):
+        elif each.opname.startswith("CALL") and loads and _start(each) <= _start(code[loads[-1]]):
             yield loads.pop(), at
+
+
+def _loaded(frame: FrameType, instruction: dis.Instruction) -> list[tuple[str, Any]]:
+    """The variables that an instruction loads, with their present values."""
+    if instruction.opname == "LOAD_GLOBAL":
+        return [(name := instruction.argval, frame.f_globals.get(name, frame.f_builtins.get(name)))]
+    return [(name, frame.f_locals.get(name)) for is_load, name in variable_accesses(instruction) if is_load]
 
 
 def variable_accesses(instruction: dis.Instruction) -> list[tuple[bool, str]]:
@@ -134,15 +165,17 @@ def variable_accesses(instruction: dis.Instruction) -> list[tuple[bool, str]]:
     return [*zip(are_loads, instruction.argval if type(instruction.argval) is tuple else [instruction.argval])]
 
 
-def _names(instruction: dis.Instruction) -> list[str]:
-    return [name for _, name in variable_accesses(instruction)]
-
-
 @lru_cache(64)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [*dis.get_instructions(code)]
 
 
-def _span(positions: dis.Positions | None) -> Span:
-    line, end_line, column, end_column = (each or 0 for each in positions or dis.Positions())
-    return (line, column), (end_line, end_column)
+def _start(instruction: dis.Instruction) -> Point:
+    """Where the text of its expression starts."""
+    line, _, column, _ = instruction.positions or dis.Positions()
+    return line or 0, column or 0
+
+
+def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
+    _, end_line, _, end_column = outer.positions or dis.Positions()
+    return _start(outer) <= _start(inner) <= (end_line or 0, end_column or 0)

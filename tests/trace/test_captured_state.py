@@ -390,6 +390,14 @@ def test_logging_leaves_a_formula_closed():
         assert_same(kernel(X), X * gain)
 
 
+def test_an_attribute_that_a_function_gains():
+    functions = [lambda x: x + 1]
+    kernel = K(lambda x: sum(function(x) * getattr(function, "weight", 1) for function in functions))
+    assert_same(kernel(X), X + 1)
+    functions[0].weight = 3
+    assert_same(kernel(X), (X + 1) * 3)
+
+
 def test_namespaces_that_are_compared():
     settings, default = types.SimpleNamespace(gain=1.0), types.SimpleNamespace(gain=1.0)
     kernel = K(lambda x: x if settings == default else -x)
@@ -457,6 +465,24 @@ def test_a_static_argument_that_has_changed():
         given.array = given.array + 1
         for args, keywords in [((given,), {}), ((default,), {}), ((), {"b": given, "a": default})] * 2:
             assert_same(kernel(X, *args, **keywords), kernel.__wrapped__(X, *args, **keywords))
+
+
+def test_a_kernel_follows_its_own_defaults():
+    def formula(x, /, gain=2.0, flip=False, *, shift=1.0):
+        return (-x if flip else x) * gain + shift
+
+    kernel = K(formula)
+    calls = [kernel, K(kernel), K(functools.partial(formula)), K(lambda x: kernel(x)), actkit.fuse(lambda x: kernel(x))]
+    backward, x = actkit.vjp(kernel), sample((10_000, 3))
+    for formula.__defaults__ in ((2.0, False), (3.0, False), (3.0, True), (X[0], False), (X[1], False)):
+        formula.__kwdefaults__ = {"shift": 1.0}
+        for formula.__kwdefaults__["shift"] in (1.0, 5.0, X[0]):
+            for call in calls * 2:
+                assert_same(call(x), formula(x))
+            assert_same(backward(1, X), formula(X * 0 + 1) - formula(X * 0))
+    formula.__defaults__ = None
+    with pytest.raises(TypeError, match="gain"):
+        kernel(x)
 
 
 def test_a_static_argument_whose_hash_changes(counts, monkeypatch):

@@ -1,7 +1,9 @@
 """Type tests and methods in a formula go by the class of the real argument."""
 
 import builtins
+import cProfile
 import functools
+import operator
 import sys
 from collections.abc import Iterable
 
@@ -51,6 +53,22 @@ def asserts(x):
     return True
 
 
+class Holder:
+    def __init__(self, x):
+        self.x, self.mode = x, None
+
+    @property
+    def computed(self):
+        return self.x
+
+    def has_array(self):
+        return type(self.x) is np.ndarray
+
+    def has_array_after(self, x):
+        self.mode = x
+        return type(self.mode) is np.ndarray
+
+
 is_a = isinstance
 TESTS = {
     "computed": lambda x: isinstance(np.exp(x if x.ndim else -x), np.ndarray),
@@ -71,6 +89,10 @@ TESTS = {
     "an attribute of neither": lambda x: hasattr(x, "iloc") or getattr(x, "values", None),
     "the type of a dtype": lambda x: type(x.dtype) is np.dtypes.Float32DType and x.dtype.type(2),
     "the type of a tuple": lambda x: (lambda *parts: type(parts) is tuple)(x),
+    "the type of a holder": lambda x: (lambda held: type(held) is Holder and type(held.mode) is not str)(Holder(x)),
+    "the type of a shape": lambda x: type(x.shape) is tuple and type(x.ndim + 1) is int,
+    "the class of classes": lambda x: isinstance(x, type),
+    "types of other things": lambda x: set(map(type, (x.ndim, 2))) == {int},
     "a type in a message": lambda x: f"{type(x).__name__} and {type(x)!r}",
 }
 
@@ -125,6 +147,16 @@ UNANSWERED = {
     "a name": (lambda x: type(x).__name__ == "ndarray", X),
     "a loop": (lambda *args: all(type(x) is np.ndarray for x in args), X),
     "an item": (lambda *args: type(args[0]) is np.ndarray, X),
+    "an attribute": (lambda x: Holder(x).has_array(), X),
+    "an assigned attribute": (lambda x: Holder(None).has_array_after(x), X),
+    "a property": (lambda x: (lambda held: type(held.computed) is np.ndarray)(Holder(x)), X),
+    "a dict": (lambda x: (lambda **named: type(named["x"]) is np.ndarray)(x=x), X),
+    "a result": (lambda x: (lambda get: type(get()) is np.ndarray)(lambda: x), X),
+    "beside a length": (lambda x: type(x / x.size) is np.ndarray, X),
+    "a length": (lambda x: type(x.shape[0]) is int, X),
+    "a map": (lambda *args: np.ndarray in map(type, args), X),
+    "a key": (lambda *args: sorted(args, key=type), X),
+    "a held number": (lambda k: (lambda held: hasattr(held.x, "shape"))(Holder(k)), 2.0),
     "a handler": (catches_errors, X),
     "an open formula": (lambda x: np.random.default_rng().random() < 2 and type(x) is np.ndarray, X),
     "array-api-compat": (lambda x: is_numpy_array(x + 1), X),
@@ -143,6 +175,21 @@ def test_a_test_that_would_see_the_stand_in_is_refused(name):
     assert __file__ in str(caught.value) and sys.getprofile() is None
 
 
+@pytest.mark.parametrize("name", ["a helper", "a variable", "array-api-compat"])
+def test_type_tests_are_refused_under_a_profiler_too(name):
+    test, calls, tracing = UNANSWERED[name][0], [], sys.gettrace()
+    kernel = actkit.kernel(lambda x: x * 2 if test(x) else x)
+    with cProfile.Profile(), pytest.raises(actkit.TraceError):
+        kernel(X)
+    sys.setprofile(profiler := lambda frame, *_: calls.append(frame.f_code))
+    try:
+        with pytest.raises(actkit.TraceError):
+            kernel(X)
+        assert sys.getprofile() is profiler and sys.gettrace() is tracing and test.__code__ in calls
+    finally:
+        sys.setprofile(None)
+
+
 def test_a_table_needs_an_axis_within_a_kernel_too():
     table = pytest.importorskip("pandas").DataFrame({"age": [20.0, 40], "pay": [1e3, 3e3]})
     for given in (table, table.astype({"age": "int16"})):
@@ -155,9 +202,12 @@ def test_a_table_needs_an_axis_within_a_kernel_too():
 @pytest.mark.slow
 def test_torchs_pair_of_values_and_indices_is_refused():
     x = pytest.importorskip("torch").ones(2, 2)
-    for formula in (lambda x: x.max(1)[0], lambda x: tuple(x.min(1))):
+    returned = lambda x: x.max(1), lambda x: (x, x.min(axis=0, keepdims=True)), lambda x, axis=1: x.max(axis)
+    for formula in (lambda x: x.max(1)[0], lambda x: tuple(x.min(1)), *returned):
         with pytest.raises(actkit.TraceError, match="the values alone"):
             actkit.kernel(formula)(x)
+    for formula in (lambda x: np.max(x, 1), lambda x: x.max(), lambda x: x.max((0, 1)), lambda x: x / x.max(0)):
+        assert (actkit.kernel(formula)(x) == 1).all()
     for formula in (lambda x: x.max(1).values, lambda x: x * is_torch_array(x), lambda x: x * hasattr(x, "detach")):
         with pytest.raises(actkit.TraceError):
             actkit.kernel(formula)(x)
@@ -244,6 +294,17 @@ def test_xarray_skips_nan_and_polars_does_in_its_extremes():
     column = pl.Series(HOLED[:, 0])
     for formula in (lambda x: x.max(), lambda x: x.min(), lambda x: x.mean()):
         np.testing.assert_equal(actkit.kernel(formula)(column), formula(column))
+
+
+@pytest.mark.parametrize("compare", [operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge])
+def test_polars_orders_nan_after_every_number(compare):
+    pl = pytest.importorskip("polars")
+    a, b = pl.Series([np.nan, np.nan, 1, 2, np.inf]), pl.Series([np.nan, 1, np.nan, 2, np.nan])
+    kernel = actkit.kernel(lambda x, y: compare(x, y))
+    for x, y in ((a, b), (a, 1), (1.5, a), (a, np.nan), (pl.Series([1, 2, 3, 4, 5]), b)):
+        assert kernel(x, y).to_list() == compare(x, y).to_list()
+    assert_same(kernel(a.to_numpy(), b.to_numpy()), compare(a.to_numpy(), b.to_numpy()))
+    assert_same(actkit.kernel(lambda x: actkit.hardshrink(x))(a).to_numpy(), actkit.hardshrink(a.to_numpy()))
 
 
 @pytest.mark.parametrize(

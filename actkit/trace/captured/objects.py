@@ -44,6 +44,7 @@ class Objects(Interpreter):
         self.guards: list[Guard] = []
         self.escaped: dict[Known, None] = {}
         self.names: set[str] = set()  # of the attributes that the code reads from unknown values
+        self.optional_names: set[str] = set()  # those of them that `getattr` or `hasattr` may find missing
         self.occurrences: Counter[int] = Counter()  # by id, how many known values are or hold an immutable one
         self.library_calls: set[str] = set()  # the names of the pure functions that the formula may call
         self.has_operators = False  # an escaped object defines some, so `a * x` need not be a traced value
@@ -292,6 +293,9 @@ class Objects(Interpreter):
                     for base in bases:
                         if name in vars(base):
                             self._follow_member(base, name)
+        for known in [each for each in self.escaped if type(each.value) is FunctionType]:
+            for name in sorted(self.optional_names):  # a function may be given an attribute that it now lacks
+                self.fetch(known, hasattr, name)
 
 
 def unchecked(value: Any) -> Open:

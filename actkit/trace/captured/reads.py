@@ -298,6 +298,7 @@ class Reads(Objects):
                 return self.escape(self.frames[-1].first_argument(), *args[1:])
             case "getattr" | "hasattr", 2 | 3 if type(key := self._immutable(args[1])) is str:
                 found = self.attribute(first, key, NOTHING)
+                self.optional_names.update([key] if first is UNKNOWN else [])
                 if name == "hasattr":
                     return self.constant(False) if found is NOTHING else UNKNOWN
                 if found is NOTHING:
@@ -307,11 +308,8 @@ class Reads(Objects):
 
     def _pure(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         self.escape(*keywords.values())
-        if (
-            not any(each is TRACED for each in args)
-            or name not in vars(xp)
-            or name in (*_UNTRACED_RESULTS, *types.BY_NAME)
-        ):
+        gives_tracer = name in vars(xp) and name not in _UNTRACED_RESULTS and name not in types.BY_NAME
+        if not gives_tracer or not any(each is TRACED for each in args):
             return self.escape(*args)
         if name in ("where", "clip") or isinstance(vars(np).get(name), np.ufunc):
             return self._meet(name, args)
@@ -358,6 +356,8 @@ class Reads(Objects):
                 variables[name] = value
             else:
                 self.escape(value)
+        if not self.frames:
+            self._guard_defaults(function)
         for at, name in enumerate(code.co_varnames[:end]):
             if name not in variables:
                 holder = self.fetch(function, getattr, "__defaults__" if at < count else "__kwdefaults__")
@@ -381,6 +381,13 @@ class Reads(Objects):
         result = self.run(code, variables, globals)
         self._results[key] = self.escape(result) if key in self._recursive else result
         return self._results[key]
+
+    def _guard_defaults(self, function: Known) -> None:
+        """The call has already put the outermost function's defaults among its arguments, so they count as read."""
+        if positional := function.value.__defaults__:
+            self.guard(function, getattr, "__defaults__", same=positional)
+        for name, value in (function.value.__kwdefaults__ or {}).items():
+            self.guard(self.fetch(function, getattr, "__kwdefaults__"), getitem, name, same=value)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
