@@ -8,7 +8,8 @@ counted from the end, of the axes that the formula sees. On a matrix x:
     x.sum(-1)[:, None]     (-2, -1)     the new axis takes the place that the sum left
 
 Values that meet must have their axes at the same positions. Where they do not, as in `x.sum(-1) * w`, one of them is
-*moved*: each input beneath it is given as a view with more axes of length 1, here w[:, None].
+*moved*: each input beneath it is given as a view with more axes of length 1, here w[:, None]. Backends therefore
+need only broadcasting, and views of the results.
 """
 
 from collections.abc import Sequence

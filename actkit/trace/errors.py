@@ -50,7 +50,7 @@ class Place(NamedTuple):
 
 
 class UnknownAttribute(TraceError, AttributeError):
-    """Both, so that a formula which asks `hasattr` gets an answer."""
+    """It is an AttributeError too, so that `hasattr` in a formula gives False."""
 
 
 def unknown_function(name: str, kind: type[TraceError] = TraceError) -> TraceError:
@@ -63,7 +63,7 @@ def wrong_arguments(name: object) -> TraceError:
 
 
 def untraceable(what: str, remedy: str, kind: type[TraceError] = TraceError) -> TraceError:
-    """For code that plain NumPy would run. `fuse` is not offered for a function that it cannot fuse either."""
+    """The error for code that plain NumPy would run. It offers `fuse`, unless that could not fuse the code either."""
     other_way = "" if remedy is _GENERAL_REMEDY else f". {FUSE_CAN}"
     if name := _scipy_function():  # the user cannot change what that does inside
         what, remedy = f"SciPy's {name} cannot be fused", _INSTEAD_OF_SCIPY.get(name, "call it outside the kernel")
@@ -98,7 +98,7 @@ def package_of(frame: FrameType) -> str:
 
 
 def _scipy_function() -> str | None:
-    """The name of the one that the user's line has called, if it has, past the decorators that wrap it."""
+    """The name of the SciPy function that the user's line has called, if any, past the decorators that wrap it."""
     names = [frame.f_code.co_name for frame in _library_frames()[::-1] if package_of(frame) == "scipy"]
     return next((name for name in names if "wrap" not in name and not name.startswith("_")), None)
 

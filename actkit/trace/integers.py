@@ -50,9 +50,9 @@ class Integer:
 
 
 class Arithmetic:
-    def __init__(self, widest: DType, real: DType) -> None:
-        """`widest` is the widest signed type that the arrays' library has, and `real` the type of the floats."""
-        self._widest, self._real, self._bits = widest, real, widest.bits
+    def __init__(self, widest: DType, float_type: DType) -> None:
+        """`widest` is the widest signed type that the arrays' library has. Estimates are in `float_type`."""
+        self._widest, self._float_type, self._bits = widest, float_type, widest.bits
         self._min, self._max = widest.range
 
     def of(self, node: Node, bounds: tuple[int, int] | None = None) -> Integer:
@@ -65,7 +65,7 @@ class Arithmetic:
         return next((self.of(constant(value, type)) for type in choices if types.holds(type, value, value)), None)
 
     def length(self, count: Node) -> Integer:
-        """From the float64 that a length is given as."""
+        """An array's length, which is given as a float64."""
         if self._bits == 64:
             return self.of(astype(count, self._widest), (0, 1 << 53))
         return Integer(astype(count, self._widest), 0, self._max, None, count > self._max, count, modular=False)
@@ -180,7 +180,7 @@ class Arithmetic:
         return self._with_fallback(Integer(node, low, high, above, overflowed), ops.remainder, a, b)
 
     def _floor_quotient(self, a: Integer, b: Integer) -> tuple[Node, Flag]:
-        """Its low bits, and where there is no quotient to compute. No divisor that could stop the process is used."""
+        """The quotient's low bits, and where there is none. It never divides by a value that would trap."""
         largest = max(-a.low, a.high, -b.low, b.high)
         type = self._type_for(-largest, largest)
         x, y = wrapped(a.node, type), wrapped(b.node, type)
@@ -206,7 +206,7 @@ class Arithmetic:
             return exact
         x, y = self._float(a), self._float(b)
         if a.overflowed is None and b.overflowed is None:  # the divisor is 0, or is -1 and the quotient too low
-            fallback = x / y if op is ops.floor_divide else constant(math.nan, self._real)
+            fallback = x / y if op is ops.floor_divide else constant(math.nan, self._float_type)
         else:  # the other elements are kept from the float division's slow path for huge quotients
             fallback = op(ops.where(exact.overflowed, x, 1), y)
         return replace(exact, fallback=fallback, modular=False)
@@ -226,7 +226,7 @@ class Arithmetic:
         if high > self._max:
             negative = op(_unless(a.above, x < 0), _unless(b.above, y < 0)) if low else None
             above, overflowed = _unless(negative, node < 0), _either(overflowed, negative and negative & (node >= 0))
-        no_bits = overflowed and constant(math.nan, self._real)
+        no_bits = overflowed and constant(math.nan, self._float_type)
         return Integer(node, max(low, self._min), high, above, overflowed, no_bits, a.modular and b.modular)
 
     def bitwise_left_shift(self, a: Integer, n: Integer) -> Integer:
@@ -309,7 +309,7 @@ class Arithmetic:
         return wrapped(a.node, type), wrapped(b.node, type)
 
     def _float(self, a: Integer) -> Node:
-        return a.converted(self._real)
+        return a.converted(self._float_type)
 
     def _number(self, value: int) -> Integer:
         literal = self.literal(value)

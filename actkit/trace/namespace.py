@@ -179,7 +179,7 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
 
     That function must be linear. It is traced now, but is computed only as a part of a gradient.
     """
-    if not value.is_surely_float:  # a step on integers alone has no gradient
+    if not value.is_surely_float:  # an operation on integers alone has no gradient
         return value
     active, floats = current(), [lift(operand) * 1.0 for operand in operands]
     operations = active.operations
@@ -191,7 +191,7 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
 
 @define()
 def compute_type(x: Any) -> DType:
-    """For built-ins: the float type that a step on x is computed in."""
+    """For built-ins: the float type that an operation on x is computed in."""
     return lift(x).as_number().type
 
 
@@ -203,7 +203,7 @@ def is_reduced_precision() -> bool:
 
 @define()
 def requested_type() -> DType | None:
-    """For built-ins: that of the call's `dtype=`, or else of its `out`."""
+    """For built-ins: the type of the call's `dtype=`, or else of its `out`."""
     return current().requested
 
 

@@ -1,8 +1,8 @@
-"""A kernel's type rules: which type each step on traced values is computed in.
+"""A kernel's type rules: which type each operation on traced values is computed in.
 
-A step on integers alone is exact. Any other is in the working type, or in float64 if it is on numbers and wide data
-alone or depends on an explicit float64. A call of an *int* function on integers is apart from all that: its working
-type is an integer type, and it wraps.
+An operation on integers alone is exact. Any other is in the working type, or in float64 if it is on numbers and wide
+data alone or depends on an explicit float64. These rules do not apply to a call of an *int* function on integers,
+whose working type is an integer type, and which wraps.
 """
 
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ def bitwise(op: Op, a: Any, b: Any) -> Tracer:
 
 
 def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
-    """Record a reduction of the table over the axes at these positions."""
+    """Record one of the IR's reductions over the axes at these positions."""
     call_types, in_graph = current().types, tuple(position for position in positions if -position <= x.rank)
 
     def over(op: Op, terms: Node) -> Node:
@@ -85,11 +85,11 @@ def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     elif exact is None:
         node = over(op, x.as_number(type))
     else:
-        word = arithmetic.narrowest(exact)
+        integer = arithmetic.narrowest(exact)
 
         def over_all(op: Op, terms: Node) -> Node:
-            """A flag may follow from a number or a smaller array alone, as that of a zero divisor does."""
-            return over(op, _broadcast(terms, word) if in_graph else terms)
+            """Broadcast first, since a flag such as that of a zero divisor may depend on a number alone."""
+            return over(op, _broadcast(terms, integer) if in_graph else terms)
 
         exact = (
             arithmetic.extreme(op, exact, over_all)
@@ -104,15 +104,15 @@ def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     return result if keepdims else dropping(result, positions)
 
 
-def _broadcast(value: Node, word: Node) -> Node:
+def _broadcast(value: Node, integer: Node) -> Node:
     """The same value, made to depend on every array that this integer does."""
-    if {node for node in walk([word]) if node.op is ops.argument} <= set(walk([value])):
+    if {node for node in walk([integer]) if node.op is ops.argument} <= set(walk([value])):
         return value
-    return ops.broadcast(value, word)
+    return ops.broadcast(value, integer)
 
 
 def dropping(x: Tracer, positions: Axes) -> Tracer:
-    """Without the axes at these positions, which have a length of 1."""
+    """Drop the axes at these positions, which have a length of 1."""
     axes = tuple(position for position in x.axes if position not in positions)
     return x.but(axes=axes, has_dropped_axes=bool(axes) and (x.has_dropped_axes or axes != x.axes))
 
@@ -164,7 +164,7 @@ def as_bool(x: Tracer) -> Node:
 def _float_type(values: Sequence[Tracer], numbers: Sequence[Tracer]) -> DType:
     width = _width(numbers)
     if width is Width.WIDE and current().types.widest_integer == types.int32 and _are_numpys(values):
-        return types.float64  # JAX lacks that type here, so its dialect leaves the operation to NumPy
+        return types.float64  # JAX lacks that type here, so its lowering leaves the operation to NumPy
     return float_type(width, all(value.scalar for value in values))
 
 
@@ -193,19 +193,19 @@ def _unsigned_if_possible(x: Tracer, exact: Integer) -> Integer:
     return replace(exact, low=max(exact.low, 0)) if is_unsigned else exact
 
 
-def _arithmetic(real: DType) -> Arithmetic:
-    return Arithmetic(current().types.widest_integer, real)
+def _arithmetic(type: DType) -> Arithmetic:
+    return Arithmetic(current().types.widest_integer, type)
 
 
 def _integers(values: Sequence[Tracer]) -> list[Integer] | None:
-    """None unless all are integers. Numbers come last, as the trace depends on each one that it asks about."""
+    """None unless all are integers. Numbers come last, as looking at one specializes the trace on it."""
     if any(value.integer() is None for value in sorted(values, key=lambda value: not value.is_surely_float)):
         return None
     return [exact for value in values if (exact := value.integer())]
 
 
 def _in_stored_type(*pair: Tracer) -> list[Node] | None:
-    """Stored floats and a Python number, which is rounded to their type. Only then is a sentinel equal to itself."""
+    """To compare stored floats with a Python number, round it to their type, so that a sentinel equals itself."""
     data, number = pair if pair[1].scalar else pair[::-1]
     type, active = data.node.type, current()
     is_stored = type.is_float and (data.typed or data.node.op is ops.argument)

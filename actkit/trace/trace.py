@@ -42,9 +42,8 @@ def trace(
         for position, (slot, value) in enumerate(zip(slots, values)):
             if slot.kind == "array":
                 value = Tracer.of_array(active.array(position, slot.type, slot.ndim))
-                if (
-                    slot.origin == "number" and work == types.float32
-                ):  # a narrower NumPy scalar, which comes as a float64
+                # A NumPy scalar comes as a float64, even if it is of a narrower type.
+                if slot.origin == "number" and work == types.float32:
                     value = value.but(width=Width.NARROW)
                 operands += [value.node] * slot.operand
             elif slot.kind == "number":
@@ -71,7 +70,7 @@ def trace(
 
 
 def _with_lists_in_work(outputs: list[Node], active: TraceContext) -> tuple[list[Node], frozenset[int]]:
-    """A list has 64-bit items. Unless a step needs them all, it is converted once a call rather than in the loop."""
+    """A list has 64-bit items. Unless an operation needs all the bits, it is converted before the loop."""
     nodes, work = walk([*outputs, *active.needing_elements, *active.matched]), active.types.work
     lists = {node: active.position_of(node) for node in nodes if active.origin_of(node) == "list"}
     needing_all = [node for node in nodes if node.op is not ops.count and (node.op, node.type) != (ops.astype, work)]
@@ -98,7 +97,7 @@ def _result(value: Any) -> Tracer:
 
 
 def _own_type(value: Tracer, call_types: CallTypes) -> DType:
-    """That of a result, before `dtype` and `out`."""
+    """The type of a result, before `dtype` and `out` apply."""
     if value.typed or value.node.type == types.bool_:
         return value.node.type
     type, natural = value.integer_type, call_types.natural
@@ -114,7 +113,7 @@ def _own_type(value: Tracer, call_types: CallTypes) -> DType:
 
 
 def _may_overflow(value: Tracer, own_type: DType, out: DType | None, call_types: CallTypes) -> bool:
-    """Whether it may have no value in an integer type that the user did not ask for, and so would not saturate."""
+    """Whether a result may not fit an integer type that the user did not ask for, where saturating would be wrong."""
     if value.typed or call_types.dtype or own_type not in (types.int32, types.int64) or out not in (None, own_type):
         return False
     return bool(value.exact and (value.exact.overflowed or value.exact.high > own_type.range[1]))

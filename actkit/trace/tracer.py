@@ -1,4 +1,4 @@
-"""The stand-in for an array that a formula is called with. It records what is done to it."""
+"""The tracer, which stands in for an array or a number in a formula, and records the operations on it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
 _TAKE_WHERE = {prefix + name for prefix in ("", "nan") for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
 _TAKE_WHERE |= {"amin", "amax", "any", "all"}  # to these reductions, `where` says which elements count
-_KNOW_TRACERS = ("actkit", "array_api_compat")  # a stand-in does not pose as its argument to these
+_KNOW_TRACERS = ("actkit", "array_api_compat")  # a tracer shows these packages its own class
 
 
 class _Namespace(ModuleType):
@@ -97,7 +97,7 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _librarys_method(name: str) -> Callable[..., Any]:
-    """One whose meaning depends on the library of the array that the value stands for."""
+    """A method whose meaning depends on the library of the array that the value stands for."""
 
     def method(self: Tracer, *args: Any, **keywords: Any) -> Any:
         kind, axis = self.array_class, next(iter(args), keywords.get("axis"))
@@ -118,7 +118,7 @@ def _refuse(what: str, remedy: str) -> Callable[..., NoReturn]:
 
 
 def _needs_value(what: str, remedy: str) -> Callable[..., NoReturn]:
-    """Making an argument static is advised only where it would help."""
+    """A method that would need the value. Its error advises a static argument only where that would help."""
 
     def method(self: Tracer, *args: Any) -> NoReturn:
         leaves = {node.op for node in walk([self.node]) if not node.args}
@@ -134,26 +134,24 @@ class Selection(NamedTuple):
     """Marks x[mask]. It is computed for all of x, and can only be assigned back through the same mask."""
 
     mask: Node
-    line: str  # the user's
+    line: str  # the user's line, for an error's message
 
 
 @dataclass(eq=False, repr=False)
 class Tracer:
-    """A value in a formula. steps.py has the rules by which one is made from others."""
+    """A value in a formula. promotion.py has the rules by which an operation makes one from others."""
 
-    node: Node  # in the type that it is stored in; for an integer that has been computed, as a float
+    node: Node  # in the type that it is stored in, but a computed integer is here as a float
     axes: Axes = ()  # see axes.py
     _: KW_ONLY
     rank: int = 0  # how many axes its node has, the dropped ones included
-    exact: Integer | None = None  # see `integer`, which also finds those that need not be stored here
+    exact: Integer | None = None  # set for a computed integer; `integer` also gives one for an input
     scalar: bool = False  # it depends on no array
     reduced: bool = False  # it depends on arrays only through reductions
     has_dropped_axes: bool = False  # it depends on a reduction that dropped some axes, but not all
     typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
     width: Width = Width.ANY
-    integer_type: DType | None = (
-        None  # it is a sum of integers, or a selection among wide ones, and is returned as this
-    )
+    integer_type: DType | None = None  # how it is returned, if it is a sum of integers or a selection among wide ones
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
     is_pair: bool = False  # it is the values of torch's `.max(axis)`, which gives their indices too
@@ -210,7 +208,7 @@ class Tracer:
 
     @property
     def nodes(self) -> list[Node]:
-        """All that the value is made of."""
+        """Every node that the value holds."""
         exact = self.exact
         parts = (exact.node, exact.above, exact.overflowed, exact.fallback) if exact else ()
         return [self.node, *(part for part in (*parts, self.selection and self.selection.mask) if part)]
@@ -224,7 +222,7 @@ class Tracer:
         return self.exact is None and self.node.type.is_float and self.node.op not in (ops.number, ops.count)
 
     def integer(self) -> Integer | None:
-        """None for a float. For a number that was passed in, the trace depends on the answer from now on."""
+        """Its exact integer, or None for a float. For a number argument, this specializes the trace on its range."""
         node, active = self.node, self.owner
         if self.is_surely_float or (self.typed and node.type.is_float) or active.types.work.is_integer:
             return None
@@ -239,7 +237,7 @@ class Tracer:
         return arithmetic.of(make(ops.number, type, attr=node.index), bounds)
 
     def as_number(self, type: DType | None = None) -> Node:
-        """By default, in the type that its next step would be in."""
+        """Its node in a float type, which by default is the one that an operation on it would be computed in."""
         type = type or float_type(self.width, self.scalar)
         return astype(self.node, type) if self.exact is None else self.exact.converted(type)
 
@@ -253,7 +251,7 @@ class Tracer:
         if not is_number and not is_testing_a_type(frame):
             return Tracer
         kind: type[Any] = array_classes.as_tested(self.true_class())
-        # An abstract class also asks about the stand-in's own class, which has `__len__` and the like.
+        # An abstract class also asks about the tracer's own class, which has `__len__` and the like.
         abstract = frame.f_locals.get("cls") if frame.f_globals is vars(abc) else None
         if abstract and issubclass(Tracer, abstract) and not issubclass(kind, abstract):
             raise misuse(f"a test for {abstract.__name__} cannot be traced", "write np.ndim(x) > 0, or name a class")
@@ -341,7 +339,7 @@ class Tracer:
 
     @property
     def __len__(self) -> Callable[[], NoReturn]:
-        """A number has none, as `hasattr` may ask."""
+        """This is a property so that `hasattr` can tell that a number has no length."""
         if self.scalar:
             raise untraceable("a number has no len()", "pass an array", UnknownAttribute)
         return _refuse("len() must give a Python number", "write x.shape[0]")
@@ -392,7 +390,7 @@ def float_type(width: Width, on_numbers_alone: bool) -> DType:
 
 
 def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any], kind: type = np.ndarray) -> Any:
-    """Call a function of `xp` as this class of array means it, seeing to the keywords that NumPy's have in common."""
+    """Call a function of `xp` as this class of array means it, and apply NumPy's `out`, `where` and `dtype`."""
     if name not in vars(xp):
         raise unknown_function(name)
     function, outs = vars(xp)[array_classes.function_for(kind, name, keywords)], keywords.pop("out", None)

@@ -191,7 +191,7 @@ def test_an_id_passes_through_a_selection(backend):
         (lambda a: a * 0x9E3779B97F4A7C15 & 0xFFFF, (2**60 + 1) * 0x9E3779B97F4A7C15 & 0xFFFF),
     ],
 )
-def test_each_way_to_write_an_integer_step(backend, formula, true):
+def test_each_way_to_write_an_integer_operation(backend, formula, true):
     assert_same(run(backend, formula, np.int64([2**60 + 1])), np.float64([true]))
 
 

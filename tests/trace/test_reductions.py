@@ -113,7 +113,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("in_pieces", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16", "uint64"])
-def test_positions_take_the_first_tie_and_the_first_nan(request, layout, dtype, in_pieces):
+def test_arg_reductions_take_the_first_tie_and_the_first_nan(request, layout, dtype, in_pieces):
     if in_pieces:
         request.getfixturevalue("short_pieces")
     (shape, axis), rng = LAYOUTS[layout], np.random.default_rng(0)

@@ -38,7 +38,7 @@ WIDE = {
 
 @pytest.mark.no_cupy
 @pytest.mark.parametrize("name", WIDE)
-def test_every_kind_of_step_keeps_it_wide(backend, name):
+def test_every_kind_of_operation_keeps_it_wide(backend, name):
     times = np.float64([EPOCH + 1, EPOCH + 2, EPOCH + 4])
     result = run(backend, WIDE[name], VALUES, times)
     assert result.dtype == np.float32

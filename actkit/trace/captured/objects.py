@@ -114,8 +114,8 @@ class Objects(Interpreter):
         if is_lasting or trusted.pure_name(value) or (other and other.position is None):
             guard(same=value)
             return self.constant(value)
-        form = (value.dtype, value.ndim) if is_array(value) else None
-        test = partial(_has_form, form) if form and not isinstance(value, np.ndarray) else form
+        metadata = (value.dtype, value.ndim) if is_array(value) else None
+        test = partial(_has_metadata, metadata) if metadata and not isinstance(value, np.ndarray) else metadata
         known = Known(value, guard(kind=kind, test=test))
         if other:
             self.are_same(known, other)
@@ -389,8 +389,8 @@ def _has_id(value: Any, number: int) -> bool:
     return id(value) == number
 
 
-def _has_form(form: tuple[Any, int], array: Any) -> bool:
-    return bool((array.dtype, array.ndim) == form)
+def _has_metadata(metadata: tuple[Any, int], array: Any) -> bool:
+    return bool((array.dtype, array.ndim) == metadata)
 
 
 def _is_alike(a: Any, b: Any) -> bool:
