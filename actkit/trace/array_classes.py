@@ -71,6 +71,11 @@ def gives_pair(kind: type, name: str, axis: Any) -> bool:
     return name in ("min", "max") and axis is not None and is_from(kind, "torch") and np.ndim(axis) == 0
 
 
+def orders_nan(kind: type) -> bool:
+    """Whether NaN is equal to itself and greater than every number, as it is in Polars."""
+    return kind is not np.ndarray and is_from(kind, "polars")
+
+
 def is_converted(kind: type, function: str) -> bool:
     """Whether NumPy's function of this name gives a plain array for an argument of this class."""
     overrides = getattr(kind, "__array_function__", None) not in (None, np.ndarray.__array_function__)

@@ -201,7 +201,8 @@ def _define(name: str, compute: Callable[[_Call], Any], parameters: str, nan_for
         given = dict(zip(names, args)) | keywords
         if len(given) < len(args) + len(keywords) or given.keys() - names or given.pop("out", None) is not None:
             raise wrong_arguments(name)
-        return xp.asarray(compute(_Call(lift(x), skips_nan=skips_nan, **given)), given.get("dtype"))
+        result = compute(call := _Call(lift(x), skips_nan=skips_nan, **given))
+        return result if call.dtype is None else result.astype(call.dtype)
 
     vars(xp).update({name: partial(function, False), nan_form or f"nan{name}": partial(function, True)})
 

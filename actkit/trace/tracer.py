@@ -83,8 +83,7 @@ def _comparison(name: str) -> Callable[[Tracer, Any], Any]:
             return NotImplemented
         compare = getattr(xp, name)
         array = b if type(b) is Tracer and not a.ndim else a  # a number leaves the comparison to an array
-        if array.ndim and array_classes.is_from(array.array_class, "polars") and not _is_in_built_in():
-            # In Polars, NaN is equal to itself and greater than every number.
+        if array.ndim and array_classes.orders_nan(array.array_class) and not _is_in_built_in():
             a_is_nan, b_is_nan = xp.isnan(a), xp.isnan(b)
             return xp.where(a_is_nan | b_is_nan, compare(a_is_nan, b_is_nan), compare(a, b))
         return compare(a, b)

@@ -53,9 +53,9 @@ def refusing_wrong_answers(tracer_class: Any) -> Iterator[None]:
     errors: list[TraceError] = []  # The hook does not raise them itself, since the formula could catch them.
 
     def watch(frame: FrameType, event: str, _: Any) -> Any:
-        if event in ("call", "return") and not errors:
+        if event in ("call", "return") and not errors and package_of(frame) != "actkit":
             errors.extend(_wrong_answers(frame, event, tracer_class))
-        return watch if is_users(frame) else None
+        return watch  # the trace hook reports a return only to the function that its call event gave
 
     # Debuggers and coverage use the trace hook, so that is borrowed only from under a profiler, whose own hook could
     # not be put back if it is written in C.
