@@ -12,13 +12,12 @@ from actkit.ir import ops, types
 from actkit.ir.node import Op, make, walk
 from actkit.ir.ops import ELEMENTWISE, REDUCTIONS
 from actkit.ir.types import DType
-from actkit.trace import indexing
-from actkit.trace import promotion as steps
+from actkit.trace import indexing, promotion
 from actkit.trace.axes import aligned, with_new_axis
 from actkit.trace.context import current
 from actkit.trace.errors import untraceable
 from actkit.trace.promotion import combine
-from actkit.trace.reductions import axis_number, static_axis
+from actkit.trace.reductions import axis_number, axis_numbers, static_axis
 from actkit.trace.tracer import NUMBERS, Tracer, define, float_type, lift, xp
 
 __all__ = ["xp"]
@@ -73,7 +72,7 @@ def _clip_as_pandas(x: Any, min: Any = None, max: Any = None, *, a_min: Any = No
 @define()
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = lift(x)
-    if not x.scalar and (exact := x.integer()) and exact.lost is None:
+    if not x.scalar and (exact := x.integer()) and exact.overflowed is None:
         return +x if copy else x
     largest = types.largest_in_all([*current().stored, x.node.type if x.typed else None])
     y = where(x == math.inf, largest if posinf is None else posinf, x)
@@ -117,7 +116,7 @@ def _round(x: Any, decimals: int = 0) -> Any:
 def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
     if (type := types.name_of(dtype)) not in types.BY_NAME:
         raise untraceable(f"a kernel cannot convert to {type}", "use a float, integer or bool type")
-    return steps.convert(lift(x), types.BY_NAME[type])
+    return promotion.convert(lift(x), types.BY_NAME[type])
 
 
 @define("asarray", "copy")
@@ -162,11 +161,8 @@ def fmod(a: Any, b: Any) -> Any:
 def expand_dims(x: Any, axis: Any = 0) -> Tracer:
     x, axis = lift(x), static_axis(axis)
     x.require_whole()
-    axes = axis if isinstance(axis, tuple | list) else [axis]
-    numbers = sorted({axis_number(each, x.ndim + len(axes)) for each in axes})
-    if len(numbers) < len(axes):
-        raise ValueError(f"axis is {axis}; name each axis once")
-    return reduce(with_new_axis, numbers, lift(x))
+    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    return reduce(with_new_axis, axis_numbers(axes, x.ndim + len(axes)), lift(x))
 
 
 @define()
@@ -183,7 +179,7 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
 
     That function must be linear. It is traced now, but is computed only as a part of a gradient.
     """
-    if not value.is_surely_float:  # a step on integers alone has no gradient
+    if not value.is_surely_float:  # an operation on integers alone has no gradient
         return value
     active, floats = current(), [lift(operand) * 1.0 for operand in operands]
     operations = active.operations
@@ -194,8 +190,8 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
 
 
 @define()
-def step_type(x: Any) -> DType:
-    """For built-ins: the float type that a step on x is computed in."""
+def compute_type(x: Any) -> DType:
+    """For built-ins: the float type that an operation on x is computed in."""
     return lift(x).as_number().type
 
 
@@ -207,7 +203,7 @@ def is_reduced_precision() -> bool:
 
 @define()
 def requested_type() -> DType | None:
-    """For built-ins: that of the call's `dtype=`, or else of its `out`."""
+    """For built-ins: the type of the call's `dtype=`, or else of its `out`."""
     return current().requested
 
 
@@ -261,7 +257,7 @@ _SPELLED_OUT: dict[str, Any] = {
     "degrees": lambda x: xp.multiply(x, 180 / math.pi),
     "_get_item": indexing.get_item,
     "_set_item": indexing.set_item,
-    **{op.name: partial(steps.bitwise, op) for op in ops.TRACED if op.name.startswith("bitwise_")},
+    **{op.name: partial(promotion.bitwise, op) for op in ops.TRACED if op.name.startswith("bitwise_")},
     **{name: getattr(np, name) for name in ("e", "pi", "newaxis", "inf", "nan", "finfo", "iinfo", "isdtype")},
     **{name: getattr(np, name, name) for name in types.BY_NAME},
     "__array_api_version__": "2024.12",

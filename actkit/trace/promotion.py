@@ -1,8 +1,8 @@
-"""A kernel's type rules: which type each step on traced values is computed in.
+"""A kernel's type rules: which type each operation on traced values is computed in.
 
-A step on integers alone is exact. Any other is in the working type, or in float64 if it is on numbers and wide data
-alone or depends on an explicit float64. A call of an *int* function on integers is apart from all that: its working
-type is an integer type, and it wraps.
+An operation on integers alone is exact. Any other is in the working type, or in float64 if it is on numbers and wide
+data alone or depends on an explicit float64. These rules do not apply to a call of an *int* function on integers,
+whose working type is an integer type, and which wraps.
 """
 
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def combine(op: Op, *operands: Any) -> Tracer:
         integer_type = _selected_type(numbers) if op in _SELECTIONS else None
         if integer_type in (types.uint32, types.uint64):
             exact = [_unsigned_if_possible(*each) for each in zip(numbers, exact)]
-        result = exact[0] if op in _CHANGE_NO_INTEGER else getattr(_arithmetic(type), op.name)(*conditions, *exact)
+        result = exact[0] if op in _CHANGE_NO_INTEGER else _arithmetic(type).apply(op, *conditions, *exact)
     elif op in ops.COMPARISONS and (stored := _in_stored_type(*numbers)):
         result = op(*stored)
     else:
@@ -61,11 +61,11 @@ def bitwise(op: Op, a: Any, b: Any) -> Tracer:
         remedy = remedy if op in _ON_BOOLS else "multiply or floor-divide by a power of two"
         raise untraceable("`&`, `|`, `^`, `<<` and `>>` take integers and bools only", remedy)
     type = _float_type(values, values)
-    return _result(getattr(_arithmetic(type), op.name)(*exact), type, values, values)
+    return _result(_arithmetic(type).apply(op, *exact), type, values, values)
 
 
 def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
-    """Record a reduction of the table over the axes at these positions."""
+    """Record one of the IR's reductions over the axes at these positions."""
     call_types, in_graph = current().types, tuple(position for position in positions if -position <= x.rank)
 
     def over(op: Op, terms: Node) -> Node:
@@ -79,17 +79,17 @@ def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     type, exact = _float_type([x], [x]), x.integer()
     arithmetic = _arithmetic(type)
     if op in ARG_REDUCTIONS:
-        node, exact = over(op, x.as_number(type) if exact is None else arithmetic.word(exact)), None
+        node, exact = over(op, x.as_number(type) if exact is None else arithmetic.narrowest(exact)), None
     elif exact is None and op is ops.prod and type == types.float32:  # in float64, few products need to be rescaled
         node = astype(over(op, astype(x.as_number(type), call_types.widest_float)), type)
     elif exact is None:
         node = over(op, x.as_number(type))
     else:
-        word = arithmetic.word(exact)
+        integer = arithmetic.narrowest(exact)
 
         def over_all(op: Op, terms: Node) -> Node:
-            """A flag may follow from a number or a smaller array alone, as that of a zero divisor does."""
-            return over(op, _broadcast(terms, word) if in_graph else terms)
+            """Broadcast first, since a flag such as that of a zero divisor may depend on a number alone."""
+            return over(op, _broadcast(terms, integer) if in_graph else terms)
 
         exact = (
             arithmetic.extreme(op, exact, over_all)
@@ -104,15 +104,15 @@ def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     return result if keepdims else dropping(result, positions)
 
 
-def _broadcast(value: Node, word: Node) -> Node:
+def _broadcast(value: Node, integer: Node) -> Node:
     """The same value, made to depend on every array that this integer does."""
-    if {node for node in walk([word]) if node.op is ops.argument} <= set(walk([value])):
+    if {node for node in walk([integer]) if node.op is ops.argument} <= set(walk([value])):
         return value
-    return ops.broadcast(value, word)
+    return ops.broadcast(value, integer)
 
 
 def dropping(x: Tracer, positions: Axes) -> Tracer:
-    """Without the axes at these positions, which have a length of 1."""
+    """Drop the axes at these positions, which have a length of 1."""
     axes = tuple(position for position in x.axes if position not in positions)
     return x.but(axes=axes, has_dropped_axes=bool(axes) and (x.has_dropped_axes or axes != x.axes))
 
@@ -132,7 +132,7 @@ def convert(x: Tracer, type: DType, *, rounds: bool = False) -> Tracer:
         node = from_float(x.as_number() if x.node.type.is_float else x.node, type)
         return x.like(node, width, typed=True)
     node = exact.converted(type, from_float)
-    if type.is_float or exact.lost is not None:
+    if type.is_float or exact.overflowed is not None:
         return x.like(node, width, typed=True)
     least, greatest = type.range
     bounds = min(max(exact.low, least), greatest), max(min(exact.high, greatest), least)
@@ -164,7 +164,7 @@ def as_bool(x: Tracer) -> Node:
 def _float_type(values: Sequence[Tracer], numbers: Sequence[Tracer]) -> DType:
     width = _width(numbers)
     if width is Width.WIDE and current().types.widest_integer == types.int32 and _are_numpys(values):
-        return types.float64  # JAX lacks that type here, so its dialect leaves the operation to NumPy
+        return types.float64  # JAX lacks that type here, so its lowering leaves the operation to NumPy
     return float_type(width, all(value.scalar for value in values))
 
 
@@ -189,29 +189,31 @@ def _selected_type(choices: Sequence[Tracer]) -> DType | None:
 
 def _unsigned_if_possible(x: Tracer, exact: Integer) -> Integer:
     """A number's range spans 0, so only its sign can tell whether an unsigned type holds it."""
-    is_unsigned = x.node.op is ops.number and not current().ask(x.node, "negative")
+    is_unsigned = x.node.op is ops.number and not current().specialize(x.node, "negative")
     return replace(exact, low=max(exact.low, 0)) if is_unsigned else exact
 
 
-def _arithmetic(real: DType) -> Arithmetic:
-    return Arithmetic(current().types.widest_integer, real)
+def _arithmetic(type: DType) -> Arithmetic:
+    return Arithmetic(current().types.widest_integer, type)
 
 
 def _integers(values: Sequence[Tracer]) -> list[Integer] | None:
-    """None unless all are integers. Numbers come last, as the trace depends on each one that it asks about."""
+    """None unless all are integers. Numbers come last, as looking at one specializes the trace on it."""
     if any(value.integer() is None for value in sorted(values, key=lambda value: not value.is_surely_float)):
         return None
     return [exact for value in values if (exact := value.integer())]
 
 
 def _in_stored_type(*pair: Tracer) -> list[Node] | None:
-    """Stored floats and a Python number, which is rounded to their type. Only then is a sentinel equal to itself."""
+    """To compare stored floats with a Python number, round it to their type, so that a sentinel equals itself."""
     data, number = pair if pair[1].scalar else pair[::-1]
     type, active = data.node.type, current()
     is_stored = type.is_float and (data.typed or data.node.op is ops.argument)
     if not is_stored or not number.is_python_number or type == _float_type(pair, pair):
         return None
-    if any(active.ask(node, "class") not in (int, float) for node in walk([number.node]) if node.op is ops.number):
+    if any(
+        active.specialize(node, "class") not in (int, float) for node in walk([number.node]) if node.op is ops.number
+    ):
         return None
     compared, exact = types.float32 if type.is_half else type, number.as_number()
     near = constant(rounded(exact.value, type), compared) if exact.op is ops.constant else astype(exact, type)

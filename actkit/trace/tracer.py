@@ -1,4 +1,4 @@
-"""The stand-in for an array that a formula is called with. It records what is done to it."""
+"""The tracer, which stands in for an array or a number in a formula, and records the operations on it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import numpy as np
 from actkit.ir import ops, types
 from actkit.ir.node import Axes, Node, astype, constant, make, walk
 from actkit.ir.types import DType
-from actkit.support.libraries import foreign_item
-from actkit.trace import array_classes
-from actkit.trace.context import SMALL, Recording, Width, current
+from actkit.support.libraries import foreign_item, has_own_arithmetic
+from actkit.trace import array_classes, errors
+from actkit.trace.context import SMALL, TraceContext, Width, current
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
 from actkit.trace.integers import Arithmetic, Integer
 from actkit.trace.type_tests import is_testing_a_type, is_users
@@ -25,7 +25,7 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
 _TAKE_WHERE = {prefix + name for prefix in ("", "nan") for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
 _TAKE_WHERE |= {"amin", "amax", "any", "all"}  # to these reductions, `where` says which elements count
-_KNOW_TRACERS = ("actkit", "array_api_compat")  # a stand-in does not pose as its argument to these
+_KNOW_TRACERS = ("actkit", "array_api_compat")  # a tracer shows these packages its own class
 
 
 class _Namespace(ModuleType):
@@ -66,15 +66,29 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
 def _is_matrix_product(operator: str, *operands: Any) -> bool:
     if not any(type(x) is Tracer and array_classes.is_matrix(x.array_class) for x in operands):
         return False
+    return not _is_in_built_in() and all(map(np.ndim, operands[:1] if operator == "power" else operands))
+
+
+def _is_in_built_in() -> bool:
+    """Whether the running operator is in actkit's own code, where it means the same on every class of array."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals is globals():
         frame = frame.f_back
-    is_ours = frame.f_globals.get("__name__", "").startswith("actkit.")  # a built-in means the element-wise product
-    return not is_ours and all(map(np.ndim, operands[:1] if operator == "power" else operands))
+    return errors.package_of(frame) == "actkit"
 
 
-def _equality(name: str) -> Any:
-    return lambda a, b: NotImplemented if isinstance(b, str | None) else getattr(xp, name)(a, b)
+def _comparison(name: str) -> Callable[[Tracer, Any], Any]:
+    def method(a: Tracer, b: Any) -> Any:
+        if name in ("equal", "not_equal") and isinstance(b, str | None):
+            return NotImplemented
+        compare = getattr(xp, name)
+        array = b if type(b) is Tracer and not a.ndim else a  # a number leaves the comparison to an array
+        if array.ndim and array_classes.orders_nan(array.array_class) and not _is_in_built_in():
+            a_is_nan, b_is_nan = xp.isnan(a), xp.isnan(b)
+            return xp.where(a_is_nan | b_is_nan, compare(a_is_nan, b_is_nan), compare(a, b))
+        return compare(a, b)
+
+    return method
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -82,15 +96,15 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _librarys_method(name: str) -> Callable[..., Any]:
-    """One whose meaning depends on the library of the array that the value stands for."""
+    """A method whose meaning depends on the library of the array that the value stands for."""
 
     def method(self: Tracer, *args: Any, **keywords: Any) -> Any:
-        kind = self.array_class
+        kind, axis = self.array_class, next(iter(args), keywords.get("axis"))
         if name != "clip":
             array_classes.check_defaults(kind, self.ndim, name, args, keywords)
-        if name != "clip" and issubclass(kind, np.matrix) and next(iter(args), keywords.get("axis")) is not None:
-            keywords["keepdims"] = True
-        return call_numpy_style(name, (self, *args), keywords, kind)
+            keywords |= {"keepdims": True} if issubclass(kind, np.matrix) and axis is not None else {}
+        result = call_numpy_style(name, (self, *args), keywords, kind)
+        return result.but(is_pair=True) if array_classes.gives_pair(kind, name, axis) else result
 
     return method
 
@@ -103,7 +117,7 @@ def _refuse(what: str, remedy: str) -> Callable[..., NoReturn]:
 
 
 def _needs_value(what: str, remedy: str) -> Callable[..., NoReturn]:
-    """Making an argument static is advised only where it would help."""
+    """A method that would need the value. Its error advises a static argument only where that would help."""
 
     def method(self: Tracer, *args: Any) -> NoReturn:
         leaves = {node.op for node in walk([self.node]) if not node.args}
@@ -119,30 +133,29 @@ class Selection(NamedTuple):
     """Marks x[mask]. It is computed for all of x, and can only be assigned back through the same mask."""
 
     mask: Node
-    line: str  # the user's
+    line: str  # the user's line, for an error's message
 
 
 @dataclass(eq=False, repr=False)
 class Tracer:
-    """A value in a formula. steps.py has the rules by which one is made from others."""
+    """A value in a formula. promotion.py has the rules by which an operation makes one from others."""
 
-    node: Node  # in the type that it is stored in; for an integer that has been computed, as a float
+    node: Node  # in the type that it is stored in, but a computed integer is here as a float
     axes: Axes = ()  # see axes.py
     _: KW_ONLY
     rank: int = 0  # how many axes its node has, the dropped ones included
-    exact: Integer | None = None  # see `integer`, which also finds those that need not be stored here
+    exact: Integer | None = None  # set for a computed integer; `integer` also gives one for an input
     scalar: bool = False  # it depends on no array
     reduced: bool = False  # it depends on arrays only through reductions
     has_dropped_axes: bool = False  # it depends on a reduction that dropped some axes, but not all
     typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
     width: Width = Width.ANY
-    integer_type: DType | None = (
-        None  # it is a sum of integers, or a selection among wide ones, and is returned as this
-    )
+    integer_type: DType | None = None  # how it is returned, if it is a sum of integers or a selection among wide ones
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
+    is_pair: bool = False  # it is the values of torch's `.max(axis)`, which gives their indices too
     selection: Selection | None = None
-    owner: Recording = field(default_factory=current)
+    owner: TraceContext = field(default_factory=current)
 
     @staticmethod
     def of_array(node: Node) -> Tracer:
@@ -162,7 +175,7 @@ class Tracer:
         """Another value of the same shape."""
         is_python_number = self.is_python_number and not typed
         x = self.but(node=node, width=width, typed=typed, exact=exact, is_python_number=is_python_number)
-        x.integer_type, x.array_class = None, array_classes.of_result([self])
+        x.integer_type, x.is_pair, x.array_class = None, False, array_classes.of_result([self])
         return x
 
     def become(self, value: Tracer) -> Tracer:
@@ -187,11 +200,16 @@ class Tracer:
                 "or write np.where(mask, x, 0) or x.mean(where=mask). " + FUSE_CAN + self.selection.line
             )
 
+    def refuse_pair(self) -> None:
+        if self.is_pair:
+            remedy = "write np.max(x, axis) for the values alone, and x.argmax(axis) for the indices"
+            raise misuse("in torch, .max(axis) and .min(axis) give a pair of values and indices", remedy)
+
     @property
     def nodes(self) -> list[Node]:
-        """All that the value is made of."""
+        """Every node that the value holds."""
         exact = self.exact
-        parts = (exact.word, exact.above, exact.lost, exact.fallback) if exact else ()
+        parts = (exact.node, exact.above, exact.overflowed, exact.fallback) if exact else ()
         return [self.node, *(part for part in (*parts, self.selection and self.selection.mask) if part)]
 
     @property
@@ -203,7 +221,7 @@ class Tracer:
         return self.exact is None and self.node.type.is_float and self.node.op not in (ops.number, ops.count)
 
     def integer(self) -> Integer | None:
-        """None for a float. For a number that was passed in, the trace depends on the answer from now on."""
+        """Its exact integer, or None for a float. For a number argument, this specializes the trace on its range."""
         node, active = self.node, self.owner
         if self.is_surely_float or (self.typed and node.type.is_float) or active.types.work.is_integer:
             return None
@@ -212,13 +230,13 @@ class Tracer:
             return self.exact or arithmetic.length(node)
         if node.op is not ops.number:
             return arithmetic.of(node, active.bounds_of(node) if node.op is ops.argument else None)
-        if (bounds := active.ask(node, "range")) is None:
+        if (bounds := active.specialize(node, "range")) is None:
             return None
         type = types.int32 if bounds == SMALL else widest if bounds[0] else types.unsigned(widest.bits)
         return arithmetic.of(make(ops.number, type, attr=node.index), bounds)
 
     def as_number(self, type: DType | None = None) -> Node:
-        """By default, in the type that its next step would be in."""
+        """Its node in a float type, which by default is the one that an operation on it would be computed in."""
         type = type or float_type(self.width, self.scalar)
         return astype(self.node, type) if self.exact is None else self.exact.converted(type)
 
@@ -226,13 +244,13 @@ class Tracer:
     def __class__(self) -> type[Any]:
         """`isinstance` falls back on this, so a value answers a type test as what it stands for."""
         frame = sys._getframe(1)
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _KNOW_TRACERS:
+        if errors.package_of(frame) in _KNOW_TRACERS:
             return Tracer
         is_number = self.scalar or self.owner.origin_of(self.node) == "number"
         if not is_number and not is_testing_a_type(frame):
             return Tracer
         kind: type[Any] = array_classes.as_tested(self.true_class())
-        # An abstract class also asks about the stand-in's own class, which has `__len__` and the like.
+        # An abstract class also asks about the tracer's own class, which has `__len__` and the like.
         abstract = frame.f_locals.get("cls") if frame.f_globals is vars(abc) else None
         if abstract and issubclass(Tracer, abstract) and not issubclass(kind, abstract):
             raise misuse(f"a test for {abstract.__name__} cannot be traced", "write np.ndim(x) > 0, or name a class")
@@ -240,13 +258,13 @@ class Tracer:
 
     def true_class(self) -> type[Any]:
         if self.owner.origin_of(self.node) == "number" and not self.typed:
-            given: type[Any] = self.owner.ask(self.node, "class")
+            given: type[Any] = self.owner.specialize(self.node, "class")
             return given
         if self.scalar and self.array_class is np.ndarray:
             return bool if self.node.type == types.bool_ else float if self.integer() is None else int
         for node in walk([self.node]):
             if node.op is ops.argument and self.owner.position_of(node) is not None:
-                self.owner.ask(node, "class")
+                self.owner.specialize(node, "class")
         is_argument = self.scalar or (self.node.op is ops.argument and not self.reduced)
         return self.array_class if is_argument else array_classes.of_computed(self.array_class, self.ndim, self.dtype)
 
@@ -292,8 +310,8 @@ class Tracer:
     __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
     __getitem__, __setitem__ = _method("_get_item"), _method("_set_item")
-    __lt__, __le__, __gt__, __ge__ = map(_method, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = map(_comparison, ("equal", "not_equal"))
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
     astype, round, copy, conj = map(_method, ("astype", "round", "copy", "conj"))
     sum, mean, var, std, min, max = map(_librarys_method, ("sum", "mean", "var", "std", "min", "max"))
@@ -320,15 +338,15 @@ class Tracer:
 
     @property
     def __len__(self) -> Callable[[], NoReturn]:
-        """A number has none, as `hasattr` may ask."""
+        """This is a property so that `hasattr` can tell that a number has no length."""
         if self.scalar:
             raise untraceable("a number has no len()", "pass an array", UnknownAttribute)
         return _refuse("len() must give a Python number", "write x.shape[0]")
 
     def __iter__(self) -> Iterator[NoReturn]:
         """An array refuses only at its first item, since `np.iterable` would take an earlier error for a no."""
-        remedy = array_classes.remedy_for_pair(self, "slice it before the call")
-        refuse = _refuse("a traced value cannot be unpacked or looped over", remedy)
+        self.refuse_pair()
+        refuse = _refuse("a traced value cannot be unpacked or looped over", "slice it before the call")
         return iter(refuse, None) if self.ndim else refuse()
 
     def __getattr__(self, name: str) -> Any:
@@ -371,7 +389,7 @@ def float_type(width: Width, on_numbers_alone: bool) -> DType:
 
 
 def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any], kind: type = np.ndarray) -> Any:
-    """Call a function of `xp` as this class of array means it, seeing to the keywords that NumPy's have in common."""
+    """Call a function of `xp` as this class of array means it, and apply NumPy's `out`, `where` and `dtype`."""
     if name not in vars(xp):
         raise unknown_function(name)
     function, outs = vars(xp)[array_classes.function_for(kind, name, keywords)], keywords.pop("out", None)
@@ -390,8 +408,7 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any],
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside, not from binding
             raise
-        remedy = "pass the arrays by position and the options by keyword, and leave out the others"
-        raise untraceable(f"{name} was given arguments that cannot be fused", remedy) from None
+        raise errors.wrong_arguments(name) from None
     if isinstance(result, tuple) and (out is not None or dtype is not None):
         raise untraceable(f"{name} cannot be fused with out= or dtype=", "assign its results")
     result = result if dtype is None else result.astype(dtype)
@@ -405,22 +422,17 @@ def lift(value: Any) -> Tracer:
         if value.owner is not active:
             raise misuse("a traced value of another kernel was captured", "pass it as an argument")
         return value
-    if isinstance(value, bool | np.bool_):
-        return Tracer(constant(bool(value), types.bool_), scalar=True, is_python_number=value is True or value is False)
     if isinstance(value, NUMBERS):
-        if node := active.changing_number(value):
-            return Tracer(node, scalar=True, is_python_number=not isinstance(value, np.generic))
-        is_exact = isinstance(value, int | np.integer) and active.types.work.is_float
+        is_bool = isinstance(value, bool | np.bool_)
+        node = constant(bool(value), types.bool_) if is_bool else active.changing_number(value)
+        is_exact = node is None and isinstance(value, int | np.integer) and active.types.work.is_float
         exact = Arithmetic(active.types.widest_integer, types.float64).literal(int(value)) if is_exact else None
-        is_python_number = not isinstance(value, np.generic)
-        return Tracer(
-            constant(cast(float, value), types.float64), exact=exact, scalar=True, is_python_number=is_python_number
-        )
+        node = node or constant(cast(float, value), types.float64)
+        return Tracer(node, exact=exact, scalar=True, is_python_number=not isinstance(value, np.generic))
     if isinstance(value, list | tuple | range):
         if (held := foreign_item(value)) and held != Tracer.__name__:
-            raise untraceable(
-                f"a list would reduce the {held} in it to its values", "stack it and pass it as an argument"
-            )
+            remedy = "stack it and pass it as an argument"
+            raise untraceable(f"a list would reduce the {held} in it to its values", remedy)
         value = np.asarray(value)
     type = types.name_of(getattr(value, "dtype", None))
     if type not in types.BY_NAME:
@@ -428,27 +440,8 @@ def lift(value: Any) -> Tracer:
         raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers, or np.asarray(x) of them")
     if isinstance(value, np.generic):
         return lift(np.float64(value))
-    return Tracer.of_array(_capture(active, value, types.BY_NAME[type]))
-
-
-def _capture(active: Recording, array: Any, type: DType) -> Node:
-    if any(hasattr(array, name) for name in ("mask", "index", "coords")) or getattr(array, "requires_grad", False):
+    if any(hasattr(value, name) for name in ("mask", "index", "coords")) or getattr(value, "requires_grad", False):
         raise untraceable("capturing this array would lose its mask, labels or gradient", "pass it as an argument")
-    if isinstance(array, np.ndarray) and array.__class__.__array_ufunc__ is not np.ndarray.__array_ufunc__:
-        raise untraceable(f"capturing a {array.__class__.__name__} would lose its meaning", "capture its plain values")
-    if in_place := active.array_in_place(array, type):
-        return in_place
-    if id(array) in active.originals:
-        _, copy, node = active.originals[id(array)]
-        if not isinstance(array, np.ndarray) or array.tobytes() == copy.tobytes():
-            return node
-    if isinstance(array, np.ndarray):
-        copy = np.array(array)
-        type = types.holder_of(copy, active.types.widest_integer)
-    else:
-        from array_api_compat import array_namespace
-
-        copy = array_namespace(array).asarray(array, copy=True)
-    node = active.array(copy if types.name_of(copy.dtype) == type else copy.astype(type), type, copy.ndim)
-    active.originals[id(array)] = array, copy, node  # holding the original keeps its id from being reused
-    return node
+    if has_own_arithmetic(value):
+        raise untraceable(f"capturing a {value.__class__.__name__} would lose its meaning", "capture its plain values")
+    return Tracer.of_array(active.captured_array(value, types.BY_NAME[type]))
