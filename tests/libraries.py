@@ -161,9 +161,11 @@ class CudaTensors(Torch):
     @contextmanager
     def context(self):
         """The tests call on NumPy's arrays too, so the backend is chosen for tensors rather than forced."""
-        compiled = registry._for_plain_tensors
+        from actkit.interop.torch import backend
+
+        compiled = backend.compiled_backend
         with cuda.cuda_tensors(forced=False) as self.device, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(registry, "_for_plain_tensors", lambda choice: compiled(choice or "cupy"))
+            patch.setattr(backend, "compiled_backend", lambda forced: compiled(forced or "cupy"))
             yield
         registry.generation.value += 1  # which outdates the bindings that were made meanwhile
 

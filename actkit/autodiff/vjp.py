@@ -66,7 +66,7 @@ def _float_type(name: str, value: Any) -> DType:
     if not isinstance(value, Tracer):
         raise TypeError(f"{name} is {value!r}, which has no gradient; pass a float or an array of floats")
     if value.node.op is ops.number:
-        kind = active.ask(value.node, "class")
+        kind = active.specialize(value.node, "class")
         type = np.dtype(kind if issubclass(kind, np.generic) else int if issubclass(kind, int) else float).name
     elif not value.node.type.is_float:
         type = value.node.type

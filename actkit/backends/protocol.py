@@ -14,7 +14,7 @@ from actkit.backends.task import Task
 from actkit.ir import types
 from actkit.ir.formula import Formula
 from actkit.ir.program import Shape
-from actkit.schedule.checks import CHANGED_MEANWHILE
+from actkit.schedule.arrays import CHANGED_MEANWHILE
 from actkit.schedule.launches import Launch, LaunchCache
 from actkit.support.libraries import NUMPY, library_of
 

@@ -122,4 +122,4 @@ class Cache:
 
 def _full_key(key: Any, traced: Trace) -> tuple[Any, ...]:
     """The hash comes first because `variants` compares it far faster than the key."""
-    return hash(key), key, traced.formula, *traced.answers.items()
+    return hash(key), key, traced.formula, *traced.specializations.items()

@@ -39,7 +39,7 @@ def fitted_to(
 ) -> list[Conversion]:
     """The conversions, with what a trace adds: its specialization guards, and its types for lists."""
     kept = list(conversions)
-    for (at, fact), answer in traced.answers.items():
+    for (at, fact), answer in traced.specializations.items():
         kept[at] = Conversion(kept[at].slot, _guarded(kept[at], fact, answer, values[at], call_types.widest_integer))
     for at in traced.lists_in_work:
         slot, convert = kept[at]

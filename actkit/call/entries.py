@@ -45,7 +45,7 @@ def key_for(
 ) -> tuple[Any, ...] | None:
     """The call's dispatch key, if it has one. It adds to `roles` what the call has shown about the arguments."""
     arguments, values, places = prepared.arguments, [*args, *keywords.values()], [*range(len(args)), *keywords]
-    for asked, fact in prepared.traced.answers:
+    for asked, fact in prepared.traced.specializations:
         if fact == "value" and (at := arguments[asked].position) is not None:  # an axis, say
             roles.setdefault(places[at], keys.STATIC)
         if fact == "class" and not _class_is_checked(arguments[asked], asked in dict(prepared.positions())):

@@ -117,7 +117,7 @@ def _look_up(writer: ApiWriter) -> str:
     cursor, name_at, forced_at, key_at = (writer.stack_words(1) for _ in range(4))
     first_pair = writer.binary("add", writer.binary("sub", count, positional), 1)
     key = writer.api("PyTuple_New", writer.binary("add", first_pair, writer.binary("mul", count, 2)))
-    with writer.if_(writer.is_null(key), rarely=True):
+    with writer.if_(writer.is_null(key), unlikely=True):
         writer.return_(NULL)
     writer.api("PyContextVar_Get", immortal(registry.forced), NULL, forced_at)
     with writer.if_(writer.is_one_of(writer.load(POINTER, forced_at), None)):
@@ -147,7 +147,7 @@ def _look_up(writer: ApiWriter) -> str:
     writer.store(key, key_at)
     entry = writer.api("PyObject_Vectorcall", writer.item(state, _State.GET_ENTRY.value), key_at, 1, NULL)
     writer.api("Py_DecRef", key)
-    with writer.if_(writer.binary("or", writer.is_null(entry), writer.is_one_of(entry, None)), rarely=True):
+    with writer.if_(writer.binary("or", writer.is_null(entry), writer.is_one_of(entry, None)), unlikely=True):
         writer.api("Py_DecRef", entry)
         _forget_exception(writer)
         writer.return_(NULL)
@@ -168,7 +168,7 @@ def _describe(writer: ApiWriter) -> str:
 
     def keep(reference: Value) -> None:
         writer.store(reference, owned_at)
-        with writer.if_(writer.is_null(reference), rarely=True):
+        with writer.if_(writer.is_null(reference), unlikely=True):
             writer.return_(0)
 
     with writer.if_(writer.is_one_of(kind, np.ndarray, np.memmap)):
@@ -223,7 +223,7 @@ def _fetch_all(writer: ApiWriter) -> str:
         position, constant, fetch, key, same, kind, test = (writer.item(guard, n) for n in range(len(Guard._fields)))
 
         def fail_unless(condition: Value, at: Value = at) -> None:
-            with writer.if_(writer.compare("icmp eq", writer.cast("zext", condition, I64), 0), rarely=True):
+            with writer.if_(writer.compare("icmp eq", writer.cast("zext", condition, I64), 0), unlikely=True):
                 writer.release_all(fetched, writer.binary("add", at, 1))
                 _forget_exception(writer)
                 writer.return_(0)
@@ -287,7 +287,7 @@ def _run_entry(writer: ApiWriter) -> str:
         writer.store_word(NULL, converted, at)
         with writer.if_(writer.compare("icmp ne", convert, none)):
             operand = writer.api("PyObject_Vectorcall", convert, operand_at, 1, NULL)
-            with writer.if_(writer.is_null(operand), rarely=True):
+            with writer.if_(writer.is_null(operand), unlikely=True):
                 writer.release_all(converted, at)
                 _forget_exception(writer)
                 writer.return_(NULL)

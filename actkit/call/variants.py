@@ -50,7 +50,7 @@ def variant_for(
     shared = (call_types, *slots, *(argument.name for argument in arguments))
     key = (*shared, *map(static_key, static))
     for variant in cache.variants(key):
-        is_alike = all(asked.answer(values, call_types) == given for asked, given in variant.traced.answers.items())
+        is_alike = all(asked.evaluate(values, call_types) == given for asked, given in variant.traced.specializations.items())
         if is_alike and (known := guards.fetch_all(variant.guards or (), values)) is not None:
             return variant, known
     if definition.built_in:

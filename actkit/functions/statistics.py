@@ -25,7 +25,7 @@ _LEAST_VARIANCE_SHARE = {types.float32: 2.0**-16, types.float64: 2.0**-45}
 
 
 def _powers(x: Array) -> Callable[[int], float]:
-    return lambda exponent: 2.0 ** (exponent * (8 if xp.step_type(x) == types.float64 else 1))
+    return lambda exponent: 2.0 ** (exponent * (8 if xp.compute_type(x) == types.float64 else 1))
 
 
 def _magnitude(x: Array, axis: Axis) -> Array:
@@ -99,7 +99,7 @@ class Moments:
             scale = xp.clip(scale, power(-_VARIANCE_SCALE), power(_VARIANCE_SCALE))
 
         # A plain mean may lie many spreads off a row that is nearly constant. Taken from the greatest value, it cannot.
-        mean_serves = in_range & (self._easy_variance > _LEAST_VARIANCE_SHARE[xp.step_type(x)] * mean_square)
+        mean_serves = in_range & (self._easy_variance > _LEAST_VARIANCE_SHARE[xp.compute_type(x)] * mean_square)
         origin = xp.where(xp.isinf(greatest), 0, greatest) * scale
         self._scale = xp.fast_path(mean_serves, 1, scale)
         self._mean = xp.fast_path(mean_serves, mean, origin + mean_of(x * scale - origin))

@@ -22,7 +22,7 @@ def type_of(value: Array) -> DType | None:
     """That of an array or a NumPy scalar. Python's numbers and lists have none."""
     origin = "" if value.typed else value.owner.origin_of(value.node)
     if origin == "number":
-        given = value.owner.ask(value.node, "class")
+        given = value.owner.specialize(value.node, "class")
         return types.of(given) if issubclass(given, np.generic) else None
     return None if origin == "list" or (value.scalar and not value.typed) else types.of(value.dtype)
 

@@ -496,7 +496,7 @@ def test_a_static_argument_whose_hash_changes(counts, monkeypatch):
     for settings.gain in map(float, range(3, 13)):
         assert_same(kernel(X, settings), X * settings.gain + salt)
     kept = kernel._dispatcher.cache
-    assert len(kept.traces) == len(kept.bindings) == 4 and counts["loops"] == 2
+    assert len(kept.traces) == len(kept.entries) == 4 and counts["loops"] == 2
 
 
 def test_an_error_that_depends_on_state_is_raised_each_time():

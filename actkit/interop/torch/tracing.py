@@ -55,6 +55,6 @@ def _with_lengths(
     except (TypeError, ValueError):  # the number is an axis, or must fit a small type; or the usual path will raise
         return NotImplemented
     task, numbers = prepared.task, prepared.number_positions()
-    if task.library.name != "torch" or any((at, "value") in prepared.traced.answers for at in lengths):
+    if task.library.name != "torch" or any((at, "value") in prepared.traced.specializations for at in lengths):
         return NotImplemented
     return registry.run(replace(task, numbers=[lengths.get(at, number) for at, number in zip(numbers, task.numbers)]))

@@ -159,7 +159,7 @@ def test_threads_mix_repeated_and_computed_numbers(run):
     """Without the GIL, a look-up that borrows a reference crashes here within seconds."""
     run("""
         from actkit.call import cache
-        cache.MOST_BINDINGS = 2  # so that entries are dropped while other threads use them
+        cache.MOST_ENTRIES = 2  # so that entries are dropped while other threads use them
         x = np.ones(16, np.float32)
         def work(n):
             for k in range(20_000):

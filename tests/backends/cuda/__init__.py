@@ -92,6 +92,7 @@ def cuda_tensors(forced=True):
             patch.setattr(torch.Tensor, name, value)
         patch.setattr(torch_internals, "cuda_stream", lambda _: torch_stream.handle)
         patch.setattr(torch_internals, "empty_strided_cuda", torch_internals.empty_strided)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         yield "cpu"
 
 

@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import actkit
-from actkit.call import single
-from actkit.interop.containers import frames
 from tests.interop.common import run_python
 
 # torch itself needs its names, so they are hidden only while actkit looks for them.
@@ -88,4 +86,4 @@ def test_without_pandas(monkeypatch):
     assert actkit.relu(table).to_numpy().tolist() == [[0, 2]]
     assert actkit.relu(table, inplace=True) is table and table.to_numpy().tolist() == [[0, 2]]
     assert sharing.to_numpy().tolist() == [[-1, 2]]
-    assert refused == {single.__name__, frames.__name__}
+    assert refused == {"actkit.interop.containers.pandas"}

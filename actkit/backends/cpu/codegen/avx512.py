@@ -8,7 +8,8 @@ import numpy as np
 from actkit.backends.cpu.codegen.builder import Type, Value, Writer, i32, integers, poison
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, Precision
-from actkit.lower.math.tools import at_most, equal, fma, over_smallest, where, with_sign_of
+from actkit.ir.ops import equal, fma, where
+from actkit.lower.math.tools import at_most, over_smallest, with_sign_of
 
 _CURRENT_ROUNDING, _SUBNORMAL_CLASS = i32(4), i32(32)
 _ROOT_MANTISSA = Op("root_mantissa", "f->f")  # x over an even power of two, from 1/2 to 2

@@ -25,7 +25,7 @@ def source(program: Program, counts: int, machine: Machine) -> str:
         if node.index < counts:
             number = writer.cast("sitofp", word, DOUBLE)
         elif node.type.is_float:
-            number = writer.call(DOUBLE, pointer_to(abi.address("PyFloat_AsDouble")), word)
+            number = writer.call(DOUBLE, "PyFloat_AsDouble", word)
         else:
             number = writer.cast("trunc", writer.api("PyLong_AsUnsignedLongLongMask", word), Type(element(node.type)))
         return [writer.splat(number, 1)]

@@ -57,7 +57,7 @@ def _replay(writer: abi.ApiWriter) -> str:
     frame = writer.variable(on_stack := writer.stack_words(_MOST_STACK_WORDS))
     table = writer.offset(writer.item(state, 0), abi.BYTES_DATA)
     words, argument_words, owned = (writer.load_word(table, field.value) for field in TraceHeader)
-    with writer.if_(writer.compare("icmp sgt", words, _MOST_STACK_WORDS), frame, rarely=True):
+    with writer.if_(writer.compare("icmp sgt", words, _MOST_STACK_WORDS), frame, unlikely=True):
         frame.set(writer.api("PyMem_RawMalloc", writer.binary("mul", words, 8)))
         with writer.if_(writer.is_null(frame.value)):
             writer.return_(writer.api("PyErr_NoMemory"))
@@ -69,7 +69,7 @@ def _replay(writer: abi.ApiWriter) -> str:
     result = writer.call(POINTER, Value(POINTER, "@execute"), writer.offset(contents, words, 8), frame.value)
     writer.api("Py_IncRef", result)  # which ignores null
     writer.release_all(writer.offset(frame.value, argument_words, 8), owned)
-    with writer.if_(writer.compare("icmp ne", frame.value, on_stack), rarely=True):
+    with writer.if_(writer.compare("icmp ne", frame.value, on_stack), unlikely=True):
         writer.api("PyMem_RawFree", frame.value)
     return writer.function("replay", [state, arguments, count], result)
 
@@ -88,7 +88,7 @@ def _execute(writer: abi.ApiWriter) -> str:
 
 def _instruction(writer: abi.ApiWriter, operation: str, result_at: Value, a_at: Value, b_at: Value) -> None:
     def decline_if(condition: Value) -> None:
-        with writer.if_(condition, rarely=True):
+        with writer.if_(condition, unlikely=True):
             writer.return_(writer.api_object("_Py_NotImplementedStruct"))
 
     a, b, pointer = writer.load(I64, a_at), writer.load(I64, b_at), writer.load(POINTER, a_at)
@@ -112,7 +112,7 @@ def _instruction(writer: abi.ApiWriter, operation: str, result_at: Value, a_at: 
             result = writer.call(POINTER, pointer, *(writer.load_word(b_at, at) for at in range(MOST_ARGUMENTS)))
             writer.store(result, result_at)
             if operation == "call_for_object":
-                with writer.if_(writer.is_null(result), rarely=True):
+                with writer.if_(writer.is_null(result), unlikely=True):
                     writer.return_(NULL)
         case "return":
             writer.return_(pointer)

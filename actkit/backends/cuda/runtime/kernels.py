@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cupy
 
 from actkit.backends.cuda import plan, row_plan
-from actkit.backends.cuda.codegen.grid import Loop, Source
+from actkit.backends.cuda.codegen.grid import KernelLoop, CudaC
 from actkit.backends.cuda.codegen.printer import C_TYPES, OPTIONS, block
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.ir import types
@@ -20,8 +20,8 @@ _BLOCK_SIZE = 256  # of an ElementwiseKernel: eight warps, which divides any GPU
 
 
 class CachedKernel(NamedTuple):
-    loop: Loop
-    source: Source
+    loop: KernelLoop
+    source: CudaC
     start: Any  # CuPy's kernel, which is compiled when it is first called
 
 
@@ -57,7 +57,7 @@ def _multiprocessors(device: int) -> int:
     return count
 
 
-def text_of(name: str, block_size: int | None, source: Source) -> str:
+def text_of(name: str, block_size: int | None, source: CudaC) -> str:
     """The CUDA C of a whole kernel; or with no block size, the same without what `ElementwiseKernel` adds."""
     parameters = ", ".join(f"const {C_TYPES[type]} {parameter}" for parameter, type in source.parameters.items())
     if block_size is None:
@@ -73,7 +73,7 @@ def _prefixed(name: str) -> str:
     return "actkit_" + re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
-def _cupy_kernel(name: str, block_size: int | None, source: Source) -> Any:
+def _cupy_kernel(name: str, block_size: int | None, source: CudaC) -> Any:
     if block_size is not None:
         # CuPy passes a Python int as 8 bytes. A 32-bit parameter gets the low ones, which are first on every CUDA host.
         return cupy.RawKernel(text_of(name, block_size, source), _prefixed(name), OPTIONS)
