@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from inspect import Parameter, Signature
+from inspect import BoundArguments, Parameter, Signature, signature, unwrap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +94,7 @@ def bind(definition: Definition, args: tuple[Any, ...], keywords: Mapping[str, A
         *passed[: len(args)], **named
     )
     if not definition.built_in and not definition.is_forwarded:
-        bound.apply_defaults()
+        _apply_defaults(bound, definition.function)
     parameters = definition.signature.parameters.values()
     operands = sum(parameter.kind is Parameter.POSITIONAL_ONLY for parameter in parameters)
     if operands == 1 and definition.is_method and args and is_instance(args[0]):  # as in (self, /, x)
@@ -110,6 +110,19 @@ def bind(definition: Definition, args: tuple[Any, ...], keywords: Mapping[str, A
         *(argument(name, False, at < operands, value) for at, (name, value) in enumerate(zip(names, bound.args))),
         *(argument(name, True, False, value) for name, value in bound.kwargs.items()),
     ]
+
+
+def _apply_defaults(bound: BoundArguments, function: Any) -> None:
+    """Apply those that the function has now, since `__defaults__` may have been assigned after it became a kernel."""
+    parameters = bound.signature.parameters.items()
+    if omitted := [name for name, each in parameters if each.default is not each.empty and name not in bound.arguments]:
+        plain = unwrap(function, stop=lambda each: not type(each).__module__.startswith("actkit"))
+        current = signature(plain, follow_wrapped=False).parameters
+        for name in omitted:
+            if current[name].default is Parameter.empty:
+                raise TypeError(f"missing a required argument: {name!r}")
+            bound.arguments[name] = current[name].default
+    bound.apply_defaults()
 
 
 def first_argument(arguments: list[Argument]) -> Argument:

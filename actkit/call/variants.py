@@ -50,7 +50,9 @@ def variant_for(
     shared = (call_types, *slots, *(argument.name for argument in arguments))
     key = (*shared, *map(static_key, static))
     for variant in cache.variants(key):
-        is_alike = all(asked.evaluate(values, call_types) == given for asked, given in variant.traced.specializations.items())
+        is_alike = all(
+            asked.evaluate(values, call_types) == given for asked, given in variant.traced.specializations.items()
+        )
         if is_alike and (known := guards.fetch_all(variant.guards or (), values)) is not None:
             return variant, known
     if definition.built_in:
@@ -81,7 +83,7 @@ def _traced_anew(
     history = cache.histories.get(alike) or cache.histories.add(alike, TraceHistory())
     values = [argument.value for argument in arguments]
     given = [(x.name if x.keyword else None, x.value if x.kind == "static" else bytecode.TRACED) for x in arguments]
-    read = reads.Reads(definition.function, given)
+    read = reads.reads_of(definition.function, given)
     in_place = read.arrays_in_place(widest_integer)
     captured = Captured(in_place, history.numbers, partial(read.guard_fact, widest_integer))
     if read.guards and not read.cause:
@@ -97,7 +99,7 @@ def _traced_anew(
     is_repeated, history.was_open = history.was_open, known is None
     if known is None:
         # A formula may fill a cache when it first runs, and another thread may just have changed a guarded value.
-        if not cache.has_warned and (is_repeated or (read.cause and reads.Reads(definition.function, given).cause)):
+        if not cache.has_warned and (is_repeated or (read.cause and reads.reads_of(definition.function, given).cause)):
             cache.has_warned = True
             what, place = read.cause or ("changes a value that the formula reads", None)
             if place := place or users_place():

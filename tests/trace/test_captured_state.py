@@ -133,6 +133,21 @@ def closed_formulas(s):
             array = s.optional
         return np.clip(x * array, low, high)
 
+    def catching(x):
+        try:
+            return x * s.extra
+        except AttributeError:
+            return x - s.number
+
+    def catching_a_value(x):
+        def fail():
+            raise LookupError(s.number)
+
+        try:
+            fail()
+        except LookupError as error:
+            return x * error.args[0]
+
     def with_an_error(x):
         if s.count < 0:
             raise ValueError(f"{s!r} at {time.time()}")
@@ -167,7 +182,7 @@ def closed_formulas(s):
 
     partial = functools.partial(by_attribute, holder=s.inner)
     return {
-        **{each.__name__: each for each in (in_a_loop, through_aliases, with_an_error)},
+        **{each.__name__: each for each in (in_a_loop, through_aliases, with_an_error, catching, catching_a_value)},
         **{each.__name__: each for each in (importing, generating, in_the_standard, matching)},
         "global": lambda x: x * GAIN + SETTINGS["gain"] + config.gain,
         "numbers": lambda x: (x - s.number) * s.count + s.scalar + s.inner.number,
@@ -209,21 +224,6 @@ class Catcher:
 
 
 def catching_formulas(s):
-    def catching(x):
-        try:
-            return x * s.extra
-        except AttributeError:
-            return x - s.number
-
-    def catching_a_value(x):
-        def fail():
-            raise LookupError(s.number)
-
-        try:
-            fail()
-        except LookupError as error:
-            return x * error.args[0]
-
     def catching_in_a_with(x):
         with Catcher() as catcher:
             raise LookupError(s.number)
@@ -235,7 +235,7 @@ def catching_formulas(s):
                 raise LookupError(s.number)
         return x * catcher.error.args[0]
 
-    return {each.__name__: each for each in (catching, catching_a_value, catching_in_a_with, raising_in_a_with)}
+    return {each.__name__: each for each in (catching_in_a_with, raising_in_a_with)}
 
 
 def change_something(s, rng, patch):
@@ -315,9 +315,9 @@ def test_a_history_without_compiled_code(monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", catching_formulas(None))
-def test_a_formula_that_can_catch_an_error_is_open(monkeypatch, name):
+def test_a_context_manager_that_may_catch_an_error_makes_a_formula_open(monkeypatch, name):
     plain = types.SimpleNamespace(array=np.asarray, numpy=np.asarray)
-    with actkit.use_backend("array-api"), pytest.warns(actkit.TraceWarning, match="`try`|catch errors"):
+    with actkit.use_backend("array-api"), pytest.warns(actkit.TraceWarning, match="catch errors"):
         check_history(plain, monkeypatch, name, 1, 60)
 
 
@@ -828,7 +828,7 @@ def test_under_fuse():
         for _ in range(2):
             before = copy.copy(scaler.mean)
             assert_same(function(x), (x * 2 - before) + (x - scaler.mean))
-    assert "1 pass" in actkit.fuse(lambda x: kernel(x * 2) + 1).explain(x)
+    assert "pass 1:" in actkit.fuse(lambda x: kernel(x * 2) + 1).explain(x)
 
 
 def test_a_pending_write_under_fuse_reaches_a_captured_array():

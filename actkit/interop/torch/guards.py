@@ -12,7 +12,7 @@ from typing import Any
 from actkit.interop.torch import internals
 from actkit.trace.captured.bytecode import UNKNOWN
 from actkit.trace.captured.guards import fetch_all
-from actkit.trace.captured.reads import Reads
+from actkit.trace.captured.reads import reads_of
 
 
 def outline(value: Any) -> Any:
@@ -23,7 +23,7 @@ def outline(value: Any) -> Any:
 def add_guards(kernel: Any, owners: list[Any], args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> bool:
     """False if the call must be a graph break. `owners` has a method's object; `outline` gives the other arguments."""
     arguments = [*((None, each) for each in (*owners, *args)), *keywords]
-    read = Reads(kernel, [(name, UNKNOWN if value is ... else value) for name, value in arguments])
+    read = reads_of(kernel, [(name, UNKNOWN if value is ... else value) for name, value in arguments])
     read.arrays_in_place(None)
     if read.cause or (known := fetch_all(read.guards, owners)) is None:
         return False

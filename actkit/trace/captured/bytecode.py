@@ -4,9 +4,11 @@ It runs none of the code. A variable or a stack entry is `TRACED`, a `Known` obj
 Branches are merged, except where a known value decides them. A known object *escapes* when the interpreter loses
 track of it, so every unknown value is made of escaped objects and of fresh ones. objects.py guards those that escape.
 
-Exceptions are not modelled. A formula that can catch one is open, so a path that can only raise need not be followed.
-Any other instruction that is not modelled lets the whole stack escape, or makes the formula open if it names a
-variable. A new version of Python can therefore cost speed, but cannot hide a read.
+A path that can only raise matters only if some code catches the error. So a first run skips those paths, and gives up
+if it meets a `try`; a second then follows them, and the exception handlers too.
+
+An instruction that is not modelled lets the whole stack escape, or makes the formula open if it names a variable. A
+new version of Python can therefore cost speed, but cannot hide a read.
 """
 
 import dis
@@ -53,6 +55,7 @@ class _Code(NamedTuple):
     instructions: list[dis.Instruction]
     targets: dict[int, int]  # of the jumps
     assigned: frozenset[str]  # the cell variables that it or a nested function assigns
+    handlers: dict[int, int]  # where each instruction's errors go
     in_try: set[int]  # the instructions whose errors an `except` or a `finally` would handle
     returning: set[int]  # the instructions from which it may return; from the others it can only raise
 
@@ -66,21 +69,27 @@ def _decoded(code: CodeType) -> _Code:
     own = frozenset(each.argval for each in instructions if each.opname in ("STORE_DEREF", "DELETE_DEREF"))
     nested = (_decoded(each).assigned for each in code.co_consts if isinstance(each, CodeType))
     in_try, returning = set[int](), {at for at, name in enumerate(names) if name.startswith(("RETURN_", "YIELD_"))}
+    handlers: dict[int, int] = {}
     for entry in bytecode.exception_entries:
+        covered = [at for offset, at in indices.items() if entry.start <= offset < entry.end]
+        handlers |= dict.fromkeys(covered, indices[entry.target])
         if names[handler := indices[entry.target]] == "PUSH_EXC_INFO":
             returning.add(indices[entry.start])  # a `try` or a `with` must be reached, even if its body only raises
             if names[handler + 1] != "WITH_EXCEPT_START":
-                in_try |= {at for offset, at in indices.items() if entry.start <= offset < entry.end}
+                in_try.update(covered)
     count = -1
     while count < (count := len(returning)):
         for at, name in reversed([*enumerate(names)]):
             if targets.get(at) in returning or (at + 1 in returning and name not in _ENDS | _ALWAYS_JUMPS):
                 returning.add(at)
-    return _Code(instructions, targets, own.union(*nested), in_try, returning)
+    return _Code(instructions, targets, own.union(*nested), handlers, in_try, returning)
 
 
 class Interpreter(ABC):
     """A subclass says what each operation does to the values."""
+
+    follows_errors = False
+    catches_errors = False  # it has given up at a `try`
 
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
@@ -138,7 +147,7 @@ class _Frame:
 
     def results(self) -> list[Any]:
         """Run it, and give every value that it may return."""
-        instructions, targets, assigned, in_try, _ = self._decoded
+        instructions, targets, assigned, handlers, in_try, _ = self._decoded
         for name, value in self._cells.items():
             self._cells[name] = self._interpreter.escape(value) if name in assigned and not _is_cell(value) else value
         self._flow(0)
@@ -146,9 +155,13 @@ class _Frame:
             self._waiting.remove(at := min(self._waiting))
             self._interpreter.spend()
             each, (variables, stack) = instructions[at], self._states[at]
+            if self._interpreter.follows_errors and at in handlers:
+                self._variables, self._stack = dict(variables), []
+                self._flow(handlers[at])
             self._variables, self._stack = dict(variables), list(stack)
             self._line = (each.positions and each.positions.lineno) or self._line
-            if at in in_try:
+            if at in in_try and not self._interpreter.follows_errors:
+                self._interpreter.catches_errors = True
                 raise Open("is in a `try` statement")
             if at not in targets:
                 self._execute(each)
@@ -161,7 +174,7 @@ class _Frame:
 
     def _flow(self, to: int) -> None:
         """Merge the present state into that of an instruction, and run that again if its state has changed."""
-        if to not in self._decoded.returning:
+        if to not in self._decoded.returning and not self._interpreter.follows_errors:
             return
         new = variables, stack = self._variables, self._stack
         if old := self._states.get(to):

@@ -44,10 +44,16 @@ class _Method:
     owner: Any
 
 
+def reads_of(function: Any, arguments: Sequence[tuple[str | None, Any]]) -> "Reads":
+    """Each argument has its keyword or None, and then its value if it is static, or else TRACED or UNKNOWN."""
+    found = Reads(function, arguments, follows_errors=False)
+    return Reads(function, arguments, follows_errors=True) if found.catches_errors else found
+
+
 class Reads(Objects):
-    def __init__(self, function: Any, arguments: Sequence[tuple[str | None, Any]]) -> None:
-        """Each argument has its keyword or None, and then its value if it is static, or else TRACED or UNKNOWN."""
+    def __init__(self, function: Any, arguments: Sequence[tuple[str | None, Any]], follows_errors: bool) -> None:
         super().__init__()
+        self.follows_errors = follows_errors
         self.cause: tuple[str, Place | None] | None = None  # if the formula is open
         self._direct: dict[Known, None] = {}
         self._in_place: dict[Hashable, Known] = {}

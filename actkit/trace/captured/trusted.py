@@ -67,10 +67,19 @@ def pure_name(value: Any) -> str | None:
     """The name of a library's function or class that reads nothing but its arguments; else None."""
     if value is tuple.__new__ or value is object.__new__:
         return "__new__"
+    if _is_plain_error(value):
+        return str(value.__name__)
     module, name = _home(value)
     is_pure = is_pure_module(module) and not name.startswith(_IMPURE_NAMES)
-    is_warning = module == "builtins" and name.endswith("Warning")
-    return name if is_pure or is_warning or name in _PURE.get(module, "").split() else None
+    return name if is_pure or name in _PURE.get(module, "").split() else None
+
+
+def _is_plain_error(value: Any) -> bool:
+    """Whether it is a class of exceptions or warnings that has no code or data of its own."""
+    if not (issubclass(type(value), type) and issubclass(value, BaseException)):
+        return False
+    members = [each for base in value.__mro__ if base.__module__ != "builtins" for each in vars(base).items()]
+    return all(name.startswith("__") and not callable(member) for name, member in members)
 
 
 def is_logging(owner: Any, name: str) -> bool:

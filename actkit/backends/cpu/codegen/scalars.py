@@ -6,7 +6,7 @@ The inputs are the counts, as integers, and then the numbers, as Python objects.
 """
 
 from actkit.backends.cpu.codegen.access import Accessor, Span, VectorAccess
-from actkit.backends.cpu.codegen.builder import DOUBLE, POINTER, Type, Value, pointer_to
+from actkit.backends.cpu.codegen.builder import DOUBLE, POINTER, Type, Value
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.vector import Parts, Vectors, element
 from actkit.backends.cpu.runtime import abi

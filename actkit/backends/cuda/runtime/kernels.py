@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import cupy
 
 from actkit.backends.cuda import plan, row_plan
-from actkit.backends.cuda.codegen.grid import KernelLoop, CudaC
+from actkit.backends.cuda.codegen.grid import CudaC, KernelLoop
 from actkit.backends.cuda.codegen.printer import C_TYPES, OPTIONS, block
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.ir import types
