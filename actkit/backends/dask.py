@@ -25,7 +25,7 @@ from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS
 from actkit.ir.program import Program, Shape, broadcast, laid_out, last_axes, length_at
 from actkit.ir.types import DType
 from actkit.lower.simplify import simplified
-from actkit.schedule import stages as scheduler
+from actkit.schedule import stages
 from actkit.support import threads
 from actkit.support.libraries import is_masked
 
@@ -54,7 +54,7 @@ def _lazily(task: Task) -> Any:
         in_trees = _reduced_in_trees(program := rewritten.program, inputs, formula.returns_reductions)
     results: dict[int, Any] = {}
 
-    def run_stage(stage: scheduler.Stage, inputs: list[Any]) -> list[Any]:
+    def run_stage(stage: stages.Stage, inputs: list[Any]) -> list[Any]:
         if stage.reduces:
             return _in_a_tree(task, stage.program, inputs)
         values = _blockwise(task, stage.program, inputs)
@@ -62,9 +62,9 @@ def _lazily(task: Task) -> Any:
         return values
 
     # Reductions share a stage, and so a pass over the blocks, if their operands have the same inputs and axes.
-    placements = {node: scheduler.Placement((node.axes, _arrays_in(node, inputs))) for node in in_trees}
-    stages = scheduler.schedule(program, placements, _finals(formula, in_graph), _PRICE_OF_STORING)
-    scheduler.run(stages, inputs, run_stage)
+    placements = {node: stages.Placement((node.axes, _arrays_in(node, inputs))) for node in in_trees}
+    planned = stages.schedule(program, placements, _finals(formula, in_graph), _PRICE_OF_STORING)
+    stages.run(planned, inputs, run_stage)
     outputs = [_broadcast_to(results[at], shape, task) for at, shape in enumerate(in_graph)]
     for at, op in formula.needing_elements:
         if math.isnan(counts[at]):
@@ -72,7 +72,7 @@ def _lazily(task: Task) -> Any:
     return task.packed([*map(without_dropped_axes, outputs, formula.results)])
 
 
-def _finals(formula: Formula, shapes: Sequence[Shape]) -> scheduler.Finals:
+def _finals(formula: Formula, shapes: Sequence[Shape]) -> stages.Finals:
     """Results share their tasks if they have one shape and one mask. Those that are reduced come first, each alone."""
     groups: dict[Any, list[int]] = {}
     for at, result in sorted(enumerate(formula.results), key=lambda each: not each[1].is_reduced):

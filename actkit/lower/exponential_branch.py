@@ -7,6 +7,9 @@ operations that would carry a subnormal exponential on.
 Take x * (e / (1 + e)), with e = exp(min(x, 40)). Where |x| is at most 40, that is computed without the minimum. Else it
 is computed with 0 in place of a subnormal e. For such an e the quotient is e itself, so those elements are then
 replaced by x * e, from a product that is scaled up and so has only normal numbers.
+
+Only the first such exponential of a short element-wise formula has this branch. Other subnormal results are still slow:
+those of row functions, of long formulas and of the masked ends of a loop.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""A program's fast paths, for a library that cannot branch for each row. It branches once, for the whole array."""
+"""A program's fast paths, for a library that cannot branch for each row. It branches once, for the whole array.
+
+A norm sums its squares once, and needs further passes only for the rows that must be rescaled or recentred. A compiled
+row loop branches for each row, and torch and JAX use this module. Other libraries, and a program that is cut into
+stages, always take the general form.
+"""
 
 from functools import reduce
 from typing import NamedTuple

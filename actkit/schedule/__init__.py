@@ -1,1 +1,9 @@
-"""What the compiled backends share: memory layouts, symbolic lengths, stages, row passes and the launch recorder."""
+"""What the compiled backends share, between a program and its loops.
+
+layout, memory     where an array's elements lie, and whether two arrays overlap
+stages             cuts a program at the reductions that a backend cannot fuse
+row_passes         the order in which one loop computes a row's reductions
+symbolic           integers that record their arithmetic and comparisons in a launch trace
+recorder, arrays   records a whole call as such a trace; and what that needs from each array library
+launches           the cache of the recorded launches
+"""

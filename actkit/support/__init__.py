@@ -1,1 +1,8 @@
-"""What every layer may use: locks, thread limits, and which library an array belongs to."""
+"""What every layer may use.
+
+libraries                which library an array belongs to, and the table of adapters
+threads, thread_limits   how many threads a call may use, and how threadpoolctl limits that
+lock, imports, caches    the lock around compiling, late imports, and a bounded dictionary
+dynamo                   keeps `torch.compile` out of a running call
+quiet                    calls NumPy with its floating-point warnings off
+"""

@@ -69,7 +69,7 @@ def _reduce(op: Op, x: Any, axis: Any = None, keepdims: Any = False) -> Tracer:
 
 
 @dataclass(eq=False)
-class _Call:
+class _Reducing:
     """The arguments of one of NumPy's reductions. Each public method computes that reduction."""
 
     x: Tracer
@@ -193,7 +193,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None or is_matrix else ord)
 
 
-def _define(name: str, compute: Callable[[_Call], Any], parameters: str, nan_form: str = "") -> None:
+def _define(name: str, compute: Callable[[_Reducing], Any], parameters: str, nan_form: str = "") -> None:
     """`parameters` follow the array, in NumPy's order. `nan_form` is the name of the form that skips NaN."""
     names = parameters.split()
 
@@ -201,21 +201,21 @@ def _define(name: str, compute: Callable[[_Call], Any], parameters: str, nan_for
         given = dict(zip(names, args)) | keywords
         if len(given) < len(args) + len(keywords) or given.keys() - names or given.pop("out", None) is not None:
             raise wrong_arguments(name)
-        result = compute(call := _Call(lift(x), skips_nan=skips_nan, **given))
+        result = compute(call := _Reducing(lift(x), skips_nan=skips_nan, **given))
         return result if call.dtype is None else result.astype(call.dtype)
 
     vars(xp).update({name: partial(function, False), nan_form or f"nan{name}": partial(function, True)})
 
 
 for _op in (ops.sum, ops.prod):
-    _define(_op.name, partial(_Call.total, op=_op), "axis dtype out keepdims initial where")
+    _define(_op.name, partial(_Reducing.total, op=_op), "axis dtype out keepdims initial where")
 for _op in (ops.min, ops.max):
-    _define(_op.name, partial(_Call.extreme, op=_op), "axis out keepdims initial where")
-    _define(f"arg{_op}", partial(_Call.arg_reduction, op=OPS[f"arg{_op}"]), "axis out keepdims", f"_nanarg{_op}")
-_define("mean", _Call.mean, "axis dtype out keepdims where")
-_define("var", _Call.variance, "axis dtype out ddof keepdims where correction")
+    _define(_op.name, partial(_Reducing.extreme, op=_op), "axis out keepdims initial where")
+    _define(f"arg{_op}", partial(_Reducing.arg_reduction, op=OPS[f"arg{_op}"]), "axis out keepdims", f"_nanarg{_op}")
+_define("mean", _Reducing.mean, "axis dtype out keepdims where")
+_define("var", _Reducing.variance, "axis dtype out ddof keepdims where correction")
 _define("std", lambda call: _root(call.variance()), "axis dtype out ddof keepdims where correction")
-_define("any", _Call.any, "axis out keepdims where", "_nanany")
+_define("any", _Reducing.any, "axis out keepdims where", "_nanany")
 vars(xp).update(
     {op.name: partial(_reduce, op) for op in (ops.sum_of_squares, ops.max_of_numbers)},
     all=lambda x, *args, **keywords: ~xp.any(xp.logical_not(x), *args, **keywords),

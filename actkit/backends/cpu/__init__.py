@@ -1,4 +1,11 @@
-"""The NumPy backend: explicit vector code through llvmlite, run in tiles by one thread or several."""
+"""The NumPy backend: explicit vector code through llvmlite, run in tiles by one thread or several.
+
+compiled    the backend, where LLVM can run
+recorder    cuts a program into loops, with `split_reductions`, `columns` and `tables` for the special cases
+plan        chooses a loop for the layouts, and cuts it into tiles
+codegen/    prints the loop as LLVM IR
+runtime/    loads it and runs it
+"""
 
 import sys
 import warnings

@@ -10,7 +10,7 @@ import torch
 
 from actkit.backends.cuda import CudaBackend
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
-from actkit.interop.torch import internals as torch_internals
+from actkit.interop.torch import internals
 from actkit.interop.torch.arrays import Tensors
 from actkit.interop.torch.plain_tensors import is_plain
 from actkit.ir.program import Shape
@@ -43,18 +43,18 @@ class CudaTensors(Tensors, CuPyArrays):
 
     def __init__(self, argument_count: int, example: Any) -> None:
         super().__init__(argument_count, example)
-        handle = self.trace.call_on_device(torch_internals.cuda_stream, self.trace.device)
+        handle = self.trace.call_on_device(internals.cuda_stream, self.trace.device)
         self.stream = self.trace.call_on_device(_as_stream, handle)
 
     def new_result(self, shape: Shape, axes: list[int], type: DType) -> Array:
         dtype, steps = getattr(torch, type), dense_strides(shape, axes, 1)
-        reference = self.trace.call_python(torch_internals.empty_strided_cuda, shape, steps, dtype)
+        reference = self.trace.call_python(internals.empty_strided_cuda, shape, steps, dtype)
         return self._dense(reference, shape, axes, dtype.itemsize)
 
     @staticmethod
     def allocate(size: int, stream: Any) -> Any:
         """torch itself keeps what a graph allocates, for as long as the graph lives."""
-        return torch_internals.empty_strided_cuda((size,), (1,), torch.uint8)
+        return internals.empty_strided_cuda((size,), (1,), torch.uint8)
 
     @staticmethod
     def upload(data: Any) -> Any:

@@ -2,9 +2,8 @@
 
 import math
 
-from actkit.ir import ops, types
+from actkit.ir import node, ops, types
 from actkit.ir.node import Node, constant, make
-from actkit.ir.node import astype as to
 from actkit.ir.ops import where
 from actkit.ir.types import DType
 from actkit.lower.math.tools import at_least, at_most, bits, convert, from_bits
@@ -23,10 +22,10 @@ _HALF_OVERFLOW = (_HALF.largest + 2.0 ** (_HALF.bias + 1)) / 2  # the least numb
 def astype(target: Target, x: Node, type: DType) -> Node:
     """Any types and values. Correctly rounded to a float type. To an integer, truncated and saturated; NaN is 0."""
     if x.type.is_half:
-        return to(convert(x, types.float32) if x.type in target.halves else _widen(x), type)
+        return node.astype(convert(x, types.float32) if x.type in target.halves else _widen(x), type)
     if type.is_half:
         x = _double_rounded_to_odd(x) if type == types.bfloat16 and x.type.is_integer and x.high > 1 << 24 else x
-        single = _round_to_odd(x) if x.type == types.float64 else to(x, types.float32)
+        single = _round_to_odd(x) if x.type == types.float64 else node.astype(x, types.float32)
         if type in target.halves:
             return convert(single, type)
         pattern = convert(_narrow(single, type), types.int16)

@@ -49,7 +49,7 @@ class _Keywords(tuple[str, ...]):
     """Before Python 3.13, an instruction of their own gives the names of the next call's keywords."""
 
 
-class _Code(NamedTuple):
+class _Decoded(NamedTuple):
     """A decoded code object. Instructions are referred to by their indices."""
 
     instructions: list[dis.Instruction]
@@ -61,7 +61,7 @@ class _Code(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _decoded(code: CodeType) -> _Code:
+def _decoded(code: CodeType) -> _Decoded:
     bytecode: Any = dis.Bytecode(code)
     instructions = list(bytecode)
     names, indices = [each.opname for each in instructions], {each.offset: at for at, each in enumerate(instructions)}
@@ -82,7 +82,7 @@ def _decoded(code: CodeType) -> _Code:
         for at, name in reversed([*enumerate(names)]):
             if targets.get(at) in returning or (at + 1 in returning and name not in _ENDS | _ALWAYS_JUMPS):
                 returning.add(at)
-    return _Code(instructions, targets, own.union(*nested), handlers, in_try, returning)
+    return _Decoded(instructions, targets, own.union(*nested), handlers, in_try, returning)
 
 
 class Interpreter(ABC):

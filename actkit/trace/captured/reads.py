@@ -37,7 +37,7 @@ _WRITING_METHODS = ("append", "extend", "add")  # they read nothing, so like `pr
 
 
 @dataclass(frozen=True)
-class _Method:
+class _BoundMethod:
     """A bound method of a traced value or of a known container."""
 
     name: str
@@ -122,7 +122,7 @@ class Reads(Objects):
     # The operations of the interpreter
 
     def escape(self, *values: Any) -> object:
-        return super().escape(*(each.owner if type(each) is _Method else each for each in values))
+        return super().escape(*(each.owner if type(each) is _BoundMethod else each for each in values))
 
     def global_(self, globals: dict[str, Any], name: str) -> Any:
         for namespace in (globals, vars(builtins)):
@@ -138,7 +138,7 @@ class Reads(Objects):
         if owner is UNKNOWN:
             self.names.add(name)
         if owner is TRACED:
-            return _Method(name, TRACED) if callable(vars(Tracer).get(name)) else UNKNOWN
+            return _BoundMethod(name, TRACED) if callable(vars(Tracer).get(name)) else UNKNOWN
         if type(owner) is not Known or trusted.is_immutable(owner.value) or trusted.pure_name(owner.value):
             return self.escape(owner)
         value = owner.value
@@ -148,11 +148,11 @@ class Reads(Objects):
             is_path = name in ("shape", "ndim", "size") or (name in ("T", "dtype") and isinstance(value, np.ndarray))
             return self.fetch(owner, getattr, name) if is_path else self.escape(owner)
         if trusted.is_logging(value, name):
-            return _Method("append", owner)
+            return _BoundMethod("append", owner)
         if type(value) in CONTAINERS:
             if name not in (*_READING_METHODS, *_WRITING_METHODS):
                 raise Open(f"changes a {type(value).__name__} that outlives the call")
-            return _Method(name, owner)
+            return _BoundMethod(name, owner)
         return self.attribute_of(owner, name, default)
 
     def item(self, owner: Any, key: Any) -> Any:
@@ -241,7 +241,7 @@ class Reads(Objects):
     def call(self, callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if type(callee) is Known:
             return self.invoke(callee, args, keywords, False)
-        if type(callee) is not _Method:
+        if type(callee) is not _BoundMethod:
             return self.escape(callee, *args, *keywords.values())
         if callee.name in _WRITING_METHODS:
             return self.escape(*args)

@@ -1,1 +1,8 @@
-"""Load the compiled loops, record how a call runs them, and replay that on one thread or several."""
+"""Load the compiled loops, record how a call runs them, and replay that on one thread or several.
+
+jit, shield                 from LLVM IR to machine code, on a thread that cannot be interrupted
+launch_trace, interpreter   what a call did, and the compiled code that replays it
+arrays, running             how a trace reads and makes arrays, and how it runs a loop
+job, pool                   the tiles of one loop, and the threads that share them
+abi, float_register         what compiled code knows of CPython and NumPy; a thread's rounding and flush modes
+"""
