@@ -116,7 +116,7 @@ class _Method(Kernel[P]):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
             return self
-        if "torch._dynamo" in sys.modules and dynamo.is_reading():  # a small call would feel the second test alone
+        if dynamo.is_reading():
             return functools.partial(self, instance)  # Dynamo traces no subclass
         return BoundMethod(self, instance)
 

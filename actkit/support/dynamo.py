@@ -33,8 +33,17 @@ def opaque(function: F) -> F:
 
 
 def is_reading() -> bool:
-    """True only to Dynamo, as it reads the caller's code rather than running it."""
-    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+    """Whether Dynamo is reading the caller's code rather than running it.
+
+    To read this function, Dynamo would go through all of `sys.modules`, which fails if that wakes a lazy module. The
+    mark below, which `torch.compiler.assume_constant_result` would set, has Dynamo call it instead.
+    """
+    return "torch._dynamo" in sys.modules and bool(
+        sys.modules["torch"].compiler.is_dynamo_compiling() or sys._getframe(1).f_globals["__name__"][:6] == "torch."
+    )
+
+
+is_reading._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def torch_is_compiling() -> bool:

@@ -1,5 +1,7 @@
 """Captured state beside other libraries: containers, lazy arrays, autograd and compilers."""
 
+import sys
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -147,6 +149,20 @@ def test_torch_compile_follows_the_state_and_compiles_only_for_a_change(model):
             assert_allclose((y := compiled(x)).detach(), X * slope + 1)
             assert_allclose(torch.autograd.grad(y.sum(), x)[0], slope)
     assert counter.frame_count == len(changes)
+
+
+def test_torch_compile_of_a_method_leaves_a_lazy_module_alone(monkeypatch):
+    torch, affine = pytest.importorskip("torch"), Affine()
+    compiled = torch.compile(lambda x: affine.apply(x), backend="eager", fullgraph=True)
+
+    class Lazy:
+        @property
+        def __class__(self):
+            monkeypatch.setitem(sys.modules, f"imported_late_{len(sys.modules)}", sys)
+            return Lazy
+
+    monkeypatch.setitem(sys.modules, "lazy", Lazy())
+    assert_allclose(compiled(torch.tensor(X)), affine.plain(X))
 
 
 @pytest.mark.parametrize("name", ["torch._C._dynamo.guards.RootGuardManager", "torch._dynamo.source.GlobalStateSource"])
