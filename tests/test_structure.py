@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,7 @@ def imports_of(module):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_none_above_it(layer):
+def test_a_layer_imports_only_earlier_ones(layer):
     own = [module for module in MODULES if f"{module}.".startswith(f"actkit.{layer}.")]
     allowed = tuple(f"actkit.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
     assert own
@@ -60,6 +61,19 @@ def test_folders_are_small_and_the_tests_mirror_them():
         for folder in {path.parent for path in (ROOT / top).rglob("*.py")}:
             assert len([path for path in folder.glob("*.py") if path.stem != "__init__"]) <= 16, folder
             assert (ROOT / "actkit" / folder.relative_to(ROOT / top)).is_dir(), folder
+
+
+def test_a_folder_that_has_a_list_of_modules_leaves_none_out():
+    for path in (ROOT / "actkit").glob("*/**/__init__.py"):
+        opening, modules = ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))), path.parent.glob("[!_]*.py")
+        if re.search(r"^\w[\w, /]*   \w", opening, re.MULTILINE):
+            assert not {each.stem for each in modules} - set(re.findall(r"\w+", opening)), path
+
+
+def test_every_module_of_decompositions_is_loaded():
+    """One that is not would register nothing, and its operations would silently take their portable forms."""
+    importlib.import_module("actkit.lower.math")
+    assert not {name for name in MODULES if name.startswith("actkit.lower.math.")} - sys.modules.keys()
 
 
 def test_a_numpy_user_loads_no_other_array_library():

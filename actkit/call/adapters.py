@@ -128,13 +128,8 @@ class Request:
         return names.pop() if len(names) == 1 else None
 
 
-def check(definition: Definition, cache: Cache, arguments: list[Argument], options: Options) -> CheckedCall:
-    """Unwrap, check and trace a call."""
-    request = Request(definition, cache, arguments, options)
-    libraries = {library for library in map(container_of, (*request.values, *request.outs)) if library}
-    if not libraries:
-        prepared = prepare(definition, cache, arguments, options)
-        return CheckedCall(prepared, lambda: prepared.with_scalars(registry.run(prepared.task)), lambda entry: entry)
+def check(request: Request, libraries: set[str]) -> CheckedCall:
+    """Unwrap, check and trace a call that has containers of these libraries."""
     library, *others = sorted(libraries - {"numpy"} or libraries)  # a subclass of NumPy's array goes with any other
     if others:
         raise TypeError(f"the arguments mix {' and '.join([library, *others])}; convert them to one library")

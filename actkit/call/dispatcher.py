@@ -1,9 +1,9 @@
 """The path of a call. A repeated call runs by its dispatch cache entry, and any other takes these steps.
 
 1. Unwrap. An adapter gives plain arrays in place of containers (adapters.py).
-2. Check. The types are promoted, and whatever is wrong is refused (prepare.py).
+2. Check. The types are promoted and checked (prepare.py). The shapes are checked once the trace is known.
 3. Trace. The formula runs on tracers, unless an earlier trace serves the call (variants.py).
-4. Launch. A backend compiles the task if it must, and runs it.
+4. Launch. A backend compiles the task if it must, and runs it (backends/registry.py).
 5. Wrap. The adapter puts the results in containers like the arguments.
 
 The call then leaves an entry, which says where each of the launch's operands came from (entries.py). A launch declines
@@ -18,14 +18,14 @@ from typing import Any
 from actkit.backends import overflow, registry
 from actkit.backends.protocol import BuiltInBackend
 from actkit.call import adapters, entries, keys
-from actkit.call.arguments import Definition, Unwrapped, bind
+from actkit.call.arguments import Argument, Definition, Unwrapped, bind
 from actkit.call.cache import Cache
 from actkit.call.inline import inline
-from actkit.call.options import options_in
-from actkit.call.prepare import errors_naming
+from actkit.call.options import Options, options_in
+from actkit.call.prepare import errors_naming, prepare
 from actkit.support import dynamo
 from actkit.support.imports import late_import
-from actkit.support.libraries import adapter_module, is_array_source, is_table
+from actkit.support.libraries import adapter_module, container_of, is_array_source, is_table
 from actkit.trace.tracer import Tracer
 
 Arguments = tuple[Any, ...]
@@ -78,10 +78,22 @@ class Dispatcher:
                 result = adapter_module("torch.export").call(definition, self.cache, arguments, options)
                 if result is not NotImplemented:
                     return result
-            checked = adapters.check(definition, self.cache, arguments, options)  # unwrap, check and trace
-            result = checked.run()  # launch and wrap
+            checked = self._check(arguments, options)
+            result = checked.run()
         self._add_entry(context, args, keywords, checked)
         return result
+
+    def _check(self, arguments: list[Argument], options: Options) -> adapters.CheckedCall:
+        """Unwrap, check and trace a call. The result's `run` launches it and wraps what it gives."""
+        request = adapters.Request(self.definition, self.cache, arguments, options)
+        if libraries := {library for library in map(container_of, (*request.values, *request.outs)) if library}:
+            return adapters.check(request, libraries)
+        prepared = prepare(self.definition, self.cache, arguments, options)
+
+        def run() -> Any:
+            return prepared.with_scalars(registry.run(prepared.task))
+
+        return adapters.CheckedCall(prepared, run, adapt_entry=lambda entry: entry)
 
     def _add_entry(self, context: Any, args: Arguments, keywords: Keywords, checked: adapters.CheckedCall) -> None:
         prepared, task = checked.prepared, checked.prepared.task
@@ -101,7 +113,7 @@ class Dispatcher:
     def explain(self, args: Arguments, keywords: Keywords) -> str:
         with errors_naming(self.definition.name):
             options, arguments = options_in(keywords), bind(self.definition, args, keywords)
-            prepared = adapters.check(self.definition, self.cache, arguments, options).prepared
+            prepared = self._check(arguments, options).prepared
             task = prepared.task
             backend = registry.choose(task.library, [*task.arrays, *task.outs])
         results = ", ".join(f"{dtype} of shape {shape}" for dtype, shape in zip(task.dtypes, task.shapes))

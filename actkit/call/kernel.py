@@ -73,7 +73,7 @@ class Kernel(Generic[P]):
 
     @dynamo.opaque
     def _call(self, /, *args: Any, **keywords: Any) -> Any:
-        """Once LLVM is in use, an attribute of the same name takes this method's place."""
+        """Once LLVM is in use, an attribute of the same name replaces this method with the code of native.py."""
         result = self._dispatcher.call(args, keywords)
         if self._dispatcher.uses_llvm:
             vars(self)["_call"] = dynamo.unseen(self._dispatcher.native_entry_point)()

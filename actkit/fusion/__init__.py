@@ -5,7 +5,7 @@
     return cv2.resize(y, size)               OpenCV needs the data, so one pass materializes y first
 
 This is a second front end to the IR and backends of kernels. The function runs on every call, so nothing about it is
-assumed or frozen. Each of the three folders imports only those below it.
+assumed or frozen. Each of the three folders imports only those after it in this list.
 
     decorator, running       the object that users call; one call of it, and `explain`
     capture/

@@ -35,7 +35,9 @@ class View(NamedTuple):
 
 
 class Op:
-    """An operation that only lowering introduces. Calling it makes a node, in which numbers take the nodes' type.
+    """The definition of an operation. Calling it makes a node, in which numbers take the nodes' type.
+
+    A plain `Op` is a leaf, or is introduced by lowering. Those that a formula can use are `Traced`: see ops.py.
 
     `signature` has a letter for each operand, and one for the result, as in "bff->f". A `b` is a bool, and a `?` is
     any type. The other letters of one signature all stand for the same type, and say what that may be: `f` is float32

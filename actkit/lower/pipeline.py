@@ -1,7 +1,8 @@
 """The passes from a program to what a backend runs, in their order.
 
-Before these, partition.py has made the traced graph into programs. The CPU also narrows a program of integers, and a
-backend that runs a program in several stages first removes its fast paths (simplify.py).
+A code printer runs these on one stage of a program, once its loop has been planned. Earlier, partition.py has made the
+traced graph into programs. Between the two, the CPU narrows a program of integers (narrowing.py), and a program that
+needs several stages loses its fast paths (simplify.py).
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -9,5 +9,6 @@ tracer                  the class of the values that a formula sees
 namespace, reductions   the functions that work on them; `indexing` and `axes` add masks and new axes
 promotion, integers     the type that each operation is computed in, and exact integer arithmetic
 array_classes           what methods mean in each library; `type_tests` finds the tests of an argument's class
+errors                  errors and warnings that point at a line of the formula
 captured/               what a formula reads besides its arguments
 """

@@ -241,6 +241,13 @@ def applier(backend):
     return apply_among_others if backend.runs_on == "cupy" else apply_alone
 
 
+@every_function
+def test_ordinary_values(function):
+    operands = np.float32([[-2.6, -0.7, 0.3, 0.8, 1.7, 5.2], [1.1, 0.45, -1.3, 2.3, 0.6, 3]])[: function.arity]
+    errors = ulp_error(apply_alone(function.name, *operands), exactly(function.true, *operands))
+    assert errors.max() <= function.ulp + 1  # which a processor without FMA is allowed
+
+
 @pytest.mark.slow
 @both_types
 @every_function

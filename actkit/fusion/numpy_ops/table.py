@@ -11,6 +11,7 @@ import numpy as np
 from actkit.backends import registry
 from actkit.fusion.lazy.metadata import LARGE_FOR, LARGE_ON_GPU, LIBRARIES, NUMPY_SCALARS
 from actkit.fusion.numpy_ops import assembly, elementwise, graphs, indexing, reductions
+from actkit.ir import ops
 from actkit.support.lock import LOCK
 
 Handler = Callable[..., Any]
@@ -40,7 +41,7 @@ _FUNCTIONS: dict[str, Handler] = {
     "average": reductions.average,
     "copyto": elementwise.copyto,
 }
-_SCIPY = ("expit", "log_expit", "logit", "erf", "erfc", "ndtr", "xlogy", "entr", "cbrt", "exp2", "expm1", "log1p")
+_SCIPY = (*ops.ELEMENTWISE, "log_expit", "logit", "xlogy", "entr")
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -83,8 +84,8 @@ def _add_cupy(cupy: Any) -> None:
 
 
 def _add_scipy(special: Any) -> None:
-    for ufunc in (getattr(special, name) for name in _SCIPY):
-        if type(ufunc) is np.ufunc:
+    for ufunc in (getattr(special, name, None) for name in _SCIPY):
+        if type(ufunc) is np.ufunc and graphs.is_known(ufunc.__name__):
             HANDLERS[id(ufunc)] = partial(elementwise.call_ufunc, ufunc)
 
 

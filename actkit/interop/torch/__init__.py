@@ -2,7 +2,7 @@
 
 backend             chooses how a call on tensors runs; the registry imports it for the first tensor
 plain_tensors       whether torch is watching the operations on a tensor
-cpu, cuda           the compiled backends, on a tensor's own memory
+cpu, cuda           the compiled backends, on a tensor's own memory; they share `arrays`
 lowering            a formula in torch's own functions
 autograd            a call as one node of autograd's graph
 compile, guards     what Dynamo reads in place of a kernel, and its guards on captured state
