@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import names, page, report, results, suites, tables
+from benchmarks import names, reports, suites
+from benchmarks.reports import page, results, tables
 from benchmarks.worker import run_in_process
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -96,7 +97,7 @@ def measure(arguments):
             results.update(stored, [row])
             results.save(stored, path)
     fresh["rows"].sort(key=lambda row: cases.index(results.key(row)))
-    print(report.summary(fresh))
+    print(reports.summary(fresh))
     return int(any(name in row.get("skipped", ()) for row in fresh["rows"] for name in names.OURS))
 
 
@@ -122,11 +123,11 @@ def compare(arguments):
 def show(arguments):
     parser = argparse.ArgumentParser("python -m benchmarks show")
     parser.add_argument("file", type=Path)
-    print(report.summary(results.load(parser.parse_args(arguments).file)))
+    print(reports.summary(results.load(parser.parse_args(arguments).file)))
 
 
 def write_page(arguments):
-    from benchmarks import plots
+    from benchmarks.reports import plots
 
     parser = argparse.ArgumentParser("python -m benchmarks report")
     parser.add_argument("file", type=Path)

@@ -5,7 +5,8 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from benchmarks import compilers, data, expressions, peers
+from benchmarks import data, peers
+from benchmarks.peers import compilers, expressions
 from benchmarks.problem import Problem, each, require_shape, scaled_error
 from benchmarks.timing import Form
 from reference.catalog import BY_NAME, ulp_error

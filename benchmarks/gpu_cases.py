@@ -12,7 +12,7 @@ import numpy as np
 
 import actkit
 from benchmarks import data
-from benchmarks.expressions import as_function
+from benchmarks.peers.expressions import as_function
 from reference.catalog import FUNCTIONS
 from reference.spellings import GELU, SPELLINGS
 

@@ -17,7 +17,7 @@ import numpy as np
 
 import actkit
 from benchmarks import gpu_cases
-from benchmarks.expressions import as_function
+from benchmarks.peers.expressions import as_function
 from tests.backends import cuda
 
 REHEARSAL = "--rehearse" in sys.argv

@@ -13,7 +13,7 @@ import numpy as np
 import actkit
 from benchmarks import data
 from benchmarks.cliffs import Plain
-from benchmarks.expressions import as_function
+from benchmarks.peers.expressions import as_function
 from benchmarks.timing import measure
 
 # x and y are arrays, c is a number, and {} is an axis.

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import avx2, footprint, suites
+from benchmarks import footprint, suites
 from benchmarks.cliffs import CLIFFS
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import FUSED
 from benchmarks.libraries import OWN_FUNCTIONS
 from benchmarks.overheads import OVERHEADS
+from benchmarks.peers import avx2
 from benchmarks.timing import Unsupported, measure
 from benchmarks.training import TRAINING
 from benchmarks.workloads import WORKLOADS

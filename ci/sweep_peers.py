@@ -6,7 +6,8 @@ from importlib import metadata
 
 import numpy as np
 
-from benchmarks import expressions, peers
+from benchmarks import peers
+from benchmarks.peers import expressions
 from reference.catalog import UNARY
 from reference.spellings import OWN_FUNCTIONS, SPELLINGS
 

@@ -11,23 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import (
-    avx2,
-    compilers,
-    footprint,
-    fused,
-    names,
-    page,
-    report,
-    results,
-    suites,
-    tables,
-    targets,
-    timing,
-    worker,
-)
+from benchmarks import footprint, fused, names, reports, suites, timing, worker
 from benchmarks.functions import FunctionProblem
 from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
+from benchmarks.peers import avx2, compilers
+from benchmarks.reports import page, results, tables, targets
 from benchmarks.training import LAYERS, network, one_layer
 from benchmarks.workloads import REDUCTIONS, WORKLOADS
 from reference.catalog import BY_NAME
@@ -383,7 +371,7 @@ def test_a_case_without_its_library_is_skipped(monkeypatch):
     (case,) = suites.select(["containers"], ["series/new"])
     row = worker.run_case(case, ["actkit", "plain"], rounds=1)
     assert row["skipped"] == {"all": "pandas is not installed"}
-    assert "pandas is not installed" in report.summary(results.new({}) | {"rows": [row]})
+    assert "pandas is not installed" in reports.summary(results.new({}) | {"rows": [row]})
 
 
 def test_a_loop_is_reported_for_one_call(monkeypatch):
@@ -474,7 +462,7 @@ def test_a_target_is_not_met_with_a_case_or_a_peer_left_out():
 
 
 def test_a_runs_output_shows_missed_targets():
-    assert "**missed**" in report.summary(core_results())
+    assert "**missed**" in reports.summary(core_results())
 
 
 def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
@@ -494,7 +482,7 @@ def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
 @pytest.mark.slow
 def test_both_pictures_are_drawn(tmp_path):
     pytest.importorskip("matplotlib")
-    from benchmarks import plots
+    from benchmarks.reports import plots
 
     made = core_results()
     results.update(made, [race_row(case, torch=2.0, copy=0.8) for case in suites.select(["sizes"])])

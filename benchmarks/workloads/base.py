@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 import actkit
-from benchmarks import compilers, data, peers
+from benchmarks import data, peers
+from benchmarks.peers import compilers
 from benchmarks.problem import Problem, each, require_shape, scaled_error
 from benchmarks.timing import Form
 

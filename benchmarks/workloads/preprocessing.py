@@ -4,7 +4,8 @@ import tempfile
 
 import numpy as np
 
-from benchmarks import compilers, data, peers
+from benchmarks import data, peers
+from benchmarks.peers import compilers
 from benchmarks.timing import Form
 from benchmarks.workloads.base import Workload, prange
 

@@ -18,7 +18,8 @@ from ai_edge_litert.environment import Environment
 from ai_edge_litert.options import CpuOptions, Options
 from ai_edge_litert.tensor_buffer import TensorBuffer
 
-from benchmarks import data, expressions, peers
+from benchmarks import data, peers
+from benchmarks.peers import expressions
 from benchmarks.timing import Form, Unsupported
 
 ELEMENTWISE = {name: name.upper() for name in ("add", "maximum", "minimum", "abs", "sqrt", "exp", "log", "tanh")}

@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 from benchmarks.names import BASELINES, OURS, PEERS
-from benchmarks.results import fastest, key, lead
+from benchmarks.reports.results import fastest, key, lead
 
 
 def table(header, lines):

@@ -4,8 +4,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from benchmarks.names import OURS, PEERS
+from benchmarks.reports.tables import count
 from benchmarks.suites import TUNED
-from benchmarks.tables import count
 
 COLOURS = ("#d62728", "#f4a6a0", "#7b1113", "#1f77b4", "#9ecae1", "#ff9f1c", "#2ca02c", "#9467bd", "#8c564b", "#17becf")
 STYLES = {name: {"color": c, "marker": m} for name, c, m in zip((*OURS, *PEERS), COLOURS, "oooss^Dv<>")}

@@ -5,7 +5,8 @@ import sys
 
 import numpy as np
 
-from benchmarks import data, expressions, peers
+from benchmarks import data, peers
+from benchmarks.peers import expressions
 from benchmarks.timing import Form, Unsupported
 
 OPENVINO_TYPES = {"float16": "f16", "bfloat16": "bf16"}
@@ -70,6 +71,6 @@ def openvino_form(text, arrays, dtype, out=None, constants=None, precision="f32"
 
 
 def litert_form(*arguments, **keywords):
-    from benchmarks import litert
+    from benchmarks.peers import litert
 
     return litert.form(*arguments, **keywords)

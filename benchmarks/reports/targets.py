@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from benchmarks import suites
 from benchmarks.overheads import ARGUMENTS, TENSORS
-from benchmarks.results import key, lead
+from benchmarks.reports.results import key, lead
+from benchmarks.reports.tables import describe_case
 from benchmarks.suites import CORE, TUNED
-from benchmarks.tables import describe_case
 
 LIBRARIES = ("numpy", "plain", "torch", "onnxruntime", "jax", "openvino", "litert")
 # A median of a few rounds wanders by about this much, so "about ten" allows for it.

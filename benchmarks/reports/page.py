@@ -4,10 +4,10 @@ from pathlib import Path
 from statistics import geometric_mean
 from string import Template
 
-from benchmarks import suites, tables
+from benchmarks import suites
 from benchmarks.names import PEERS
-from benchmarks.report import absentees, paragraphs
-from benchmarks.results import fastest, key, lead
+from benchmarks.reports import absentees, paragraphs, tables
+from benchmarks.reports.results import fastest, key, lead
 from benchmarks.suites import TUNED
 
 PICTURES = {"throughput.png": "Throughput against size", "speed-and-error.png": "Speed against error"}

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 
 import actkit
-from benchmarks import data, expressions
+from benchmarks import data
+from benchmarks.peers import expressions
 from benchmarks.timing import Form, Unsupported
 
 # Everything that LLVM may do to floats, short of assuming that NaN and infinity never occur.

@@ -1,8 +1,8 @@
 """What a run prints: every figure, and how they stand against the targets."""
 
-from benchmarks import tables
+from benchmarks.reports import tables
+from benchmarks.reports.targets import verdicts
 from benchmarks.suites import SUITES
-from benchmarks.targets import verdicts
 
 LEGEND = (
     "A peer's figure is its time over actkit's, so above 1 actkit is faster. The lead is the figure of the fastest\n"
