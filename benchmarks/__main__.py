@@ -60,8 +60,7 @@ def measuring_parser():
     add_list("--dtypes", one_of(DTYPES), "the functions' types")
     add_list("--sizes", positive, "the functions' sizes in elements, such as 16,64K,16M")
     add_list("--threads", thread_count, "thread counts, such as 1,all")
-    optional = (*names.OURS, *names.PEERS)
-    add_list("--peers", one_of(optional), f"any of {', '.join(optional)}; actkit always runs")
+    add_list("--peers", one_of(names.PEERS), f"any of {', '.join(names.PEERS)}; actkit always runs")
     parser.add_argument("--rounds", type=positive, default=11, help="turns for each contestant (default: 11)")
     parser.add_argument(
         "--quick", action="store_true", help="a selection that takes about a minute, without torch.compile"
@@ -98,7 +97,7 @@ def measure(arguments):
             results.save(stored, path)
     fresh["rows"].sort(key=lambda row: cases.index(results.key(row)))
     print(reports.summary(fresh))
-    return int(any(name in row.get("skipped", ()) for row in fresh["rows"] for name in names.OURS))
+    return int(any("actkit" in row.get("skipped", ()) for row in fresh["rows"]))
 
 
 def run(cases, options, absent):

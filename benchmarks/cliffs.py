@@ -72,26 +72,6 @@ class Gamma(Plain):
         return Form(partial(cv2.LUT, pixels, self.formula(np.arange(256, dtype=np.uint8)[None, :, None], gamma)))
 
 
-class OnArrayApi(Plain):
-    """The path of a library with no compiled backend, forced on NumPy's arrays."""
-
-    def __init__(self, kernel, formula):
-        super().__init__(formula, data.uniform((512, 512), -8, 8))
-        self.kernel = kernel
-
-    def enter_actkit(self):
-        return peers.array_api_form(partial(self.kernel, *self.arguments))
-
-
-def _window(x):
-    return (np.clip(x * 100 + 40, -160, 240) + 160) / 400
-
-
-def _softmax(x):
-    e = np.exp(x - x.max(axis=-1, keepdims=True))
-    return e / e.sum(axis=-1, keepdims=True)
-
-
 def _of(formula, dtype, *domains, numbers=(), shape=SIZE):
     arrays = (data.uniform(shape, *domain, dtype, seed) for seed, domain in enumerate(domains))
     return Plain(formula, *arrays, *numbers)
@@ -121,18 +101,7 @@ _FORMULAS = {
     "tan/1e8": (lambda x: np.tan(x), [(1e8, 2e8)], ()),
     **{f"divide/{y:g}": (lambda x, y: x / y, [ORDINARY], (y,)) for y in (-3.0, 1e-30, 1e30)},
 }
-_ON_ARRAY_API = {
-    "relu": (actkit.relu, lambda x: np.maximum(x, 0)),
-    "exp": (actkit.exp, np.exp),
-    "tanh": (actkit.tanh, np.tanh),
-    "sigmoid": (actkit.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
-    "hardswish": (actkit.hardswish, lambda x: x * np.clip(x + 3, 0, 6) / 6),
-    "mish": (actkit.mish, lambda x: x * np.tanh(np.log1p(np.exp(x)))),
-    "softmax": (actkit.softmax, _softmax),
-    "window": (actkit.kernel(_window), _window),
-}
 CLIFFS = {
-    **{f"array-api/{name}": partial(OnArrayApi, *forms) for name, forms in _ON_ARRAY_API.items()},
     **{
         f"{name}/{dtype}": partial(_of, formula, dtype, *domains, numbers=numbers)
         for name, (formula, domains, numbers) in _FORMULAS.items()

@@ -4,7 +4,6 @@ import os
 from importlib.util import find_spec
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-OURS = ("actkit", "actkit-array-api")
 PEERS = ("numpy", "plain", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv", "bottleneck", "torch.compile")
 PEERS += ("openvino", "litert")
 # Yardsticks that do another job than the one being checked, or repeat a job that is checked elsewhere.

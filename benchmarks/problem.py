@@ -27,9 +27,6 @@ class Problem:
             return getattr(self, f"forms_of_{name}")()
         return [getattr(self, f"enter_{name}")] if hasattr(self, f"enter_{name}") else []
 
-    def enter_actkit_array_api(self):
-        return peers.array_api_form(self.enter_actkit().call)
-
     def enter_copy(self):
         return peers.copy_form(self.traffic)
 

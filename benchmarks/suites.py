@@ -7,7 +7,7 @@ from typing import NamedTuple
 from benchmarks.cliffs import CLIFFS
 from benchmarks.fused import FUSED, RECORDING, WRAPPED
 from benchmarks.libraries import ON_JAX, ON_TORCH, OWN_FUNCTIONS
-from benchmarks.names import CORES, OURS, PEERS
+from benchmarks.names import CORES, PEERS
 from benchmarks.overheads import ARGUMENTS, ATTRIBUTES, CHANGING, CONTAINERS, OVERHEADS, TENSORS
 from benchmarks.overheads.captured import FACTORS
 from benchmarks.training import LARGE_PASSES, NETWORKS, SMALL_PASSES, TRAINING
@@ -19,9 +19,7 @@ ALL = 0  # as a thread count: every core
 CORE = ("relu", "sigmoid", "exp", "sqrt", "tanh", "hardswish")
 TUNED = (*CORE, "gelu", "silu", "softplus", "mish", "elu", "log1p")
 SPECIAL_KINDS = ("masked", "huge", "nan", "subnormal", "underflow")
-EVERYONE = (*OURS, *PEERS, "copy")
-# The array API path makes a temporary at every step. Past this size it runs only when it is asked for.
-ARRAY_API_LIMIT = 4 * M
+EVERYONE = ("actkit", *PEERS, "copy")
 FIXED = ("import", "one_line", "fused_chain", *OVERHEADS, *CLIFFS, *FUSED)  # cases that have no type or size to choose
 FIXED += (*TRAINING, *FACTORS)
 QUICK_LIMIT = M
@@ -176,8 +174,6 @@ def is_quick(case):
 
 def contestants(case, wanted, quick=False):
     """actkit and the suite's yardsticks always take part; `wanted` chooses among the others."""
-    optional = {*OURS[1:], *PEERS}
-    too_slow = {"actkit-array-api"} if case.size > ARRAY_API_LIMIT else set()
-    too_slow |= {"torch.compile"} if quick else set()  # it compiles for seconds in every case
-    chosen = set(wanted) if wanted else optional - too_slow
-    return [name for name in SUITES[case.suite].contestants if name in chosen or name not in optional]
+    too_slow = {"torch.compile"} if quick else set()  # it compiles for seconds in every case
+    chosen = wanted or set(PEERS) - too_slow
+    return [name for name in SUITES[case.suite].contestants if name in chosen or name not in PEERS]

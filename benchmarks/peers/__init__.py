@@ -32,10 +32,6 @@ def one_thread():
         actkit.set_num_threads(before)
 
 
-def array_api_form(call):
-    return Form(call, context=lambda: actkit.use_backend("array-api"))
-
-
 def copy_form(traffic):
     """A plain copy that reads and writes `traffic` bytes in all, shared among the threads when it is large."""
     source, target = data.empty(traffic // 2, np.uint8), data.empty(traffic // 2, np.uint8)

@@ -3,16 +3,15 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from benchmarks.names import OURS, PEERS
+from benchmarks.names import PEERS
 from benchmarks.reports.tables import count
 from benchmarks.suites import TUNED
 
-COLOURS = ("#d62728", "#f4a6a0", "#7b1113", "#1f77b4", "#9ecae1", "#ff9f1c", "#2ca02c", "#9467bd", "#8c564b", "#17becf")
-STYLES = {name: {"color": c, "marker": m} for name, c, m in zip((*OURS, *PEERS), COLOURS, "oooss^Dv<>")}
-STYLES["torch.compile"] = {"color": "#b35806", "marker": "P"}
-STYLES["openvino"] = {"color": "#e377c2", "marker": "X"}
-STYLES["litert"] = {"color": "#bcbd22", "marker": "*"}
-STYLES["actkit"] |= {"linewidth": 2.5, "markersize": 8, "zorder": 3}
+COLOURS = ("#7b1113", "#1f77b4", "#9ecae1", "#ff9f1c", "#2ca02c", "#9467bd", "#8c564b", "#17becf", "#b35806")
+COLOURS += ("#e377c2", "#bcbd22")
+DRAWN = [name for name in PEERS if name != "bottleneck"]  # which has none of these functions
+STYLES = {"actkit": {"color": "#d62728", "marker": "o", "linewidth": 2.5, "markersize": 8, "zorder": 3}}
+STYLES |= {name: {"color": c, "marker": m} for name, c, m in zip(DRAWN, COLOURS, "oss^Dv<>PX*", strict=True)}
 STYLES["copy"] = {"color": "grey", "linestyle": "--"}
 ERROR_AXIS_END = 1e4
 

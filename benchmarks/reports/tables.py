@@ -2,7 +2,7 @@
 
 from statistics import geometric_mean
 
-from benchmarks.names import BASELINES, OURS, PEERS
+from benchmarks.names import BASELINES, PEERS
 from benchmarks.reports.results import fastest, key, lead
 
 
@@ -78,7 +78,7 @@ def race_cells(row):
 
 
 def suite_table(rows):
-    columns = ["actkit", "GB/s", *BASELINES, "lead", *PEERS, *OURS[1:], "figure"]
+    columns = ["actkit", "GB/s", *BASELINES, "lead", *PEERS, "figure"]
     lines = []
     for row in rows:
         cells = race_cells(row) if "results" in row else {"figure": f"{row.get('value', '–')} {row.get('unit', '')}"}
