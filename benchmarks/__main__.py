@@ -111,40 +111,32 @@ def run(cases, options, absent):
             yield row | ({"filtered": left_out} if left_out else {})
 
 
-def compare(arguments):
-    parser = argparse.ArgumentParser("python -m benchmarks compare")
-    parser.add_argument("old", type=Path)
-    parser.add_argument("new", type=Path)
-    options = parser.parse_args(arguments)
-    print(tables.comparison(results.load(options.old), results.load(options.new)))
+def compare(old, new):
+    print(tables.comparison(results.load(old), results.load(new)))
 
 
-def show(arguments):
-    parser = argparse.ArgumentParser("python -m benchmarks show")
-    parser.add_argument("file", type=Path)
-    print(reports.summary(results.load(parser.parse_args(arguments).file)))
+def show(path):
+    print(reports.summary(results.load(path)))
 
 
-def write_page(arguments):
+def report(path):
     from benchmarks.reports import plots
 
-    parser = argparse.ArgumentParser("python -m benchmarks report")
-    parser.add_argument("file", type=Path)
-    path = parser.parse_args(arguments).file
-    stored, written, avx2_path = (
-        results.load(path),
-        path.with_name("performance.md"),
-        path.with_stem(f"{path.stem}-avx2"),
-    )
-    on_avx2 = results.load(avx2_path) if avx2_path.exists() else None
-    written.write_text(page.text(stored, plots.draw(stored, path.parent), on_avx2), encoding="utf-8")
+    stored, avx2_path = results.load(path), path.with_stem(f"{path.stem}-avx2")
+    text = page.text(stored, plots.draw(stored, path.parent), results.load(avx2_path) if avx2_path.exists() else None)
+    (written := path.with_name("performance.md")).write_text(text, encoding="utf-8")
     print(f"Wrote {written}")
 
 
 def main(arguments):
-    command = {"compare": compare, "show": show, "report": write_page}.get(arguments[0] if arguments else "")
+    commands = {"compare": (compare, 2), "show": (show, 1), "report": (report, 1)}  # and how many files each takes
     try:
-        return command(arguments[1:]) if command else measure(arguments)
+        if not arguments or arguments[0] not in commands:
+            return measure(arguments)
+        command, count = commands[arguments[0]]
+        parser = argparse.ArgumentParser(f"python -m benchmarks {arguments[0]}")
+        parser.add_argument("files", nargs=count, type=Path, metavar="FILE")
+        return command(*parser.parse_args(arguments[1:]).files)
     except FileNotFoundError as error:
         raise SystemExit(f"{error.filename}: no such file or folder") from None
 

@@ -2,17 +2,11 @@
 
 import math
 
+import ml_dtypes  # noqa: F401 - it teaches NumPy the name bfloat16
 import numpy as np
 
 PERIOD = 262_139  # a prime, so that repeats line up with no row, vector or thread's share
-
-
-def dtype_named(name):
-    if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def empty(shape, dtype):

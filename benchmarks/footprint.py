@@ -13,15 +13,14 @@ import numpy as np
 
 import actkit
 from benchmarks import data, fused
-from benchmarks.overheads import captured
+from benchmarks.timing import Unsupported
 from benchmarks.workloads import WORKLOADS
-from benchmarks.workloads.reductions import parts
+from benchmarks.workloads.base import parts
 from reference.catalog import BY_NAME
 
 IMPORT = "import time, numpy; start = time.perf_counter(); import actkit; print(time.perf_counter() - start)"
 FIRST_CALL = """
-import time, numpy, actkit
-{bfloat16}
+import time, numpy, actkit{bfloat16}
 actkit.subtract(numpy.ones(8, "float16"), numpy.ones(8))  # loads LLVM, and compiles a loop that is not the one timed
 x = numpy.ones({size}, "{dtype}")
 start = time.perf_counter()
@@ -41,6 +40,18 @@ start = time.perf_counter()
 account = actkit.fuse(function).explain(*args, **keywords)
 print((time.perf_counter() - start) / account.count("\\npass "))
 """
+# It prints how many loops were compiled for a captured number that is new at every call.
+CHANGING_NUMBER = """
+import numpy, actkit
+from actkit.backends.cpu.codegen import tile
+source, loops = tile.Loop.source, []
+tile.Loop.source = lambda *args: loops.append(None) or source(*args)
+x, kernel = numpy.ones(1000, "float32"), actkit.kernel(lambda x: x * {factor} + 1)
+for gain in numpy.linspace(0.5, 2, 201).tolist():
+    assert numpy.allclose(kernel(x), {factor} + 1)
+print(len(loops))
+"""
+FACTORS = {"captured_number/read": "gain", "captured_number/derived": "(1 - gain / 4)"}
 LIVE_KERNELS = """
 import gc, mmap, pathlib, numpy, actkit
 x, kernels = numpy.ones(1000, "float32"), []
@@ -70,43 +81,39 @@ def startup(case):
         seconds = statistics.median(figure_from_fresh_process(IMPORT) for _ in range(5))
     else:
         function = BY_NAME[case.name]
-        program = FIRST_CALL.format(
-            bfloat16="import ml_dtypes" if case.dtype == "bfloat16" else "",
-            name=function.public_name or function.name,
-            arity=function.arity,
-            keywords=function.keywords,
-            size=case.size,
-            dtype=case.dtype,
+        bfloat16 = ", ml_dtypes" if case.dtype == "bfloat16" else ""
+        call = {"name": function.public_name or function.name, "arity": function.arity, "keywords": function.keywords}
+        seconds = figure_from_fresh_process(
+            FIRST_CALL.format(size=case.size, dtype=case.dtype, bfloat16=bfloat16, **call)
         )
-        seconds = figure_from_fresh_process(program)
     return {"value": round(seconds * 1e3, 1), "unit": "ms"}
 
 
 def first(case):
     """Reading and compiling the function's source counts too."""
     if not importlib.util.find_spec(library := case.name.partition("/")[0]):
-        return {"skipped": {"all": f"{library} is not installed"}}
+        raise Unsupported(f"{library} is not installed")
+    return {"skipped": {"all": f"{library} is not installed"}}
     return {"value": round(figure_from_fresh_process(FIRST_FUSED_CALL.format(name=case.name)) * 1e3, 1), "unit": "ms"}
 
 
 def compiles(case):
-    program = captured.CHANGING_NUMBER.format(factor=captured.FACTORS[case.name])
+    program = CHANGING_NUMBER.format(factor=FACTORS[case.name])
     return {"value": round(figure_from_fresh_process(program)), "unit": "loops"}
 
 
 def memory(case):
     """A function runs in place. Compiling counts; loading LLVM does not."""
     if not Path("/proc/self/clear_refs").exists():
-        return {"skipped": {"all": "peak memory is read from Linux's /proc"}}
+        raise Unsupported("peak memory is read from Linux's /proc")
     if case.name == "fused_chain":
-        call = functools.partial(
-            actkit.fuse(fused.chain), data.uniform((1 << 24, 3), 0, 256, np.uint8), np.float32([0.4] * 3)
-        )
+        pixels = data.uniform((1 << 24, 3), 0, 256, np.uint8)
+        call = functools.partial(actkit.fuse(fused.chain), pixels, np.float32([0.4] * 3))
     elif case.name in WORKLOADS:
         call = WORKLOADS[case.name].build().enter_actkit().call
     else:
         function = BY_NAME[case.name]
-        x = data.uniform(case.size, *function.domain, data.dtype_named(case.dtype))
+        x = data.uniform(case.size, *function.domain, np.dtype(case.dtype))
         call = functools.partial(function.kernel, *[x] * function.arity, inplace=True, **function.keywords)
     actkit.negative(np.ones(8))
     return {"value": round(peak_beyond_result(call) / 1e6, 1), "unit": "MB"}
@@ -115,7 +122,7 @@ def memory(case):
 def kernels(case, warm_up=20, count=200):
     """Kernels that have each been called once and are all still held."""
     if not Path("/proc/self/statm").exists():
-        return {"skipped": {"all": "resident memory is read from Linux's /proc"}}
+        raise Unsupported("resident memory is read from Linux's /proc")
     each = figure_from_fresh_process(LIVE_KERNELS.format(warm_up=warm_up, count=count))
     return {"value": round(each / 1e3, 1), "unit": "KB"}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import data, peers
 from benchmarks.peers import compilers, expressions
-from benchmarks.problem import Problem, each, require_shape, scaled_error
+from benchmarks.problem import ModelProblem, each, require_shape, scaled_error
 from benchmarks.timing import Form
 from reference.catalog import BY_NAME, ulp_error
 from reference.spellings import SPELLINGS, Spelling
@@ -30,12 +30,12 @@ def special_input(kind, ordinary):
     return data.scatter(special, np.array(values[kind], ordinary.dtype), 0.5)
 
 
-class FunctionProblem(Problem):
+class FunctionProblem(ModelProblem):
     def __init__(self, name, dtype, size):
         name, _, kind = name.partition("/")
         self.function = function = BY_NAME[name]
         self.spelling = Spelling(*(text.format(**function.keywords) for text in SPELLINGS[name]))
-        self.input_type = data.dtype_named(dtype)
+        self.input_type = np.dtype(dtype)
         self.ordinary = [data.uniform(size, *function.domain, self.input_type, seed) for seed in range(function.arity)]
         self.operands = [special_input(kind, self.ordinary[0]), *self.ordinary[1:]] if kind else self.ordinary
         self.arrays = dict(zip("xy", self.operands))
@@ -116,7 +116,6 @@ class FunctionProblem(Problem):
     def enter_torch_compile(self):
         torch = peers.load_torch()
         names = vars(torch) | vars(torch._C._nn)
-        del names["__name__"]  # or the compiler would look for every function in that one module
         function = expressions.as_function(self.spelling.torch or self.spelling.formula, self.arrays, names)
         tensors = map(peers.to_torch, (self.out, *self.operands))
         # Inductor turns the copy into the loop's own store.
@@ -131,15 +130,6 @@ class FunctionProblem(Problem):
     def model_forms(self, *runtimes):
         texts, rest = (self.spelling.formula, self.spelling.onnx), (self.arrays, self.input_type, self.out)
         return [functools.partial(runtime, text, *rest) for runtime in runtimes for text in texts if text]
-
-    def forms_of_onnxruntime(self):
-        return self.model_forms(peers.onnxruntime_form)
-
-    def forms_of_openvino(self):
-        return self.model_forms(*compilers.openvino_runtimes(self.input_type))
-
-    def forms_of_litert(self):
-        return self.model_forms(compilers.litert_form)
 
     def enter_numexpr(self):
         peers.require_wide_floats(self.input_type)

@@ -3,21 +3,17 @@
 import copy
 import functools
 import warnings
-from contextlib import contextmanager
 
 import numpy as np
 
 import actkit
 from benchmarks import data, peers
-from benchmarks.problem import Problem, require_shape, scaled_error
+from benchmarks.peers import compilers
+from benchmarks.problem import Problem, scaled_error
 from benchmarks.timing import Form, Unsupported, WrongResult
 from reference.existing import EXISTING
 
-
-@contextmanager
-def quietly():
-    with warnings.catch_warnings(action="ignore"):
-        yield
+quietly = functools.partial(warnings.catch_warnings, action="ignore")
 
 
 class Wrapped(Problem):
@@ -42,12 +38,8 @@ class Wrapped(Problem):
             array[...] = original
 
     def error(self, result):
-        errors = []
-        for part, true in zip(result, self.true, strict=True):
-            require_shape(part, true.shape)
-            dtype = true.dtype if true.dtype.kind != "f" else np.dtype(np.float32)
-            errors.append(scaled_error(part.ravel(), true.ravel().astype(float), dtype))
-        return max(errors)
+        dtypes = [np.float32 if true.dtype.kind == "f" else true.dtype for true in self.true]
+        return max(scaled_error(*each) for each in zip(result, self.true, dtypes, strict=True))
 
     def form(self, function):
         return Form(functools.partial(function, *self.args, **self.keywords), self.parts, quietly)
@@ -59,9 +51,7 @@ class Wrapped(Problem):
         return self.form(self.function)
 
     def enter_torch_compile(self):
-        torch = peers.load_torch()
-        torch.compiler.reset()  # or the functions that share a decorator would use up its limit of recompilations
-        return self.if_it_compiles(torch.compile(self.function, fullgraph=True))
+        return self.if_it_compiles(compilers.torch_compile(self.function))
 
     def enter_numba(self):
         import numba
@@ -159,4 +149,3 @@ def chain(x, mean):
 WRAPPED = {name: functools.partial(Wrapped, name) for name in EXISTING}
 RECORDING = {f"step/{each.__name__}": functools.partial(Recording, each) for each in (operators, ufuncs, in_place)}
 RECORDING["small_call"] = SmallCall
-FUSED = WRAPPED | RECORDING

@@ -12,7 +12,9 @@ import numpy as np
 
 import actkit
 from benchmarks import data
+from benchmarks.layers import LAYERS
 from benchmarks.peers.expressions import as_function
+from benchmarks.workloads.rows import Softmax
 from reference.catalog import FUNCTIONS
 from reference.spellings import GELU, SPELLINGS
 
@@ -21,7 +23,7 @@ ROW_LENGTHS = (10, 768, 4096, 50257)  # classes, two models' widths, and GPT-2's
 SMALLER_SIZES = (8, 512, 8192)  # in rows of 768: one sentence, a batch for inference, and one for training
 WIDTH = 4096  # of the arrays that have a parameter for each column
 IMAGE = (224, 224, 3)
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "divisor": 255}
+IMAGENET = {"mean": data.IMAGENET_MEAN, "std": data.IMAGENET_STD, "divisor": 255}
 ORDINARY, WEIGHTS, BYTES = (-4.0, 4.0), (0.5, 1.5), (0, 256)
 
 
@@ -50,7 +52,7 @@ class Case:
     def arrays(self, elements):
         """C-ordered and seeded. The largest has about that many elements, in whole rows or images."""
         return [
-            data.uniform(each.shape(elements), *each.domain, data.dtype_named(each.dtype or self.dtype), seed)
+            data.uniform(each.shape(elements), *each.domain, np.dtype(each.dtype or self.dtype), seed)
             for seed, each in enumerate(self.inputs)
         ]
 
@@ -92,16 +94,11 @@ def _to_planes(images, dtype):
     return actkit.normalize(images.swapaxes(1, 3).swapaxes(2, 3), axis=1, order="C", dtype=dtype, **IMAGENET)
 
 
-def _layer_norm(x, weight, bias):
-    return actkit.layer_norm(x, weight=weight, bias=bias)
-
-
-def _rms_norm(x, weight):
-    return actkit.rms_norm(x, weight=weight)
+_layer_norm, _rms_norm = LAYERS["layer_norm"].ours, LAYERS["rms_norm"].ours
 
 
 def _elementwise_cases(type):
-    dtype, column = data.dtype_named(type), _parameter(WIDTH)
+    dtype, column = np.dtype(type), _parameter(WIDTH)
     for function in FUNCTIONS:
         inputs = (_flat(function.domain),) * function.arity
         texts = [text.format(**function.keywords) for text in SPELLINGS[function.name][:2]]
@@ -211,15 +208,11 @@ def _tanh_gelu(x):
     return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
 
 
-def _plain_softmax(x):
-    e = np.exp(x - x.max(-1, keepdims=True))
-    return e / e.sum(-1, keepdims=True)
-
-
 def _fused():
-    for function in (_three_steps, _tanh_gelu, _plain_softmax):
+    functions = {"three_steps": _three_steps, "tanh_gelu": _tanh_gelu, "plain_softmax": Softmax.formula}
+    for name, function in functions.items():
         for rows in (1 << 6, 1 << 10, 1 << 12, 1 << 14, 1 << 16):
-            yield _fixed("fuse", function.__name__[1:], "float32", actkit.fuse(function), (rows, 1024), 0, "", "")
+            yield _fixed("fuse", name, "float32", actkit.fuse(function), (rows, 1024), 0, "", "")
 
 
 # The kinds that say most come first, in case a run is cut short. A function's three types stand together.

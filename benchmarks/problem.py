@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks import peers
+from benchmarks.peers import compilers
 from benchmarks.timing import Unsupported, WrongResult
 
 # Wide enough for a peer that rounds at every step or is only accurate in absolute terms, too narrow for a mistake.
@@ -19,7 +20,6 @@ class Problem:
     consumes_input = False  # if so, `reset` runs before every call, outside the time
     calls = 1  # kernel calls in one call of a form; times are reported for one of them
     traffic: int  # bytes that a kernel call must read and write
-    dtype: np.dtype  # of the result
 
     def builders(self, contestant):
         name = contestant.replace("-", "_").replace(".", "_")
@@ -38,22 +38,38 @@ class Problem:
         raise NotImplementedError
 
 
+class ModelProblem(Problem):
+    """One that the model runtimes can do. `model_forms` has a builder for each ONNX formula on each given runtime."""
+
+    def forms_of_onnxruntime(self):
+        return self.model_forms(peers.onnxruntime_form)
+
+    def forms_of_openvino(self):
+        return self.model_forms(*compilers.openvino_runtimes(self.operands[0].dtype))
+
+    def forms_of_litert(self):
+        return self.model_forms(compilers.litert_form)
+
+
 def each(build, *texts):
     """A builder for each spelling that there is."""
     return [functools.partial(build, text) for text in texts if text]
 
 
 @np.errstate(all="ignore")
-def scaled_error(result, true, dtype):
+def scaled_error(result, true, dtype, integer_slack=1.001):
     """The greatest error, in ULP of the true value, or of the mean true value (at most 1) if that is larger.
 
     A difference that comes out near zero cannot be judged against itself. An integer's ULP is 1.
     """
-    result = result.astype(np.float64)
+    require_shape(np.asarray(result), np.shape(true))
+    result, true, dtype = np.ravel(np.asarray(result).astype(float)), np.ravel(np.asarray(true, float)), np.dtype(dtype)
+    if not true.size:
+        return 0.0
     overflows = np.isinf(result) & (result == true.astype(dtype).astype(np.float64))
     distance = np.where(overflows | (np.isnan(result) & np.isnan(true)), 0.0, np.abs(result - true))
     if dtype.kind in "biu":
-        unit, limit = 1.0, 0.5 if dtype.kind == "b" else 1.001
+        unit, limit = 1.0, 0.5 if dtype.kind == "b" else integer_slack
     else:
         size = np.nan_to_num(np.abs(true), posinf=0.0)
         info = ml_dtypes.finfo(dtype)
@@ -62,6 +78,17 @@ def scaled_error(result, true, dtype):
     if (wrong := np.flatnonzero(~(distance <= limit))).size:
         raise WrongResult(f"{result.flat[wrong[0]]:.9g} where {true.flat[wrong[0]]:.9g} is true")
     return float(np.max(distance / unit))
+
+
+def greatest_error(results, true, dtype):
+    """`scaled_error` of several results."""
+    require_count(results, len(true))
+    return max(scaled_error(*pair, dtype) for pair in zip(results, true))
+
+
+def require_count(results, count):
+    if len(results) != count:
+        raise WrongResult(f"{len(results)} results where there are {count}")
 
 
 def require_shape(result, shape):

@@ -10,15 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import footprint, suites
-from benchmarks.cliffs import CLIFFS
-from benchmarks.functions import FunctionProblem
-from benchmarks.fused import FUSED
-from benchmarks.libraries import OWN_FUNCTIONS
-from benchmarks.overheads import OVERHEADS
 from benchmarks.peers import avx2
 from benchmarks.timing import Unsupported, measure
-from benchmarks.training import TRAINING
-from benchmarks.workloads import WORKLOADS
 
 THREAD_VARIABLES = [f"{pool}_NUM_THREADS" for pool in ("ACTKIT", "OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR")]
 THREAD_VARIABLES += ["NUMEXPR_MAX_THREADS", "NPROC"]  # JAX follows the affinity, or where there is none, NPROC
@@ -47,28 +40,12 @@ def run_in_process(jobs, threads, rounds):
         raise SystemExit(f"The benchmark's process ended with status {process.returncode}.")
 
 
-def build_problem(case):
-    if case.name in OWN_FUNCTIONS:
-        return OWN_FUNCTIONS[case.name]()
-    if case.name in OVERHEADS:
-        return OVERHEADS[case.name]()
-    if case.name in CLIFFS:
-        return CLIFFS[case.name]()
-    if case.name in FUSED:
-        return FUSED[case.name]()
-    if case.name in TRAINING:
-        return TRAINING[case.name]()
-    if case.name in WORKLOADS:
-        return WORKLOADS[case.name].build()
-    return FunctionProblem(case.name, case.dtype, case.size)
-
-
 @np.errstate(all="ignore")
 def run_case(case, contestants, rounds):
-    if not contestants:
-        return case._asdict() | getattr(footprint, case.suite)(case)
     try:
-        problem = build_problem(case)
+        if not contestants:
+            return case._asdict() | getattr(footprint, case.suite)(case)
+        problem = case.problem()
     except Unsupported as lack:
         return case._asdict() | {"skipped": {"all": str(lack)}}
     results, skipped = measure(problem, contestants, rounds)

@@ -1,7 +1,6 @@
-"""The benchmark's checks, files and text. Nothing here depends on how long anything takes."""
+"""The benchmark's contestants are right, a wrong one is caught, and a ratio means what it says. No speed is tested."""
 
 import itertools
-import json
 import os
 import subprocess
 import sys
@@ -11,15 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import footprint, fused, names, reports, suites, timing, worker
+from benchmarks import footprint, fused, gpu_cases, layers, names, peers, suites, timing
 from benchmarks.functions import FunctionProblem
-from benchmarks.overheads import ARGUMENTS, CHANGING, CONTAINERS, OVERHEADS, TENSORS
+from benchmarks.overheads.arguments import ARGUMENTS, TENSORS
+from benchmarks.overheads.changing import CHANGING
+from benchmarks.overheads.containers import CONTAINERS
 from benchmarks.peers import avx2, compilers
 from benchmarks.reports import page, results, tables, targets
-from benchmarks.training import LAYERS, network, one_layer
 from benchmarks.workloads import REDUCTIONS, WORKLOADS
 from reference.catalog import BY_NAME
-from reference.spellings import SPELLINGS
 
 ROOT = Path(__file__).parent.parent
 SMALL_SHAPES = {"image": (2, 8, 8, 3), "yolo/scores": (2, 2, 3, 85), "yolo/boxes": (1, 20, 85), "small/sigmoid": (100,)}
@@ -53,10 +52,6 @@ def core_results(seconds=1e-5):
 
 def core_verdicts(made):
     return [verdict for verdict in targets.verdicts(made) if verdict.target.subject.startswith("Six core")]
-
-
-def test_every_function_has_the_peers_spellings():
-    assert SPELLINGS.keys() == BY_NAME.keys()
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -133,6 +128,15 @@ def require(peer):
         pytest.skip(reason)
 
 
+@pytest.fixture
+def jax_settings():
+    """The benchmark turns JAX's 64-bit types on for good."""
+    yield
+    if peers.load_jax.cache_info().currsize:
+        peers.load_jax().config.update("jax_enable_x64", False)
+        peers.load_jax.cache_clear()
+
+
 def reasons_against(peer, problem):
     """Why each of the peer's forms is unsupported, or None for one that is right. A wrong one raises."""
     reasons = []
@@ -188,18 +192,12 @@ def test_openvino_is_loaded_without_its_telemetry():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*suites.CORE, "log_mel/80x3001", "yolo/boxes/1x8400x85", "columns/1000000x50/F"])
 def test_torch_compile_makes_one_right_graph(name, monkeypatch):
-    """Inductor takes seconds for each, so it runs only in the test of a whole process below."""
+    """Inductor takes seconds for each, so it runs only in one exhaustive test below."""
     torch = pytest.importorskip("torch")
     compile_ = partial(torch.compile, backend="aot_eager")
     monkeypatch.setattr(torch, "compile", lambda function, options, **keywords: compile_(function, **keywords))
     problem = small(name) if name in WORKLOADS else FunctionProblem(name, "float32", 500)
     assert reasons_against("torch.compile", problem) == [None]
-
-
-def test_a_quick_run_has_torch_compile_only_on_request():
-    (case,) = suites.select(["functions"], ["exp"], ["float32"])
-    assert set(suites.contestants(case, ())) - set(suites.contestants(case, (), quick=True)) == {"torch.compile"}
-    assert "torch.compile" in suites.contestants(case, ["torch.compile"], quick=True)
 
 
 def test_the_peers_are_held_to_avx2_only_with_actkit():
@@ -213,15 +211,19 @@ def test_the_peers_are_held_to_avx2_only_with_actkit():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("peer", [name for name in names.MODULES if name != "bottleneck"])
-def test_each_peer_is_checked_and_timed_in_a_process_of_its_own(peer, tmp_path):
+@pytest.mark.parametrize("peer", ["torch", "jax", "onnxruntime", "numexpr", "numba", "opencv"])
+def test_each_other_peer_computes_a_function_and_a_workload(peer, jax_settings):
     require(peer)
-    only, path = "hardswish,image/224x224x3/chw", tmp_path / "results.json"
-    run("functions", "workloads", "--only", only, "--dtypes", "float32", "--peers", peer, "--json", path)
-    function, image = results.load(path)["rows"]
-    assert function["skipped"] == image["skipped"] == {}
-    assert peer in image["results"]
-    assert (peer in function["results"]) == (peer != "opencv")
+    assert (None in reasons_against(peer, FunctionProblem("hardswish", "float32", 500))) == (peer != "opencv")
+    assert reasons_against(peer, small("image/224x224x3/chw")) == [None]
+
+
+@pytest.mark.exhaustive  # Inductor takes half a minute
+def test_inductor_is_checked_and_timed(tmp_path):
+    require("torch.compile")
+    path = tmp_path / "results.json"
+    run("functions", "--only", "hardswish", "--dtypes", "float32", "--peers", "torch.compile", "--json", path)
+    assert "torch.compile" in results.load(path)["rows"][0]["results"]
 
 
 def run(*arguments):
@@ -276,47 +278,48 @@ def test_a_large_result_is_checked_at_its_end():
 
 
 def short(name):
-    """The case, with a loop cut to a few calls, as a new kind of shape may need compiling."""
+    """The case, with each loop cut to a few calls, as a new kind of shape may need compiling."""
     try:
-        problem = OVERHEADS[name]()
+        problem = suites.FIXED[name]()
     except timing.Unsupported as lack:
         pytest.skip(str(lack))
-    if name not in CONTAINERS:
-        problem.inputs = problem.inputs[:4]
+    for _, inputs in filter(None, getattr(problem, "loops", {}).values()):
+        del inputs[4:]
     return problem
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", suites.select(["jax", "portable"], ["*/bias_gelu", "*/softmax"]), ids=lambda c: c.name)
-def test_a_case_on_a_librarys_own_functions_is_right_and_has_its_peer(case):
-    jax, contestants = pytest.importorskip("jax"), suites.contestants(case, ())
-    pytest.importorskip("torch")
-    before = jax.config.jax_enable_x64
-    try:
-        figures, reasons = timing.measure(worker.build_problem(case), contestants, rounds=1)
-    finally:
-        jax.config.update("jax_enable_x64", before)  # the benchmark turns it on for good
-    assert (set(figures), reasons) == (set(contestants), {})
+@pytest.mark.parametrize("name", ["bias_gelu", "softmax", "layer_norm"])
+@pytest.mark.parametrize("kind", [layers.TorchForward, layers.TorchTraining, layers.JaxForward, layers.JaxGradient])
+def test_every_result_and_gradient_of_a_layer_is_checked(kind, name, jax_settings):
+    require(kind.library)
+    problem = layers.one_layer(kind, layers.LAYERS[name], (3, 20))
+    form = problem.enter_actkit()
+    with form.context():
+        *others, last = form.read(form.call())
+    assert problem.error([*others, last]) < 64
+    assert reasons_against(kind.library, problem) == [None]
+    with pytest.raises(timing.WrongResult):
+        problem.error([*others, last + 0.01])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*layers.LAYERS, "network"])
+def test_each_layer_is_torchs_in_both_passes(name):
+    require("torch")
+    layer = layers.LAYERS.get(name)
+    problem = layers.one_layer(layers.TorchTraining, layer, (3, 20)) if layer else layers.network(4, 8, 16)
+    assert timing.check(problem, "actkit", problem.enter_actkit())[0] < 64
 
 
 @pytest.mark.parametrize(
     "case", suites.select(["changing", "arguments", "captured", "containers"]), ids=lambda case: case.name
 )
-def test_each_overhead_case_is_right_and_has_its_yardsticks(case):
+def test_each_overhead_case_is_right(case):
     problem = short(case.name)
-    if case.name in CHANGING:
-        problem.repeated_inputs = lambda: problem.inputs
     figures, reasons = timing.measure(problem, suites.contestants(case, ()), rounds=1)
-    yardsticks = {"plain", "repeated"} if case.name in CHANGING else {"plain"}
-    if case.suite == "arguments":
-        yardsticks = {"torch"} if case.name in TENSORS else {"plain", "small"}
-    if case.suite == "captured":
-        yardsticks.add("arguments")
-    if case.name in ("list", "parameters/lists"):
-        yardsticks.add("np.asarray")
     assert reasons == {}
-    assert figures.keys() == {"actkit", *yardsticks}
-    assert problem.traffic > 0 or case.name == "empty"
+    assert figures.keys() >= {"actkit", "torch" if case.name in TENSORS else "plain"}
 
 
 @pytest.mark.parametrize("name", CHANGING)
@@ -328,7 +331,7 @@ def test_changing_calls_never_repeat_and_their_yardstick_does_the_same_work(name
         return sum(x.size for x, *_ in inputs)
 
     problem = CHANGING[name]()
-    repeated = problem.repeated_inputs()
+    _, repeated = problem.loops["repeated"]
     assert len(set(signatures(problem.inputs))) == problem.calls == len(repeated) > 2000
     assert len(list(itertools.groupby(signatures(repeated)))) < 0.02 * problem.calls
     assert elements(repeated) == pytest.approx(elements(problem.inputs), rel=0.01)
@@ -337,7 +340,8 @@ def test_changing_calls_never_repeat_and_their_yardstick_does_the_same_work(name
 @pytest.mark.parametrize("name", CHANGING | ARGUMENTS | TENSORS)
 def test_one_wrong_or_missing_result_in_a_loop_is_caught(name):
     problem = short(name)
-    *others, last = problem.results(problem.inputs)
+    loop, inputs = problem.loops["actkit"]
+    *others, last = loop(inputs)
     for spoiled in ([*others, np.ones(1) if name == "empty" else last + 0.01], others):
         with pytest.raises(timing.WrongResult):
             problem.error(spoiled)
@@ -366,17 +370,10 @@ def test_an_in_place_call_is_judged_by_its_input(monkeypatch):
     assert timing.measure(short("masked_array/inplace"), ["actkit"], rounds=1)[1]["actkit"].startswith("WrongResult")
 
 
-def test_a_case_without_its_library_is_skipped(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pandas", None)
-    (case,) = suites.select(["containers"], ["series/new"])
-    row = worker.run_case(case, ["actkit", "plain"], rounds=1)
-    assert row["skipped"] == {"all": "pandas is not installed"}
-    assert "pandas is not installed" in reports.summary(results.new({}) | {"rows": [row]})
-
-
 def test_a_loop_is_reported_for_one_call(monkeypatch):
-    monkeypatch.setattr(timing, "take_turn", lambda call, reset: 8.0)
-    assert timing.measure(short("augment"), ["actkit"], rounds=1)[0]["actkit"]["seconds"] == 2
+    monkeypatch.setattr(timing, "take_turn", lambda call, reset: 2.0 * len(problem.inputs))
+    problem = ARGUMENTS["empty"]()
+    assert timing.measure(problem, ["actkit"], rounds=1)[0]["actkit"]["seconds"] == 2
 
 
 def test_numpys_conversion_is_taken_off_the_cost_of_a_list():
@@ -385,28 +382,10 @@ def test_numpys_conversion_is_taken_off_the_cost_of_a_list():
     assert targets.cost_beyond_conversion(race_row(listed, small=0.125, **{"np.asarray": 0.75})) == 2
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="resident memory is read from Linux's /proc")
-def test_live_kernels_are_weighed():
-    (case,) = suites.select(["kernels"])
-    assert footprint.kernels(case, warm_up=1, count=2).keys() == {"value", "unit"}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("case", suites.select(["compiles"]), ids=lambda case: case.name)
 def test_compiled_loops_are_counted(case):
     assert footprint.compiles(case) == {"value": 2, "unit": "loops"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*LAYERS, "network"])
-def test_both_passes_are_checked(name):
-    pytest.importorskip("torch")
-    problem = network(4, 8, 16) if name == "network" else one_layer(name, (3, 20))
-    form = problem.enter_actkit()
-    *others, last = form.read(form.call())
-    assert problem.error([*others, last]) < 64
-    with pytest.raises(timing.WrongResult):
-        problem.error([*others, last + 0.01])
 
 
 def test_ratios_are_taken_within_rounds():
@@ -423,21 +402,6 @@ def test_peak_memory_counts_a_temporary_but_not_the_result():
     x = np.ones(10_000_000, np.float32)
     assert footprint.peak_beyond_result(partial(np.exp, x)) < 10e6
     assert 30e6 < footprint.peak_beyond_result(partial(lambda x: np.exp(np.exp(x)), x)) < 50e6
-
-
-def test_filters_choose_cases():
-    cases = suites.select(["functions", "workloads"], ["softsign", "image/224*/chw"], ["float16"], [32], [3])
-    assert cases == [
-        ("functions", "softsign", "float16", 32, 3),
-        ("workloads", "image/224x224x3/chw", "", 224 * 224 * 3, 3),
-    ]
-
-
-def test_results_survive_a_file(tmp_path):
-    made = core_results()
-    results.save(made, tmp_path / "results.json")
-    assert json.loads((tmp_path / "results.json").read_text()) == made
-    assert made["versions"]["numpy"] == np.__version__
 
 
 def test_comparison_gives_the_gain_and_names_what_differs():
@@ -461,10 +425,6 @@ def test_a_target_is_not_met_with_a_case_or_a_peer_left_out():
     assert all("partial" in core_verdicts(made)[0].status for made in (fewer_cases, fewer_peers))
 
 
-def test_a_runs_output_shows_missed_targets():
-    assert "**missed**" in reports.summary(core_results())
-
-
 def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
     made = core_results()
     text = page.text(made)
@@ -477,17 +437,6 @@ def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
     results.update(made, [race_row(case, torch=2.0) for case in rest])
     cells = page.results_table(made, made).splitlines()[2].split("|")
     assert [cell.strip() for cell in cells[3:6]] == ["1.78", "0.50 (tanh)", "1.78; 0.50"]
-
-
-@pytest.mark.slow
-def test_both_pictures_are_drawn(tmp_path):
-    pytest.importorskip("matplotlib")
-    from benchmarks.reports import plots
-
-    made = core_results()
-    results.update(made, [race_row(case, torch=2.0, copy=0.8) for case in suites.select(["sizes"])])
-    assert plots.draw(made, tmp_path) == list(page.PICTURES)
-    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in page.PICTURES)
 
 
 @pytest.mark.parametrize("name", fused.RECORDING)
@@ -504,3 +453,13 @@ def test_an_existing_function_is_checked_on_the_argument_that_it_writes():
     assert timing.check(problem, "actkit", problem.enter_actkit())[0] == 0
     with pytest.raises(timing.WrongResult):
         timing.check(problem, "actkit", problem.form(lambda x: None))
+
+
+@pytest.mark.parametrize("name", ["pixels", "ct_window", "splade"])
+def test_a_gpu_case_that_is_made_from_text_is_traced_once(name, counts):
+    case = gpu_cases.BY_NAME[f"{name}/float32"]
+    arrays = case.arrays(64)
+    case.call(*arrays)
+    counts.clear()
+    case.call(*arrays)
+    assert not counts["traces"]

@@ -1,110 +1,87 @@
-"""Small calls whose arguments are unusual: numbers, lists, empty arrays, arrays as parameters, tensors."""
+"""Small calls with unusual arguments (numbers, lists, empty arrays, tensors), or with captured ones."""
+
+from functools import partial
 
 import numpy as np
 
 import actkit
 from benchmarks import data, peers
-from benchmarks.overheads import changing
-from benchmarks.overheads.loop import Loop, apply, looping
-from benchmarks.problem import require_library, require_type
+from benchmarks.overheads import Calls, calling, normalized_images
+from benchmarks.overheads.changing import NUMBERS, softplus
+from benchmarks.problem import require_library
+from benchmarks.workloads import inference, preprocessing
 
-CALLS = len(changing.NUMBERS)
+CALLS = len(NUMBERS)
 SMALL = 16  # elements
 
 
-class OddArgument(Loop):
-    """Its yardstick, `small`, is the same function repeated on a small float32 array, with numbers as parameters."""
-
-    small_parameters = ()
-
-    def enter_small(self):
-        inputs = [(data.uniform(SMALL, -4, 4), *self.small_parameters)] * CALLS
-        return looping(lambda: self.results(inputs))
+def unusual(formula, ours, inputs, numbers=(), **keywords):
+    """The yardstick `small` is the same function repeated on a small float32 array, with `numbers` as parameters."""
+    return Calls(formula, ours, inputs, small=(ours, [(data.uniform(SMALL, -4, 4), *numbers)] * CALLS), **keywords)
 
 
-class OddOperand(OddArgument):
-    formula = staticmethod(changing.Ragged.formula)
-    kernel = staticmethod(actkit.sigmoid)
+sigmoids = partial(unusual, inference.Sigmoid.formula, calling(actkit.sigmoid))
 
 
-class Float(OddOperand):
-    dtype = np.dtype(np.float64)
-
-    def __init__(self):
-        self.inputs = [(number,) for number in changing.NUMBERS]
-
-
-class Empty(OddOperand):
-    def __init__(self):
-        self.inputs = [(np.empty(0, np.float32),)] * CALLS
+def list_operand():
+    inputs, ours = [(data.uniform(100, -4, 4, np.float64).tolist(),)] * CALLS, calling(actkit.sigmoid)
+    conversion = (calling(np.asarray), inputs)
+    return unusual(lambda x: 1 / (1 + np.exp(-np.asarray(x))), ours, inputs, dtype=float, np_asarray=conversion)
 
 
-class List(OddOperand):
-    dtype = np.dtype(np.float64)
-
-    def __init__(self):
-        self.inputs = [(data.uniform(100, -4, 4, np.float64).tolist(),)] * CALLS
-
-    @staticmethod
-    def formula(x):
-        return 1 / (1 + np.exp(-np.asarray(x)))
-
-    def enter_np_asarray(self):
-        return looping(lambda: apply(np.asarray, self.inputs))
+def list_parameters():
+    image, asarray = data.uniform((4, 4, 3), 0, 256, np.uint8), np.asarray
+    inputs = [(image, list(data.IMAGENET_MEAN), list(data.IMAGENET_STD)) for _ in range(CALLS)]
+    conversion = (lambda inputs: ((asarray(mean), asarray(std)) for _, mean, std in inputs), inputs)
+    return unusual(preprocessing.Image.formula, normalized_images, inputs, (0.45, 0.225), np_asarray=conversion)
 
 
-class ListParameters(OddArgument):
-    small_parameters = (0.45, 0.225)
-
-    def __init__(self):
-        image = data.uniform((4, 4, 3), 0, 256, np.uint8)
-        self.inputs = [(image, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) for _ in range(CALLS)]
-
-    @staticmethod
-    def formula(x, mean, std):
-        return (x / 255 - mean) / std
-
-    def results(self, inputs):
-        normalize = actkit.normalize
-        return (normalize(x, mean=mean, std=std, divisor=255) for x, mean, std in inputs)
-
-    def enter_np_asarray(self):
-        asarray = np.asarray
-        return looping(lambda: ((asarray(mean), asarray(std)) for _, mean, std in self.inputs))
+def array_parameter():
+    x, betas = data.uniform(SMALL, -4, 4), data.uniform((CALLS, SMALL), 0.5, 2, seed=1)
+    return unusual(softplus, calling(actkit.softplus), [(x, beta) for beta in betas], (1.5,))
 
 
-class ArrayParameter(OddArgument):
-    small_parameters = (1.5,)
-    formula = staticmethod(changing.Softplus.formula)
-    kernel = staticmethod(actkit.softplus)
-
-    def __init__(self):
-        x = data.uniform(SMALL, -4, 4)
-        self.inputs = [(x, beta) for beta in data.uniform((CALLS, SMALL), 0.5, 2, seed=1)]
-
-
-TENSOR_FORMULAS = {
-    "relu": lambda x: np.maximum(x, 0),
-    "tanh": np.tanh,
-    "gelu": lambda x: x * peers.numpy_names()["ndtr"](x),
-}
-
-
-class Tensor(Loop):
+def tensor(name, reference):
     """A function of a torch tensor, beside torch's own."""
+    require_library("torch")
+    torch = peers.load_torch()
+    inputs = [(torch.tensor(data.uniform(100, -4, 4)),)] * CALLS
+    theirs = getattr(torch, name, None) or getattr(torch.nn.functional, name)  # the first is cheaper
+    return Calls(reference, calling(getattr(actkit, name)), inputs, plain=None, torch=(calling(theirs), inputs))
 
-    def __init__(self, name):
-        self.name, self.kernel, self.formula = name, getattr(actkit, name), TENSOR_FORMULAS[name]
-        self.inputs = [(require_library("torch").tensor(data.uniform(100, -4, 4)),)] * CALLS
 
-    def forms_of_plain(self):
-        return []  # the formula is only the reference
+class Scaler:
+    def __init__(self, mean, std, shift):
+        self.mean, self.std, self.shift = mean, std, shift
 
-    def enter_torch(self):
-        torch = peers.load_torch()
-        function = getattr(torch, self.name, None) or getattr(torch.nn.functional, self.name)  # the first is cheaper
-        return looping(lambda: apply(function, self.inputs))
+    @actkit.kernel
+    def transform(self, x):
+        return (x - self.mean) / self.std + self.shift
 
-    def error_of_call(self, result, arguments):
-        require_type(result, type(arguments[0]))
-        return super().error_of_call(result, arguments)
+
+def attributes(as_arrays, size=1000):
+    """A method, looked up at each call. The yardstick `arguments` is a kernel that is given the three values."""
+
+    def formula(x, /, mean, std, shift):
+        return (x - mean) / std + shift
+
+    arrays = [data.uniform(size, 0.5, 2, seed=seed) for seed in (1, 2, 3)]
+    values = arrays if as_arrays else [float(each[0]) for each in arrays]
+    scaler, kernel, inputs = Scaler(*values), actkit.kernel(formula), [(data.uniform(size, -4, 4), *values)] * CALLS
+    given = (lambda inputs: (kernel(x, mean, std, shift) for x, mean, std, shift in inputs), inputs)
+    return Calls(formula, lambda inputs: (scaler.transform(x) for x, _, _, _ in inputs), inputs, arguments=given)
+
+
+ARGUMENTS = {
+    "float": lambda: sigmoids([(number,) for number in NUMBERS], dtype=float),
+    "empty": lambda: sigmoids([(np.empty(0, np.float32),)] * CALLS),
+    "list": list_operand,
+    "parameters/lists": list_parameters,
+    "parameters/array": array_parameter,
+}
+TENSORS = {
+    "tensor/relu": partial(tensor, "relu", lambda x: np.maximum(x, 0)),
+    "tensor/tanh": partial(tensor, "tanh", np.tanh),
+    "tensor/gelu": partial(tensor, "gelu", lambda x: x * peers.numpy_names()["ndtr"](x)),
+}
+ATTRIBUTES = {"attributes/numbers": partial(attributes, False), "attributes/arrays": partial(attributes, True)}

@@ -1,15 +1,19 @@
-"""Loops in which each call has a shape or a number that none of the last 2,000 had."""
+"""Loops in which each call has a shape or a number that none of the last 2,000 had.
+
+Every array is a view of the start of one buffer, so it is in cache, as one that was just computed would be. That also
+gives the yardstick `repeated` the same footprint: the same buffers, through as many array objects.
+"""
 
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 
 import actkit
 from benchmarks import data
-from benchmarks.overheads.loop import Loop, looping
+from benchmarks.overheads import Calls, calling, layer_norms, normalized_images
 from benchmarks.workloads import inference, preprocessing, rows
-from benchmarks.workloads.base import compiled
 
 RUNS = 32  # of equal calls in `repeated`: enough to sample the shapes, while under 2% of the calls start a run
 LENGTHS = range(100, 2101)
@@ -20,156 +24,76 @@ MATRICES = [
 ]
 
 
-class Changing(Loop):
-    """Every array is a view of the start of one buffer, so it is in cache, as one that was just computed would be.
+def changing(formula, ours, arguments, steps, shuffled=True):
+    """`arguments(step)` gives one call's, and steps of like cost are next to each other. `ours` may be None.
 
-    That also gives `repeated` the same footprint: the same buffers, through as many array objects.
+    In `repeated`, each run of like steps gives way to as many calls with its most typical one, which keeps the work.
     """
-
-    steps: list  # what sets each call apart, with steps of like cost next to each other
-    shuffled = True
-
-    def __init__(self):
-        self.buffers = self.make_buffers()
-        order = np.random.default_rng(0).permutation(len(self.steps)) if self.shuffled else range(len(self.steps))
-        self.inputs = [self.arguments(self.steps[index]) for index in order]
-
-    def make_buffers(self):
-        return [data.uniform(max(LENGTHS), -4, 4)]
-
-    def arguments(self, step):
-        raise NotImplementedError
-
-    @property
-    def kernel(self):
-        return compiled(self.formula)
-
-    def repeated_inputs(self):
-        """Each run of like steps gives way to as many calls with its most typical one, which keeps the total work."""
-        inputs = []
-        for run in np.array_split(np.arange(len(self.steps)), RUNS):
-            sizes = np.array([self.arguments(self.steps[index])[0].size for index in run])
-            typical = self.steps[run[np.abs(sizes - sizes.mean()).argmin()]]
-            inputs += [self.arguments(typical) for _ in run]
-        return inputs
-
-    def enter_repeated(self):
-        inputs = self.repeated_inputs()
-        return looping(lambda: self.results(inputs))
+    ours, repeated = ours or calling(actkit.kernel(formula)), []
+    for run in np.array_split(np.arange(len(steps)), RUNS):
+        sizes = np.array([arguments(steps[index])[0].size for index in run])
+        typical = steps[run[np.abs(sizes - sizes.mean()).argmin()]]
+        repeated += [arguments(typical) for _ in run]
+    order = np.random.default_rng(0).permutation(len(steps)) if shuffled else range(len(steps))
+    return Calls(formula, ours, [arguments(steps[index]) for index in order], repeated=(ours, repeated))
 
 
 def start_of(buffer, *shape):
     return buffer[: math.prod(shape)].reshape(shape)
 
 
-class NewLength(Changing):
-    steps = LENGTHS
-
-    def arguments(self, length):
-        return (start_of(self.buffers[0], length),)
+def new_length(formula, ours=None):
+    x = data.uniform(max(LENGTHS), -4, 4)
+    return changing(formula, ours, lambda length: (start_of(x, length),), LENGTHS)
 
 
-class Ragged(NewLength):
-    formula = staticmethod(inference.Sigmoid.formula)
-    kernel = staticmethod(actkit.sigmoid)
+def new_number(formula, ours=None):
+    x = data.uniform(1000, -4, 4)
+    return changing(formula, ours, lambda number: (start_of(x, 1000), number), NUMBERS)
 
 
-class Centre(NewLength):
-    @staticmethod
-    def formula(x):
-        return x - x.mean()
+def new_matrix(formula, vectors, ours=None):
+    """So many vectors lie along the rows."""
+    size = max(map(math.prod, MATRICES))
+    x, others = data.uniform(size, -6, 8), [data.uniform(size, 0.5, 1.5, seed=1 + i) for i in range(vectors)]
+    return changing(formula, ours, lambda at: (start_of(x, *at), *(start_of(v, at[1]) for v in others)), MATRICES)
 
 
-class NewNumber(Changing):
-    steps = NUMBERS
-
-    def arguments(self, number):
-        return start_of(self.buffers[0], 1000), number
-
-
-class Augment(NewNumber):
-    @staticmethod
-    def formula(x, a):
-        return x * a + 1
-
-
-class Softplus(NewNumber):
-    """A built-in that works out values from its number before it meets the array."""
-
-    kernel = staticmethod(actkit.softplus)
-
-    @staticmethod
-    def formula(x, beta):
-        return np.log1p(np.exp(beta * x)) / beta
-
-
-class NewMatrix(Changing):
-    steps = MATRICES
-    vectors: int  # how many lie along the rows
-
-    def make_buffers(self):
-        size = max(map(math.prod, MATRICES))
-        return [data.uniform(size, -6, 8), *(data.uniform(size, 0.5, 1.5, seed=1 + i) for i in range(self.vectors))]
-
-    def arguments(self, shape):
-        x, *vectors = self.buffers
-        return start_of(x, *shape), *(start_of(vector, shape[-1]) for vector in vectors)
-
-
-class Bias(NewMatrix):
-    vectors = 1
-
-    @staticmethod
-    def formula(x, bias):
-        return x + bias
-
-
-class LayerNorm(NewMatrix):
-    vectors = 2
-    formula = staticmethod(rows.LayerNorm.formula)
-
-    def results(self, inputs):
-        layer_norm = actkit.layer_norm
-        return (layer_norm(x, weight=weight, bias=bias) for x, weight, bias in inputs)
-
-
-class Decode(Changing):
+def decode(heads=12, longest=2001):
     """The attention scores of one new token, over a context that grows by one."""
+    scores = data.uniform(heads * longest, -64, 64)
+    mask = np.where(np.arange(longest) % 5 == 4, -np.inf, 0).astype(np.float32)
 
-    HEADS = 12
-    steps = range(1, 2002)
-    shuffled = False
-    formula = staticmethod(rows.MaskedSoftmax.formula)
+    def arguments(length):
+        return start_of(scores, heads, 1, length), start_of(mask, length)
 
-    def make_buffers(self):
-        longest = max(self.steps)
-        mask = np.where(np.arange(longest) % 5 == 4, -np.inf, 0).astype(np.float32)
-        return [data.uniform(self.HEADS * longest, -64, 64), mask]
-
-    def arguments(self, length):
-        scores, mask = self.buffers
-        return start_of(scores, self.HEADS, 1, length), start_of(mask, length)
+    return changing(rows.MaskedSoftmax.formula, None, arguments, range(1, longest + 1), shuffled=False)
 
 
-class Photos(Changing):
+def photos(sides=range(48, 93)):
     """Thumbnails: on larger images the pixels would hide the call, and plain NumPy would take seconds a pass."""
 
-    SIDES = range(48, 93)
-    steps = tuple(itertools.product(SIDES, SIDES))
-
-    @staticmethod
     def formula(x, mean, std):
         # Dividing by a bare 255 would give float64, and another job than actkit's.
         return preprocessing.Image.formula(x.astype(mean.dtype), mean, std)
 
-    def make_buffers(self):
-        pixels = data.uniform(max(self.SIDES) ** 2 * 3, 0, 256, np.uint8)
-        return [pixels, np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])]
+    pixels, shapes = data.uniform(max(sides) ** 2 * 3, 0, 256, np.uint8), [*itertools.product(sides, sides, [3])]
+    mean, std = np.float32(data.IMAGENET_MEAN), np.float32(data.IMAGENET_STD)
+    return changing(formula, normalized_images, lambda shape: (start_of(pixels, *shape), mean, std), shapes)
 
-    def arguments(self, sides):
-        pixels, mean, std = self.buffers
-        return start_of(pixels, *sides, 3), mean, std
 
-    def results(self, inputs):
-        normalize = actkit.normalize
-        return (normalize(x, mean=mean, std=std, divisor=255) for x, mean, std in inputs)
+def softplus(x, beta):
+    """The built-in works out values from its number before it meets the array."""
+    return np.log1p(np.exp(beta * x)) / beta
+
+
+CHANGING = {
+    "ragged": partial(new_length, inference.Sigmoid.formula, calling(actkit.sigmoid)),
+    "augment": partial(new_number, lambda x, a: x * a + 1),
+    "decode": decode,
+    "photos": photos,
+    "new_shape/bias": partial(new_matrix, lambda x, bias: x + bias, 1),
+    "new_shape/layer_norm": partial(new_matrix, rows.LayerNorm.formula, 2, layer_norms),
+    "new_number/softplus": partial(new_number, softplus, calling(actkit.softplus)),
+    "new_length/centre": partial(new_length, lambda x: x - x.mean()),
+}

@@ -1,6 +1,7 @@
 """`tanh` of an array that has labels or a mask, beside `np.tanh` of the same object."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -11,9 +12,8 @@ from benchmarks.timing import Form, WrongResult
 
 
 class Container(Problem):
-    """Repeated in place, tanh shrinks a value only as 1/sqrt(calls), so none comes near the subnormals."""
+    """A subclass has `wrap(values)`. Repeated in place, tanh shrinks as 1/sqrt(calls), far from the subnormals."""
 
-    dtype = np.dtype(np.float32)
     takes_out = True  # whether np.tanh(x, out=x) works
 
     def __init__(self, shape, inplace):
@@ -22,9 +22,6 @@ class Container(Problem):
         self.reset()
         self.probes = data.probes(shape)
         self.true = np.tanh(self.unwrap(self.x)[self.probes].astype(float))
-
-    def wrap(self, values):
-        raise NotImplementedError
 
     def unwrap(self, container):
         return np.asarray(container)
@@ -68,7 +65,7 @@ class Container(Problem):
         require_shape(result, original.shape)
         if self.labels(result) != self.labels(original):
             raise WrongResult("other labels than the input's")
-        return scaled_error(self.unwrap(result)[self.probes], self.true, self.dtype)
+        return scaled_error(self.unwrap(result)[self.probes], self.true, np.float32)
 
 
 class MaskedArray(Container):
@@ -103,3 +100,16 @@ class DataArray(Container):
 
     def labels(self, container):
         return [container.dims, {name: index.tolist() for name, index in container.indexes.items()}]
+
+
+CONTAINERS = {
+    f"{name}/{'inplace' if inplace else 'new'}": partial(container, shape, inplace)
+    for name, container, shape in [
+        ("series", Series, (1000,)),
+        ("masked_array", MaskedArray, (1000,)),
+        ("data_array", DataArray, (1000,)),
+        ("frame/10x10", DataFrame, (10, 10)),
+        ("frame/1000x1000", DataFrame, (1000, 1000)),
+    ]
+    for inplace in (False, True)
+}

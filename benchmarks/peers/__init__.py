@@ -69,7 +69,7 @@ def to_torch(array):
 def from_torch(tensor):
     torch = load_torch()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(data.dtype_named("bfloat16"))
+        return tensor.view(torch.int16).numpy().view("bfloat16")
     return tensor.numpy()
 
 

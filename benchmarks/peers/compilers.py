@@ -5,20 +5,23 @@ import sys
 
 import numpy as np
 
-from benchmarks import data, peers
+from benchmarks import peers
 from benchmarks.peers import expressions
 from benchmarks.timing import Form, Unsupported
 
 OPENVINO_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 
-def torch_compile_form(function, tensors):
-    """Inductor's code for these very shapes. It takes seconds to compile, so a case has only one such form."""
+def torch_compile(function):
+    """Inductor's code for the very shapes of the first call. It takes seconds, so a case has only one such form."""
     torch = peers.load_torch()
     torch.compiler.reset()  # or the earlier cases would count towards its limit on compiling again
     # With more compiling threads, it starts processes that take the cores from whoever is timed next.
-    compiled = torch.compile(function, fullgraph=True, dynamic=False, options={"compile_threads": 1})
-    return Form(functools.partial(compiled, *tensors), peers.from_torch)
+    return torch.compile(function, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+
+
+def torch_compile_form(function, tensors):
+    return Form(functools.partial(torch_compile(function), *tensors), peers.from_torch)
 
 
 @functools.cache
@@ -64,7 +67,7 @@ def openvino_form(text, arrays, dtype, out=None, constants=None, precision="f32"
     def read(_, alive=(arrays, out)):  # the request does not keep them
         result = request.get_output_tensor()
         is_bfloat16 = result.element_type == openvino.Type.bf16
-        return result.data.view(data.dtype_named("bfloat16")) if is_bfloat16 else result.data
+        return result.data.view("bfloat16") if is_bfloat16 else result.data
 
     # The binding beneath `infer` spares it a look at each input. The flags share the result and decode no strings.
     return Form(functools.partial(super(type(request), request).infer, {}, True, False), read)

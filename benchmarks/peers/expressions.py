@@ -46,8 +46,11 @@ def variables_of(text):
 
 
 def as_function(text, variables, namespace):
-    """The formula as it stands, with a temporary for every step."""
-    return eval(f"lambda {', '.join(variables)}: {text}", dict(namespace))
+    """The formula as it stands, with a temporary for every operation."""
+    # Given a library's own `__name__`, the function would pass for a part of that library. actkit would then trace it
+    # on every call, and torch.compile would look for each name in that one module.
+    scope = {name: value for name, value in namespace.items() if not name.startswith("__")}
+    return eval(f"lambda {', '.join(variables)}: {text}", scope)
 
 
 def in_steps(text, arrays, out, namespace, constant, scratch):

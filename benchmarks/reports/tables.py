@@ -24,22 +24,14 @@ def duration(seconds):
 
 
 def count(size):
-    return next(
-        (f"{size >> bits}{unit}" for unit, bits in (("M", 20), ("K", 10)) if size % (1 << bits) == 0), str(size)
-    )
+    return f"{size >> 20}M" if size % (1 << 20) == 0 else f"{size >> 10}K" if size % (1 << 10) == 0 else str(size)
 
 
 def error(result):
     ulp = result["error"]
-    return (
-        ""
-        if ulp is None
-        else " [∞]"
-        if ulp >= 1e30
-        else f" [{ulp:.0e}]"
-        if ulp >= 1e4
-        else f" [{float(f'{ulp:.2g}'):g}]"
-    )
+    if ulp is None:
+        return ""
+    return " [∞]" if ulp >= 1e30 else f" [{ulp:.0e}]" if ulp >= 1e4 else f" [{float(f'{ulp:.2g}'):g}]"
 
 
 def traits(row):
@@ -113,7 +105,7 @@ def verdict_table(verdicts):
     lines = [
         [
             target.subject,
-            target.measure,
+            "geometric mean" if target.summary is geometric_mean else "worst" if target.cases[1:] else "",
             f"{'≤' if target.summary is max else '≥'} {target.limit:g}{target.unit}",
             "" if value is None else f"{number(value)}{target.unit}{worst and f' ({worst})'}",
             status.replace("missed", "**missed**"),

@@ -14,7 +14,8 @@ import actkit
 from benchmarks import data, peers
 from benchmarks.problem import each
 from benchmarks.timing import Form
-from benchmarks.workloads.reductions import Reduction, f32, parts
+from benchmarks.workloads.base import parts
+from benchmarks.workloads.reductions import Reduction, f32
 
 TILE = 2048  # elements; a tile of input and its accumulators fit in L1
 CHECKED_SLICES = 2048

@@ -9,13 +9,17 @@ import numpy as np
 import actkit
 from benchmarks import data, peers
 from benchmarks.peers import compilers
-from benchmarks.problem import Problem, each, require_shape, scaled_error
+from benchmarks.problem import ModelProblem, each, require_count, require_shape, scaled_error
 from benchmarks.timing import Form
 
 prange = range  # numba's own takes its place when a loop is compiled
 
 
-class Workload(Problem):
+def parts(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+class Workload(ModelProblem):
     """A subclass gives the data, the function that users write, and each peer's best form of it.
 
     NumPy, torch and numexpr are given the views. The others do better on the whole arrays.
@@ -25,6 +29,7 @@ class Workload(Problem):
     formula: staticmethod  # plain NumPy, which actkit also runs unchanged
     dtype = np.dtype(np.float32)
     order = "K"
+    integer_slack = 1.001  # how far an integer result may lie from the reference
     builtin = None  # where actkit has this very function
     numexpr = ""
     onnx = ""  # for ONNX Runtime, OpenVINO and LiteRT
@@ -52,20 +57,33 @@ class Workload(Problem):
     def shape(self):
         return np.broadcast_shapes(*(view.shape for view in self.operands))
 
+    @functools.cached_property
+    def results(self):
+        """The shape and type of each result."""
+        return [(self.shape, self.dtype)]
+
     @property
     def traffic(self):
-        return sum(view.nbytes for view in self.operands) + math.prod(self.shape) * self.dtype.itemsize
+        written = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.results)
+        return sum(view.nbytes for view in self.operands) + written
+
+    probes = staticmethod(data.probes)
 
     @functools.cached_property
     def true(self):
-        probes = data.probes(self.shape)
+        """Each result at its probes. An element-wise formula need only be worked out there."""
+        probes = self.probes(self.shape)
         self.reset()
-        return self.formula(*(np.broadcast_to(v, self.shape)[probes].astype(float) for v in self.operands))
+        return [self.formula(*(np.broadcast_to(v, self.shape)[probes].astype(float) for v in self.operands))]
 
     def error(self, result):
-        require_shape(result, self.shape)
-        result = result[data.probes(self.shape)].copy()
-        return scaled_error(result, self.true, self.dtype)
+        require_count(parts(result), len(self.results))
+        probed = []  # copied first, as working out the true values restores an input that was written in place
+        for part, (shape, _) in zip(parts(result), self.results):
+            require_shape(part, shape)
+            probed.append(np.array(part[self.probes(shape)]))
+        checks = zip(probed, self.true, self.results)
+        return max(scaled_error(part, true, dtype, self.integer_slack) for part, true, (_, dtype) in checks)
 
     def named(self, arrays):
         return dict(zip(inspect.signature(self.formula).parameters, arrays))
@@ -74,7 +92,7 @@ class Workload(Problem):
         return np.empty(self.shape, self.dtype, "F" if self.order == "F" else "C")
 
     def kernel_call(self, views):
-        kernel = self.builtin or compiled(self.formula)
+        kernel = self.builtin or actkit.kernel(self.formula)
         return functools.partial(kernel, *views, **self.keywords(*views))
 
     def enter_actkit(self):
@@ -122,15 +140,6 @@ class Workload(Problem):
     def model_forms(self, *runtimes):
         return each(self.model_form, *runtimes) if self.onnx else []
 
-    def forms_of_onnxruntime(self):
-        return self.model_forms(peers.onnxruntime_form)
-
-    def forms_of_openvino(self):
-        return self.model_forms(*compilers.openvino_runtimes(self.arrays[0].dtype))
-
-    def forms_of_litert(self):
-        return self.model_forms(compilers.litert_form)
-
     def working_type(self):
         return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
 
@@ -148,4 +157,13 @@ class Workload(Problem):
         return Form(lambda: loop(*arrays, self.new()))
 
 
-compiled = functools.cache(actkit.kernel)
+class Reducing(Workload):
+    """One with a reduction, so that the true values need the whole of the data."""
+
+    def reference(self, *arrays):
+        return self.formula(*arrays)
+
+    @functools.cached_property
+    def true(self):
+        whole = self.reference(*(view.astype(float, copy=False) for view in self.operands))
+        return [part[self.probes(part.shape)] for part in parts(whole)]

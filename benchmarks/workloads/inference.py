@@ -88,7 +88,7 @@ class Swiglu(Workload):
     numexpr = "g / (1 + exp(-g)) * u"
 
     def __init__(self, shape, dtype="float32"):
-        self.dtype, self.half = data.dtype_named(dtype), shape[1] // 2
+        self.dtype, self.half = np.dtype(dtype), shape[1] // 2
         self.arrays = (data.uniform(shape, -8, 8, self.dtype),)
         gate = f"Slice(g, [0], [{self.half}], [1])"
         self.onnx = f"Sigmoid({gate}) * {gate} * Slice(g, [{self.half}], [{shape[1]}], [1])"

@@ -20,7 +20,7 @@ class Image(Workload):
 
     def __init__(self, shape, layout, dtype="float32"):
         self.dtype, self.layout = np.dtype(dtype), layout
-        mean, std = f32([0.485, 0.456, 0.406]), f32([0.229, 0.224, 0.225])
+        mean, std = f32(data.IMAGENET_MEAN), f32(data.IMAGENET_STD)
         along = (3, 1, 1) if layout == "chw" else (3,)
         self.arrays = (data.uniform(shape, 0, 256, np.uint8), mean.reshape(along), std.reshape(along))
         self.scale, self.shift = (1 / (255 * std)).reshape(along), (-mean / std).reshape(along)
@@ -281,10 +281,8 @@ class Tabular(Workload):
         return x.float().nan_to_num_().clamp_(0, CEILING).log1p_().sub_(mean.float()).div_(std.float())
 
     def jax(self, jax, x, mean, std):
-        x, constants = x.astype(f32), self.constants()
-        return (jax.numpy.log1p(jax.numpy.where(x > 0, x, 0).clip(max=CEILING)) - constants["centre"]) * constants[
-            "scale"
-        ]
+        x, (centre, scale) = x.astype(f32), self.constants().values()
+        return (jax.numpy.log1p(jax.numpy.where(x > 0, x, 0).clip(max=CEILING)) - centre) * scale
 
     def enter_numba(self):
         loop, x = peers.numba_function(table_loop), self.whole_arrays()[0]

@@ -6,27 +6,17 @@ import math
 import numpy as np
 
 from benchmarks import data, peers
-from benchmarks.problem import each, require_shape, scaled_error
-from benchmarks.timing import Form, WrongResult
-from benchmarks.workloads.base import Workload
+from benchmarks.problem import each
+from benchmarks.timing import Form
+from benchmarks.workloads.base import Reducing, parts
 
 f32 = np.float32
 
 
-def parts(result):
-    return result if isinstance(result, tuple) else (result,)
+class Reduction(Reducing):
+    """A workload that sets `results`: it has one result or a tuple of them, each of its own shape and type."""
 
-
-class Reduction(Workload):
-    """A workload with one result or a tuple of them, each of its own shape and type."""
-
-    results: list  # the shape and type of each
-    integer_slack = 0  # how far an integer result may lie from the reference
-
-    @property
-    def traffic(self):
-        written = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in self.results)
-        return sum(array.nbytes for array in self.arrays) + written
+    integer_slack = 0
 
     def builders(self, contestant):
         def reading_each_part(build):
@@ -34,32 +24,6 @@ class Reduction(Workload):
             return Form(form.call, lambda result: tuple(map(form.read, parts(result))), form.context)
 
         return each(reading_each_part, *super().builders(contestant))
-
-    def reference(self, *arrays):
-        return self.formula(*arrays)
-
-    def probes(self, shape):
-        return data.probes(shape)
-
-    @functools.cached_property
-    def true(self):
-        whole = self.reference(*(array.astype(float, copy=False) for array in self.arrays))
-        return [part[self.probes(part.shape)] for part in parts(whole)]
-
-    def error(self, result):
-        if len(parts(result)) != len(self.results):
-            raise WrongResult(f"{len(parts(result))} results where there are {len(self.results)}")
-        errors = []
-        for part, true, (shape, dtype) in zip(parts(result), self.true, self.results):
-            require_shape(part, shape)
-            part, true = np.ravel(part[self.probes(shape)]), np.ravel(true)
-            if np.dtype(dtype).kind == "f":
-                errors.append(scaled_error(part, true, np.dtype(dtype)))
-                continue
-            errors.append(float(np.abs(part - true).max()))
-            if not errors[-1] <= self.integer_slack:
-                raise WrongResult(f"an integer is off by {errors[-1]:.9g}")
-        return max(errors)
 
     def plain(self, *arrays):
         results = zip(parts(self.formula(*arrays)), self.results)

@@ -6,18 +6,14 @@ import numpy as np
 
 import actkit
 from benchmarks import data
-from benchmarks.workloads.base import Workload, prange
+from benchmarks.workloads.base import Reducing, prange
 
 f32 = np.float32
 
 
-class Rows(Workload):
+class Rows(Reducing):
     def __init__(self, shape):
         self.arrays = (data.uniform(shape, -8, 8),)
-
-    @functools.cached_property
-    def true(self):
-        return self.formula(*(view.astype(float) for view in self.operands))[data.probes(self.shape)]
 
 
 class LogMel(Rows):
