@@ -17,13 +17,11 @@ import time
 
 PARTS = ("tests", "bits", "benchmark")
 SANITIZERS = ("memcheck", "racecheck")
-SANITIZED = (
-    "tests/backends/cuda/test_rows.py",
-    "tests/backends/test_layouts.py",
-)  # between them, every kind of loop and of edge
+# Between them, these have every kind of loop and of edge.
+SANITIZED = ("tests/backends/cuda/test_rows.py", "tests/backends/test_layouts.py")
 MODULES = {"bits": "ci.gpu_bits", "benchmark": "benchmarks.gpu"}
 # A run that is stopped at its time limit prints no summary, so each failure is printed as it happens.
-GOING_ON = ("--continue-on-collection-errors", "-p", "ci.failures_at_once", "--tb=short")
+GOING_ON = ("--continue-on-collection-errors", "-p", "ci.failures_at_once", "--tb=short", "-W", "default")
 NEEDED = ("cupy", "numpy", "array_api_compat", "llvmlite", "ml_dtypes", "mpmath", "scipy", "pytest")
 PACKAGES = {"cupy": "cupy-cuda13x", "array_api_compat": "array-api-compat"}  # where the module has another name
 CHECK_SECONDS, TOTAL_SECONDS = 270, 465
