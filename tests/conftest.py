@@ -1,8 +1,7 @@
 """The `backend` fixture, which runs a test on every array library, and the fixtures that watch what a call does."""
 
+import gc
 import os
-import re
-import zlib
 from collections import Counter
 
 import pytest
@@ -19,71 +18,27 @@ from tests.backends import cuda
 from tests.backends.cuda import compilers, host
 from tests.libraries import LIBRARIES
 
-_NO_WRITING = "is lazy or immutable|JAX arrays are immutable"  # actkit's refusal, and that of JAX
+pytest_plugins = ["tests.selection"]
 
 
 def pytest_configure(config):
     verify.enabled = True
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to Microsoft otherwise
-    config.addinivalue_line("markers", "no_cupy: a broad grid, left out on CuPy, where each kernel takes long to build")
-    config.addinivalue_line("markers", "cupy: runs on CuPy (added automatically)")
     if cuda.prepare() == "host":
         compilers.cache_folder()  # made before xdist starts its workers, so that they share it
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk the libraries and the 20,000 cases
 
 
 def pytest_report_header():
     return "cupy: " + {"gpu": "on a GPU", "host": "on host memory", None: "not installed"}[cuda.prepare()]
 
 
-@pytest.hookimpl(tryfirst=True)  # the marks must be there before -m selects by them
-def pytest_collection_modifyitems(items):
-    on_host = cuda.prepare() == "host"
-    for item in filter(_uses_cupy, items):
-        item.add_marker("cupy")
-        if on_host:
-            item.add_marker("slow")
-    items[:] = [item for item in items if not (item.get_closest_marker("no_cupy") and _uses_cupy(item))]
-    items[:] = [item for item in items if _is_in_the_sample(item)]
-    for item in filter(_library_of, items):
-        if _library_of(item).share > 1:
-            item.add_marker("slow")
-        for reason, pattern in _library_of(item).limits:
-            if re.search(pattern, item.nodeid):
-                item.add_marker(pytest.mark.skip(reason))
-
-
-def _library_of(item):
-    """The class that the `backend` fixture gives a test, or None."""
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return LIBRARIES.get(parameters.get("backend"))
-
-
-def _is_in_the_sample(item):
-    """Every case on torch, JAX and Dask takes a quarter of an hour. The sample is the same in every run."""
-    library = _library_of(item)
-    is_wanted = library is None or os.environ.get("ACTKIT_TEST_EVERY_CASE")
-    return is_wanted or zlib.crc32(item.nodeid.encode()) % library.share == 0
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    """On a library that cannot be written to, a test runs as far as its first write."""
-    try:
-        return (yield)
-    except (TypeError, AssertionError) as error:
-        if (library := _library_of(item)) and not library.writable and re.search(_NO_WRITING, str(error)):
-            pytest.skip(f"{library.name} cannot be written to")
-        raise
-
-
-def _uses_cupy(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("backend") in ("cupy", "cuda-tensors") or "cupy" in getattr(item, "fixturenames", ())
-
-
 @pytest.fixture(params=LIBRARIES)
 def backend(request):
-    """Each library in turn. To choose some: `@pytest.mark.parametrize("backend", ["numpy"], indirect=True)`."""
+    """Each library in turn. `tests/selection.py` says which of the cases run."""
     library = LIBRARIES[request.param]()
     with library.context():
         yield library

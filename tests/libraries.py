@@ -17,8 +17,8 @@ class Library:
     compiled: bool  # whether the promises about ULP, bits and `order=` apply
     writable = True  # whether `out=` and `inplace=True` work
     flushes = False  # whether it reads a subnormal number of any type as 0
-    share = 1  # it runs one case in so many, unless ACTKIT_TEST_EVERY_CASE is set
-    limits = ()  # of the library itself, each with a pattern for the tests that it rules out
+    is_core = True  # if not, its cases are slow
+    on_request = False  # whether it runs only the tests that name it in `also_on`
 
     def context(self):
         """What a test runs within."""
@@ -115,13 +115,7 @@ class Torch(Library):
     """On torch's own functions, as on a device that has no compiled path. tests/interop checks that of the CPU."""
 
     name, runs_on, compiled = "torch", "array-api", False
-    share = 3
-    limits = (
-        ("torch has no negative steps", r"reversed|slice\(None, None, -1\)"),
-        ("torch's sqrt is not always correctly rounded", r"(accuracy.py::test_(a_str|float64)|whole_range).*-sqrt-"),
-        ("torch's sqrt is not always correctly rounded", r"test_float64_dtype_or_out|into_a_buffer|ignoring NaN"),
-        ("a tensor is never captured, as it may be being differentiated", r"own_arrays_can_be_captured"),
-    )
+    is_core = False
 
     def __init__(self):
         self.xp = pytest.importorskip("torch")
@@ -152,11 +146,10 @@ class Torch(Library):
 
 
 class CudaTensors(Torch):
-    """They run CuPy's kernels, so the promises are CuPy's. On host memory a few cases show that they get there."""
+    """They run CuPy's kernels, so the promises are CuPy's. Their own tests show that calls get there."""
 
     name, runs_on, compiled = "cuda-tensors", "cupy", True
-    share = 2 if cuda.prepare() == "gpu" else 16
-    limits = tuple(limit for limit in Torch.limits if not limit[0].startswith("torch's"))
+    on_request = True
 
     @contextmanager
     def context(self):
@@ -177,7 +170,7 @@ class CudaTensors(Torch):
 
 
 class Immutable(Library):
-    writable = False
+    writable, is_core, on_request = False, False, True
 
     def view(self, memory, shape, dtype, offset, strides):
         pytest.skip(f"{self.name} has no views of memory")
@@ -187,12 +180,7 @@ class Jax(Immutable):
     """With 64-bit types, so that the type rules are NumPy's."""
 
     name, runs_on, compiled = "jax", "array-api", False
-    share, flushes = 16, True
-    limits = (
-        ("XLA rounds its functions differently in a vector and alone", r"test_the_tail_has_the_bits_of_the_body"),
-        ("JAX flushes subnormal numbers", r"one_ieee_product|comparisons_logic_and|inverse_deviation_is_right"),
-        ("JAX flushes subnormal numbers", r"test_whole_range.*-remainder-"),
-    )
+    flushes = True
 
     def __init__(self):
         self.jax = pytest.importorskip("jax")
@@ -216,11 +204,6 @@ class Dask(Immutable):
     """Each axis is cut in two."""
 
     name, runs_on, compiled = "dask", "dask", False
-    share = 16
-    limits = (
-        ("Dask has no mT", r"test_layouts.py.*(last two swapped|copied.dask-transposed)"),
-        ("Dask's blocks have layouts of their own to compile", r"test_a_new_number_or_shape_is_not_traced"),
-    )
 
     def __init__(self):
         self.xp = pytest.importorskip("dask.array")

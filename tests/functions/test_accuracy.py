@@ -82,6 +82,10 @@ def faults_of(machine, function, dtype):
     return strays + machine.faults(function.name, function.bound, operands, result, true)
 
 
+@pytest.mark.also_on("jax")
+@pytest.mark.skip_on(
+    "torch", reason="torch's sqrt is not always correctly rounded", when=lambda function, **_: function.name == "sqrt"
+)
 @pytest.mark.parametrize(("function", "dtype"), grid(FUNCTIONS, FLOATS[2:3]))
 def test_a_stride_through_float32(backend, function, dtype):
     assert_no_faults(faults_of(machine_of(backend), function, dtype))
@@ -98,6 +102,9 @@ def test_pairs_of_16_bit_inputs(backend, function, dtype):
     assert_no_faults(faults_of(machine_of(backend), function, dtype))
 
 
+@pytest.mark.skip_on(
+    "torch", reason="torch's sqrt is not always correctly rounded", when=lambda function, **_: function.name == "sqrt"
+)
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "dtype"), grid(FUNCTIONS, FLOATS[3:]))
 def test_float64_against_mpmath(backend, function, dtype):
@@ -111,6 +118,9 @@ def test_lower_x86_levels(level):
         assert_no_faults([fault for case in product(FUNCTIONS, FLOATS) for fault in faults_of(machine, *case)])
 
 
+@pytest.mark.skip_on(
+    "torch", reason="torch's sqrt is not always correctly rounded", when=lambda function, **_: function.name == "sqrt"
+)
 @pytest.mark.parametrize(("function", "dtype"), grid(UNARY, FLOATS[2:3]))
 def test_the_worst_input_that_the_sweep_found(backend, function, dtype):
     worst = json.loads(SWEEP_RECORDS.read_text())[function.name]["input"]
@@ -223,6 +233,7 @@ def test_prelu_lays_a_vector_of_weights_along_the_axis(backend, shape, keywords,
     assert_array_equal(result, np.where(x < 0, x * weight.reshape(broadcast_shape), x))
 
 
+@pytest.mark.skip_on("jax", reason="JAX flushes subnormal numbers")
 @pytest.mark.no_cupy
 @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
 @pytest.mark.parametrize(("name", "keywords"), [("swiglu", {}), ("geglu", {}), ("geglu", {"approximate": "tanh"})])

@@ -30,6 +30,7 @@ def test_ties_go_to_even_before_the_zero_point_is_added(backend, dtype, zero_poi
         )
 
 
+@pytest.mark.writes
 @no_cupy
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "int64"])
 def test_it_saturates_in_the_type_of_dtype_or_out(backend, dtype):
@@ -45,6 +46,7 @@ def test_infinities_saturate_and_nan_gives_zero(backend):
     assert_same(backend.numpy(result), np.int8([-128, 127, 0]))
 
 
+@pytest.mark.writes
 @no_cupy
 def test_dtype_sets_the_range_when_out_is_wider(backend):
     out = backend.array(np.ones(3, np.int16))

@@ -117,6 +117,7 @@ def test_layer_normalization_gives_its_optional_outputs(backend, axis, outputs):
         assert_agrees(result, each)
 
 
+@pytest.mark.skip_on("jax", reason="JAX flushes subnormal numbers")
 @pytest.mark.no_cupy
 @pytest.mark.parametrize("epsilon", [0.0, 1e-30, 1e-5, 1e4])
 def test_the_inverse_deviation_is_right_over_the_whole_range(backend, epsilon):
