@@ -13,6 +13,7 @@ from benchmarks.problem import ModelProblem, each, require_count, require_shape,
 from benchmarks.timing import Form
 
 prange = range  # numba's own takes its place when a loop is compiled
+compiled = functools.cache(actkit.kernel)  # a workload's variants share one kernel
 
 
 def parts(result):
@@ -92,7 +93,7 @@ class Workload(ModelProblem):
         return np.empty(self.shape, self.dtype, "F" if self.order == "F" else "C")
 
     def kernel_call(self, views):
-        kernel = self.builtin or actkit.kernel(self.formula)
+        kernel = self.builtin or compiled(self.formula)
         return functools.partial(kernel, *views, **self.keywords(*views))
 
     def enter_actkit(self):

@@ -112,7 +112,9 @@ def test_float64_against_mpmath(backend, function, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", LOWER_LEVELS)
+@pytest.mark.parametrize(  # v2 lacks FMA as the level below it does, and rounds as the level above it does
+    "level", [pytest.param(level, marks=[pytest.mark.exhaustive] * (level == "x86-64-v2")) for level in LOWER_LEVELS]
+)
 def test_lower_x86_levels(level):
     with machine_at(level) as machine:
         assert_no_faults([fault for case in product(FUNCTIONS, FLOATS) for fault in faults_of(machine, *case)])
