@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 
 import actkit
-from benchmarks import data, expressions
+from benchmarks import data
+from benchmarks.peers import expressions
 from benchmarks.timing import Form, Unsupported
 
 # Everything that LLVM may do to floats, short of assuming that NaN and infinity never occur.
@@ -29,10 +30,6 @@ def one_thread():
         yield
     finally:
         actkit.set_num_threads(before)
-
-
-def array_api_form(call):
-    return Form(call, context=lambda: actkit.use_backend("array-api"))
 
 
 def copy_form(traffic):
@@ -72,7 +69,7 @@ def to_torch(array):
 def from_torch(tensor):
     torch = load_torch()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(data.dtype_named("bfloat16"))
+        return tensor.view(torch.int16).numpy().view("bfloat16")
     return tensor.numpy()
 
 

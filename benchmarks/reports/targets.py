@@ -1,0 +1,142 @@
+"""The project's speed targets, and how a set of results stands against each."""
+
+from collections.abc import Callable
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from benchmarks import suites
+from benchmarks.overheads.arguments import ARGUMENTS
+from benchmarks.reports.results import key, lead
+from benchmarks.reports.tables import describe_case
+from benchmarks.suites import CORE, TUNED
+
+LIBRARIES = ("numpy", "plain", "torch", "onnxruntime", "jax", "openvino", "litert")
+# A median of a few rounds wanders by about this much, so "about ten" allows for it.
+NOISE = 0.05
+
+
+class Target(NamedTuple):
+    subject: str
+    cases: list
+    figure: Callable  # of a row
+    limit: float
+    summary: Callable = min  # min and geometric_mean must reach the limit; max must not pass it
+    unit: str = "×"
+
+
+class Verdict(NamedTuple):
+    target: Target
+    value: float | None
+    worst: str
+    status: str
+
+
+def leads(subject, cases, mean, worst, figure=lead):
+    return [Target(subject, cases, figure, mean, geometric_mean), Target(subject, cases, figure, worst)]
+
+
+def against(*rivals):
+    return lambda row: lead(row, rivals)
+
+
+def against_slow_plain(row):
+    """None for a function that takes under 200 µs as it is."""
+    plain = row.get("results", {}).get("plain")
+    return plain["ratio"] if plain and plain["seconds"] > 200e-6 else None
+
+
+def cost(yardstick):
+    return lambda row: (ratio := lead(row, [yardstick])) and 1 / ratio
+
+
+def cost_beyond_conversion(row):
+    """actkit's time, less what `np.asarray` takes for the call's lists, over that of a repeated small call."""
+    small = lead(row, ["small"])
+    return small and (1 - (lead(row, ["np.asarray"]) or 0)) / small
+
+
+def value(row):
+    return row.get("value")
+
+
+def targets(cores):
+    def cases(suite, *only):
+        return suites.select([suite], only, cores=cores)
+
+    def functions(names=(), dtype="float32"):
+        return suites.select(["functions"], names, [dtype])
+
+    threads = [case for case in cases("threads") if case.threads > 1]
+    underflow = [case for case in cases("inputs") if case.name.endswith("/underflow")]
+    special = [case for case in cases("inputs") if case not in underflow]
+    short = [case for case in cases("changing") if case.name != "photos"]
+    odd, startup, memory = cases("arguments", *ARGUMENTS), cases("startup"), cases("memory")
+    return [
+        *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
+        *leads("The same, against libraries alone (no numba)", functions(CORE), 1.3, 0.95, against(*LIBRARIES)),
+        Target("Every function, float32, 64K", functions(), lead, 0.95),
+        Target("`silu`, float32, 64K", functions(["silu"]), lead, 2),
+        Target("`softplus`, `elu`, `mish`, float32, 64K", functions(["softplus", "elu", "mish"]), lead, 4),
+        *leads("Twelve functions, float32, 64K", functions(TUNED), 2.3, 1.0),
+        *leads("Twelve functions, float16, 64K", functions(TUNED, "float16"), 3.0, 1.1),
+        *leads("Twelve functions, float64, 64K", functions(TUNED, "float64"), 1.8, 0.95),
+        *leads("Twelve functions, float32, 16M, all cores", cases("large"), 1.8, 1.0),
+        *leads("Workloads", cases("workloads"), 2.0, 0.97),
+        Target("Workloads against plain NumPy", cases("workloads"), against("plain"), 8, geometric_mean),
+        *leads("Rows against the faster of torch and JAX", cases("rows"), 2, 1.1, against("torch", "jax")),
+        Target("Rows against any peer", cases("rows"), lead, 1),
+        *leads("Reductions", cases("reductions"), 2, 1),
+        *leads("Forward and backward against eager torch", cases("training", "backward"), 1.8, 0.9, against("torch")),
+        Target("Time of both passes on 1,000 elements over torch's", cases("backward"), cost("torch"), 2, max),
+        *leads("Existing functions over 200 µs, fused against plain", cases("existing"), 2.5, 0.9, against_slow_plain),
+        Target(
+            "Time of a recorded op, or a small fused call, over `np.add`", cases("recording"), cost("np.add"), 6, max
+        ),
+        Target("Where plain NumPy is hard to beat", cases("cliffs"), against("plain"), 0.9),
+        Target("A uint8 gamma curve against `cv2.LUT`", cases("cliffs", "gamma"), against("opencv"), 1),
+        Target("A fused function's first call, for each pass", cases("first"), value, 100, max, " ms"),
+        Target("Time of a 16-element call over `np.exp(x, out=y)`", cases("calls"), cost("np.exp"), 1.5, max),
+        Target("Time of a 16-element call over torch's", cases("calls"), cost("torch"), 1, max),
+        Target("Time with a new shape or number over a repeated call", short, cost("repeated"), 2, max),
+        Target("Changing calls against plain NumPy", cases("changing"), against("plain"), 2, geometric_mean),
+        Target("Time with an unusual argument over a small call", odd, cost_beyond_conversion, 5, max),
+        Target("Time with three attributes over three arguments", cases("captured"), cost("arguments"), 2, max),
+        Target("Compiling for a captured number that keeps changing", cases("compiles"), value, 2, max, " loops"),
+        Target("Time on a tensor of 100 over torch's", cases("arguments", "tensor"), cost("torch"), 2, max),
+        Target("Time on a container over `np.tanh` of it", cases("containers"), cost("plain"), 1.5, max),
+        Target("Eager JAX against `jax.nn`", cases("jax", "eager"), against("jax"), 0.8),
+        Target("`jit(grad(...))` against `jax.nn`", cases("jax", "grad"), against("jax"), 0.8),
+        Target("torch on the array API path", cases("portable"), lead, 0.5, geometric_mean),
+        Target("All cores against one, 1K to 64M", threads, against("one-thread"), 0.97),
+        Target("Time of ten times the data", cases("scaling"), cost("tenth"), 10 * (1 + NOISE), max),
+        Target("`relu` and `clip` from memory against a copy", cases("bandwidth"), against("copy"), 0.9),
+        Target("Masked, huge, NaN, subnormal inputs' time over ordinary", special, cost("ordinary"), 2, max),
+        Target("Time of inputs whose `exp` is subnormal over ordinary", underflow, cost("ordinary"), 3, max),
+        Target("`import actkit` after NumPy", startup[:1], value, 50, max, " ms"),
+        Target("First call once LLVM is loaded", startup[1:], value, 100, max, " ms"),
+        Target("Peak memory of an in-place call on 1 GB", memory[:1], value, 16, max, " MB"),
+        Target("Workloads' peak memory beyond the result", memory[1:], value, 16, max, " MB"),
+        Target("Resident memory for each live one-line kernel", cases("kernels"), value, 200, max, " KB"),
+    ]
+
+
+def judge(target, results):
+    """A target is met only when all of its cases ran, beside all of the peers that the machine has."""
+    by_key = {key(row): row for row in results["rows"]}
+    rows = [by_key[case] for case in target.cases if case in by_key and target.figure(by_key[case]) is not None]
+    if not rows:
+        return Verdict(target, None, "", "not run")
+    figure = target.summary([target.figure(row) for row in rows])
+    reached = figure <= target.limit if target.summary is max else figure >= target.limit
+    # A case that ran may still have no figure, as a function that is too fast for `against_slow_plain` has none.
+    ran = [by_key.get(case, {}) for case in target.cases]
+    exempt = target.figure is against_slow_plain and all(row.get("results") for row in ran)
+    whole = (exempt or len(rows) == len(ran)) and not any(row.get("filtered") for row in rows)
+    status = ("met" if reached else "missed") + ("" if whole else " so far (partial run)")
+    decisive = target.summary is not geometric_mean and len(rows) > 1
+    worst = describe_case(target.summary(rows, key=target.figure), rows) if decisive else ""
+    return Verdict(target, figure, worst, status)
+
+
+def verdicts(results):
+    return [judge(target, results) for target in targets(results["machine"]["cores"])]
