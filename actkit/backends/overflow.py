@@ -5,7 +5,7 @@ A loop cannot raise, so it stores one of the type's limits instead, and this mod
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ def message(name: str, y: Any) -> str:
     )
 
 
-@cache
+@lru_cache(None, typed=True)  # array-api-strict's types hash as NumPy's do, and warn if compared with them
 def _limits(dtype: Any) -> tuple[int, int]:
     return types.of(dtype).range
 

@@ -26,7 +26,7 @@ from actkit.support.lock import LOCK
 _TORCH, _JAX = "actkit.interop.torch.backend", "actkit.interop.jax.backend"
 _MODULES: dict[str, dict[str | None, str]] = {
     "numpy": {"numpy": "actkit.backends.cpu", "torch": _TORCH},
-    "cupy": {"cupy": "actkit.backends.cuda", "torch": _TORCH, None: "actkit.backends.cuda.exchange"},
+    "cupy": {"cupy": "actkit.backends.cuda.backend", "torch": _TORCH, None: "actkit.backends.cuda.exchange"},
     "dask": {"dask.array": "actkit.backends.dask"},
     "array-api": {None: "actkit.backends.array_api.backend", "torch": _TORCH, "jax.numpy": _JAX},
 }

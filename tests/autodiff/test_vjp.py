@@ -20,6 +20,7 @@ def slope_at(backend, function, *points, wrt=0):
     return backend.numpy(vjp(function, wrt)(1, *(backend.array(np.float32(each)) for each in points))).tolist()
 
 
+@pytest.mark.also_on("jax")
 def test_a_tail_does_not_cancel(backend):
     assert slope_at(backend, actkit.elu, [-20]) == pytest.approx([2.0611536e-9], rel=1e-6, abs=0)
     assert slope_at(backend, actkit.tanh, [10, -10]) == pytest.approx([8.2446145e-9] * 2, rel=1e-6, abs=0)
@@ -48,12 +49,14 @@ UNSELECTED = {
 }
 
 
+@pytest.mark.also_on("jax")
 @pytest.mark.no_cupy
 @pytest.mark.parametrize("name", UNSELECTED)
 def test_a_branch_that_was_not_selected_contributes_exactly_zero(backend, name):
     assert slope_at(backend, kernel(UNSELECTED[name]), [-1, 0, 4]) == pytest.approx([0, 0, 0.25], rel=1e-6, abs=0)
 
 
+@pytest.mark.also_on("dask")
 @pytest.mark.no_cupy
 def test_that_holds_through_a_broadcast_and_for_an_infinite_cotangent(backend):
     scaled = kernel(lambda x, w: np.where(x > 0, x * np.sqrt(w), 0))

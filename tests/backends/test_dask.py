@@ -158,6 +158,7 @@ def test_nothing_is_written_in_place(x):
             actkit.relu(x, **keywords)
 
 
+@pytest.mark.also_on("dask")
 @pytest.mark.parametrize("name", ["dask", "array-api"])
 def test_a_forced_backend(x, name):
     with actkit.use_backend(name):

@@ -31,6 +31,11 @@ VIEWS = {
 }
 
 
+@pytest.mark.also_on("cuda-tensors")
+@pytest.mark.skip_on(
+    "torch", "cuda-tensors", reason="torch has no negative steps", when=lambda view, **_: "reversed" in view
+)
+@pytest.mark.writes
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_as_input_and_as_out(backend, view):
     take, x = VIEWS[view], sample((3, 5, 37))
@@ -43,6 +48,7 @@ def test_views_as_input_and_as_out(backend, view):
     assert_same(backend.numpy(storage), expected)
 
 
+@pytest.mark.also_on("jax", "dask", "cuda-tensors")
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -123,6 +129,11 @@ OVERLAPS = {  # (second operand, first operand, out)
 }
 
 
+@pytest.mark.also_on("cuda-tensors")
+@pytest.mark.skip_on(
+    "torch", "cuda-tensors", reason="torch has no negative steps", when=lambda case, **_: case == "reversed"
+)
+@pytest.mark.writes
 @pytest.mark.parametrize("case", OVERLAPS)
 def test_overlap_is_as_if_inputs_were_copied(backend, case):
     x = sample((48, 48))
@@ -135,6 +146,7 @@ def test_overlap_is_as_if_inputs_were_copied(backend, case):
         assert_same(backend.numpy(storage), x)
 
 
+@pytest.mark.writes
 def test_overlap_after_calls_without_it(backend):
     x = sample(200)
     storage = backend.array(x)
@@ -152,6 +164,7 @@ def test_overlapping_inputs_of_any_size_and_byte_order(dtype):
     assert memory.tolist() == expected.tolist()
 
 
+@pytest.mark.writes
 def test_overlap_with_a_parameter(backend):
     x = sample((40, 8))
     storage = backend.array(x)

@@ -50,6 +50,7 @@ def assert_acts_as(x, values):
         assert_same(result, call(values))
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @pytest.mark.parametrize("mode", ["RGB", "L", "1", "I", "I;16", "I;16B", "F"])
 def test_an_image(mode):
     image = pytest.importorskip("PIL.Image")
@@ -79,6 +80,7 @@ def stored(request, tmp_path):
             yield file.create_dataset("x", data=VALUES, chunks=(1, 2))
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 def test_an_array_in_a_file(stored):
     assert_acts_as(stored, VALUES)
     for result, true in zip(summary(stored), summary(VALUES)):
@@ -95,6 +97,7 @@ def test_a_copy_is_never_written_in_place_of_the_file(stored):
     assert_array_equal(stored[...], VALUES.clip(0))
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @pytest.mark.parametrize(
     ("x", "values"),
     [
@@ -140,6 +143,7 @@ def test_any_sequence_acts_as_a_list():
         actkit.relu(collections.deque([np.ma.array([1.0], mask=True)]))
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 def test_an_index():
     pd = pytest.importorskip("pandas")
     assert_acts_as(pd.RangeIndex(3), np.arange(3))
@@ -158,6 +162,7 @@ def test_an_index():
             actkit.relu(other)
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @pytest.mark.parametrize(("attribute", "lost"), [("mask", "mask"), ("columns", "labels"), ("units", "unit")])
 def test_what_would_lose_something_is_refused(attribute, lost):
     x = Readable(VALUES, **{attribute: ["something"]})

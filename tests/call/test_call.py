@@ -25,6 +25,8 @@ def assert_accurate(backend, name, result, *operands):
         assert ulp_error(result, true, floor=2.0**-118).max(initial=0) <= bound
 
 
+@pytest.mark.also_on("cuda-tensors")
+@pytest.mark.writes
 class TestOut:
     def test_is_written_and_returned(self, backend):
         x = sample((5, 7))
@@ -72,6 +74,8 @@ class TestOut:
         assert [backend.numpy(result)[0] for result in results] == [0, 1, 2, 3]
 
 
+@pytest.mark.also_on("cuda-tensors")
+@pytest.mark.writes
 class TestInPlace:
     @pytest.mark.parametrize("name", ["relu", "sigmoid", "exp", "sqrt"])
     def test_any_length(self, backend, name):
@@ -81,6 +85,9 @@ class TestInPlace:
             assert getattr(actkit, name)(given, inplace=True) is given
             assert_accurate(backend, name, backend.numpy(given), x)
 
+    @pytest.mark.skip_on(
+        "torch", "cuda-tensors", reason="torch has no negative steps", when=lambda index, **_: index[0].step == -1
+    )
     @pytest.mark.parametrize("name", ["relu", "sigmoid", "exp", "sqrt"])
     @pytest.mark.parametrize("index", [np.s_[:, ::2], np.s_[::-1, ::-1], np.s_[1:-1, 5:], np.s_[:, 3]], ids=str)
     def test_a_view_changes_nothing_around_it(self, backend, name, index):
@@ -115,6 +122,7 @@ class TestInPlace:
         assert peak < x.nbytes / 16
 
 
+@pytest.mark.also_on("cuda-tensors")
 class TestOrder:
     @compiled_only
     @pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0), (1, 2, 0), (2, 0, 1)], ids=str)
@@ -138,7 +146,9 @@ class TestOrder:
         assert_same(backend.numpy(actkit.abs(backend.array(x), order=order)), np.abs(x))
 
 
+@pytest.mark.also_on("cuda-tensors")
 class TestArguments:
+    @pytest.mark.writes
     def test_a_0d_array_gives_a_0d_array(self, backend):
         given = backend.array(np.float32(-2))
         result = actkit.abs(given)

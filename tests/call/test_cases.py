@@ -28,6 +28,7 @@ def test_softsign_reaches_its_limits(run):
     assert_array_equal(run(actkit.softsign, np.float32([-np.inf, np.inf])), [-1, 1])
 
 
+@pytest.mark.also_on("jax")
 @pytest.mark.parametrize(
     ("name", "x", "true"), [("gelu", -6, -5.919526e-9), ("sigmoid", -18, 1.522998e-8), ("elu", -1e-8, -1e-8)]
 )
@@ -54,6 +55,7 @@ def test_softplus_takes_no_shortcut_for_large_inputs(run):
     assert_allclose(run(actkit.softplus, np.float64([21])), 21.000000000758256, rtol=1e-15)
 
 
+@pytest.mark.also_on("jax")
 @pytest.mark.parametrize(
     ("name", "x", "keywords"),
     [
@@ -87,6 +89,7 @@ def test_the_cpu_keeps_subnormals():
     assert actkit.sigmoid(np.float32([-100])) == np.float32(3.8e-44)
 
 
+@pytest.mark.skip_on("jax", reason="XLA rounds its functions differently in a vector and alone")
 def test_the_tail_has_the_bits_of_the_body(backend):
     x = backend.array(samples.uniform(np.float32, 131, (-8, 8)))
     one_by_one = [backend.numpy(actkit.gelu(x[i : i + 1])) for i in range(131)]
@@ -99,6 +102,7 @@ def test_a_float64_literal_does_not_widen_the_result(run):
     assert_array_equal(result, x * np.float32(np.sqrt(2 / np.pi)), strict=True)
 
 
+@pytest.mark.also_on("jax")
 def test_integers_do_not_wrap_inside_a_kernel(run):
     result = run(actkit.kernel(lambda x: (x - 128) / 128), np.uint8([1, 255]))
     assert_array_equal(result, np.float32([-0.9921875, 0.9921875]), strict=True)

@@ -34,6 +34,7 @@ def out(backend):
     return backend.array(sample((4, 6), seed=1))
 
 
+@pytest.mark.also_on("cuda-tensors")
 class TestWrongKind:
     @pytest.mark.parametrize(
         "data",
@@ -101,6 +102,7 @@ class TestWrongKind:
         with refused(TypeError, "abs out", out):
             actkit.abs(backend.array(np.int16([-300, 2])), out=out)
 
+    @pytest.mark.writes
     def test_out_that_contradicts_dtype(self, backend, refused, x):
         out = backend.array(np.ones((4, 6), np.int16))
         with refused(TypeError, "relu out dtype", out):
@@ -120,19 +122,23 @@ class TestWrongKind:
             actkit.relu(x, out=out, where=True)
 
 
+@pytest.mark.also_on("cuda-tensors")
 class TestWrongValue:
+    @pytest.mark.writes
     def test_shapes_that_do_not_broadcast(self, backend, refused, x, out):
         with refused(ValueError, "add (4, 6) (5,)", x, out):
             actkit.add(x, backend.array(sample(5)), out=out)
         with refused(ValueError, "clip min", x):
             actkit.clip(x, [0, 1], inplace=True)
 
+    @pytest.mark.writes
     @pytest.mark.parametrize("shape", [(6, 4), (24,), (6,), (1, 4, 6), (2, 4, 6), ()], ids=str)
     def test_out_of_another_shape(self, backend, refused, x, shape):
         out = backend.array(sample(shape))
         with refused(ValueError, "relu out", x, out):
             actkit.relu(x, out=out)
 
+    @pytest.mark.writes
     def test_a_bad_out_is_refused_after_good_calls_like_it(self, backend, refused, x, out):
         for _ in range(3):
             actkit.relu(x, out=out)
@@ -172,6 +178,7 @@ class TestWrongValue:
         with refused((TypeError, ValueError), "relu dtype float33", x):
             actkit.relu(x, dtype="float33")
 
+    @pytest.mark.writes
     def test_an_integer_that_does_not_fit(self, backend, refused):
         x = backend.array(np.uint8([1, 2]))
         with refused((OverflowError, ValueError), "add 300", x):
@@ -194,6 +201,7 @@ class TestInPlaceNeverCopies:
         with refused(TypeError, "sqrt inplace", x):
             actkit.sqrt(x, inplace=True)
 
+    @pytest.mark.writes
     def test_a_first_operand_smaller_than_the_result(self, backend, refused, x):
         row = backend.array(sample(6))
         with refused(ValueError, "add inplace", row, x):

@@ -144,6 +144,11 @@ IDIOMS = {
 # fmt: on
 
 
+@pytest.mark.skip_on(
+    "torch",
+    reason="torch's sqrt is inexact",
+    when=lambda idiom, **_: idiom in ("into_a_buffer", "ignoring NaN", "powers"),
+)
 @no_cupy
 @pytest.mark.parametrize("idiom", IDIOMS)
 def test_numpy_idioms(backend, idiom):
@@ -234,6 +239,7 @@ def three_results(x, y):
     return x * y, x > y, (x * 40).astype(np.uint8)
 
 
+@pytest.mark.writes
 def test_tuples_have_a_type_and_a_shape_each(backend):
     x, y = sample((4, 1)), sample(5, seed=1)
     expected = x * y, x > y, np.uint8(np.clip(x * 40, 0, 255))
@@ -246,6 +252,7 @@ def test_tuples_have_a_type_and_a_shape_each(backend):
         assert_same(backend.numpy(out), true)
 
 
+@pytest.mark.writes
 def test_results_may_be_written_over_each_others_inputs(backend):
     x, y = backend.array(sample(99)), backend.array(sample(99, seed=1))
     actkit.kernel(lambda x, y: (y, x))(x, y, out=(x, y))
@@ -285,6 +292,7 @@ def test_astype_truncates_and_dtype_rounds_and_both_saturate(backend, source, dt
     assert_same(run(backend, lambda x: x, x, dtype=dtype), saturated(x, dtype, round))
 
 
+@pytest.mark.also_on("jax")
 @no_cupy
 @pytest.mark.parametrize(("source", "dtype"), [("int64", "uint64"), ("uint64", "int64"), ("int32", "int8")])
 def test_astype_between_integers_is_exact_or_saturates(backend, source, dtype):
@@ -392,6 +400,7 @@ def test_static_must_name_an_argument():
         actkit.kernel(static=["degree"])(lambda x, n: x)
 
 
+@pytest.mark.also_on("dask")
 @pytest.mark.parametrize("axis", only_on_cupy([-1, 0, 1, 2, -3], -1, 1))
 def test_normalize_lays_its_parameters_along_the_axis(backend, axis):
     x = np.random.default_rng(0).integers(0, 256, (3, 3, 3, 3), np.uint8)
@@ -437,6 +446,7 @@ def test_nan_to_num_takes_replacements(backend):
     assert_same(run(backend, actkit.nan_to_num, x, nan=[1, 2, 3, 4], posinf=0, neginf=0), np.float32([1, 0, 0, 1.5]))
 
 
+@pytest.mark.writes
 def test_explain_describes_a_call_without_running_it(backend):
     x = backend.array(sample(40))
     text = actkit.kernel(window_in_numpy).explain(x, 0, 1, inplace=True)

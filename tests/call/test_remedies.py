@@ -80,6 +80,7 @@ QUANTITY, POWER = X.view(Quantity), kernel(lambda x, n: math.prod([x] * n), stat
 
 
 # fmt: off
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @table(
     ("check the data before the call", on(checked, POSITIVE), lambda: checked_before(POSITIVE), POSITIVE**0.5),
     ("use np.where(condition, a, b)", on(lambda x: x if x > 0 else 0), on(lambda x: np.where(x > 0, x, 0)), POSITIVE),

@@ -22,6 +22,7 @@ def extremes(dtype):
     return np.array([info.min, info.min + 1, info.min // 2, 0, 1, 7, info.max // 2 + 1, info.max - 1, info.max], dtype)
 
 
+@pytest.mark.also_on("cuda-tensors")
 class TestResultType:
     @pytest.mark.parametrize("dtype", FLOATS)
     def test_floats_stay_what_they_are(self, backend, dtype):
@@ -72,7 +73,9 @@ class TestResultType:
         assert_same(np.asarray(actkit.sqrt(value)), np.array(2, dtype))
 
 
+@pytest.mark.also_on("jax", "dask", "cuda-tensors")
 class TestWorkingType:
+    @pytest.mark.writes
     def test_integers_are_converted_before_any_arithmetic(self, backend):
         x = backend.array(np.uint8([1, 255]))
         assert_same(backend.numpy(actkit.subtract(x, 128, dtype="float32")), np.float32([-127, 127]))
@@ -80,6 +83,8 @@ class TestWorkingType:
         out = actkit.add(x, x, out=backend.array(np.zeros(2, np.float32)))
         assert_same(backend.numpy(out), np.float32([2, 510]))
 
+    @pytest.mark.skip_on("torch", reason="torch's sqrt is not always correctly rounded")
+    @pytest.mark.writes
     def test_float64_dtype_or_out_computes_in_float64(self, backend):
         x = np.abs(noise(30))
         true = np.sqrt(x.astype(float))

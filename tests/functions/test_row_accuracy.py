@@ -149,7 +149,6 @@ def test_a_sum_in_two_stages_keeps_the_bound(name):
     assert function.errors(run(CPU, name, x), x).max() <= function.ulp
 
 
-@pytest.mark.skip_on("jax", reason="XLA's min and max drop NaN", when=lambda name, **_: name in ("min", "max"))
 @each_type
 @pytest.mark.parametrize("backend", ["array-api", "cupy", "torch", "jax"], indirect=True)
 @each_function

@@ -90,6 +90,7 @@ def check_kernel(backend, formula, *arrays):
         assert_close(result, formula(*map(np.float64, arrays)))
 
 
+@pytest.mark.also_on("jax", "dask")
 @each_loop
 @pytest.mark.parametrize("name", TRUE)
 def test_values(backend, name, loop):
@@ -113,6 +114,7 @@ def test_every_row_length_and_count_around_the_vector_width(backend, name):
         check(backend, name, noise((length * 7 % 69 + 1, length), seed=length))
 
 
+@pytest.mark.also_on("dask")
 @no_cupy
 @pytest.mark.parametrize("axis", [0, 1, 2, -2])
 @pytest.mark.parametrize("name", WITH_AXIS)
@@ -142,6 +144,7 @@ def test_any_layout_in_and_out(view, axis):
     assert np.count_nonzero(room) == x.size
 
 
+@pytest.mark.writes
 @each_loop
 @pytest.mark.parametrize("name", ["softmax", pytest.param("layer_norm", marks=no_cupy)])
 def test_in_place(backend, name, loop):
@@ -258,6 +261,7 @@ def test_a_single_row_of_ten_million(name):
     assert_close(result[::997], TRUE[name](np.float64(x))[::997], floor=name != "softmax")
 
 
+@pytest.mark.writes
 @pytest.mark.parametrize("name", WITH_AXIS)
 @pytest.mark.parametrize(
     ("axis", "error"),
@@ -345,6 +349,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.writes
 @pytest.mark.parametrize(
     "formula", [pytest.param(name, marks=() if name == "a weighted mean" else no_cupy) for name in FORMULAS]
 )

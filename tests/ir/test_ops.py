@@ -34,6 +34,7 @@ def test_every_function_has_a_row_that_checks_its_values():
     assert {op.name for op in ON_FLOATS} - tested_elsewhere <= {row.name for row in (*UNARY, *BINARY)}
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @pytest.mark.parametrize("op", ON_FLOATS, ids=str)
 def test_a_derivative_agrees_with_central_differences(op):
     kernel = actkit.kernel(lambda *args: getattr(array_namespace(*args), op.name)(*args))

@@ -241,6 +241,7 @@ def applier(backend):
     return apply_among_others if backend.runs_on == "cupy" else apply_alone
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @every_function
 def test_ordinary_values(function):
     operands = np.float32([[-2.6, -0.7, 0.3, 0.8, 1.7, 5.2], [1.1, 0.45, -1.3, 2.3, 0.6, 3]])[: function.arity]
@@ -248,6 +249,13 @@ def test_ordinary_values(function):
     assert errors.max() <= function.ulp + 1  # which a processor without FMA is allowed
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.skip_on(
+    "jax", reason="JAX flushes subnormal numbers", when=lambda function, **_: function.name == "remainder"
+)
+@pytest.mark.skip_on(
+    "torch", reason="torch's sqrt is not always correctly rounded", when=lambda function, **_: function.name == "sqrt"
+)
 @pytest.mark.slow
 @both_types
 @every_function
@@ -255,6 +263,8 @@ def test_whole_range(backend, function, dtype):
     assert_no_faults(range_faults(machine_of(backend), applier(backend), function, dtype))
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.also_on("jax")
 @pytest.mark.parametrize(
     "dtype", [np.dtype(np.float32), pytest.param(np.dtype(float), marks=pytest.mark.slow)], ids=str
 )
@@ -311,6 +321,8 @@ def exact_function_faults(machine, dtype):
     return faults
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.skip_on("jax", reason="JAX flushes subnormal numbers")
 @both_types
 def test_comparisons_logic_and_selection(backend, dtype):
     assert_no_faults(exact_function_faults(machine_of(backend), dtype))

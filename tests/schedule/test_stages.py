@@ -41,6 +41,7 @@ def test_the_work_of_a_long_chain_is_linear_in_its_length(shape):
     assert short >= 10 and long <= 4.5 * short
 
 
+@pytest.mark.skip_on("jax", "dask", reason="they are immutable", when=lambda keywords, **_: "inplace" in keywords)
 @pytest.mark.parametrize("keywords", [{}, {"inplace": True}, {"dtype": "float64"}])
 @pytest.mark.parametrize("shape", [(5, 7), (600, 500)])
 def test_a_long_chain_is_right_wherever_its_values_are_stored(backend, shape, keywords):

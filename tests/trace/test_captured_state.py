@@ -302,6 +302,7 @@ def test_a_history_of_changes(backend, monkeypatch, name):
     check_history(backend, monkeypatch, name, 2 * NAMES.index(name), 40)
 
 
+@pytest.mark.also_on("jax", "dask")
 @pytest.mark.parametrize("name", ["numbers", "arrays", "derived arrays"])
 def test_a_history_on_every_backend(backend, monkeypatch, name):
     check_history(backend, monkeypatch, name, 0, 12)

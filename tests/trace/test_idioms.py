@@ -117,6 +117,9 @@ def whole(x):
     return alias
 
 
+@pytest.mark.skip_on(
+    "torch", reason="torch's sqrt is not always correctly rounded", when=lambda formula, **_: formula is srgb
+)
 @no_cupy
 @pytest.mark.parametrize(
     "formula", [srgb, both_sides, updating, a_copy_is_selected, by_rows, a_mask_is_narrowed, whole]
@@ -143,6 +146,7 @@ class Scaler:
     built_in = actkit.relu
 
 
+@pytest.mark.writes
 def test_a_kernel_whose_first_parameter_is_self_is_a_method(backend):
     x, double, triple = sample(5), Scaler(2), Scaler(3)
     for _ in range(2):

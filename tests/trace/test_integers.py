@@ -112,6 +112,7 @@ def seeds(count):
     return pytest.mark.parametrize("seed", [pytest.param(seed, marks=marks[seed]) for seed in range(count)])
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @seeds(150)
 def test_random_formulas_give_the_true_integer(backend, seed):
     rng = np.random.default_rng([5, seed])
@@ -135,6 +136,7 @@ def test_random_formulas_give_the_true_integer(backend, seed):
     assert_same_bits(real[known], np.array(wanted, work))
 
 
+@pytest.mark.also_on("jax")
 @no_cupy
 @pytest.mark.parametrize(
     "dtypes", [("int64",) * 2, ("uint64", "int64"), ("int64", "uint64"), ("int32", "uint32"), ("int16",) * 2]
@@ -253,6 +255,7 @@ def test_formulas_on_narrow_data_stay_in_32_bits():
         assert "int32 = subtract" in graph and all("input" in line for line in graph.splitlines() if "int64" in line)
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @no_cupy
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "int64", "uint64"])
 @pytest.mark.parametrize(

@@ -97,11 +97,13 @@ TESTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @pytest.mark.parametrize("name", TESTS)
 def test_every_form_of_type_test(name):
     assert answer(TESTS[name], X) == bool(TESTS[name](X))
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 def test_one_kernel_tells_classes_of_one_signature_apart(tmp_path):
     mapped = np.memmap(tmp_path / "data", np.float64, "w+", shape=3)
     kinds = [np.memmap, np.ndarray, list, tuple]
@@ -213,6 +215,7 @@ def test_torchs_pair_of_values_and_indices_is_refused():
             actkit.kernel(formula)(x)
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 def test_containers_and_images_answer_as_themselves():
     pd, xr, image = (pytest.importorskip(name) for name in ("pandas", "xarray", "PIL.Image"))
     mixed = pd.DataFrame({"a": X, "b": [1, 2, 3]})

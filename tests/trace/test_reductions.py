@@ -62,6 +62,7 @@ def test_each_reduction_over_any_axes(backend, name):
         check(backend, formula, x)
 
 
+@pytest.mark.also_on("jax", "dask")
 @pytest.mark.parametrize("name", ["prod", "max", "any", "argmin", "nanstd"])
 def test_on_every_backend(backend, name):
     x = 1 + noise((5, 40)) / 64
@@ -152,6 +153,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.also_on("dask")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[no_cupy] * (at > 3)) for at, name in enumerate(FORMULAS)])
 def test_values_broadcast_after_axes_are_dropped(backend, name):
     mask = (noise((4, 19), seed=1) > -4).astype(np.int64)
@@ -221,6 +223,7 @@ def test_a_whole_array_result_is_what_the_librarys_own_sum_gives(backend):
     assert type(actkit.kernel(lambda x: x.argmax())([1.0, 2.0])) is np.int64
 
 
+@pytest.mark.writes
 def test_out_has_each_results_own_shape(backend):
     x, kernel = sample((5, 40)), actkit.kernel(lambda x: (x - x.max(1)[:, None], x.max(1), x.sum(0), x.sum()))
     expected = kernel.__wrapped__(x)
@@ -251,6 +254,7 @@ def test_results_of_any_shape_may_overwrite_inputs(backend):
     assert_same(backend.numpy(x[2]), values[0].sum(0))
 
 
+@pytest.mark.also_on("dask")
 @no_cupy
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (0, 0)])
 def test_empty_arrays(backend, shape):
@@ -270,6 +274,7 @@ def test_an_empty_maximum_is_refused_after_good_calls():
         kernel(np.ones((0, 3)))
 
 
+@pytest.mark.also_on("jax", "dask")
 @no_cupy
 def test_integers_stay_exact(backend):
     x = np.int64([[2**60 + 1, 3, -1], [2**40, 2**40, 0], [2**40, 2**40, 1]])

@@ -32,6 +32,7 @@ def compiled(monkeypatch):
     return made
 
 
+@pytest.mark.skip_on("dask", reason="Dask's blocks have layouts of their own to compile")
 def test_a_new_number_or_shape_is_not_traced_or_compiled_again(backend, compiled):
     traces = []
 
@@ -42,7 +43,9 @@ def test_a_new_number_or_shape_is_not_traced_or_compiled_again(backend, compiled
 
     for length, scale in enumerate([2, 1, 0, -0.0, 0.5, 2**70, np.float32(3), np.int8(4), math.inf, math.nan]):
         x = noise((length + 2, 7 * length + 1))
-        assert_same(backend.numpy(affine(backend.array(x), scale)), (x * float(scale) + 0.25 * 1.375) * 0.4375)
+        assert_same(
+            backend.numpy(affine(backend.array(x), scale)), ((x * float(scale) + 0.25 * 1.375) * 1.625) * 0.4375
+        )
     assert len(traces) == 1
     assert len(compiled) == 2 * (backend.name == "numpy")  # one loop, and the function of the numbers
 
@@ -95,6 +98,7 @@ def test_captured_values_are_read_at_each_call(backend):
         assert_same(backend.numpy(kernel(backend.array(rows))), rows * 8 + np.float32([0, 2, 3]))
 
 
+@pytest.mark.skip_on("torch", "cuda-tensors", reason="a tensor is never captured, as it may need a gradient")
 def test_the_librarys_own_arrays_can_be_captured(backend):
     weights = backend.array(TABLE)
     kernel, x = actkit.kernel(lambda x: x * weights), backend.array(sample((5, 3)))
@@ -343,6 +347,7 @@ def test_later_calls_see_changed_defaults_and_nested_lists():
         assert_same(by_default(x, shift, scale), (x + shift) * scale)
 
 
+@pytest.mark.writes
 def test_arrays_passed_twice_or_by_keyword_keep_their_places(backend, difference):
     x, y, out = (backend.array(sample(9, seed=seed)) for seed in range(3))
     for _ in range(2):

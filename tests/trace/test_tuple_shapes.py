@@ -25,6 +25,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.also_on("jax", "dask", "cuda-tensors")
 @pytest.mark.parametrize("name", FORMULAS)
 def test_each_result_keeps_its_own_shape(backend, name):
     formula, *shapes = FORMULAS[name]

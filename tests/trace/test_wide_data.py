@@ -16,6 +16,7 @@ def run(backend, formula, *args, **keywords):
     return tuple(map(backend.numpy, result)) if isinstance(result, tuple) else backend.numpy(result)
 
 
+@pytest.mark.also_on("jax")
 @pytest.mark.parametrize("dtype", ["float64", "int32", "uint32", "int64", "uint64"])
 def test_wide_data_stays_wide_until_it_meets_narrower_floats(backend, dtype):
     times = np.array([EPOCH + 1, EPOCH + 2, EPOCH + 4], dtype)

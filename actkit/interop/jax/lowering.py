@@ -117,7 +117,10 @@ _OWN: dict[Op, Any] = {
 
 
 class _Tracing(Lowering):
-    forms: ClassVar[Mapping[Op, Callable[..., Node] | None]] = {**dict.fromkeys(_OWN), ops.ndtr: ndtr_from_erfc}
+    forms: ClassVar[Mapping[Op, Callable[..., Node] | None]] = {
+        **dict.fromkeys([*_OWN, ops.max_of_numbers]),
+        ops.ndtr: ndtr_from_erfc,
+    }
 
     def outputs(self, program: Program, inputs: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
         if not (branches := branches_of(program, len(inputs))):
@@ -143,6 +146,11 @@ class _Tracing(Lowering):
         if node.op in (ops.remainder, ops.floor_divide) and node.type.is_float:  # a zero has the sign of NumPy's
             y, like = super().operation(node, args), args[1] if node.op is ops.remainder else args[0] / args[1]
             return self.xp.where(y == 0, self.xp.copysign(y, like), y)
+        if node.op is ops.max_of_numbers:
+            return super().operation(ops.max(*node.args, attr=node.axes), args)
+        if node.op in (ops.max, ops.min) and node.type.is_float:  # XLA's may skip a NaN
+            has_nan = self.xp.isnan(args[0]).any(node.axes, keepdims=True)
+            return self.xp.where(has_nan, self.number(np.nan, node.type), super().operation(node, args))
         if node.op is ops.by_row:
             return _by_row(*self.xp.broadcast_arrays(*args))
         return _OWN[node.op](*args) if node.op in _OWN else super().operation(node, args)

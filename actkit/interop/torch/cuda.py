@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 import torch
 
-from actkit.backends.cuda import CudaBackend
+from actkit.backends.cuda.backend import CudaBackend
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.interop.torch import internals
 from actkit.interop.torch.arrays import Tensors

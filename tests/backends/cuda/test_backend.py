@@ -234,4 +234,6 @@ def test_each_threads_default_stream_gets_its_own_upload(cupy, watch):
 
 def test_rocm_takes_the_array_api_path(cupy, monkeypatch):
     monkeypatch.setattr(cupy.cuda.runtime, "is_hip", True)
-    assert runpy.run_path(importlib.util.find_spec("actkit.backends.cuda").origin)["BACKEND"].name == "array-api"
+    assert (
+        runpy.run_path(importlib.util.find_spec("actkit.backends.cuda.backend").origin)["BACKEND"].name == "array-api"
+    )

@@ -19,6 +19,7 @@ def message(call, error=(TypeError, ValueError)):
     return str(caught.value).splitlines()[0]  # the other lines quote this file
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @pytest.mark.parametrize("mode", ["P", "PA"])
 def test_a_palette_image_is_refused_wherever_it_stands(mode):
     orange = Image.new("RGB", (4, 2), (255, 102, 0))
