@@ -17,7 +17,7 @@ _SEQUENCES = frozenset({list, tuple})
 
 
 class Fused(Generic[P, R]):
-    """A function whose ops on large arrays are fused. `actkit.fuse` makes one."""
+    """A function whose operations on large arrays are fused. `actkit.fuse` makes one."""
 
     __name__: str
     __qualname__: str
@@ -74,8 +74,8 @@ class Fused(Generic[P, R]):
 def fuse(function: Callable[P, R], /) -> Fused[P, R]:
     """Make an existing NumPy or CuPy function faster, with no change to what it does.
 
-    The function runs on every call. Its ops on large arrays are deferred until their values are needed, and then run
-    as one pass, in NumPy's own types. What cannot be fused runs as it always did.
+    The function runs on every call. Its operations on large arrays are deferred until their values are needed, and then
+    run as one pass, in NumPy's own types. What cannot be fused runs as it always did.
 
     >>> @actkit.fuse
     ... def brighten(image, gain):

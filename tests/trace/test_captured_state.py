@@ -856,3 +856,19 @@ def test_a_draw_under_fuse():
     with pytest.warns(actkit.TraceWarning):
         for _ in range(3):
             assert_same(function(x), x * 2 + twin.random())
+
+
+@pytest.mark.parametrize("is_numpy", [lambda xp: xp is np, lambda xp: not hasattr(xp, "erf")], ids=["is", "hasattr"])
+def test_the_branch_that_a_test_of_the_namespace_takes_is_guarded(is_numpy):
+    s = types.SimpleNamespace(gain=2.0)
+    kernel = K(lambda x: x if is_numpy(array_namespace(x)) else x * s.gain)
+    for s.gain in (2.0, 3.0, 4.0):
+        assert_allclose(kernel(X), X * s.gain)
+
+
+def test_an_array_beside_a_function_that_numpy_lacks_is_read_in_place(counts):
+    weights = np.ones(3)
+    kernel = K(lambda x: array_namespace(x).expit(x) * weights)
+    for weights[0] in (2.0, 3.0, 4.0):
+        assert_allclose(kernel(np.zeros(3)), weights / 2)
+    assert counts["traces"] == 1

@@ -43,9 +43,7 @@ def test_a_new_number_or_shape_is_not_traced_or_compiled_again(backend, compiled
 
     for length, scale in enumerate([2, 1, 0, -0.0, 0.5, 2**70, np.float32(3), np.int8(4), math.inf, math.nan]):
         x = noise((length + 2, 7 * length + 1))
-        assert_same(
-            backend.numpy(affine(backend.array(x), scale)), ((x * float(scale) + 0.25 * 1.375) * 1.625) * 0.4375
-        )
+        assert_same(backend.numpy(affine(backend.array(x), scale)), (x * float(scale) + 0.25 * 1.375) * 0.4375)
     assert len(traces) == 1
     assert len(compiled) == 2 * (backend.name == "numpy")  # one loop, and the function of the numbers
 

@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from actkit.backends import cuda
+from actkit.backends.cuda import backend
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Task
 from actkit.schedule.launches import Launch
@@ -43,7 +43,7 @@ class ExchangeBackend(BuiltInBackend):
 
     def prepare(self, task: Task) -> Launch:
         first_out, is_tuple, xp = len(task.operands) - len(task.outs), task.formula.is_tuple, task.library.xp
-        launch = cuda.BACKEND.prepare(_on_views(task))
+        launch = backend.BACKEND.prepare(_on_views(task))
 
         def run(*operands: Any) -> Any:
             if not _are_on_gpu(operands):
@@ -62,7 +62,7 @@ class ExchangeBackend(BuiltInBackend):
         return task.library.name, *super()._key(task)
 
     def explain(self, task: Task) -> list[str]:
-        return cuda.BACKEND.explain(_on_views(task))
+        return backend.BACKEND.explain(_on_views(task))
 
 
 def _on_views(task: Task) -> Task:

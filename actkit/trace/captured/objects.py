@@ -173,7 +173,7 @@ class Objects(Interpreter):
         if kind is ModuleType:
             return self._of_module(owner, name, default)
         is_class = issubclass(kind, type)
-        is_transparent = is_class or trusted.python_bases(kind, FunctionType, partial, CellType) is not None
+        is_transparent = is_class or trusted.python_bases(kind, FunctionType, MethodType, partial, CellType) is not None
         if not is_transparent or type(_lookup(kind, "__getattribute__")) is FunctionType:
             raise unchecked(value)
         found, is_own = _lookup(value if is_class else kind, name), not is_class and name in _own(value)
@@ -182,6 +182,8 @@ class Objects(Interpreter):
         if type(found) is property and not is_class:
             getter = self.fetch(self.fetch(self.constant(kind), getattr, name), getattr, "fget")
             return self.invoke(getter, [owner], {}, False)
+        if kind is MethodType and found is NOTHING:
+            raise Open(f"reads .{name} through a bound method")
         fallback = _lookup(kind, "__getattr__")
         if found is NOTHING and not is_own and fallback is not NOTHING and not _is_shared("__getattr__", fallback):
             raise Open(f"reads .{name} through {kind.__name__}.__getattr__")

@@ -28,6 +28,7 @@ from actkit.trace.context import FACTS
 from actkit.trace.errors import Place
 from actkit.trace.tracer import Tracer, xp
 
+_NAMESPACE = object()  # that of a traced value, which is no library's own module
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _UNTRACED_RESULTS = {"shape", "ndim", "size", "result_type", "iscomplexobj", "finfo", "iinfo", "isdtype"}
 _POWERS = ("**", "**=", "pow", "power", "float_power")  # they look at an exponent before it enters the graph
@@ -137,6 +138,8 @@ class Reads(Objects):
             raise Open("finds an attribute by a computed name")
         if owner is UNKNOWN:
             self.names.add(name)
+        if owner is _NAMESPACE:
+            return _BoundMethod(name, _NAMESPACE)
         if owner is TRACED:
             return _BoundMethod(name, TRACED) if callable(vars(Tracer).get(name)) else UNKNOWN
         if type(owner) is not Known or trusted.is_immutable(owner.value) or trusted.pure_name(owner.value):
@@ -243,6 +246,8 @@ class Reads(Objects):
             return self.invoke(callee, args, keywords, False)
         if type(callee) is not _BoundMethod:
             return self.escape(callee, *args, *keywords.values())
+        if callee.owner is _NAMESPACE:
+            return self._pure(callee.name, args, keywords)
         if callee.name in _WRITING_METHODS:
             return self.escape(*args)
         is_look_up = callee.name == "get" and args and type(callee.owner.value) in MAPPINGS
@@ -289,9 +294,10 @@ class Reads(Objects):
         first = args[0] if args else None
         value: Any = first.value if type(first) is Known else NOTHING
         match name, len(args):
-            case "array_namespace", _:  # NumPy stands for any namespace, including a real one's `random`
-                self.escape(*(each for each in args if not (type(each) is Known and is_array(each.value))))
-                return self.constant(np)
+            case "array_namespace", _ if any(each is TRACED for each in args):
+                return _NAMESPACE
+            case "array_namespace", _:  # it may be a real one, which has `random`
+                return self.escape(self.constant(np), *args)
             case "isinstance", 2 if all(_is_plain_class(each) for each in _as_tuple(args[1])):
                 return UNKNOWN
             case "type", 1 if value is not NOTHING or first is TRACED:
