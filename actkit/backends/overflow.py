@@ -78,9 +78,10 @@ def _limits(dtype: Any) -> tuple[int, int]:
 
 
 def _check_cupy(name: str, y: Any) -> Any:
-    """An array has no values while a CUDA graph is being captured."""
-    stream = sys.modules["cupy"].cuda.get_current_stream()
-    return y if late_import("actkit.backends.cuda.runtime.uploads").is_capturing(stream) else check_values(name, y)
+    if late_import("actkit.backends.cuda.runtime.uploads").is_capturing(sys.modules["cupy"].cuda.get_current_stream()):
+        remedy = 'pass a float dtype=, or dtype="int64" to let it saturate'
+        raise NoIntegerValue(f"{name}: a CUDA graph cannot check an integer total for overflow; {remedy}")
+    return check_values(name, y)
 
 
 CHECKS["cupy"] = _check_cupy

@@ -30,6 +30,16 @@ def test_a_captured_call_keeps_its_temporaries(cupy, watch):
         assert pool.used_bytes() > 0
 
 
+def test_an_integer_total_that_could_not_be_checked_is_refused(cupy, watch):
+    total, x = actkit.kernel(lambda x: x.sum()), cupy.asarray([1 << 62, 5])
+    assert total(x).get() == (1 << 62) + 5
+    with cupy.cuda.Stream(), cuda.host.setting(is_capturing=True):
+        with pytest.raises(ValueError, match="a CUDA graph cannot check an integer total"):
+            total(x)
+        result = total(x, dtype="int64")
+    assert result.get() == (1 << 62) + 5
+
+
 def test_a_captured_call_copies_nothing_from_the_host(cupy, watch):
     values = sample((8, COLUMNS))
     x = cupy.asarray(values)
