@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import actkit
+from actkit.support import code_cache
 
 
 def _window(x: Any) -> Any:
@@ -99,7 +100,29 @@ def _report(place: _Place, name: str, ours: Callable[..., Any], plain: Callable[
 
 
 def main() -> int:
-    argparse.ArgumentParser(prog="python -m actkit", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m actkit", description=__doc__)
+    cache = parser.add_subparsers(dest="command").add_parser("cache", help="print the code cache's place and size")
+    cache.add_argument("--clear", action="store_true", help="empty it first")
+    options = parser.parse_args()
+    return _show_cache(options.clear) if options.command else _compare()
+
+
+def _show_cache(clear: bool) -> int:
+    if code_cache.folder() is None:
+        print("There is no code cache: ACTKIT_CACHE is off, or there is no home folder.")
+        return 0
+    try:
+        if clear:
+            code_cache.clear()
+    except OSError as error:
+        print(f"The code cache cannot be cleared: {error}", file=sys.stderr)
+        return 1
+    sizes = [status.st_size for _, status in code_cache.files()]
+    print(f"{code_cache.folder()}: {len(sizes)} file{'s' * (len(sizes) != 1)}, {sum(sizes) / 1e6:.1f} MB")
+    return 0
+
+
+def _compare() -> int:
     x = np.random.default_rng(0).normal(0, 2, (512, 512)).astype(np.float32)
     places, verdicts = _places(), []
     print(f"{x.size:,} float32 values, a new result each call; the median of 9 rounds\n")

@@ -24,6 +24,7 @@ def run_in_process(jobs, threads, rounds):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
 
     settings = dict.fromkeys(THREAD_VARIABLES, str(threads)) | {"JAX_PLATFORMS": "cpu"} | avx2.switches(os.environ)
+    settings["ACTKIT_CACHE"] = "off"  # a first call is timed with its compiling
     with subprocess.Popen(
         [sys.executable, "-m", __name__],
         stdin=subprocess.PIPE,

@@ -22,7 +22,7 @@ SANITIZED = ("tests/backends/cuda/test_rows.py", "tests/backends/test_layouts.py
 MODULES = {"bits": "ci.gpu_bits", "benchmark": "benchmarks.gpu"}
 # A run that is stopped at its time limit prints no summary, so each failure is printed as it happens.
 GOING_ON = ("--continue-on-collection-errors", "-p", "ci.failures_at_once", "--tb=short", "-W", "default")
-NEEDED = ("cupy", "numpy", "array_api_compat", "llvmlite", "ml_dtypes", "mpmath", "scipy", "pytest")
+NEEDED = ("cupy", "numpy", "array_api_compat", "llvmlite", "platformdirs", "ml_dtypes", "mpmath", "scipy", "pytest")
 PACKAGES = {"cupy": "cupy-cuda13x", "array_api_compat": "array-api-compat"}  # where the module has another name
 CHECK_SECONDS, TOTAL_SECONDS = 270, 465
 LAST_ROUND_SECONDS = 30  # the benchmark needs this long to finish the cases that it has started
@@ -92,6 +92,7 @@ def main():
     if not options.rehearse and not has_gpu():
         sys.exit("There is no GPU here. `ci/gpu --rehearse` tries this command on host memory.")
     os.environ["ACTKIT_TEST_CUPY"] = "host" if options.rehearse else "gpu"
+    os.environ["ACTKIT_CACHE"] = "off"
     compilers.cache_folder()
 
     start, checks = time.monotonic(), [part for part in options.only if part != "benchmark"]

@@ -10,7 +10,7 @@ Set ACTKIT_CPU for another processor's code. With `--keep FOLDER` the code is wr
 
 import argparse
 import hashlib
-import re
+import os
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +25,6 @@ from benchmarks.workloads import WORKLOADS
 from reference.catalog import FUNCTIONS
 from tests.backends import cuda
 
-ADDRESS = re.compile(r"\b(9\d{13}|1[34]\d{13})\b")  # where Linux loads programs and libraries
 ON_INTEGERS = {"sum": lambda x: x + x // 3, "ratio": lambda x: (x - 3) % 7 / 5, "total": lambda x: x.sum(0) << 1}
 
 
@@ -52,7 +51,7 @@ def cpu_code():
     llvm.parse_assembly = lambda text, context: texts.append(text) or parse(text, context)
     for name, call in cpu_calls():
         call()
-        yield f"cpu/{name}", ADDRESS.sub("address", "\n".join(texts))
+        yield f"cpu/{name}", "\n".join(texts)
         texts.clear()
 
 
@@ -76,6 +75,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     folder = parser.parse_args().keep
+    os.environ["ACTKIT_CACHE"] = "off"
     cuda.prepare()
     actkit.set_num_threads(1)
     verify.enabled = True

@@ -2,7 +2,10 @@
 
 import gc
 import os
+import shutil
+import tempfile
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -11,7 +14,7 @@ from actkit.backends.cpu import compiled
 from actkit.backends.cpu.codegen import tile
 from actkit.backends.protocol import BuiltInBackend
 from actkit.call import dispatcher, prepare
-from actkit.fusion.lazy import metadata as forms
+from actkit.fusion.lazy import metadata
 from actkit.fusion.numpy_ops import table
 from actkit.ir import verify
 from tests.backends import cuda
@@ -23,6 +26,9 @@ pytest_plugins = ["tests.selection"]
 
 def pytest_configure(config):
     verify.enabled = True
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit it, and so do the processes that tests start
+        os.environ["ACTKIT_CACHE"] = folder = tempfile.mkdtemp(prefix="actkit-code-")
+        config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to Microsoft otherwise
     if cuda.prepare() == "host":
         compilers.cache_folder()  # made before xdist starts its workers, so that they share it
@@ -56,7 +62,7 @@ def cupy():
 def fusing_on_gpu(cupy, monkeypatch):
     """`fuse` takes CuPy's arrays from the same size on as NumPy's, so that a test's arrays can be small."""
     table.add_loaded_libraries()
-    monkeypatch.setitem(forms.LARGE_FOR, cupy.ndarray, forms.LARGE)
+    monkeypatch.setitem(metadata.LARGE_FOR, cupy.ndarray, metadata.LARGE)
 
 
 @pytest.fixture

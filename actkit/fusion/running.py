@@ -1,6 +1,7 @@
 """One call of a fused function, and the account that `explain` gives of it."""
 
 import linecache
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +12,14 @@ from actkit.fusion.numpy_ops.table import add_loaded_libraries
 from actkit.support import dynamo
 from actkit.trace.errors import ONLY_ACTKIT, Place, users_place
 
+_IS_OFF = os.environ.get("ACTKIT_FUSE") == "off"
+
 
 @dynamo.opaque
 def call(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Nothing is pending when the call ends, even by an exception: the writes before that have happened."""
+    if _IS_OFF:
+        return function(*args, **keywords)
     add_loaded_libraries()
     try:
         if (hooked := callees.hooked(function, args, keywords, True, hooks)) is None:
@@ -33,6 +38,9 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str
 
 
 def explain(name: str, call: Callable[[], Any]) -> str:
+    if _IS_OFF:
+        call()
+        return f"fused: {name}\nno pass: ACTKIT_FUSE is off"
     lines, passes_before = [f"fused: {name}"], pending.passes_run
 
     def on_pass(roots: Sequence[LazyValue], outs: Sequence[Any]) -> None:

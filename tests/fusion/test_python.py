@@ -19,6 +19,7 @@ import pytest
 import actkit
 from actkit.fusion.lazy import deferred
 from tests.fusion.common import SHAPE, agree, assert_alike, compiled, data, fuses
+from tests.interop.common import run_python
 
 STORED = None
 
@@ -579,3 +580,18 @@ def test_a_pass_that_fails_leaves_nothing_for_the_next_call():
     x[...] = 0
     fuses(lambda x: x * 2 + 1, data())
     assert caught.tb and not x.any() and not deferred.pending.is_active
+
+
+def test_the_environment_can_turn_it_off(tmp_path):
+    source = """
+        import sys, numpy as np, actkit
+
+        @actkit.fuse
+        def chain(x):
+            return np.exp(x * 2) + 1
+
+        x = np.linspace(-4, 4, 1 << 18, dtype=np.float32)
+        assert (chain(x) == chain.__wrapped__(x)).all() and "llvmlite" not in sys.modules
+        print(chain.explain(x))
+    """
+    assert run_python(tmp_path, source, ACTKIT_FUSE="off").endswith("ACTKIT_FUSE is off")

@@ -73,7 +73,9 @@ AT_EVERY_LINE = """
 @pytest.fixture
 def run(tmp_path):
     limit = 1800 if EVERY else 120
-    return lambda source, *args: run_python(tmp_path, PRELUDE + textwrap.dedent(source), *args, limit=limit)
+    return lambda source, *args: run_python(
+        tmp_path, PRELUDE + textwrap.dedent(source), *args, limit=limit, ACTKIT_CACHE="off"
+    )
 
 
 def test_at_every_line_of_the_calling_thread(run):

@@ -1,22 +1,33 @@
 """From LLVM IR text to machine code in this process. The IR is already vector code, so no optimiser runs.
 
-IR refers to CPython's and NumPy's C API by name, so that it is the same in every process. The loader links those names.
+What is compiled holds no address, so it is the same in every process, and its object file is kept on disk. The IR calls
+CPython's and NumPy's C API by name, and each constant pointer in it is given a name here. The loader links those names.
+
+The disk cache's key is the IR itself, with the processor and the version of LLVM. So an entry cannot be stale, whatever
+has changed in a formula or in actkit.
 """
 
 import ctypes
+import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.runtime.shield import shielded
+from actkit.support import code_cache
 
 _NUMPY_API_INDEX = {"PyArray_NewFromDescr": 94}
+_POINTER = re.compile(r"inttoptr \(i64 (\d+) to ptr\)")
+_API_NAME = re.compile(r"@(_?Py\w+)")
+_EXPORTED = re.compile(r"^define (?!internal)[^@]*@([\w.]+)", re.MULTILINE)
+_TARGET_OPTIONS = {"jit": True}
 
 # For each `Code`, its loader, that loader's context, and the object file, which the loader does not copy. The garbage
 # collector may run in any thread, even during a fork, so it only lists the dead, and the next compilation frees them.
@@ -37,21 +48,38 @@ class Code:
         while _dead:
             for resource in _loaded.pop(_dead.pop())[:2]:
                 resource.close()
-        with _parsed(ir, machine) as module:
-            names = [function.name for function in module.functions if not function.is_declaration]
-            for symbol in (*module.functions, *module.global_variables):
-                if symbol.is_declaration and symbol.name.startswith(("Py", "_Py")):
-                    llvm.add_symbol(symbol.name, address(symbol.name))
-            object_file = _code_generator(machine).emit_object(module)
+        ir, symbols = _without_addresses(ir)
+        for name, value in symbols.items():
+            llvm.add_symbol(name, value)
+        object_file = _object_file(ir, machine)
         context = llvm.create_context()
         loader = llvm.create_mcjit_compiler(_module("", machine, context), _target_machine(machine))
         _loaded[weakref.ref(self, _dead.append)] = loader, context, object_file
         loader.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         loader.finalize_object()
-        self._addresses = {name: int(loader.get_function_address(name)) for name in names}
+        self._addresses = {name: int(loader.get_function_address(name)) for name in _EXPORTED.findall(ir)}
 
     def address(self, function: str) -> int:
         return self._addresses[function]
+
+
+def _without_addresses(ir: str) -> tuple[str, dict[str, int]]:
+    """The IR with names for its pointers, and the address of each name that the loader must link."""
+    names: dict[str, str] = {}
+    ir = _POINTER.sub(lambda found: "@" + names.setdefault(found[1], f"actkit.pointer.{len(names)}"), ir)
+    symbols = {name: int(value) for value, name in names.items()}
+    ir += "".join(f"@{name} = external global i8\n" for name in symbols)
+    return ir, symbols | {name: address(name) for name in _API_NAME.findall(ir)}
+
+
+def _object_file(ir: str, machine: Machine) -> bytes:
+    versions = llvmlite.__version__, llvm.llvm_version_info
+    key = f"{versions} {machine.triple} {machine.cpu} {machine.features} {_TARGET_OPTIONS}\n{ir}"
+    if (found := code_cache.load(key)) is None:
+        with _parsed(ir, machine) as module:
+            found = bytes(_code_generator(machine).emit_object(module))
+        code_cache.store(key, found)
+    return found
 
 
 @cache
@@ -94,7 +122,9 @@ def _module(ir: str, machine: Machine, context: Any) -> Any:
 
 
 def _target_machine(machine: Machine) -> Any:
-    return llvm.Target.from_triple(machine.triple).create_target_machine(machine.cpu, machine.features, jit=True)
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        machine.cpu, machine.features, **_TARGET_OPTIONS
+    )
 
 
 _code_generator = cache(_target_machine)
