@@ -3,7 +3,6 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from actkit import onnx
 from actkit.backends.protocol import Backend, Call
 from actkit.backends.registry import backend_for, register_backend, use_backend
 from actkit.call.backward import vjp
@@ -147,12 +146,13 @@ __all__ = [
 if not _TYPE_CHECKING:  # a type checker would take every misspelt name for one of this function's
 
     def __getattr__(name: str) -> object:
-        """`actkit.torch` imports torch, so it waits for its first use."""
-        if name != "torch":
+        """These two wait for their first use, as one imports torch and the other defines some fifty kernels."""
+        if name not in ("torch", "onnx"):
             raise AttributeError(f"module 'actkit' has no attribute {name!r}")
-        return _import_module("actkit.torch")
+        return _import_module("actkit.torch" if name == "torch" else "actkit.onnx")
 
 else:
+    from actkit import onnx
     from actkit import torch as torch
 
 

@@ -79,7 +79,8 @@ def test_every_module_of_decompositions_is_loaded():
 def test_a_numpy_user_loads_no_other_array_library():
     script = """
 import sys, actkit
-assert not {"llvmlite", "actkit.lower.math", "actkit.fusion.capture.hooks"} & set(sys.modules)
+late = {"llvmlite", "actkit.lower.math", "actkit.fusion.capture.hooks", "actkit.onnx", "actkit.autodiff"}
+assert not late & set(sys.modules)
 actkit.gelu([1.0, 2.0])
 print(*{name.partition(".")[0] for name in sys.modules})
 """

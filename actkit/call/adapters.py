@@ -46,8 +46,11 @@ class NoView(Exception):
 
 
 class Adapter(ABC):
-    # The classes that have views. A subclass of one may carry more than `wrap` knows of, so it does not count.
     viewed_classes: tuple[type, ...] = ()
+
+    def has_views(self, kind: type) -> bool:
+        """A subclass of a class that has views may carry more than `wrap` knows of, so it does not count."""
+        return kind in self.viewed_classes
 
     @abstractmethod
     def prepare(self, request: "Request") -> CheckedCall:
@@ -143,7 +146,7 @@ def _on_view(adapter: Adapter, request: Request) -> CheckedCall | None:
     if len(containers) != 1 or isinstance(request.options.out, tuple) or request.cache.returns_reductions:
         return None
     ((at, x),) = containers.items()
-    if type(x) not in adapter.viewed_classes or any(out is not x for out in request.outs):
+    if not adapter.has_views(type(x)) or any(out is not x for out in request.outs):
         return None
     try:
         values = adapter.writable_view(x) if is_written else adapter.view(x)

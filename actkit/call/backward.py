@@ -9,10 +9,10 @@ from operator import attrgetter
 from types import MethodType
 from typing import Any
 
-from actkit.autodiff.vjp import gradients
 from actkit.call.arguments import Argument, Definition, bind, invoke
 from actkit.call.kernel import BoundMethod, Kernel, MethodOfEachInstance
 from actkit.support import dynamo
+from actkit.support.imports import late_import
 
 Place = int | str
 Given = tuple[bool, ...] | None  # for a tuple of cotangents, which of them are not None
@@ -88,7 +88,7 @@ class _Gradient:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         cotangents, arguments = iter(args), bind(self.forward, args[self.count :], keywords)
         places = [self._find(arguments, each) for each in (self.wrt if isinstance(self.wrt, tuple) else [self.wrt])]
-        found = gradients(
+        found = late_import("actkit.autodiff.vjp").gradients(
             lambda values: invoke(self.forward, arguments, values),
             [argument.given for argument in arguments],
             [at for at, argument in enumerate(arguments) if argument.operand],

@@ -80,7 +80,7 @@ def describe(value: Any, role: str | None) -> Description | None:
     if library := library_seen_for(kind):
         details = DISPATCH_DETAILS.get(library.name)
     elif name := container_of(value):
-        details = adapter.describe if kind in (adapter := adapter_for(name)).viewed_classes else None
+        details = adapter.describe if (adapter := adapter_for(name)).has_views(kind) else None
     else:
         return None
     DETAILS_BY_TYPE.setdefault(kind, details and opaque(details))

@@ -74,9 +74,11 @@ def test_on_every_backend(backend, name):
 def test_as_a_method_and_in_the_standards_namespace(backend, name):
     x = 1 + noise((4, 6)) / 8
     ddof = {"ddof": 0} if name in ("var", "std") and backend.name == "torch" else {}  # whose own default is 1
+    factor = 1.0 if name in ("min", "max") else None  # torch's own give a pair, which a formula may use but not return
 
     def formula(x):
-        return getattr(x, name)(1, **ddof), getattr(array_namespace(x), name)(x, axis=0, keepdims=True)
+        along = getattr(x, name)(1, **ddof)
+        return (along * factor if factor else along), getattr(array_namespace(x), name)(x, axis=0, keepdims=True)
 
     check(backend, formula, x)
 
@@ -225,7 +227,7 @@ def test_a_whole_array_result_is_what_the_librarys_own_sum_gives(backend):
 
 @pytest.mark.writes
 def test_out_has_each_results_own_shape(backend):
-    x, kernel = sample((5, 40)), actkit.kernel(lambda x: (x - x.max(1)[:, None], x.max(1), x.sum(0), x.sum()))
+    x, kernel = sample((5, 40)), actkit.kernel(lambda x: (x - x.max(1)[:, None], np.max(x, 1), x.sum(0), x.sum()))
     expected = kernel.__wrapped__(x)
     outs = tuple(backend.array(np.zeros_like(each)) for each in expected)
     assert all(a is b for a, b in zip(kernel(backend.array(x), out=outs), outs))
@@ -261,7 +263,7 @@ def test_empty_arrays(backend, shape):
     x = np.zeros(shape, np.float32)
     for name in ("sum", "prod", "mean", "any", "all", "count_nonzero", "nansum"):
         check(backend, lambda x: (getattr(np, name)(x, axis=0), getattr(np, name)(x), x + 1), x)  # noqa: B023
-    check(backend, lambda x: x.max(axis=1, initial=-5), x)
+    check(backend, lambda x: np.max(x, axis=1, initial=-5), x)
     for name in ("max", "argmin", "nanmin", "ptp"):
         with pytest.raises(ValueError, match="an empty array has no"):
             actkit.kernel(lambda x: getattr(np, name)(x))(backend.array(x))  # noqa: B023

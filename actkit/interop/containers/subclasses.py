@@ -1,5 +1,6 @@
 """Subclasses of NumPy's array. Masks go on to the backends; any other subclass wraps a result as it does a ufunc's."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,8 @@ from actkit.support.libraries import container_of, is_masked
 
 
 class Subclasses(Adapter):
-    viewed_classes = (np.ma.MaskedArray,)
+    def has_views(self, kind: type) -> bool:
+        return "numpy.ma" in sys.modules and kind is np.ma.MaskedArray  # naming `np.ma` would import it
 
     def describe(self, x: Any) -> Any:
         return x.dtype, x.ndim, x._mask is np.ma.nomask

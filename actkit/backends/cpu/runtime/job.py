@@ -19,6 +19,7 @@ from actkit.backends.cpu.runtime.abi import immortal
 from actkit.backends.cpu.runtime.jit import Code
 
 UNLIMITED = 1 << 62  # as a budget of tiles
+ALONE = UNLIMITED + 1  # The same, for a job that no other thread sees. Atomic claims would slow tiny tiles by a tenth.
 _PAST_EVERY_TILE = 1 << 62
 _CLOSING_SPINS = 100_000  # some tens of microseconds, in which most tiles under way end
 
@@ -106,8 +107,9 @@ def _work(writer: Writer) -> str:
 
     add_atomically(Header.ACTIVE_THREADS, 1)
     last = writer.variable(0)
-    with writer.range(0, budget, 1, last):
-        number = add_atomically(Header.NEXT_TILE, 1)
+    with writer.range(0, budget, 1, last) as turn:
+        is_shared = writer.compare("icmp ne", budget, ALONE)
+        (number,) = writer.if_else(is_shared, lambda: [add_atomically(Header.NEXT_TILE, 1)], lambda: [turn])
         with writer.if_(writer.compare("icmp sge", number, tiles)):
             add_atomically(Header.ACTIVE_THREADS, -1)
             writer.return_(0)

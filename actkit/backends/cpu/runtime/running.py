@@ -32,7 +32,7 @@ def run(trace: CpuLaunchTrace, plan: Plan, function: int, addresses: list[int], 
         trace.call(function, trace.words(addresses), trace.words(plan.strides), rows, columns, scratch)
     else:
         table = trace.words(job.job_words(plan, function, addresses))
-        trace.call(job.runner().work_address, table, scratch, job.UNLIMITED)
+        trace.call(job.runner().work_address, table, scratch, job.ALONE)
     if releases_gil:
         trace.call("PyEval_RestoreThread", thread)
     if owner is not None:
