@@ -14,5 +14,5 @@ print(*texts)
 
 
 def test_the_c_api_is_linked_by_name(tmp_path):
-    ir = run_python(tmp_path, PRINT_IR)
+    ir = run_python(tmp_path, PRINT_IR, ACTKIT_CACHE="off")
     assert "@Py_DecRef" in ir and "@_Py_NotImplementedStruct" in ir and "inttoptr" not in ir
