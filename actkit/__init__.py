@@ -3,6 +3,10 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+# It notes the time, so it must come before any other module is read.
+from actkit.support import own_source as _own_source  # noqa: F401
+
+# isort: split
 from actkit.backends.protocol import Backend, Call
 from actkit.backends.registry import backend_for, register_backend, use_backend
 from actkit.call.backward import vjp

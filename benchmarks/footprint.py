@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import actkit
-from benchmarks import data, fused
+from benchmarks import data, fused, starting
 from benchmarks.timing import Unsupported
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.base import parts
@@ -89,11 +89,13 @@ def startup(case):
     return {"value": round(seconds * 1e3, 1), "unit": "ms"}
 
 
+fresh = starting.time_ratio
+
+
 def first(case):
     """Reading and compiling the function's source counts too."""
     if not importlib.util.find_spec(library := case.name.partition("/")[0]):
         raise Unsupported(f"{library} is not installed")
-    return {"skipped": {"all": f"{library} is not installed"}}
     return {"value": round(figure_from_fresh_process(FIRST_FUSED_CALL.format(name=case.name)) * 1e3, 1), "unit": "ms"}
 
 

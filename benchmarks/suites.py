@@ -14,6 +14,7 @@ from benchmarks.names import CORES, PEERS
 from benchmarks.overheads.arguments import ARGUMENTS, ATTRIBUTES, TENSORS
 from benchmarks.overheads.changing import CHANGING
 from benchmarks.overheads.containers import CONTAINERS
+from benchmarks.starting import JOBS
 from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
 from reference.catalog import BY_NAME
 
@@ -103,6 +104,7 @@ SUITES = {
         Grid([f"{name}/{kind}" for name in TUNED for kind in SPECIAL_KINDS], ("float32", "float64")),
     ),
     "startup": Suite("Time to import, and a first call once LLVM is loaded", (), ("import", *TUNED)),
+    "fresh": Suite("Time of a fresh process with a warm cache, over that of NumPy or of compiling", (), JOBS),
     "memory": Suite(
         "Peak memory beyond the result",
         (),

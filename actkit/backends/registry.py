@@ -17,7 +17,7 @@ import numpy as np
 from actkit.backends import masked, overflow
 from actkit.backends.protocol import Backend, BuiltInBackend, Call
 from actkit.backends.task import Task
-from actkit.support.imports import late_import
+from actkit.support.imports import entry_points, late_import
 from actkit.support.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
 from actkit.support.lock import LOCK
 
@@ -165,9 +165,7 @@ def _load_plug_ins() -> None:
         if _plug_ins_loaded:
             return
         _plug_ins_loaded = True
-        from importlib.metadata import entry_points
-
-        for point in entry_points(group="actkit.backends"):
+        for point in entry_points("actkit.backends"):
             try:
                 found = point.load()
                 register_backend(point.name, found() if isinstance(found, type) or not hasattr(found, "run") else found)

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from actkit.backends.array_api.lowering import ON_HOST
 from actkit.ir.formula import Formula
 from actkit.ir.program import Program, Shape
 from actkit.ir.types import DType
+from actkit.support.imports import late_import
 from actkit.support.libraries import Library
 
 T = TypeVar("T")
-evaluate_scalars = ON_HOST.scalars  # for the backends that have no compiler on the host
+
+
+def evaluate_scalars(formula: Formula, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
+    """The formula's scalars as 0-d arrays, for the backends that have no compiler on the host."""
+    return list(late_import("actkit.backends.array_api.lowering").ON_HOST.scalars(formula, counts, numbers))
 
 
 @dataclass(eq=False, repr=False)

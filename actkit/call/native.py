@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import registry
-from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, Value, i32, pointer_to
+from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, Value, i32, module_of
 from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.runtime.abi import (
     ARRAY_DTYPE,
@@ -31,8 +31,8 @@ from actkit.backends.cpu.runtime.abi import (
     POSITIONAL_AND_KEYWORDS,
     ApiWriter,
     NativeFunction,
-    address,
     immortal,
+    symbols_for,
 )
 from actkit.backends.cpu.runtime.jit import Code
 from actkit.call.cache import Cache, Entry, Source
@@ -42,6 +42,20 @@ from actkit.trace.captured.guards import Guard
 
 _EQUAL = 2  # Py_EQ
 _fetch_all_at = ctypes.c_void_p()  # null until `compile_guard_checks` has run
+_TYPES = bool, float, int, list, str, tuple, type, type(None), Exception, np.float32, np.float64, np.memmap, np.ndarray
+_SYMBOLS = symbols_for(
+    {
+        **{str(each): each for each in (None, True, NotImplemented)},
+        **{each.__name__: each for each in (*_TYPES, operator.is_, describe)},
+        "asarray": np.asarray,
+        "small_ints": tuple(range(MOST_VALUES)),
+        "no_keywords": {},
+        "forced": registry.forced,
+        "DETAILS_BY_TYPE": DETAILS_BY_TYPE,
+        "SELF": SELF,
+    },
+    {"generation": registry.generation, "fetch_all_at": _fetch_all_at},
+)
 
 
 class _State(IntEnum):
@@ -58,16 +72,14 @@ def entry_point(cache: Cache, roles: Roles, on_miss: Callable[..., Any]) -> Call
 
 @cache
 def _compiled() -> NativeFunction:
-    writer = ApiWriter()
-    parts = [write(ApiWriter(writer.others)) for write in (_describe, _look_up, _run_entry)]
-    return NativeFunction(Code(writer.module(*parts, _call(writer)), host()), "call", POSITIONAL_AND_KEYWORDS)
+    code = Code("dispatcher", lambda: module_of(ApiWriter, _describe, _look_up, _run_entry, _call), host(), _SYMBOLS)
+    return NativeFunction(code, "call", POSITIONAL_AND_KEYWORDS)
 
 
 @cache
 def compile_guard_checks() -> None:
     """Until then an entry that has guards declines every call. No built-in has any, so it need not wait for this."""
-    writer = ApiWriter()
-    immortal(code := Code(writer.module(_fetch_all(writer)), host()))
+    immortal(code := Code("guards", lambda: module_of(ApiWriter, _fetch_all), host(), _SYMBOLS))
     _fetch_all_at.value = code.address("fetch_all")
 
 
@@ -89,8 +101,7 @@ def _call(writer: ApiWriter) -> str:
             guards = writer.item(entry, Entry._fields.index("guards"))
             fetched = writer.stack_words(writer.size_of(guards))
             passed = writer.variable(writer.compare("icmp eq", writer.size_of(guards), 0))
-            immortal(_fetch_all_at)
-            fetch_all = writer.load(POINTER, pointer_to(ctypes.addressof(_fetch_all_at)))
+            fetch_all = writer.load(POINTER, writer.symbol("fetch_all_at"))
             has_guards = writer.compare("icmp ne", writer.size_of(guards), 0)
             with writer.if_(writer.binary("and", has_guards, writer.compare("icmp ne", fetch_all, NULL)), passed):
                 passed.set(writer.compare("icmp ne", writer.call(I64, fetch_all, guards, values, fetched), 0))
@@ -105,7 +116,7 @@ def _call(writer: ApiWriter) -> str:
             writer.return_(NULL)
 
     writer.store_word(args, pair, 0)
-    writer.store_word(writer.select(writer.is_null(keywords), immortal({}), keywords), pair, 1)
+    writer.store_word(writer.select(writer.is_null(keywords), writer.symbol("no_keywords"), keywords), pair, 1)
     checked = writer.api("PyObject_Vectorcall", writer.item(state, _State.ON_MISS.value), pair, 2, NULL)
     return writer.function("call", [state, args, keywords], checked)
 
@@ -119,11 +130,10 @@ def _look_up(writer: ApiWriter) -> str:
     key = writer.api("PyTuple_New", writer.binary("add", first_pair, writer.binary("mul", count, 2)))
     with writer.if_(writer.is_null(key), unlikely=True):
         writer.return_(NULL)
-    writer.api("PyContextVar_Get", immortal(registry.forced), NULL, forced_at)
-    with writer.if_(writer.is_one_of(writer.load(POINTER, forced_at), None)):
-        writer.api("Py_DecRef", immortal(None))
-        immortal(registry.generation)
-        generation = writer.load(I64, pointer_to(ctypes.addressof(registry.generation)))
+    writer.api("PyContextVar_Get", writer.symbol("forced"), NULL, forced_at)
+    with writer.if_(writer.is_one_of(writer.load(POINTER, forced_at), "None")):
+        writer.api("Py_DecRef", writer.symbol("None"))
+        generation = writer.load(I64, writer.symbol("generation"))
         writer.store(writer.api("PyLong_FromSsize_t", generation), forced_at)
     writer.fill(key, 0, writer.load(POINTER, forced_at))
 
@@ -136,7 +146,7 @@ def _look_up(writer: ApiWriter) -> str:
             writer.fill(key, place, writer.new_reference(writer.load(POINTER, name_at)))
         with writer.if_(writer.compare("icmp slt", at, positional)):
             writer.store(writer.item(args, at), value_at)
-            writer.store(writer.item(immortal(tuple(range(MOST_VALUES))), at), name_at)
+            writer.store(writer.item(writer.symbol("small_ints"), at), name_at)
         place = writer.binary("add", first_pair, writer.binary("mul", at, 2))
         where = writer.load(POINTER, name_at), key, place, value_at, writer.offset(owned, at, 8)
         with writer.if_(writer.compare("icmp eq", writer.call(I64, _function("describe"), state, *where), 0)):
@@ -147,7 +157,7 @@ def _look_up(writer: ApiWriter) -> str:
     writer.store(key, key_at)
     entry = writer.api("PyObject_Vectorcall", writer.item(state, _State.GET_ENTRY.value), key_at, 1, NULL)
     writer.api("Py_DecRef", key)
-    with writer.if_(writer.binary("or", writer.is_null(entry), writer.is_one_of(entry, None)), unlikely=True):
+    with writer.if_(writer.binary("or", writer.is_null(entry), writer.is_one_of(entry, "None")), unlikely=True):
         writer.api("Py_DecRef", entry)
         _forget_exception(writer)
         writer.return_(NULL)
@@ -159,7 +169,7 @@ def _describe(writer: ApiWriter) -> str:
     state, name, key, value_at, owned_at = _pointers("state", "name", "key", "value_at", "owned_at")
     place, pair = Value(I64, "%place"), writer.stack_words(2)
     value = writer.load(POINTER, value_at)
-    kind, none = writer.type_of(value), immortal(None)
+    kind, none = writer.type_of(value), writer.symbol("None")
 
     def described(first: Value, second: Value) -> None:
         writer.fill(key, place, writer.new_reference(first))
@@ -171,34 +181,34 @@ def _describe(writer: ApiWriter) -> str:
         with writer.if_(writer.is_null(reference), unlikely=True):
             writer.return_(0)
 
-    with writer.if_(writer.is_one_of(kind, np.ndarray, np.memmap)):
+    with writer.if_(writer.is_one_of(kind, "ndarray", "memmap")):
         ndim = writer.cast("sext", writer.load(I32, writer.offset(value, ARRAY_NDIM)), I64)
-        described(_dtype(writer, value), writer.item(immortal(tuple(range(MOST_VALUES))), ndim))
-    with writer.if_(writer.is_one_of(kind, str, bool, type(None))):
+        described(_dtype(writer, value), writer.item(writer.symbol("small_ints"), ndim))
+    with writer.if_(writer.is_one_of(kind, "str", "bool", "NoneType")):
         described(kind, value)
     role = writer.api("PyDict_GetItem", writer.item(state, _State.ROLES.value), name)
     has_role = writer.compare("icmp ne", role, NULL)
-    with writer.if_(writer.binary("and", has_role, writer.is_one_of(kind, int, type))):
+    with writer.if_(writer.binary("and", has_role, writer.is_one_of(kind, "int", "type"))):
         described(kind, value)
-    with writer.if_(writer.is_one_of(role, SELF)):
+    with writer.if_(writer.is_one_of(role, "SELF")):
         is_instance = writer.api("PyDict_GetItem", writer.item(state, _State.ROLES.value), kind)
         with writer.if_(writer.compare("icmp ne", is_instance, NULL)):
             keep(number := writer.api("PyLong_FromVoidPtr", value))
             described(kind, number)
     with writer.if_(writer.is_null(role)):
-        with writer.if_(writer.is_one_of(kind, float, int, np.float64, np.float32)):
+        with writer.if_(writer.is_one_of(kind, "float", "int", "float64", "float32")):
             described(kind, none)
-        with writer.if_(writer.is_one_of(kind, list, tuple)):
+        with writer.if_(writer.is_one_of(kind, "list", "tuple")):
             keep(items := writer.api("PySequence_Tuple", value))  # a copy, which no other thread can change
             with writer.if_(_holds_only_numbers(writer, items)):
-                array = writer.api("PyObject_Vectorcall", immortal(np.asarray), owned_at, 1, NULL)
+                array = writer.api("PyObject_Vectorcall", writer.symbol("asarray"), owned_at, 1, NULL)
                 writer.api("Py_DecRef", items)
                 keep(array)
                 writer.store(array, value_at)
-                described(immortal(list), _dtype(writer, array))
+                described(writer.symbol("list"), _dtype(writer, array))
             writer.api("Py_DecRef", items)
             writer.store(NULL, owned_at)
-        details = writer.api("PyDict_GetItem", immortal(DETAILS_BY_TYPE), kind)
+        details = writer.api("PyDict_GetItem", writer.symbol("DETAILS_BY_TYPE"), kind)
         with writer.if_(writer.compare("icmp eq", details, none)):
             writer.return_(0)
         with writer.if_(writer.compare("icmp ne", details, NULL)):
@@ -207,7 +217,7 @@ def _describe(writer: ApiWriter) -> str:
 
     writer.store_word(value, pair, 0)
     writer.store_word(writer.select(has_role, role, none), pair, 1)
-    keep(description := writer.api("PyObject_Vectorcall", immortal(describe), pair, 2, NULL))
+    keep(description := writer.api("PyObject_Vectorcall", writer.symbol("describe"), pair, 2, NULL))
     with writer.if_(writer.compare("icmp ne", description, none)):
         writer.store(writer.item(description, 2), value_at)
         described(writer.item(description, 0), writer.item(description, 1))
@@ -217,7 +227,7 @@ def _describe(writer: ApiWriter) -> str:
 def _fetch_all(writer: ApiWriter) -> str:
     """Fills `fetched` with new references and gives 1; or gives 0, and holds none, if a guard fails."""
     guards, values, fetched = _pointers("guards", "values", "fetched")
-    pair, none = writer.stack_words(2), immortal(None)
+    pair, none = writer.stack_words(2), writer.symbol("None")
     with writer.range(0, writer.size_of(guards), 1) as at:
         guard = writer.item(guards, at)
         position, constant, fetch, key, same, kind, test = (writer.item(guard, n) for n in range(len(Guard._fields)))
@@ -229,7 +239,7 @@ def _fetch_all(writer: ApiWriter) -> str:
                 writer.return_(0)
 
         writer.store_word(_at_position(writer, position, constant, values, fetched), pair, 0)
-        other = writer.select(writer.is_one_of(fetch, operator.is_), key, none)
+        other = writer.select(writer.is_one_of(fetch, "is_"), key, none)
         writer.store_word(_at_position(writer, other, key, values, fetched), pair, 1)
         writer.store_word(found := writer.api("PyObject_Vectorcall", fetch, pair, 2, NULL), fetched, at)
 
@@ -239,15 +249,18 @@ def _fetch_all(writer: ApiWriter) -> str:
             has_test = writer.binary("and", holds.value, writer.compare("icmp ne", test, none))
             with writer.if_(has_test, holds):
                 sides = partial(_passes, writer, found, test, pair), partial(_has_metadata, writer, found, test)
-                holds.set(*writer.if_else(writer.compare("icmp ne", writer.type_of(test), immortal(tuple)), *sides))
+                holds.set(
+                    *writer.if_else(writer.compare("icmp ne", writer.type_of(test), writer.symbol("tuple")), *sides)
+                )
             fail_unless(holds.value)
     return writer.function("fetch_all", [guards, values, fetched], Value(I64, "1"))
 
 
 def _has_metadata(writer: ApiWriter, array: Value, pair: Value) -> list[Value]:
     ndim = writer.cast("sext", writer.load(I32, writer.offset(array, ARRAY_NDIM)), I64)
-    dtype, compare = writer.new_reference(_dtype(writer, array)), pointer_to(address("PyObject_RichCompareBool"))
-    is_equal = writer.compare("icmp eq", writer.call(I32, compare, dtype, writer.item(pair, 0), i32(_EQUAL)), i32(1))
+    dtype = writer.new_reference(_dtype(writer, array))
+    answer = writer.api("PyObject_RichCompareBool", dtype, writer.item(pair, 0), i32(_EQUAL))
+    is_equal = writer.compare("icmp eq", answer, i32(1))
     writer.api("Py_DecRef", dtype)
     has_rank = writer.compare("icmp eq", writer.api("PyLong_AsSsize_t", writer.item(pair, 1)), ndim)
     return [writer.binary("and", is_equal, has_rank)]
@@ -257,13 +270,13 @@ def _passes(writer: ApiWriter, value: Value, test: Value, argument_at: Value) ->
     writer.store(value, argument_at)
     answer = writer.api("PyObject_Vectorcall", test, argument_at, 1, NULL)
     writer.api("Py_DecRef", answer)  # which ignores null; only its address is needed
-    return [writer.is_one_of(answer, True)]
+    return [writer.is_one_of(answer, "True")]
 
 
 def _at_position(writer: ApiWriter, position: Value, constant: Value, values: Value, fetched: Value) -> Value:
     """A borrowed reference to what a position stands for, or to the constant if the position is None."""
     found = writer.variable(constant)
-    with writer.if_(writer.compare("icmp ne", position, immortal(None)), found):
+    with writer.if_(writer.compare("icmp ne", position, writer.symbol("None")), found):
         index = writer.api("PyLong_AsSsize_t", position)
         is_fetched = writer.compare("icmp slt", index, 0)
         index = writer.select(is_fetched, writer.binary("xor", index, -1), index)
@@ -274,7 +287,7 @@ def _at_position(writer: ApiWriter, position: Value, constant: Value, values: Va
 def _run_entry(writer: ApiWriter) -> str:
     """Gives the result; or null, with no exception set if the call is to be checked in full."""
     entry, values, fetched = _pointers("cache_entry", "values", "fetched")
-    argument, none = writer.stack_words(1), immortal(None)
+    argument, none = writer.stack_words(1), writer.symbol("None")
     sources, launches, wrap = (writer.item(entry, Entry._fields.index(name)) for name in Entry._fields[:3])
     count = writer.size_of(sources)
     operands, converted = writer.stack_words(count), writer.stack_words(count)
@@ -296,7 +309,7 @@ def _run_entry(writer: ApiWriter) -> str:
 
     with writer.range(0, writer.size_of(launches), 1) as at:
         result = writer.api("PyObject_Vectorcall", writer.item(launches, at), operands, count, NULL)
-        with writer.if_(writer.compare("icmp ne", result, immortal(NotImplemented))):
+        with writer.if_(writer.compare("icmp ne", result, writer.symbol("NotImplemented"))):
             writer.release_all(converted, count)
             with writer.if_(writer.binary("or", writer.is_null(result), writer.compare("icmp eq", wrap, none))):
                 writer.return_(result)
@@ -312,14 +325,16 @@ def _run_entry(writer: ApiWriter) -> str:
 def _holds_only_numbers(writer: ApiWriter, items: Value) -> Value:
     others = writer.variable(0)
     with writer.range(0, writer.size_of(items), 1, others) as at:
-        is_number = writer.is_one_of(writer.type_of(writer.item(items, at)), float, int)
+        is_number = writer.is_one_of(writer.type_of(writer.item(items, at)), "float", "int")
         others.set(writer.select(is_number, others.value, 1))
     return writer.compare("icmp eq", others.value, 0)
 
 
 def _forget_exception(writer: ApiWriter) -> None:
     """The checks will raise it again if it matters. A KeyboardInterrupt or the like stays. There may be none."""
-    with writer.if_(writer.compare("icmp ne", writer.api("PyErr_ExceptionMatches", immortal(Exception)), i32(0))):
+    with writer.if_(
+        writer.compare("icmp ne", writer.api("PyErr_ExceptionMatches", writer.symbol("Exception")), i32(0))
+    ):
         writer.api("PyErr_Clear")
 
 

@@ -3,18 +3,24 @@
 A code printer runs these on one stage of a program, once its loop has been planned. Earlier, partition.py has made the
 traced graph into programs. Between the two, the CPU narrows a program of integers (narrowing.py), and a program that
 needs several stages loses its fast paths (simplify.py).
+
+This module brings in all of math/, a tenth of the package. So the CPU backend loads it only when it must print a loop.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from actkit.ir import ops, verify
-from actkit.ir.node import Node, Op
+from actkit.ir.node import Node, Op, Precision
 from actkit.ir.program import Program
 from actkit.ir.rewrite import Nodes, expand
 from actkit.lower import division, exponential_branch
-from actkit.lower.math import decompose, decomposed, hardware
+from actkit.lower.math import arithmetic, conversions, exponential, gaussian, hardware, logarithm, powers, trigonometric
+from actkit.lower.math.tools import DECOMPOSITIONS
 from actkit.lower.simplify import portable_form
 from actkit.lower.target import Target
+
+# Importing these registers their decompositions.
+_MATH = arithmetic, exponential, gaussian, logarithm, powers, trigonometric
 
 # A library's own forms for some operations. None stands for one that it runs as it is.
 Forms = Mapping[Op, Callable[..., Node] | None]
@@ -51,3 +57,24 @@ def for_array_api(program: Program, own: Forms) -> Program:
 
     outputs = expand(program.outputs, rule)
     return Program.of(outputs if own else verify.after("making it portable", outputs, _STANDARD | {ops.by_row}))
+
+
+def decompose(roots: Iterable[Node], target: Target) -> Nodes:
+    return expand(roots, lambda node: decomposed(node, target))
+
+
+def decomposed(node: Node, target: Target) -> Node | None:
+    """The node in terms of other operations, or None if the target runs it as it is."""
+    op = node.op
+    if op is ops.astype:
+        return conversions.astype(target, node.args[0], node.type)
+    if node.precision is Precision.APPROXIMATE:
+        return hardware.FORMS[op](*node.args)
+    if op in target.native or op is ops.fast_path:
+        return None
+    if op in DECOMPOSITIONS:
+        digits = node.attr if op in (ops.floor_divide, ops.quotient) else None
+        return DECOMPOSITIONS[op](
+            target._replace(reduced=node.precision is Precision.REDUCED, digits=digits), *node.args
+        )
+    return op.portable(*node.args) if isinstance(op, ops.Elementwise) and callable(op.portable) else None

@@ -3,7 +3,7 @@
 libraries                which library an array belongs to, and the table of adapters
 threads, thread_limits   how many threads a call may use, and how threadpoolctl limits that
 lock, imports, caches    the lock around compiling, late imports, and a bounded dictionary
-code_cache               machine code on disk
+code_cache, own_source   machine code on disk, and the digest of actkit that is in its keys
 dynamo                   keeps `torch.compile` out of a running call
 quiet                    calls NumPy with its floating-point warnings off
 """

@@ -1,26 +1,27 @@
 """The disk cache of machine code. It can never change a result or cause an error: any fault only costs the compiling.
 
-An entry is one file, named after the hash of its key. It holds a checksum of that name and the code, and then the code.
-So a torn, damaged or misplaced file is ignored, and processes share the folder without locks.
+An entry is one file, named after the hash of its key. It holds a checksum of the key and the code, and then the code.
+So a torn, damaged or misplaced file is ignored, and processes share the folder without locks. The hash is the one with
+which Python checks its own bytecode files; importing `hashlib` would take as long as a cached first call.
 """
 
-import hashlib
 import os
 import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from importlib.util import source_hash
 from pathlib import Path
 
-import platformdirs
+from actkit.support.lock import LOCK
 
 # Each subfolder is held to its share of the limit, so that a write need not list the whole cache.
 MOST_BYTES, _SUBFOLDERS = 256_000_000, 64
 _BLOCK_BYTES = 4096  # what the disk gives even the smallest file
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = len(source_hash(b""))
 # Only files with such names are ever deleted, since ACTKIT_CACHE may name a folder that holds others too.
-_OUR_FILE = re.compile(r"[0-9a-f]{64}\.(code|[0-9a-f]{16}\.partial)")
+_OUR_FILE = r"[0-9a-f]{16}\.(code|[0-9a-f]{16}\.partial)"
 # Opening must not follow a link, nor wait for a writer to a pipe.
 _OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -31,7 +32,7 @@ def folder() -> Path | None:
     if (chosen := os.environ.get("ACTKIT_CACHE")) == "off":
         return None
     try:
-        place = Path(chosen).absolute() if chosen else Path(platformdirs.user_cache_dir("actkit"))
+        place = Path(chosen).absolute() if chosen else _default_folder()
     except (OSError, RuntimeError):
         return None
     return place if place.is_absolute() else None
@@ -44,7 +45,7 @@ def load(key: str) -> bytes | None:
                 # The open file is checked too, as a folder further up might have been swapped meanwhile.
                 status = os.fstat(file.fileno())
                 data = file.read() if stat.S_ISREG(status.st_mode) and _others_cannot_write(status) else b""
-            if data[:_CHECKSUM_BYTES] == _checksum(path, code := data[_CHECKSUM_BYTES:]):
+            if data[:_CHECKSUM_BYTES] == _checksum(key, code := data[_CHECKSUM_BYTES:]):
                 return code
     return None
 
@@ -59,7 +60,7 @@ def store(key: str, code: bytes) -> None:
             path.parent.mkdir(0o755, exist_ok=True)
         if _is_private(path.parent) and _make_room(path.parent, _on_disk(_CHECKSUM_BYTES + len(code))):
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
-                file.write(_checksum(path, code) + code)
+                file.write(_checksum(key, code) + code)
             partial.replace(path)
     with suppress(OSError):  # it is still there if the disk was full
         partial.unlink()
@@ -76,13 +77,20 @@ def clear() -> None:
         path.unlink(missing_ok=True)
 
 
+def _default_folder() -> Path:
+    with LOCK:
+        import platformdirs
+
+    return Path(platformdirs.user_cache_dir("actkit"))
+
+
 def _path_of(key: str) -> Path | None:
-    root, digest = folder(), hashlib.sha256(key.encode()).digest()
+    root, digest = folder(), source_hash(key.encode())
     return root and root / f"{digest[0] % _SUBFOLDERS:02}" / f"{digest.hex()}.code"
 
 
-def _checksum(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
+def _checksum(key: str, code: bytes) -> bytes:
+    return source_hash(code + key.encode())
 
 
 def _is_private(subfolder: Path) -> bool:
@@ -112,6 +120,6 @@ def _on_disk(size: int) -> int:
 
 def _files_in(subfolder: Path) -> Iterator[tuple[Path, os.stat_result]]:
     with suppress(OSError):
-        for name in filter(_OUR_FILE.fullmatch, os.listdir(subfolder)):
+        for name in filter(re.compile(_OUR_FILE).fullmatch, os.listdir(subfolder)):
             with suppress(FileNotFoundError):  # another process has deleted it
                 yield subfolder / name, os.lstat(subfolder / name)

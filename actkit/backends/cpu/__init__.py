@@ -9,10 +9,7 @@ runtime/    loads it and runs it
 
 import sys
 import warnings
-from importlib import import_module
 
-from actkit.backends.array_api.backend import ArrayApiBackend
-from actkit.backends.cpu.runtime.shield import shielded
 from actkit.backends.protocol import BuiltInBackend
 
 
@@ -20,17 +17,20 @@ def _load() -> BuiltInBackend:
     try:
         if sys.maxsize < 1 << 32:
             raise OSError("a 64-bit Python is needed")
-        shielded(import_module)("llvmlite.binding")  # importing it calls LLVM too
         from actkit.backends.cpu import compiled
-        from actkit.backends.cpu.runtime import abi, jit
+        from actkit.backends.cpu.codegen import machine
+        from actkit.backends.cpu.runtime import abi, elf
 
-        jit.start()
+        machine.detected()  # it loads LLVM, unless that has worked here before
+        elf.check()
         abi.check()
     except (ImportError, OSError, RuntimeError) as error:
         message = (
             f"actkit: code from llvmlite cannot run here ({error}), so NumPy arrays take the slower array API path"
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+        from actkit.backends.array_api.backend import ArrayApiBackend
+
         return ArrayApiBackend()
     return compiled.CompiledBackend()
 

@@ -23,7 +23,7 @@ The lengths and strides here may be symbols, so each comparison becomes a guard:
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 from actkit.backends.cpu.codegen import transpose
@@ -125,6 +125,7 @@ class _Planner:
         cost = sum(costs_per_element(program, numbers).values())
         self.picoseconds = self.size * (cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
         self.picoseconds += sum(each.size * (each.itemsize * _PICOSECONDS_PER_BYTE) for each in arrays if each.shape)
+        self._tile = cache(lambda loop: loop.strategy(program, loop, machine))
         self.is_small = self.picoseconds < _SHORTEST_TILE  # then its tiles are as large as they can be
 
     # Element-wise loops
@@ -343,7 +344,7 @@ class _Planner:
         return Plan(loop, channel, [columns, rows, *self.outer], cuts, scratch, self.picoseconds)
 
     def _scratch_bytes(self, loop: Loop, rows: int, columns: int) -> int:
-        return loop.strategy(self.program, loop, self.machine).scratch_bytes(rows, columns)
+        return int(self._tile(loop).scratch_bytes(rows, columns))
 
     def _cut(self, length: int, most: int) -> Cut:
         if always_equal(length, most) or (self.is_small and length <= most):  # a small call is spared the division

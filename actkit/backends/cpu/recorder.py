@@ -100,7 +100,7 @@ class CpuRecorder(Recorder[NumPyArrays]):
             return 0
         with LOCK:
             if (name, variant) not in program.cache:
-                program.cache[name, variant] = Code(source(), host())
+                program.cache[name, variant] = Code(f"{name} {variant!r}\n{program}", source, host())
         code: Code = program.cache[name, variant]
         self.arrays.trace.constant(code)
         return code.address(name)

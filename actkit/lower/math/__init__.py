@@ -10,36 +10,3 @@ polynomials. They keep the same bounds, but their bits differ from those of othe
 
 ci/fit.py makes the coefficients, and a test compares them with it.
 """
-
-from collections.abc import Iterable
-
-from actkit.ir import ops
-from actkit.ir.node import Node, Precision
-from actkit.ir.rewrite import Nodes, expand
-from actkit.lower.math import arithmetic, conversions, exponential, gaussian, hardware, logarithm, powers, trigonometric
-from actkit.lower.math.tools import DECOMPOSITIONS
-from actkit.lower.target import Target
-
-# Importing these registers their decompositions.
-__all__ = ["arithmetic", "exponential", "gaussian", "logarithm", "powers", "trigonometric"]
-
-
-def decompose(roots: Iterable[Node], target: Target) -> Nodes:
-    return expand(roots, lambda node: decomposed(node, target))
-
-
-def decomposed(node: Node, target: Target) -> Node | None:
-    """The node in terms of other operations, or None if the target runs it as it is."""
-    op = node.op
-    if op is ops.astype:
-        return conversions.astype(target, node.args[0], node.type)
-    if node.precision is Precision.APPROXIMATE:
-        return hardware.FORMS[op](*node.args)
-    if op in target.native or op is ops.fast_path:
-        return None
-    if op in DECOMPOSITIONS:
-        digits = node.attr if op in (ops.floor_divide, ops.quotient) else None
-        return DECOMPOSITIONS[op](
-            target._replace(reduced=node.precision is Precision.REDUCED, digits=digits), *node.args
-        )
-    return op.portable(*node.args) if isinstance(op, ops.Elementwise) and callable(op.portable) else None

@@ -14,7 +14,7 @@ No optimiser runs on the text, so variables become phi nodes here. That is why a
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 
 class Type(NamedTuple):
@@ -53,10 +53,6 @@ _UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'
 
 def i32(number: int) -> Value:
     return Value(I32, str(number))
-
-
-def pointer_to(address: int) -> Value:
-    return Value(POINTER, f"inttoptr (i64 {address} to ptr)")
 
 
 def poison(type: Type) -> Value:
@@ -276,3 +272,12 @@ class Writer:
     def _enter(self, label: str) -> None:
         self._lines.append(f"{label}:")
         self._label = label
+
+
+W = TypeVar("W", bound=Writer)
+
+
+def module_of(kind: type[W], *functions: Callable[[W], str]) -> str:
+    """A module of these functions, each of which is given a writer of its own."""
+    shared = kind()
+    return shared.module(*[write(kind(shared.others)) for write in functions])

@@ -4,12 +4,14 @@ import os
 from functools import cache
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
+import llvmlite
+import numpy as np
 
-from actkit.backends.cpu.runtime.shield import shielded
 from actkit.ir import ops, types
 from actkit.ir.node import Op
 from actkit.lower.target import Target
+from actkit.support import code_cache
+from actkit.support.imports import late_import
 
 CACHE_LINE_BYTES = 64
 
@@ -17,6 +19,7 @@ _V2 = ("sse2", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 LEVELS = {"x86-64": ("sse2",), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+_IDENTIFYING = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags")  # in /proc/cpuinfo
 
 
 class Machine(NamedTuple):
@@ -25,6 +28,11 @@ class Machine(NamedTuple):
     features: str  # as LLVM takes them
     register_bytes: int
     target: Target
+
+    @property
+    def processor(self) -> tuple[str, str, str]:
+        """All that LLVM is told of it. The other fields follow from these."""
+        return self.triple, self.cpu, self.features
 
     @property
     def streams(self) -> bool:
@@ -54,15 +62,39 @@ def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Ma
 
 
 @cache
-@shielded
 def host() -> Machine:
-    triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-    present = {name for name, has in features.items() if has}
+    triple, cpu, features = detected()
+    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if not (level := os.environ.get("ACTKIT_CPU")):
-        return describe(triple, cpu, present, features.flatten())
+        return describe(triple, cpu, present, features)
     runnable = [name for name, needs in LEVELS.items() if triple.startswith("x86_64") and present.issuperset(needs)]
     if level not in runnable:
         raise ValueError(
             f"ACTKIT_CPU is {level!r}, which this processor cannot run; unset it or choose from {runnable}"
         )
     return describe(triple, level, set(LEVELS[level]))
+
+
+@cache
+def detected() -> list[str]:
+    """LLVM's triple, name and features for this processor. They are cached where that spares loading LLVM at all."""
+    key = _identity()
+    if not key or not (found := code_cache.load(key)):
+        found = " ".join(late_import("actkit.backends.cpu.runtime.compiler").host()).encode()
+        if key:
+            code_cache.store(key, found)
+    return found.decode().split(" ")
+
+
+def _identity() -> str | None:
+    """What tells this processor from every other x86-64 one, on Linux. Elsewhere it is None."""
+    try:
+        with open("/proc/cpuinfo", "rb") as file:
+            lines = [line.partition(b":") for line in iter(lambda: file.readline().strip(), b"")]
+    except OSError:
+        return None
+    facts = [value for name, _, value in lines if name.strip() in _IDENTIFYING]
+    # An emulator such as Valgrind shows the real processor's file, but NumPy has asked the emulated one.
+    extensions = np.show_config("dicts").get("SIMD Extensions")
+    is_x86 = len(facts) == len(_IDENTIFYING) and os.uname().machine == "x86_64"
+    return f"{facts} {extensions} {llvmlite.__version__} {llvmlite.__file__}" if is_x86 else None

@@ -12,7 +12,7 @@ from actkit.backends.cpu.codegen.vector import Parts, Vectors, element
 from actkit.backends.cpu.runtime import abi
 from actkit.ir.node import Node
 from actkit.ir.program import Program
-from actkit.lower import pipeline
+from actkit.support.imports import late_import
 
 
 def source(program: Program, counts: int, machine: Machine) -> str:
@@ -30,7 +30,8 @@ def source(program: Program, counts: int, machine: Machine) -> str:
             number = writer.cast("trunc", writer.api("PyLong_AsUnsignedLongLongMask", word), Type(element(node.type)))
         return [writer.splat(number, 1)]
 
-    roots, values = pipeline.for_loop(program.outputs, vectors.target_for(program)), dict[Node, Parts]()
+    roots = late_import("actkit.lower.pipeline").for_loop(program.outputs, vectors.target_for(program))
+    values = dict[Node, Parts]()
     vectors.evaluate(roots, values, load)
     for at, root in enumerate(roots):
         Accessor(vectors, root.type, VectorAccess(1)).store(writer.offset(outputs, 8 * at), Span(0, 1), values[root])

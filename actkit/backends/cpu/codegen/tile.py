@@ -20,8 +20,8 @@ from actkit.backends.cpu.codegen.vector import Values, Vectors
 from actkit.ir import ops
 from actkit.ir.node import Node, walk
 from actkit.ir.program import Program
-from actkit.lower import pipeline
 from actkit.lower.division import Reciprocals
+from actkit.support.imports import late_import
 
 POINTERS, STRIDES, SCRATCH = (Value(POINTER, name) for name in ("%pointers", "%strides", "%scratch"))
 ROWS, COLUMNS = Value(I64, "%rows"), Value(I64, "%columns")
@@ -109,7 +109,8 @@ class Tile(ABC):
         reciprocals = Reciprocals.IF_UNTESTED if self.machine.divides_quickly else Reciprocals.ALWAYS
         if ops.fma not in target.native or self.unroll * self.loop.channels == 1:
             reciprocals = Reciprocals.NEVER
-        return pipeline.for_loop(roots, target, self.invariant, reciprocals, branching_on_size)
+        pipeline = late_import("actkit.lower.pipeline")
+        return tuple(pipeline.for_loop(roots, target, self.invariant, reciprocals, branching_on_size))
 
     @staticmethod
     def is_invariant(access: VectorAccess) -> bool:

@@ -14,9 +14,9 @@ from actkit.ir.node import Node, Op, input_node, walk
 from actkit.ir.ops import PER_ROW
 from actkit.ir.program import Program
 from actkit.ir.types import DType
-from actkit.lower.math import decompose
 from actkit.lower.math.tools import bits
 from actkit.lower.target import Target
+from actkit.support.imports import late_import
 
 # In an unrolled loop, a node's value is a register for each group. If there is just one, it serves every group.
 Parts = list[Value]
@@ -145,7 +145,7 @@ class Vectors:
     def call(self, formula: Callable[..., Node], type: DType, *args: Parts) -> Parts:
         """Compute a small formula over nodes on values that are already in registers."""
         inputs = [input_node(index, type) for index in range(len(args))]
-        (root,) = decompose([formula(*inputs)], self.machine.target)
+        (root,) = late_import("actkit.lower.pipeline").decompose([formula(*inputs)], self.machine.target)
         values: Values = {}
         self.evaluate([root], values, lambda node: args[node.index])
         return values[root]

@@ -1,6 +1,7 @@
 """Load the compiled loops, record how a call runs them, and replay that on one thread or several.
 
-jit, shield                 from LLVM IR to machine code, on a thread that cannot be interrupted
+jit, elf                    machine code from the disk cache or the compiler, and linking it
+compiler, shield            every call into LLVM, on a thread that cannot be interrupted
 launch_trace, interpreter   what a call did, and the compiled code that replays it
 arrays, running             how a trace reads and makes arrays, and how it runs a loop
 job, pool                   the tiles of one loop, and the threads that share them

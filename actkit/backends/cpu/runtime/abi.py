@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, VOID, Operand, Value, Writer, pointer_to
+from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, VOID, Operand, Value, Writer
 from actkit.backends.cpu.runtime.jit import Code
 from actkit.backends.cpu.runtime.jit import address as address
 
@@ -21,9 +21,10 @@ ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS 
 WRITEABLE = 0x400  # among the flags
 
 POSITIONAL, POSITIONAL_AND_KEYWORDS = 0x80, 0x03  # METH_FASTCALL, and METH_VARARGS | METH_KEYWORDS
+_PREFIX = "actkit."  # LLVM has one table of symbols for the whole process, which numba shares
 _RESULT_TYPES = {
     **dict.fromkeys(("Py_IncRef", "Py_DecRef", "PyErr_Clear", "PyMem_RawFree"), VOID),
-    **dict.fromkeys(("PyContextVar_Get", "PyDict_Next", "PyErr_ExceptionMatches"), I32),
+    **dict.fromkeys(("PyContextVar_Get", "PyDict_Next", "PyErr_ExceptionMatches", "PyObject_RichCompareBool"), I32),
     **dict.fromkeys(("PyDict_Size", "PyLong_AsSsize_t", "PyLong_AsUnsignedLongLongMask"), I64),
 }
 
@@ -61,6 +62,10 @@ class ApiWriter(Writer):
         self.others.setdefault(name, f"@{name} = external global i8")
         return Value(POINTER, f"@{name}")
 
+    def symbol(self, name: str) -> Value:
+        """One of the pointers that `symbols_for` has named."""
+        return self.api_object(_PREFIX + name)
+
     def new_reference(self, value: Value) -> Value:
         self.api("Py_IncRef", value)
         return value
@@ -83,9 +88,9 @@ class ApiWriter(Writer):
     def is_null(self, pointer: Value) -> Value:
         return self.compare("icmp eq", pointer, NULL)
 
-    def is_one_of(self, pointer: Value, *objects: Any) -> Value:
-        found = self.compare("icmp eq", pointer, immortal(objects[0]))
-        return self.binary("or", found, self.is_one_of(pointer, *objects[1:])) if objects[1:] else found
+    def is_one_of(self, pointer: Value, *symbols: str) -> Value:
+        found = self.compare("icmp eq", pointer, self.symbol(symbols[0]))
+        return self.binary("or", found, self.is_one_of(pointer, *symbols[1:])) if symbols[1:] else found
 
     def release_all(self, references: Value, count: Operand) -> None:
         """Drop an array of references, any of which may be null."""
@@ -95,10 +100,17 @@ class ApiWriter(Writer):
                 self.api("Py_DecRef", reference)
 
 
-def immortal(value: Any) -> Value:
-    """A pointer to an object, which from now on is never freed, even while the interpreter shuts down."""
+def symbols_for(objects: dict[str, Any], variables: dict[str, Any]) -> dict[str, int]:
+    """The symbols of a `Code` that points to these Python objects, and into these ctypes variables."""
+    immortal((*objects.values(), *variables.values()))
+    addresses = {name: id(each) for name, each in objects.items()}
+    addresses |= {name: ctypes.addressof(each) for name, each in variables.items()}
+    return {_PREFIX + name: at for name, at in addresses.items()}
+
+
+def immortal(value: Any) -> None:
+    """From now on the object is never freed, even while the interpreter shuts down."""
     ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(value)
-    return pointer_to(id(value))
 
 
 class _PyMethodDef(ctypes.Structure):

@@ -23,6 +23,13 @@ class Control(NamedTuple):
 @cache
 def control() -> Control:
     """On a processor other than x86-64 and AArch64, its functions do nothing."""
+    immortal(code := Code("float register", _source, host()))
+    get = ctypes.PYFUNCTYPE(ctypes.c_int64)(code.address("get"))
+    set = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(code.address("set"))
+    return Control(get, set, _DEFAULT_MXCSR if host().triple.startswith("x86_64") else 0)
+
+
+def _source() -> str:
     getter, triple = Writer(), host().triple
     setter, mode, found = Writer(getter.others), Value(I64, "%mode"), _read(getter, triple)
     if triple.startswith("x86_64"):
@@ -30,11 +37,7 @@ def control() -> Control:
         setter.call(VOID, "llvm.x86.sse.ldmxcsr", word)
     elif triple.startswith(("aarch64", "arm64")):
         setter.call(VOID, "llvm.aarch64.set.fpcr", mode)
-    code = Code(getter.module(getter.function("get", [], found), setter.function("set", [mode])), host())
-    immortal(code)
-    get = ctypes.PYFUNCTYPE(ctypes.c_int64)(code.address("get"))
-    set = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(code.address("set"))
-    return Control(get, set, _DEFAULT_MXCSR if triple.startswith("x86_64") else 0)
+    return getter.module(getter.function("get", [], found), setter.function("set", [mode]))
 
 
 def is_flushing(writer: Writer, triple: str) -> Value:

@@ -12,7 +12,7 @@ those, but cost milliseconds for each new class of layout.
 from enum import IntEnum
 from functools import cache
 
-from actkit.backends.cpu.codegen.builder import I1, I64, NULL, POINTER, VOID, Value
+from actkit.backends.cpu.codegen.builder import I1, I64, NULL, POINTER, VOID, Value, module_of
 from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.runtime import abi
 from actkit.backends.cpu.runtime.jit import Code
@@ -46,9 +46,8 @@ _GUARD_FAILS = {"less": "sge", "less_equal": "sgt", "equal": "ne", "not_equal": 
 @cache
 def replay() -> abi.NativeFunction:
     """`replay(*arguments)`, bound to a tuple whose first item is the table as bytes."""
-    writer = abi.ApiWriter()
-    ir = writer.module(_execute(abi.ApiWriter(writer.others)), _replay(writer))
-    return abi.NativeFunction(Code(ir, host()), "replay", abi.POSITIONAL)
+    code = Code("interpreter", lambda: module_of(abi.ApiWriter, _execute, _replay), host())
+    return abi.NativeFunction(code, "replay", abi.POSITIONAL)
 
 
 def _replay(writer: abi.ApiWriter) -> str:

@@ -1,85 +1,76 @@
-"""From LLVM IR text to machine code in this process. The IR is already vector code, so no optimiser runs.
+"""From a function that prints LLVM IR to machine code in this process, by way of the disk cache.
 
-What is compiled holds no address, so it is the same in every process, and its object file is kept on disk. The IR calls
-CPython's and NumPy's C API by name, and each constant pointer in it is given a name here. The loader links those names.
+What is compiled holds no address, so it is the same in every process. It refers by name to CPython's and NumPy's C API
+and to Python objects, and the loader links those names.
 
-The disk cache's key is the IR itself, with the processor and the version of LLVM. So an entry cannot be stale, whatever
-has changed in a formula or in actkit.
+An entry's key has all that decides its code: what the caller says that it prints, the processor, actkit's own source,
+and the versions of Python, NumPy and llvmlite. So a hit prints no IR. Where the source cannot be read, as in a frozen
+application, the key has the IR itself.
 """
 
 import ctypes
 import re
+import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import llvmlite
-import llvmlite.binding as llvm
 import numpy as np
 
 from actkit.backends.cpu.codegen.machine import Machine
-from actkit.backends.cpu.runtime.shield import shielded
-from actkit.support import code_cache
+from actkit.backends.cpu.runtime import elf
+from actkit.support import code_cache, own_source
+from actkit.support.imports import late_import
 
 _NUMPY_API_INDEX = {"PyArray_NewFromDescr": 94}
-_POINTER = re.compile(r"inttoptr \(i64 (\d+) to ptr\)")
-_API_NAME = re.compile(r"@(_?Py\w+)")
-_EXPORTED = re.compile(r"^define (?!internal)[^@]*@([\w.]+)", re.MULTILINE)
-_TARGET_OPTIONS = {"jit": True}
+_VERSIONS = f"{sys.version} {object.__basicsize__} {np.__version__} {llvmlite.__version__}"
 
-# For each `Code`, its loader, that loader's context, and the object file, which the loader does not copy. The garbage
-# collector may run in any thread, even during a fork, so it only lists the dead, and the next compilation frees them.
-_loaded: dict[weakref.ref["Code"], tuple[Any, Any, bytes]] = {}
+# What frees each `Code`'s memory. The garbage collector may run in any thread, even during a fork, so it only lists
+# the dead, and the next `Code` frees them.
+_loaded: dict[weakref.ref["Code"], Callable[[], None]] = {}
 _dead: list[weakref.ref["Code"]] = []
 
 
 class Code:
-    """Machine code, which lives as long as this object.
+    """Machine code, which lives as long as this object."""
 
-    One code generator serves all, since its tables take 0.8 MB. Each `Code` has an execution engine only to load the
-    finished object file: that takes about 50 KB, and LLVM frees code no other way than a whole engine at a time, so a
-    shared one would keep the code of a dropped kernel.
-    """
-
-    @shielded
-    def __init__(self, ir: str, machine: Machine) -> None:
-        while _dead:
-            for resource in _loaded.pop(_dead.pop())[:2]:
-                resource.close()
-        ir, symbols = _without_addresses(ir)
-        for name, value in symbols.items():
-            llvm.add_symbol(name, value)
-        object_file = _object_file(ir, machine)
-        context = llvm.create_context()
-        loader = llvm.create_mcjit_compiler(_module("", machine, context), _target_machine(machine))
-        _loaded[weakref.ref(self, _dead.append)] = loader, context, object_file
-        loader.add_object_file(llvm.ObjectFileRef.from_data(object_file))
-        loader.finalize_object()
-        self._addresses = {name: int(loader.get_function_address(name)) for name in _EXPORTED.findall(ir)}
+    def __init__(
+        self, key: str, print_ir: Callable[[], str], machine: Machine, symbols: Mapping[str, int] | None = None
+    ) -> None:
+        """`key` must tell apart all that `print_ir` can print for one machine. `symbols` are addresses by name."""
+        with suppress(IndexError):
+            while True:
+                _loaded.pop(_dead.pop())()
+        exports, api, contents = _entry(key, print_ir, machine).split(b"\n", 2)
+        known = {**(symbols or {}), **{name: address(name) for name in api.decode().split()}}
+        loaded = elf.load(contents, lambda name: known.get(name) or _in_c_library(name))
+        loaded = loaded or _compiler().load(contents, exports.decode().split(), known, machine.processor)
+        self._addresses, _loaded[weakref.ref(self, _dead.append)] = loaded
 
     def address(self, function: str) -> int:
-        return self._addresses[function]
+        return int(self._addresses[function])
 
 
-def _without_addresses(ir: str) -> tuple[str, dict[str, int]]:
-    """The IR with names for its pointers, and the address of each name that the loader must link."""
-    names: dict[str, str] = {}
-    ir = _POINTER.sub(lambda found: "@" + names.setdefault(found[1], f"actkit.pointer.{len(names)}"), ir)
-    symbols = {name: int(value) for value, name in names.items()}
-    ir += "".join(f"@{name} = external global i8\n" for name in symbols)
-    return ir, symbols | {name: address(name) for name in _API_NAME.findall(ir)}
+def _entry(key: str, print_ir: Callable[[], str], machine: Machine) -> bytes:
+    """A line of the functions that the code defines, one of the C API's names that it uses, and its object file."""
+    source = code_cache.folder() and own_source.digest()
+    ir = "" if source else print_ir()
+    key = f"{source} {_VERSIONS} {machine.processor}\n{ir or key}"
+    if (entry := code_cache.load(key)) is None:
+        ir = ir or print_ir()
+        exports = re.findall(r"^define (?!internal)[^@]*@([\w.]+)", ir, re.MULTILINE)
+        api = dict.fromkeys(re.findall(r"@(_?Py\w+)", ir))
+        entry = f"{' '.join(exports)}\n{' '.join(api)}\n".encode() + _compiler().object_file(ir, machine.processor)
+        if not source or own_source.is_unchanged():  # the printer's modules may have been loaded only now
+            code_cache.store(key, entry)
+    return entry
 
 
-def _object_file(ir: str, machine: Machine) -> bytes:
-    versions = llvmlite.__version__, llvm.llvm_version_info
-    key = f"{versions} {machine.triple} {machine.cpu} {machine.features} {_TARGET_OPTIONS}\n{ir}"
-    if (found := code_cache.load(key)) is None:
-        with _parsed(ir, machine) as module:
-            found = bytes(_code_generator(machine).emit_object(module))
-        code_cache.store(key, found)
-    return found
+def assembly(ir: str, machine: Machine) -> str:
+    return str(_compiler().assembly(ir, machine.processor))
 
 
 @cache
@@ -93,38 +84,10 @@ def address(name: str) -> int:
     return ctypes.c_int64.from_address(table + 8 * _NUMPY_API_INDEX[name]).value
 
 
-@shielded
-def assembly(ir: str, machine: Machine) -> str:
-    with _parsed(ir, machine) as module:
-        module.verify()
-        return str(_code_generator(machine).emit_assembly(module))
+def _in_c_library(name: str) -> int | None:
+    """LLVM calls a few of its functions, such as `memcpy`. On Linux, `pythonapi` finds all that Python links to."""
+    return address(name) if hasattr(ctypes.pythonapi, name) else None
 
 
-@shielded
-def start() -> None:
-    """Raises OSError where memory cannot be made executable."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.check_jit_execution()
-
-
-@contextmanager
-def _parsed(ir: str, machine: Machine) -> Iterator[Any]:
-    with llvm.create_context() as context, _module(ir, machine, context) as module:
-        yield module
-
-
-def _module(ir: str, machine: Machine, context: Any) -> Any:
-    layout = str(_code_generator(machine).target_data)  # it may raise, and a module must not outlive its context
-    module = llvm.parse_assembly(ir, context)
-    module.triple, module.data_layout = machine.triple, layout
-    return module
-
-
-def _target_machine(machine: Machine) -> Any:
-    return llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.cpu, machine.features, **_TARGET_OPTIONS
-    )
-
-
-_code_generator = cache(_target_machine)
+def _compiler() -> Any:
+    return late_import("actkit.backends.cpu.runtime.compiler")

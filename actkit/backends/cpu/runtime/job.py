@@ -12,7 +12,7 @@ from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
-from actkit.backends.cpu.codegen.builder import I64, POINTER, VOID, Operand, Value, Writer, as_value
+from actkit.backends.cpu.codegen.builder import I64, POINTER, VOID, Operand, Value, Writer, as_value, module_of
 from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.plan import Plan
 from actkit.backends.cpu.runtime.abi import immortal
@@ -54,9 +54,7 @@ class Runner(NamedTuple):
 
 @cache
 def runner() -> Runner:
-    writer = Writer()
-    code = Code(writer.module(*(write(Writer(writer.others)) for write in (_work, _close, _lead, _watch))), host())
-    immortal(code)
+    immortal(code := Code("job", lambda: module_of(Writer, _work, _close, _lead, _watch), host()))
     arities = {"work": 3, "close": 1, "lead": 4, "watch": 3}
     functions = (ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + n))(code.address(name)) for name, n in arities.items())
     return Runner(code.address("work"), *functions)
