@@ -43,7 +43,8 @@ CHW = "x.transpose(2, 0, 1)"
 WITH_ACTKIT = IMAGES.format(
     imports="import actkit", formula=f"actkit.normalize({CHW}, mean=mean, std=std, divisor=255, axis=0, order='C')"
 )
-PLAIN = IMAGES.format(
+PLAIN = IMAGES.format(imports="", formula="((x / 255 - mean) / std).transpose(2, 0, 1).astype('float32')")
+CAREFUL = IMAGES.format(
     imports="", formula=f"({CHW}.astype('float32', order='C') / 255 - mean[:, None, None]) / std[:, None, None]"
 )
 # It prints the time that the worker spends on preparing images, and on importing for that if it was not forked.
@@ -77,14 +78,16 @@ def one_image(run):
     return run(WITH_ACTKIT + "prepare(image)")[:1], run(PLAIN + "prepare(image)")[:1]
 
 
-def epoch(method, run):
+def epoch(method, peer, run):
     require_library("torch")
-    return [run(program + EPOCH.format(method=method))[1:] for program in (WITH_ACTKIT, PLAIN)]
+    return [run(program + EPOCH.format(method=method))[1:] for program in (WITH_ACTKIT, peer)]
 
 
 # Each gives actkit's times and the yardstick's. If there are several, the figure is that of the worst pair.
 JOBS = {job.__name__: job for job in (five_kernels, further_kernel, one_image)}
-JOBS |= {f"loader/{method}": partial(epoch, method) for method in ("fork", "spawn")}
+for method in ("fork", "spawn"):
+    JOBS[f"loader/{method}"] = partial(epoch, method, PLAIN)
+    JOBS[f"careful_loader/{method}"] = partial(epoch, method, CAREFUL)
 
 
 def run_script(home, program, cache=""):
@@ -98,7 +101,7 @@ def run_script(home, program, cache=""):
 
 
 def time_ratio(case):
-    rounds = ROUNDS // 2 if case.name.startswith("loader") else ROUNDS  # importing torch takes seconds
+    rounds = ROUNDS // 2 if "loader" in case.name else ROUNDS  # importing torch takes seconds
     with tempfile.TemporaryDirectory() as home:
         times = [JOBS[case.name](partial(run_script, home)) for _ in range(1 + rounds)][1:]
     ratios = [[ours / theirs for ours, theirs in zip(*each)] for each in times]

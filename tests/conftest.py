@@ -12,6 +12,7 @@ import pytest
 from actkit.backends import registry
 from actkit.backends.cpu import compiled
 from actkit.backends.cpu.codegen import tile
+from actkit.backends.cpu.runtime import jit
 from actkit.backends.protocol import BuiltInBackend
 from actkit.call import dispatcher, prepare
 from actkit.fusion.lazy import metadata
@@ -24,8 +25,29 @@ from tests.libraries import LIBRARIES
 pytest_plugins = ["tests.selection"]
 
 
+class CheckedKeys:
+    """The code cache's keys stand for the IR, so two requests with one key must print the same. Here all print it."""
+
+    def __init__(self):
+        self.entry, self.printed, self.may_be_patched = jit._entry, {}, False
+
+    def __call__(self, key, print_ir, machine):
+        ir = print_ir()
+        if not self.may_be_patched:
+            assert self.printed.setdefault(hash((key, machine.processor)), hash(ir)) == hash(ir), key
+        return self.entry(key + ir, lambda: ir, machine)
+
+
+checked_keys = CheckedKeys()
+
+
+def pytest_runtest_setup(item):
+    checked_keys.may_be_patched = "monkeypatch" in item.fixturenames
+
+
 def pytest_configure(config):
     verify.enabled = True
+    jit._entry = checked_keys
     if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit it, and so do the processes that tests start
         os.environ["ACTKIT_CACHE"] = folder = tempfile.mkdtemp(prefix="actkit-code-")
         config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))

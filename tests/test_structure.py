@@ -72,14 +72,14 @@ def test_a_folder_that_has_a_list_of_modules_leaves_none_out():
 
 def test_every_module_of_decompositions_is_loaded():
     """One that is not would register nothing, and its operations would silently take their portable forms."""
-    importlib.import_module("actkit.lower.math")
+    importlib.import_module("actkit.lower.pipeline")
     assert not {name for name in MODULES if name.startswith("actkit.lower.math.")} - sys.modules.keys()
 
 
 def test_a_numpy_user_loads_no_other_array_library():
     script = """
 import sys, actkit
-late = {"llvmlite", "actkit.lower.math", "actkit.fusion.capture.hooks", "actkit.onnx", "actkit.autodiff"}
+late = {"llvmlite", "actkit.lower.pipeline", "actkit.fusion.capture.hooks", "actkit.onnx", "actkit.autodiff"}
 assert not late & set(sys.modules)
 actkit.gelu([1.0, 2.0])
 print(*{name.partition(".")[0] for name in sys.modules})

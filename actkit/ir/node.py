@@ -153,9 +153,14 @@ class Node:
 
 def make(op: Op, type: DType, *args: Node, attr: Any = None) -> Node:
     """A node exactly as it is given. This is for an operation whose operands do not tell its type."""
-    key = (op, type, args, attr.hex() if isinstance(attr, float) else attr)  # hex() tells -0 from 0 and matches NaN
+    key = (op, type, args, spelled(attr) if isinstance(attr, float) else attr)
     with LOCK:  # a weak dictionary's `setdefault` is not atomic
         return _interned.get(key) or _interned.setdefault(key, Node(op, type, args, attr))
+
+
+def spelled(attr: Any) -> str:
+    """Unlike `==`, this tells -0 from 0 and matches NaN. Unlike `repr`, it keeps NaN's sign, which `copysign` reads."""
+    return "-nan" if attr != attr and math.copysign(1, attr) < 0 else repr(attr)
 
 
 def constant(value: float, type: DType) -> Node:

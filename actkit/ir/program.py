@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from actkit.ir import ops, verify
-from actkit.ir.node import Axes, Node, Op, input_node, make, walk
+from actkit.ir.node import Axes, Node, Op, input_node, make, spelled, walk
 from actkit.ir.ops import PER_ROW, REDUCTIONS
 from actkit.ir.rewrite import substitute
 from actkit.ir.types import DType
@@ -56,7 +56,7 @@ class Program:
         names = {node: f"v{number}" for number, node in enumerate(self.nodes)}
         lines = []
         for node, name in names.items():
-            operands = [names[arg] for arg in node.args] + [repr(node.attr)] * (node.attr is not None)
+            operands = [names[arg] for arg in node.args] + [spelled(node.attr)] * (node.attr is not None)
             lines.append(f"{name}: {node.type} = {node.op}({', '.join(operands)})")
         return "\n".join([*lines, "return " + ", ".join(names[node] for node in self.outputs)])
 

@@ -12,7 +12,6 @@ A constant with few digits, such as 255, takes two operations in place of three:
 
 import math
 from collections.abc import Collection, Sequence
-from enum import Enum, auto
 from fractions import Fraction
 from functools import reduce
 from operator import or_
@@ -23,20 +22,13 @@ from actkit.ir.ops import equal, fma
 from actkit.ir.program import varying
 from actkit.ir.rewrite import Nodes, rewrite
 from actkit.lower.math.tools import bits, bounded
+from actkit.lower.target import Reciprocals
 
 # A loop-invariant value is safe if it is 0 or within 2**±24. That covers ordinary scales and offsets, and leaves
 # room in float32's exponent for a few products and sums of them.
 _SAFE_EXPONENT = 24
 _SAFE_SIZE = 2.0**_SAFE_EXPONENT
 _Exponents = tuple[int, int]  # a value is 0, or its size lies between these powers of two
-
-
-class Reciprocals(Enum):
-    """When a loop is to divide by a reciprocal."""
-
-    NEVER = auto()
-    IF_UNTESTED = auto()  # A dividend that would need a test is left to the divider.
-    ALWAYS = auto()
 
 
 def by_reciprocals(roots: Sequence[Node], invariant_inputs: Collection[Node], when: Reciprocals) -> Nodes:

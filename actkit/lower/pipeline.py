@@ -17,7 +17,7 @@ from actkit.lower import division, exponential_branch
 from actkit.lower.math import arithmetic, conversions, exponential, gaussian, hardware, logarithm, powers, trigonometric
 from actkit.lower.math.tools import DECOMPOSITIONS
 from actkit.lower.simplify import portable_form
-from actkit.lower.target import Target
+from actkit.lower.target import Reciprocals, Target
 
 # Importing these registers their decompositions.
 _MATH = arithmetic, exponential, gaussian, logarithm, powers, trigonometric
@@ -32,13 +32,13 @@ def for_loop(
     roots: Sequence[Node],
     target: Target,
     invariant: Collection[Node] = (),
-    reciprocals: division.Reciprocals = division.Reciprocals.NEVER,
+    reciprocals: Reciprocals = Reciprocals.NEVER,
     branches_on_size: bool = False,
 ) -> Nodes:
     """The same values in the target's primitives. `invariant` has the inputs that the loop does not change."""
     if ops.ex2 in target.native:
         roots = verify.after("marking approximations", hardware.marked(roots))
-    if reciprocals is not division.Reciprocals.NEVER:
+    if reciprocals is not Reciprocals.NEVER:
         roots = verify.after("replacing divisions", division.by_reciprocals(roots, invariant, reciprocals))
     if branches_on_size:
         roots = verify.after("branching on size", exponential_branch.by_size(roots, invariant, target))

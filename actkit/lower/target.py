@@ -1,10 +1,19 @@
 """What lowering knows of the backend that it lowers for."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op
 from actkit.ir.types import DType
+
+
+class Reciprocals(Enum):
+    """When a loop is to divide by a reciprocal, as division.py does."""
+
+    NEVER = auto()
+    IF_UNTESTED = auto()  # A dividend that would need a test is left to the divider.
+    ALWAYS = auto()
 
 
 class Target(NamedTuple):

@@ -153,7 +153,8 @@ torch = sample:actkit
 
 
 @pytest.mark.slow
-def test_an_installed_package_adds_a_backend_and_a_broken_one_only_warns(tmp_path):
+@pytest.mark.parametrize("place", ["site", "sample-1-py3-none-any.whl"])
+def test_an_installed_package_adds_a_backend_and_a_broken_one_only_warns(tmp_path, place):
     wheel = tmp_path / "sample-1-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
         for name, text in PACKAGE.items():
@@ -163,11 +164,11 @@ def test_an_installed_package_adds_a_backend_and_a_broken_one_only_warns(tmp_pat
     program = """
         import sys, warnings, array_api_strict as xp, actkit
 
-        sys.path.append("site")
+        sys.path.append(sys.argv[1])
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             assert actkit.relu([-1.0]) == 0 and actkit.backend_for([]).name == "numpy"
             assert float(actkit.sigmoid(xp.asarray(0.0))) == 0.5
         assert len(caught) == 2 and "no driver" in str(caught[0].message) and "sample:actkit" in str(caught[1].message)
     """
-    assert run_python(tmp_path, program) == "running sigmoid"
+    assert run_python(tmp_path, program, place) == "running sigmoid"

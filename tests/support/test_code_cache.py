@@ -1,23 +1,19 @@
 """Whatever happens to the disk cache, a call gives the right result. At worst it compiles again."""
 
 import ctypes
-import gc
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import platformdirs
 import pytest
 
-import actkit
-from actkit.backends.cpu.codegen import vector
-from actkit.backends.cpu.codegen.machine import host
+from actkit.backends.cpu.codegen.machine import _identity, host
 from actkit.backends.cpu.runtime import jit
-from actkit.ir import ops
 from actkit.support import code_cache
-from tests.interop.common import environment, run_python
+from tests.interop.common import ROOT, environment, run_python
 
 on_posix = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX permissions")
 
@@ -59,7 +55,7 @@ def cache(tmp_path, monkeypatch):
 
 def answer(number):
     """Compile or load a function that returns this number, and call it."""
-    code = jit.Code(f"define i64 @answer() {{\n  ret i64 {number}\n}}\n", host())
+    code = jit.Code(str(number), lambda: f"define i64 @answer() {{\n  ret i64 {number}\n}}\n", host())
     return ctypes.CFUNCTYPE(ctypes.c_int64)(code.address("answer"))()
 
 
@@ -72,6 +68,17 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert compiled_in(tmp_path, EVERY_KIND, PYTHONHASHSEED=7) == 0
 
 
+@pytest.mark.skipif(not _identity(), reason="only on x86-64 Linux is code linked without LLVM")
+def test_a_warm_start_loads_neither_llvm_nor_the_decompositions(tmp_path):
+    source = """
+        import sys, numpy as np, actkit
+        assert np.allclose(actkit.softmax(np.log([1.0, 3.0])), [0.25, 0.75])
+        print(len({"llvmlite.binding", "actkit.lower.pipeline", "importlib.metadata"} & sys.modules.keys()))
+    """
+    assert compiled_in(tmp_path, source) >= 2
+    assert compiled_in(tmp_path, source) == 0
+
+
 def test_the_tests_keep_out_of_the_users_cache():
     assert os.environ["ACTKIT_CACHE"] and code_cache.folder() != platformdirs.user_cache_path("actkit")
 
@@ -82,7 +89,7 @@ def flipped(data, at):
 
 DAMAGE = {
     "empty": lambda data: b"",
-    "only a checksum": lambda data: data[:32],
+    "only a checksum": lambda data: data[:8],
     "truncated": lambda data: data[:-1],
     "longer": lambda data: data + b"\0",
     "a bit of the checksum": lambda data: flipped(data, 3),
@@ -238,14 +245,49 @@ def test_a_changed_formula_helper_or_constant_gets_its_own_code(tmp_path):
         assert compiled_in(tmp_path, source.format(helper, formula)) > 0
 
 
-def test_changed_code_generation_gets_its_own_code(cache, monkeypatch):
-    """The key is the generated IR itself, so no change to actkit's source can meet a stale entry."""
-    x = np.arange(5, dtype=np.float32)
-    monkeypatch.setitem(vector._BINARY, ops.multiply, vector._BINARY[ops.add])
-    assert actkit.kernel(lambda x: x * 1.171875)(x).tolist() == (x + 1.171875).tolist()
-    monkeypatch.setitem(vector._BINARY, ops.multiply, ("fmul", "mul", "mul"))
-    gc.collect()  # the first kernel's loop goes with it
-    assert actkit.kernel(lambda x: x * 1.171875)(x).tolist() == (x * 1.171875).tolist()
+@pytest.mark.slow
+def test_constants_that_compare_alike_get_their_own_code(tmp_path):
+    source = COUNTING + "f = lambda x: np.copysign(x, {})\nassert (actkit.kernel(f)(x) == f(x)).all()"
+    for constant in ("np.nan", "-np.nan", "0.0", "-0.0"):
+        compiled_in(tmp_path, source.format(constant))
+
+
+@pytest.mark.slow
+def test_code_that_was_compiled_while_subnormals_were_flushed_is_the_same(tmp_path):
+    pytest.importorskip("torch")
+    source = COUNTING + (
+        "import torch\n"
+        "tiny = np.float32([1, 2]) * np.float32(2.0**-140)\n"
+        "assert torch.set_flush_denormal(sys.argv[1] == 'flush')\n"
+        "sums, powers = actkit.kernel(lambda x: (x + 2.0**-140, np.exp(x - 95)))(tiny)\n"
+        "torch.set_flush_denormal(False)\n"
+        "if sys.argv[1] != 'flush':\n"
+        "    assert (sums == tiny + 2.0**-140).all() and np.allclose(powers, np.exp(-95), 1e-3, 0)\n"
+    )
+    assert compiled_in(tmp_path, source, "flush") > 0
+    assert compiled_in(tmp_path, source, "keep") == 0
+
+
+@pytest.mark.slow
+def test_a_change_to_actkits_source_gets_its_own_code(tmp_path):
+    """The copy's `multiply` is made to add. That happens once between processes, and once under a running one."""
+    shutil.copytree(ROOT / "actkit", tmp_path / "actkit")
+    path = tmp_path / "actkit/backends/cpu/codegen/vector.py"
+    right = path.read_text()
+    # Each version has a size of its own, by which Python sees that its bytecode is stale.
+    (tmp_path / "wrong.py").write_text(wrong := right.replace('"fmul"', '("fadd")'))
+    source = "import numpy as np, actkit, shutil\n{}\nprint(int(actkit.kernel(lambda x: x * 5)(np.float32([3]))[0]))"
+
+    assert compiled_in(tmp_path, source.format(f"shutil.copy('wrong.py', {str(path)!r})")) == 8
+    path.write_text(right)
+    assert compiled_in(tmp_path, source.format("")) == 15
+    path.write_text(wrong)
+    assert compiled_in(tmp_path, source.format("")) == 8
+    # This process has imported the wrong code, and then finds the right source on disk.
+    (tmp_path / "right.py").write_text(right + "\n")
+    swap = f"import actkit.backends.cpu.codegen.vector; shutil.copy('right.py', {str(path)!r})"
+    assert compiled_in(tmp_path, source.format(swap)) == 8
+    assert compiled_in(tmp_path, source.format("")) == 15
 
 
 def test_the_command_reports_and_clears_only_its_own_files(cache):

@@ -8,7 +8,7 @@ import pytest
 from tests.interop.common import run_python
 
 # The files that load LLVM, call it, or run what it has made. ACTKIT_TEST_EVERY_CASE=1 takes all of actkit, for minutes.
-FILES = "__init__|abi|compiled|float_register|jit|machine|pool|recorder|running|shield"
+FILES = "__init__|abi|compiled|compiler|elf|float_register|jit|machine|pool|recorder|running|shield"
 EVERY = os.environ.get("ACTKIT_TEST_EVERY_CASE")
 WATCHED = "llvmlite|actkit" if EVERY else f"llvmlite|cpu.(\\w+.)?({FILES}).py"
 
@@ -66,7 +66,7 @@ AT_EVERY_LINE = """
     assert at_every_line(lambda: (actkit.kernel(lambda x: x * 3)(x), gc.collect()))[0][0] == -12  # frees its code
     check_usable()
     files = {os.path.basename(file) for file, _ in seen}
-    assert {"jit.py", "shield.py", "pool.py"} <= files and not any("llvmlite" in file for file, _ in seen), files
+    assert {"jit.py", "shield.py", "pool.py"} <= files and not any("binding" in file for file, _ in seen), files
 """
 
 

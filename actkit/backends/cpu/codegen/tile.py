@@ -20,7 +20,7 @@ from actkit.backends.cpu.codegen.vector import Values, Vectors
 from actkit.ir import ops
 from actkit.ir.node import Node, walk
 from actkit.ir.program import Program
-from actkit.lower.division import Reciprocals
+from actkit.lower.target import Reciprocals
 from actkit.support.imports import late_import
 
 POINTERS, STRIDES, SCRATCH = (Value(POINTER, name) for name in ("%pointers", "%strides", "%scratch"))

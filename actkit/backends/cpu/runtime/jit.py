@@ -48,10 +48,11 @@ class Code:
         known = {**(symbols or {}), **{name: address(name) for name in api.decode().split()}}
         loaded = elf.load(contents, lambda name: known.get(name) or _in_c_library(name))
         loaded = loaded or _compiler().load(contents, exports.decode().split(), known, machine.processor)
+        self._addresses: dict[str, int]
         self._addresses, _loaded[weakref.ref(self, _dead.append)] = loaded
 
     def address(self, function: str) -> int:
-        return int(self._addresses[function])
+        return self._addresses[function]
 
 
 def _entry(key: str, print_ir: Callable[[], str], machine: Machine) -> bytes:

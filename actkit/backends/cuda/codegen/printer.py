@@ -14,8 +14,7 @@ from actkit.ir.node import Node, Op, constant, walk
 from actkit.ir.rewrite import rewrite
 from actkit.ir.types import DType
 from actkit.lower import pipeline
-from actkit.lower.division import Reciprocals
-from actkit.lower.target import Target
+from actkit.lower.target import Reciprocals, Target
 
 Outputs = tuple[Node, ...]
 Names = ChainMap[Node, str]  # a variable or a literal for each node, in nested scopes
