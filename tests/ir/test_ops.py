@@ -106,3 +106,8 @@ def test_both_printers_implement_every_primitive():
 def test_a_program_unpickles_to_itself():
     program = Program.of([ops.sum(ops.exp(input_node(0, types.float32)) * 2, attr=(-1,))])
     assert pickle.loads(pickle.dumps(program)) is program
+
+
+def test_a_constant_nan_keeps_its_sign():
+    kernel = actkit.kernel(lambda x: (np.copysign(x, np.nan), np.copysign(x, -np.nan)))
+    assert [each.item() for each in kernel(np.float32([2]))] == [2, -2]
