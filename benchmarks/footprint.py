@@ -70,7 +70,7 @@ print((resident_after({count}) - before) / {count})
 
 
 def figure_from_fresh_process(program):
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "ACTKIT_CACHE": "off"}  # as when newly installed
     return float(
         subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[1], env=environment)
     )
