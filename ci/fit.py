@@ -5,6 +5,7 @@ The coefficients are then rounded one at a time, and those that remain are solve
 """
 
 from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,11 @@ def tanh_ratio(z):
     return mp.tanh(mp.sqrt(z)) / mp.sqrt(z)
 
 
+def odd_ratio_fit(function, high, weight=lambda x: 1):
+    """Of f(x)/x in x². The error that counts is the absolute one of f(x), times `weight`."""
+    return Fit(lambda z: function(mp.sqrt(z)) / mp.sqrt(z), 0, high**2, 4, lambda z: mp.sqrt(z + 0.01) * weight(z), 3)
+
+
 def tail_fit(c, factor, high, terms):
     def ratio(a):
         return factor * mp.erfc(a * mp.sqrt(c)) * mp.exp(a * a * c)
@@ -70,6 +76,13 @@ def fits(type):
         "log1p_unit_reduced": log1p_fit(type, 1, 6),
         "tanh_reduced": Fit(tanh_ratio, 0, 4.7**2, 3, lambda z: 1 / tanh_ratio(z), 3),
         "ndtr_reduced": tail_fit(0.5, 0.5, 13.5, 4),
+    }
+    # For precision="fast", whose bound is mostly absolute. Φ's error is multiplied by x in gelu.
+    coarse |= {
+        "exp_fast": Fit(lambda r: mp.expm1(r) / r, 0, mp.ln2, 5, lambda r: r / mp.exp(r)),
+        "tanh_fast": odd_ratio_fit(mp.tanh, 6.2),
+        "erf_fast": odd_ratio_fit(mp.erf, 3.15),
+        "ndtr_fast": odd_ratio_fit(lambda x: mp.ncdf(x) - 0.5, 4.65, lambda z: mp.sqrt(z + 0.25)),
     }
     # Without tables, pow works in float64. With z = s*s, these are log2(1 + f)/s, and 2 atanh(s) past its second term.
     of_powers = {
@@ -127,7 +140,7 @@ def solve(fit, bits):
     values, scales = [fit.function(x) for x in points], [abs(fit.weight(x)) for x in points]
     above = [[x**power for x in points] for power in range(fit.terms)]
     below = [[-y * x ** (power + 1) for x, y in zip(points, values)] for power in range(fit.terms_below)]
-    columns = [column for pair in zip(above, below) for column in pair] or above
+    columns = [column for pair in zip_longest(above, below) for column in pair if column]
     emphasis, denominators, rounds = [1] * count, [1] * count, 10
     for round in range(rounds):
         weights = [e * (scale / q) ** 2 for e, scale, q in zip(emphasis, scales, denominators)]

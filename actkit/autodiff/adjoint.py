@@ -88,7 +88,7 @@ class _Leaves:
         assert formula.source is not None, "only a traced formula is differentiated"
         self.outputs, self._units = formula.source.outputs, list(units)
         self._inputs = {node.index: node for node in (*formula.measured.inputs, *formula.source.inputs)}
-        self._count = len(units)
+        self._count, self._is_fast = len(units), formula.is_fast
 
     def long_axes(self, node: Node) -> frozenset[int]:
         units = self._units[node.index]
@@ -108,4 +108,5 @@ class _Leaves:
         reads = [at for at in range(self._count) if reads_all or at in used]
         old = [*(self._inputs.get(at) or input_node(at, types.bool_) for at in reads), *seeds]
         new = [input_node(at, node.type) for at, node in enumerate(old)]
-        return partition(Graph(substitute(outputs, dict(zip(old, new))), results, True, new, 0)), reads
+        graph = Graph(substitute(outputs, dict(zip(old, new))), results, True, new, 0)
+        return partition(graph, is_fast=self._is_fast), reads

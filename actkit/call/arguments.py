@@ -44,6 +44,7 @@ class Definition:
     requires: Mapping[str, Requirement] = field(default_factory=dict)
     is_forwarded: bool = False  # the signature is that of a wrapped function, whose wrapper may supply any argument
     tables_need_axis: bool = False  # its default, the last axis, is seldom what is meant for a table
+    is_fast: bool = False  # its decorator was given `precision="fast"`
 
     @property
     def is_method(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 from actkit.call.arguments import Argument, Definition, classify, first_argument, invoke
 from actkit.call.options import Options
 from actkit.ir import types
+from actkit.lower.relax import with_fast_functions
 from actkit.trace.context import current
 from actkit.trace.errors import misuse, untraceable
 from actkit.trace.promotion import convert, with_precision
@@ -28,18 +29,21 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
         else:
             value = value.copy()  # a formula's in-place operators never reach its caller's array
         if argument.operand and isinstance(value, Tracer):
-            value = with_precision(value, options.precision)
+            value = with_precision(value, options.rounds_to)
             if options.dtype == types.float64 and value.is_surely_float:
                 value = convert(value, types.float64).but(typed=False)
         values.append(value)
-    active = current()
+    active, given = current(), [value.node for value in values if isinstance(value, Tracer)]
     outer = active.stored, active.requested
-    active.stored = (*active.stored, options.dtype, options.precision)
+    active.stored = (*active.stored, options.dtype, options.rounds_to)
     active.requested = options.dtype or (types.of(options.out.dtype) if isinstance(options.out, Tracer) else None)
     returned = invoke(definition, arguments, values)
     active.stored, active.requested = outer
     results = [lift(result) for result in (returned if isinstance(returned, tuple) else [returned])]
-    results = [with_precision(result, options.precision) for result in results]
+    results = [with_precision(result, options.rounds_to) for result in results]
+    if definition.is_fast or options.precision == "fast":  # the caller's own operations keep their precision
+        marked = with_fast_functions([result.node for result in results], given)
+        results = [result.but(node=node) for result, node in zip(results, marked)]
     if options.dtype:
         results = [convert(result, options.dtype, rounds=True) for result in results]
     if (out := first_argument(arguments).given if options.inplace else options.out) is not None:

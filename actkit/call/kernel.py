@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, cast, overload
 
 from actkit.call.arguments import Definition
 from actkit.call.dispatcher import Dispatcher
-from actkit.call.options import Options
+from actkit.call.options import Options, is_fast_option
 from actkit.support import dynamo
 from actkit.support.libraries import adapter_module
 
@@ -84,12 +84,16 @@ class Kernel(Generic[P]):
         return self._dispatcher.explain(args, keywords)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return reduced(self, functools.partial(kernel, static=sorted(self._definition.static)))
+        return reduced(self, self._decorator())
 
     def __deepcopy__(self, memo: Any) -> Kernel[P]:
         """As with Python's own callables, that of a function is itself, and that of a method follows its object."""
         function = copy.deepcopy(self._definition.function, memo)
-        return self if function is self._definition.function else kernel(function, static=self._definition.static)
+        return self if function is self._definition.function else self._decorator()(function)
+
+    def _decorator(self) -> Callable[..., Kernel[P]]:
+        precision = {"precision": "fast"} if self._definition.is_fast else {}
+        return functools.partial(kernel, static=sorted(self._definition.static), **precision)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"<actkit kernel {self.__name__}>"
@@ -158,14 +162,19 @@ if TYPE_CHECKING:
 
 
 @overload
-def kernel(function: Callable[P, Any], /, *, static: Iterable[str] = ()) -> _UserKernel[P]: ...
+def kernel(
+    function: Callable[P, Any], /, *, static: Iterable[str] = (), precision: Literal["fast"] | None = None
+) -> _UserKernel[P]: ...
 @overload
-def kernel(*, static: Iterable[str] = ()) -> Callable[[Callable[P, Any]], _UserKernel[P]]: ...
-def kernel(function: Any = None, /, *, static: Iterable[str] = ()) -> Any:
+def kernel(
+    *, static: Iterable[str] = (), precision: Literal["fast"] | None = None
+) -> Callable[[Callable[P, Any]], _UserKernel[P]]: ...
+def kernel(function: Any = None, /, *, static: Iterable[str] = (), precision: Literal["fast"] | None = None) -> Any:
     """Fuse a function written in NumPy or array API style into one pass.
 
     Arguments before a `/` are operands, which choose the backend and the result's type. Numbers are run-time
     arguments, except those named in `static`, for each value of which the function is traced again.
+    `precision="fast"` makes every call as if it had that keyword.
 
     >>> @actkit.kernel
     ... def window(ct, /, lo, hi):
@@ -174,21 +183,23 @@ def kernel(function: Any = None, /, *, static: Iterable[str] = ()) -> Any:
     array([0.  , 0.25, 1.  ], dtype=float32)
     """
     names = frozenset([static] if isinstance(static, str) else static)
+    is_fast = is_fast_option("kernel", precision)
     if function is None:
-        return functools.partial(kernel, static=names)
+        return functools.partial(kernel, static=names, precision=precision)
     if not callable(function):
         raise TypeError(f"kernel: {function!r} is not a function; to name static arguments, write static=[...]")
     name = getattr(function, "__name__", type(function).__name__)
     if isinstance(function, Kernel):
         inner = function._definition
         signature, is_forwarded, names = inner.signature, inner.is_forwarded, names | inner.static
+        is_fast |= inner.is_fast
     else:
         signature, is_forwarded = _signature_of(function)
     if taken := [keyword for keyword in Options._fields if keyword in signature.parameters]:
         raise TypeError(f"{name}: the argument {taken[0]!r} has the name of a call keyword; rename it")
     if unknown := sorted(names - signature.parameters.keys()):
         raise ValueError(f"{name}: static names {unknown[0]!r}; choose from {list(signature.parameters)}")
-    definition = Definition(name, function, signature, names, is_forwarded=is_forwarded)
+    definition = Definition(name, function, signature, names, is_forwarded=is_forwarded, is_fast=is_fast)
     made: Kernel[...] = _Method(definition) if definition.is_method else Kernel(definition)
     if hasattr(function, "__wrapped__") and not isinstance(function, Kernel):
         vars(made)["__signature__"] = signature

@@ -29,12 +29,11 @@ def promote(
     natural = _float_type(operands)
     natural = widest_float if natural == types.float64 else natural
     work = types.float64 if types.float64 in (natural, *asked) else types.float32
-    halves = bool(options.precision) or (natural.is_half and set(asked) <= {None, natural})
+    halves = bool(options.rounds_to) or (natural.is_half and set(asked) <= {None, natural})
     reduced_precision = definition.built_in and len(operands) == 1 and halves
-    widest = widest_integer, widest_float
-    return CallTypes(
-        work, natural, options.dtype, outs, options.precision, reduced_precision, *widest, not definition.built_in
-    )
+    stored, widest = (options.dtype, outs, options.rounds_to), (widest_integer, widest_float)
+    is_fast = definition.is_fast or options.precision == "fast"
+    return CallTypes(work, natural, *stored, reduced_precision, *widest, not definition.built_in, is_fast)
 
 
 def _widened(work: DType, dtype: DType | None) -> DType:

@@ -65,6 +65,7 @@ class Formula:
     needing_elements: Sequence[tuple[int, str]] = ()  # a count that must not be 0, and the reduction that needs that
     source: Program | None = None  # the whole graph as it was traced, to differentiate: see `partition.Graph`
     shapes_may_differ: bool = False  # among the results that are not reduced; otherwise each fills the domain
+    is_fast: bool = False  # it was traced under `precision="fast"`, so a compiled backend may rearrange its arithmetic
     launches: dict[Any, Any] = field(default_factory=dict, init=False)  # what the backends have prepared
     derivatives: dict[Any, Any] = field(default_factory=dict, init=False)  # what has been derived from `source`
 

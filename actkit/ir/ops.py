@@ -205,7 +205,9 @@ fma = Elementwise(
     "fma", "fff->f", derivative=lambda g, y, a, b, c: (g * b, g * a, g), portable=lambda a, b, c: a * b + c
 )
 # flush(x) is x, or 0 if x is subnormal and a backend is faster so.
-flush = Elementwise("flush", "f->f", derivative=_passed_on, portable=lambda x: x, range=ranges.or_zero)
+flush = Elementwise(
+    "flush", "f->f", derivative=_passed_on, portable=lambda x: x, attr=Precision | None, range=ranges.or_zero
+)
 
 # Tests, logic and selection
 

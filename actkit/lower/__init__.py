@@ -1,6 +1,7 @@
 """Passes that rewrite a program into the operations that a backend implements.
 
 partition            makes a traced graph into a formula's programs, with `products` to keep a product in range
+relax                what `precision="fast"` changes: it marks functions, folds factors and fuses products
 pipeline             the passes for a loop and for the array API path, in order; `target` describes the backend
 math/                the decompositions
 division             division by a loop-invariant value, as multiply-adds

@@ -35,7 +35,7 @@ def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: T
     def opened(node: Node) -> Node | None:
         return (
             expit(target._replace(reduced=node.precision is Precision.REDUCED), *node.args)
-            if node.op is ops.expit
+            if node.op is ops.expit and node.precision is not Precision.FAST
             else None
         )
 
@@ -44,6 +44,7 @@ def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: T
     flushed = {node.args[0] for node in nodes if node.op is ops.flush}
     for e in nodes:
         may_underflow = e.op is ops.exp and e not in flushed and e.args[0].low < -_LIMITS[e.type]
+        may_underflow &= e.precision is not Precision.FAST
         if may_underflow and any(node.op is ops.input and node not in invariant_inputs for node in walk([e])):
             return _branched(roots, nodes, e, target._replace(reduced=e.precision is Precision.REDUCED))
     return roots

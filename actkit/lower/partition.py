@@ -10,6 +10,7 @@ from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import Program, extract, last_axes
 from actkit.ir.rewrite import Nodes, rewrite, substitute
 from actkit.lower.products import with_safe_products
+from actkit.lower.relax import with_fast_functions
 from actkit.lower.simplify import without_differentials
 
 _HAVE_REDUCED_FORMS = (ops.exp, ops.expit, ops.expm1, ops.log, ops.log1p, ops.tanh, ops.ndtr, ops.sqrt)
@@ -28,11 +29,13 @@ class Graph(NamedTuple):
     matched: Sequence[Node] = ()  # nodes that are never computed, but whose arguments must broadcast
 
 
-def partition(graph: Graph, reduced_precision: bool = False) -> Formula:
+def partition(graph: Graph, reduced_precision: bool = False, is_fast: bool = False) -> Formula:
     outputs = verify.after("removing differentials", without_differentials(graph.outputs))
     outputs = verify.after("guarding products", with_safe_products(outputs))
     if reduced_precision:
         outputs = verify.after("reducing precision", _in_reduced_precision(outputs))
+    if is_fast:
+        outputs = verify.after("marking fast functions", with_fast_functions(outputs))
     needing_elements = dict(zip(without_differentials(graph.needing_elements), graph.needing_elements.values()))
     # `measured` raises for any of its nodes whose arguments do not broadcast. A count of no axes puts one there.
     checks = [make(ops.count, types.float64, node, attr=()) for node in without_differentials(graph.matched)]
@@ -69,6 +72,7 @@ def partition(graph: Graph, reduced_precision: bool = False) -> Formula:
         needing_elements=tuple((counts.index(count), op) for count, op in needing_elements.items()),
         source=Program.of(graph.outputs),
         shapes_may_differ=graph.is_tuple and not all(_spans(node, graph.inputs) for node in full),
+        is_fast=is_fast,
     )
     return formula.interned()
 
@@ -83,6 +87,7 @@ def _in_reduced_precision(outputs: Sequence[Node]) -> Nodes:
     precision, marked = (Precision.REDUCED_TERM, (ops.exp,)) if reduces else (Precision.REDUCED, _HAVE_REDUCED_FORMS)
 
     def rule(_: Node, node: Node) -> Node | None:
-        return node.op(*node.args, attr=precision) if node.op in marked and node.type == types.float32 else None
+        is_marked = node.op in marked and node.type == types.float32 and not node.precision
+        return node.op(*node.args, attr=precision) if is_marked else None
 
     return rewrite(outputs, rule)

@@ -14,7 +14,17 @@ from actkit.ir.node import Node, Op, Precision
 from actkit.ir.program import Program
 from actkit.ir.rewrite import Nodes, expand
 from actkit.lower import division, exponential_branch
-from actkit.lower.math import arithmetic, conversions, exponential, gaussian, hardware, logarithm, powers, trigonometric
+from actkit.lower.math import (
+    arithmetic,
+    conversions,
+    exponential,
+    fast,
+    gaussian,
+    hardware,
+    logarithm,
+    powers,
+    trigonometric,
+)
 from actkit.lower.math.tools import DECOMPOSITIONS
 from actkit.lower.simplify import portable_form
 from actkit.lower.target import Reciprocals, Target
@@ -70,6 +80,11 @@ def decomposed(node: Node, target: Target) -> Node | None:
         return conversions.astype(target, node.args[0], node.type)
     if node.precision is Precision.APPROXIMATE:
         return hardware.FORMS[op](*node.args)
+    is_fast = node.precision is Precision.FAST and ops.fma in target.native
+    if is_fast and op in fast.FORMS and (form := fast.FORMS[op](target._replace(reduced=True), *node.args)):
+        return form
+    if is_fast:  # a subnormal operand may be slow, which spares every other one the care for it
+        return DECOMPOSITIONS[op](target._replace(reduced=True, fast_subnormals=True), *node.args)
     if op in target.native or op is ops.fast_path:
         return None
     if op in DECOMPOSITIONS:

@@ -13,6 +13,7 @@ from actkit.ir import ops, types
 from actkit.ir.formula import Formula
 from actkit.ir.node import Node, input_node
 from actkit.ir.program import Program, Shape
+from actkit.lower.relax import with_fast_arithmetic
 from actkit.lower.simplify import simplified
 from actkit.schedule import layout, memory, stages
 from actkit.schedule.arrays import Array, Arrays, layouts_of, require, shapes_of
@@ -68,7 +69,7 @@ class Recorder(ABC, Generic[A]):
                 raise ValueError(memory.OUTS_OVERLAP)
             arrays.begin_write(out)
 
-        program, layouts = formula.program, layouts_of(inputs)
+        program, layouts = with_fast_arithmetic(formula) if formula.is_fast else formula.program, layouts_of(inputs)
         results = outs or [
             arrays.new_result(shape, layout.result_order(in_graph, result.axes, order, layouts), node.type)
             for shape, in_graph, result, node in zip(shapes.results, shapes.in_graph, formula.results, program.outputs)

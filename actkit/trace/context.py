@@ -65,6 +65,7 @@ class CallTypes(NamedTuple):
     widest_integer: DType = types.int64  # that the arrays' library has
     widest_float: DType = types.float64
     is_users: bool = False  # a user's kernel returns ids and totals as integers, and may ask for an array's class
+    is_fast: bool = False  # the call or the kernel has `precision="fast"`
 
 
 class SpecializationGuard(NamedTuple):

@@ -65,7 +65,7 @@ def trace(
     layouts = placed(results, operands)
     operands = [node for node in operands if active.position_of(node) not in not_data]
     graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
-    formula = partition(graph, call_types.reduced_precision)
+    formula = partition(graph, call_types.reduced_precision, call_types.is_fast)
     return Trace(formula, arrays, own_types, active.specializations, lists, may_overflow)
 
 

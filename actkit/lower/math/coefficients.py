@@ -121,6 +121,27 @@ COEFFICIENTS: dict[tuple[str, str], tuple[float, ...]] = {
     ("ndtr_reduced_below", "float32"): (  # its denominator
         1, 1.51982284, 0.950707793, 0.297979772, 0.0423982963,
     ),
+    ("exp_fast", "float32"): (  # relative error 8.2e-08
+        1.00000596, 0.499871045, 0.167553321, 0.0390662886, 0.0116667571,
+    ),
+    ("tanh_fast_above", "float32"): (  # relative error 3.1e-07
+        0.99999851, 0.124105632, 0.00237602321, 4.42391502e-06,
+    ),
+    ("tanh_fast_below", "float32"): (  # its denominator
+        1, 0.457433254, 0.0215267949, 0.000153367495,
+    ),
+    ("erf_fast_above", "float32"): (  # relative error 1.1e-06
+        1.12838674, 0.153098539, 0.043466974, 0.000765466597,
+    ),
+    ("erf_fast_below", "float32"): (  # its denominator
+        1, 0.46908474, 0.0946727619, 0.00941778813,
+    ),
+    ("ndtr_fast_above", "float32"): (  # relative error 3.3e-06
+        0.398926973, 0.0277133696, 0.00381171401, 3.26077206e-05,
+    ),
+    ("ndtr_fast_below", "float32"): (  # its denominator
+        1, 0.23607032, 0.0239200927, 0.00115085486,
+    ),
     ("pow_log2", "float32"): (  # relative error 3.0e-10
         -0.721347451, 0.480898231, -0.360964417, 0.288856894,
     ),

@@ -1,0 +1,80 @@
+"""The forms of float32 functions under `precision="fast"`.
+
+Each is within 1e-5 + 1.3e-6|y| of the true value y for any x, and keeps NaN, the limits at infinity and the function's
+range. They need FMA. An operation that has no form here takes its reduced-precision one, which meets the same bound.
+"""
+
+from collections.abc import Callable
+
+from actkit.ir import ops
+from actkit.ir.node import Node, Op
+from actkit.ir.ops import fma
+from actkit.lower.math import hardware
+from actkit.lower.math.coefficients import COEFFICIENTS
+from actkit.lower.math.exponential import LN2, exp_reduced
+from actkit.lower.math.tools import at_least, at_most, bits, from_bits, polynomial, power_of_two, rational_parts
+from actkit.lower.target import Target
+
+# Where the "_fast" fits in ci/fit.py end. From there on each function is within 9e-6 of its limit. For Φ that holds
+# even once it is multiplied by x, as in gelu.
+_FIT_ENDS = {"tanh": 6.2, "erf": 3.15, "ndtr": 4.65}
+# Built from bits, 2**n is 0 for n = -127 and infinite for n = 128. These clamps give those two, however n is rounded.
+_LOWEST, _HIGHEST = -126.75 * LN2, 128.25 * LN2
+
+
+def _power_and_rest(x: Node, sign: int = 1) -> tuple[Node, Node]:
+    """2**n and r, where sign * x is n ln 2 + sign * r, and |r| is at most (ln 2)/2."""
+    format = x.type.finfo
+    shifted = fma(x, sign / LN2, format.magic + format.bias)  # its lowest bits are the exponent field of 2**n
+    return from_bits(bits(shifted) << format.fraction), fma(shifted - (format.magic + format.bias), -sign * LN2, x)
+
+
+def _exp(target: Target, x: Node) -> Node:
+    """A result that would be subnormal may be 0. Any other is also within a relative 1e-5."""
+    if x.high <= 0 and ops.ex2 in target.native:
+        return hardware.FORMS[ops.exp](x)
+    x = at_most(at_least(x, _LOWEST), _HIGHEST)
+    if x.high <= 0:  # the result is at most 1, where the bound's absolute term allows a shorter polynomial
+        power, r = _power_and_rest(x)
+        return exp_reduced(target, r) * power
+    # Rounding n down lets one factor reach both the least normal result and the greatest.
+    n = ops.floor(x * (1 / LN2))
+    return polynomial(fma(n, -LN2, x), (1, *COEFFICIENTS["exp_fast", x.type])) * power_of_two(n)
+
+
+def _expm1(target: Target, x: Node) -> Node | None:
+    if x.high > 0:
+        return None
+    power, r = _power_and_rest(at_least(x, _LOWEST))
+    return fma(power, r * polynomial(r, COEFFICIENTS["exp_reduced", x.type]), power - 1)
+
+
+def _expit(target: Target, x: Node) -> Node:
+    """exp(r) is about rising/falling (Padé's approximant), so the sigmoid's own division serves the exponential too."""
+    if ops.ex2 in target.native:
+        return hardware.FORMS[ops.expit](x)
+    power, r = _power_and_rest(at_most(at_least(x, -_HIGHEST), -_LOWEST), -1)
+    even = fma(r, r, 12)
+    rising, falling = fma(r, 6, even), fma(r, -6, even)
+    return rising / fma(power, falling, rising)
+
+
+def _odd_ratio(target: Target, x: Node, name: str) -> Node:
+    """f(x)/x for an odd f. It stays constant past the fit's end, so that x times it soon passes the limit of f."""
+    above, below = rational_parts(at_most(x * x, _FIT_ENDS[name] ** 2), f"{name}_fast")
+    return above * ops.rcp(below) if ops.rcp in target.native else above / below
+
+
+def _clipped(x: Node, low: float, high: float) -> Node:
+    return at_most(at_least(x, low), high)
+
+
+FORMS: dict[Op, Callable[[Target, Node], Node | None]] = {
+    ops.flush: lambda target, x: x,
+    ops.exp: _exp,
+    ops.expm1: _expm1,
+    ops.expit: _expit,
+    ops.tanh: lambda target, x: _clipped(x * _odd_ratio(target, x, "tanh"), -1, 1),
+    ops.erf: lambda target, x: _clipped(x * _odd_ratio(target, x, "erf"), -1, 1),
+    ops.ndtr: lambda target, x: _clipped(fma(x, _odd_ratio(target, x, "ndtr"), 0.5), 0, 1),
+}
