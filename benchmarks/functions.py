@@ -71,6 +71,12 @@ class FunctionProblem(ModelProblem):
     def enter_actkit(self):
         return Form(self.kernel_call(self.operands, self.out))
 
+    def enter_fast(self):
+        kernel, (x, *others), out = self.function.kernel, self.operands, self.out
+        if others or self.function.keywords:
+            return Form(functools.partial(self.kernel_call(self.operands, out), precision="fast"))
+        return Form(lambda: kernel(x, out=out, precision="fast"))
+
     def enter_one_thread(self):
         return Form(self.kernel_call(self.operands, self.out), context=peers.one_thread)
 

@@ -17,7 +17,7 @@ LARGE, SMALL = (256, 4096), (10, 100)
 
 
 class Layer(NamedTuple):
-    ours: Callable
+    ours: Callable  # takes the call keywords too
     torch: Callable  # takes `torch.nn.functional` first
     jax: Callable | None  # takes `jax.nn` first
     operands: int = 1  # of the full shape
@@ -58,13 +58,13 @@ LAYERS = {
     "softmax": Layer(actkit.softmax, lambda F, x: x.softmax(-1), lambda nn, x: nn.softmax(x)),
     "log_softmax": Layer(actkit.log_softmax, lambda F, x: x.log_softmax(-1), lambda nn, x: nn.log_softmax(x)),
     "layer_norm": Layer(
-        lambda x, weight, bias: actkit.layer_norm(x, weight=weight, bias=bias),
+        lambda x, weight, bias, **call: actkit.layer_norm(x, weight=weight, bias=bias, **call),
         lambda F, x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
         lambda nn, x, weight, bias: nn.standardize(x) * weight + bias,
         parameters=2,
     ),
     "rms_norm": Layer(
-        lambda x, weight: actkit.rms_norm(x, weight=weight),
+        lambda x, weight, **call: actkit.rms_norm(x, weight=weight, **call),
         lambda F, x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
         lambda nn, x, weight: _jax_rms_norm()(x, weight),
         parameters=1,
@@ -90,6 +90,9 @@ class OnALibrary(Problem):
 
     def enter_actkit(self):
         return self.form(self.layer.ours, *self.held)
+
+    def enter_fast(self):
+        return self.form(partial(self.layer.ours, precision="fast"), *self.held)
 
     def error(self, results):
         reference = self.form(self.theirs(), *self.hold(np.float64))
@@ -171,8 +174,9 @@ def one_layer(problem, layer, shape):
 def network(batch=256, width=128, hidden=512):
     """The feed-forward block of a transformer. Its two matrix products are torch's for every contestant."""
 
-    def ours(x, weight, bias, first, first_bias, second):
-        return x + bias_gelu(actkit.layer_norm(x, weight=weight, bias=bias) @ first, first_bias) @ second
+    def ours(x, weight, bias, first, first_bias, second, **call):
+        normalised = actkit.layer_norm(x, weight=weight, bias=bias, **call)
+        return x + bias_gelu(normalised @ first, first_bias, **call) @ second
 
     def theirs(F, x, weight, bias, first, first_bias, second):
         return x + F.gelu(first_bias.addmm(F.layer_norm(x, weight.shape, weight, bias), first)) @ second

@@ -24,6 +24,7 @@ CORE = ("relu", "sigmoid", "exp", "sqrt", "tanh", "hardswish")
 TUNED = (*CORE, "gelu", "silu", "softplus", "mish", "elu", "log1p")
 SPECIAL_KINDS = ("masked", "huge", "nan", "subnormal", "underflow")
 EVERYONE = (*PEERS, "copy")
+WITH_FAST = ("fast", *EVERYONE)  # "fast" is actkit under `precision="fast"`
 # What builds each case that has a type and size of its own. Any other case is a function of the catalog.
 FIXED = CLIFFS | WRAPPED | RECORDING | TRAINING | SMALL_TRAINING | ON_JAX | ON_TORCH | CHANGING | CONTAINERS
 FIXED |= ARGUMENTS | TENSORS | ATTRIBUTES | {name: variant.build for name, variant in WORKLOADS.items()}
@@ -60,16 +61,16 @@ class Suite:
 PAIR, SIZES = ("relu", "gelu"), (16, 256, 4 * K, 64 * K, M, 8 * M, 64 * M)
 SUITES = {
     "functions": Suite(
-        "Every function in cache, with `out=`", EVERYONE, BY_NAME, Grid(TUNED, ("float16", "bfloat16", "float64"))
+        "Every function in cache, with `out=`", WITH_FAST, BY_NAME, Grid(TUNED, ("float16", "bfloat16", "float64"))
     ),
     "large": Suite("From memory on all cores, with `out=`", EVERYONE, Grid(TUNED, sizes=(16 * M,), threads=(ALL,))),
     "sizes": Suite("From 16 elements to 256 MB", EVERYONE, Grid(("relu", "sigmoid"), sizes=SIZES)),
-    "workloads": Suite("Element-wise chains, with a new result each call", EVERYONE, CHAINS),
-    "rows": Suite("Softmax, norms and log-mel, with a new result each call", EVERYONE, ROWS),
+    "workloads": Suite("Element-wise chains, with a new result each call", WITH_FAST, CHAINS),
+    "rows": Suite("Softmax, norms and log-mel, with a new result each call", WITH_FAST, ROWS),
     "reductions": Suite("Reductions along any axes, with a new result each call", EVERYONE, REDUCTIONS),
     "training": Suite(
         "Forward and backward on torch tensors of (256, 4096), and a small network",
-        ("torch", "torch.compile"),
+        ("fast", "torch", "torch.compile"),
         TRAINING,
     ),
     "backward": Suite("Forward and backward on torch tensors of 1,000", ("torch",), SMALL_TRAINING),

@@ -117,7 +117,7 @@ def contenders(owners, times):
     return [
         form
         for form, name in owners.items()
-        if name in ("actkit", *BASELINES) or min(times[form]) < max(CONTENDER_MARGIN * fastest_peer, LONG_CALL_SECONDS)
+        if name not in PEERS or min(times[form]) < max(CONTENDER_MARGIN * fastest_peer, LONG_CALL_SECONDS)
     ]
 
 

@@ -89,11 +89,11 @@ class Kernel(Generic[P]):
     def __deepcopy__(self, memo: Any) -> Kernel[P]:
         """As with Python's own callables, that of a function is itself, and that of a method follows its object."""
         function = copy.deepcopy(self._definition.function, memo)
-        return self if function is self._definition.function else self._decorator()(function)
+        return self if function is self._definition.function else cast(Kernel[P], self._decorator()(function))
 
-    def _decorator(self) -> Callable[..., Kernel[P]]:
-        precision = {"precision": "fast"} if self._definition.is_fast else {}
-        return functools.partial(kernel, static=sorted(self._definition.static), **precision)  # type: ignore[arg-type]
+    def _decorator(self) -> Callable[..., Any]:
+        precision: dict[str, Any] = {"precision": "fast"} if self._definition.is_fast else {}
+        return functools.partial(kernel, static=sorted(self._definition.static), **precision)
 
     def __repr__(self) -> str:
         return f"<actkit kernel {self.__name__}>"

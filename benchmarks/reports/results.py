@@ -67,3 +67,9 @@ def lead(row, among=PEERS):
     """How many times faster actkit is than the fastest of those rivals, or None."""
     rival = fastest(row, among)
     return rival and row["results"][rival]["ratio"]
+
+
+def fast_lead(row, among=PEERS):
+    """The same under `precision="fast"`."""
+    default, fast = lead(row, among), row.get("results", {}).get("fast")
+    return default and fast and default / fast["ratio"]

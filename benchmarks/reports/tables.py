@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 from benchmarks.names import BASELINES, PEERS
-from benchmarks.reports.results import fastest, key, lead
+from benchmarks.reports.results import fast_lead, fastest, key, lead
 
 
 def table(header, lines):
@@ -66,11 +66,13 @@ def race_cells(row):
         cells["copy"] = f"{results['copy']['ratio']:.0%}"
     if rival:
         cells["lead"] = f"{spread(results[rival])} {rival}"
+    if fast_lead(row):
+        cells["fast lead"] = number(fast_lead(row)) + error(results["fast"])
     return cells
 
 
 def suite_table(rows):
-    columns = ["actkit", "GB/s", *BASELINES, "lead", *PEERS, "figure"]
+    columns = ["actkit", "GB/s", *BASELINES, "lead", "fast lead", *PEERS, "figure"]
     lines = []
     for row in rows:
         cells = race_cells(row) if "results" in row else {"figure": f"{row.get('value', '–')} {row.get('unit', '')}"}

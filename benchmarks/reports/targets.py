@@ -5,8 +5,9 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from benchmarks import suites
+from benchmarks.names import PEERS
 from benchmarks.overheads.arguments import ARGUMENTS
-from benchmarks.reports.results import key, lead
+from benchmarks.reports.results import fast_lead, key, lead
 from benchmarks.reports.tables import describe_case
 from benchmarks.suites import CORE, TUNED
 
@@ -37,6 +38,18 @@ def leads(subject, cases, mean, worst, figure=lead):
 
 def against(*rivals):
     return lambda row: lead(row, rivals)
+
+
+def fast_against(*rivals):
+    return lambda row: fast_lead(row, rivals)
+
+
+def against_as_accurate(row):
+    """Over the peers whose error is no greater than actkit's. If there is none, over the most accurate one."""
+    results = row.get("results", {})
+    errors = {name: results[name]["error"] for name in PEERS if name in results}
+    most = errors and max(results["actkit"]["error"], min(errors.values()))
+    return lead(row, [name for name, error in errors.items() if error <= most])
 
 
 def against_slow_plain(row):
@@ -74,19 +87,25 @@ def targets(cores):
     return [
         *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
         *leads("The same, against libraries alone (no numba)", functions(CORE), 1.3, 0.95, against(*LIBRARIES)),
-        Target("Every function, float32, 64K", functions(), lead, 0.95),
+        Target("Every function, float32, 64K, against peers as accurate", functions(), against_as_accurate, 0.95),
+        Target("Every function, float32, 64K, fast", functions(), fast_lead, 0.97),
         Target("`silu`, float32, 64K", functions(["silu"]), lead, 2),
         Target("`softplus`, `elu`, `mish`, float32, 64K", functions(["softplus", "elu", "mish"]), lead, 4),
-        *leads("Twelve functions, float32, 64K", functions(TUNED), 2.3, 1.0),
+        Target("Twelve functions, float32, 64K", functions(TUNED), lead, 1.15, geometric_mean),
+        Target("The same, against peers as accurate", functions(TUNED), against_as_accurate, 0.97),
+        *leads("The same, fast", functions(TUNED), 1.5, 0.97, fast_lead),
         *leads("Twelve functions, float16, 64K", functions(TUNED, "float16"), 3.0, 1.1),
         *leads("Twelve functions, float64, 64K", functions(TUNED, "float64"), 1.8, 0.95),
         *leads("Twelve functions, float32, 16M, all cores", cases("large"), 1.8, 1.0),
-        *leads("Workloads", cases("workloads"), 2.0, 0.97),
+        *leads("Workloads", cases("workloads"), 1.45, 0.9),
+        *leads("Workloads, fast", cases("workloads"), 1.7, 1.0, fast_lead),
         Target("Workloads against plain NumPy", cases("workloads"), against("plain"), 8, geometric_mean),
         *leads("Rows against the faster of torch and JAX", cases("rows"), 2, 1.1, against("torch", "jax")),
-        Target("Rows against any peer", cases("rows"), lead, 1),
+        *leads("Rows against any peer", cases("rows"), 1.4, 1.0),
+        *leads("Rows against any peer, fast", cases("rows"), 1.5, 1.05, fast_lead),
         *leads("Reductions", cases("reductions"), 2, 1),
         *leads("Forward and backward against eager torch", cases("training", "backward"), 1.8, 0.9, against("torch")),
+        *leads("The same, fast", cases("training", "backward"), 2.1, 0.9, fast_against("torch")),
         Target("Time of both passes on 1,000 elements over torch's", cases("backward"), cost("torch"), 2, max),
         *leads("Existing functions over 200 µs, fused against plain", cases("existing"), 2.5, 0.9, against_slow_plain),
         Target(

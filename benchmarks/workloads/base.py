@@ -99,6 +99,9 @@ class Workload(ModelProblem):
     def enter_actkit(self):
         return Form(self.kernel_call(self.operands))
 
+    def enter_fast(self):
+        return Form(functools.partial(self.kernel_call(self.operands), precision="fast"))
+
     def plain(self, *views):
         return self.formula(*views).astype(self.dtype, self.order, copy=False)
 
