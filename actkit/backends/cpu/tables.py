@@ -12,8 +12,8 @@ import numpy as np
 from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.runtime.arrays import NumPyArrays
 from actkit.ir import ops, types
-from actkit.ir.node import Node, input_node, make
-from actkit.ir.program import Program, Shape, broadcast
+from actkit.ir.node import Node, input_node, make, walk
+from actkit.ir.program import Program, Shape, broadcast, varying
 from actkit.schedule.arrays import Array, layouts_of, shapes_of
 from actkit.schedule.layout import Layout
 from actkit.schedule.recorder import Recorder
@@ -28,10 +28,12 @@ _EVERY_BYTE = np.arange(_ENTRIES, dtype=np.uint8)
 def byte_input(program: Program, inputs: Sequence[Array]) -> int | None:
     """The position of the input to look up by, if that pays."""
     candidates = [at for at, node in enumerate(program.inputs) if node.type in (types.uint8, types.int8)]
-    if not candidates or program.reductions or program.cost < _LEAST_COST * len(program.outputs):
+    if not candidates or program.reductions:
         return None
     at = max(candidates, key=lambda at: inputs[at].layout.size)
-    if inputs[at].layout.size < _ENTRIES * _LEAST_USES:
+    usual = walk(program.outputs, args=lambda node: node.args[2:] if node.op is ops.unlikely else node.args)
+    cost = sum(node.op.cost for node in varying(usual, lambda node: node.index == at))
+    if cost < _LEAST_COST * len(program.outputs) or inputs[at].layout.size < _ENTRIES * _LEAST_USES:
         return None
     tables = math.prod(_channels(inputs, at))
     return at if 0 < tables <= _MOST_TABLES and inputs[at].layout.size >= tables * _ENTRIES * _LEAST_USES else None

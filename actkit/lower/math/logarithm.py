@@ -19,6 +19,7 @@ from actkit.lower.math.tools import (
     nudged,
     over_smallest,
     polynomial,
+    skippable,
     with_nudge_undone,
     with_sign_of,
 )
@@ -85,9 +86,24 @@ def reduced(target: Target, x: Node) -> tuple[Node, Node]:
 
 def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
     """A logarithm in any base. `finish` makes it from k and the natural log of 1 + f."""
-    k, f = reduced(target, x)
-    result = finish(k, _log1p_reduced(target, f))
-    return result if ops.mantissa in target.native else _at_the_edges(x, 0, result)
+    if ops.mantissa in target.native or target.costly_branches:
+        k, f = reduced(target, x)
+        result = finish(k, _log1p_reduced(target, f))
+        return result if ops.mantissa in target.native else _at_the_edges(x, 0, result)
+    # The selections for subnormal and special values take as long as the polynomial, so they lie behind one test.
+    format = x.type.finfo
+    is_unusual, subnormal = _is_outside(x, format.smallest), x < format.smallest
+    normal = skippable(target, is_unusual, where(subnormal, over_smallest(x), x), x, often=True)
+    field, k = _exponent(normal)
+    p = _log1p_reduced(target, from_bits(bits(normal) - field) - 1)
+    general = _at_the_edges(x, 0, finish(where(subnormal, k + format.min_exponent, k), p))
+    return skippable(target, is_unusual, general, finish(k, p), often=True)
+
+
+def _is_outside(x: Node, least: float) -> Node:
+    """Whether x is NaN, infinite or below a positive `least`. Adding to its bits makes the first two wrap around."""
+    step = 1 << x.type.finfo.fraction
+    return bits(x) + step < bits_of(least, x) + step
 
 
 def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
@@ -133,7 +149,9 @@ def log1p(target: Target, x: Node) -> Node:
     f = scaled + fma(four, 0.25, -1)  # 4/2**k is normal, where 1/2**k may not be
     result = _natural(k, _log1p_reduced(target, f))
     result = with_nudge_undone(target, x, result, "upper")
-    return where(ops.isnan(f), k, result) if native else _at_the_edges(x, -1, result)
+    if native:
+        return where(ops.isnan(f), k, result)
+    return skippable(target, _is_outside(y + 1, x.type.finfo.smallest), _at_the_edges(x, -1, result), result, True)
 
 
 def _log1p_or_log2x(x: Node, argument: Node) -> Node:

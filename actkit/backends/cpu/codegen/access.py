@@ -176,6 +176,10 @@ class Accessor:
         shuffles_bytes = widens and places != list(range(len(columns)))
         if shuffles_bytes and lanes == 16:  # LLVM would cut a plain load into pieces, and shuffle them together again
             count = count or lanes
+        if shuffles_bytes and count is None and len(columns) >= 16:
+            return [
+                self._load_halves(start, len(columns), places[at : at + lanes]) for at in range(0, len(places), lanes)
+            ]
         if count is None:
             window = writer.load(Type(self.element, len(columns)), start)
         else:
@@ -188,6 +192,12 @@ class Accessor:
             return [self._shuffle_bytes(window, places[at : at + lanes]) for at in range(0, len(places), lanes)]
         return self._split(window, places)
 
+    def _load_halves(self, start: Value, length: int, places: list[int]) -> Value:
+        """Each half of an AVX2 register is loaded from where its own four bytes lie, so none has to cross halves."""
+        firsts = [min(*places[at : at + 4], length - 16) for at in (0, 4)]
+        halves = [self.writer.load(Type("i8", 16), self.writer.offset(start, first)) for first in firsts]
+        return self._picked(self.writer.join(halves), places, firsts)
+
     def _shuffle_bytes(self, window: Value, places: list[int]) -> Value:
         """Shuffle bytes on their way to 32-bit lanes, in the two moves that x86 has an instruction each for.
 
@@ -197,8 +207,13 @@ class Accessor:
         firsts = [min(places[at : at + 4]) // 4 for at in range(0, lanes, 4)]
         words = writer.cast("bitcast", window, Type("i32", count))
         words = writer.shuffle(words, [min(first + word, count - 1) for first in firsts for word in range(4)])
-        within = [byte for lane, place in enumerate(places) for byte in (place - firsts[lane // 4] * 4, -1, -1, -1)]
-        shuffled = writer.shuffle_bytes(writer.cast("bitcast", words, Type("i8", lanes * 4)), integers("i8", within))
+        return self._picked(writer.cast("bitcast", words, Type("i8", lanes * 4)), places, [4 * at for at in firsts])
+
+    def _picked(self, register: Value, places: list[int], firsts: list[int]) -> Value:
+        """The bytes at these places, where each 128 bits of the register hold those from one of `firsts` on."""
+        writer, lanes = self.writer, self.lanes
+        within = [byte for lane, place in enumerate(places) for byte in (place - firsts[lane // 4], -1, -1, -1)]
+        shuffled = writer.shuffle_bytes(register, integers("i8", within))
         return writer.cast("trunc", writer.cast("bitcast", shuffled, Type("i32", lanes)), Type("i8", lanes))
 
     def _write(self, pointer: Value, channels: int, count: Operand | None, whole: Value) -> None:

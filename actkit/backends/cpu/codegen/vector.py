@@ -28,6 +28,8 @@ _MOST_COST_INLINED = 1024
 _COSTLY = frozenset(op for op in ops.ELEMENTWISE.values() if op.cost > 1) - {ops.divide, ops.sqrt}
 _NEVER_HOISTED = {ops.input, ops.unlikely, ops.by_size, *PER_ROW}
 
+_MOST_IN_STEP = 4  # more groups than this come from a light loop or from channels, and have short chains
+
 _ANY = Op("any", "b->b")  # whether its operand is true in any lane of a loop's iteration
 
 # For floats, signed integers and unsigned integers.
@@ -164,7 +166,23 @@ class Vectors:
             return [self.across("or", *args)]
         if node.op is ops.sqrt and len(args[0]) > 1 and ops.mantissa in self.machine.target.native:
             return self.call(avx512.sqrt_for(node), node.type, *args)
-        return [self._instruction(node, *group) for group in _zipped(*args)]
+        parts = [self._instruction(node, *group) for group in _zipped(*args)]
+        return self._in_step(parts) if node.op is ops.fma else parts
+
+    def _in_step(self, parts: Parts) -> Parts:
+        """Pass the groups through one empty instruction, so that their multiply-adds stay interleaved.
+
+        With only 16 registers, LLVM would otherwise finish one group before it begins the next. A core looks too few
+        instructions ahead to overlap chains of that length, so `erf` then takes half as long again.
+        """
+        type, count = parts[0].type, len(parts)
+        if not self.machine.register_bytes == type.lanes * type.element_bytes == 32 or not 1 < count <= _MOST_IN_STEP:
+            return parts
+        together = Type(f"{{{', '.join([str(type)] * count)}}}")
+        tied = ",".join([*["=x"] * count, *map(str, range(count))])
+        call = f'call {together} asm "", "{tied}"({", ".join(map(str, parts))}) nounwind memory(none)'
+        result = self.writer.let(together, call)
+        return [self.writer.let(type, f"extractvalue {result}, {at}") for at in range(count)]
 
     def _unlikely(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
         writer, (condition, slow, fast) = self.writer, node.args
