@@ -46,7 +46,7 @@ def ln2_parts(type: DType) -> tuple[float, ...]:
 
 def nearest_whole(x: Node, factor: float) -> Node:
     """x * factor, rounded to a whole float. The product must be under 2**(fraction - 1) in size."""
-    magic = x.type.finfo.magic
+    magic = x.type.finfo.magic + x.type.finfo.bias  # with the bias, the sum's lowest bits are those of 2**n's exponent
     return fma(x, factor, magic) - magic
 
 

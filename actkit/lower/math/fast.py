@@ -11,8 +11,8 @@ from actkit.ir.node import Node, Op
 from actkit.ir.ops import fma
 from actkit.lower.math import hardware
 from actkit.lower.math.coefficients import COEFFICIENTS
-from actkit.lower.math.exponential import LN2, exp_reduced
-from actkit.lower.math.tools import at_least, at_most, bits, from_bits, polynomial, power_of_two, rational_parts
+from actkit.lower.math.exponential import LN2, exp_reduced, nearest_whole
+from actkit.lower.math.tools import at_least, at_most, polynomial, power_of_two, rational_parts
 from actkit.lower.target import Target
 
 # Where the "_fast" fits in ci/fit.py end. From there on each function is within 9e-6 of its limit. For Φ that holds
@@ -24,9 +24,8 @@ _LOWEST, _HIGHEST = -126.75 * LN2, 128.25 * LN2
 
 def _power_and_rest(x: Node, sign: int = 1) -> tuple[Node, Node]:
     """2**n and r, where sign * x is n ln 2 + sign * r, and |r| is at most (ln 2)/2."""
-    format = x.type.finfo
-    shifted = fma(x, sign / LN2, format.magic + format.bias)  # its lowest bits are the exponent field of 2**n
-    return from_bits(bits(shifted) << format.fraction), fma(shifted - (format.magic + format.bias), -sign * LN2, x)
+    n = nearest_whole(x, sign / LN2)
+    return power_of_two(n), fma(n, -sign * LN2, x)
 
 
 def _exp(target: Target, x: Node) -> Node:

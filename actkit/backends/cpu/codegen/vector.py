@@ -166,8 +166,18 @@ class Vectors:
             return [self.across("or", *args)]
         if node.op is ops.sqrt and len(args[0]) > 1 and ops.mantissa in self.machine.target.native:
             return self.call(avx512.sqrt_for(node), node.type, *args)
+        is_narrowing = node.op is ops.convert and node.type.bits < 32 and not node.type.is_float
+        if is_narrowing and node.args[0].type.bits == 32 and len(args[0]) == 4 and self.machine.register_bytes == 32:
+            return self._packed(args[0], node.args[0].type, node.type)
         parts = [self._instruction(node, *group) for group in _zipped(*args)]
         return self._in_step(parts) if node.op is ops.fma else parts
+
+    def _packed(self, parts: Parts, source: DType, type: DType) -> Parts:
+        """AVX2 narrows four registers together in under half the instructions. `freeze` stops LLVM splitting them."""
+        writer, count = self.writer, len(parts) * self.lanes
+        whole = Vectors(writer, self.machine, count)._convert(writer.join(parts), source, type)
+        whole = writer.let(whole.type, f"freeze {whole}")
+        return [writer.shuffle(whole, range(at, at + self.lanes)) for at in range(0, count, self.lanes)]
 
     def _in_step(self, parts: Parts) -> Parts:
         """Pass the groups through one empty instruction, so that their multiply-adds stay interleaved.
