@@ -94,7 +94,9 @@ class Writer:
         return "\n".join([header, *self._lines, f"  ret {result or VOID}", "}"])
 
     def module(self, *functions: str) -> str:
-        attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
+        # Without "stackrealign", a spilled register may straddle two cache lines or pages, by the luck of the process.
+        widths = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+        attributes = f'attributes #0 = {{ nounwind "stackrealign" {widths} }}'
         return "\n".join([*functions, *self.others.values(), attributes, ""])
 
     # Instructions
