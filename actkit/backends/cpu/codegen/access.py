@@ -235,10 +235,24 @@ class Accessor:
             writer.do(f"store {stored}, {start}, align {self.lanes * self.size}, !nontemporal !{{i32 1}}")
         elif count is None:
             writer.store(stored, start)
+        elif isinstance(count, Value) and step == channels and self.vectors.machine.register_bytes < 64:
+            self._write_in_pieces(start, stored, count, channels)
         else:
             mask = self.vectors.mask(columns, count)
             stored = writer.shuffle(stored, [at if at < len(columns) else None for at in range(mask.type.lanes)])
             writer.call(VOID, f"llvm.masked.store.{stored.type.suffix}.p0", stored, start, i32(1), mask)
+
+    def _write_in_pieces(self, start: Value, stored: Value, count: Value, channels: int) -> None:
+        """One plain store for each bit of the count. Without AVX-512, a masked store is slow on AMD, or is missing."""
+        writer, total = self.writer, stored.type.lanes
+        place, rest = writer.variable(start), writer.variable(stored)
+        for columns in (1 << bit for bit in reversed(range(self.lanes.bit_length()))):
+            with writer.if_(writer.compare("icmp ne", writer.binary("and", count, columns), 0), place, rest):
+                length = columns * channels
+                writer.store(writer.shuffle(rest.value, range(length)), place.value)
+                if length < total:
+                    place.set(writer.offset(place.value, length * self.size))
+                    rest.set(writer.shuffle(rest.value, [*range(length, total), *[None] * length]))
 
     def _swap(self, part: Value) -> Value:
         if not self.access.swapped:
