@@ -143,6 +143,40 @@ def sweep(pool, function, stride, progress):
     return findings
 
 
+@cache
+def fast_screen_of(function):
+    """The greatest share of the fast bound in a block, from one fused float64 pass."""
+    return actkit.kernel(lambda x, y: function.fast_share(x, y, function.evaluate(FLOAT64, x)).max(axis=None))
+
+
+@np.errstate(all="ignore")
+def fast_task(name, stride, start):
+    """The greatest share of the fast bound, and its input. The worst block is measured again with NumPy and SciPy."""
+    function, stop = BY_NAME[name], min(start + TASK, math.ceil(2**32 / stride))
+    steps, screen = (np.arange(BLOCK) * stride).astype(np.uint32), fast_screen_of(function)
+
+    def block(first):
+        x = (steps[: stop - first] + np.uint32(first * stride % 2**32)).view(np.float32)
+        return x, function.kernel(x, out=np.empty_like(x), precision="fast", **function.keywords)
+
+    x, y = block(max(range(start, stop, BLOCK), key=lambda first: screen(*block(first), dtype="float64")))
+    shares = function.fast_share(x, y, function.reference(x))
+    return float(shares.max()), float(x[shares.argmax()])
+
+
+def fast_record(pool, function, stride, progress):
+    total, worst = math.ceil(2**32 / stride), (0.0, 0.0)
+    starts = range(0, total, TASK)
+    for start, found in zip(starts, pool.map(partial(fast_task, function.name, stride), starts)):
+        worst = max(worst, found, key=lambda each: each[0])
+        progress.update(min(TASK, total - start))
+    return {"share": round(worst[0], 4), "input": worst[1], "holds": worst[0] <= 1, "stride": stride, "cpu": cpu_name()}
+
+
+def cpu_name():
+    return os.environ.get("ACTKIT_CPU") or binding.get_host_cpu_name()
+
+
 def confirmed_record(function, findings, stride):
     """What the sweep found, with the worst error worked out again in mpmath."""
     found, worst = findings.worst
@@ -162,15 +196,16 @@ def confirmed_record(function, findings, stride):
         "step_input": findings.step[1],
         "holds": error <= allowed and not findings.outside,
         "stride": stride,
-        "cpu": os.environ.get("ACTKIT_CPU") or binding.get_host_cpu_name(),
+        "cpu": cpu_name(),
     }
 
 
 def summary(name, record):
-    return (
-        "{name:15} {error:7.3f} of {allowed:<6.4g} ULP at {input:<16.9g} {outside} outside the range, "
-        "greatest step back {step:.3g} ULP at {step_input:.9g}".format(name=name, **record)
-    ) + ("" if record["holds"] else "  BROKEN")
+    line = "{name:20} {share:7.3f} of the bound at {input:.9g}"
+    if "share" not in record:
+        line = "{name:20} {error:7.3f} of {allowed:<6.4g} ULP at {input:<16.9g} {outside} outside the range, "
+        line += "greatest step back {step:.3g} ULP at {step_input:.9g}"
+    return line.format(name=name, **record) + ("" if record["holds"] else "  BROKEN")
 
 
 def read_records():
@@ -182,7 +217,8 @@ def keep(name, record):
     records = read_records()
     if record["stride"] <= records.get(name, record)["stride"]:
         records[name] = record
-        lines = (f'  "{row.name}": {json.dumps(records[row.name])}' for row in UNARY if row.name in records)
+        names = [row.name + level for level in ("", "/fast") for row in UNARY]
+        lines = (f'  "{each}": {json.dumps(records[each])}' for each in names if each in records)
         RECORDS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
@@ -192,6 +228,7 @@ def parse_arguments():
     parser.add_argument("functions", nargs="*", help="the functions to sweep (default: all)")
     parser.add_argument("--stride", type=int, default=1, help="take every n-th input; choose an odd n")
     parser.add_argument("--processes", type=int, default=actkit.get_num_threads())
+    parser.add_argument("--fast", action="store_true", help='check the bound of precision="fast" instead')
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--no-write", action="store_true", help="only report; leave docs/ as it is")
     mode.add_argument("--page-only", action="store_true", help="sweep nothing; write the page from the stored results")
@@ -214,8 +251,11 @@ def main():
     ):
         for name in arguments.functions:
             bar.set_description(name, refresh=False)
-            findings = sweep(pool, BY_NAME[name], arguments.stride, bar)
-            record = confirmed_record(BY_NAME[name], findings, arguments.stride)
+            if arguments.fast:
+                record, name = fast_record(pool, BY_NAME[name], arguments.stride, bar), f"{name}/fast"
+            else:
+                findings = sweep(pool, BY_NAME[name], arguments.stride, bar)
+                record = confirmed_record(BY_NAME[name], findings, arguments.stride)
             bar.write(summary(name, record))
             broken += [] if record["holds"] else [name]
             if not arguments.no_write:

@@ -21,9 +21,18 @@ def table(header, body):
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
 
 
-def sweep_row(function, record):
+def fast_cell(record):
     if record is None:
-        return [f"`{function.name}`", str(function.bound), "not swept", "", "", function.method]
+        return "not swept"
+    cell = f"{record['share']:.2f}" if record["share"] else "0"
+    cell = cell if record["holds"] else f"**{cell}, broken**"
+    return cell + f" (1 input in {record['stride']})" * (record["stride"] > 1)
+
+
+def sweep_row(function, records):
+    record, fast = records.get(function.name), fast_cell(records.get(f"{function.name}/fast"))
+    if record is None:
+        return [f"`{function.name}`", str(function.bound), "not swept", "", "", fast, function.method]
     worst = f"{record['error']:.2f}" if record["error"] else "0"
     if function.bound.argument:
         worst += f" of {record['allowed']:.1f}"
@@ -33,15 +42,20 @@ def sweep_row(function, record):
         worst += f" (1 input in {record['stride']})"
     at = str(np.float32(record["input"])) if record["error"] else ""
     step = f"{record['step']:.3g}" if function.monotone else ""
-    return [f"`{function.name}`", str(function.bound), worst, at, step, function.method]
+    return [f"`{function.name}`", str(function.bound), worst, at, step, fast, function.method]
 
 
 def verdict(records):
-    complete = sum(record["stride"] == 1 for record in records.values())
-    outside = sum(record["outside"] for record in records.values())
-    cpus = ", ".join(sorted({f"`{record['cpu']}`" for record in records.values()}))
+    def measured(level):
+        found = [records[row.name + level] for row in UNARY if row.name + level in records]
+        cpus = ", ".join(sorted({f"`{record['cpu']}`" for record in found}))
+        return sum(record["stride"] == 1 for record in found), cpus
+
+    (complete, cpus), (fast_complete, fast_cpus) = measured(""), measured("/fast")
+    outside = sum(record.get("outside", 0) for record in records.values())
     return (
-        f"{complete} of these {len(UNARY)} rows were measured on all 2³² inputs. The code was compiled for {cpus}. "
+        f"{complete} of these {len(UNARY)} rows were measured on all 2³² inputs, with code compiled for {cpus}, and "
+        f"{fast_complete} at the fast level, for {fast_cpus}. "
         f"Results outside a function's range: {outside or 'none'}."
     )
 
@@ -98,10 +112,10 @@ def draw(found, path):
 
 def write(records, folder):
     found = libraries()
-    header = ["function", "bound", "worst", "at x", "step", "method"]
+    header = ["function", "bound", "worst", "at x", "step", "fast", "method"]
     page = Template(TEMPLATE.read_text("utf-8")).substitute(
         verdict=verdict(records),
-        sweep=table(header, [sweep_row(function, records.get(function.name)) for function in UNARY]),
+        sweep=table(header, [sweep_row(function, records) for function in UNARY]),
         rows=rows.bounds_table(),
         typical=rows.TYPICAL_ULP,
         peers=table(["function", *found], peer_rows(found)),

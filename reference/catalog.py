@@ -15,6 +15,7 @@ from reference.ulp import exactly, mp, ulp_error
 __all__ = ["BINARY", "BY_NAME", "FUNCTIONS", "UNARY", "Bound", "Function", "ulp_error"]
 
 RISING = ((-inf, inf, 1),)
+FAST_ABSOLUTE, FAST_RELATIVE = 1e-5, 1.3e-6  # the bound under `precision="fast"` is the first plus |y| times the second
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,19 @@ class Function:
         poles = (np.asarray(operands[-1]) == 0) & np.isinf(rough)  # mpmath has no -0 to give these their sign
         values[poles] = [mp.mpf(value) for value in rough[poles]]
         return values
+
+    def fast_share(self, x, y, true):
+        """The error of results under `precision="fast"`, as a share of its bound. It can be traced too.
+
+        The share is infinite for a result outside the range, a NaN that is lost or stray, or a limit that is not met.
+        """
+        allowed = FAST_ABSOLUTE + FAST_RELATIVE * abs(true)
+        if self.name in ("exp", "sqrt"):
+            allowed = np.where(true >= 2.0**-126, np.minimum(allowed, 1e-5 * true), allowed)
+        is_rounded = (y == true.astype(np.float32)) | (np.isnan(y) & np.isnan(true)) | (abs(x) > self.reach)
+        share = np.where(is_rounded, 0.0, abs(y - true) / allowed)
+        is_wrong = np.isnan(share) | (y < self.range[0]) | (y > self.range[1]) | (np.isinf(x) & ~is_rounded)
+        return np.where(is_wrong, inf, share)
 
     def evaluate(self, m, *operands):
         value = self.formula(m, *operands, **self.keywords)

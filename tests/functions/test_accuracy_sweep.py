@@ -56,3 +56,19 @@ def test_the_page_compares_each_function_that_a_peer_has(column, peer):
     section = sweep.RECORDS.with_suffix(".md").read_text("utf-8").partition("## Beside other libraries")[2]
     rows = [line.split("|")[1:] for line in section.splitlines() if line.startswith("| `")]
     assert own_spellings(peer).keys() == {row[0].strip(" `") for row in rows if row[column].strip()}
+
+
+@pytest.mark.parametrize(
+    ("wrong", "holds"),
+    [
+        (lambda x, y: y, True),
+        (lambda x, y: np.where((x > 0.5) & (x < 0.6), y - 2e-5, y), False),
+        (lambda x, y: np.where(y == 1, 1 + 2**-23, y), False),
+        (lambda x, y: np.where(x > 1e30, np.nan, y), False),
+        (lambda x, y: np.where(np.isnan(y), 0, y), False),
+    ],
+    ids=["right", "inexact", "out of range", "stray NaN", "lost NaN"],
+)
+def test_the_fast_sweep_notices_a_broken_function(monkeypatch, wrong, holds):
+    monkeypatch.setattr(catalog, "actkit", SimpleNamespace(tanh=actkit.kernel(lambda x: wrong(x, actkit.tanh(x)))))
+    assert (sweep.fast_task("tanh", STRIDE, 0)[0] <= 1) == holds

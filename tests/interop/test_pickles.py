@@ -54,6 +54,7 @@ KEPT = {
     "fused_by_call": (actkit.fuse(plain), (1,), [-4, 0, 6]),
     "older_operator": (actkit.onnx.lookup("Erf", opset=9), (), actkit.erf(X)),
     "backward": (actkit.vjp(named, "x"), (X,), [-4, 0, 6]),
+    "fast": (actkit.kernel(plain, static=["times"], precision="fast"), (2,), [-8, 0, 12]),
 }
 
 
