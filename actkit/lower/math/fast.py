@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from actkit.ir import ops
 from actkit.ir.node import Node, Op
-from actkit.ir.ops import fma
+from actkit.ir.ops import fma, where
 from actkit.lower.math import hardware
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, exp_reduced, nearest_whole
@@ -51,7 +51,8 @@ def _expm1(target: Target, x: Node) -> Node | None:
 def _expit(target: Target, x: Node) -> Node:
     """exp(r) is about rising/falling (Padé's approximant), so the sigmoid's own division serves the exponential too."""
     if ops.ex2 in target.native:
-        return hardware.FORMS[ops.expit](x)
+        below = 1 + hardware.FORMS[ops.exp](-x)
+        return where(below <= 1, 1, ops.rcp(below))  # the approximate reciprocal need not be exact even at 1
     power, r = _power_and_rest(at_most(at_least(x, -_HIGHEST), -_LOWEST), -1)
     even = fma(r, r, 12)
     rising, falling = fma(r, 6, even), fma(r, -6, even)
