@@ -123,7 +123,8 @@ def report(path):
     from benchmarks.reports import plots
 
     stored, avx2_path = results.load(path), path.with_stem(f"{path.stem}-avx2")
-    text = page.text(stored, plots.draw(stored, path.parent), results.load(avx2_path) if avx2_path.exists() else None)
+    on_avx2 = results.load(avx2_path) if avx2_path.exists() else None
+    text = page.text(stored, plots.draw(stored, path.parent, on_avx2), on_avx2)
     (written := path.with_name("performance.md")).write_text(text, encoding="utf-8")
     print(f"Wrote {written}")
 

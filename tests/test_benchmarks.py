@@ -439,6 +439,18 @@ def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
     assert [cell.strip() for cell in cells[3:6]] == ["1.78", "0.50 (tanh)", "1.78; 0.50"]
 
 
+def test_the_fast_level_is_no_peer_but_has_a_lead_of_its_own():
+    row = race_row(suites.select(["functions"], ["tanh"], ["float32"])[0], torch=1.5, fast=0.5)
+    assert (results.lead(row), results.fast_lead(row)) == (1.5, 3)
+
+
+def test_only_peers_that_are_as_accurate_count_against_the_default():
+    row = race_row(suites.select(["functions"], ["tanh"], ["float32"])[0], torch=1.5, jax=0.5, numpy=4.0)
+    for name, error in {"actkit": 2, "torch": 2, "jax": 40, "numpy": 1}.items():
+        row["results"][name]["error"] = error
+    assert targets.against_as_accurate(row) == 1.5
+
+
 @pytest.mark.parametrize("name", fused.RECORDING)
 def test_each_recorded_chain_is_checked(name):
     problem = fused.RECORDING[name]()

@@ -7,7 +7,7 @@ from string import Template
 from benchmarks import suites
 from benchmarks.names import PEERS
 from benchmarks.reports import absentees, paragraphs, tables
-from benchmarks.reports.results import fastest, key, lead
+from benchmarks.reports.results import fast_lead, fastest, key, lead
 from benchmarks.suites import TUNED
 
 PICTURES = {"throughput.png": "Throughput against size", "speed-and-error.png": "Speed against error"}
@@ -44,7 +44,7 @@ def kinds_of_work(cores):
     ]
 
 
-def _leads(results, cases, rival):
+def _leads(results, cases, rival, lead=lead):
     """Each case's lead, by its name. Empty unless all were run, as a mean of some would mislead."""
     rows = {key(row): row for row in results["rows"]}
     leads = {case.name: lead(rows.get(case, {}), [rival] if rival else PEERS) for case in cases}
@@ -54,14 +54,16 @@ def _leads(results, cases, rival):
 def results_table(results, on_avx2=None):
     lines = []
     for name, cases, rival in kinds_of_work(results["machine"]["cores"]):
-        cells = [name, rival or "the fastest peer", "not run", "", ""]
+        cells = [name, rival or "the fastest peer", "not run", ""]
         if leads := _leads(results, cases, rival):
             worst = min(leads, key=leads.get)
             cells[2:4] = tables.number(geometric_mean(leads.values())), f"{tables.number(leads[worst])} ({worst})"
-        if on_avx2 and (leads := _leads(on_avx2, cases, rival)):
-            cells[4] = f"{tables.number(geometric_mean(leads.values()))}; {tables.number(min(leads.values()))}"
+        for run, figure in ((results, fast_lead), (on_avx2, lead), (on_avx2, fast_lead)):
+            leads = _leads(run, cases, rival, figure).values() if run else ()
+            cells.append(f"{tables.number(geometric_mean(leads))}; {tables.number(min(leads))}" if leads else "")
         lines.append(cells)
-    return tables.table(["work", "against", "mean", "worst", "AVX2: mean; worst"], lines)
+    header = ["work", "against", "mean", "worst", "fast: mean; worst", "AVX2: mean; worst", "AVX2, fast"]
+    return tables.table(header, lines)
 
 
 def losses_table(results):
@@ -95,10 +97,18 @@ def costs_table(results):
     return tables.table(["cost", "at most"], lines) if lines else "Not run."
 
 
-def text(results, pictures=(), on_avx2=None):
+def _machine(results):
     machine = results["machine"]
+    held = (
+        "" if machine["ACTKIT_CPU"] == "host" else f", [held to {machine['ACTKIT_CPU']}](../benchmarks/README.md#avx2)"
+    )
+    return f"{machine['cpu']} ({machine['vectors']}, {machine['cores']} cores, {machine['system']}){held}"
+
+
+def text(results, pictures=(), on_avx2=None):
     return Template((Path(__file__).parent / "performance.md.in").read_text(encoding="utf-8")).substitute(
-        machine=f"{machine['cpu']} ({machine['vectors']}, {machine['cores']} cores, {machine['system']})",
+        machine=_machine(results),
+        avx2_machine=_machine(on_avx2) if on_avx2 else "no machine yet",
         versions=", ".join(f"{name} {version}" for name, version in results["versions"].items()),
         absent=absentees(results),
         results=results_table(results, on_avx2),

@@ -11,14 +11,15 @@ COLOURS = ("#7b1113", "#1f77b4", "#9ecae1", "#ff9f1c", "#2ca02c", "#9467bd", "#8
 COLOURS += ("#e377c2", "#bcbd22")
 DRAWN = [name for name in PEERS if name != "bottleneck"]  # which has none of these functions
 STYLES = {"actkit": {"color": "#d62728", "marker": "o", "linewidth": 2.5, "markersize": 8, "zorder": 3}}
+STYLES["fast"] = STYLES["actkit"] | {"markerfacecolor": "white", "markeredgewidth": 2}
 STYLES |= {name: {"color": c, "marker": m} for name, c, m in zip(DRAWN, COLOURS, "oss^Dv<>PX*", strict=True)}
 STYLES["copy"] = {"color": "grey", "linestyle": "--"}
 ERROR_AXIS_END = 1e4
 
 
-def draw(results, folder):
+def draw(results, folder, on_avx2=None):
     """Writes the pictures that the results allow, and returns their names."""
-    figures = {"throughput.png": throughput(results), "speed-and-error.png": speed_and_error(results)}
+    figures = {"throughput.png": throughput(results), "speed-and-error.png": speed_and_error(on_avx2 or results)}
     for name, figure in figures.items():
         if figure:
             entries = {
@@ -74,14 +75,15 @@ def speed_and_error(results):
     rows = {row["name"]: row for row in measured(results, "functions") if row["name"] in TUNED and row["size"] == 65536}
     if not rows:
         return None
-    figure, grid = panels(list(rows), 4, 2.5, 2.2, "float32, 64K elements, one thread: up and to the left is better")
+    title = f"float32, 64K elements, one thread, {results['machine']['vectors']}: up and to the left is better"
+    figure, grid = panels(list(rows), 4, 2.5, 2.2, title)
     figure.supxlabel("greatest error on ordinary inputs, in ULP")
     rates = [rate(row, contestant) for row in rows.values() for contestant in row["results"]]
     for name, axes in grid.items():
         for contestant, style in STYLES.items():
             if contestant != "copy" and (result := rows[name]["results"].get(contestant)):
                 point = min(result["error"], ERROR_AXIS_END), rate(rows[name], contestant)
-                axes.plot(*point, label=contestant, linestyle="", **style)
+                axes.plot(*point, label=contestant.replace("fast", "actkit, fast"), linestyle="", **style)
         axes.set_xscale("symlog", linthresh=1)
         axes.set_xlim(-0.3, 3 * ERROR_AXIS_END)
         axes.set_xticks([0, 1, 10, 100, ERROR_AXIS_END], ["0", "1", "10", "100", "≥10⁴"])

@@ -45,11 +45,9 @@ def fast_against(*rivals):
 
 
 def against_as_accurate(row):
-    """Over the peers whose error is no greater than actkit's. If there is none, over the most accurate one."""
-    results = row.get("results", {})
-    errors = {name: results[name]["error"] for name in PEERS if name in results}
-    most = errors and max(results["actkit"]["error"], min(errors.values()))
-    return lead(row, [name for name, error in errors.items() if error <= most])
+    """Over the peers whose error is no greater than actkit's. None if there is no such peer."""
+    errors = {name: result["error"] for name, result in row.get("results", {}).items()}
+    return lead(row, [name for name in PEERS if name in errors and errors[name] <= errors["actkit"]])
 
 
 def against_slow_plain(row):
@@ -152,7 +150,7 @@ def judge(target, results):
     reached = figure <= target.limit if target.summary is max else figure >= target.limit
     # A case that ran may still have no figure, as a function that is too fast for `against_slow_plain` has none.
     ran = [by_key.get(case, {}) for case in target.cases]
-    exempt = target.figure is against_slow_plain and all(row.get("results") for row in ran)
+    exempt = target.figure in (against_slow_plain, against_as_accurate) and all(row.get("results") for row in ran)
     whole = (exempt or len(rows) == len(ran)) and not any(row.get("filtered") for row in rows)
     status = ("met" if reached else "missed") + ("" if whole else " so far (partial run)")
     decisive = target.summary is not geometric_mean and len(rows) > 1
