@@ -95,6 +95,7 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "image",
     "isinf",
     "isnan",
     "kernel",
@@ -150,13 +151,13 @@ __all__ = [
 if not _TYPE_CHECKING:  # a type checker would take every misspelt name for one of this function's
 
     def __getattr__(name: str) -> object:
-        """These two wait for their first use, as one imports torch and the other defines some fifty kernels."""
-        if name not in ("torch", "onnx"):
+        """These wait for their first use, as they are slow to import."""
+        if name not in ("torch", "onnx", "image"):
             raise AttributeError(f"module 'actkit' has no attribute {name!r}")
-        return _import_module("actkit.torch" if name == "torch" else "actkit.onnx")
+        return _import_module({"torch": "actkit.torch", "onnx": "actkit.onnx", "image": "actkit.image"}[name])
 
 else:
-    from actkit import onnx
+    from actkit import image, onnx
     from actkit import torch as torch
 
 

@@ -20,6 +20,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 PUBLIC = {
     **{name: getattr(actkit, name) for name in actkit.__all__},
     **{f"onnx.{name}": getattr(actkit.onnx, name) for name in actkit.onnx.__all__},
+    **{f"image.{name}": getattr(actkit.image, name) for name in actkit.image.__all__},
 }
 WITH_EXAMPLES = [name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")]
 

@@ -16,7 +16,7 @@ KERNELS = """
     dequantize logsumexp minmax moments quantize standardize
 """
 OTHERS = """
-    Backend Call Kernel TraceError TraceWarning backend_for fuse get_num_threads kernel onnx register_backend
+    Backend Call Kernel TraceError TraceWarning backend_for fuse get_num_threads image kernel onnx register_backend
     set_num_threads use_backend vjp
 """
 
@@ -29,6 +29,7 @@ def test_the_public_names():
     assert sorted(actkit.__all__) == sorted(KERNELS.split() + OTHERS.split())
     assert {name for name in members(actkit) if not inspect.ismodule(getattr(actkit, name))} < set(actkit.__all__)
     assert actkit.onnx.__all__ == ["OPERATORS", "lookup"]
+    assert actkit.image.__all__ == ["batch", "resize"]
     assert "torch" not in actkit.__all__  # `from actkit import *` must neither import torch nor hide it
     assert members(actkit.Call) == {
         "apply",

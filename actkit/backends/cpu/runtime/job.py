@@ -44,6 +44,12 @@ def job_words(plan: Plan, tile_function: int, addresses: Sequence[int]) -> list[
     return [*(header.get(field, 0) for field in Header), *cuts, *addresses, *plan.strides]
 
 
+def list_words(tile_function: int, address: int, count: int, stride: int) -> list[int]:
+    """A job whose only array is a list, with an item for each tile."""
+    header = 0, 0, count, tile_function, 1, 2  # in the order of `Header`
+    return [*header, count, 1, count, 1, 1, 1, address, 0, stride, 0]
+
+
 class Runner(NamedTuple):
     work_address: int
     work: Callable[[int, int, int], int]  # these release the GIL
