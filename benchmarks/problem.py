@@ -103,6 +103,6 @@ def require_type(result, expected):
 
 def require_library(name):
     """The module, for a case whose input is one of that library's objects."""
-    if not importlib.util.find_spec(name):
+    if not importlib.util.find_spec(name.partition(".")[0]):
         raise Unsupported(f"{name} is not installed")
     return importlib.import_module(name)

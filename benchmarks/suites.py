@@ -9,6 +9,7 @@ from benchmarks.cliffs import CLIFFS
 from benchmarks.footprint import FACTORS
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import RECORDING, WRAPPED
+from benchmarks.images import IMAGES, RESIZERS, SHARED_IMAGES
 from benchmarks.layers import ON_JAX, ON_TORCH, SMALL_TRAINING, TRAINING
 from benchmarks.names import CORES, PEERS
 from benchmarks.overheads.arguments import ARGUMENTS, ATTRIBUTES, TENSORS
@@ -28,6 +29,7 @@ WITH_FAST = ("fast", *EVERYONE)  # "fast" is actkit under `precision="fast"`
 # What builds each case that has a type and size of its own. Any other case is a function of the catalog.
 FIXED = CLIFFS | WRAPPED | RECORDING | TRAINING | SMALL_TRAINING | ON_JAX | ON_TORCH | CHANGING | CONTAINERS
 FIXED |= ARGUMENTS | TENSORS | ATTRIBUTES | {name: variant.build for name, variant in WORKLOADS.items()}
+FIXED |= IMAGES | SHARED_IMAGES
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 
@@ -68,6 +70,10 @@ SUITES = {
     "workloads": Suite("Element-wise chains, with a new result each call", WITH_FAST, CHAINS),
     "rows": Suite("Softmax, norms and log-mel, with a new result each call", WITH_FAST, ROWS),
     "reductions": Suite("Reductions along any axes, with a new result each call", EVERYONE, REDUCTIONS),
+    "images": Suite(
+        "Resizing, and batches from decoded images to a model's input", (*RESIZERS, "transformers"), IMAGES
+    ),
+    "image_threads": Suite("Images on two threads beside one", ("one-thread",), Grid(SHARED_IMAGES, threads=(2,))),
     "training": Suite(
         "Forward and backward on torch tensors of (256, 4096), and a small network",
         ("fast", "torch", "torch.compile"),

@@ -388,6 +388,22 @@ def test_compiled_loops_are_counted(case):
     assert footprint.compiles(case) == {"value": 2, "unit": "loops"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["exact/375x500/bicubic", "aliased/375x500/224/bilinear", "new_sizes/cropped", "batch/letterboxed"]
+)
+def test_each_resizer_is_right_and_a_shifted_image_is_not(name):
+    require("opencv")
+    try:
+        problem = suites.FIXED[name](**{"count": 2} if name.count("/") == 1 else {})
+    except timing.Unsupported as lack:
+        pytest.skip(str(lack))
+    for peer in {"actkit", *suites.SUITES["images"].contestants} - names.absent().keys():
+        reasons_against(peer, problem)  # which raises for a wrong result
+    with pytest.raises(timing.WrongResult):
+        problem.error(np.roll(problem.enter_actkit().call(), 3, axis=-2))
+
+
 def test_ratios_are_taken_within_rounds():
     figures = timing.summarise([2, 20, 200, 4000, 20000], [1, 10, 100, 1000, 10000], error=0.5)
     assert figures == {"seconds": 200, "ratio": 2, "low": 2, "high": 2, "error": 0.5, "rounds": 5}

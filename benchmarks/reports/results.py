@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.names import CORES, PEERS
 
 PACKAGES = ("actkit", "numpy", "scipy", "llvmlite", "torch", "onnxruntime", "jax", "numexpr", "numba", "opencv")
-PACKAGES += ("bottleneck", "scikit", "transformers", "openvino", "ai-edge-litert")
+PACKAGES += ("bottleneck", "scikit", "transformers", "openvino", "ai-edge-litert", "pillow", "cykooz_resizer")
 KEY_FIELDS = ("suite", "name", "dtype", "size", "threads")
 
 

@@ -81,6 +81,7 @@ def targets(cores):
     underflow = [case for case in cases("inputs") if case.name.endswith("/underflow")]
     special = [case for case in cases("inputs") if case not in underflow]
     short = [case for case in cases("changing") if case.name != "photos"]
+    unpadded = cases("images", "batch/stretched", "batch/cropped")  # transformers has no letterbox
     odd, startup, memory = cases("arguments", *ARGUMENTS), cases("startup"), cases("memory")
     return [
         *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
@@ -102,6 +103,17 @@ def targets(cores):
         *leads("Rows against any peer", cases("rows"), 1.4, 1.0),
         *leads("Rows against any peer, fast", cases("rows"), 1.5, 1.05, fast_lead),
         *leads("Reductions", cases("reductions"), 2, 1),
+        Target("Resizing to 224² with Pillow's bytes, against Pillow", cases("images", "exact"), against("pillow"), 6),
+        Target("The same from 375×500, against any peer", cases("images", "exact/375x500"), lead, 1),
+        Target("The same from 1080p with `fast`, against any peer", cases("images", "fast"), lead, 1),
+        Target(
+            "375×500 without antialiasing, against OpenCV", cases("images", "aliased/375x500"), against("opencv"), 0.9
+        ),
+        Target("The same from 1080p", cases("images", "aliased/1080p"), against("opencv"), 0.9),
+        *leads("Ragged batches of images", cases("images", "batch"), 1.8, 1.2),
+        Target("The same against transformers", unpadded, against("transformers"), 8),
+        Target("Resizing float32 logits, against torch", cases("images", "logits"), against("torch"), 1),
+        Target("Images on two threads against one", cases("image_threads"), against("one-thread"), 1.8),
         *leads("Forward and backward against eager torch", cases("training", "backward"), 1.8, 0.9, against("torch")),
         *leads("The same, fast", cases("training", "backward"), 2.1, 0.9, fast_against("torch")),
         Target("Time of both passes on 1,000 elements over torch's", cases("backward"), cost("torch"), 2, max),
