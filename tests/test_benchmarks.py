@@ -241,7 +241,7 @@ def test_a_partial_run_updates_its_rows_in_a_file(tmp_path):
     printed = run("functions", "--only", "exp", "--dtypes", "float32", "--peers", "numpy", "--update", path)
     rows = {row["name"]: row for row in results.load(path)["rows"]}
     assert rows.keys() == set(suites.CORE)
-    assert rows["exp"]["results"].keys() == {"actkit", "numpy", "copy"}
+    assert rows["exp"]["results"].keys() == {"actkit", "fast", "numpy", "copy"}
     assert "plain" in rows["exp"]["filtered"]
     assert rows["relu"]["results"]["torch"]["ratio"] == 2
     assert "| exp" in printed
