@@ -17,6 +17,7 @@ from actkit.ir.node import Node, Op, astype, constant, make
 from actkit.ir.types import DType
 
 LongAxes = frozenset[int]  # the positions of the axes whose length is not 1
+_MOST_CONDITIONS = 32  # More are merged into one, or each step of a long chain would take longer than the last.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,11 @@ class Cotangent:
     def where(self, condition: Node) -> Cotangent:
         if condition in self.conditions:
             return self
-        return replace(self, conditions=(*self.conditions, condition), pending=(*self.pending, condition))
+        conditions, pending = self.conditions, self.pending
+        if len(conditions) >= _MOST_CONDITIONS:
+            conditions = (_all(conditions),)
+            pending = conditions if pending else ()
+        return replace(self, conditions=(*conditions, condition), pending=(*pending, condition))
 
     def unless(self, condition: Node) -> Cotangent:
         return self.where(_opposite(condition))

@@ -46,7 +46,7 @@ class Differentiator:
         """Of those of the variables that have one. They are leaves. A gradient may lack some of its variable's axes."""
         nodes = walk(seed.result for seed in seeds)
         varying, linear = _varying(nodes, variables), _linear(nodes)
-        found: dict[Node, Cotangent] = {}
+        both, found = varying & linear, dict[Node, Cotangent]()
 
         def deliver(cotangent: Cotangent, source: Node, target: Node) -> None:
             if repeated := self.long_axes(source) - self.long_axes(target):
@@ -59,7 +59,7 @@ class Differentiator:
                 deliver(self._in_type_of(result, Cotangent(value, masks_factors=self._masks_factors)), like, result)
         for node in reversed(nodes):
             if node in found and node not in variables:
-                wanted = varying if node not in linear or node.op is ops.tangent else varying & linear
+                wanted = varying if node not in linear or node.op is ops.tangent else both
                 for arg, cotangent in zip(node.args, _derivative(node)(found.pop(node), node, *node.args)):
                     if cotangent is not None and arg in wanted:
                         deliver(cotangent, node, arg)
