@@ -219,6 +219,16 @@ def _float_range(node: Node) -> tuple[float, float]:
     return rounded(min(ends), node.type), rounded(max(ends), node.type)
 
 
+class Either(Container[Node]):
+    """The union of two sets or mappings, without the copy that would make each short walk of a long graph slow."""
+
+    def __init__(self, first: Container[Node], second: Container[Node]) -> None:
+        self._first, self._second = first, second
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._first or node in self._second
+
+
 def walk(
     roots: Iterable[Node], stop: Container[Node] = (), args: Callable[[Node], Iterable[Node]] = lambda node: node.args
 ) -> list[Node]:

@@ -26,6 +26,7 @@ class Program:
         self.nodes = walk(outputs)
         self.inputs = sorted((node for node in self.nodes if node.op is ops.input), key=lambda node: node.index)
         self.reductions = [node for node in self.nodes if node.op in REDUCTIONS]
+        self.ops = frozenset(node.op for node in self.nodes)
         self.cost = sum(node.op.cost for node in self.nodes)
         self.cache: dict[Any, Any] = {}
 

@@ -31,8 +31,7 @@ class Branches(NamedTuple):
 def branches_of(program: Program, inputs: int) -> Branches | None:
     """`inputs` is how many the program is given. None if it has no fast path."""
     if (key := ("branches", inputs)) not in program.cache:
-        has_fast_paths = any(node.op is ops.fast_path for node in program.nodes)
-        program.cache[key] = _branches(program, inputs) if has_fast_paths else None
+        program.cache[key] = _branches(program, inputs) if ops.fast_path in program.ops else None
     found: Branches | None = program.cache[key]
     return found
 

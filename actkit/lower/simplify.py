@@ -78,7 +78,7 @@ def _shaped_by(node: Node) -> set[Node]:
 
 def simplified(program: Program, removed: Collection[Op], arg_reductions: Collection[Node] = ()) -> Rewritten:
     """With portable forms for the operations in `removed`, and each of `arg_reductions` as two other reductions."""
-    if not arg_reductions and not any(node.op in removed for node in program.nodes):
+    if not arg_reductions and program.ops.isdisjoint(removed):
         return Rewritten(program, list(range(len(program.inputs))), [])
     if (key := ("simplified", *removed, *arg_reductions)) not in program.cache:
         offsets = [(node, axis) for node in arg_reductions for axis in node.axes]

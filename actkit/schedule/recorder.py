@@ -25,6 +25,8 @@ A = TypeVar("A", bound=Arrays)
 COPIES = {size: Program.of([input_node(0, types.unsigned(8 * size))]) for size in (1, 2, 4, 8)}  # by item size
 # A stored value larger than this would be a full-size temporary, rather than scratch memory that stays in cache.
 _MOST_ELEMENTS_STORED_APART = 1 << 18
+# Computing such values again, in every stage, takes the square of a chain's length. So a long chain does store them.
+_MOST_VALUES_RECOMPUTED = 16
 
 
 class Recorder(ABC, Generic[A]):
@@ -152,7 +154,8 @@ class Recorder(ABC, Generic[A]):
         if not program.reductions:
             return stages.schedule(program, {}, finals), False
         shapes, main = program.shapes(shapes_of(inputs)), finals[-1][0]
-        placed = [self.place(program, node, shapes[node.args[0]], inputs, targets[main]) for node in program.reductions]
+        arrays = [array for array in inputs if array.layout.shape] or inputs  # there may be thousands of numbers
+        placed = [self.place(program, node, shapes[node.args[0]], arrays, targets[main]) for node in program.reductions]
         # Reductions can share a stage if they have the same axes, and loops of the same shape.
         loops = stages.first_of_same_shape([placement.group for placement in placed])
         placements = {
@@ -160,8 +163,8 @@ class Recorder(ABC, Generic[A]):
             for node, placement, loop in zip(program.reductions, placed, loops)
         }
         finals = stages.with_side_outputs(finals, targets, program, placements)
-        if len(scheduled := stages.schedule(program, placements, finals)) == len(finals):
-            return scheduled, False
+        if not stages.grouped(program, placements, finals):
+            return stages.schedule(program, placements, finals), False
 
         row_values = stages.costly_row_values(program, shapes) if self.stores_row_values else ()
         scheduled = stages.schedule(program, placements, finals, self.price_of_storing, row_values)
@@ -173,7 +176,8 @@ class Recorder(ABC, Generic[A]):
         )
         if all_fit and stages.store_one_at_a_time(scheduled, len(inputs)):
             return scheduled, True
-        if max(math.prod(shapes[node.args[0]]) for node in program.reductions) > _MOST_ELEMENTS_STORED_APART:
+        sizes = (math.prod(shapes[node.args[0]]) for node in program.reductions)
+        if len(stored) <= _MOST_VALUES_RECOMPUTED and max(sizes) > _MOST_ELEMENTS_STORED_APART:
             scheduled = stages.schedule(program, placements, finals, row_values=row_values)
         return scheduled, False
 

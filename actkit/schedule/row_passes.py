@@ -8,15 +8,21 @@ that needs only the results of earlier passes. A last pass stores the outputs. F
     last      e / s is stored, so e is carried from the second pass
 
 The CPU's and the GPU's row loops both follow this order. They differ in which values are worth carrying, and where.
+A cheap value is computed again by each pass that needs it, but by no more than a few, or the code of a long chain would
+grow with the square of its length.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from actkit.ir import ops
-from actkit.ir.node import Node, make, walk
+from actkit.ir.node import Either, Node, make, walk
 from actkit.ir.ops import ARG_REDUCTIONS, PER_ROW, REDUCTIONS
 from actkit.ir.program import Program, varying
+
+MOST_RECOMPUTATIONS = 3  # as many as a softmax of a norm makes
+_MOST_IN_A_PASS = 64  # Each reduction adds variables to the pass's loop, which cannot be compiled in parts.
 
 
 class RowPass(NamedTuple):
@@ -39,22 +45,50 @@ class RowBranch(NamedTuple):
 def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[RowPass | RowBranch]:
     """All that must come before the roots can be computed. Each needs only `known` and those before it."""
     nodes, order = walk(roots, known, _always_needed), list[RowPass | RowBranch]()
-    pending = {node for node in nodes if node.op in PER_ROW}
-    while pending:
-        waiting: set[Node] = set()
-        for node in nodes:
-            if any(arg in pending or arg in waiting for arg in _always_needed(node)):
-                waiting.add(node)
-        ready = [node for node in nodes if node in pending and node not in waiting]
-        if reductions := [node for node in ready if node.op in REDUCTIONS]:
-            order.append(RowPass(reductions))
+    position = {node: at for at, node in enumerate(nodes)}
+    # This is Kahn's topological sort. A node waits for its operands, and then a per-row one for its pass or branch.
+    waits_for = {node: {arg for arg in _always_needed(node) if arg in position} for node in nodes}
+    users = defaultdict[Node, list[Node]](list)
+    for node, args in waits_for.items():
+        for arg in args:
+            users[arg].append(node)
+    reductions, paths, done = list[Node](), list[Node](), set[Node]()
+
+    def finish(finished: list[Node]) -> None:
+        while finished:
+            done.add(node := finished.pop())
+            for user in users[node]:
+                waits_for[user].remove(node)
+                if not waits_for[user]:
+                    (reductions if user.op in REDUCTIONS else paths if user.op in PER_ROW else finished).append(user)
+
+    def pending_in_general_side(path: Node) -> int:
+        return sum(node.op in PER_ROW and node in position for node in walk(path.args[2:], Either(done, known)))
+
+    first = [node for node in nodes if not waits_for[node]]
+    reductions += [node for node in first if node.op in REDUCTIONS]
+    paths += [node for node in first if node.op is ops.fast_path]
+    finish([node for node in first if node.op not in PER_ROW])
+    while reductions or paths:
+        if reductions:
+            reductions.sort(key=position.__getitem__)
+            order.append(RowPass(reductions[:_MOST_IN_A_PASS]))
+            del reductions[:_MOST_IN_A_PASS]
         else:
             # A fast path whose general side needs another goes after it, or the other's passes would be written twice.
-            ok = min(ready, key=lambda node: len(pending.intersection(walk(node.args[2:], known)))).args[0]
-            paths = [node for node in ready if node.args[0] is ok]
-            order.append(RowBranch(paths, ok, [node.args[1] for node in paths], [node.args[2] for node in paths]))
-        pending.difference_update(order[-1].results)
+            paths.sort(key=position.__getitem__)
+            free = next((path for path in paths if not pending_in_general_side(path)), None)
+            ok = (free or min(paths, key=pending_in_general_side)).args[0]
+            taken = [path for path in paths if path.args[0] is ok]
+            order.append(RowBranch(taken, ok, [path.args[1] for path in taken], [path.args[2] for path in taken]))
+            paths[:] = [path for path in paths if path.args[0] is not ok]
+        finish(list(order[-1].results))
     return order
+
+
+def count_passes(roots: Iterable[Node]) -> int:
+    """Those that reduce, outside the branches."""
+    return sum(isinstance(each, RowPass) for each in in_order(roots))
 
 
 def identity_of_terms(reduction: Node) -> float:
@@ -78,20 +112,36 @@ def costs_per_element(program: Program, invariant: Container[Node]) -> dict[Node
 
 def carried_values(
     outputs: Sequence[Node],
-    candidates: Container[Node],
+    worthwhile: Container[Node],
+    possible: Container[Node] = (),
     computes: Callable[[Node], Iterable[Node]] = lambda node: node.args,
-) -> list[list[Node]]:
-    """For each reducing pass outside the branches, the topmost candidates computed so far that a later pass needs.
+) -> dict[Node, range]:
+    """The values to carry, each with the numbers of the reducing passes after which it is still needed.
 
-    The candidates vary within a row. `computes` gives the operands that a pass is sure to compute along with a node.
+    A `worthwhile` value is carried if a later pass needs it, and a `possible` one if too many would compute it again.
+    Both kinds vary within a row. `computes` gives the operands that a pass is sure to compute along with a node.
     """
-    roots = [*(each.terms for each in in_order(outputs) if isinstance(each, RowPass)), list(outputs)]
-    per_row, computed, carried = {node for node in walk(outputs) if node.op in PER_ROW}, set[Node](), []
-    for at, terms in enumerate(roots[:-1]):
-        computed.update(node for node in walk(terms, per_row, computes) if node in candidates)
-        later = [node for nodes in roots[at + 1 :] for node in nodes]
-        carried.append([node for node in frontier(later, per_row | computed) if node in computed])
-    return carried
+    nodes, first, following = walk(outputs), dict[Node, int](), dict[Node, int]()
+    count, per_row = 0, {node for node in nodes if node.op in PER_ROW}
+    for each in in_order(outputs):
+        following |= dict.fromkeys(each.results, count)  # the pass that computes these, or that follows their branch
+        if isinstance(each, RowPass):
+            first |= dict.fromkeys(walk(each.terms, Either(first, per_row), computes), count)
+            count += 1
+
+    # For each node, the last pass that needs it; and the same if the branches count, which are seldom taken.
+    last, carried = dict.fromkeys(outputs, (count, count)), {}
+    for node in reversed(nodes):
+        made, (usually, ever) = first.get(node, count), last.get(node, (-1, -1))
+        if node in following:
+            usually, ever = following[node] if node.op in REDUCTIONS else -1, following[node]
+        elif (node in worthwhile and made < usually) or (node in possible and made + MOST_RECOMPUTATIONS < ever):
+            carried[node] = range(made, ever if node in possible else usually)
+            usually = ever = made
+        for arg in node.args:
+            arg_usually, arg_ever = last.get(arg, (-1, -1))
+            last[arg] = max(arg_usually, usually), max(arg_ever, ever)
+    return dict(sorted(reversed(carried.items()), key=lambda item: item[1].start))
 
 
 def frontier(roots: Sequence[Node], known: Container[Node]) -> list[Node]:

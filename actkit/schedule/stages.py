@@ -16,9 +16,10 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from actkit.ir.node import Axes, Node, walk
+from actkit.ir.node import Axes, Either, Node, walk
 from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape, varying
+from actkit.schedule.row_passes import frontier
 
 T = TypeVar("T")
 
@@ -76,8 +77,7 @@ def with_side_outputs(
     per_row = reduced_shape(targets[finals[-1][0]], last.axes)
     moved = [results for results in finals[:-1] if same_shape(targets[results[0]], per_row)]
     joined = (*(results for results in finals[:-1] if results not in moved), finals[-1] + sum(moved, ()))
-    fused = schedule(program, placements, joined)[-1].program.reductions
-    return joined if fused and fused[0].axes == last.axes else finals
+    return joined if any(node.axes == last.axes for node in _in_last_stage(program, placements, joined)) else finals
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
@@ -104,11 +104,11 @@ def schedule(
 ) -> list[Stage]:
     """Each of the `row_values` is stored by a stage of its own, if an earlier stage has computed its reductions."""
     if (key := ("stages", *placements.items(), finals, price, row_values)) not in program.cache:
-        groups = _grouped(program, placements, finals)
+        groups = grouped(program, placements, finals)
         if not groups and len(finals) == 1:  # in the cache, this stage would make the program refer to itself
             everything = range(len(program.outputs))
             return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [], everything)]
-        program.cache[key] = _stages(program, groups, finals, price, row_values)
+        program.cache[key] = _stages(program, groups, finals, price, set(row_values))
     stages: list[Stage] = program.cache[key]
     return stages
 
@@ -140,7 +140,7 @@ def run(
             release(values.pop(index))
 
 
-def _grouped(program: Program, placements: Mapping[Node, Placement], finals: Finals) -> list[list[Node]]:
+def grouped(program: Program, placements: Mapping[Node, Placement], finals: Finals) -> list[list[Node]]:
     """The reductions of each stage before the final ones. Each is in the earliest stage that can take it."""
     in_last = _in_last_stage(program, placements, finals)
     groups: list[list[Node]] = []
@@ -176,21 +176,23 @@ def _stages(
     program: Program, groups: list[list[Node]], finals: Finals, price: float, row_values: Collection[Node]
 ) -> list[Stage]:
     final_use = _final_uses([*groups, list(program.outputs)])
-    known, stages = list(program.inputs), list[Stage]()
+    known, stages = {node: number for number, node in enumerate(program.inputs)}, list[Stage]()
 
     def add(outputs: list[Node], results: Sequence[int] = ()) -> None:
-        stages.append(Stage(*extract(outputs, known), outputs, [], results, outputs[0] in row_values))
-        known.extend(() if results else outputs)
+        read = sorted(frontier(outputs, known), key=known.__getitem__)
+        part, numbers = extract(outputs, read)[0], [known[node] for node in read]
+        stages.append(Stage(part, numbers, outputs, [], results, outputs[0] in row_values))
+        known.update({} if results else {node: number for number, node in enumerate(outputs, len(known))})
 
     def store_row_values(outputs: list[Node]) -> None:
-        for node in [node for node in walk(outputs, set(known)) if node in row_values and node not in outputs]:
-            if not any(each.op in REDUCTIONS for each in walk([node], set(known))):
+        for node in [node for node in walk(outputs, known) if node in row_values and node not in outputs]:
+            if not any(each.op in REDUCTIONS for each in walk([node], known)):
                 add([node])
 
     for at, reductions in enumerate(groups):
         store_row_values(reductions)
-        needed_later = {node for node in walk(reductions, set(known)) if final_use[node] > at}
-        for node in _worth_storing(reductions, set(known), needed_later, price):
+        needed_later = {node for node in walk(reductions, known) if final_use[node] > at}
+        for node in _worth_storing(reductions, known, needed_later, price):
             add([node])
         add(reductions)
     store_row_values([program.outputs[at] for at in finals[-1]])
@@ -216,16 +218,16 @@ def _worth_storing(
     reductions: list[Node], known: Collection[Node], needed_later: Collection[Node], price: float
 ) -> list[Node]:
     """The values that can be computed before these reductions, and whose cost has reached the price."""
-    stored: list[Node] = []
+    stored: dict[Node, None] = {}
     too_late = set(reductions)
     for node in walk(reductions, known) if price < math.inf else ():
         if any(arg in too_late for arg in node.args):
             too_late.add(node)
         elif node in needed_later and node.op not in REDUCTIONS:
-            operations = [each for each in walk([node], {*known, *stored}) if each.args]
+            operations = [each for each in walk([node], Either(known, stored)) if each.args]
             if sum(each.op.cost for each in operations) >= price:
-                stored.append(node)
-    return stored
+                stored[node] = None
+    return list(stored)
 
 
 def store_one_at_a_time(stages: Sequence[Stage], inputs: int) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import actkit
-from tests.arrays import noise
+from tests.arrays import assert_same, noise, sample
 
 
 def stages(formula, *arrays, **keywords):
@@ -48,6 +48,15 @@ def test_a_long_chain_is_right_wherever_its_values_are_stored(backend, shape, ke
     x, formula = noise(shape), alternating(5)
     result = actkit.kernel(formula)(backend.array(x), **keywords)
     np.testing.assert_allclose(backend.numpy(result), formula(x.astype(float)), atol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_more_reductions_than_one_pass_takes(backend, axis):
+    def formula(x):
+        return sum((x * (at % 7) + at).max(axis) for at in range(70))
+
+    x = sample((40, 300))
+    assert_same(backend.numpy(actkit.kernel(formula)(backend.array(x))), formula(x))
 
 
 def test_a_stage_may_be_empty_when_the_result_is_not(backend):

@@ -55,8 +55,7 @@ class CpuRecorder(Recorder[NumPyArrays]):
     def place(self, program: Program, reduction: Node, operand: Shape, inputs: list[Array], main: Shape) -> Placement:
         axis, *others = reduction.axes
         fuses = not others and 0 < length_at(operand, axis) <= split_reductions.longest_fused(inputs, axis)
-        has_fast_paths = any(node.op is ops.fast_path for node in program.nodes)  # which save passes only in one loop
-        if fuses and not has_fast_paths and same_shape(operand, main):
+        if fuses and ops.fast_path not in program.ops and same_shape(operand, main):  # those need a single loop
             fuses = not split_reductions.is_better_swept(inputs, axis)
         joins_last = fuses and (same_shape(operand, main) or same_shape(reduced_shape(operand, (axis,)), main))
         return Placement(operand, nests=fuses, joins_last=joins_last)

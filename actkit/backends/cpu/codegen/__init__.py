@@ -2,6 +2,7 @@
 
 machine      what differs between processors
 builder      the text of LLVM IR
+outlining    cuts a long function into short ones
 vector       a graph's ops as vector instructions, with `avx512` for that extension's own
 access       loads and stores for any strides, with `transpose` for arrays that are contiguous down the rows
 unrolling    how many elements one iteration of a loop takes

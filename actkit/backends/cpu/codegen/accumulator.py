@@ -1,7 +1,7 @@
 """The running state of one reduction in a row loop. A row is taken in blocks, and a block in iterations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from actkit.backends.cpu.codegen.access import Span
 from actkit.backends.cpu.codegen.builder import Operand, Variable, integers
 from actkit.backends.cpu.codegen.vector import Parts, Vectors, assign, spread, values_of
 from actkit.ir import ops, types
-from actkit.ir.node import Node
+from actkit.ir.node import Node, Op
 from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS
 from actkit.ir.types import DType
 from actkit.lower.math.tools import bits, from_bits
@@ -33,8 +33,8 @@ class Arrangement(NamedTuple):
     def result_parts(self) -> int:
         return self.results * self.channels
 
-    def block_length(self, lanes: int, reductions: Iterable[Node]) -> int:
-        additions = 1 if any(node.op is ops.sum_of_sums for node in reductions) else _PLAIN_ADDITIONS
+    def block_length(self, lanes: int, used: Container[Op]) -> int:
+        additions = 1 if ops.sum_of_sums in used else _PLAIN_ADDITIONS
         return additions * (lanes * self.groups // self.results if self.share_a_row else 1)
 
 

@@ -12,9 +12,15 @@ No optimiser runs on the text, so variables become phi nodes here. That is why a
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+MODULE_BREAK = "; The next module\n"
+_BYTES = {"half": 2, "float": 4, "double": 8, "ptr": 8}
+
+# The statements of a block. A loop or a branch is a list of its own lines, among which each of its blocks is a list.
+Lines = list["str | Lines"]
 
 
 class Type(NamedTuple):
@@ -26,7 +32,7 @@ class Type(NamedTuple):
 
     @property
     def element_bytes(self) -> int:
-        return {"float": 4, "double": 8}.get(self.element) or int(self.element.removeprefix("i")) // 8
+        return _BYTES.get(self.element) or int(self.element.removeprefix("i")) // 8
 
     @property
     def suffix(self) -> str:
@@ -69,6 +75,13 @@ def as_value(operand: Operand) -> Value:
     return Value(I64, str(operand)) if isinstance(operand, int) else operand
 
 
+def flattened(lines: Iterable[str | Iterable[Any]]) -> list[str]:
+    flat: list[str] = []
+    for each in lines:
+        flat += [each] if isinstance(each, str) else flattened(each)
+    return flat
+
+
 class Variable:
     """A value that a loop or a branch may replace."""
 
@@ -83,15 +96,17 @@ class Variable:
 class Writer:
     """Writes the body of one function."""
 
-    def __init__(self, others: dict[str, str] | None = None) -> None:
+    def __init__(self, others: dict[str, str] | None = None, label: str = "entry") -> None:
         self.others = {} if others is None else others  # the module's other functions, declared or defined, by name
-        self._lines, self._label = ["entry:"], "entry"
+        self.lines: Lines = []
+        self.types: dict[str, Type] = {}  # of the registers, by name
+        self._first_label = self._label = label
         self._numbers = itertools.count()
         self._blocks: list[Sequence[Variable]] = []  # for each open `with` block, the variables that it changes
 
     def function(self, name: str, parameters: Sequence[Value], result: Value | None = None, linkage: str = "") -> str:
         header = f"define {linkage} {result.type if result else VOID} @{name}({', '.join(map(str, parameters))}) #0 {{"
-        return "\n".join([header, *self._lines, f"  ret {result or VOID}", "}"])
+        return "\n".join([header, f"{self._first_label}:", *flattened(self.lines), f"  ret {result or VOID}", "}"])
 
     def module(self, *functions: str) -> str:
         # Without "stackrealign", a spilled register may straddle two cache lines or pages, by the luck of the process.
@@ -102,11 +117,12 @@ class Writer:
     # Instructions
 
     def do(self, instruction: str) -> None:
-        self._lines.append("  " + instruction)
+        self.lines.append("  " + instruction)
 
     def let(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"
-        self.do(f"{name} = {instruction}")
+        self.types[name] = type
+        self.lines.append(f"  {name} = {instruction}")
         return Value(type, name)
 
     def binary(self, op: str, a: Operand, b: Operand) -> Value:
@@ -197,19 +213,21 @@ class Writer:
     @contextmanager
     def while_(self, condition: Callable[[], Value], *changed: Variable) -> Iterator[None]:
         before, (head, inside, after) = self._label, self._new_labels(3)
-        self.do(f"br label %{head}")
-        self._enter(head)
-        first_line, entering = len(self._lines), [variable.value for variable in changed]
-        phis = [self.let(value.type, "phi") for value in entering]  # completed below, once the body is known
-        for variable, phi in zip(changed, phis):
-            variable.set(phi)
-        self.do(f"br {condition()}, label %{inside}, label %{after}")
-        with self._block(inside, changed, then=head):
-            yield
-        for line, (variable, first, phi) in enumerate(zip(changed, entering, phis), first_line):
-            self._lines[line] += f" {phi.type} [{first.name}, %{before}], [{variable.value.name}, %{self._label}]"
-            variable.set(phi)
-        self._enter(after)
+        with self._nested():
+            self.do(f"br label %{head}")
+            self._enter(head)
+            first_line, entering = len(self.lines), [variable.value for variable in changed]
+            phis = [self.let(value.type, "phi") for value in entering]  # completed below, once the body is known
+            for variable, phi in zip(changed, phis):
+                variable.set(phi)
+            self.do(f"br {condition()}, label %{inside}, label %{after}")
+            with self._block(inside, changed, then=head):
+                yield
+            for line, (variable, first, phi) in enumerate(zip(changed, entering, phis), first_line):
+                incoming = f"[{first.name}, %{before}], [{variable.value.name}, %{self._label}]"
+                self.lines[line] = f"{self.lines[line]} {phi.type} {incoming}"
+                variable.set(phi)
+            self._enter(after)
 
     @contextmanager
     def range(self, start: Operand | Variable, stop: Operand, step: Operand, *changed: Variable) -> Iterator[Value]:
@@ -223,38 +241,41 @@ class Writer:
     def if_(self, condition: Value, *changed: Variable, unlikely: bool = False) -> Iterator[None]:
         before, (inside, after) = self._label, self._new_labels(2)
         skipping = [variable.value for variable in changed]
-        self.do(f"br {condition}, label %{inside}, label %{after}{_UNLIKELY if unlikely else ''}")
-        with self._block(inside, changed, then=after):
-            yield
-        last = self._label
-        self._enter(after)
-        for variable, old in zip(changed, skipping):
-            incoming = f"[{old.name}, %{before}], [{variable.value.name}, %{last}]"
-            variable.set(self.let(old.type, f"phi {old.type} {incoming}"))
+        with self._nested():
+            self.do(f"br {condition}, label %{inside}, label %{after}{_UNLIKELY if unlikely else ''}")
+            with self._block(inside, changed, then=after):
+                yield
+            last = self._label
+            self._enter(after)
+            for variable, old in zip(changed, skipping):
+                incoming = f"[{old.name}, %{before}], [{variable.value.name}, %{last}]"
+                variable.set(self.let(old.type, f"phi {old.type} {incoming}"))
 
     def if_else(self, unlikely: Value, *sides: Callable[[], list[Value]]) -> list[Value]:
         """The values that the first side writes where the condition holds, and else those of the second."""
         *labels, after = self._new_labels(3)
-        self.do(f"br {unlikely}, label %{labels[0]}, label %{labels[1]}{_UNLIKELY}")
-        incoming = []
-        for label, side in zip(labels, sides):
-            with self._block(label, (), then=after):
-                values = side()
-            incoming.append([f"[{value.name}, %{self._label}]" for value in values])
-        self._enter(after)
-        return [self.let(value.type, f"phi {value.type} {a}, {b}") for value, a, b in zip(values, *incoming)]
+        with self._nested():
+            self.do(f"br {unlikely}, label %{labels[0]}, label %{labels[1]}{_UNLIKELY}")
+            incoming = []
+            for label, side in zip(labels, sides):
+                with self._block(label, (), then=after):
+                    values = side()
+                incoming.append([f"[{value.name}, %{self._label}]" for value in values])
+            self._enter(after)
+            return [self.let(value.type, f"phi {value.type} {a}, {b}") for value, a, b in zip(values, *incoming)]
 
     def switch(self, selector: Value, count: int) -> Iterator[int]:
         """Yields each case from 0 to count - 1 in turn, for its code to be written. No other value may occur."""
         *cases, impossible, after = self._new_labels(count + 2)
         table = " ".join(f"{selector.type} {number}, label %{label}" for number, label in enumerate(cases))
-        self.do(f"switch {selector}, label %{impossible} [{table}]")
-        for number, label in enumerate(cases):
-            with self._block(label, (), then=after):
-                yield number
-        self._enter(impossible)
-        self.do("unreachable")
-        self._enter(after)
+        with self._nested():
+            self.do(f"switch {selector}, label %{impossible} [{table}]")
+            for number, label in enumerate(cases):
+                with self._block(label, (), then=after):
+                    yield number
+            self._enter(impossible)
+            self.do("unreachable")
+            self._enter(after)
 
     def return_(self, value: Operand) -> None:
         self.do(f"ret {as_value(value)}")
@@ -264,15 +285,24 @@ class Writer:
     def _block(self, label: str, changed: Sequence[Variable], then: str) -> Iterator[None]:
         self._enter(label)
         self._blocks.append(changed)
-        yield
+        with self._nested():
+            yield
         self._blocks.pop()
         self.do(f"br label %{then}")
+
+    @contextmanager
+    def _nested(self) -> Iterator[None]:
+        """What is written meanwhile becomes one item of the present `lines`."""
+        outer, self.lines = self.lines, []
+        outer.append(self.lines)
+        yield
+        self.lines = outer
 
     def _new_labels(self, count: int) -> list[str]:
         return [f"b{number}" for number in itertools.islice(self._numbers, count)]
 
     def _enter(self, label: str) -> None:
-        self._lines.append(f"{label}:")
+        self.lines.append(f"{label}:")
         self._label = label
 
 

@@ -125,7 +125,19 @@ class BatchAxisTile(RowTile):
     def iterations(self, number: int | None, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         with self.writer.range(start, stop, 1, *changed) as index:
             place = self.writer.binary("mul", index, self.lanes * self.unroll)
-            yield Iteration(self.row(index), self._span, index, place)
+            yield Iteration(
+                _LazyRow(self, index) if self.has_many_passes else self.row(index), self._span, index, place
+            )
+
+
+class _LazyRow(dict[int, Value]):
+    """A long chain may have a number among its inputs for each pass, so a pass finds the rows of only those it uses."""
+
+    def __init__(self, tile: BatchAxisTile, index: Value) -> None:
+        self._tile, self._index = tile, index
+
+    def __missing__(self, at: int) -> Value:
+        return self._tile.writer.offset(self._tile.origins[at], self._index, self._tile.arrays[at].row_stride)
 
 
 class SweepingBatchAxisTile(BatchAxisTile):

@@ -35,4 +35,4 @@ def source(program: Program, counts: int, machine: Machine) -> str:
     vectors.evaluate(roots, values, load)
     for at, root in enumerate(roots):
         Accessor(vectors, root.type, VectorAccess(1)).store(writer.offset(outputs, 8 * at), Span(0, 1), values[root])
-    return writer.module(writer.function("scalars", [inputs, outputs]))
+    return str(late_import("actkit.backends.cpu.codegen.outlining").modules(writer, "scalars", [inputs, outputs]))

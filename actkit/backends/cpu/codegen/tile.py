@@ -16,7 +16,7 @@ from actkit.backends.cpu.codegen import transpose, unrolling
 from actkit.backends.cpu.codegen.access import Accessor, Span, VectorAccess
 from actkit.backends.cpu.codegen.builder import I64, POINTER, Operand, Value, Variable, Writer
 from actkit.backends.cpu.codegen.machine import Machine
-from actkit.backends.cpu.codegen.vector import Values, Vectors
+from actkit.backends.cpu.codegen.vector import Values, Vectors, scope
 from actkit.ir import ops
 from actkit.ir.node import Node, walk
 from actkit.ir.program import Program
@@ -25,10 +25,12 @@ from actkit.support.imports import late_import
 
 POINTERS, STRIDES, SCRATCH = (Value(POINTER, name) for name in ("%pointers", "%strides", "%scratch"))
 ROWS, COLUMNS = Value(I64, "%rows"), Value(I64, "%columns")
+Row = list[Value] | dict[int, Value]  # for each array, where a row begins
 
 _PREFETCH_BYTES = 1024  # 16 cache lines, about as many misses as a core can have under way
 _NEAR_PREFETCH_BYTES = 256  # four lines, for a processor that prefetches well; further ahead was slower on Zen 4
 _FEWEST_VECTORS_TO_ALIGN = 32  # in a shorter row, the extra masked iteration costs more than split stores do
+_MOST_NODES_WRITTEN_TWICE = 1000  # beside a longer formula a mask costs nothing, so the masked loop takes every column
 
 
 class Loop(NamedTuple):
@@ -59,7 +61,7 @@ class Tile(ABC):
         self.program, self.loop, self.machine, self.writer = program, loop, machine, Writer()
         self.types = [node.type for node in (*program.inputs, *program.outputs)]
         self.first_output = len(program.inputs)
-        self.invariant = [node for node, access in zip(program.inputs, loop.accesses) if self.is_invariant(access)]
+        self.invariant = {node: None for node, each in zip(program.inputs, loop.accesses) if self.is_invariant(each)}
         self.lanes = min(unrolling.lanes_for(program, machine, light=loop.light), loop.most_lanes)
         self.vectors = Vectors(self.writer, machine, self.lanes)
         count = unrolling.vectors_per_iteration(program, self.invariant, any(x.is_gathered for x in loop.accesses))
@@ -88,7 +90,8 @@ class Tile(ABC):
             buffer.drain(ROWS, COLUMNS)
         if any(access.streams for access in self.loop.accesses):
             self.writer.do("fence seq_cst")  # other threads need not see streamed stores without it
-        return self.writer.module(self.writer.function("tile", [POINTERS, STRIDES, ROWS, COLUMNS, SCRATCH]))
+        outlining = late_import("actkit.backends.cpu.codegen.outlining")
+        return str(outlining.modules(self.writer, "tile", [POINTERS, STRIDES, ROWS, COLUMNS, SCRATCH]))
 
     def _add_array(self, at: int) -> transpose.Buffer | None:
         writer, loop, buffer = self.writer, self.loop, None
@@ -124,17 +127,16 @@ class Tile(ABC):
     def load_invariants(self, row: list[Value], span: Span = Span(0, 1)) -> Values:  # noqa: B008
         return {node: self.arrays[node.index].load(row[node.index], span) for node in self.invariant}
 
-    def compute(self, roots: Iterable[Node], values: Values, row: list[Value], span: Span) -> Values:
-        """A copy of `values`, with the roots added."""
-        values = dict(values)
+    def compute(self, roots: Iterable[Node], values: Values, row: Row, span: Span) -> None:
+        """Add the roots to `values`."""
         self.vectors.evaluate(roots, values, lambda node: self.arrays[node.index].load(row[node.index], span))
-        return values
 
-    def store(self, outputs: Mapping[int, Node], values: Values, row: list[Value], span: Span) -> None:
+    def store(self, outputs: Mapping[int, Node], values: Values, row: Row, span: Span) -> None:
         """`outputs` are by position among the arrays. All loads come before any store, so an output may be an input."""
-        values = self.compute(outputs.values(), values, row, span)
-        for at, node in outputs.items():
-            self.arrays[at].store(row[at], span, values[node])
+        with scope(values):
+            self.compute(outputs.values(), values, row, span)
+            for at, node in outputs.items():
+                self.arrays[at].store(row[at], span, values[node])
 
     def prefetch(self, arrays: Iterable[int], row: list[Value], span: Span, ahead: int = 0) -> None:
         if self.machine.prefetches_well:
@@ -144,7 +146,7 @@ class Tile(ABC):
                 self.arrays[at].prefetch(row[at], span, ahead)
 
     def spans(self, start: Operand, stop: Operand, *changed: Variable, head: Value | None = None) -> Iterator[Span]:
-        """Write the loops over some columns. It yields twice, for the caller to write each loop's body.
+        """Write the loops over some columns. It yields for the caller to write each loop's body.
 
         The first loop takes whole unrolled iterations. The second takes the remaining columns one masked group at a
         time, and also the first `head` columns, if that is given.
@@ -155,8 +157,9 @@ class Tile(ABC):
         column = writer.variable(start)
 
         def both_loops(unrolled_stop: Operand, stop: Operand) -> Iterator[Span]:
-            with writer.range(column, unrolled_stop, width, *changed):
-                yield Span(column.value, self.unroll)
+            if self.program.reductions or self.unroll > 1 or len(self.program.nodes) <= _MOST_NODES_WRITTEN_TWICE:
+                with writer.range(column, unrolled_stop, width, *changed):
+                    yield Span(column.value, self.unroll)
             with writer.while_(lambda: writer.compare("icmp slt", column.value, stop), column, *changed):
                 count = writer.minimum(writer.binary("sub", stop, column.value), self.lanes)
                 yield Span(column.value, self.rows_at_once, count)
@@ -194,7 +197,8 @@ class ElementwiseTile(Tile):
     def write_loops(self) -> None:
         masked = self.lowered(self.program.outputs)
         # Branches add code, so only the unrolled loop of a short formula has them. The bits are the same either way.
-        unrolled = self.lowered(self.program.outputs, self.program.cost <= unrolling.MOST_COST_FOR_FULL_UNROLL)
+        is_short = self.program.cost <= unrolling.MOST_COST_FOR_FULL_UNROLL
+        unrolled = self.lowered(self.program.outputs, branching_on_size=True) if is_short else masked
         mode: Values = {}
         self.vectors.hoist([node for node in walk(unrolled) if node.op is ops.is_flushing], mode)
         with self.writer.range(0, ROWS, 1) as index:
@@ -212,7 +216,8 @@ class ElementwiseTile(Tile):
 
     def _store_together(self, outputs: Sequence[Node], values: Values, row: list[Value], span: Span) -> None:
         """Each output alone has gaps, but together they fill whole vectors."""
-        order, values = self.loop.stored_together, self.compute(outputs, values, row, span)
+        order, values = self.loop.stored_together, dict(values)
+        self.compute(outputs, values, row, span)
         first = self.first_output + order[0]
         access = self.loop.accesses[first]._replace(channel_step=1)
         whole = Accessor(self.vectors, self.types[first], access, channels=len(order))

@@ -1,8 +1,8 @@
 """The ops of a lowered graph as vector instructions: `ops.PRIMITIVES`, and those that the machine has as native."""
 
 import struct
-from collections import ChainMap
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, reduce
 
 from actkit.backends.cpu.codegen import avx512, builder
@@ -10,7 +10,7 @@ from actkit.backends.cpu.codegen.builder import I1, I32, I64, POINTER, Operand, 
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.runtime import float_register
 from actkit.ir import ops, types
-from actkit.ir.node import Node, Op, input_node, walk
+from actkit.ir.node import Either, Node, Op, input_node, walk
 from actkit.ir.ops import PER_ROW
 from actkit.ir.program import Program
 from actkit.ir.types import DType
@@ -20,7 +20,7 @@ from actkit.support.imports import late_import
 
 # In an unrolled loop, a node's value is a register for each group. If there is just one, it serves every group.
 Parts = list[Value]
-Values = MutableMapping[Node, Parts]
+Values = dict[Node, Parts]
 
 NO_COLUMN = 1 << 30  # the column of a lane that every mask leaves out
 # LLVM's time grows faster than a block's length, so a costlier formula calls one copy of each costly operation.
@@ -72,6 +72,24 @@ def values_of(variables: Iterable[Variable]) -> Parts:
 def assign(variables: Iterable[Variable], parts: Parts) -> None:
     for variable, part in zip(variables, parts, strict=True):
         variable.set(part)
+
+
+@contextmanager
+def scope(values: Values) -> Iterator[None]:
+    """What is computed in a branch or in a loop's body does not exist after it. A copy would take too long."""
+    count = len(values)
+    yield
+    while len(values) > count:
+        values.popitem()
+
+
+def never_hoisted(roots: Iterable[Node], invariant: Container[Node]) -> set[Node]:
+    """The nodes that a pass over a row computes within its loop."""
+    found = set[Node]()
+    for node in walk(roots):
+        if node.op not in PER_ROW and node not in invariant:
+            found.update([node] if node.op in _NEVER_HOISTED or not found.isdisjoint(node.args) else [])
+    return found
 
 
 def _zipped(*args: Parts) -> Iterable[Sequence[Value]]:
@@ -138,9 +156,9 @@ class Vectors:
             else:
                 values[node] = self._each(node, values)
 
-    def hoist(self, roots: Iterable[Node], values: Values) -> None:
-        """Compute now whatever follows from `values` alone, so that a loop need not."""
-        for node in walk(roots, values, _needed):
+    def hoist(self, roots: Iterable[Node], values: Values, loaded: Container[Node] = ()) -> None:
+        """Compute now whatever follows from `values` alone, so that a loop need not. It loads the `loaded` nodes."""
+        for node in walk(roots, Either(values, loaded) if loaded else values, _needed):
             if node.op not in _NEVER_HOISTED and all(arg in values for arg in node.args):
                 values[node] = self._each(node, values)
 
@@ -202,10 +220,9 @@ class Vectors:
         self.evaluate([each for each in in_branch if each.op is ops.input], values, load)
         count = max(len(values[arg]) for each in (*in_branch, node) for arg in each.args if arg in values)
         results = writer.variables(spread(values[fast], count))
-        with writer.if_(some, *results, unlikely=not node.attr):
-            inside = ChainMap({}, values)  # what is computed in the branch does not exist after it
-            self.evaluate([condition, slow], inside, load)
-            assign(results, spread(self.select(inside[condition], inside[slow], values[fast]), count))
+        with writer.if_(some, *results, unlikely=not node.attr), scope(values):
+            self.evaluate([condition, slow], values, load)
+            assign(results, spread(self.select(values[condition], values[slow], values[fast]), count))
         return values_of(results)
 
     def _by_size(self, node: Node, values: Values, load: Callable[[Node], Parts]) -> Parts:
@@ -216,9 +233,9 @@ class Vectors:
         limit = writer.cast("bitcast", self.constant(node.attr, x.type), greatest.type)
 
         def side(result: Node) -> Parts:
-            inside = ChainMap({}, values)
-            self.evaluate([result], inside, load)
-            return inside[result]
+            with scope(values):
+                self.evaluate([result], values, load)
+                return values[result]
 
         is_large = self.across("or", [writer.compare("icmp sgt", greatest, limit)])
         return writer.if_else(is_large, partial(side, general), partial(side, ordinary))

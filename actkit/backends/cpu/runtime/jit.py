@@ -9,6 +9,7 @@ application, the key has the IR itself.
 """
 
 import ctypes
+import marshal
 import re
 import sys
 import weakref
@@ -20,6 +21,7 @@ from typing import Any
 import llvmlite
 import numpy as np
 
+from actkit.backends.cpu.codegen.builder import MODULE_BREAK
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.runtime import elf
 from actkit.support import code_cache, own_source
@@ -30,7 +32,7 @@ _VERSIONS = f"{sys.version} {object.__basicsize__} {np.__version__} {llvmlite.__
 
 # What frees each `Code`'s memory. The garbage collector may run in any thread, even during a fork, so it only lists
 # the dead, and the next `Code` frees them.
-_loaded: dict[weakref.ref["Code"], Callable[[], None]] = {}
+_loaded: dict[weakref.ref["Code"], list[Callable[[], None]]] = {}
 _dead: list[weakref.ref["Code"]] = []
 
 
@@ -43,35 +45,41 @@ class Code:
         """`key` must tell apart all that `print_ir` can print for one machine. `symbols` are addresses by name."""
         with suppress(IndexError):
             while True:
-                _loaded.pop(_dead.pop())()
-        exports, api, contents = _entry(key, print_ir, machine).split(b"\n", 2)
-        known = {**(symbols or {}), **{name: address(name) for name in api.decode().split()}}
-        loaded = elf.load(contents, lambda name: known.get(name) or _in_c_library(name))
-        loaded = loaded or _compiler().load(contents, exports.decode().split(), known, machine.processor)
-        self._addresses: dict[str, int]
-        self._addresses, _loaded[weakref.ref(self, _dead.append)] = loaded
+                for free in _loaded.pop(_dead.pop()):
+                    free()
+        self._addresses = known = dict(symbols or {})
+        frees = _loaded[weakref.ref(self, _dead.append)] = []
+        for exports, api, contents in marshal.loads(_entry(key, print_ir, machine)):  # each may call those before it
+            known.update({name: address(name) for name in api})
+            loaded = elf.load(contents, lambda name: known.get(name) or _in_c_library(name))
+            addresses, free = loaded or _compiler().load(contents, exports, known, machine.processor)
+            frees.append(free)
+            known.update(addresses)
 
     def address(self, function: str) -> int:
         return self._addresses[function]
 
 
 def _entry(key: str, print_ir: Callable[[], str], machine: Machine) -> bytes:
-    """A line of the functions that the code defines, one of the C API's names that it uses, and its object file."""
+    """What `_compiled` gives for each module of the IR."""
     source = code_cache.folder() and own_source.digest()
     ir = "" if source else print_ir()
     key = f"{source} {_VERSIONS} {machine.processor}\n{ir or key}"
     if (entry := code_cache.load(key)) is None:
-        ir = ir or print_ir()
-        exports = re.findall(r"^define (?!internal)[^@]*@([\w.]+)", ir, re.MULTILINE)
-        api = dict.fromkeys(re.findall(r"@(_?Py\w+)", ir))
-        entry = f"{' '.join(exports)}\n{' '.join(api)}\n".encode() + _compiler().object_file(ir, machine.processor)
+        entry = marshal.dumps([_compiled(module, machine) for module in (ir or print_ir()).split(MODULE_BREAK)])
         if not source or own_source.is_unchanged():  # the printer's modules may have been loaded only now
             code_cache.store(key, entry)
     return entry
 
 
+def _compiled(module: str, machine: Machine) -> tuple[list[str], list[str], bytes]:
+    """The functions that a module defines, the C API's names that it uses, and its object file."""
+    exports = re.findall(r"^define (?!internal)[^@]*@([\w.]+)", module, re.MULTILINE)
+    return exports, sorted({*re.findall(r"@(_?Py\w+)", module)}), _compiler().object_file(module, machine.processor)
+
+
 def assembly(ir: str, machine: Machine) -> str:
-    return str(_compiler().assembly(ir, machine.processor))
+    return "".join(_compiler().assembly(module, machine.processor) for module in ir.split(MODULE_BREAK))
 
 
 @cache

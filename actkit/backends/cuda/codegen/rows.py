@@ -27,7 +27,7 @@ from actkit.backends.cuda.codegen.printer import C_TYPES, Names, block, statemen
 from actkit.ir import ops, types
 from actkit.ir.node import Node, walk
 from actkit.ir.program import Program, varying
-from actkit.schedule.row_passes import RowBranch, RowPass, carried_values, in_order
+from actkit.schedule.row_passes import RowBranch, RowPass, carried_values, count_passes, in_order
 
 RESIDENT_THREADS = 1024  # on a multiprocessor, of a kernel that reads its rows in each pass; each has 64 registers
 _PARTIAL_BYTES = 16  # the largest partial result is a double with its position
@@ -69,7 +69,8 @@ class RowLoop(KernelLoop):
 def held_values(outputs: Sequence[Node], varying_operands: Container[int]) -> list[list[Node]]:
     """For each reducing pass outside the branches, the values that stay in registers after it if the row is held."""
     candidates = varying(walk(outputs), lambda node: node.index in varying_operands)
-    return carried_values(outputs, candidates, printer.outside_branches)
+    carried = carried_values(outputs, candidates, computes=printer.outside_branches)
+    return [[node for node, passes in carried.items() if at in passes] for at in range(count_passes(outputs))]
 
 
 class _PassBody(NamedTuple):
