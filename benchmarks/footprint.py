@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import actkit
-from benchmarks import data, fused, starting
+from benchmarks import compiling, data, fused, starting
 from benchmarks.timing import Unsupported
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.base import parts
@@ -89,7 +89,7 @@ def startup(case):
     return {"value": round(seconds * 1e3, 1), "unit": "ms"}
 
 
-fresh = starting.time_ratio
+fresh, growth = starting.time_ratio, compiling.growth
 
 
 def first(case):
