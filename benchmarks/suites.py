@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 from benchmarks.cliffs import CLIFFS
+from benchmarks.compiling import CASES
 from benchmarks.footprint import FACTORS
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import RECORDING, WRAPPED
@@ -112,6 +113,7 @@ SUITES = {
     ),
     "startup": Suite("Time to import, and a first call once LLVM is loaded", (), ("import", *TUNED)),
     "fresh": Suite("Time of a fresh process with a warm cache, over that of NumPy or of compiling", (), JOBS),
+    "growth": Suite("Compiling a chain of ten times the length, and the wait after Ctrl-C", (), CASES),
     "memory": Suite(
         "Peak memory beyond the result",
         (),
