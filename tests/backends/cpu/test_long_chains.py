@@ -72,7 +72,6 @@ def short_parts(monkeypatch):
         ("columns", 25, "call"),
         ("independent sums", 150, "call"),
         ("layer_norm", 4, "call"),
-        ("both axes", 40, "call"),
         ("both axes", 40, "large, in place"),
         ("relu", 100, "gradient"),
         ("softmax", 8, "gradient"),

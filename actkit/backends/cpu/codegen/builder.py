@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 MODULE_BREAK = "; The next module\n"
-_BYTES = {"half": 2, "float": 4, "double": 8, "ptr": 8}
+_BYTES = {"half": 2, "bfloat": 2, "float": 4, "double": 8, "ptr": 8}
 
 # The statements of a block. A loop or a branch is a list of its own lines, among which each of its blocks is a list.
 Lines = list["str | Lines"]

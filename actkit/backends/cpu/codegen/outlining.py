@@ -91,7 +91,8 @@ class _Outliner:
                 self._allocations.append(each)
                 continue
             label, statement = self._label, [each] if isinstance(each, str) else self._compound(each)
-            if length + len(statement) > _LINES_IN_A_PART:
+            # A struct has no place in the frame, so it stays with the lines that take it apart.
+            if length + len(statement) > _LINES_IN_A_PART and " = extractvalue " not in statement[0]:
                 runs.append((label, []))
                 length = 0
             runs[-1][1].append(statement)
