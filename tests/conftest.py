@@ -2,13 +2,13 @@
 
 import gc
 import os
-import shutil
-import tempfile
 from collections import Counter
-from functools import partial
 
 import pytest
 
+import tests.own_cache  # noqa: F401 - importing the CPU backend already reads the cache
+
+# isort: split
 from actkit.backends import registry
 from actkit.backends.cpu import compiled
 from actkit.backends.cpu.codegen import tile
@@ -48,9 +48,6 @@ def pytest_runtest_setup(item):
 def pytest_configure(config):
     verify.enabled = True
     jit._entry = checked_keys
-    if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit it, and so do the processes that tests start
-        os.environ["ACTKIT_CACHE"] = folder = tempfile.mkdtemp(prefix="actkit-code-")
-        config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to Microsoft otherwise
     if cuda.prepare() == "host":
         compilers.cache_folder()  # made before xdist starts its workers, so that they share it
