@@ -81,7 +81,8 @@ class Function:
         if self.name in ("exp", "sqrt"):
             allowed = np.where(true >= 2.0**-126, np.minimum(allowed, 1e-5 * true), allowed)
         is_rounded = (y == true.astype(np.float32)) | (np.isnan(y) & np.isnan(true)) | (abs(x) > self.reach)
-        share = np.where(is_rounded, 0.0, abs(y - true) / allowed)
+        held = np.clip(y.astype(np.float64), -(2.0**128), 2.0**128)  # infinity lies one step past the greatest float
+        share = np.where(is_rounded, 0.0, abs(held - true) / allowed)
         is_wrong = np.isnan(share) | (y < self.range[0]) | (y > self.range[1]) | (np.isinf(x) & ~is_rounded)
         return np.where(is_wrong, inf, share)
 
