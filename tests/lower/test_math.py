@@ -389,6 +389,13 @@ def test_a_rare_branch_serves_every_vector_when_one_operand_is_broadcast(name, d
         assert_array_equal(kernel(*operands), kernel(*(x.copy() for x in np.broadcast_arrays(*operands))))
 
 
+def test_an_exponent_halfway_between_two_is_rounded_to_the_even_one():
+    """The two choices differ in the last bit. Each side of an even exponent must continue the values nearer to it."""
+    exp2, halves = actkit.kernel(lambda x: np.exp2(x)), np.array([-0.5, 0.5])
+    for even in (0, 2, -1020):
+        assert_array_equal(exp2(even + halves), exp2(np.nextafter(halves, 0)) * 2.0**even)
+
+
 def test_float32_powers_of_numbers_near_one():
     """There the logarithm's relative error is greatest, and a large exponent magnifies it."""
     rng = np.random.default_rng(0)

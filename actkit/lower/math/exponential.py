@@ -46,7 +46,18 @@ def ln2_parts(type: DType) -> tuple[float, ...]:
 
 def nearest_whole(x: Node, factor: float) -> Node:
     """x * factor, rounded to a whole float. The product must be under 2**(fraction - 1) in size."""
-    magic = x.type.finfo.magic + x.type.finfo.bias  # with the bias, the sum's lowest bits are those of 2**n's exponent
+    magic = x.type.finfo.magic
+    return fma(x, factor, magic) - magic
+
+
+def nearest_exponent(target: Target, x: Node, factor: float) -> Node:
+    """`nearest_whole`, by a sum whose lowest bits are those of 2**n's exponent, which spares `power_of_two` its own.
+
+    The bias is odd, so a tie would go the other way. There is none if FMA multiplies by a factor of many digits.
+    """
+    if ops.fma not in target.native or factor == 1:
+        return nearest_whole(x, factor)
+    magic = x.type.finfo.magic + x.type.finfo.bias
     return fma(x, factor, magic) - magic
 
 
@@ -78,7 +89,7 @@ def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
 
 def exp_in_parts(target: Target, x: Node, base_two: bool = False) -> tuple[Node, Node]:
     """p near 1 and a whole n, such that exp(x), or 2**x, is p * 2**n. x must not be far past underflow or overflow."""
-    n = nearest_whole(x, 1 if base_two else 1 / LN2)
+    n = nearest_exponent(target, x, 1 if base_two else 1 / LN2)
     if base_two:
         r = (x - n) * LN2
     elif target.reduced and ops.fma in target.native:
@@ -149,7 +160,7 @@ def _expm1(target: Target, x: Node, rate: float = 1, *, levels_off: bool, overfl
     `levels_off` says that the caller's result tends to a constant as |n| grows. The error of n times a rounded ln 2
     then does not show, which saves an operation. `overflows` says that 2**n may be infinite; it needs a rate of 1.
     """
-    n = nearest_whole(x, rate / LN2)
+    n = nearest_exponent(target, x, rate / LN2)
     fit = COEFFICIENTS["expm1_reduced" if target.reduced else "expm1", x.type]
     rest = [value * rate ** (power + 1) for power, value in enumerate(fit)]
     if levels_off and ops.fma in target.native:

@@ -11,7 +11,7 @@ from actkit.ir.node import Node, constant
 from actkit.ir.ops import fma, where
 from actkit.ir.types import DType
 from actkit.lower.math.coefficients import COEFFICIENTS
-from actkit.lower.math.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_whole, scale
+from actkit.lower.math.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_exponent, scale
 from actkit.lower.math.tools import (
     at_least,
     at_most,
@@ -49,7 +49,7 @@ def _bell(target: Target, a: Node, c: float, factor: Node) -> Node:
         return ops.exp(a * a * -c) * factor
     # A relative error in a*a is multiplied by a*a*c in the result, which is up to 104 in float32 and 745 in float64.
     # So the reduced argument r is formed from the exact square.
-    n = nearest_whole(a * a, -c / LN2)
+    n = nearest_exponent(target, a * a, -c / LN2)
     ln2_high, ln2_low = ln2_parts(a.type)
     if ops.fma not in target.native:
         high, low = halves(a)

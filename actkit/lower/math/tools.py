@@ -69,7 +69,7 @@ def power_of_two(n: Node, shift: int = 0) -> Node:
     """2**(n + shift) for a whole float n. The result must be a normal number."""
     format = n.type.finfo
     if not shift and n.op is ops.subtract and n.args[1] is constant(format.magic + format.bias, n.type):
-        return from_bits(bits(n.args[0]) << format.fraction)  # `nearest_whole` has made this sum already
+        return from_bits(bits(n.args[0]) << format.fraction)  # `nearest_exponent` has made this sum already
     return from_bits(bits(n + (format.magic + format.bias + shift)) << format.fraction)
 
 
