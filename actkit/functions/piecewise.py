@@ -106,8 +106,10 @@ def hardsigmoid(x: Array, /, *, alpha: Array = 1 / 6, beta: Array = 0.5, **call:
     array([0.16666666, 0.5       , 0.6666667 ], dtype=float32)
     """
     x = xp.where(alpha == 0, xp.clip(x, -_FINITE, _FINITE), xp.flush(x))
-    line = x * alpha + beta  # rounded twice, it is exactly 0 at x = -3 in every type, which fixes the side of that kink
-    is_flat = (line < 0) | (line >= 1)
+    # Rounded twice, the line is exactly 0 at x = -3 in every type, which fixes the side of that kink. The product's
+    # second use keeps `precision="fast"` from fusing it with the sum.
+    line = x * alpha + beta
+    is_flat = (x * alpha < beta * -1.0) | (line >= 1)
     return xp.with_differential(xp.clip(xp.fma(x, alpha, beta), 0, 1), lambda d: xp.where(is_flat, 0, d), line)
 
 

@@ -103,6 +103,12 @@ def test_a_gradient_keeps_the_bound(name):
     assert_close(backward(1.0, x, precision="fast"), backward(1.0, x.astype(np.float64)))
 
 
+@pytest.mark.parametrize(("alpha", "kink"), [(1 / 6, 3), (0.2, 2.5)])
+def test_hardsigmoids_gradient_takes_the_same_side_of_each_kink(alpha, kink):
+    gradient = actkit.vjp(actkit.hardsigmoid)(1.0, np.float32([-kink, kink]), alpha=alpha, precision="fast")
+    assert gradient.tolist() == [np.float32(alpha), 0]
+
+
 @with_fma
 def test_torchs_backward_pass_is_fast_if_its_forward_pass_was():
     torch = pytest.importorskip("torch")
