@@ -3,10 +3,9 @@
 Both depend on the graph alone, and never on a layout. So a result still has the same bits whichever loop computes it.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable
-from functools import reduce
-from operator import or_
 from typing import NamedTuple
 
 from actkit.ir import ops, types
@@ -34,17 +33,19 @@ class _Product(NamedTuple):
     value: Node
     factor: Node
     plain: Node
-    out_of_range: tuple[Node, ...] = ()
+    out_of_range: Node | None = None
+    is_quotient: bool = False
 
     def guarded(self, plain: Node, fast: Node) -> Node:
-        return ops.unlikely(reduce(or_, self.out_of_range), plain, fast) if self.out_of_range else fast
+        return ops.unlikely(self.out_of_range, plain, fast) if self.out_of_range else fast
 
 
 def with_fast_arithmetic(formula: Formula) -> Program:
     """Fold a chain's factors and divisors into one factor, and fuse each product with the sum that is its only use.
 
-    So (x/255 - mean)/std becomes fma(x, 1/255, -mean) * (1/std). Multiplying that out would save one more operation,
-    but would lose all the digits of an x that lies close to a large mean.
+    So (x/255 - mean)/std becomes (x * (1/255) - mean) * (1/std). Multiplying that out would save an operation, but
+    would lose all the digits of an x that lies close to a large mean. Nor is a quotient fused: 255 * (1/255) is 1 only
+    once it is rounded, so 1 - x/255 would go below 0.
     """
     program, scalars = formula.program, len(formula.scalars.outputs)
     arrays = [node for node in program.inputs if formula.program_inputs[node.index] >= scalars]
@@ -61,7 +62,7 @@ def with_fast_arithmetic(formula: Formula) -> Program:
     def rule(old: Node, new: Node) -> Node | None:
         if not old.type.is_float or old.op not in (ops.add, ops.subtract, ops.multiply, ops.divide):
             return None
-        inner = [products.get(arg) if uses[arg] == 1 else None for arg in old.args]
+        inner = [products.get(arg) if uses[arg] == 1 and not _has_rounded_end(old) else None for arg in old.args]
         if old.op in (ops.add, ops.subtract):
             return _fused(new, inner)
         at = int(old.op is ops.multiply and is_factor(old, 0))  # the place of the operand that is scaled
@@ -77,6 +78,12 @@ def with_fast_arithmetic(formula: Formula) -> Program:
     return program.part(rewrite(program.outputs, rule))
 
 
+def _has_rounded_end(node: Node) -> bool:
+    """Whether its range rests on how each step rounds. A `clip` that the range has made idle is gone by now."""
+    sizes = [abs(end) for each in (node, *node.args) for end in (each.low, each.high)]
+    return min(sizes[:2]) < math.inf and any(0 < size < math.inf for size in sizes)
+
+
 def _unconverted(node: Node) -> Node:
     return node.args[0] if node.op is ops.astype else node
 
@@ -88,20 +95,22 @@ def _scaled(node: Node, at: int, inner: _Product | None) -> _Product | None:
         return None
     inner = inner or _Product(operand, constant(1, node.type), operand)
     plain = node.with_args([by, inner.plain] if at else [inner.plain, by])
+    is_quotient = divides or inner.is_quotient
     smallest, largest = node.type.finfo.smallest, node.type.finfo.largest
     if inner.factor.op is ops.constant and by.op is ops.constant:
         number = by.value and rounded(inner.factor.value * (1 / by.value if divides else by.value), node.type)
         is_normal = smallest <= abs(number) <= largest
-        return _Product(inner.value, constant(number, node.type), plain) if is_normal else None
+        return _Product(inner.value, constant(number, node.type), plain, None, is_quotient) if is_normal else None
     factor = node.op(inner.factor, by)
     out_of_range = (abs(factor) < smallest) | (abs(factor) > largest)
-    return _Product(inner.value, factor, plain, (*inner.out_of_range, out_of_range))
+    out_of_range = inner.out_of_range | out_of_range if inner.out_of_range else out_of_range
+    return _Product(inner.value, factor, plain, out_of_range, is_quotient)
 
 
 def _fused(node: Node, products: list[_Product | None]) -> Node | None:
-    """A sum or a difference as an FMA, if either operand is a product."""
+    """A sum or a difference as an FMA, if either operand is a product with no divisor."""
     for at, product in enumerate(products):
-        if product:
+        if product and not product.is_quotient:
             other, factor = node.args[1 - at], product.factor
             if node.op is ops.subtract:
                 other, factor = (other, -factor) if at else (-other, factor)

@@ -41,9 +41,11 @@ def operations(function, *args):
 @pytest.mark.parametrize(
     ("function", "args", "expected"),
     [
-        (normalise, (MEAN, STD), ["fma", "multiply"]),
-        (lambda x: x * 3 / 7 * 5 + 1, (), ["fma"]),
-        (lambda x, a, b: 2 - a * x / b, (3.0, 7.0), ["fma"]),
+        (normalise, (MEAN, STD), ["multiply", "subtract", "multiply"]),
+        (lambda x: x * 3 / 7 * 5 + 1, (), ["multiply", "add"]),
+        (lambda x: x * 3 * 5 + 1, (), ["fma"]),
+        (lambda x, y: x * x + y * y, (MEAN,), ["fma"]),
+        (lambda x, a, b: 2 - a * x * b, (3.0, 7.0), ["fma"]),
         (lambda x, y: x / y, (MEAN,), ["divide"]),
         (lambda x: 3 / x, (), ["divide"]),
         (lambda x: x * 1e30 * 1e30, (), ["multiply", "multiply"]),
@@ -105,6 +107,36 @@ def test_bytes_scale_to_the_unit_interval_and_integers_stay_exact():
     assert (y[0], y.max()) == (0, 1)
     big = np.int64([2**53 + 1, 49, -49])
     assert fast(lambda x: x // 7 * 3 + x % 7)(big, dtype="int64").tolist() == (big // 7 * 3 + big % 7).tolist()
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.sqrt(1 - x / 255),
+        lambda x: x / 127.5 - 1,
+        lambda x: x / 255 * 2 - 1,
+        lambda x: 1 - x / x.max(),
+        lambda x: actkit.normalize(x, mean=0.5, std=0.5, divisor=255),
+    ],
+)
+def test_scaled_pixels_keep_the_ends_of_their_range(function, dtype):
+    x = np.arange(256, dtype=dtype)
+    assert fast(function)(x)[[0, 255]].tolist() == actkit.kernel(function)(x)[[0, 255]].tolist()
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "high"),
+    [
+        (lambda x: 1 - x * (1 / 255), 0, 1),
+        (lambda x: np.maximum(x * 1.0, 255) * (1 / 255) - 1, 0, np.inf),
+        (lambda x: np.minimum(x * 1.0, 49) * (1 / 49) - 1, -1, 0),
+        *((lambda x, a=a: x * 0.1 * a, 0, float(np.float32(25.5) * np.float32(a))) for a in (0.3, 0.7, 1.3, 2.3)),
+    ],
+)
+def test_a_clip_holds_where_only_rounding_could_pass_it(function, low, high):
+    y = fast(lambda x: np.clip(function(x), low, high))(np.arange(256, dtype=np.uint8))
+    assert low <= y.min() and y.max() <= high
 
 
 @with_fma
