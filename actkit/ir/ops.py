@@ -447,7 +447,7 @@ def identity_of(reduction: Node) -> float:
 
 bitcast = Op("bitcast", "?->?")
 # bounded(x) is x, with a range that its maker knows and its operations do not show.
-bounded = Op("bounded", "f->f", attr=ranges.Range)
+bounded = Op("bounded", "f->f", 0, attr=ranges.Range)
 # unlikely(condition, slow, fast) is a `where` whose `slow` side is worth skipping when no element needs it. The
 # attribute is True if some calls always take that side, which is then worth registers.
 unlikely = Op("unlikely", "btt->t", attr=bool | None)

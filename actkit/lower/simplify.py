@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from actkit.ir import ops
-from actkit.ir.node import Axes, Node, Op, constant, input_node, make, walk
+from actkit.ir.node import Axes, Node, Op, Precision, constant, input_node, make, walk
 from actkit.ir.ops import ARG_REDUCTIONS, REDUCTIONS
 from actkit.ir.program import Program, Shape, extract, length_at
+from actkit.ir.ranges import Range
 from actkit.ir.rewrite import Nodes, expand, rewrite
 from actkit.ir.types import DType
 
@@ -94,6 +95,23 @@ def simplified(program: Program, removed: Collection[Op], arg_reductions: Collec
         program.cache[key] = Rewritten(*extract(outputs, [*program.inputs, *inputs.values()]), offsets)
     found: Rewritten = program.cache[key]
     return found
+
+
+def with_ranges_stated(program: Program) -> Program:
+    """Some functions have a shorter form for small operands, with other bits. A stage that is given a maximum as an
+    input no longer sees that x - max is at most 0, so the range is stated before the program is cut into stages."""
+
+    def depends_on_range(node: Node) -> bool:
+        has_short_form = node.op in (ops.expm1, ops.log1p) or (node.op, node.precision) == (ops.exp, Precision.FAST)
+        return has_short_form and node.args[0].high <= 1
+
+    def rule(old: Node, new: Node) -> Node | None:
+        if not depends_on_range(old):
+            return None
+        return new.with_args([make(ops.bounded, old.type, *new.args, attr=Range(old.args[0].low, old.args[0].high))])
+
+    is_needed = program.reductions and any(map(depends_on_range, program.nodes))
+    return program.part(rewrite(program.outputs, rule)) if is_needed else program
 
 
 def first_extreme(op: Op, x: Node, position: Node, axes: Axes) -> Node:

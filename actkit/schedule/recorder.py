@@ -14,7 +14,7 @@ from actkit.ir.formula import Formula
 from actkit.ir.node import Node, input_node
 from actkit.ir.program import Program, Shape
 from actkit.lower.relax import with_fast_arithmetic
-from actkit.lower.simplify import simplified
+from actkit.lower.simplify import simplified, with_ranges_stated
 from actkit.schedule import layout, memory, stages
 from actkit.schedule.arrays import Array, Arrays, layouts_of, require, shapes_of
 from actkit.schedule.layout import Layout
@@ -71,7 +71,8 @@ class Recorder(ABC, Generic[A]):
                 raise ValueError(memory.OUTS_OVERLAP)
             arrays.begin_write(out)
 
-        program, layouts = with_fast_arithmetic(formula) if formula.is_fast else formula.program, layouts_of(inputs)
+        program = with_ranges_stated(with_fast_arithmetic(formula) if formula.is_fast else formula.program)
+        layouts = layouts_of(inputs)
         results = outs or [
             arrays.new_result(shape, layout.result_order(in_graph, result.axes, order, layouts), node.type)
             for shape, in_graph, result, node in zip(shapes.results, shapes.in_graph, formula.results, program.outputs)

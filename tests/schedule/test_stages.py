@@ -27,6 +27,18 @@ def test_a_reduction_over_another_axis_does_not_unfuse_the_rest():
     assert "over 1 x 60" in mean and mean.count("= divide(") == 1  # once for each column, not for each element
 
 
+@pytest.mark.parametrize("precision", [None, "fast"])
+@pytest.mark.parametrize("function", [np.exp, np.expm1, lambda d: np.log1p(np.exp(d))], ids=["exp", "expm1", "log1p"])
+def test_a_function_has_the_same_bits_when_a_maximum_comes_from_an_earlier_stage(function, precision):
+    def formula(x):
+        return function(x - x.max())
+
+    short = np.linspace(-9, 1, 1000, dtype=np.float32)
+    long, kernel = np.tile(short, 3000), actkit.kernel(formula)
+    assert len(stages(formula, short)) == 1 < len(stages(formula, long))
+    assert_same(kernel(long, precision=precision)[:1000], kernel(short, precision=precision))
+
+
 def test_reductions_over_one_axis_share_a_stage():
     def formula(x):
         return actkit.softmax((x - x.mean(0, keepdims=True)) / x.std(0, keepdims=True) + x.max(0, keepdims=True))
