@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-# It notes the time, so it must come before any other module is read.
+# It notes the state of the source files, so it must come before any other module is read.
 from actkit.support import own_source as _own_source  # noqa: F401
 
 # isort: split

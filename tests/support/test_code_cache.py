@@ -7,10 +7,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite
 import platformdirs
 import pytest
 
-from actkit.backends.cpu.codegen.machine import _identity, host
+from actkit.backends.cpu.codegen.machine import _identity, detected, host
 from actkit.backends.cpu.runtime import jit
 from actkit.support import code_cache
 from tests.interop.common import ROOT, environment, run_python
@@ -288,6 +289,33 @@ def test_a_change_to_actkits_source_gets_its_own_code(tmp_path):
     swap = f"import actkit.backends.cpu.codegen.vector; shutil.copy('right.py', {str(path)!r})"
     assert compiled_in(tmp_path, source.format(swap)) == 8
     assert compiled_in(tmp_path, source.format("")) == 15
+
+
+@pytest.mark.slow
+@on_posix
+def test_a_link_that_is_turned_to_another_release_under_a_running_process_leaves_no_wrong_code(tmp_path):
+    """Both releases are older than the process, so no file's time tells of the change."""
+    for release in ("wrong", "right"):
+        shutil.copytree(ROOT / "actkit", tmp_path / release, ignore=shutil.ignore_patterns("__pycache__"))
+    path = tmp_path / "wrong/backends/cpu/codegen/vector.py"
+    path.write_text(path.read_text().replace('"fmul"', '"fadd"'))
+    (tmp_path / "actkit").symlink_to("wrong")
+    source = "import numpy as np, actkit, os\n{}\nprint(int(actkit.kernel(lambda x: x * 5)(np.float32([3]))[0]))"
+    turn = "import actkit.backends.cpu.codegen.vector; os.remove('actkit'); os.symlink('right', 'actkit')"
+    assert compiled_in(tmp_path, source.format(turn)) == 8
+    assert compiled_in(tmp_path, source.format("")) == 15
+
+
+@pytest.mark.slow
+def test_a_package_in_a_zip_archive_is_cached_by_its_ir(tmp_path):
+    archive = shutil.make_archive(str(tmp_path / "packed"), "zip", ROOT, "actkit")
+    source = f"import sys; sys.path.insert(0, {archive!r})\n{RELU}assert actkit.support.own_source.digest() is None"
+    assert compiled_in(tmp_path, source) > 0 and compiled_in(tmp_path, source) == 0
+
+
+def test_llvmlite_may_lie_in_a_folder_whose_name_is_not_utf_8(cache, monkeypatch):
+    monkeypatch.setattr(llvmlite, "__file__", "/home/jos\udce9/llvmlite/__init__.py")
+    assert detected.__wrapped__() == detected.__wrapped__() == detected()
 
 
 def test_the_command_reports_and_clears_only_its_own_files(cache):

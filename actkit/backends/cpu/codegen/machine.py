@@ -97,4 +97,4 @@ def _identity() -> str | None:
     # An emulator such as Valgrind shows the real processor's file, but NumPy has asked the emulated one.
     extensions = np.show_config("dicts").get("SIMD Extensions")
     is_x86 = len(facts) == len(_IDENTIFYING) and os.uname().machine == "x86_64"
-    return f"{facts} {extensions} {llvmlite.__version__} {llvmlite.__file__}" if is_x86 else None
+    return f"{facts} {extensions} {llvmlite.__version__} {llvmlite.__file__!a}" if is_x86 else None

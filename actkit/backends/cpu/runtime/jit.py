@@ -28,7 +28,8 @@ from actkit.support import code_cache, own_source
 from actkit.support.imports import late_import
 
 _NUMPY_API_INDEX = {"PyArray_NewFromDescr": 94}
-_VERSIONS = f"{sys.version} {object.__basicsize__} {np.__version__} {llvmlite.__version__}"
+_FORMAT = 1  # Raise it when an entry's layout or LLVM's options change, since a frozen application has no digest.
+_VERSIONS = f"{_FORMAT} {sys.version} {object.__basicsize__} {np.__version__} {llvmlite.__version__}"
 
 # What frees each `Code`'s memory. The garbage collector may run in any thread, even during a fork, so it only lists
 # the dead, and the next `Code` frees them.
