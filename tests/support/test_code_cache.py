@@ -261,9 +261,11 @@ def test_code_that_was_compiled_while_subnormals_were_flushed_is_the_same(tmp_pa
         "tiny = np.float32([1, 2]) * np.float32(2.0**-140)\n"
         "assert torch.set_flush_denormal(sys.argv[1] == 'flush')\n"
         "sums, powers = actkit.kernel(lambda x: (x + 2.0**-140, np.exp(x - 95)))(tiny)\n"
+        "logs = actkit.kernel(lambda x: np.log(x + 1e-310))(np.zeros(2))  # Python itself would flush this constant\n"
         "torch.set_flush_denormal(False)\n"
         "if sys.argv[1] != 'flush':\n"
         "    assert (sums == tiny + 2.0**-140).all() and np.allclose(powers, np.exp(-95), 1e-3, 0)\n"
+        "    assert np.allclose(logs, np.log(1e-310))\n"
     )
     assert compiled_in(tmp_path, source, "flush") > 0
     assert compiled_in(tmp_path, source, "keep") == 0
