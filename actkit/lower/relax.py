@@ -62,7 +62,7 @@ def with_fast_arithmetic(formula: Formula) -> Program:
     def rule(old: Node, new: Node) -> Node | None:
         if not old.type.is_float or old.op not in (ops.add, ops.subtract, ops.multiply, ops.divide):
             return None
-        inner = [products.get(arg) if uses[arg] == 1 and not _has_rounded_end(old) else None for arg in old.args]
+        inner = [products.get(arg) if uses[arg] == 1 and not _limits(arg, old) else None for arg in old.args]
         if old.op in (ops.add, ops.subtract):
             return _fused(new, inner)
         at = int(old.op is ops.multiply and is_factor(old, 0))  # the place of the operand that is scaled
@@ -78,10 +78,10 @@ def with_fast_arithmetic(formula: Formula) -> Program:
     return program.part(rewrite(program.outputs, rule))
 
 
-def _has_rounded_end(node: Node) -> bool:
-    """Whether its range rests on how each step rounds. A `clip` that the range has made idle is gone by now."""
-    sizes = [abs(end) for each in (node, *node.args) for end in (each.low, each.high)]
-    return min(sizes[:2]) < math.inf and any(0 < size < math.inf for size in sizes)
+def _limits(operand: Node, node: Node) -> bool:
+    """Whether the node's range rests on how the operand rounds. A `clip` that the range made idle is gone by now."""
+    is_bounded = math.isfinite(node.low) or math.isfinite(node.high)
+    return is_bounded and any(0 < abs(end) < math.inf for end in (operand.low, operand.high))
 
 
 def _unconverted(node: Node) -> Node:
