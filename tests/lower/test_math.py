@@ -17,7 +17,7 @@ from reference import samples
 from reference.catalog import EXP_SEAMS, LOG_SEAMS, Bound
 from reference.formulas import EXACT
 from reference.ulp import exactly, mp, ulp_error
-from tests.machines import LOWER_LEVELS, assert_no_faults, machine_at, machine_of
+from tests.machines import LOWER_LEVELS, assert_no_faults, cpu_has_fma, machine_at, machine_of
 
 BEYOND_THE_STANDARD = {"exp2": np.exp2, "cbrt": np.cbrt}
 BEYOND_THE_STANDARD |= {name: getattr(special, name) for name in ("expit", "erf", "erfc", "ndtr")}
@@ -389,6 +389,7 @@ def test_a_rare_branch_serves_every_vector_when_one_operand_is_broadcast(name, d
         assert_array_equal(kernel(*operands), kernel(*(x.copy() for x in np.broadcast_arrays(*operands))))
 
 
+@pytest.mark.skipif(not cpu_has_fma(), reason="without FMA, the neighbour of a tie has another last bit anyway")
 def test_an_exponent_halfway_between_two_is_rounded_to_the_even_one():
     """The two choices differ in the last bit. Each side of an even exponent must continue the values nearer to it."""
     exp2, halves = actkit.kernel(lambda x: np.exp2(x)), np.array([-0.5, 0.5])
