@@ -7,8 +7,12 @@ batching    `batch`
 checks      their arguments
 pillow      reads PIL images in place
 routes      chooses a backend
-weights     the one definition of the filters, as tables
-cpu         plans the tiles of `loops`, which prints LLVM IR
+weights     the one definition of the filters, and NumPy's tables of them
+cpu         cuts images into tiles
+tables      the same tables, from compiled code
+tiles       prints the tile function
+loops       prints its inner loops
+expressions the writer of LLVM IR that those three use
 cuda        CuPy's kernel
 portable    the array API path
 """

@@ -65,7 +65,7 @@ def batch(
     filter = checks.filter_for("images[0]", types.name_of(stacks[0].dtype), method, antialias, precision)
     pixel, rule, places = filter.arithmetic.pixel, _rule(resized, height, width), []
     for index, stack in enumerate(stacks):
-        old = stack.shape[1:3]
+        old = int(stack.shape[1]), int(stack.shape[2])  # `torch.jit.trace` gives tensors
         new = checks.lengths(f"the new size of images[{index}]", rule(*old), 2) if rule else (height, width)
         places.append(_place(filter, old, new, (height, width), anchor))
     count, channels, order = sum([stack.shape[0] for stack in stacks]), stacks[0].shape[3], _FROM_NHWC[layout]
@@ -78,6 +78,7 @@ def batch(
         raise TypeError(f"dtype is {dtype!r}; pass a float or integer type, or its name")
     if out is not None:
         checks.writable(out, shape, library, stacks)
+        parameters = {name: _copy(value) for name, value in parameters.items()}  # they may be views of `out`
     normalize = late_import("actkit.functions.preprocessing").normalize
     normalize = partial(normalize, **parameters, axis=order.index(3), dtype=dtype, precision=precision)
 
@@ -142,10 +143,12 @@ def _stacks(images: Any) -> tuple[list[Any], Library]:
         return [stack], library
     if not isinstance(images, Iterable) or isinstance(images, str | bytes):
         raise TypeError(f"images is of type {type(images).__name__}; pass a list of images, or an NHWC array")
-    stacks, first = [], None
+    stacks, first, is_list = [], None, isinstance(images, list | tuple)
     for index, value in enumerate(images):
         name = f"images[{index}]"
-        image, library = checks.array_of(name, pillow.as_rgb(name, value))
+        value = pillow.as_rgb(name, value)
+        # An iterator may give the same object each time with new pixels, as Pillow's over the frames of a file does.
+        image, library = checks.array_of(name, value if is_list else _copy(value))
         if image.ndim not in (2, 3):
             raise ValueError(f"{name} has shape {tuple(image.shape)}; pass an HWC or HW array")
         checks.image_shape(name, image.shape, image.shape)
@@ -158,6 +161,13 @@ def _stacks(images: Any) -> tuple[list[Any], Library]:
     if not stacks:
         raise ValueError("images is empty; pass at least one image")
     return stacks, library
+
+
+def _copy(value: Any) -> Any:
+    """A copy of an array or a PIL image, through which gradients flow. Anything else stays as it is."""
+    if method := getattr(value, "clone", None) or getattr(value, "copy", None):
+        return method()
+    return library.xp.asarray(value, copy=True) if (library := library_of(value)) else value
 
 
 def _rule(resized: Any, height: int, width: int) -> Any:

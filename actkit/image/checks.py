@@ -57,8 +57,9 @@ def lengths(name: str, values: Any, count: int) -> tuple[int, ...]:
 
 
 def image_shape(name: str, shape: Sequence[int], sides: Sequence[int]) -> None:
-    if not all([0 < side <= _LONGEST for side in sides]):  # which also refuses the NaN of Dask's unknown lengths
-        raise ValueError(f"{name} has shape {tuple(shape)}; an image's lengths must be from 1 to {_LONGEST:,}")
+    for side in sides:
+        if not 0 < side <= _LONGEST:  # which also refuses the NaN of Dask's unknown lengths
+            raise ValueError(f"{name} has shape {tuple(shape)}; an image's lengths must be from 1 to {_LONGEST:,}")
 
 
 def result_shape(shape: Sequence[int]) -> None:
@@ -77,7 +78,7 @@ def filter_for(name: str, held: str, method: str, antialias: bool, precision: st
 
 
 def array_of(name: str, value: Any) -> tuple[Any, Library]:
-    if type(value := pillow.lent(value)) is np.ndarray:
+    if type(value) is np.ndarray or type(value := pillow.lent(value)) is np.ndarray:
         return value, NUMPY
     if container_of(value):
         raise TypeError(f"{name} is of type {type(value).__name__}, which holds more than pixels; pass a plain array")
@@ -88,6 +89,8 @@ def array_of(name: str, value: Any) -> tuple[Any, Library]:
 
 
 def writable(out: Any, shape: Sequence[int], library: Library, images: Sequence[Any]) -> None:
+    if container_of(out):
+        raise TypeError(f"out is of type {type(out).__name__}, which holds more than pixels; pass a plain array")
     outputs = late_import("actkit.call.outputs")
     outputs.writable_outs([], library, outputs.Options(out=(out,)))
     outputs.check_devices(library, [out, images[0]])

@@ -17,9 +17,12 @@ def as_rgb(name: str, value: Any) -> Any:
         return value
     try:
         value.load()
-        return value if value.mode == "RGB" else value.convert("RGB")
+        rgb = value if value.mode == "RGB" else value.convert("RGB")
     except (OSError, ValueError) as error:
         raise ValueError(f"{name} cannot be read as RGB: {error}") from error
+    if value.mode[0] in "IF" and not np.array_equal(rgb.getchannel(0), value):  # Pillow clips them, mostly to white
+        raise ValueError(f"{name} has mode {value.mode} and values that RGB cannot hold; pass np.asarray of it")
+    return rgb
 
 
 def lent(value: Any) -> Any:

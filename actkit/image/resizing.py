@@ -73,6 +73,7 @@ def _steps(
     """The filter to use, and each pair of axes with the shape that it leaves. A 1-D array counts as one row."""
     numbers = normalize_axis_tuple(axis, len(shape), "axis")
     checks.image_shape("image", shape, [shape[number] for number in numbers])
+    shape = tuple(map(int, shape))  # `torch.jit.trace` gives tensors
     is_rounded = filter.arithmetic.pixel.is_integer and filter.method != "nearest"
     if len(axis) > 2 and is_rounded and filter.arithmetic.bits != PILLOW_BITS:  # or each pair would add its rounding
         filter = filter_for(types.float32, filter.method, filter.antialias, is_fast=False)

@@ -1,5 +1,6 @@
 """The one definition of which source pixels each result sums, and with what weights. Every backend reads its tables.
 
+A function that takes `xp` computes with NumPy for `table`, and prints the CPU's vector code for `tables`.
 The operations come in Pillow's order, because a last bit decides whether a pixel is inside a window.
 """
 
@@ -88,52 +89,66 @@ def cached(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def table(filter: Filter, old: int, new: int, start: int, stop: int) -> Any:
-    """A record for each wanted result: its `first` pixel, their `count`, and `weights` padded to an even number."""
-    scale, (_, _, type, bits) = old / new, filter.arithmetic
-    width = max(scale, 1.0) if filter.antialias else 1.0
-    if filter.method == "nearest" or old == new:
-        # Pillow adds up the steps, and the rounding errors of that sum decide the ties.
+def windows(filter: Filter, old: int, new: int, start: int, stop: int) -> tuple[Any, float, float]:
+    """The centres of these results in the source, the radius of their windows, and the curve's step for a pixel."""
+    scale = old / new
+    if filter.method == "nearest":  # Pillow adds up the steps, and the rounding errors of that sum decide the ties.
         steps = np.full(stop, scale)
         steps[0] /= 2
-        first, count = np.minimum(steps.cumsum()[start:].astype(int), old - 1), np.array(1)
-        weights = np.array([[1.0], [0.0]])
-    else:
-        centres, radius = np.arange(start + 0.5, stop) * scale, RADII[filter.method] * width
-        first = np.maximum(np.trunc(centres - radius + 0.5), 0)
-        count = np.minimum(np.trunc(centres + radius + 0.5), old) - first
-        taps = np.arange((count.max() + 1) // 2 * 2)[:, None]
-        x = (first + taps - centres + 0.5) * (1 / width)
-        weights = _curve(filter, x, first + taps, old) * (taps < count)
-        weights /= weights.sum(axis=0)
+        return np.minimum(np.trunc(steps.cumsum()[start:]), old - 1) + 0.5, 0.5, 1.0
+    width = scale if filter.antialias and scale > 1 else 1.0
+    return np.arange(start + 0.5, stop) * scale, 0.5 if old == new else RADII[filter.method] * width, 1 / width
+
+
+def extent(xp: Any, centre: Any, radius: Any, old: Any) -> tuple[Any, Any]:
+    """The first pixel of a window, and the number of its pixels."""
+    first = xp.maximum(xp.trunc(centre - radius + 0.5), 0)
+    return first, xp.minimum(xp.trunc(centre + radius + 0.5), old) - first
+
+
+def curve(xp: Any, filter: Filter, pixel: Any, centre: Any, step: Any, old: Any) -> Any:
+    """The weight of a pixel in a window, before it is divided by the sum of them all."""
+    x = (pixel - centre + 0.5) * step
+    if filter.method in ("nearest", "box"):
+        return xp.where((x > -0.5) & (x <= 0.5), 1.0, 0.0)
+    if filter.method == "bilinear":
+        return xp.maximum(1 - abs(x), 0)
+    if filter.method == "lanczos":
+        wide, narrow = (xp.maximum(abs(each) * np.pi, 1e-20) for each in (x / 3, x))  # which avoids 0 / 0
+        return xp.where(abs(x) < 3, xp.sin(narrow) / narrow * (xp.sin(wide) / wide), 0)
+    if filter.antialias:
+        return _cubic(xp, x, -0.5)
+    # OpenCV and torch repeat the edge, so its pixel also has the weights of the two beyond it.
+    weight = _cubic(xp, x, -0.75)
+    for is_edge, side in ((pixel < 1, -1), (pixel > old - 2, 1)):
+        weight = weight + xp.where(is_edge, _cubic(xp, x + side, -0.75) + _cubic(xp, x + 2 * side, -0.75), 0)
+    return weight
+
+
+def _cubic(xp: Any, x: Any, slope: float) -> Any:
+    """Keys' curve, which has this slope at 1."""
+    x = xp.minimum(abs(x), 2)
+    return xp.where(x < 1, ((slope + 2) * x - (slope + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * slope)
+
+
+def scaled(xp: Any, bits: int, weight: Any, before: Any) -> Any:
+    """What a table holds, once its type has truncated it. `before` is the sum of the window's earlier weights."""
     if bits == PILLOW_BITS:
-        weights = weights * 2.0**bits + np.copysign(0.5, weights)  # the table's type truncates them
-    elif bits:  # Rounding the running total keeps the sum at exactly 1, however small the weights are.
-        weights = np.rint(weights.cumsum(axis=0) * 2.0**bits)
-        weights[1:] -= weights[:-1].copy()
+        return weight * 2.0**bits + xp.where(weight < 0, -0.5, 0.5)
+    if bits:  # Rounding the running total keeps the sum at exactly 1, however small the weights are.
+        magic = types.float64.finfo.magic
+        return ((before + weight) * 2.0**bits + magic) - (before * 2.0**bits + magic)
+    return weight
+
+
+def table(filter: Filter, old: int, new: int, start: int, stop: int) -> Any:
+    """A record for each wanted result: its `first` pixel, their `count`, and `weights` padded to an even number."""
+    (centres, radius, step), (_, _, type, bits) = windows(filter, old, new, start, stop), filter.arithmetic
+    first, count = extent(np, centres, radius, old)
+    taps = np.arange((count.max() + 1) // 2 * 2)[:, None]
+    weights = np.where(taps < count, curve(np, filter, first + taps, centres, step, old), 0)
+    weights /= weights.cumsum(axis=0)[-1]  # `sum` may add in another order than Pillow
+    weights = scaled(np, bits, weights, np.insert(weights.cumsum(axis=0)[:-1], 0, 0, axis=0))
     records = np.empty(stop - start, [("first", "i4"), ("count", "i4"), ("weights", type, len(weights))])
     records["first"], records["count"], records["weights"] = first, count, weights.T
     return records
-
-
-def _curve(filter: Filter, x: Any, pixels: Any, length: int) -> Any:
-    """The weights of the pixels that lie at `x` from their centres, before they are divided by their sum."""
-    if filter.method == "box":
-        return 1.0 * ((x > -0.5) & (x <= 0.5))
-    if filter.method == "bilinear":
-        return np.maximum(1 - abs(x), 0)
-    if filter.method == "lanczos":
-        return np.sinc(x) * np.sinc(x / 3) * (abs(x) < 3)
-    if filter.antialias:
-        return _cubic(x, -0.5)
-    # OpenCV and torch repeat the edge, so its pixel also has the weights of the two beyond it.
-    weights = _cubic(x, -0.75)
-    for is_edge, step in ((pixels == 0, -1), (pixels == length - 1, 1)):
-        weights[is_edge] += _cubic(x[is_edge] + step, -0.75) + _cubic(x[is_edge] + 2 * step, -0.75)
-    return weights
-
-
-def _cubic(x: Any, slope: float) -> Any:
-    """Keys' curve, which has this slope at 1."""
-    x = np.minimum(abs(x), 2)
-    return np.where(x < 1, ((slope + 2) * x - (slope + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * slope)

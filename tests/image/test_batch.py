@@ -118,6 +118,38 @@ def test_pil_images_are_converted_to_rgb():
         batch([image, pillow.open(io.BytesIO(file.getvalue()[:200]))], (16, 16))
 
 
+@pytest.mark.parametrize("format", ["GIF", "PNG", "TIFF"])
+def test_each_frame_of_an_animation_keeps_its_own_pixels(format):
+    pillow, sequence, file = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageSequence"), io.BytesIO()
+    first, *rest = (pillow.new("RGB", (8, 8), (level,) * 3) for level in (10, 20, 30))
+    first.save(file, format, save_all=True, append_images=rest)
+    assert batch(sequence.Iterator(pillow.open(file)), (1, 1), divisor=1)[:, 0, 0, 0].tolist() == [10, 20, 30]
+
+
+@pytest.mark.writes
+def test_a_generator_may_fill_one_buffer_again_and_again(backend):
+    def frames(buffer):
+        for _ in range(3):
+            buffer += 1
+            yield buffer
+
+    result = batch(frames(backend.array(np.zeros((4, 4), np.uint8))), (1, 1), divisor=1)
+    assert backend.numpy(result).ravel().tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("uint16", 256), ("int32", -1), ("float32", 0.5)])
+def test_a_wide_pil_image_is_never_clipped(dtype, value):
+    fine, wide = (pytest.importorskip("PIL.Image").fromarray(np.full((4, 4), each, dtype)) for each in (255, value))
+    assert (batch([fine], (2, 2)) == 1).all()
+    with pytest.raises(ValueError, match=r"images\[1\] has mode .* that RGB cannot hold"):
+        batch([fine, wide], (2, 2))
+
+
+def test_a_parameter_may_be_a_view_of_out():
+    images, out = np.full((3, 2, 2, 3), 3, np.float32), np.ones((3, 3, 900, 900), np.float32)
+    assert (batch(images, (900, 900), method="nearest", divisor=1, mean=out[0, :, 0, 0], out=out) == 2).all()
+
+
 CLIP = {"mean": [0.48145466, 0.4578275, 0.40821073], "std": [0.26862954, 0.26130258, 0.27577711]}
 
 

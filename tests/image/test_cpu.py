@@ -12,10 +12,11 @@ import pytest
 import actkit
 from actkit.backends.cpu.codegen import machine
 from actkit.backends.cpu.runtime import jit, pool
-from actkit.image import batch, loops, pillow, resize, weights
+from actkit.image import batch, loops, pillow, portable, resize, tables, tiles, weights
 from actkit.ir import types
 from tests.arrays import assert_same
 from tests.image.common import METHODS, pixels, size
+from tests.image.test_resize import assert_alike
 from tests.interop.common import ROOT, run_python
 from tests.machines import require_level
 
@@ -51,7 +52,9 @@ def resize_between_guard_pages(seed, count):
     for _ in range(count):
         dtype, others = rng.choice(["uint8", "uint8", "int16", "float32", "float64"]), rng.choice([1, 3, 4, 70])
         old, new = (size(rng, 20 if others == 70 else 150) for _ in range(2))
-        keywords = {"method": str(rng.choice(METHODS)), "antialias": rng.random() < 0.7}
+        if others < 70 and rng.random() < 0.3:  # windows that lie far apart, which the pass down gathers
+            old, new = (old[0] + new[0], int(rng.integers(200, 900))), (new[0], new[1] % 20 + 1)
+        keywords = {"method": str(rng.choice(METHODS)), "antialias": rng.random() < 0.5}
         values = pixels(rng, (*old, others), dtype)
         expected = resize(values, new, **keywords)
         image, out = (random_view(rng, each.shape, dtype, mappings) for each in (values, expected))
@@ -70,6 +73,19 @@ def test_any_layout_gives_the_same_bits_and_no_loop_leaves_its_arrays(tmp_path, 
         require_level(level)
     program = "from tests.image.test_cpu import resize_between_guard_pages as run; run(0, 500)"
     run_python(tmp_path, program, PYTHONPATH=ROOT, **{"ACTKIT_CPU": level} if level else {})
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+@pytest.mark.parametrize("method", ["nearest", "bilinear", "bicubic"])
+def test_gathered_windows_give_what_the_array_api_path_does(dtype, method):
+    rng = np.random.default_rng(7)
+    for channels in 1, 3, 4, 9:
+        image, keywords = pixels(rng, (90, 2000, channels), dtype), {"method": method, "antialias": False}
+        for view in image, image[::-1, ::-1, ::-1], image[:, ::2]:
+            filter = weights.filter_for(types.BY_NAME[dtype], method, False, False)
+            axes = weights.Axis(0, 90, 40, 0, 40), weights.Axis(1, view.shape[1], 37, 0, 37)
+            expected = portable.resized(np, filter, view, weights.in_order(filter, *axes))
+            assert_alike(resize(view, (40, 37), **keywords), expected, keywords)
 
 
 def test_a_broadcast_image():
@@ -137,9 +153,10 @@ def test_pillow_lends_its_pixels_for_as_long_as_they_are_needed():
 
 def test_a_new_size_compiles_nothing(monkeypatch):
     rng = np.random.default_rng(5)
-    batch([pixels(rng, (9, 9, 3))] * 4, (32, 32))
+    for method in METHODS:
+        batch([pixels(rng, (9, 9, 3))] * 4, (32, 32), method=method)
     monkeypatch.setattr(jit, "Code", None)
-    for method in METHODS[1:] * 5:
+    for method in METHODS * 4:
         images = [pixels(rng, (*size(rng), 3)) for _ in range(4)]
         assert batch(images, (32, 32), resized=40, method=method).shape == (4, 3, 32, 32)
         assert resize(images[0][::-1, :, 0], new := size(rng), method=method).shape == new
@@ -150,8 +167,29 @@ def test_a_new_size_compiles_nothing(monkeypatch):
 )
 def test_the_loops_compile_to_vector_code_for_arm(type, instruction):
     arm = machine.describe("aarch64-unknown-linux-gnu", "generic", {"neon"}, "+neon")
-    ir = loops.source(weights.filter_for(type, "bilinear", True, False).arithmetic, arm)
-    assert re.search(rf"\b{instruction}\s+v\d", jit.assembly(ir, arm))
+    filter = weights.filter_for(type, "lanczos", True, False)
+    assert re.search(rf"\b{instruction}\s+v\d", jit.assembly(tiles.source(filter.arithmetic, arm), arm))
+    assert re.search(r"\bfdiv\s+v\d", jit.assembly(tables.source(filter, arm), arm))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.parametrize("type", [types.uint8, types.float64])
+def test_compiled_tables_are_numpys(method, antialias, type):
+    rng, filter = np.random.default_rng(6), weights.filter_for(type, method, antialias, False)
+    for _ in range(100):
+        old, new = size(rng, 700)
+        axis = old, new, *sorted(map(int, rng.choice(new + 1, 2, replace=False)))
+        expected, found = weights.table(filter, *axis), tables.table(filter, *axis)
+        assert_same(found[:, :8].view("i4"), np.stack([expected["first"], expected["count"]], axis=1))
+        values = found[:, 8:].view(expected["weights"].dtype)
+        if loops.takes_pairs(filter.arithmetic, machine.host()):
+            low, high = values[:, ::2].copy().view("i2"), values[:, 1::2].astype("u2").view("i1")
+            values = low + (high.astype("i4") << 16)
+        taps = expected["weights"].shape[1]
+        assert not values[:, taps:].any()
+        # NumPy's sine need not be the C library's.
+        np.testing.assert_allclose(values[:, :taps], expected["weights"], rtol=0, atol=1e-15 * (method == "lanczos"))
 
 
 def test_what_is_kept_for_sizes_seen_before_is_bounded():

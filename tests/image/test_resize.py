@@ -238,6 +238,7 @@ IMAGE = np.zeros((4, 6, 3), np.uint8)
         ("cat.jpg", (2, 3), {}, TypeError, "pass an array or a PIL image"),
         (IMAGE, (3, 2), {}, ValueError, r"out has shape \(2, 3, 3\)"),
         (IMAGE.astype(np.float32), (2, 3), {}, TypeError, "out is uint8"),
+        (IMAGE, (2, 3), {"out": np.ma.masked_all((2, 3, 3), np.uint8)}, TypeError, "more than pixels"),
         (IMAGE, (2, 3), {"out": np.broadcast_to(np.uint8(0), (2, 3, 3))}, ValueError, "read-only"),
     ],
 )

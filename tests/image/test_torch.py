@@ -60,3 +60,12 @@ def test_under_compile_and_vmap():
     image = torch.tensor(IMAGE)
     assert torch.equal(torch.compile(prepare, backend="eager")(image), prepare(image))
     assert torch.equal(torch.vmap(lambda x: resize(x, (9, 9)), 2, 2)(image), resize(image, (9, 9)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_a_traced_function_reads_its_new_input():
+    def prepare(x):
+        return batch([resize(x, (20, 30))], (8, 8), resized="fit")
+
+    image = torch.tensor(IMAGE)
+    torch.testing.assert_close(torch.jit.trace(prepare, torch.zeros_like(image))(image), prepare(image))

@@ -44,10 +44,10 @@ def job_words(plan: Plan, tile_function: int, addresses: Sequence[int]) -> list[
     return [*(header.get(field, 0) for field in Header), *cuts, *addresses, *plan.strides]
 
 
-def list_words(tile_function: int, address: int, count: int, stride: int) -> list[int]:
-    """A job whose only array is a list, with an item for each tile."""
-    header = 0, 0, count, tile_function, 1, 2  # in the order of `Header`
-    return [*header, count, 1, count, 1, 1, 1, address, 0, stride, 0]
+def list_words(tile_function: int, address: int, count: int, stride: int, bases: tuple[int, int]) -> list[int]:
+    """A job whose first array is a list, with an item for each tile. Every tile gets the same two `bases` after it."""
+    header = 0, 0, count, tile_function, 3, 2  # in the order of `Header`
+    return [*header, count, 1, count, 1, 1, 1, address, *bases, 0, 0, 0, stride, 0, 0, 0, 0, 0]
 
 
 class Runner(NamedTuple):
