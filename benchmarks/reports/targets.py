@@ -112,6 +112,7 @@ def targets(cores):
         Target("The same from 1080p", cases("images", "aliased/1080p"), against("opencv"), 0.9),
         *leads("Ragged batches of images", cases("images", "batch"), 1.8, 1.2),
         Target("The same against transformers", unpadded, against("transformers"), 8),
+        *leads("Ragged batches at sizes not seen before", cases("images", "new_sizes"), 1.8, 1.2),
         Target("Resizing float32 logits, against torch", cases("images", "logits"), against("torch"), 1),
         Target("Images on two threads against one", cases("image_threads"), against("one-thread"), 1.8),
         *leads("Forward and backward against eager torch", cases("training", "backward"), 1.8, 0.9, against("torch")),
