@@ -10,18 +10,19 @@ assumed or frozen. Each of the three folders imports only those after it in this
     decorator, running       the object that users call; one call of it, and `explain`
     capture/
         hooks                what happens at each call, operator and other use of a value
-        callees              which Python functions are called with hooks
+        callees, sites       which Python functions are called with hooks; which of their statements run with them
         attributes, effects  what needs no array's data; what must be flushed before a call that is not fused
-        source, rewriting    compile a function again, with the hooks in it
+        source, statements, expressions      compile a function again, with the hooks in it
     numpy_ops/
         table                which handler records each function, from one of these five:
         elementwise, reductions, indexing, assembly, kernels
         fast_path            records an operator or ufunc that has been seen before, with little Python
-        templates, samples   op templates and their cache; a result's type and order, as the library itself gives them
+        templates            op templates and their cache, with the types and orders that the library itself gives
         graphs, operands     NumPy's arithmetic in the IR; which arguments are large, constant or free of side effects
     lazy/
         recording            reads an op's operands, and gives its result to a new or an existing array
         deferred             deferred arrays and pending writes, and when each must be materialized
+        inexact, ledger      whose last bits a function has; the account of a call
         passes, values       launch recorded ops as one program; the graph of those ops
-        metadata             an array's library, dtype, shape and strides
+        metadata             an array's library, dtype, rank and class of layout
 """

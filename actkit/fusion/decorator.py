@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from actkit.call.kernel import BoundMethod, reduced
-from actkit.fusion.lazy.metadata import LARGE_FOR
 from actkit.support.imports import late_import
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
-_SEQUENCES = frozenset({list, tuple})
 
 
 class Fused(Generic[P, R]):
@@ -29,25 +27,24 @@ class Fused(Generic[P, R]):
         self.__name__ = getattr(function, "__name__", type(function).__name__)
         self.__qualname__ = getattr(self, "__qualname__", self.__name__).removesuffix(".__wrapped__")
 
-    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
-        has_small_array = False
-        value: Any
-        for value in (*args, *keywords.values()) if keywords else args:
-            if (kind := type(value)) in LARGE_FOR:  # Python would be slow to call `get` on an imported name
-                if value.size >= LARGE_FOR[kind]:
-                    break
-                has_small_array = True
-            elif kind in _SEQUENCES and value and type(x := value[0]) in LARGE_FOR and x.size >= LARGE_FOR[type(x)]:
-                break
-        else:
-            if has_small_array:
-                return self.__wrapped__(*args, **keywords)
-        return late_import("actkit.fusion.running").call(self.__wrapped__, args, keywords)  # type: ignore[no-any-return]
+    @functools.cached_property
+    def _actkit_entry(self) -> Any:
+        return late_import("actkit.fusion.running").Entry(self.__wrapped__)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R: ...
+
+    else:
+
+        @property
+        def __call__(self):
+            """Python calls what this gives, once it has returned. So the function's caller is the real one."""
+            return self._actkit_entry.callable()
 
     def explain(self, /, *args: P.args, **keywords: P.kwargs) -> str:
         """Make the call, and describe its passes and what ran unfused. The text may change between releases."""
-        call = functools.partial(self, *args, **keywords)
-        return str(late_import("actkit.fusion.running").explain(self.__name__, call))
+        return str(self._actkit_entry.explain(functools.partial(self, *args, **keywords)))
 
     @overload
     def __get__(self, instance: None, owner: Any = None) -> Fused[P, R]: ...
@@ -63,6 +60,12 @@ class Fused(Generic[P, R]):
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value) if name.startswith("__") else setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name) if name.startswith("__") else delattr(self.__wrapped__, name)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return reduced(self, fuse)

@@ -1,68 +1,115 @@
-"""One call of a fused function, and the account that `explain` gives of it."""
+"""One call of a fused function, and the account that `explain` gives of it.
 
-import linecache
+The caller calls the function's twin directly, so no frame of actkit's lies between them for a traceback or a warning's
+`stacklevel` to find. The twin itself starts and ends the call.
+"""
+
 import os
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from actkit.fusion.capture import callees, hooks
-from actkit.fusion.lazy.deferred import concrete, pending
-from actkit.fusion.lazy.values import LazyValue, walk
+from actkit.fusion.capture import callees, hooks, source
+from actkit.fusion.capture.sites import Site, Trial, described
+from actkit.fusion.lazy.deferred import pending
+from actkit.fusion.lazy.ledger import Ledger, note
+from actkit.fusion.lazy.metadata import CACHE_SIZE, LIBRARIES
+from actkit.fusion.lazy.recording import float_errors
+from actkit.fusion.numpy_ops.operands import has_large
 from actkit.fusion.numpy_ops.table import add_loaded_libraries
 from actkit.support import dynamo
-from actkit.trace.errors import ONLY_ACTKIT, Place, users_place
+from actkit.support.caches import BoundedDict
 
 _IS_OFF = os.environ.get("ACTKIT_FUSE") == "off"
 
 
-@dynamo.opaque
-def call(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Nothing is pending when the call ends, even by an exception: the writes before that have happened."""
-    if _IS_OFF:
-        return function(*args, **keywords)
-    add_loaded_libraries()
-    try:
-        if (hooked := callees.hooked(function, args, keywords, True, hooks)) is None:
-            if pending.on_unfused:
-                pending.on_unfused("it is no Python function with its source at hand, or it had no ops before")
-            return function(*args, **keywords)
-        pending.new_passes = 0
-        result = hooked()
-    finally:
+class Entry:
+    """What one fused object has learned from its calls."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        self.last: tuple[Any, Any, Any] = None, None, None  # the last twin, with its code and defaults
+        self.known = BoundedDict[Any, Any](CACHE_SIZE)  # for each kind of arguments, a `Call`, or a callee's sites
+
+    @dynamo.opaque
+    def callable(self) -> Any:
+        """What to call in place of the wrapped object."""
+        function, (twin, code, defaults) = self.wrapped, self.last
+        if twin and function.__code__ is code and function.__defaults__ is defaults and not function.__kwdefaults__:
+            return twin  # keyword defaults can be changed in place, so they are read anew
+        if _IS_OFF:
+            return function
+        function, args, keywords, _ = callees.resolved(function)
+        found = source.twin_of(function, hooks, True) if function else "it is no Python function"
+        if isinstance(found, str):
+            if pending.ledger:
+                pending.ledger.unfused(found)
+            return self.wrapped
+        twin = found.like(function, partial(_start, self.known, found, callees.package_of(function)))
+        if function is self.wrapped:
+            self.last = twin, function.__code__, function.__defaults__
+        return partial(twin, *args, **keywords) if args or keywords else twin
+
+    def explain(self, call: Callable[[], Any]) -> str:
+        outer, pending.ledger = pending.ledger, (ledger := Ledger(is_explaining=True))
         try:
+            call()
+        finally:
+            pending.ledger = outer
+        named = self.wrapped if hasattr(self.wrapped, "__qualname__") else callees.resolved(self.wrapped)[0]
+        name = getattr(named, "__qualname__", type(self.wrapped).__name__).removesuffix(".__wrapped__")
+        return f"fused: {name}\n{'no pass: ACTKIT_FUSE is off' if _IS_OFF else ledger.text()}"
+
+
+def _start(known: BoundedDict[Any, Any], twin: source.Twin, package: str, /, *values: Any) -> "Call | None":
+    """None if the function is to run plainly."""
+    call: Call = known.get(key := described(twin, values)) or known.add(key, Call(known, package, values))
+    if (ledger := pending.ledger) and pending.calls:  # this call's choices may depend on the hooks around it
+        ledger.pins += 1
+    if (site := call.site).is_pinned or site.has_won or not (site.is_plain or (reason := float_errors())):
+        pending.scale = call.size if site.is_pinned or site.has_won else _size(values)
+        return call
+    if ledger and ledger.is_explaining:
+        ledger.notes += site.notes if site.is_plain else [note(str(reason))]
+    return None
+
+
+def _size(values: tuple[Any, ...]) -> int:
+    return max([1, *(each.size for each in values if type(each) in LIBRARIES)])
+
+
+class Call:
+    """All the calls on one kind of arguments. One leaves nothing pending, even if it ends in an exception."""
+
+    def __init__(self, known: BoundedDict[Any, Any], package: str, values: tuple[Any, ...]) -> None:
+        add_loaded_libraries()
+        self.known, self.package, self.size = known, package, _size(values)
+        self.site, self.sites = Site(is_whole=True), defaultdict[int, Site](Site)  # the function's; its statements'
+        self.has_arrays = self.size > 1 or has_large(values)
+
+    def __enter__(self) -> Any:
+        """Gives the sites, or None for a plain turn in a race."""
+        if pending.ready:  # as when a signal handler makes this call
             pending.flush()
+        outer = pending.ledger, pending.is_exact_only
+        trial = None if self.site.is_pinned or self.site.has_won else Trial(self.site)
+        pending.calls.append((self, trial, outer))
+        pending.is_exact_only |= self.site.has_won
+        return None if trial and trial.is_plain else self.sites
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        _, trial, outer = (calls := pending.calls)[-1]
+        try:
+            if pending.ready:
+                pending.flush(None if kind else [])
+            if trial and not kind:
+                trial.leave()
         except BaseException:  # such as MemoryError or KeyboardInterrupt
             pending.reset()  # a later call must not do the rest, as the arrays may have other uses by then
             raise
-    return concrete(result)
-
-
-def explain(name: str, call: Callable[[], Any]) -> str:
-    if _IS_OFF:
-        call()
-        return f"fused: {name}\nno pass: ACTKIT_FUSE is off"
-    lines, passes_before = [f"fused: {name}"], pending.passes_run
-
-    def on_pass(roots: Sequence[LazyValue], outs: Sequence[Any]) -> None:
-        ops = [value for value in walk(roots) if value.op]
-        results = ", ".join(f"{out.dtype} of shape {out.shape}" for out in outs)
-        number = pending.passes_run - passes_before
-        lines.append(f"pass {number}: {len(ops)} op{'s' * (len(ops) != 1)}, giving {results}")
-        lines.extend(dict.fromkeys(_line(place) for value in ops if (place := getattr(value, "place", None))))
-
-    def on_unfused(reason: str) -> None:
-        if (text := f"unfused, because {reason}:\n{_line(users_place(ONLY_ACTKIT))}") not in lines:
-            lines.append(text)
-
-    outer = pending.on_pass, pending.on_unfused
-    pending.on_pass, pending.on_unfused = on_pass, on_unfused
-    pending.forget_checks()
-    try:
-        call()
-    finally:
-        pending.on_pass, pending.on_unfused = outer
-    return "\n".join(lines if len(lines) > 1 else [*lines, "no pass: it had no ops on large NumPy or CuPy arrays"])
-
-
-def _line(at: Place | None) -> str:
-    return f'  File "{at.file}", line {at.line}: {linecache.getline(at.file, at.line).strip()}' if at else ""
+        finally:
+            pending.ledger, pending.is_exact_only = outer
+            del calls[-1]
+            if not calls:
+                pending.is_ours, pending.passes = {}, set()

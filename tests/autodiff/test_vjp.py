@@ -207,6 +207,7 @@ def test_a_method_and_an_onnx_operator():
         vjp(Scale.apply)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_in_a_fused_function():
     step = actkit.fuse(lambda g, x, b: vjp(actkit.multiply)(g * 2, x, b) + vjp(actkit.multiply, 1)(g, x, b))
     g, x = np.random.default_rng(0).integers(-4, 5, (2, 300, 400)).astype(np.float32)

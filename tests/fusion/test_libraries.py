@@ -1,12 +1,14 @@
 """Functions of public libraries, wrapped unchanged; functions that call other libraries; and CuPy's arrays."""
 
+import copy
+
 import numpy as np
 import pytest
 
 import actkit
 from reference.existing import EXISTING
 from tests.backends import cuda
-from tests.fusion.common import agree, assert_alike, data
+from tests.fusion.common import agree, assert_alike, data, outcome
 from tests.libraries import CuPy
 
 pytestmark = pytest.mark.slow
@@ -17,9 +19,10 @@ pytestmark = pytest.mark.slow
 def test_an_existing_function_agrees(name):
     pytest.importorskip(name.partition("/")[0])
     function, (args, keywords) = EXISTING[name].load(), EXISTING[name].new_arguments()
-    for _ in range(2):  # the second call no longer hooks the callees that had nothing to fuse
-        agree(function, *args, tolerance=64, unit="float32", **keywords)
-    assert "\npass 1:" in actkit.fuse(function).explain(*args, **keywords)
+    fused, expected = actkit.fuse(function), outcome(function, *copy.deepcopy((args, keywords)))
+    assert "\npass 1:" in fused.explain(*copy.deepcopy(args), **keywords)
+    for _ in range(5):  # by the last, its validation runs plainly
+        assert_alike(outcome(fused, *copy.deepcopy((args, keywords))), expected, 64, "float32")
 
 
 def test_opencv_reads_and_writes():
@@ -46,6 +49,21 @@ def test_a_pil_image_in_and_out():
 
     agree(darken, image.fromarray(data("uint8")))
     assert "pass 2:" in actkit.fuse(darken).explain(image.fromarray(data("uint8")))
+
+
+def test_a_helper_that_is_given_a_pil_image():
+    def pixels_of(picture):
+        return np.asarray(picture) / 255 - 0.5
+
+    picture = pytest.importorskip("PIL.Image").fromarray(data("uint8"))
+    assert "pass 1: 3 ops" in actkit.fuse(lambda picture: pixels_of(picture) * 2).explain(picture)
+
+
+def test_under_torch_compile():
+    torch = pytest.importorskip("torch")
+    fused = actkit.fuse(lambda x: x * 2 + 1)
+    compiled = torch.compile(lambda t: torch.from_numpy(fused(t.numpy())) * 2, backend="eager")
+    assert_alike(compiled(torch.from_numpy(data())).numpy(), (data() * 2 + 1) * 2)
 
 
 def test_torch_shares_memory():

@@ -234,6 +234,12 @@ def test_a_sum_is_at_least_as_accurate_as_numpys(dtype):
         assert abs(actkit.fuse(plain)(x) - true).mean() <= 1.1 * abs(plain(x) - true).mean()
 
 
+@pytest.mark.parametrize("axis", [None, 0, -1])
+def test_a_sum_of_negative_zeros(axis):
+    for initial in (-0.0, 0.0):
+        agree(lambda x, initial: np.signbit((x * 2).sum(axis, initial=initial)), -np.zeros(SHAPE, np.float32), initial)
+
+
 def test_reductions_fuse():
     def guarded(x):
         if np.any(x < -9) or not np.isfinite(x).all():

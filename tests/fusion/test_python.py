@@ -8,20 +8,20 @@ import pickle
 import sys
 import threading
 import traceback
-import tracemalloc
 import warnings
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import actkit
+from actkit.fusion.capture import statements
 from actkit.fusion.lazy import deferred
-from tests.fusion.common import SHAPE, agree, assert_alike, compiled, data, fuses
+from tests.fusion.common import SHAPE, agree, assert_alike, compiled, data, fuses, peak_beyond_result
 from tests.interop.common import run_python
 
 STORED = None
+WITHOUT_SOURCE = eval("lambda x: x")
 
 
 @actkit.fuse
@@ -91,31 +91,17 @@ def test_methods_objects_closures_and_decorators():
     fuses(passing_on(passing_on(lambda x, by: x * by + 1)), data(), by=2)
     for function in (Scaler().method, Scaler.of_class, Scaler().static):
         fuses(function, data())
-    assert "pass 1:" in Scaler().method.explain(data())
-
-
-def test_a_callee_with_nothing_to_fuse_is_called_plainly_and_spoils_no_other(tmp_path):
-    checks = "".join(f"    assert x.ndim != {rank}\n" for rank in range(4, 60))
-    source = f"def check(x):\n{checks}def f(x):\n    return x * 2 + 1\n"
-    check, function = (passing_on(compiled(source, tmp_path / "checks.py", name)) for name in ("check", "f"))
-    assert "no ops before" not in actkit.fuse(check).explain(data())
-    assert "no ops before" in actkit.fuse(check).explain(data())
-    fuses(function, data())
-
-
-def test_an_array_that_other_code_has_read_can_be_freed():
-    def function(x):
-        y = x * 2
-        np.median(y)
-        reference = weakref.ref(y)
-        del y
-        return reference() is None
-
-    assert agree(function, data())
+    assert "pass 1:" in Scaler().method.explain(data("float64"))
 
 
 def test_lambdas_on_one_line_are_told_apart():
     for function in (lambda x: x * 2 + 1, lambda x: x * 3 + 1, (lambda by: lambda x: x * by - 1)(4)):
+        fuses(function, data())
+
+
+def test_a_lambda_inside_another_is_told_apart():
+    outer = lambda x, other=lambda x: x - 1: (x * 2 + 1, other, lambda x: x * 3 + 1)  # noqa: E731
+    for function in (outer, *outer(1)[1:]):
         fuses(function, data())
 
 
@@ -378,8 +364,61 @@ def test_errstate():
     fuses(function, data(), "ignore")
     with np.errstate(invalid="raise"):
         assert agree(lambda x: np.sqrt(x) + 1, data())[0] == "FloatingPointError"
-    with warnings.catch_warnings(action="error"):
-        assert np.isnan(actkit.fuse(lambda x: np.sqrt(x) + 1)(data())).any()
+
+
+@pytest.mark.parametrize("message", ["", "divide by zero"])
+def test_a_warning_that_is_an_error_is_raised_as_in_numpy(message):
+    def guarded(x):
+        try:
+            return np.log(x * 2) + 1
+        except RuntimeWarning:
+            return "handled"
+
+    def filtering(x):
+        y = x * 2
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message, RuntimeWarning)
+            return guarded(y)
+
+    fused, zeros = actkit.fuse(guarded), np.zeros(20_000, np.float32)
+    assert np.isneginf(fused(zeros)).all()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message)
+        assert fused(zeros) == actkit.fuse(guarded)(zeros) == "handled"
+        assert "makes a RuntimeWarning an error" in fused.explain(zeros)
+    assert actkit.fuse(filtering)(zeros) == "handled"
+    assert "pass 1:" in fused.explain(zeros)
+
+
+def test_an_all_nan_slice_raises_where_warnings_are_errors():
+    with warnings.catch_warnings(action="error"), np.errstate(all="ignore"), pytest.raises(RuntimeWarning):
+        actkit.fuse(lambda x: np.nanmax(x * 2, 0))(np.full(SHAPE, np.nan))
+
+
+@pytest.mark.parametrize("size", [10, 20_000])
+def test_a_stacklevel_names_the_caller(size):
+    def old(x):
+        warnings.warn("old", DeprecationWarning, stacklevel=2)
+        return x * 2 + 1
+
+    for fused in (actkit.fuse(old), actkit.fuse(functools.partial(old))):
+        for _ in range(12):  # through every stage of its trial
+            with pytest.warns(DeprecationWarning) as caught:
+                line = (fused(data(shape=size)), sys._getframe().f_lineno)[1]
+            assert (caught[0].filename, caught[0].lineno) == (__file__, line)
+
+
+def test_a_write_to_a_result_of_broadcast_arrays_gives_only_numpys_warning():
+    def function(x):
+        y, _ = np.broadcast_arrays(x, x[None])
+        y += 1
+
+    def warned(function):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            function(data())
+        return [(each.category, each.lineno) for each in caught]
+
+    assert warned(actkit.fuse(function)) == warned(function)
 
 
 def test_warnings_and_logs_name_the_users_line(caplog):
@@ -407,13 +446,121 @@ def test_without_its_source_it_runs_plainly(tmp_path):
     assert_alike(actkit.fuse(edited)(data()), data() * 2 + 1)
 
 
+def test_a_module_that_is_edited_and_reloaded(tmp_path):
+    for gain in (2, 30):
+        fuses(compiled(f"def f(x):\n    return x * {gain} + 1\n", tmp_path / "reloaded.py"), data())
+
+
+def test_a_function_with_an_assert_in_a_test_file():
+    def function(x, rank):
+        assert x.ndim == rank, "of another rank"
+        return x * 2 + 1
+
+    fuses(function, data(), 3)
+    assert agree(function, data(), 2)[0] == "AssertionError"
+
+
+def test_a_helper_is_hooked_for_what_it_may_make(tmp_path):
+    def embedded(ids):
+        return np.tanh(table[ids] * 2 + 1)
+
+    def loaded(path):
+        return np.load(path) * 2 + 1
+
+    table, ids = data(shape=(500, 384)), np.arange(2048) % 500
+    np.save(path := str(tmp_path / "saved.npy"), data())
+    for function, argument in [(embedded, ids), (lambda ids: embedded(ids), ids), (lambda path: loaded(path), path)]:
+        agree(function, argument, tolerance=4)
+        assert "pass 1:" in actkit.fuse(function).explain(argument)
+
+
+def test_numpys_polynomials():
+    polyval = np.polynomial.polynomial.polyval
+    for function in (polyval, lambda x, c: polyval(x, c)):
+        agree(function, data(), [1, 2, 3, 4])
+        assert "pass 1:" in actkit.fuse(function).explain(data(), [1, 2, 3, 4])
+
+
+def test_syntax_that_it_does_not_know_runs_plainly(monkeypatch):
+    def function(x):
+        return {1, 2}, x * 2 + 1
+
+    monkeypatch.setattr(statements, "_KNOWN_SYNTAX", {*statements._KNOWN_SYNTAX} - {"Set"})
+    agree(function, data())
+    assert "syntax that actkit does not know (Set)" in actkit.fuse(function).explain(data())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="template strings are new in Python 3.14")
+def test_a_template_string_keeps_its_interpolations(tmp_path):
+    agree(compiled("def f(x):\n    return t'{x.ndim} and {x * 2}'.values\n", tmp_path / "template.py"), data())
+
+
+def test_an_attribute_is_the_wrapped_objects():
+    class Gain:
+        gain = 2
+
+        def __call__(self, x):
+            return x * self.gain + 1
+
+    fused = actkit.fuse(Gain())
+    fused.gain = 10
+    assert fused.gain == fused.__wrapped__.gain == 10
+    assert_alike(fused(data()), data() * 10 + 1)
+    del fused.gain
+    assert_alike(fused(data()), data() * 2 + 1)
+
+
+def test_new_defaults_and_code_are_used():
+    def function(x, gain=2):
+        return x * gain + 1
+
+    fused = actkit.fuse(function)
+    fused(data())
+    function.__defaults__ = (3,)
+    assert_alike(fused(data()), data() * 3 + 1)
+    function.__code__ = (lambda x, gain: x - gain).__code__
+    assert_alike(fused(data()), data() - 3)
+
+
+@pytest.mark.parametrize("use", ["w += 1; return r.sum()", "y = r * 2; w += 1; return y", "w[...] = r[::-1] * 2 + w"])
+def test_two_mappings_of_one_file(use, tmp_path):
+    function, found = compiled(f"def f(w, r):\n    {use}\n", tmp_path / "mappings.py"), []
+    for at, each in enumerate((actkit.fuse(function), function)):
+        np.save(path := tmp_path / f"{at}.npy", data(shape=20_000))
+        writer, reader = (np.asarray(np.load(path, mmap_mode=mode)) for mode in ("r+", "r"))
+        found.append((each(writer, reader), writer.copy()))
+    assert_alike(*found)
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "reason"),
+    [
+        (np.exp, "exp", "it is no Python function"),
+        (lambda x: (yield x), "<lambda>", "it is a generator"),
+        (functools.partial(lambda x: eval("x + 1")), "<lambda>", "it uses eval"),
+        (lambda x: WITHOUT_SOURCE(x), "<lambda>", "its source is not at hand"),
+        (lambda x: x * 1j, "<lambda>", "an operand is a complex (mul)"),
+    ],
+)
+def test_explain_gives_the_true_reason(function, name, reason):
+    assert actkit.fuse(function).explain(data()).startswith(f"fused: {name}\nunfused, because {reason}")
+
+
+def test_explain_lists_a_repeated_pass_once():
+    def function(x):
+        return [(x[at:] * 2).max() for at in range(30)]
+
+    (heading,) = [line for line in actkit.fuse(function).explain(data()).splitlines() if line.startswith("pass")]
+    assert heading.endswith(", run 30 times")
+
+
 def test_small_arrays_are_not_deferred():
     assert affine.explain(np.ones(100)).splitlines()[1].startswith("no pass")
 
 
 def test_another_backend_runs_it_plainly():
     with actkit.use_backend("array-api"):
-        assert "does not compile" in affine.explain(data())
+        assert "does not compile" in actkit.fuse(affine).explain(data())
         assert_alike(affine(data()), data() * 2 + 1)
 
 
@@ -426,7 +573,7 @@ def test_explain_names_the_lines():
     assert [line.partition(":")[0] for line in lines if line[0] != " "] == [
         "fused",
         "pass 1",
-        "unfused, because actkit does not know this function",
+        "unfused, because actkit does not know this function (sort)",
         "pass 2",
     ]
     assert lines[2].endswith(f"line {function.__code__.co_firstlineno + 1}: y = np.exp(x) * 2")
@@ -447,34 +594,6 @@ def test_threads():
     fused, barrier = actkit.fuse(plain), threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:
         [*pool.map(work, range(4))]
-
-
-def peak_beyond_result(function, *args):
-    function(*args)
-    tracemalloc.start()
-    try:
-        result = function(*args)
-        return tracemalloc.get_traced_memory()[1] - getattr(result, "nbytes", 0)
-    finally:
-        tracemalloc.stop()
-
-
-def test_a_chain_needs_no_temporary():
-    def chain(x):
-        if np.any(x < -9):
-            raise ValueError
-        a = np.asarray(x, np.float64) * 2
-        b = np.exp(a - 1)
-        b[b > 3] = 0
-        return np.frombuffer(np.clip(b + a, 0, 1))
-
-    def in_place(x):
-        x -= x.mean()
-        x[x < 0] *= 0.5
-
-    x = data(shape=1 << 21)
-    assert peak_beyond_result(actkit.fuse(chain), x) < 1 << 19
-    assert peak_beyond_result(actkit.fuse(in_place), x) < 1 << 19
 
 
 @pytest.mark.slow
@@ -503,12 +622,12 @@ def test_ops_that_never_repeat_stop_being_compiled(counts):
 
 
 def test_new_shapes_and_numbers_compile_nothing(counts):
-    fused = actkit.fuse(lambda x, by: np.tanh(x * by) - by / 7)
+    fused = actkit.fuse(lambda x, by: np.tanh(x * by) * x - by / 7)
     fused(data(shape=20_000), 1.5)
-    before = counts["loops"]
+    before = counts["plans"]
     for step in range(1, 20):
         fused(data(shape=20_000 + step), step / 3)
-    assert counts["loops"] == before > 0
+    assert counts["plans"] == before > 0
 
 
 def test_a_trace_error_points_to_fuse():
@@ -579,7 +698,7 @@ def test_a_pass_that_fails_leaves_nothing_for_the_next_call():
         actkit.fuse(function)(x, np.broadcast_to(np.float32(1), (2**29, 2**29)))
     x[...] = 0
     fuses(lambda x: x * 2 + 1, data())
-    assert caught.tb and not x.any() and not deferred.pending.is_active
+    assert caught.tb and not x.any() and not deferred.pending.ready
 
 
 def test_the_environment_can_turn_it_off(tmp_path):

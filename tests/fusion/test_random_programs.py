@@ -1,4 +1,7 @@
-"""Seeded programs of exact steps, with views, aliases, writes, masks and other code in between, against plain runs."""
+"""Seeded programs of exact steps, with views, aliases, writes, masks and other code in between, against plain runs.
+
+Each runs on a new shape at every call, and some often enough for its sites to reach their verdicts.
+"""
 
 import os
 import random
@@ -8,10 +11,12 @@ import numpy as np
 import pytest
 
 import actkit
-from tests.fusion.common import SHAPE, assert_alike, compiled, data, outcome
+from actkit.fusion.lazy import deferred
+from tests.fusion.common import SHAPE, assert_alike, compiled, data, outcome, peak
 
 TYPES = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float32 float32 float64".split()  # noqa: SIM905
 PROGRAMS = int(os.environ.get("ACTKIT_TEST_PROGRAMS", "120"))
+SLACK = 100_000  # bytes, for the records of a call; an array here has from 20,000 to 500,000
 
 # {a}, {b} and {c} are variables, {n} a number, {t} a type, {i} a basic index, {o} an operator, and {m} a mask for {a}.
 EXPRESSIONS = [
@@ -43,12 +48,23 @@ STATEMENTS = [
     *["actkit.relu({a}, inplace=True)", "actkit.relu({a}, out={b})", "{a}[{m}, 0] = {n}", "{a} -= {a}.max(0)"],
     *["np.copyto({a}, {b}, 'unsafe', {m})", "np.nan_to_num({a}, copy=False)", "{a}[0, 0] += {b}.max((0, 1))"],
     *["for first, _, _ in [{a}[0, 0]]: kept.append(first + 0)", "{a}.T[{i}] {o}= {n}", "{a}.reshape(-1)[::2] = {n}"],
+    *["watch({a}); {a} = {e}; look()", "{v} = np.roll({a}, 1) {o} {n}", "{a} {o}= np.roll({b}, 1)", "look()"],
 ]
 INDICES = ["..., 0", "..., 1", "..., ::-1", "::-1", "1:", ":-1", "..., None", "None", ":, ::2", "..., :2", "5", "..."]
 PRELUDE = """
-import types
-captured, weights, table = np.ones(SHAPE, np.float32), np.float32([1, 2, 3]), np.arange(256, dtype=np.int16) * 3
-box, kept = types.SimpleNamespace(array=np.ones(SHAPE, np.int16)), [np.zeros(SHAPE, np.uint8)]
+import types, weakref
+table = np.arange(256, dtype=np.int16) * 3
+
+def start(shape):
+    global captured, weights, box, kept, watched, alive
+    captured, weights, watched, alive = np.ones(shape, np.float32), np.float32([1, 2, 3]), [], []
+    box, kept = types.SimpleNamespace(array=np.ones(shape, np.int16)), [np.zeros(shape, np.uint8)]
+
+def watch(a):
+    watched.extend([weakref.ref(a)] if isinstance(a, np.ndarray) else [])
+
+def look():
+    alive.extend(each() is not None for each in watched)
 
 def helper(a, b):
     a += 1
@@ -61,12 +77,12 @@ def meddling():
         yield
 
 exec("def meddle(): captured[...] += 1; box.array[...] = 1\\ndef overwrite(a): a[...] = 2")  # these have no source
-""".replace("SHAPE", str(SHAPE))
+"""
 
 
-def arguments(seed):
+def arguments(seed, shape=SHAPE):
     rng = random.Random(seed)
-    x, y, z = (data(rng.choice(TYPES), seed=seed + at) for at in range(3))
+    x, y, z = (data(rng.choice(TYPES), shape, seed + at) for at in range(3))
     return [x, rng.choice([y, y, np.asfortranarray(y), x[::-1], x]), rng.choice([z, z[..., :1], x[..., 0], z[:, ::-1]])]
 
 
@@ -84,7 +100,7 @@ def program(seed):
     """Each statement is tried as it is written. A program may end with one that raises."""
     rng, lines = random.Random(seed), []
     namespace = {"np": np, "actkit": actkit} | dict(zip("xyz", arguments(seed)))
-    exec(PRELUDE, namespace)
+    exec(f"{PRELUDE}start({SHAPE})", namespace)
     while len(lines) < 8:
         names = [name for name in "xyzuvw" if name in namespace]
         line = statement(rng, names)
@@ -103,13 +119,31 @@ def program(seed):
     return "".join([PRELUDE, "def f(x, y, z):\n", *(f"    {line}\n" for line in lines), f"    return {results}\n"])
 
 
+def run(function, module, seed, shape):
+    """What a caller could see, and whether each watched array was alive at each look."""
+    module["start"](shape)
+    found = outcome(lambda *args: (function(*args), module["kept"]), arguments(seed, shape), {})
+    return [found, module["captured"], module["weights"], module["kept"], module["box"].array], module["alive"]
+
+
+def peak_of(function, module, seed):
+    module["start"](SHAPE)
+    return peak(outcome, function, arguments(seed), {})[0]
+
+
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(PROGRAMS)])
-def test_a_random_program_does_what_it_did(seed, tmp_path):
-    source, outcomes = program(seed), []
+def test_a_random_program_does_what_it_did(seed, tmp_path, monkeypatch):
+    source = program(seed)
     print(source[len(PRELUDE) :], [(each.dtype, each.shape, each.strides) for each in arguments(seed)])
-    for wrap in (lambda function: function, actkit.fuse):
-        function = compiled(source, tmp_path / "program.py")
-        state = {name: function.__globals__[name] for name in ("captured", "weights", "kept", "box")}
-        found = outcome(lambda *args: (wrap(function)(*args), state["kept"]), arguments(seed), {})  # noqa: B023
-        outcomes.append([found, state | {"box": state["box"].array}])
-    assert_alike(*outcomes[::-1])
+    function = compiled(source, tmp_path / "program.py")
+    fused, module = actkit.fuse(function), function.__globals__
+    monkeypatch.setattr(
+        deferred, "_MOST_ORPHANED_BYTES", seed % 2 << 23
+    )  # with none allowed, these arrays count as huge
+    for shape in [(SHAPE[0] - 3 * at, SHAPE[1] + at, 3) for at in range(6 if seed % 4 == 0 else 2)]:
+        (found, alive), (expected, may_be_alive) = (run(each, module, seed, shape) for each in (fused, function))
+        assert_alike(found, expected)
+        assert all(may_be for each, may_be in zip(alive, may_be_alive, strict=True) if each)
+    if seed % 2 == 0:
+        peak_of(actkit.fuse(function), module, seed)  # which compiles what the other shapes did not need
+        assert peak_of(actkit.fuse(function), module, seed) <= peak_of(function, module, seed) + SLACK

@@ -65,6 +65,7 @@ def test_the_options_of_a_product_hold():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_under_fuse(dtype):
     fused, x = actkit.fuse(lambda x, axis: np.prod(x * 1, axis)), np.array([2, 0.5] * 40_000, dtype)
     assert "pass 1:" in fused.explain(x, None)

@@ -26,6 +26,7 @@ def threads_used(monkeypatch):
         yield measure
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 @pytest.mark.parametrize("function", [actkit.gelu, actkit.fuse(lambda x: np.exp(x * x) + 1)], ids=["kernel", "fuse"])
 def test_threadpoolctl_lowers_the_count_within_its_block(threads_used, function):
     limits = pytest.importorskip("threadpoolctl").threadpool_limits

@@ -468,6 +468,7 @@ def test_a_static_argument_that_has_changed():
             assert_same(kernel(X, *args, **keywords), kernel.__wrapped__(X, *args, **keywords))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_a_kernel_follows_its_own_defaults():
     def formula(x, /, gain=2.0, flip=False, *, shift=1.0):
         return (-x if flip else x) * gain + shift
@@ -814,6 +815,7 @@ def test_a_wrapper_that_forwards_keeps_the_roles_of_the_arguments():
     assert_same(kernel(X, np.float64([1, 2, 3]), shift=1), X * np.float32([1, 2, 3]) + 1)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_under_fuse():
     scaler, x = Scaler(1.0), sample(30_000)
     kernel = K(lambda x: x - scaler.mean)
@@ -832,6 +834,7 @@ def test_under_fuse():
     assert "pass 1:" in actkit.fuse(lambda x: kernel(x * 2) + 1).explain(x)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_a_pending_write_under_fuse_reaches_a_captured_array():
     scaler = Scaler(np.zeros(30_000, np.float32))
     kernel = K(lambda x: x + scaler.mean.max())
@@ -849,6 +852,7 @@ def test_a_pending_write_under_fuse_reaches_a_captured_array():
         assert (np.array(large) == -step).all()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_a_draw_under_fuse():
     rng, twin, x = np.random.default_rng(0), np.random.default_rng(0), sample(30_000)
     kernel = K(lambda x: x + rng.random())

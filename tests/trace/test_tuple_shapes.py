@@ -71,6 +71,7 @@ def test_autograd_and_jax_count_it_once_too():
     assert jax.grad(lambda b: sum(y.sum() for y in kernel(jax.numpy.ones((4, 5)), b)))(np.ones(5)).tolist() == [7] * 5
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_under_fuse():
     kernel, a, m = actkit.kernel(scaled_and_mask), sample((200, 200, 3)), sample((200, 200, 1), seed=1)
     for result, true in zip(actkit.fuse(lambda a, m: kernel(a + 1, m - 1))(a, m), scaled_and_mask(a + 1, m - 1)):

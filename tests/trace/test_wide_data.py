@@ -150,6 +150,7 @@ def test_a_total_beyond_its_type_is_refused(backend):
             assert backend.numpy(total(backend.array(beyond), dtype="float64"))[0] == beyond[0].sum(dtype=float)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_a_total_is_checked_in_containers_and_under_fuse():
     total = actkit.kernel(lambda x: x.sum(0, keepdims=True))
     large = np.full((20_000, 2), 2**60)

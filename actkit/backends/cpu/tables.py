@@ -33,7 +33,9 @@ def byte_input(program: Program, inputs: Sequence[Array]) -> int | None:
     at = max(candidates, key=lambda at: inputs[at].layout.size)
     usual = walk(program.outputs, args=lambda node: node.args[2:] if node.op is ops.unlikely else node.args)
     cost = sum(node.op.cost for node in varying(usual, lambda node: node.index == at))
-    if cost < _LEAST_COST * len(program.outputs) or inputs[at].layout.size < _ENTRIES * _LEAST_USES:
+    # A formula that gathers already is never slower as one table.
+    is_costly = cost >= _LEAST_COST * len(program.outputs) or any(node.op is ops.look_up for node in usual)
+    if not is_costly or inputs[at].layout.size < _ENTRIES * _LEAST_USES:
         return None
     tables = math.prod(_channels(inputs, at))
     return at if 0 < tables <= _MOST_TABLES and inputs[at].layout.size >= tables * _ENTRIES * _LEAST_USES else None

@@ -30,17 +30,21 @@ def owner(value: Any, name: str) -> Any:
     if kind is Deferred:
         if value.is_pending and (value.mask is None or name == "dtype"):
             if name in _METADATA:
-                return value.meta.placeholder
+                return _placeholder(value)
             if name in ("T", "real"):
                 return SimpleNamespace(**{name: view(attrgetter(name), value)})
-        return value.materialize() if hasattr(value.meta.library.ndarray, name) else value.meta.placeholder
+        return value.materialize() if hasattr(value.meta.library.ndarray, name) else _placeholder(value)
     if kind is ModuleType and name in value.__dict__:
         return value
     if kind is Parts:
         return concrete(value)
-    if pending.is_active and not (kind in LIBRARIES or kind in ATOMS or kind in CONTAINERS or _is_passive(value, name)):
+    if pending.ready and not (kind in LIBRARIES or kind in ATOMS or kind in CONTAINERS or _is_passive(value, name)):
         pending.flush()
     return value
+
+
+def _placeholder(x: Deferred) -> Any:
+    return x.meta.placeholder(x.lengths) if x.array is None else x.array
 
 
 def method_owner(value: Any, name: str) -> Any:
@@ -83,6 +87,6 @@ def without_data(function: Any, args: tuple[Any, ...], keywords: dict[str, Any])
         or (id(function) in _OF_DTYPE and all(type(x) is Deferred or arrays_in(x) is not None for x in args))
         or (id(function) in _OF_SHAPE and len(args) == 1 and type(args[0]) is Deferred and args[0].mask is None)
     ):
-        arrays = [(x.meta.placeholder if x.is_pending else x.array) if type(x) is Deferred else x for x in args]
+        arrays = [_placeholder(x) if type(x) is Deferred else x for x in args]
         return partial(function, *arrays)
     return None

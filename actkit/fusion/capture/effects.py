@@ -43,7 +43,7 @@ def unfused_call(function: Any, args: tuple[Any, ...], keywords: dict[str, Any])
     if not STAND_INS.isdisjoint(map(type, (*args, *keywords.values()) if keywords else args)):
         in_variables = [arg.materialize() for arg in args if type(arg) is Deferred and arg.holder != NOBODY]
         args, keywords = (*map(concrete, args),), {name: concrete(value) for name, value in keywords.items()}
-    if pending.is_active:
+    if pending.ready:
         arrays = arrays_in((*args, *keywords.values()))
         if arrays is not None and id(function) in _READING_IDS:
             pending.before_library_reads(arrays)
@@ -51,6 +51,7 @@ def unfused_call(function: Any, args: tuple[Any, ...], keywords: dict[str, Any])
             pending.before_library_writes(arrays)
         else:
             pending.flush()
+        pending.free_orphans(may_write=True)
     if _SEES_ONLY_OPERATORS and id(function) in _AS_OPERATORS and _differ_only_in_order(*args):
         function, args = _AS_OPERATORS[id(function)], ([*args].pop,)
     thunk = partial(function, *args, **keywords)

@@ -1,4 +1,4 @@
-"""The hooks that rewriting.py puts around everything that a function does.
+"""The hooks that statements.py and expressions.py put around everything that a function does.
 
     np.exp(x)     becomes     call(np.exp, x)()
     x + 1         becomes     binary(operator.add, x, 1)()
@@ -19,22 +19,23 @@ from functools import partial
 from types import BuiltinFunctionType, MethodType
 from typing import Any
 
-from numpy import errstate, ndarray, ufunc
+from numpy import errstate, generic, ndarray, ufunc
 
 from actkit.call.kernel import Kernel
 from actkit.fusion.capture.attributes import IGNORING_DATA, method_owner, owner, without_data
-from actkit.fusion.capture.callees import hooked
+from actkit.fusion.capture.callees import Moved, hooked
 from actkit.fusion.capture.effects import unfused_call
 from actkit.fusion.lazy.deferred import FORMER_VARIABLE, STAND_INS, Deferred, Parts, concrete, held, pending
 from actkit.fusion.lazy.metadata import LIBRARIES, Unfused
 from actkit.fusion.numpy_ops.fast_path import record as record_fast
-from actkit.fusion.numpy_ops.indexing import rows_of
+from actkit.fusion.numpy_ops.indexing import BASIC_INDICES, rows_of
 from actkit.fusion.numpy_ops.kernels import call_kernel
 from actkit.fusion.numpy_ops.operands import ATOMS, CONTAINERS, arrays_in, has_large, is_array
-from actkit.fusion.numpy_ops.table import HANDLERS, METHODS
+from actkit.fusion.numpy_ops.table import HANDLERS, INEXACT_IDS, METHODS, add_loaded_libraries
 
-__all__ = ["Deferred", "concrete", "held", "method_owner", "owner"]  # the rewritten code uses these too
-type_, slice_, operators = type, slice, operator  # the function's own module may give those names other meanings
+__all__ = ["Deferred", "Moved", "concrete", "held", "method_owner", "owner"]  # the rewritten code uses these too
+# The function's own module may give these names other meanings.
+type_, slice_, operators, Unbound = type, slice, operator, NameError
 
 Thunk = Callable[[], Any]
 _HOOKS = sys.modules[__name__]
@@ -42,17 +43,23 @@ _HOOKS = sys.modules[__name__]
 
 def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Thunk:
     """Stands for a binary operator, or for indexing."""
-    if type(b) in ATOMS and (type(a) in ATOMS or (function is operator.getitem and type(a) in CONTAINERS)):
-        return partial(function, a, b)
-    if (result := record_fast(function, a, b)) is not None:
+    if function is operator.getitem:
+        is_basic = BASIC_INDICES.issuperset(map(type, b)) if type(b) is tuple else type(b) in BASIC_INDICES
+        if (type(a) is ndarray and is_basic and not pending.writes) or (type(a) in CONTAINERS and type(b) in ATOMS):
+            return partial(function, a, b)
+    elif type(a) in ATOMS and type(b) in ATOMS:
+        if id(function) not in INEXACT_IDS or not (isinstance(a, generic) or isinstance(b, generic)):
+            return partial(function, a, b)
+    elif (result := record_fast(function, a, b)) is not None:
         return [result].pop
     return call(function, a, b)
 
 
 def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
-    kind = type(function)
-    if kind is ufunc and 0 < len(args) < 3 and not keywords and (result := record_fast(function, *args)) is not None:
-        return [result].pop
+    if (kind := type(function)) is ufunc:
+        if 0 < len(args) < 3 and not keywords and (result := record_fast(function, *args)) is not None:
+            return [result].pop
+        add_loaded_libraries()
     handler, recorded = HANDLERS.get(id(function)), function
     if handler is None and (kind is BuiltinFunctionType or kind is MethodType) and is_array(array := function.__self__):
         if kind is not MethodType or type(array) is not ndarray:  # that would be a user's function, bound to an array
@@ -61,27 +68,41 @@ def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
     elif handler is None and not callable(function):
         return function  # type: ignore[no-any-return]  # calling it raises Python's own error
     is_large = has_large((*args, *keywords.values()) if keywords else args)
-    if not is_large and not pending.is_active:
-        return unfused_call(function, args, keywords)
-
     reason = "actkit does not know this function"
     handler = handler or (call_kernel if issubclass(kind, Kernel) else None)
-    if handler is None:
-        if thunk := without_data(function, args, keywords) or hooked(function, args, keywords, is_large, _HOOKS):
-            return thunk
-    elif is_large:
-        try:
+    try:
+        if handler is None:
+            if thunk := without_data(function, args, keywords) or hooked(function, args, keywords, is_large, _HOOKS):
+                return thunk
+        elif is_large or id(function) in INEXACT_IDS:
             return [handler(recorded, *args, **keywords)].pop
-        except Unfused as refusal:
-            reason = str(refusal)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside, not from binding
-                raise
-            reason = "it has arguments that are not fused"
+    except Unfused as refusal:
+        reason = str(refusal)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # it came from inside, not from binding
+            raise
+        reason = "it has arguments that are not fused"
+    return _unfused(function, args, keywords, reason if is_large else "")
+
+
+def _unfused(function: Any, args: tuple[Any, ...], keywords: dict[str, Any], reason: str) -> Thunk:
     thunk = unfused_call(function, args, keywords)
-    if is_large and pending.on_unfused and id(function) not in IGNORING_DATA:
-        pending.on_unfused(reason)
+    if reason and pending.ledger and id(function) not in IGNORING_DATA:
+        pending.ledger.unfused(f"{reason} ({getattr(function, '__name__', type(function).__name__)})")
     return thunk
+
+
+def finished(result: Any) -> Any:
+    """The fused function is returning, so of its deferred arrays, only those in the result are of any more use."""
+    if pending.ready:
+        pending.flush(_roots_in(result))
+    return result.array if type(result) is Deferred else concrete(result)
+
+
+def _roots_in(value: Any) -> list[Deferred]:
+    if type(value) is Parts:
+        return [*{id(root): root for item in value.items for root in _roots_in(item)}.values()]
+    return [value if value.root is None else value.root] if type(value) is Deferred else []
 
 
 def store(value: Any, target: Any, key: Any) -> Thunk:
@@ -99,7 +120,7 @@ def used(value: Any) -> Any:
 def foreign(value: Any) -> Any:
     """The value is about to be used in any other way, which may read its arrays or run its own code."""
     value = concrete(value)
-    if pending.is_active:
+    if pending.ready:
         if type(value) in ATOMS or arrays_in(value) is not None:
             pending.flush_writes()
         else:

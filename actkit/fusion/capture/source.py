@@ -1,7 +1,8 @@
-"""Compile a function again from its source, with the hooks in it.
+"""Compile a function again from its source, with the hooks in it. The result is its *twin*.
 
-The whole top-level statement is compiled, which keeps closures, `super()` and private names as they were. The source
-is trusted only if, unchanged, it compiles to the very code that is running: its file may have been edited since.
+It is compiled inside empty functions and classes with the names of those around it, which keeps closures, `super()` and
+private names as they were. The source is trusted only if it compiles to the very code that is running: its file may
+have been edited since.
 """
 
 import __future__
@@ -9,84 +10,125 @@ import __future__
 import ast
 import inspect
 import linecache
-import pickle
+import sys
 import weakref
 from collections.abc import Iterator
 from functools import lru_cache, reduce
+from itertools import pairwise
 from operator import or_
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
-from actkit.fusion.capture.rewriting import HOOKS, Function, rewrite
+from actkit.fusion.capture.expressions import HOOKS
+from actkit.fusion.capture.statements import Function, rewritten
+from actkit.fusion.lazy.ledger import SITES
+from actkit.fusion.lazy.metadata import Unfused
+from actkit.support import dynamo
 from actkit.support.lock import LOCK
 
 _FUTURE_FLAGS = reduce(or_, (getattr(__future__, name).compiler_flag for name in __future__.all_feature_names))
 _FUTURE_FLAGS &= ~inspect.CO_NESTED
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # any code may run at a yield
 
-_rewritten: dict[int, CodeType | None] = {}  # by identity: code from two files can be equal
+
+class Twin:
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+
+    def like(self, function: FunctionType, sites: Any) -> FunctionType:
+        """It shares the function's globals, closure and defaults. `sites` is a further keyword's default."""
+        twin = FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
+        twin.__kwdefaults__ = {**(function.__kwdefaults__ or {}), SITES: sites}
+        twin.__qualname__ = function.__qualname__
+        return twin
 
 
-def rewritten(function: FunctionType, hooks: ModuleType) -> FunctionType | None:
-    """The function with hooks, sharing its globals, closure and defaults. None if it must run as it is."""
-    code = function.__code__
-    if id(code) not in _rewritten:
+_twins: dict[tuple[int, bool], Twin | str] = {}  # by identity: code from two files can be equal
+
+
+def twin_of(function: FunctionType, hooks: ModuleType, is_outermost: bool) -> Any:
+    """The twin, or else the reason why the function must run as it is."""
+    if (found := _twins.get(key := (id(function.__code__), is_outermost))) is None:
         with LOCK:
-            found = None if code.co_flags & _SUSPENDS else _compiled_again(code, function)
-            _rewritten[id(code)] = found and _with_constant(found, hooks)
-            weakref.finalize(code, _rewritten.pop, id(code), None)
-    if (new := _rewritten[id(code)]) is None:
-        return None
-    hooked = FunctionType(new, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
-    hooked.__kwdefaults__, hooked.__qualname__ = function.__kwdefaults__, function.__qualname__
-    return hooked
+            try:
+                found = Twin(_with_constant(_compiled_again(function, is_outermost), hooks))
+                if is_outermost:
+                    dynamo.opaque(found.like(function, None))
+            except Unfused as refusal:
+                found = str(refusal)
+            _twins[key] = found
+            weakref.finalize(function.__code__, _twins.pop, key, None)
+    return found
 
 
-@lru_cache(maxsize=8)
-def _parsed(text: str) -> tuple[list[ast.stmt], ast.stmt]:
+def _compiled_again(function: FunctionType, is_outermost: bool) -> CodeType:
+    code = function.__code__
+    if code.co_flags & _SUSPENDS:
+        raise Unfused("it is a generator or a coroutine")
+    linecache.checkcache(code.co_filename)  # the module may have been edited and reloaded
+    try:
+        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        statements, imports = _parsed(text, code.co_filename, "@pytest_ar" in function.__globals__)
+        for definition in _definitions(statements, code):
+            # A notebook compiles each statement alone, where a module has its imports in view.
+            for before in ([imports], []):
+                if _compiled(before, definition, code).replace(co_flags=code.co_flags) == code:
+                    twin = rewritten(definition, code.co_qualname, code.co_firstlineno, is_outermost)
+                    if (new := _compiled(before, twin, code)).co_freevars == code.co_freevars:
+                        return new
+    except (SyntaxError, ValueError, RecursionError, Warning):
+        pass
+    raise Unfused("its source is not at hand, or has changed since it was compiled")
+
+
+@lru_cache(maxsize=12)
+def _parsed(text: str, path: str, is_from_pytest: bool) -> tuple[list[ast.stmt], ast.stmt]:
     """A module's statements, and one that imports the names which it imports: Python compiles calls on those apart."""
     module, names = ast.parse(text), ["__main__"]
+    if is_from_pytest:  # which compiles a test file with its own code for each `assert`
+        sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, text.encode(), path)
     waiting: list[ast.AST] = [module]
     for node in waiting:
         if isinstance(node, ast.alias):
             names.append((node.asname or node.name).partition(".")[0])
         elif not isinstance(node, ast.expr | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             waiting += ast.iter_child_nodes(node)
-    return module.body, ast.parse(f"import {', '.join(name for name in names if name != '*')}").body[0]
+    return module.body, ast.fix_missing_locations(ast.Import([ast.alias(name) for name in names if name != "*"]))
 
 
-def _compiled_again(code: CodeType, function: FunctionType) -> CodeType | None:
-    def twins(*statements: ast.stmt) -> list[CodeType]:
-        """The compiled functions that have this one's name and line. Only lambdas can be several."""
-        module = compile(ast.Module([*statements], []), code.co_filename, "exec", code.co_flags & _FUTURE_FLAGS, True)
-        return [each for each in _codes(module) if (each.co_name, each.co_firstlineno) == (code.co_name, line)]
-
-    line = code.co_firstlineno
-    try:
-        statements, imports = _parsed("".join(linecache.getlines(code.co_filename, function.__globals__)))
-        for statement in (each for each in statements if _first_line(each) <= line <= (each.end_lineno or line)):
-            # A notebook compiles each statement alone, where a module has its imports in view.
-            for before in ([imports], []):
-                if code not in (originals := twins(*before, statement)):
-                    continue
-                for at in range(len(_definitions(statement, code))):
-                    changed = pickle.loads(pickle.dumps(statement))  # several times quicker than deepcopy
-                    rewrite(_definitions(changed, code)[at], code.co_qualname)
-                    new = twins(*before, changed)[originals.index(code)]
-                    if HOOKS in new.co_consts and new.co_freevars == code.co_freevars:
-                        return new
-    except (SyntaxError, ValueError, RecursionError, Warning):
-        pass
-    return None
+def _definitions(nodes: Any, code: CodeType) -> Iterator[Function]:
+    """Those that have the code's name and line. Only lambdas can be several."""
+    for node in nodes:
+        first = min(getattr(each, "lineno", 0) for each in (node, *getattr(node, "decorator_list", ())))
+        if first <= code.co_firstlineno <= (getattr(node, "end_lineno", None) or code.co_firstlineno):
+            if isinstance(node, Function) and (getattr(node, "name", "<lambda>"), first) == _place(code):
+                yield node
+            yield from _definitions(ast.iter_child_nodes(node), code)
 
 
-def _first_line(node: ast.stmt | ast.Lambda) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+def _place(code: CodeType) -> tuple[str, int]:
+    return code.co_name, code.co_firstlineno
 
 
-def _definitions(statement: ast.stmt, code: CodeType) -> list[Function]:
-    functions = [node for node in ast.walk(statement) if isinstance(node, Function)]
-    place = code.co_name, code.co_firstlineno
-    return [node for node in functions if (getattr(node, "name", "<lambda>"), _first_line(node)) == place]
+def _compiled(before: list[ast.stmt], definition: Function, code: CodeType) -> CodeType:
+    """Compile it in scopes like those of the code. The outermost one has its free variables, and is in no name."""
+    inner: Any = ast.copy_location(ast.Expr(definition), definition) if type(definition) is ast.Lambda else definition
+    names = code.co_qualname.split(".")
+    for name, following in [*pairwise(names)][::-1]:
+        if name != "<locals>":
+            inner = _scope("def _(): pass" if following == "<locals>" else "class _: pass", name, inner)
+    outer = _scope(f"def _({', '.join(code.co_freevars)}): global _", "_", inner)
+    outer.body[0].names = [names[0]] if names[0] not in code.co_freevars else ["."]
+    module = compile(ast.Module([*before, outer], []), code.co_filename, "exec", code.co_flags & _FUTURE_FLAGS, True)
+    # A lambda may have others on its line: inside it, with longer names, and in its defaults, which come first.
+    alike = [each for each in _codes(module) if _place(each) == _place(code)]
+    return min(reversed(alike), key=lambda each: len(each.co_qualname))
+
+
+def _scope(text: str, name: str, inner: ast.stmt) -> Any:
+    scope: Any = ast.parse(text).body[0]
+    scope.name, scope.body = name, [*scope.body, inner]
+    return scope
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -6,28 +6,40 @@ holds now, before any pending write. Three rules keep that true:
 - Before a write reaches memory, each live deferred array that reads that memory is materialized.
 - An op that reads a pending write's very target takes its value. Any other overlap flushes the writes first.
 - Before code runs that might read or write anything, everything is flushed.
+
+A leaf also keeps its array alive. An *orphan* is an array that nothing else does, so the plain function would have
+freed it. Before anything is allocated, orphans that have grown large are freed by materializing what reads them.
 """
 
 from __future__ import annotations
 
 import operator
+import sys
 import threading
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from itertools import product
+from math import prod
 from typing import Any, NamedTuple
-from weakref import ref
+from weakref import getweakrefcount, ref
 
 import numpy as np
 
-from actkit.fusion.lazy import passes
-from actkit.fusion.lazy.metadata import ArrayMeta, cuda_arrays, dense_meta, is_same_view
-from actkit.fusion.lazy.values import LazyValue, ViewFunction, leaf, total_cost, viewed, walk
+from actkit.fusion.lazy import inexact, metadata, passes
+from actkit.fusion.lazy.ledger import Ledger
+from actkit.fusion.lazy.metadata import LIBRARIES, ArrayMeta, array_meta, dense_meta, is_foreign, is_same_view
+from actkit.fusion.lazy.values import LazyValue, ViewFunction, leaves, total_cost, viewed, walk
+from actkit.ir.program import Shape
 from actkit.schedule import memory
 
 # Storing a value and loading it again takes about as long as one exp. Costlier work is not done twice, or else a
 # loop that tests for convergence would repeat all its earlier rounds for each test.
 _WORTH_STORING = 20
 _MOST_OUTPUTS = 8  # of one pass; a core can follow only so many streams through memory
+# A call that needs more kinds of pass than this has ops that do not repeat, and compiling would dominate its time.
+MOST_PASSES = 48
+_MOST_ORPHANED_BYTES = 1 << 23
 
 # What holds a deferred array, beside the expression that is being evaluated.
 NOBODY, VARIABLE, FORMER_VARIABLE = range(3)  # the last has been cleared, but would hold it in the plain function
@@ -42,15 +54,15 @@ class Deferred:
     # Defaults on the class make a new instance quicker to create.
     array: Any = None  # allocated when it is materialized, or before that for the sake of a view
     holder = NOBODY
-    mask: LazyValue | None = None  # set in a selection, x[mask], whose `value` and `meta` are those for all of x
+    mask: LazyValue | None = None  # set in a selection, x[mask], whose other attributes are those for all of x
     viewed_size = 0  # how many of its elements its views have computed for themselves
     root: Deferred | None = None  # in a view, the array that owns the memory
     from_root: ViewFunction  # gives this array from the root's
     # When this view was last read: the root's value, the number of passes run by then, and the view's own value.
     last_read: tuple[LazyValue, int, LazyValue] | None = None
 
-    def __init__(self, meta: ArrayMeta, value: LazyValue | None) -> None:
-        self.meta = meta
+    def __init__(self, meta: ArrayMeta, lengths: Shape, value: LazyValue | None) -> None:
+        self.meta, self.lengths = meta, lengths  # `shape`, like all of an array's attributes, would flush
         self.value = value  # None once it is materialized, and in a view
 
     @property
@@ -61,12 +73,12 @@ class Deferred:
         """Returns the concrete array. The live arrays that share costly work with it are materialized too."""
         root = self if self.root is None else self.root
         if root.value is not None:
-            pending.materialize([root, *(each for each in pending.sharing_work(root.value) if each is not root)])
+            pending.materialize([root, *[each for each in pending.sharing_work(root.value) if each is not root]])
         return self.array
 
     def with_view(self, array: Any, view: ViewFunction) -> Deferred:
         """`array` must be that view of this root's array."""
-        result = Deferred(ArrayMeta.of(array), None)
+        result = Deferred(array_meta(array), array.shape, None)
         result.array, result.root, result.from_root = array, self, view
         return result
 
@@ -123,41 +135,54 @@ class Pending(threading.local):
     """All that the current thread has deferred."""
 
     def __init__(self) -> None:
+        self.calls: list[Any] = []  # of fused functions, from the outermost on
+        self.scale = 1  # the size of the last one's largest argument
+        self.is_exact_only = False  # whether only the ops that have NumPy's bits may be deferred
+        self.ledger: Ledger | None = None
+        self.is_ours: dict[Any, bool] = {}  # whose bits each inexact function has in this call
+        self.passes: set[passes.Pass] = set()  # those that this call has run
         self.passes_run = 0
-        self.new_passes = 0  # how many the current call has had compiled
-        self.op_clock = 0  # advances when ops other than conversions are recorded, at least once after `forget_checks`
-        self.on_pass: Callable[[Sequence[LazyValue], Sequence[Any]], None] | None = None  # set by `explain`
-        self.on_unfused: Callable[[str], None] | None = None
         self.reset()
 
     def reset(self) -> None:
         self.arrays: list[ref[Deferred]] = []  # a deferred array that is dropped is never computed
         # The targets have one shape and do not overlap, so one pass can write them all.
         self.writes: list[tuple[Any, LazyValue]] = []
-        self.is_active = False  # if not, there is nothing to flush or forget
-        self.forget_checks()
+        self.ready: Any = None  # the library last found fit for deferring; None if there is nothing to flush or forget
+        self.idle_statements = 0  # how many have run with hooks since an op was recorded
+        self.leaf_bytes = 0  # an upper bound on the memory that leaves keep alive
 
     def forget_checks(self) -> None:
-        self.ready: set[Any] = set()  # the libraries found fit for deferring, since other code last ran
-        self.fast_arrays: list[ref[Deferred]] | None = None  # `arrays`, while the fast path may add to it unchecked
+        self.ready = self.ready and True  # which is no library
 
     def alive(self) -> list[Deferred]:
         found = [each for reference in self.arrays if (each := reference()) is not None and each.value is not None]
         self.arrays[:] = map(ref, found)
         return found
 
-    def flush(self) -> None:
-        """Leave nothing pending."""
-        if self.is_active:
-            self.flush_writes()
-            self.materialize(self.alive())
+    def is_busy(self) -> bool:
+        references = self.arrays
+        while references and ((last := references[-1]()) is None or last.value is None):
+            del references[-1]
+        return bool(references or self.writes)
+
+    def flush(self, wanted: list[Deferred] | None = None) -> None:
+        """Leave nothing pending. If some arrays are `wanted`, all the others are dropped."""
+        if self.ready:
+            if wanted is not None:
+                self.arrays = [*map(ref, wanted)]
+            if self.writes:
+                self.flush_writes()
+            if self.arrays:
+                self.materialize(wanted or self.alive())
             self.reset()
 
     def flush_writes(self) -> None:
         if self.writes:
             targets, values = zip(*self.writes)
             # The written values are about to become leaves of their targets, so reading them is no conflict.
-            self.materialize(self._readers(targets, set(values)))
+            if self.arrays:
+                self.materialize(self._readers(targets, set(values)))
             self.writes = []
             self.run(values, targets)
 
@@ -168,12 +193,12 @@ class Pending(threading.local):
     def before_library_writes(self, arrays: Sequence[Any]) -> None:
         if arrays:
             self.before_library_reads(arrays)
-            if self.writes and _overlap(arrays, _leaves(value for _, value in self.writes)):
+            if self.writes and _overlap(arrays, leaves(value for _, value in self.writes)):
                 self.flush_writes()
             self.materialize(self._readers(arrays))
 
     def before_op_reads(self, array: Any) -> None:
-        if any(not is_same_view(array, target) and _overlap([array], [target]) for target, _ in self.writes):
+        if any(_overlap([array], [target]) and not is_same_view(array, target) for target, _ in self.writes):
             self.flush_writes()
 
     def before_op_writes(self, array: Any) -> None:
@@ -188,23 +213,22 @@ class Pending(threading.local):
         for target, value in self.writes:
             if is_same_view(array, target):
                 return value
-        return leaf(array)
+        self.leaf_bytes += (array.base if type(array.base) is type(array) else array).nbytes
+        return LazyValue(None, (), array.shape, array, 0)
 
     def write(self, array: Any, value: LazyValue) -> None:
         """`before_op_writes` must have been called, and before the value's operands were read."""
-        self.fast_arrays = None
         self.writes = [*(write for write in self.writes if not is_same_view(array, write[0])), (array, value)]
 
     def write_parts(self, targets: Sequence[Any], values: Sequence[LazyValue]) -> None:
         """Write to views of a new array. The writes must have been flushed before the values' operands were read."""
-        self.fast_arrays = None
         for target, value in zip(targets, values):
             if self.writes and self.writes[0][0].shape != target.shape:
                 self.flush_writes()
             self.writes.append((target, value))
 
     def _readers(self, arrays: Sequence[Any], stop: Container[LazyValue] = ()) -> list[Deferred]:
-        return [each for each in self.alive() if _overlap(arrays, _leaves((each.value, each.mask), stop))]
+        return [each for each in self.alive() if _overlap(arrays, leaves((each.value, each.mask), stop))]
 
     def sharing_work(self, value: LazyValue) -> list[Deferred]:
         """Before a value is computed, flush any write that it is made from, and find the arrays worth storing too."""
@@ -217,67 +241,154 @@ class Pending(threading.local):
         return [each for each, own in arrays if total_cost(needed & own) >= _WORTH_STORING]
 
     def materialize(self, arrays: Sequence[Deferred]) -> None:
+        if self.leaf_bytes > _MOST_ORPHANED_BYTES and arrays:
+            self.free_orphans(may_write=False)
+        if len(arrays) == 1 and arrays[0].mask is None:
+            return self._store(arrays)
         groups: dict[tuple[Any, ...], list[Deferred]] = {}
         for each in arrays:
             if each.mask is not None:
                 self._select(each)
             if each.value is not None:
-                groups.setdefault((each.meta.shape, *each.meta.axes, each.meta.library), []).append(each)
-        # A smaller value may be part of a larger one, which then only has to load it.
-        for group in sorted(groups.values(), key=lambda group: group[0].meta.size):
-            for start in range(0, len(group), _MOST_OUTPUTS):
-                some = group[start : start + _MOST_OUTPUTS]
-                for each in some:
-                    if each.array is None:
-                        each.array = each.meta.new_array()
-                self.run([each.value for each in some if each.value], [each.array for each in some])
-                for each in some:
-                    each.value = None
+                key = prod(each.lengths), each.lengths, each.meta.axes, id(each.meta.library)
+                groups.setdefault(key, []).append(each)
+        for key in sorted(groups):  # a smaller value may be part of a larger one, which then only has to load it
+            for start in range(0, len(groups[key]), _MOST_OUTPUTS):
+                self._store(groups[key][start : start + _MOST_OUTPUTS])
+
+    def _store(self, arrays: Sequence[Deferred]) -> None:
+        values, outs = [], []
+        for each in arrays:
+            if each.value is not None:
+                if each.array is None:
+                    each.array = each.meta.new_array(each.lengths)
+                values.append(each.value)
+                outs.append(each.array)
+        if values:
+            self.run(values, outs)
+        for each in arrays:
+            each.value = None
+
+    def free_orphans(self, may_write: bool) -> None:
+        """Each reader gets a pass of its own. It takes an orphan's memory if it can, as NumPy would a temporary's."""
+        orphans = self._orphans() if self.leaf_bytes > _MOST_ORPHANED_BYTES else {}
+        if sum(orphans.values()) <= _MOST_ORPHANED_BYTES:
+            return
+        leaf_bytes, self.leaf_bytes = self.leaf_bytes, 0  # so that this is not entered again
+        if may_write and _reads(orphans, [value for _, value in self.writes]):
+            self.flush_writes()
+        for each in self.alive():
+            if _reads(orphans, (each.value, each.mask)):
+                each.array = self._spare_array(each, orphans) if each.array is None else each.array
+                self.materialize([each])
+        self.leaf_bytes = leaf_bytes
+
+    def _orphans(self) -> dict[int, int]:
+        """The size of each, by identity. An array is one if leaves, and views that are orphans, hold all references."""
+        values = [*(value for _, value in self.writes), *(v for each in self.alive() for v in (each.value, each.mask))]
+        holders, orphans = Counter(map(id, leaves(values))), {}
+        arrays = [*{id(each): each for each in _with_bases(leaves(values))}.values(), np.empty(0)]
+        counts = [*map(sys.getrefcount, arrays)]  # the last is that of an array which nothing else holds
+        for array, count in sorted(zip(arrays, counts), key=lambda pair: pair[0].base is None):
+            if count - counts[-1] == holders[id(array)]:
+                holders[id(array.base)] += 1
+                if array.ndim and type(array.base) is not type(array):
+                    orphans[id(array)] = array.nbytes
+        return orphans
+
+    def _spare_array(self, reader: Deferred, orphans: Container[int]) -> Any:
+        """An orphan that is just like the reader's own array would be, and that nothing else will read. Or None."""
+        for array in leaves([reader.value]) if reader.mask is None and not self.writes else ():
+            is_alike = id(array) in orphans and array.shape == reader.lengths and array_meta(array) is reader.meta
+            is_free = is_alike and type(array) is np.ndarray and array.flags.owndata and not getweakrefcount(array)
+            if is_free and array.flags.writeable and len(self._readers([array])) == 1:
+                return array
+        return None
 
     def _select(self, selection: Deferred) -> None:
         """x[mask] is needed after all. Select from the leaves, so that the ops run only on the selected elements."""
         value, mask, library, dtype = selection.value, selection.mask, selection.meta.library, selection.meta.dtype
         assert value is not None and mask is not None
-        if mask.op:
-            self.run([mask], [library.empty(mask.shape, bool)])
+        self.computed(library, mask)
         value = self.view_of(value, lambda array: library.asarray(array)[mask.array], library)
         if value.op is None or 0 in value.shape:
             selection.array = library.empty(value.shape, dtype) if value.op else library.ascontiguousarray(value.array)
             selection.value = None
         else:
             selection.meta, selection.value = dense_meta(library, dtype, value.shape), value
-        selection.mask = None
+        selection.mask, selection.lengths = None, value.shape
 
     def view_of(self, value: LazyValue, view: ViewFunction, library: Any) -> LazyValue:
-        """A view does not commute with a reduction, so the value's reductions are computed first."""
+        """A view commutes only with element-wise ops, so the value's others are computed first."""
         for each in walk([value]):
-            if each.op and each.op.reductions:
-                self.run([each], [library.empty(each.shape, each.type)])
+            if each.op and each.op.expand:  # what comes after the view may round it
+                inexact.lower(each, {inexact.PRODUCT}, partial(self.computed, library))
+            elif each.op and not each.op.is_elementwise:
+                self.computed(library, each)
         return viewed(value, view)
+
+    def computed(self, library: Any, value: LazyValue, meta: ArrayMeta | None = None) -> Any:
+        """The value's array. If it has none yet, that is made in the order of `meta`, or else in C order."""
+        if value.op:
+            self.run([value], [meta.new_array(value.shape) if meta else library.empty(value.shape, value.type)])
+        return value.array
 
     def run(self, values: Sequence[LazyValue], outs: Sequence[Any]) -> None:
         """Run one pass, after which each value is a leaf of its array."""
+        found, arrays = passes.find(values, type(outs[0]))
+        if found.functions and self._choose_bits(found, values, outs):
+            if values[0].array is outs[0] and len(values) == 1:
+                return
+            found, arrays = passes.find(values, type(outs[0]))
         self.passes_run += 1
-        if self.on_pass:
-            self.on_pass(values, outs)
-        if passes.run(values, outs):
-            self.new_passes += 1
+        self.passes.add(found)
+        if len(self.passes) >= MOST_PASSES:
             self.forget_checks()
+        if self.ledger:
+            self.ledger.pass_(found, values, outs)
+        found.launch(arrays, outs)
         for value, out in zip(values, outs):
-            value.op, value.args, value.array, value.weight = None, (), out, 0
+            value.become_leaf(out)
+
+    def before_rounding(self, value: LazyValue) -> None:
+        for each in walk([value]):
+            if each.op and each.op.function:
+                self.is_ours.setdefault(each.op.function, False)
+
+    def _choose_bits(self, found: passes.Pass, values: Sequence[LazyValue], outs: Sequence[Any]) -> bool:
+        """See inexact.py. Returns whether the values have changed."""
+        of_library = {each for each in found.functions if not self.is_ours.setdefault(each, True)}
+        if inexact.PRODUCT in found.functions - of_library:
+            del self.is_ours[inexact.PRODUCT]
+        elif not of_library:
+            return False
+        if of_library and self.ledger:
+            self.ledger.unfused(f"{' and '.join(sorted(of_library))} must have the library's own last bits")
+        computed, op = partial(self.computed, LIBRARIES[type(outs[0])]), values[0].op
+        if op and op.expand and len(values) == 1 and not of_library:
+            op.expand(values[0], outs[0])
+        for value in values:
+            inexact.lower(value, of_library, computed)
+        return True
 
 
 pending = Pending()
 
 
-def _leaves(values: Iterable[LazyValue | None], stop: Container[LazyValue] = ()) -> list[Any]:
-    return [value.array for value in walk(filter(None, values), stop) if value.op is None]
+def _reads(identities: Container[int], values: Sequence[LazyValue | None]) -> bool:
+    return any(id(each) in identities for each in _with_bases(leaves(values)))
+
+
+def _with_bases(arrays: list[Any]) -> list[Any]:
+    return [*arrays, *(each.base for each in arrays if type(each.base) is type(each))]
 
 
 def _overlap(some: Sequence[Any], others: Sequence[Any]) -> bool:
+    if any(map(is_foreign, some)) and any(map(is_foreign, others)):
+        return True
     return any(memory.may_overlap(a, b) for a, b in product(map(_addresses, some), map(_addresses, others)))
 
 
 def _addresses(array: Any) -> Any:
     """A NumPy array at the same addresses, for NumPy's tests of overlap."""
-    return array if type(array) is np.ndarray else cuda_arrays().CuPyArrays.addresses(array)
+    return array if type(array) is np.ndarray else metadata.cuda_arrays().CuPyArrays.addresses(array)

@@ -1,12 +1,12 @@
-"""Array metadata: what is known of an operand apart from its data."""
+"""Array metadata: an operand's library, dtype, rank and class of layout. It holds no lengths, so new ones reuse it."""
 
 import sys
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
+from numpy import empty, ndarray  # Python is slow to find an attribute of a module that has a __getattr__
 
 from actkit.ir import types
 from actkit.ir.program import Shape
@@ -31,58 +31,82 @@ class Unfused(Exception):
 
 
 class ArrayMeta:
-    """Instances are interned, so that they are hashed and compared by identity. A number's has no library."""
+    """`shape` and `strides` are those of a *sample*: an array with at most two elements on a side, which is contiguous,
+    broadcast or strided wherever the operand is. A number's metadata has no library.
+
+    Instances are interned, so that they are hashed and compared by identity.
+    """
 
     def __init__(self, library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) -> None:
         self.library, self.dtype, self.shape, self.strides, self.size = library, dtype, shape, strides, prod(shape)
         self.type = types.of(dtype)
         self.is_weak = dtype is int or dtype is float  # a Python number, which takes the type of the arrays beside it
+        self.axes = (*layout.axis_order(shape, "K", [self]),)  # from the slowest in memory to the fastest
+        self.is_in_c_order = self.axes == (*range(len(shape)),)
+        self.is_dense = not shape or strides == _dense_strides(shape, self.axes, dtype.itemsize)
+        self.is_c_contiguous = self.is_dense and self.is_in_c_order
 
-    @staticmethod
-    def of(array: Any) -> "ArrayMeta":
-        library = LIBRARIES[type(array)]
-        if library is not np and array.data.device_id != library.cuda.runtime.getDevice():
-            raise Unfused("an array is on another device than the current one")
-        return _interned(library, array.dtype, array.shape, array.strides)
+    def sample(self) -> Any:
+        """A new one, filled with ones."""
+        if self.library is None:
+            return self.dtype(1) if self.is_weak else self.dtype.type(1)
+        memory = self.library.asarray(np.ones(1 + sum(self.strides) // self.dtype.itemsize, self.dtype))
+        return self.library.ndarray(self.shape, self.dtype, _buffer(memory), strides=self.strides)
 
-    @cached_property
-    def axes(self) -> list[int]:
-        """The axes, from the slowest in memory to the fastest."""
-        return layout.axis_order(self.shape, "K", [self])
-
-    @cached_property
-    def dense_strides(self) -> tuple[int, ...]:
-        return layout.dense_strides(self.shape, self.axes, self.dtype.itemsize)
-
-    @cached_property
-    def is_c_contiguous(self) -> bool:
-        dense = layout.dense_strides(self.shape, range(len(self.shape)), self.dtype.itemsize)
-        return all(length == 1 or own == other for length, own, other in zip(self.shape, self.strides, dense))
-
-    @cached_property
-    def placeholder(self) -> Any:
-        """An array of this class, dtype and shape that takes no memory, for code that reads only those."""
+    def placeholder(self, shape: Shape) -> Any:
+        """An array of this class and dtype that takes no memory, for code that reads only those and the shape."""
         # On a GPU, even one element would keep a whole block of CuPy's pool from being freed.
-        memory = np.empty(1, self.dtype) if self.library is np else self.library.empty(0).data
-        return self.library.ndarray(self.shape, self.dtype, memory, strides=(0,) * len(self.shape))
+        memory = self.library.empty(int(self.library is np), self.dtype)
+        return self.library.ndarray(shape, self.dtype, _buffer(memory), strides=(0,) * len(shape))
 
-    def new_array(self) -> Any:
+    def new_array(self, shape: Shape) -> Any:
         """An empty array in this order, with no gaps. It owns its memory, as NumPy's results do."""
-        if self.library is np:
-            return np.ndarray(self.shape, self.dtype, strides=self.dense_strides)
-        return cuda_arrays().empty(self.shape, self.axes, self.dtype)
+        if self.library is not np:
+            return cuda_arrays().empty(shape, [*self.axes], self.dtype)
+        if self.is_in_c_order:
+            return empty(shape, self.dtype)
+        return ndarray(shape, self.dtype, strides=layout.dense_strides(shape, self.axes, self.dtype.itemsize))
+
+
+def _buffer(array: Any) -> Any:
+    return array if type(array) is ndarray else array.data
+
+
+def _dense_strides(shape: Shape, axes: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(stride * (n > 1) for n, stride in zip(shape, layout.dense_strides(shape, axes, itemsize)))
 
 
 NUMBER_METAS: dict[Any, ArrayMeta] = {
     **{kind: ArrayMeta(None, kind, (), ()) for kind in (int, float)},
     **{kind: ArrayMeta(None, np.dtype(kind), (), ()) for kind in (bool, *NUMPY_SCALARS)},
 }
-# The key has the dtype's identity, since a variant such as longlong equals the usual dtype but gives other results.
-interned_metas = BoundedDict[tuple[Any, ...], ArrayMeta](CACHE_SIZE)
+# The keys have the dtype's identity, since a variant such as longlong equals the usual dtype but gives other results.
+_metas = BoundedDict[tuple[Any, ...], ArrayMeta](CACHE_SIZE)
+_usual_metas: dict[tuple[int, int], ArrayMeta] = {}  # by rank, of NumPy's arrays in C order with no length of 1
+
+
+def array_meta(array: Any) -> ArrayMeta:
+    shape, dtype = array.shape, array.dtype
+    is_usual = type(array) is ndarray and array.flags.c_contiguous and 1 not in shape and 0 not in shape
+    if is_usual and (meta := _usual_metas.get((id(dtype), len(shape)))):
+        return meta
+    library, strides = LIBRARIES[type(array)], array.strides
+    if library is not np and array.data.device_id != library.cuda.runtime.getDevice():
+        raise Unfused("an array is on another device than the current one")
+    own, dense = [0] * len(shape), dtype.itemsize
+    next_own = dense
+    for pace, axis in sorted(zip(map(abs, strides), range(0, -len(shape), -1))):
+        if pace and shape[-axis] > 1:
+            own[-axis] = next_own if strides[-axis] == dense else 2 * next_own
+            dense, next_own = pace * shape[-axis], 2 * own[-axis]
+    meta = _interned(library, dtype, (*[2 if length > 1 else length for length in shape],), (*own,))
+    if is_usual and meta.dtype is dtype:
+        _usual_metas[id(dtype), len(shape)] = meta
+    return meta
 
 
 def _interned(library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) -> ArrayMeta:
-    if found := interned_metas.get(key := (library, id(dtype), shape, strides)):
+    if found := _metas.get(key := (library, id(dtype), shape, strides)):
         return found
     if dtype.type in _ALIASES or dtype.metadata:
         raise Unfused(f"its data is a variant of {dtype}")
@@ -92,16 +116,25 @@ def _interned(library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) 
         raise Unfused("an array is empty")
     if dtype is not (usual := np.dtype(dtype.type)):  # as after unpickling
         return _interned(library, usual, shape, strides)
-    return interned_metas.add(key, ArrayMeta(library, dtype, shape, strides))
+    return _metas.add(key, ArrayMeta(library, dtype, shape, strides))
 
 
 def dense_meta(library: Any, dtype: Any, shape: Shape, axes: Sequence[int] = ()) -> ArrayMeta:
     """The metadata of an array with no gaps. Unless the order of its axes is given, it is in C order."""
-    return _interned(library, dtype, shape, layout.dense_strides(shape, axes or range(len(shape)), dtype.itemsize))
+    shape = tuple(min(length, 2) for length in shape)
+    return _interned(library, dtype, shape, _dense_strides(shape, axes or range(len(shape)), dtype.itemsize))
 
 
 def address_of(array: Any) -> int:
-    return int(array.ctypes.data if type(array) is np.ndarray else array.data.ptr)
+    return int(array.ctypes.data if type(array) is ndarray else array.data.ptr)
+
+
+def is_foreign(array: Any) -> bool:
+    """Whether its memory comes from outside NumPy. A mapped file may then have the same memory at other addresses."""
+    owner = array if type(array) is ndarray else None
+    while isinstance(owner, ndarray):
+        owner = owner.base
+    return owner is not None and type(owner) is not bytes  # which holds the data of an unpickled array
 
 
 def is_same_view(a: Any, b: Any) -> bool:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
+from functools import cache
 from typing import Any
 
 from actkit.backends import registry
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Task
-from actkit.fusion.lazy.values import LazyValue, structure, walk
+from actkit.fusion.lazy.values import LazyValue, walk
 from actkit.ir.formula import Formula, Result
 from actkit.ir.node import Node, input_node
 from actkit.ir.program import Program, extract, last_axes
@@ -17,12 +17,59 @@ from actkit.schedule.launches import LaunchCache
 from actkit.support.caches import BoundedDict
 from actkit.support.libraries import Library, library_of
 
-_compiled = BoundedDict[tuple[Any, ...], tuple[Formula, LaunchCache]](512)
-_type_and_rank = attrgetter("dtype", "ndim")
+
+class Pass:
+    """What all passes with one structure, types and ranks have in common."""
+
+    def __init__(self, roots: Sequence[LazyValue], values: Sequence[LazyValue]) -> None:
+        """The values are in the order of `find`."""
+        self.launches, self.formula = LaunchCache(), None
+        if not any(value.op and value.op.expand for value in values):
+            self.formula = _formula(roots, [value for value in values if value.op is None])
+        self.functions = {value.op.function for value in values if value.op} - {None}  # the inexact ones
+
+    def launch(self, arrays: Sequence[Any], outs: Sequence[Any]) -> None:
+        """Write each value to its array, reading every input as it was before."""
+        if self.launches.run((*arrays, *outs)) is NotImplemented:
+            library = library_of(outs[0])
+            assert library is not None and self.formula is not None
+            task, backend = Task("fuse", self.formula, (), arrays, library, (*outs,)), registry.choose(library, outs)
+            assert isinstance(backend, BuiltInBackend) and task.dtypes == tuple(out.dtype.name for out in outs)
+            backend.run_task(task)
+            self.launches = backend.launch_cache(task)
+
+
+_passes = BoundedDict[tuple[Any, ...], Pass](512)
+
+
+def find(roots: Sequence[LazyValue], kind: type) -> tuple[Pass, list[Any]]:
+    """The pass that writes these values to arrays of this class, and the arrays that it reads.
+
+    The key lists the values breadth first, which needs no recursion: each op, and then the numbers of its arguments.
+    """
+    values, numbers, arrays = [*roots], dict(zip(roots, range(len(roots)))), []
+    key: list[Any] = [kind, *map(numbers.get, roots)]
+    for value in values:
+        if value.op is None:
+            arrays.append(value.array)
+            key += value.array.dtype, len(value.shape)
+            continue
+        key.append(value.op)
+        for arg in value.args:
+            key.append(number := numbers.setdefault(arg, len(values)))
+            if number == len(values):
+                values.append(arg)
+    whole = tuple(key)
+    return _passes.get(whole) or _passes.add(whole, Pass(roots, values)), arrays
 
 
 def compiles(xp: Any) -> bool:
     """Whether a pass on this library's arrays would be compiled code here. Nothing else is worth deferring for."""
+    return _compiles(xp, registry.forced.get(), registry.generation.value)
+
+
+@cache
+def _compiles(xp: Any, *_choice_depends_on: Any) -> bool:
     try:
         backend = registry.choose(Library(xp.__name__, xp), ())
     except TypeError:  # another library's backend is forced
@@ -30,30 +77,13 @@ def compiles(xp: Any) -> bool:
     return getattr(backend, "reuses_launches", False) is True
 
 
-def run(roots: Sequence[LazyValue], outs: Sequence[Any]) -> bool:
-    """Write each value to its array, reading every input as it was before. Returns whether the pass was a new one."""
-    values = list(walk(roots))
-    arrays = [value.array for value in values if value.op is None]
-    key = type(outs[0]), *map(values.index, roots), *structure(values, _type_and_rank)
-    if (known := _compiled.get(key)) and known[1].run((*arrays, *outs)) is not NotImplemented:
-        return False
-    formula, library = known[0] if known else _formula(values, roots), library_of(outs[0])
-    assert library is not None
-    task, backend = Task("fuse", formula, (), arrays, library, tuple(outs)), registry.choose(library, outs)
-    assert isinstance(backend, BuiltInBackend) and task.dtypes == tuple(out.dtype.name for out in outs)
-    backend.run_task(task)
-    _compiled.add(key, (formula, backend.launch_cache(task)))
-    return known is None
-
-
-def _formula(values: Sequence[LazyValue], roots: Sequence[LazyValue]) -> Formula:
-    leaves = [value for value in values if value.op is None]
+def _formula(roots: Sequence[LazyValue], leaves: Sequence[LazyValue]) -> Formula:
     nodes = {value: input_node(at, value.type) for at, value in enumerate(leaves)}
-    for value in values:
+    for value in walk(roots):
         if value.op:
-            (nodes[value],) = inlined(value.op, [nodes[arg] for arg in value.args])
+            (nodes[value],) = inlined(value.op.program, [nodes[arg] for arg in value.args])
     outputs = [nodes[root] for root in roots]
-    program, used = extract(outputs, [nodes[value] for value in leaves])
+    program, used = extract(outputs, [input_node(at, value.type) for at, value in enumerate(leaves)])
     results = (Result(last_axes(len(roots[0].shape)), bool(program.reductions)),) * len(roots)
     formula = Formula.of_program(Program.of(outputs), 0)
     return replace(formula, program=program, program_inputs=tuple(used), results=results, is_tuple=True).interned()

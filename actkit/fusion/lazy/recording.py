@@ -1,88 +1,114 @@
 """What recording any op involves: reading its operands as values, and giving its result to an array."""
 
+import warnings
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 from weakref import ref
 
 import numpy as np
 
 from actkit.fusion.lazy import passes
-from actkit.fusion.lazy.deferred import Deferred, pending
-from actkit.fusion.lazy.metadata import LIBRARIES, ArrayMeta, Unfused, is_same_view
-from actkit.fusion.lazy.values import LazyValue, expanded, leaf, total_cost, walk
+from actkit.fusion.lazy.deferred import MOST_PASSES, Deferred, pending
+from actkit.fusion.lazy.metadata import LIBRARIES, ArrayMeta, Unfused, is_foreign, is_same_view
+from actkit.fusion.lazy.values import LazyValue, expanded, total_cost, walk
 from actkit.schedule import layout
 
 # A pass of this cost compiles in some tens of milliseconds. A longer chain, or an endless one, is cut here.
 HEAVIEST = 384
-# A call that needs more new passes than this has ops that do not repeat, and compiling would dominate its time.
-_MOST_NEW_PASSES = 48
 MOST_REFERENCES = 512  # at this length, the list of deferred arrays is cleared of those that have been dropped
 _MOST_VIEWED = 2  # an array is stored once its views have computed this many times its size for themselves
-_LARGEST_EXACT_FLOAT = 2**53  # up to here, float64 holds every integer
+# NumPy's flags for an array that may be written, and for one that warns if it is, or if `flags.writeable` is read.
+_WRITEABLE, _WARNS = 1 << 10, 1 << 31
+_QUIET = frozenset({"ignore", "warn"})
 
 
-def check_ready(library: Any) -> None:
+def float_errors() -> str | None:
+    """Why NumPy must run every op, if it would raise or report floating-point errors, which a pass cannot detect."""
+    modes = np.geterr().values()
+    if not _QUIET.issuperset(modes):
+        return "np.errstate asks for floating-point errors"
+    return "the warnings filter makes a RuntimeWarning an error" if raises_warnings() and "warn" in modes else None
+
+
+def raises_warnings() -> bool:
+    filters = _get_filters()
+    if filters != _last_filters[0][0]:
+        _last_filters[0] = [*filters], _has_error(filters)
+    return _last_filters[0][1]
+
+
+def _has_error(filters: Sequence[Any]) -> bool:
+    for action, message, category, module, line in filters:
+        if issubclass(RuntimeWarning, category) and (action == "error" or not (message or module or line)):
+            return bool(action == "error")
+    return False
+
+
+_get_filters = getattr(warnings, "_get_filters", lambda: warnings.filters)  # Python 3.14 may keep them by context
+_last_filters: list[tuple[list[Any], bool]] = [([], False)]
+
+
+def check_ready(library: Any, is_exact: bool = True) -> None:
     """Check that ops may be deferred now. The settings can change only while other code runs, after a flush."""
-    if pending.new_passes >= _MOST_NEW_PASSES:
-        raise Unfused(f"this call has already compiled {_MOST_NEW_PASSES} passes")
-    if library not in pending.ready:
-        if not {"ignore", "warn"}.issuperset(np.geterr().values()):
-            raise Unfused("np.errstate asks for floating-point errors")
-        if not passes.compiles(library):
-            raise Unfused("the backend in use does not compile")
-        pending.ready.add(library)
-        pending.is_active = True
+    if not is_exact and pending.is_exact_only:
+        raise Unfused("calls like this one have also run plainly, so it must have NumPy's bits")
+    if pending.ready is not library:
+        if len(pending.passes) >= MOST_PASSES:
+            raise Unfused(f"this call has already needed {MOST_PASSES} different passes")
+        if reason := float_errors() or (not passes.compiles(library) and "the backend in use does not compile"):
+            if pending.ledger:
+                pending.ledger.pins += 1  # the next call may have other settings
+            raise Unfused(reason)
+        pending.ready = library
 
 
-def values_of(operands: Sequence[Any], number_types: Sequence[Any] = ()) -> list[LazyValue]:
-    """Read an op's operands. Each that is a number is converted to the dtype given for it."""
+def prepare_reads(operands: Sequence[Any]) -> None:
+    """Flush the writes that the operands partly overlap. Call this before `value_of`."""
     while writes := pending.writes:  # a flush may materialize an operand that has been passed over
         for each in operands:
             if type(each) in LIBRARIES or (type(each) is Deferred and not each.is_pending):
                 pending.before_op_reads(each.array if type(each) is Deferred else each)
         if pending.writes is writes:
             break
-    return [*map(_value_of, operands, number_types or [None] * len(operands))]
 
 
-def _value_of(operand: Any, number_type: Any) -> LazyValue:
-    kind = type(operand)
-    if kind is Deferred:
+def value_of(operand: Any) -> LazyValue:
+    """Read an array, which may be deferred."""
+    if type(operand) is Deferred:
         if found := operand.value or (operand.root is not None and _value_of_view(operand, operand.root)):
             return found
         operand = operand.array
-    elif kind not in LIBRARIES:
-        if kind is int and abs(operand) > _LARGEST_EXACT_FLOAT and number_type.kind not in "iu":
-            raise Unfused(f"NumPy's functions differ in how they convert so large an integer to {number_type}")
-        try:
-            return leaf(np.array(operand, number_type))
-        except (OverflowError, ValueError):
-            raise Unfused(f"the number {operand!r} does not fit {number_type}") from None
     return pending.read(operand)
+
+
+def values_of(arrays: Sequence[Any]) -> list[LazyValue]:
+    prepare_reads(arrays)
+    return [*map(value_of, arrays)]
 
 
 def _value_of_view(view: Deferred, root: Deferred) -> LazyValue | None:
     """None once the root is materialized, as the view then has concrete data."""
-    if root.value is None or (view.meta.shape == root.meta.shape and is_same_view(view.array, root.array)):
+    if root.value is None or (view.lengths == root.lengths and is_same_view(view.array, root.array)):
         return root.value
     if view.last_read and view.last_read[:2] == (root.value, pending.passes_run):  # a pass makes leaves of some values
         return view.last_read[2]
-    root.viewed_size += view.meta.size
-    if root.viewed_size > _MOST_VIEWED * root.meta.size or (root.value.op and root.value.op.reductions):
+    root.viewed_size += prod(view.lengths)
+    if root.viewed_size > _MOST_VIEWED * prod(root.lengths) or (root.value.op and root.value.op.program.reductions):
         pending.materialize([root])
         return None
-    value = expanded(pending.view_of(root.value, view.from_root, root.meta.library), view.meta.shape)
+    value = expanded(pending.view_of(root.value, view.from_root, root.meta.library), view.lengths)
     view.last_read = root.value, pending.passes_run, value
     return value
 
 
 def deferred(value: LazyValue, meta: ArrayMeta, mask: LazyValue | None = None, array: Any = None) -> Deferred:
-    result = Deferred(meta, value)
+    result, references = Deferred(meta, value.shape, value), pending.arrays
     result.mask, result.array = mask, array
-    pending.arrays.append(ref(result))
-    if len(pending.arrays) > MOST_REFERENCES:
+    references.append(ref(result))
+    if len(references) > MOST_REFERENCES:
         pending.alive()
-    if _is_heavy(value):
+    if value.weight > HEAVIEST and _is_heavy(value):
         pending.materialize([result])
     return result
 
@@ -105,12 +131,14 @@ def writable(out: Any) -> Any:
         raise Unfused("it writes to an array that is read-only or broadcast")
     if not out.ndim:
         raise Unfused("it writes to a 0-d array")
+    if is_foreign(out):
+        raise Unfused("it writes to memory that NumPy does not own, and that may be mapped twice")
     pending.before_op_writes(out)
     return out
 
 
 def is_read_only(array: Any) -> bool:
-    return type(array) is np.ndarray and not array.flags.writeable
+    return type(array) is np.ndarray and array.flags.num & (_WRITEABLE | _WARNS) != _WRITEABLE
 
 
 def assign(out: Any, value: LazyValue) -> None:

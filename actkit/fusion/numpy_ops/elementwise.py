@@ -3,21 +3,20 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from actkit.fusion.lazy.deferred import Deferred
-from actkit.fusion.lazy.metadata import LARGE, NUMBER_METAS, ArrayMeta, Unfused, dense_meta
-from actkit.fusion.lazy.recording import assign, writable
-from actkit.fusion.lazy.values import LazyValue, are_equal
+from actkit.fusion.lazy.deferred import Deferred, pending
+from actkit.fusion.lazy.metadata import NUMBER_METAS, ArrayMeta, Unfused, dense_meta
+from actkit.fusion.lazy.recording import assign, deferred, writable
+from actkit.fusion.lazy.values import LazyOp, LazyValue, are_equal
 from actkit.fusion.numpy_ops import fast_path, graphs
-from actkit.fusion.numpy_ops.operands import as_operand, items_of, meta_of, unmasked
-from actkit.fusion.numpy_ops.samples import check_fits, result_meta, sample, tried
-from actkit.fusion.numpy_ops.templates import OpTemplate, StaticArgs, cached, template_of
+from actkit.fusion.numpy_ops.operands import as_operand, has_large, items_of, meta_of, shape_of, unmasked
+from actkit.fusion.numpy_ops.templates import OpTemplate, StaticArgs, cached, result_meta, template_of, tried
 from actkit.ir import types
 from actkit.ir.node import Node
-from actkit.ir.program import Program
 
 _NAMES = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"},
@@ -30,21 +29,22 @@ OPERATORS = {getattr(operator, f"__{name}__"): getattr(np, ufunc) for name, ufun
 IN_PLACE = {getattr(operator, f"__i{name}__", None): getattr(np, ufunc) for name, ufunc in _NAMES.items()}
 del IN_PLACE[None]
 
-_SPECIAL_EXPONENTS = (-1, 0.5, 1, 2, 3)
+_EXACT_EXPONENTS = (-1, 0.5, 1, 2)
+_SPECIAL_EXPONENTS = (*_EXACT_EXPONENTS, 3)
 _FEWEST_BYTES_REUSED = 1 << 18  # from this size on, NumPy's operators write into an operand that is a temporary
 _NO_ARGS = StaticArgs()
 
 
-def _on_one_mask(operands: Sequence[Any]) -> tuple[list[Any], LazyValue | None]:
+def _on_one_mask(operands: Sequence[Any]) -> tuple[Sequence[Any], LazyValue | None]:
     """The operands, and the mask if all are numbers or x[mask] for one mask. Other selections are materialized."""
     selections = [each for each in operands if type(each) is Deferred and each.mask is not None]
     if not selections:
         return [*map(as_operand, operands)], None
-    mask, shape = selections[0].mask, selections[0].meta.shape
+    mask, shape = selections[0].mask, selections[0].lengths
     assert mask is not None
-    are_alike = all(each.meta.shape == shape and each.mask and are_equal(each.mask, mask) for each in selections)
+    are_alike = all(each.lengths == shape and each.mask and are_equal(each.mask, mask) for each in selections)
     if are_alike and len(selections) == sum(type(each) not in NUMBER_METAS for each in operands):
-        return list(operands), mask
+        return operands, mask
     return [as_operand(unmasked(each)) for each in operands], None
 
 
@@ -76,45 +76,58 @@ def call_ufunc(ufunc: Any, function: Any, /, *args: Any, where: Any = True, **ke
     return _to_new_array(ufunc, function, operands, StaticArgs(**keywords))
 
 
-def _to_new_array(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticArgs) -> Deferred:
+def _to_new_array(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticArgs) -> Any:
     operands, mask = _on_one_mask(operands)
-    metas = [*map(meta_of, operands)]
-    template: OpTemplate = cached(_ufunc_template, ufunc, function, _exponent(ufunc, operands), static, *metas)
-    triples = zip(operands, metas, metas[::-1]) if function in OPERATORS else ()
-    reusable = [each for each, own, other in triples if _is_reusable(own, other, template.meta)]
-    if any(type(each) is Deferred or each.base is None for each in reusable):
-        raise Unfused("its result's memory order depends on whether NumPy can reuse a temporary")
-    if not reusable and not static and ufunc is not np.power and template.meta.size >= LARGE:
-        fast_path.add(function, metas, template)
-    return template.defer(operands, mask)
+    exponent = _exponent(operands) if ufunc is np.power else None
+    template: OpTemplate = cached(_ufunc_template, ufunc, function, exponent, static, *map(meta_of, operands))
+    for at in template.reusable:
+        own, shape = operands[at], shape_of(operands[at])
+        is_large = prod(shape) * template.meta.dtype.itemsize >= _FEWEST_BYTES_REUSED
+        if is_large and shape == shape_of(operands[1 - at]) and (type(own) is Deferred or own.base is None):
+            raise Unfused("its result's memory order depends on whether NumPy can reuse a temporary")
+    if ufunc in graphs.INEXACT and _is_small_but_ours(template, operands):
+        result = template.defer(operands).materialize()
+        return result if result.ndim or template.meta.library is not np else result[()]
+    return deferred(template.record(operands), template.meta, mask)
 
 
-def _is_reusable(own: ArrayMeta, other: ArrayMeta, result: ArrayMeta) -> bool:
-    """Whether such a temporary would become an operator's result, and give it another order than a new array has."""
-    if own.axes == result.axes or own.library is not np or own.size * own.dtype.itemsize < _FEWEST_BYTES_REUSED:
-        return False
-    return (own.dtype, own.shape, own.shape) == (result.dtype, result.shape, other.shape)
+def _is_small_but_ours(template: OpTemplate, operands: Sequence[Any]) -> bool:
+    """An inexact function comes here whatever its operands' size, so that it keeps one set of bits in the call."""
+    function, is_small = template.op.function, not has_large(operands)
+    if function and is_small:
+        pending.is_ours.setdefault(function, False)
+    if not pending.is_ours.get(function, True):
+        if pending.ledger:
+            pending.ledger.by_library[function] = pending.ledger.trials
+        raise Unfused(f"{function} has had the library's own last bits in this call")
+    if is_small and not function:
+        raise Unfused("its operands are small")
+    return is_small
 
 
 def _to_out(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticArgs, out: Any, where: Any) -> Any:
     """`function` is a ufunc, or an operator such as `iadd`."""
     (*operands, where, target), _ = _on_one_mask([*operands, where, out])
-    metas, is_operator = [*map(meta_of, operands)], function in IN_PLACE
-    key = ufunc, ufunc if is_operator else function, _exponent(ufunc, operands), static, *metas
-    template = cached(_out_template, meta_of(target), None if where is True else meta_of(where), *key)
-    if is_operator and ufunc is not np.power:
-        fast_path.add(function, metas, template, in_place=True)
+    exponent, condition = _exponent(operands) if ufunc is np.power else None, None if where is True else meta_of(where)
+    metas = [*map(meta_of, operands)]
+    key = ufunc, ufunc if function in IN_PLACE else function, exponent, static, *metas
+    template: OpTemplate = cached(_out_template, meta_of(target), condition, *key)
+    if ufunc in graphs.INEXACT:
+        _is_small_but_ours(template, [*operands, target])
+    elif function in IN_PLACE and template.meta.library is np and not template.op.rounds:
+        fast_path.known.add((function, *metas), (template, True))
     target = writable(out)
+    value = template.record(operands, shape_of(target))
     if where is True:
-        assign(target, template.record(operands))
+        assign(target, value)
     else:
-        store(target, template.defer(operands), where)
+        store(target, deferred(value, template.meta), where)
     return out
 
 
-def _exponent(ufunc: Any, operands: Sequence[Any]) -> float | None:
+def _exponent(operands: Sequence[Any]) -> float | None:
     """The exponent of a power, if it is one that gets code of its own."""
-    if ufunc is not np.power or type(exponent := operands[-1]) not in (int, float) or type(operands[0]) in (int, float):
+    if type(exponent := operands[-1]) not in (int, float) or type(operands[0]) in (int, float):
         return None
     is_of_integers = type(exponent) is int and meta_of(operands[0]).dtype.kind != "f"
     return exponent if is_of_integers or exponent in _SPECIAL_EXPONENTS else None
@@ -122,8 +135,9 @@ def _exponent(ufunc: Any, operands: Sequence[Any]) -> float | None:
 
 def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs, *metas: ArrayMeta) -> OpTemplate:
     # The result's type may depend on the exponent: bools ** 2 are int8.
-    samples = [*map(sample, metas)] if exponent is None else [sample(metas[0]), exponent]
-    result, dtype = result_meta(tried(function, *samples, **static.keywords), metas), static.keywords.get("dtype")
+    constants = [] if exponent is None else [exponent]
+    count, dtype = len(metas) - len(constants), static.keywords.get("dtype")
+    result = result_meta(tried(function, *metas[:count], *constants, **static.keywords), metas)
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, np.dtype(dtype))}
     loop = tried(ufunc.resolve_dtypes, (*(meta.dtype for meta in metas), None), casting="unsafe", **signature)
     if any(each.name not in types.BY_NAME for each in loop):
@@ -137,16 +151,33 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     def build(*args: Node) -> Node:
         return graphs.ufunc(ufunc.__name__, args, type) if exponent is None else graphs.power(args[0], exponent)
 
-    return template_of(build, metas, loop_types, result)
+    def by_library(*args: LazyValue) -> Any:
+        arrays = [pending.computed(result.library, arg) for arg in args[:count]]
+        arrays = [x[()] if isinstance(x, np.ndarray) else x for x in arrays]  # CuPy takes a scalar, but no 0-d array
+        return result.library.asarray(function(*arrays, *constants, **static.keywords))
+
+    template = template_of(build, metas, loop_types, result)
+    if ufunc in graphs.INEXACT and type.is_float and exponent not in _EXACT_EXPONENTS:
+        template.op.function = f"{result.library.__name__}'s {ufunc.__name__} of {type}"
+        template.op.by_library = by_library
+    template.op.rounds |= ufunc.__name__ in graphs.ROUNDING
+    if function in OPERATORS and result.library is np and len(metas) == 2:
+        are_alike = [(x.dtype, x.shape) == (result.dtype, result.shape) and x.axes != result.axes for x in metas]
+        template.reusable = [at for at in (0, 1) if are_alike[at]]
+    if not (static or template.reusable or template.op.rounds or ufunc is np.power) and result.library is np:
+        fast_path.known.add((function, *metas, fast_path.ABSENT)[:3], (template, False))
+    return template
 
 
 def _out_template(out: ArrayMeta, where: ArrayMeta | None, *key: Any) -> OpTemplate:
     """The template that `_ufunc_template` gives for the key, with its result converted for `out`."""
     template, (_, function, _, static, *metas) = _ufunc_template(*key), key
-    check_fits([*metas, where or out], out)
-    masking = {} if where is None else {"where": sample(where)}
-    tried(function, *map(sample, metas), out=sample(out), **masking, **static.keywords)
-    return template._replace(op=Program.of([graphs.cast(template.op.outputs[0], out.type, out.library)]), meta=out)
+    result_meta(tried(function, *metas, out=out, **({"where": where} if where else {}), **static.keywords), metas)
+    own, op = template.op, LazyOp(graphs.cast(template.op.program.outputs[0], out.type, out.library))
+    template = OpTemplate(op, metas, out, template.number_types)
+    op.function, op.rounds = own.function, own.rounds or (own.type.is_float and out.type.is_integer)
+    op.by_library = lambda *args: own.by_library(*args).astype(out.dtype, copy=False)
+    return template
 
 
 # Assignments
@@ -156,11 +187,12 @@ def store(out: Any, source: Any, where: Any = True) -> None:
     """Record `np.copyto(out, source, "unsafe", where)`."""
     target = writable(out)
     operands = (source,) if where is True else (where, source, target)
-    assign(target, cached(_store_template, meta_of(target), *map(meta_of, operands)).record(operands))
+    template: OpTemplate = cached(_store_template, meta_of(target), *map(meta_of, operands))
+    assign(target, template.record(operands, shape_of(target)))
 
 
 def _store_template(target: ArrayMeta, *metas: ArrayMeta) -> OpTemplate:
-    check_fits(metas, target)
+    result_meta(target.placeholder(()), metas)
     if len(metas) == 1:
         return template_of(lambda x: x, metas, [target.type], target)
     return template_of(graphs.where, metas, (types.bool_, target.type, target.type), target)
@@ -175,7 +207,7 @@ def copyto(function: Any, out: Any, source: Any, /, casting: str = "same_kind", 
 
 
 def _check_copyto(function: Any, casting: str, out: ArrayMeta, source: ArrayMeta, where: ArrayMeta) -> bool:
-    tried(function, sample(out), sample(source), casting, sample(where))
+    tried(function, out, source, casting, where)
     return True
 
 
@@ -185,22 +217,23 @@ def _check_copyto(function: Any, casting: str, out: ArrayMeta, source: ArrayMeta
 def convert(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -> Any:
     """Record any function that gives its first argument, or a copy of it in some type and order."""
     mask = x.mask if type(x) is Deferred else None
-    template = cached(_conversion_template, function, StaticArgs(*args, **keywords), meta_of(x), mask and mask.shape)
+    static = StaticArgs(*args, **keywords)
+    template = cached(_conversion_template, function, static, meta_of(x), mask and len(mask.shape))
     return x if template is True else template.defer([x], mask)
 
 
-def _conversion_template(function: Any, static: StaticArgs, meta: ArrayMeta, mask_shape: Any) -> OpTemplate | bool:
+def _conversion_template(function: Any, static: StaticArgs, meta: ArrayMeta, mask_rank: Any) -> OpTemplate | bool:
     """True if the result is the very same array."""
     # A selection has the metadata of x, but the function must be asked about x[mask], with fewer axes and in C order.
-    own = dense_meta(meta.library, meta.dtype, (2, *meta.shape[len(mask_shape) :])) if mask_shape else meta
-    if (copy := tried(function, x := sample(own), *static.args, **static.keywords)) is x:
+    own = dense_meta(meta.library, meta.dtype, (2, *meta.shape[mask_rank:])) if mask_rank else meta
+    if (copy := tried(function, x := own.sample(), *static.args, **static.keywords)) is x:
         return True
     result = result_meta(copy, [own])
-    if meta.library.may_share_memory(copy, x) or (mask_shape and not result.is_c_contiguous):
-        raise Unfused("it gives a view, or reorders a selection")
+    if meta.library.may_share_memory(copy, x) or copy.shape != x.shape or (mask_rank and not result.is_c_contiguous):
+        raise Unfused("it gives a view, adds axes, or reorders a selection")
     if "same_value" in (*static.args, *static.keywords.values()):
         raise Unfused("it must check the values")
-    result = dense_meta(meta.library, result.dtype, meta.shape, meta.axes) if mask_shape else result
+    result = dense_meta(meta.library, result.dtype, meta.shape, meta.axes) if mask_rank else result
     return _store_template(result, meta)
 
 
@@ -209,7 +242,8 @@ def filled_like(fill: Any, function: Callable[..., Any], x: Any, /, *args: Any, 
     if len(args) > 2 or keywords.get("shape") is not None:
         raise Unfused("it has a shape of its own")
     template = cached(_filling_template, function, StaticArgs(*args, **keywords), meta_of(unmasked(x)))
-    return template.meta.new_array() if fill is None else template.defer([fill])
+    shape = shape_of(x)
+    return template.meta.new_array(shape) if fill is None else deferred(template.record([fill], shape), template.meta)
 
 
 def full_like(function: Callable[..., Any], x: Any, /, fill_value: Any, *args: Any, **keywords: Any) -> Any:
@@ -219,7 +253,7 @@ def full_like(function: Callable[..., Any], x: Any, /, fill_value: Any, *args: A
 
 
 def _filling_template(function: Callable[..., Any], static: StaticArgs, meta: ArrayMeta) -> OpTemplate:
-    result = result_meta(tried(function, sample(meta), *static.args, **static.keywords), [meta])
+    result = result_meta(tried(function, meta, *static.args, **static.keywords), [meta])
     return _store_template(result, meta_of(0))
 
 
@@ -237,8 +271,10 @@ def _promoting(key: tuple[Any, ...], operands: Sequence[Any], call: Any, build: 
 
 
 def _promoting_template(_: Any, conditions: int, *metas: ArrayMeta, call: Any, build: Any) -> OpTemplate:
-    result = result_meta(tried(call, *map(sample, metas)), metas)
-    return template_of(build, metas, [types.bool_] * conditions + [result.type] * (len(metas) - conditions), result)
+    result = result_meta(tried(call, *metas), metas)
+    template = template_of(build, metas, [types.bool_] * conditions + [result.type] * (len(metas) - conditions), result)
+    template.op.rounds = getattr(build, "func", None) is graphs.round_
+    return template
 
 
 def where(function: Callable[..., Any], condition: Any, a: Any, b: Any, /) -> Any:

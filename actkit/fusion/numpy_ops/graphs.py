@@ -164,6 +164,11 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "entr": lambda x: xp.where(x < 0, -math.inf, xp.where(x == 0, 0, -x * xp.log(x))),
     "xlogy": lambda x, y: xp.where((x == 0) & ~xp.isnan(y), 0, x * xp.log(y)),
 }
+ROUNDING = frozenset({"floor", "ceil", "trunc", "rint", "floor_divide", "remainder", "fmod", "equal", "not_equal"})
+# On floats, the ufuncs with these names have NumPy's very bits. `INEXACT` gets each other one that is fused.
+EXACT = {*_SAME_ON_INTEGERS, *_ON_INTEGERS, *ROUNDING, "divide", "reciprocal", "sqrt", "fabs", "copysign", "nextafter"}
+EXACT |= {"heaviside", "signbit", *(f"logical_{name}" for name in ("and", "or", "xor", "not"))}
+INEXACT: set[Any] = set()
 
 
 def is_known(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Record views, masks, look-ups in tables, and assignments to items."""
 
 from collections.abc import Callable
+from math import prod
 from operator import getitem, itemgetter
 from types import EllipsisType, NoneType
 from typing import Any
@@ -8,20 +9,16 @@ from typing import Any
 import numpy as np
 
 from actkit.fusion.lazy.deferred import Deferred, concrete, pending
-from actkit.fusion.lazy.metadata import LARGE, LIBRARIES, NUMPY_SCALARS, ArrayMeta, Unfused, address_of, is_same_view
+from actkit.fusion.lazy.metadata import LARGE, LIBRARIES, NUMPY_SCALARS, ArrayMeta, Unfused, is_same_view
 from actkit.fusion.lazy.recording import check_ready, deferred, is_read_only, values_of, writable
-from actkit.fusion.lazy.values import ViewFunction, are_equal, walk
-from actkit.fusion.numpy_ops import graphs
+from actkit.fusion.lazy.values import ViewFunction, are_equal, leaves, look_up_op, table_address
 from actkit.fusion.numpy_ops.elementwise import store
-from actkit.fusion.numpy_ops.operands import as_operand, is_array, is_constant, is_large, meta_of, unmasked
-from actkit.fusion.numpy_ops.samples import result_meta, sample, tried
-from actkit.fusion.numpy_ops.templates import OpTemplate, cached, template_of
-from actkit.ir import ops, types
-from actkit.ir.node import Node, make, wrapped
-from actkit.ir.types import DType
+from actkit.fusion.numpy_ops.operands import as_operand, is_array, is_constant, is_large, meta_of, shape_of, unmasked
+from actkit.fusion.numpy_ops.templates import OpTemplate, cached, result_meta, tried
+from actkit.ir import types
 
 _INTEGERS = frozenset({int, *(kind for kind in NUMPY_SCALARS if issubclass(kind, np.integer))})
-_BASIC_INDICES = _INTEGERS | {slice, NoneType, EllipsisType}
+BASIC_INDICES = _INTEGERS | {slice, NoneType, EllipsisType}
 
 # Views
 
@@ -37,7 +34,7 @@ def view(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -
 
 def _view(x: Any, take: ViewFunction) -> Any:
     if type(x) is Deferred and x.array is None:
-        x.array = x.meta.new_array()
+        x.array = x.meta.new_array(x.lengths)
     array = x.array if type(x) is Deferred else x
     try:
         part = take(array)
@@ -48,7 +45,7 @@ def _view(x: Any, take: ViewFunction) -> Any:
     if part is array or x is array or not x.is_pending:
         return x if part is array else part
     root = x if x.root is None else x.root
-    if part.size < LARGE <= root.meta.size or not part.ndim or not part.size:
+    if part.size < LARGE <= prod(root.lengths) or not part.ndim or not part.size:
         x.materialize()
         return part
     if x is root:
@@ -59,7 +56,7 @@ def _view(x: Any, take: ViewFunction) -> Any:
 
 def rows_of(x: Deferred, count: int) -> list[Any] | None:
     """The views that unpacking gives, if the array is pending and has this many rows."""
-    if not x.is_pending or x.mask is not None or len(x.meta.shape) < 2 or x.meta.shape[0] != count:
+    if not x.is_pending or x.mask is not None or len(x.lengths) < 2 or x.lengths[0] != count:
         return None
     return [_view(x, itemgetter(at)) for at in range(count)]
 
@@ -69,16 +66,16 @@ def reshape(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any
     meta = meta_of(x := unmasked(x))
     if meta.library is None or not meta.is_c_contiguous or keywords.keys() - {"shape"} or str in map(type, args):
         raise Unfused("it may have to copy")
-    if type(x) is Deferred and (root := x if x.root is None else x.root).value and root.meta.size >= LARGE:
-        leaves = [value.array for value in walk([root.value]) if value.shape and value.op is None]
-        if not all(each.shape == root.meta.shape and each.flags.c_contiguous for each in leaves):
+    if type(x) is Deferred and (root := x if x.root is None else x.root).value and prod(root.lengths) >= LARGE:
+        arrays = [each for each in leaves([root.value]) if each.shape]
+        if not all(each.shape == root.lengths and each.flags.c_contiguous for each in arrays):
             x = x.materialize()
     return view(function, x, *args, **keywords)
 
 
 def _gives_view(index: Any, ndim: int) -> bool:
     parts = index if type(index) is tuple else (index,)
-    if not _BASIC_INDICES.issuperset(map(type, parts)) or not is_constant(parts):
+    if not BASIC_INDICES.issuperset(map(type, parts)) or not is_constant(parts):
         return False
     return len(parts) != ndim or not _INTEGERS.issuperset(map(type, parts))
 
@@ -89,7 +86,7 @@ def _gives_view(index: Any, ndim: int) -> bool:
 def get_item(function: Any, x: Any, index: Any) -> Any:
     if not is_array(x := unmasked(x)):
         raise Unfused(f"it indexes a {type(x).__name__}")
-    if _gives_view(index, len(meta_of(x).shape) if type(x) is Deferred else x.ndim):
+    if _gives_view(index, len(shape_of(x))):
         return _view(x, itemgetter(index))
     x, index = _mask_last(x, unmasked(index))
     if _is_mask(index, x):
@@ -114,9 +111,9 @@ def _is_mask(index: Any, x: Any) -> bool:
     """A mask covers all the axes; or the first ones, if the rest are in C order, as they then are in the selection."""
     if not is_array(index) or not (is_large(index) or is_large(x)):
         return False
-    mask, meta = meta_of(index), meta_of(x)
-    fits = mask.shape == meta.shape or (mask.shape == meta.shape[: len(mask.shape)] and meta.is_c_contiguous)
-    return fits and bool(mask.shape) and mask.type == types.bool_ and mask.library is meta.library
+    mask, meta, own, shape = meta_of(index), meta_of(x), shape_of(index), shape_of(x)
+    fits = own == shape or (own == shape[: len(own)] and meta.is_c_contiguous)
+    return fits and bool(own) and mask.type == types.bool_ and mask.library is meta.library
 
 
 def set_item(function: Any, x: Any, index: Any, new: Any) -> None:
@@ -147,14 +144,14 @@ def _is_same_array(a: Any, b: Any) -> bool:
 
 
 def _set_masked(x: Any, mask: Any, new: Any) -> None:
-    shape, trailing = meta_of(x).shape, len(meta_of(x).shape) - len(meta_of(mask).shape)
+    shape, trailing = shape_of(x), len(shape_of(x)) - len(shape_of(mask))
     target = writable(x)  # this and reading the mask may materialize a selection, so both come before it is examined
     if type(new) is Deferred and new.mask is not None:
         (own,) = values_of([mask])
-        if new.value is None or new.mask is None or new.meta.shape != shape or not are_equal(new.mask, own):
+        if new.value is None or new.mask is None or new.lengths != shape or not are_equal(new.mask, own):
             raise Unfused("it assigns from a selection by another mask")
         new = deferred(new.value, new.meta)
-    elif len(meta_of(new).shape) > trailing:
+    elif len(shape_of(new)) > trailing:
         raise Unfused("it assigns an array through a mask")
     store(target, new, _view(mask, itemgetter((..., *[None] * trailing))) if trailing else mask)
 
@@ -163,38 +160,18 @@ def _set_masked(x: Any, mask: Any, new: Any) -> None:
 
 
 def look_up(function: Callable[..., Any], table: Any, index: Any, /) -> Any:
-    """The op's inputs are the index, and the address of a copy of the table with an entry for every index."""
     table, index = concrete(table), unmasked(index)
-    meta, index_meta = meta_of(table), meta_of(index)
-    template = cached(_look_up_template, function, meta, index_meta)
-    low, high = index_meta.type.range
+    template: OpTemplate = cached(_look_up_template, function, meta_of(table), index_meta := meta_of(index))
     pending.flush_writes()
-    if len(table) <= high:
+    if len(table) <= index_meta.type.range[1]:
         index = concrete(index)
         if not -len(table) <= int(index.min()) <= int(index.max()) < len(table):
             raise Unfused("an index is out of range")
-    wide = _entry_type(meta.type)
-    memory = meta.library.zeros(high - low + 1 + 8 // np.dtype(wide).itemsize, wide)
-    entries, positive, negative = memory[8 // memory.itemsize :], min(len(table), high + 1), min(len(table), -low)
-    entries[:positive], entries[len(entries) - negative :] = table[:positive], table[len(table) - negative :]
-    address = memory.view(np.uint64)[0:1].reshape(())  # as a view, it keeps the entries alive
-    address[...] = address_of(entries)
-    return template.defer([address, index])
-
-
-def _entry_type(type: DType) -> DType:
-    """Vector units gather only 32 and 64 bits at a time."""
-    return type if type.bits >= 32 else types.float32 if type == types.float16 else types.int32
+    return template.defer([table_address(table, index_meta.type), index])
 
 
 def _look_up_template(function: Callable[..., Any], table: ArrayMeta, index: ArrayMeta) -> OpTemplate:
     if not index.type.is_integer or index.type.bits > 16 or len(table.shape) != 1:
         raise Unfused("only a 1-D table with an index of 8 or 16 bits is fused")
-    entries = tried(function, table.library.ones(2, table.dtype), sample(index))
-    result = result_meta(entries, [table, index], index.shape)
-
-    def build(address: Node, at: Node) -> Node:
-        unsigned = wrapped(wrapped(at, types.unsigned(at.type.bits)), types.int32)
-        return graphs.cast(make(ops.look_up, _entry_type(table.type), address, unsigned), table.type, np)
-
-    return template_of(build, [meta_of(np.uint64(0)), index], [types.uint64, index.type], result)
+    result = result_meta(tried(function, table.library.ones(2, table.dtype), index), [table, index])
+    return OpTemplate(look_up_op(table.type, index.type), [meta_of(np.uint64(0)), index], result)

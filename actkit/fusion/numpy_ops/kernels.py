@@ -1,5 +1,6 @@
 """Record a call of a kernel. Its own checks and type rules give its formula, which becomes an op for each result."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,14 @@ from actkit.call.kernel import Kernel
 from actkit.call.options import options_in
 from actkit.call.prepare import prepare
 from actkit.fusion.lazy.deferred import concrete, pending
-from actkit.fusion.lazy.metadata import CACHE_SIZE, ArrayMeta, Unfused, dense_meta
-from actkit.fusion.lazy.recording import assign, check_ready, deferred, values_of, writable
+from actkit.fusion.lazy.metadata import CACHE_SIZE, Unfused, array_meta, dense_meta
+from actkit.fusion.lazy.recording import assign, deferred, writable
+from actkit.fusion.lazy.values import LazyOp, expanded
 from actkit.fusion.numpy_ops import graphs
-from actkit.fusion.numpy_ops.operands import is_array, is_constant, is_large, meta_of, unmasked
-from actkit.fusion.numpy_ops.templates import OpTemplate, key_of, or_refusal
+from actkit.fusion.numpy_ops.operands import is_array, is_constant, is_large, meta_of, shape_of, unmasked
+from actkit.fusion.numpy_ops.templates import OpTemplate, key_of, or_refusal, shaped_op
 from actkit.ir import types
-from actkit.ir.program import Program, last_axes
+from actkit.ir.program import Shape, last_axes
 from actkit.schedule import layout
 from actkit.support.caches import BoundedDict
 from actkit.trace.captured import guards
@@ -24,6 +26,8 @@ from actkit.trace.captured.values import identity
 
 class _KernelOps(NamedTuple):
     templates: list[OpTemplate]
+    # For each, the shapes of the op's output and of the result. If they come from broadcasting, any lengths will do.
+    shapes: list[tuple[Shape, Shape]] | None
     sources: list[Any]  # for each input of their ops, a position among the call's values, or an array of its own
     out: int | None  # the position of the array that the call writes to
     is_tuple: bool
@@ -42,31 +46,39 @@ def _stamp(value: Any) -> Any:
     return float(value).hex() if isinstance(value, float | np.floating) else (identity(value), value.shape)
 
 
-def _is_tiny(meta: ArrayMeta) -> bool:
+def _is_tiny(x: Any) -> bool:
     """The kernel's checks are given the data of a tiny array, so that data is part of the call's key."""
-    return meta.library is np and meta.size * meta.dtype.itemsize <= 1 << 12
+    return (meta := meta_of(x)).library is np and prod(shape_of(x)) * meta.dtype.itemsize <= 1 << 12
 
 
-def _described(value: Any) -> Any:
-    return (meta := meta_of(value), _is_tiny(meta) and value.tobytes()) if is_array(value) else key_of(value)
+def _described(x: Any) -> Any:
+    return (meta_of(x), _is_tiny(x) and (x.shape, x.tobytes())) if is_array(x) else key_of(x)
 
 
 def call_kernel(kernel: Kernel[...], /, *args: Any, **keywords: Any) -> Any:
     pending.flush_writes()  # the checks read tiny arrays, and a formula that is traced now may read any
     given = [*args, *keywords.values()]
-    values = [x if is_large(x) and not _is_tiny(meta_of(x)) else concrete(x) for x in map(unmasked, given)]
-    found = _known.get(key := (kernel, tuple(keywords), *map(_described, values)))
+    values = [x if is_large(x) and not _is_tiny(x) else concrete(x) for x in map(unmasked, given)]
+    key = kernel, tuple(keywords), *map(_described, values)
+    found = _known.get(key) or _known.get((key, *map(shape_of, values)))
     if found is None or (isinstance(found, _KernelOps) and found.guards != () and not found.is_current(values)):
-        found = _known.add(key, or_refusal(_ops_of, kernel, values, [*keywords]))
+        found, with_shapes = or_refusal(_ops_of, kernel, values, [*keywords]), (key, *map(shape_of, values))
+        _known.pop(key, None)
+        _known.add(with_shapes if isinstance(found, str) or found.shapes else key, found)
     if isinstance(found, str):
         raise Unfused(found)
-    check_ready(found.templates[0].meta.library)
     target = None if found.out is None else writable(values[found.out])
-    inputs = values_of([values[source] if type(source) is int else source for source in found.sources])
+    operands = [values[source] if type(source) is int else source for source in found.sources]
+    recorded = [template.record(operands) for template in found.templates]
+    for at, (own, shape) in enumerate(found.shapes or ()):
+        recorded[at].shape = own
+        recorded[at] = expanded(recorded[at], shape)
     if found.out is not None:
-        assign(target, found.templates[0].apply(inputs))
+        if recorded[0].shape != shape_of(target):
+            raise Unfused("the kernel refuses these arguments")
+        assign(target, recorded[0])
         return given[found.out]
-    results = [deferred(template.apply(inputs), template.meta) for template in found.templates]
+    results = [deferred(value, template.meta) for value, template in zip(recorded, found.templates)]
     if not found.is_tuple:
         return results[0]
     pending.materialize(results)  # a tuple holds only concrete arrays
@@ -77,9 +89,9 @@ def _ops_of(kernel: Kernel[...], values: list[Any], names: list[str]) -> _Kernel
     """The values are the call's positional arguments, and then those of the keywords with these names."""
     definition, count, values = kernel._definition, len(values) - len(names), values.copy()
     metas = {at: meta_of(value) for at, value in enumerate(values) if is_array(value)}
-    unread = {at for at, meta in metas.items() if not _is_tiny(meta)}  # the checks get empty arrays in place of these
+    unread = {at for at in metas if not _is_tiny(values[at])}  # the checks get empty arrays in place of these
     for at, meta in metas.items():
-        values[at] = meta.new_array() if at in unread else values[at].copy("K")
+        values[at] = meta.new_array(shape_of(values[at])) if at in unread else values[at].copy("K")
     keywords = dict(zip(names, values[count:]))
     try:
         options, arguments = options_in(keywords), bind(definition, tuple(values[:count]), keywords)
@@ -98,7 +110,6 @@ def _ops_of(kernel: Kernel[...], values: list[Any], names: list[str]) -> _Kernel
         raise Unfused("the kernel drops axes, or writes several results")
 
     sources: list[Any] = list(task.scalars)
-    layouts = []
     for (at, axes), array in zip(prepared.positions(), task.arrays):
         position = arguments[at].position if at >= 0 else None
         if at >= 0 and position is None and not is_constant(arguments[at].given):
@@ -106,20 +117,21 @@ def _ops_of(kernel: Kernel[...], values: list[Any], names: list[str]) -> _Kernel
         if position in unread and (array is not arguments[at].given or axes != last_axes(len(axes))):
             raise Unfused("the kernel converts or reshapes a large argument")
         sources.append(position if position in unread else array)
-        layouts.append(metas[position] if position in metas and array is arguments[at].given else array)
     operands = *task.scalars, *task.arrays
     inputs = graphs.inputs_of([types.of(each.dtype) for each in operands])
-    if any(node.type == types.bfloat16 for node in inputs):
-        raise Unfused("its data is bfloat16")
     library = next(meta.library for meta in metas.values() if task.library.name == meta.library.__name__)
-    templates = []
+    templates, own_shapes, of_operands = [], [], [*map(array_meta, operands)]
+    takes_any_lengths = formula.is_elementwise and not formula.shapes_may_differ
     for at, (type, shape) in enumerate(zip(task.dtypes, task.shapes)):
-        op = Program.of([output := graphs.output_of(formula, inputs, at)])
-        result = dense_meta(library, types.numpy_dtype(type), shape, layout.axis_order(shape, task.order, layouts))
-        templates.append(OpTemplate(op, op.shapes([each.shape for each in operands])[output], result))
+        output = graphs.output_of(formula, inputs, at)
+        op = shaped_op(output, inputs, of_operands) if takes_any_lengths else LazyOp(output)
+        result = dense_meta(library, types.numpy_dtype(type), shape, layout.axis_order(shape, task.order, task.arrays))
+        templates.append(OpTemplate(op, of_operands, result))
+        own_shapes.append((op.program.shapes([each.shape for each in operands])[op.program.outputs[0]], shape))
     checks, fetched = prepared.variant.guards, {}
     if checks:
         checks = guards.moved(checks, [each.position for each in arguments], [each.given for each in arguments])
         origins = [*prepared.variant.numbers, *(origin for origin, _ in prepared.traced.arrays)]
         fetched = {x.position: _stamp(prepared.known[x.position]) for x in origins if isinstance(x, guards.Fetched)}
-    return _KernelOps(templates, sources, out, formula.is_tuple, checks, fetched)
+    fixed_shapes = None if takes_any_lengths else own_shapes
+    return _KernelOps(templates, fixed_shapes, sources, out, formula.is_tuple, checks, fetched)

@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from actkit.fusion.lazy.deferred import Deferred, Parts
-from actkit.fusion.lazy.metadata import LARGE_FOR, LIBRARIES, NUMBER_METAS, NUMPY_SCALARS, ArrayMeta, Unfused
+from actkit.fusion.lazy.metadata import (
+    LARGE_FOR,
+    LIBRARIES,
+    NUMBER_METAS,
+    NUMPY_SCALARS,
+    ArrayMeta,
+    Unfused,
+    array_meta,
+)
+from actkit.ir.program import Shape
 
 DTYPES = frozenset(type(np.dtype(code)) for code in np.typecodes["All"])
 # An atom holds no array, and using it runs none of the user's code.
@@ -52,15 +61,17 @@ def is_large(value: Any) -> bool:
     """A pending array counts as large, since an op on it can join its pass."""
     kind = type(value)
     if kind is Deferred:
-        return bool(value.is_pending or is_large(value.array))
+        return value.value is not None or value.is_pending or is_large(value.array)
     return kind in LARGE_FOR and value.size >= LARGE_FOR[kind]
 
 
 def has_large(values: Iterable[Any]) -> bool:
     """A list of arrays counts by its first."""
     for each in values:
-        kind = type(each)
-        if kind not in ATOMS and (kind is Parts or is_large(each[0] if kind in (list, tuple) and each else each)):
+        if (kind := type(each)) in LARGE_FOR:
+            if each.size >= LARGE_FOR[kind]:
+                return True
+        elif kind not in ATOMS and (kind is Parts or is_large(each[0] if kind in (list, tuple) and each else each)):
             return True
     return False
 
@@ -68,12 +79,18 @@ def has_large(values: Iterable[Any]) -> bool:
 def meta_of(operand: Any) -> ArrayMeta:
     kind = type(operand)
     if kind is Deferred:
-        return operand.meta if operand.is_pending else ArrayMeta.of(operand.array)
-    if kind in LIBRARIES:
-        return ArrayMeta.of(operand)
-    if kind not in NUMBER_METAS:
+        return operand.meta if operand.value is not None else array_meta(operand.array)
+    if kind in NUMBER_METAS:
+        return NUMBER_METAS[kind]
+    if kind not in LIBRARIES:
         raise Unfused(f"an operand is a {kind.__name__}")
-    return NUMBER_METAS[kind]
+    return array_meta(operand)
+
+
+def shape_of(operand: Any) -> Shape:
+    if type(operand) is Deferred:
+        return operand.lengths if operand.value is not None else shape_of(operand.array)
+    return operand.shape if type(operand) in LIBRARIES else ()
 
 
 def as_operand(value: Any) -> Any:

@@ -1,23 +1,25 @@
 """Record reductions. One that gives a single number runs at once. Any other is deferred, so a row's passes fuse."""
 
+import sys
 from collections.abc import Callable
-from math import prod
+from math import copysign, prod
 from operator import methodcaller
-from typing import Any
+from traceback import walk_stack
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from actkit.backends.task import evaluate_scalars
 from actkit.fusion.lazy.deferred import VARIABLE, Deferred, concrete, pending
+from actkit.fusion.lazy.ledger import SITES
 from actkit.fusion.lazy.metadata import LARGE, NUMBER_METAS, ArrayMeta, Unfused, dense_meta
-from actkit.fusion.lazy.recording import deferred
+from actkit.fusion.lazy.passes import inlined
+from actkit.fusion.lazy.recording import deferred, raises_warnings
+from actkit.fusion.lazy.values import LazyOp, walk
 from actkit.fusion.numpy_ops import graphs
-from actkit.fusion.numpy_ops.operands import meta_of, unmasked
-from actkit.fusion.numpy_ops.samples import check_fits, result_meta, sample, tried
-from actkit.fusion.numpy_ops.templates import OpTemplate, StaticArgs, cached
+from actkit.fusion.numpy_ops.operands import meta_of, shape_of, unmasked
+from actkit.fusion.numpy_ops.templates import OpTemplate, StaticArgs, broadcast_shape, cached, result_meta, tried
 from actkit.ir import types
-from actkit.ir.program import Program
 from actkit.ir.types import DType
 from actkit.trace.errors import TraceError
 from actkit.trace.namespace import xp
@@ -28,6 +30,16 @@ NAMES = (*_WITH_NAN_VARIANT, *(f"nan{name}" for name in _WITH_NAN_VARIANT), "ami
 _KEYWORDS = frozenset({"axis", "dtype", "keepdims", "ddof", "initial", "ord"})
 # On contiguous data that is already in memory, the library's own are as fast, and may stop early.
 _FAST_IN_LIBRARY = ("sum", "mean", "min", "max", "amin", "amax", *_COMPARING)
+_SUMS = ("sum", "mean", "var", "std")
+_SHORT_ROW = 32  # NumPy starts a loop for each row, which takes longer than summing this many
+_FEWEST_SUMMED = 1 << 16  # times 4 for each hooked function on the stack
+
+
+class _Reduction(NamedTuple):
+    template: OpTemplate  # its result keeps the reduced axes, and its last operand is the number of terms
+    axes: tuple[int, ...]
+    result: ArrayMeta
+    scalar: Any  # the result's class, if that is not an array
 
 
 def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where: Any = True, **keywords: Any) -> Any:
@@ -38,25 +50,47 @@ def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where
         raise Unfused("it has arguments that are not fused")
     keywords |= zip(positional, args)
     operands = [x := unmasked(x), *([] if where is True else [unmasked(where)])]
-    if (meta := meta_of(x)).size < LARGE:
+    meta, shape = meta_of(x), shape_of(x)
+    if prod(shape) < LARGE:
         raise Unfused("it reduces a small array")
     is_in_memory = not (type(x) is Deferred and x.is_pending) and not pending.writes
     if is_in_memory and name in _FAST_IN_LIBRARY and where is True and _is_flat(meta, keywords):
         raise Unfused("there is nothing to fuse it with")
-    static = StaticArgs(**keywords)
-    template, counts, result, scalar = cached(_template, name, function, static, *map(meta_of, operands))
-    value = template.record([*operands, *counts])
+    if name.startswith("nan") and raises_warnings():
+        raise Unfused("the warnings filter makes a RuntimeWarning an error")
+    template, axes, result, scalar = cached(_reduction, name, function, StaticArgs(**keywords), *map(meta_of, operands))
+    if name in _SUMS and where is True and template.meta.dtype is meta.dtype and not _is_worth_its_bits(x, meta, axes):
+        raise Unfused("NumPy is quick to sum an array of this size")
+    if where is not True and broadcast_shape(shape, shape_of(operands[1])) != shape:
+        raise Unfused("its shapes do not broadcast")
+    value = template.record([*operands, prod([shape[axis] for axis in axes])])
+    value.shape = (*[1 if axis in axes else length for axis, length in enumerate(shape)],)
     if result is template.meta:
         return deferred(value, result)
-    array = result.new_array()
+    array = result.new_array((*[length for axis, length in enumerate(shape) if axis not in axes],))
     if result.shape:
         # The result is a view of an array that keeps the reduced axes, to which `[:, None]` then leads back.
-        root = deferred(value, template.meta, array=array.reshape(template.shape))
-        return root.with_view(array, methodcaller("reshape", result.shape))
+        root = deferred(value, template.meta, array=array.reshape(value.shape))
+        return root.with_view(array, methodcaller("reshape", array.shape))
     # The operand is still alive, but it is of no more use unless a variable holds it.
     pending.materialize([each for each in pending.sharing_work(value) if each.holder == VARIABLE])
-    pending.run([value], [array.reshape(template.shape)])
+    pending.run([value], [array.reshape(value.shape)])
     return scalar(array[()]) if scalar else array
+
+
+def _is_worth_its_bits(x: Any, meta: ArrayMeta, axes: tuple[int, ...]) -> bool:
+    """A fused float sum has bits of its own, so it pins its function and all the callers to their hooks.
+
+    So it must save more, the deeper it is called. No race can decide that, or equal calls would give unequal bits.
+    """
+    shape = shape_of(x)
+    inner = [axis for axis in meta.axes if shape[axis] > 1][-1]
+    if meta.library is not np or meta.dtype.char not in "fd" or shape[inner] < _SHORT_ROW:
+        return True
+    depth = sum(SITES in frame.f_code.co_varnames for frame, _ in walk_stack(sys._getframe()))
+    if prod(shape) >= _FEWEST_SUMMED << 2 * (depth + (inner not in axes)):  # NumPy adds whole rows faster
+        return True
+    return type(x) is Deferred and any(each.op and each.op.function for each in walk(filter(None, [x.value])))
 
 
 def _is_flat(meta: ArrayMeta, keywords: dict[str, Any]) -> bool:
@@ -76,6 +110,8 @@ def built_in(function: Any, x: Any, /) -> Any:
     name, meta = function.__name__, meta_of(x := unmasked(x))
     if meta.library is not np or len(meta.shape) != 1:
         raise Unfused("it is given something other than a 1-D NumPy array")
+    if pending.ledger:
+        pending.ledger.ops += 1  # its site is not idle, even if the array's own method does the work
     try:
         result = reduce(name, getattr(np, name), x)
     except Unfused:
@@ -88,28 +124,23 @@ def built_in(function: Any, x: Any, /) -> Any:
     return result
 
 
-def _template(name: str, function: Any, static: StaticArgs, *metas: ArrayMeta) -> tuple[OpTemplate, Any, Any, Any]:
-    """With it come the lengths that it divides by, the result's metadata, and the result's class if it is a scalar."""
-    meta, keywords = metas[0], static.keywords
-    check_fits(metas, meta)
+def _reduction(name: str, function: Any, static: StaticArgs, *metas: ArrayMeta) -> _Reduction:
+    (meta, *masks), keywords = metas, static.keywords
     axis, ndim = keywords.get("axis"), len(meta.shape)
     axes = tried(normalize_axis_tuple, range(ndim) if axis is None else axis, ndim)
     if not axes or keywords.get("ddof", 0) not in range(min(2, prod(meta.shape[axis] for axis in axes))):
         raise Unfused("it has no axis, or too few degrees of freedom")
     if not all(each.library for each in metas):
         raise Unfused("its where= is a number")
-    x, *masks = map(sample, metas)
-    reduced = tried(function, x, **dict(zip(["where"], masks)), **keywords)
-    kept = tuple(1 if axis in axes else length for axis, length in enumerate(meta.shape))
-    shape = kept if keywords.get("keepdims") else tuple(n for axis, n in enumerate(meta.shape) if axis not in axes)
+    reduced = tried(function, meta, **dict(zip(["where"], masks)), **keywords)
     scalar = None if type(reduced) is meta.library.ndarray else type(reduced)
-    result = result_meta(meta.library.asarray(reduced), metas, shape)
+    result = result_meta(meta.library.asarray(reduced), metas)
 
     of_terms, work = _types(name, meta.type, result.type, keywords.get("dtype"))
     given = {key: value for key, value in keywords.items() if key != "dtype"} | {"keepdims": True}
     if "initial" in given:
-        if type(given["initial"]) not in NUMBER_METAS:
-            raise Unfused("its initial value is not a number")
+        if type(initial := given["initial"]) not in NUMBER_METAS or (initial == 0 and copysign(1, initial) < 0):
+            raise Unfused("its initial value is -0.0, or no number")  # a pass would add -0.0 to a sum that began at 0.0
         given["initial"] = tried(np.array, given["initial"], result.dtype).item()
     slots = [(of_terms, ndim), *((types.bool_, len(each.shape)) for each in metas[1:])]
     try:
@@ -118,12 +149,14 @@ def _template(name: str, function: Any, static: StaticArgs, *metas: ArrayMeta) -
         )
     except (TraceError, TypeError, ValueError):
         raise Unfused("it has arguments that are not fused") from None
-    counts = evaluate_scalars(formula, formula.counts([each.shape for each in metas]), [])
-    x, *others = graphs.inputs_of([*(each.type for each in metas), *(types.of(count.dtype) for count in counts)])
-    inputs = [*others[len(masks) :], graphs.cast(x, of_terms, meta.library), *others[: len(masks)]]
-    op = Program.of([graphs.output_of(formula, inputs)])
+    if any({*counted} != {axis - ndim for axis in axes} for counted in formula.counted_axes):
+        raise Unfused("it has arguments that are not fused")
+    x, *others, count = graphs.inputs_of([*(each.type for each in metas), types.float64])
+    scalars = inlined(formula.scalars, [count] * len(formula.scalar_inputs))
+    op = LazyOp(graphs.output_of(formula, [*scalars, graphs.cast(x, of_terms, meta.library), *others]))
+    kept = tuple(1 if axis in axes else length for axis, length in enumerate(meta.shape))
     in_graph = result if keywords.get("keepdims") else dense_meta(meta.library, result.dtype, kept)
-    return OpTemplate(op, kept, in_graph), counts, result, scalar
+    return _Reduction(OpTemplate(op, metas, in_graph, [np.dtype(float)] * (len(metas) + 1)), axes, result, scalar)
 
 
 def _types(name: str, source: DType, result: DType, dtype: Any) -> tuple[DType, DType]:

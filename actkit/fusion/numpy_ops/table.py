@@ -67,12 +67,21 @@ HANDLERS: dict[int, Handler] = {
     id(operator.getitem): indexing.get_item,
     id(operator.setitem): indexing.set_item,
 }
+# Of the inexact functions, whose handlers must see small operands too.
+INEXACT_IDS = {id(operator.pow), id(operator.ipow)}
+
+
+def _add_ufunc(ufunc: Any, function: Any) -> None:
+    HANDLERS[id(function)] = partial(elementwise.call_ufunc, ufunc)
+    if ufunc.__name__ not in graphs.EXACT:
+        graphs.INEXACT.add(ufunc)
+        INEXACT_IDS.add(id(function))
 
 
 def _add_library(library: Any) -> None:
     for name, ufunc in vars(np).items():
         if type(ufunc) is np.ufunc and ufunc.nout == 1 and graphs.is_known(ufunc.__name__) and hasattr(library, name):
-            HANDLERS[id(getattr(library, name))] = partial(elementwise.call_ufunc, ufunc)
+            _add_ufunc(ufunc, getattr(library, name))
     HANDLERS.update({id(getattr(library, name)): each for name, each in _FUNCTIONS.items() if hasattr(library, name)})
     HANDLERS[id(library.linalg.norm)] = partial(reductions.reduce, "norm")
 
@@ -86,7 +95,7 @@ def _add_cupy(cupy: Any) -> None:
 def _add_scipy(special: Any) -> None:
     for ufunc in (getattr(special, name, None) for name in _SCIPY):
         if type(ufunc) is np.ufunc and graphs.is_known(ufunc.__name__):
-            HANDLERS[id(ufunc)] = partial(elementwise.call_ufunc, ufunc)
+            _add_ufunc(ufunc, ufunc)
 
 
 _add_library(np)

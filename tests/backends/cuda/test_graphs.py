@@ -52,6 +52,7 @@ def never_seen(x):
     return np.sqrt(abs(x) * 3) - x
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_fuse_keeps_its_samples_out_of_a_graph(cupy, fusing_on_gpu, watch):
     x, fused = cupy.asarray(sample((129, 131))), actkit.fuse(never_seen)
     with cupy.cuda.Stream():
@@ -64,6 +65,7 @@ def test_fuse_keeps_its_samples_out_of_a_graph(cupy, fusing_on_gpu, watch):
 
 @pytest.mark.usefixtures("on_gpu")
 @pytest.mark.parametrize("warm", [False, True], ids=["cold", "warm"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 def test_cupy_replays_a_graph(cupy, fusing_on_gpu, warm):
     x, fused = cupy.zeros((200 + warm, COLUMNS), np.float32), actkit.fuse(never_seen)
     stream, means = cupy.cuda.Stream(non_blocking=True), MEANS.copy()

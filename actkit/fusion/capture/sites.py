@@ -1,0 +1,126 @@
+"""Which code runs with hooks.
+
+Hooks make plain Python several times slower, and a pass has a fixed cost. So each *site*, which is a statement, a
+loop's body or the whole fused function, is compiled both with hooks and as it was written. It starts on trial:
+
+    it has nothing to do, a few times over                it runs plainly from then on
+    it records an op whose bits may not be NumPy's        it is pinned to its hooks
+    it is the whole function, or runs many passes         its two forms take turns, and the quicker one stays
+
+Racing needs no model of NumPy's speed, which varies tenfold between ops, layouts and processors. It changes no bit: a
+site is tried or run plainly only when nothing is pending, and once it has run plainly, its hooks defer only exact ops.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from time import perf_counter
+from types import FunctionType
+from typing import Any
+
+from actkit.fusion.lazy.deferred import Deferred, pending
+from actkit.fusion.lazy.ledger import Ledger, Note, note
+from actkit.fusion.lazy.metadata import LIBRARIES
+from actkit.fusion.numpy_ops.operands import DTYPES
+
+_IDLE_TRIALS = 4  # one would be too few, as a loop may give a statement a small array first and large ones later
+_MOST_IDLE_STATEMENTS = 48  # after this many with no op, the hooks have cost what a longer pass might save
+_MANY_PASSES = 8  # a site that runs these can afford one more, to leave nothing pending
+_ROUNDS = 4  # of a race that is close
+_SURE_SIZE = 1 << 21  # from this many elements on, the time of recording is too small to lose a race
+_OPTIONS = frozenset({bool, type, *DTYPES})  # with words, the arguments that usually choose what a function does
+
+
+class Site:
+    is_plain = is_pinned = has_won = False  # the verdict
+    by_library: frozenset[Any] | None = None  # the inexact functions that it leaves to the library
+    notes: Sequence[Note] = ()  # for `explain` to give when it runs plainly
+
+    def __init__(self, is_whole: bool = False) -> None:
+        self.is_whole, self.idle_trials = is_whole, 0
+        self.times: tuple[list[float], list[float]] = [], []  # for an element, with hooks and without
+
+    def enter(self) -> "Trial | bool | None":
+        """None if it is to run plainly. Otherwise its trial, or False if it has none."""
+        if pending.ready:
+            pending.idle_statements = count = pending.idle_statements + 1
+            if count < _MOST_IDLE_STATEMENTS and (self.is_pinned or pending.is_busy()):
+                return False
+            pending.flush()
+        may_be_plain = self.is_plain or self.times[0]
+        if self.is_pinned or (may_be_plain and self.by_library and self._has_other_bits(self.by_library)):
+            return False
+        if not self.is_plain:
+            return Trial(self)
+        if self.notes and (ledger := pending.ledger) and ledger.is_explaining:
+            ledger.notes += self.notes
+        return None
+
+    def _has_other_bits(self, functions: frozenset[Any]) -> bool:
+        """Whether this call has already given one of them actkit's bits. If not, it now gives them the library's."""
+        if pending.ledger:
+            pending.ledger.by_library |= dict.fromkeys(functions, pending.ledger.trials)
+        return any([pending.is_ours.setdefault(function, False) for function in functions])
+
+
+class Trial:
+    """One that is cut short, as by an exception, is never left, and so proves nothing."""
+
+    def __init__(self, site: Site) -> None:
+        (hooked, plain), ledger = site.times, pending.ledger
+        self.site, self.was_exact_only = site, pending.is_exact_only
+        self.is_timed = not site.has_won and not (ledger and ledger.is_explaining)
+        self.is_plain = self.is_timed and len(hooked) > len(plain) + 1  # the first turn with hooks has to compile
+        if plain or self.is_plain:
+            pending.is_exact_only, self.ledger = True, None
+        else:
+            pending.ledger = self.ledger = ledger = ledger or Ledger()
+            ledger.trials += 1
+            self.before = ledger.trials, pending.passes_run, ledger.ops, ledger.pins, len(ledger.notes)
+        self.start = perf_counter()
+
+    def leave(self) -> None:
+        pending.is_exact_only = self.was_exact_only
+        if self.ledger and not self._is_in_race(self.site, self.ledger):
+            return
+        pending.flush()
+        if self.is_timed:
+            hooked, plain = (site := self.site).times
+            site.times[self.is_plain].append((perf_counter() - self.start) / pending.scale)
+            # One round is too few: a turn may be interrupted, or be the first to allocate its temporaries.
+            if len(plain) >= _ROUNDS or (len(plain) > 1 and not 1 / 2 < min(plain) / min(hooked) < 2):
+                site.notes = [note("it has been quicker without fusing")]
+                site.is_plain, site.has_won = min(plain) < min(hooked), min(plain) >= min(hooked)
+
+    def _is_in_race(self, site: Site, ledger: Ledger) -> bool:
+        """If not, this gives it another verdict, or a step towards one."""
+        trials, passes_run, ops, pins, notes = self.before
+        passes = pending.passes_run - passes_run
+        functions = frozenset(each for each, when in ledger.by_library.items() if when >= trials)
+        is_idle = ledger.ops == ops and not (passes or site.times[0] or pending.is_busy())
+        can_race = (site.is_whole or site.times[0] or passes >= _MANY_PASSES) and pending.scale < _SURE_SIZE
+        if ledger.pins != pins or site.by_library not in (None, functions) or not (is_idle or can_race):
+            site.is_pinned = not site.is_plain  # which a recursive call or another thread may have made it
+            return False
+        site.by_library = None if site.is_whole else functions
+        if is_idle:
+            site.idle_trials, site.notes = site.idle_trials + 1, [*dict.fromkeys(ledger.notes[notes:])]
+            site.is_plain = site.idle_trials >= _IDLE_TRIALS
+        return not is_idle
+
+
+def described(function: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+    """The key of a function's verdicts. A list is described by its first item, and a size to a factor of two."""
+    key = [function]
+    for value in values:
+        if ((kind := type(value)) is list or kind is tuple) and value:
+            key.append(kind)
+            kind = type(value := value[0])
+        if kind in LIBRARIES:
+            key += kind, value.dtype, value.size.bit_length()
+        elif kind is Deferred:
+            key += value.meta.dtype, prod(value.lengths).bit_length()
+        elif kind in _OPTIONS or (kind is str and value.isidentifier()):
+            key += kind, value
+        else:
+            key.append(id(value.__code__) if kind is FunctionType else kind)
+    return tuple(key)

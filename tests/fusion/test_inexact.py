@@ -1,0 +1,136 @@
+"""One function has one set of bits in a call, and a last bit does not become a whole level."""
+
+import numpy as np
+import pytest
+import scipy.special
+
+import actkit
+from tests.fusion.common import agree, assert_alike, compiled, data, peak
+
+FUNCTIONS = [np.log1p, np.log, np.exp, np.tanh, np.arctan, np.cbrt, scipy.special.erf, lambda x: x**2.2, lambda x: x**3]
+
+
+def large_first(f, x):
+    return f(x) / f(x.max())
+
+
+def small_first(f, x):
+    top = f(x.max())
+    return f(x) / top
+
+
+def stored_first(f, x):
+    stored = [f(x)]
+    return stored[0] / f(x.max())
+
+
+def in_an_array(f, x):
+    stored = [f(x)]
+    return stored[0] / f(x[:1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ratio", [large_first, small_first, stored_first, in_an_array])
+def test_a_function_over_itself_is_one(ratio, dtype):
+    for f in FUNCTIONS:
+        fused = actkit.fuse(ratio)
+        for value in np.linspace(0.3, 13, 24):
+            assert (fused(f, np.full(20_000, value, dtype)) == 1).all(), (f, value)
+
+
+def test_the_maximum_is_white():
+    def scaled(x):
+        return (np.log1p(x) / np.log1p(x.max()) * 255).astype(np.uint8)
+
+    def by_its_own_maximum(x):
+        y = np.log1p(x)
+        return (y / y.max() * 255).astype(np.uint8)
+
+    for function in (scaled, by_its_own_maximum):
+        assert (actkit.fuse(function)(np.full(20_000, 13.0)) == 255).all()
+    assert not actkit.fuse(lambda x: np.arccos(np.log(x) / np.log(x.max())))(np.full(20_000, 5.0)).any()
+
+
+def into_integers(x):
+    out = np.empty(x.shape, np.int64)
+    out[...] = np.exp(x) * 1e15
+    return out, np.multiply(np.sin(x), 1e17, out=out.copy(), casting="unsafe")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (np.exp(x) * 1e15).astype(np.int64),
+        lambda x: np.floor(np.tanh(x) * 1e17),
+        lambda x: np.round(np.arctan(x), 17),
+        lambda x: np.sin(x) % 1e-17 + np.cos(x) // 1e-17,
+        lambda x: np.exp(np.log(abs(x))) == abs(x),
+        lambda x: (np.exp(x) * 1e15)[::-1, :, 0].astype(np.int64),
+        lambda x: (abs(x) ** 1.7 * 1e16 + x**3 * 1e15).astype(np.int64),
+        lambda x: ((x @ x[0, :3]) * 1e16).astype(np.int64),
+        lambda x: ((x[0, :3] @ x.reshape(3, -1)) * 1e16).astype(np.int64),
+        lambda x: (np.dot(x / 3, x[0, 0])[..., None] * 1e16).astype(np.int64),
+        into_integers,
+    ],
+)
+def test_what_is_rounded_is_numpys(function):
+    agree(function, data("float64"))
+
+
+def test_a_large_array_is_rounded_in_blocks():
+    agree(lambda x, y: (np.exp(x) * y * 1e15).astype(np.int64), data("float64", (1, 300, 1000)), data(shape=1000))
+
+
+def test_whole_levels():
+    white, weights = np.full((200, 100, 3), 255.0), np.array([0.299, 0.587, 0.114])
+    agree(lambda rgb: np.dot(rgb, weights).astype(np.uint8), white)
+    agree(lambda rgb: np.dot(rgb, weights).astype(np.uint8), white.astype(np.uint8))
+    agree(lambda x: np.degrees(np.arccos(x)).astype(int), np.full(20_000, 0.5))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_bytes_are_looked_up_among_numpys_values(dtype):
+    def gamma(x):
+        return (abs(x / 255) ** 0.45 * 255).astype(np.uint8)
+
+    x = data(dtype, 1 << 20)
+    agree(gamma, x)
+    agree(lambda x: (np.log1p(abs(x * 1.0)) * 1e15).astype(np.int64), x[:20_000])
+    assert peak(actkit.fuse(gamma), x)[0] < 1.2 * x.nbytes
+
+
+def test_equal_calls_give_equal_bits():
+    def function(x, is_curved):
+        y = x * 2 + 1
+        np.median(y[:2])
+        return np.exp(y) * np.tanh(x[0, 0, 0]) + (y * y).sum(0) if is_curved else y
+
+    x = data()
+    for start in range(6):  # the other branch may have been taken any number of times before
+        fused = actkit.fuse(function)
+        for _ in range(start):
+            fused(x, 0)
+        first = fused(x, 1)
+        for _ in range(12):
+            fused(x, 0)
+            assert_alike(fused(x, 1), first)
+
+
+@pytest.mark.parametrize("is_stored_first", [False, True])
+@pytest.mark.parametrize(
+    "small",
+    [
+        *["np.exp(True)", "np.power(2, 3)", "np.power(2, -1)", "np.exp(2**70)", "np.exp([1, 2.5])", "np.exp('a')"],
+        *["np.exp(np.array(0.5))", "np.exp(np.float16(2))", "np.exp(1j)", "np.exp(2, dtype='f')", "np.exp(x[:0])"],
+        *["np.float64(2) ** 0.3", "2.0 ** 0.3", "np.int8(2) ** 3", "np.exp(x[0, 0], out=x[0, 1])", "2 ** x[0, 0]"],
+        *["np.exp(x[0, 0, 0], out=np.empty(()))", "np.exp(x[0], out=x[1], where=x[2] > 0)", "x[0].__ipow__(3)"],
+        *["np.exp(x[0].T)", "np.exp(np.ma.array(x[0, 0])).filled()", "np.exp()", "np.exp(None)", "x[0, 0] ** [1, 2]"],
+    ],
+)
+def test_small_operands_of_any_kind(small, is_stored_first, tmp_path):
+    source = f"def f(x, first):\n    kept = [np.exp(x), abs(x) ** 0.3] if first else []\n    return kept, {small}\n"
+    agree(compiled(source, tmp_path / "small.py"), data("float64"), is_stored_first, tolerance=4)
+
+
+def test_a_write_that_is_rounded_later_is_numpys():
+    agree(lambda x: (np.exp(x, out=x) * 1e15).astype(np.int64), data("float64"))

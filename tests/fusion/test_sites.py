@@ -1,0 +1,141 @@
+"""Code leaves its hooks where they gain nothing. No speed is tested: the races here run on a clock of their own."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import actkit
+from actkit.fusion.capture import hooks, sites
+from actkit.fusion.lazy.deferred import pending
+from actkit.fusion.numpy_ops import templates
+from tests.fusion.common import assert_alike, data
+
+STORED = 0
+
+
+@pytest.fixture
+def hooked(monkeypatch):
+    """How many operators have gone through their hook."""
+    counted, binary = Counter(), hooks.binary
+    monkeypatch.setattr(hooks, "binary", lambda *args: counted.update(["ops"]) or binary(*args))
+    return counted
+
+
+def set_clock(monkeypatch, pass_seconds):
+    """Time passes by a second for each reading, and by so much for each pass."""
+    readings = iter(range(10**9))
+    monkeypatch.setattr(sites, "perf_counter", lambda: next(readings) + pending.passes_run * pass_seconds)
+
+
+def test_a_loop_over_small_slices_leaves_the_hooks(hooked):
+    def function(x):
+        x, out = x.astype(np.float64), np.empty(500)
+        for at in range(500):
+            frame = x[at : at + 40]
+            out[at] = np.exp(frame * 2).max()
+        return np.tanh(x) * 2, out
+
+    x = data(shape=20_000)
+    assert_alike(actkit.fuse(function)(x), function(x), tolerance=4)
+    assert hooked["ops"] < 100
+
+
+def test_validation_leaves_the_hooks_and_spoils_nothing(hooked):
+    def check(x):
+        assert x.ndim + 1 > 0
+
+    def function(x):
+        check(x)
+        return np.exp(x) * 2
+
+    fused = actkit.fuse(function)
+    for _ in range(6):
+        hooked.clear()
+        fused(data())
+    assert hooked["ops"] == 1 and "pass 1: 2 ops" in fused.explain(data())
+
+
+def test_a_function_on_small_arrays_leaves_the_hooks_only_for_those(hooked):
+    fused = actkit.fuse(lambda x: np.exp(x) * 2 + 1)
+    for _ in range(6):
+        hooked.clear()
+        fused(np.ones(100))
+    assert not hooked and "pass 1:" in fused.explain(np.ones(20_000))
+
+
+@pytest.mark.parametrize(("pass_seconds", "verdict"), [(100, "quicker without fusing"), (-0.5, "pass 1:")])
+def test_the_quicker_form_stays(monkeypatch, pass_seconds, verdict):
+    set_clock(monkeypatch, pass_seconds)
+    fused, x = actkit.fuse(lambda x: x * 2 + 1), data()
+    for _ in range(12):
+        assert_alike(fused(x), x * 2 + 1)
+    assert verdict in fused.explain(x)
+
+
+def test_a_slow_loop_runs_plainly_in_a_function_that_is_fused(monkeypatch):
+    def function(y):
+        for _ in range(100):
+            y = (y[1:] + y[:-1]) / 2
+        return np.exp(y) + 1
+
+    set_clock(monkeypatch, 100)
+    fused, x = actkit.fuse(function), data(shape=20_000)
+    first = fused(x)
+    for _ in range(5):
+        assert_alike(fused(x), first)
+    account = fused.explain(x)
+    assert "quicker without fusing" in account and account.count("\npass ") == 1
+
+
+def test_the_plain_form_of_a_statement_sees_concrete_arrays_and_its_declarations():
+    def function(x, *rest):
+        y = np.exp(x)
+        str(y)
+        for _ in range(8):
+            global STORED
+            STORED += type(y) is np.ndarray
+            if STORED < 0:
+                print(later)  # noqa: F821
+        later = [y, *rest]
+        return later
+
+    fused, before = actkit.fuse(lambda x: function(x, x * 2)), STORED
+    for _ in range(6):
+        assert [*map(type, fused(data()))] == [np.ndarray] * 2
+    assert before + 48 == STORED
+
+
+def test_new_shapes_need_no_new_template():
+    def function(x, weights):
+        y = np.stack([np.exp(x[1:, ::2] * 2), actkit.gelu(x[:-1, ::2] + 1)], -1) @ weights
+        return np.where(y > 0, y, 0) - y.max(0)
+
+    fused, weights = actkit.fuse(function), data(shape=(2, 3))
+    fused(data(shape=(300, 301)), weights)
+    known = len(templates._cache), len(actkit.fusion.numpy_ops.kernels._known)
+    for more in range(1, 9):
+        x = data(shape=(300 + more, 301 + 2 * more))
+        assert_alike(fused(x, weights), function(x, weights), tolerance=8)
+    assert known == (len(templates._cache), len(actkit.fusion.numpy_ops.kernels._known))
+
+
+def test_gathered_arguments_may_be_replaced_and_shared():
+    def callee(x, *args, **keywords):
+        args, alias = list(args), keywords
+        args.append(len(keywords))
+        keywords.pop("gain")
+        return np.exp(x), args, alias
+
+    fused, x = actkit.fuse(lambda x: callee(x, 1, gain=2)), data()
+    for _ in range(6):
+        assert fused(x)[1:] == ([1, 1], {})
+
+
+def test_a_fused_callee_keeps_its_bits(monkeypatch):
+    set_clock(monkeypatch, 100)
+    inner = actkit.fuse(lambda x: (x * x).sum(1))
+    outer, x = actkit.fuse(lambda x: inner(x + 1)), data(shape=(300, 1000))
+    first = outer(x)
+    for _ in range(8):
+        assert_alike(outer(x), first)
