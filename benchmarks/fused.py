@@ -92,12 +92,15 @@ def in_place(x, y, is_wanted):
 
 
 class Recording(Problem):
-    """A chain whose result is dropped, so that it is recorded and never computed. The time is that of one step."""
+    """A chain whose result is dropped, so that it is recorded and never computed. The time is that of one step.
+
+    Its arrays are so large that `fuse` never decides to run it plainly.
+    """
 
     calls, traffic = 2 * ROUNDS, 0
 
     def __init__(self, function):
-        self.function, self.arrays = function, [data.uniform(1 << 14, -1, 1, seed=seed) for seed in (0, 1)]
+        self.function, self.arrays = function, [data.uniform(1 << 18, -1, 1, seed=seed) for seed in (0, 1)]
 
     def enter_actkit(self):
         fused = actkit.fuse(self.function)
