@@ -10,6 +10,7 @@ from benchmarks.compiling import CASES
 from benchmarks.footprint import FACTORS
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import RECORDING, WRAPPED
+from benchmarks.fused_jobs import ONE_CHAIN, SLIM, WHOLE_JOBS
 from benchmarks.images import IMAGES, RESIZERS, SHARED_IMAGES
 from benchmarks.layers import ON_JAX, ON_TORCH, SMALL_TRAINING, TRAINING
 from benchmarks.names import CORES, PEERS
@@ -31,6 +32,7 @@ WITH_FAST = ("fast", *EVERYONE)  # "fast" is actkit under `precision="fast"`
 FIXED = CLIFFS | WRAPPED | RECORDING | TRAINING | SMALL_TRAINING | ON_JAX | ON_TORCH | CHANGING | CONTAINERS
 FIXED |= ARGUMENTS | TENSORS | ATTRIBUTES | {name: variant.build for name, variant in WORKLOADS.items()}
 FIXED |= IMAGES | SHARED_IMAGES
+FIXED |= SLIM | ONE_CHAIN | WHOLE_JOBS
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 
@@ -83,6 +85,9 @@ SUITES = {
     "backward": Suite("Forward and backward on torch tensors of 1,000", ("torch",), SMALL_TRAINING),
     "cliffs": Suite("Where plain NumPy is hard to beat", ("plain", "opencv"), CLIFFS),
     "existing": Suite("Other libraries' functions under `fuse`", ("plain", "torch.compile", "numba"), WRAPPED),
+    "slim": Suite("Where `fuse` has little to gain: new shapes, loops, one cheap step", ("plain", "repeated"), SLIM),
+    "one_chain": Suite("One chain under `fuse`, beside the same function as a kernel", ("plain", "kernel"), ONE_CHAIN),
+    "jobs": Suite("Whole jobs under `fuse`, wrapped at their entry points", ("plain",), WHOLE_JOBS),
     "recording": Suite("What `fuse` takes for an operation, and for a small call", ("np.add",), RECORDING),
     "first": Suite("A fused function's first call, for each of its passes", (), WRAPPED),
     "calls": Suite("The cost of a call", ("torch", "np.exp"), Grid(TUNED, sizes=(16,))),

@@ -467,6 +467,15 @@ def test_only_peers_that_are_as_accurate_count_against_the_default():
     assert targets.against_as_accurate(row) == 1.5
 
 
+@pytest.mark.parametrize("name", ["new_shapes/centred/20000", "clip_boxes", "one_chain/softmax/400000"])
+def test_a_fused_loop_is_checked(name):
+    problem = suites.FIXED[name]()
+    assert timing.check(problem, "actkit", problem.enter_actkit())[0] < 16
+    with pytest.raises(timing.WrongResult):
+        timing.check(problem, "actkit", problem.form(lambda x, *_: x + 1))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or nothing is fused
 @pytest.mark.parametrize("name", fused.RECORDING)
 def test_each_recorded_chain_is_checked(name):
     problem = fused.RECORDING[name]()

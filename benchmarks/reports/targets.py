@@ -56,6 +56,14 @@ def against_slow_plain(row):
     return plain["ratio"] if plain and plain["seconds"] > 200e-6 else None
 
 
+def against_plain_unless_slight(row):
+    """A call to which `fuse` adds at most 10 µs counts as no slower than the plain one."""
+    plain = row.get("results", {}).get("plain")
+    return plain and (
+        max(plain["ratio"], 1) if plain["seconds"] * (1 / plain["ratio"] - 1) <= 10e-6 else plain["ratio"]
+    )
+
+
 def cost(yardstick):
     return lambda row: (ratio := lead(row, [yardstick])) and 1 / ratio
 
@@ -82,6 +90,7 @@ def targets(cores):
     special = [case for case in cases("inputs") if case not in underflow]
     short = [case for case in cases("changing") if case.name != "photos"]
     unpadded = cases("images", "batch/stretched", "batch/cropped")  # transformers has no letterbox
+    fusing = [case for suite in ("existing", "slim", "one_chain", "jobs") for case in cases(suite)]
     odd, startup, memory = cases("arguments", *ARGUMENTS), cases("startup"), cases("memory")
     return [
         *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
@@ -119,6 +128,9 @@ def targets(cores):
         *leads("The same, fast", cases("training", "backward"), 2.1, 0.9, fast_against("torch")),
         Target("Time of both passes on 1,000 elements over torch's", cases("backward"), cost("torch"), 2, max),
         *leads("Existing functions over 200 µs, fused against plain", cases("existing"), 2.5, 0.9, against_slow_plain),
+        Target("Any fused call against plain, or within 10 µs", fusing, against_plain_unless_slight, 0.9),
+        Target("Time of a fused call with a new shape", cases("slim", "new_shapes"), cost("repeated"), 1.2, max),
+        Target("Time of one fused chain over its kernel's", cases("one_chain"), cost("kernel"), 1.3, max),
         Target(
             "Time of a recorded op, or a small fused call, over `np.add`", cases("recording"), cost("np.add"), 6, max
         ),
