@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, overload
 
 from actkit.call.kernel import BoundMethod, reduced
+from actkit.call.options import is_fast_option
 from actkit.support.imports import late_import
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
+_ABSENT: Any = object()
 
 
 class Fused(Generic[P, R]):
@@ -21,6 +23,7 @@ class Fused(Generic[P, R]):
     __qualname__: str
     __wrapped__: Callable[P, R]
     _actkit_looks_through = True  # hooked code calls the wrapped function directly
+    _actkit_is_fast = False
 
     def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -29,7 +32,7 @@ class Fused(Generic[P, R]):
 
     @functools.cached_property
     def _actkit_entry(self) -> Any:
-        return late_import("actkit.fusion.running").Entry(self.__wrapped__)
+        return late_import("actkit.fusion.running").Entry(self.__wrapped__, self._actkit_is_fast)
 
     if TYPE_CHECKING:
 
@@ -68,17 +71,28 @@ class Fused(Generic[P, R]):
         object.__delattr__(self, name) if name.startswith("__") else delattr(self.__wrapped__, name)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return reduced(self, fuse)
+        return reduced(self, functools.partial(fuse, precision="fast") if self._actkit_is_fast else fuse)
 
     def __repr__(self) -> str:
         return f"<actkit fused {self.__name__}>"
 
 
-def fuse(function: Callable[P, R], /) -> Fused[P, R]:
+class _FastFused(Fused[P, R]):
+    """Another fused function calls it as it is, so that it keeps its own precision."""
+
+    _actkit_looks_through, _actkit_is_fast = False, True
+
+
+@overload
+def fuse(function: Callable[P, R], /, *, precision: Literal["fast"] | None = None) -> Fused[P, R]: ...
+@overload
+def fuse(*, precision: Literal["fast"] | None) -> Callable[[Callable[P, R]], Fused[P, R]]: ...
+def fuse(function: Any = _ABSENT, /, *, precision: Literal["fast"] | None = None) -> Any:
     """Make an existing NumPy or CuPy function faster, with no change to what it does.
 
     The function runs on every call. Its operations on large arrays are deferred until their values are needed, and then
-    run as one pass, in NumPy's own types. What cannot be fused runs as it always did.
+    run as one pass, in NumPy's own types. What cannot be fused runs as it always did. With `precision="fast"`,
+    float32 functions such as `exp` give up their last digits.
 
     >>> @actkit.fuse
     ... def brighten(image, gain):
@@ -89,11 +103,14 @@ def fuse(function: Callable[P, R], /) -> Fused[P, R]:
     >>> brighten(np.full((480, 640), 51, np.uint8), 2.5)[0, :3]
     array([0.5, 0.5, 0.5], dtype=float32)
     """
+    kind: Any = _FastFused if is_fast_option("fuse", precision) else Fused
+    if function is _ABSENT:
+        return functools.partial(fuse, precision=precision)
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(fuse(function.__func__))  # type: ignore[return-value]
+        return type(function)(fuse(function.__func__, precision=precision))
     if not callable(function):
-        raise TypeError(f"fuse: {function!r} is not a function; write @actkit.fuse, with no arguments")
-    return Fused(function)
+        raise TypeError(f"fuse: {function!r} is not a function; write @actkit.fuse, or name its precision=")
+    return kind(function)
 
 
 fuse.__module__ = "actkit"

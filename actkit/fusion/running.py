@@ -27,7 +27,8 @@ _IS_OFF = os.environ.get("ACTKIT_FUSE") == "off"
 class Entry:
     """What one fused object has learned from its calls."""
 
-    def __init__(self, wrapped: Any) -> None:
+    def __init__(self, wrapped: Any, is_fast: bool) -> None:
+        self.is_fast = is_fast
         self.wrapped = wrapped
         self.last: tuple[Any, Any, Any] = None, None, None  # the last twin, with its code and defaults
         self.known = BoundedDict[Any, Any](CACHE_SIZE)  # for each kind of arguments, a `Call`, or a callee's sites
@@ -46,7 +47,7 @@ class Entry:
             if pending.ledger:
                 pending.ledger.unfused(found)
             return self.wrapped
-        twin = found.like(function, partial(_start, self.known, found, callees.package_of(function)))
+        twin = found.like(function, partial(_start, self.known, found, callees.package_of(function), self.is_fast))
         if function is self.wrapped:
             self.last = twin, function.__code__, function.__defaults__
         return partial(twin, *args, **keywords) if args or keywords else twin
@@ -62,9 +63,11 @@ class Entry:
         return f"fused: {name}\n{'no pass: ACTKIT_FUSE is off' if _IS_OFF else ledger.text()}"
 
 
-def _start(known: BoundedDict[Any, Any], twin: source.Twin, package: str, /, *values: Any) -> "Call | None":
+def _start(
+    known: BoundedDict[Any, Any], twin: source.Twin, package: str, is_fast: bool, /, *values: Any
+) -> "Call | None":
     """None if the function is to run plainly."""
-    call: Call = known.get(key := described(twin, values)) or known.add(key, Call(known, package, values))
+    call: Call = known.get(key := described(twin, values)) or known.add(key, Call(known, package, is_fast, values))
     if (ledger := pending.ledger) and pending.calls:  # this call's choices may depend on the hooks around it
         ledger.pins += 1
     if (site := call.site).is_pinned or site.has_won or not (site.is_plain or (reason := float_errors())):
@@ -82,8 +85,9 @@ def _size(values: tuple[Any, ...]) -> int:
 class Call:
     """All the calls on one kind of arguments. One leaves nothing pending, even if it ends in an exception."""
 
-    def __init__(self, known: BoundedDict[Any, Any], package: str, values: tuple[Any, ...]) -> None:
+    def __init__(self, known: BoundedDict[Any, Any], package: str, is_fast: bool, values: tuple[Any, ...]) -> None:
         add_loaded_libraries()
+        self.is_fast = is_fast
         self.known, self.package, self.size = known, package, _size(values)
         self.site, self.sites = Site(is_whole=True), defaultdict[int, Site](Site)  # the function's; its statements'
         self.has_arrays = self.size > 1 or has_large(values)
@@ -92,10 +96,11 @@ class Call:
         """Gives the sites, or None for a plain turn in a race."""
         if pending.ready:  # as when a signal handler makes this call
             pending.flush()
-        outer = pending.ledger, pending.is_exact_only
+        outer = pending.ledger, pending.is_exact_only, pending.is_fast
         trial = None if self.site.is_pinned or self.site.has_won else Trial(self.site)
         pending.calls.append((self, trial, outer))
         pending.is_exact_only |= self.site.has_won
+        pending.is_fast |= self.is_fast
         return None if trial and trial.is_plain else self.sites
 
     def __exit__(self, kind: Any, *_: Any) -> None:
@@ -109,7 +114,7 @@ class Call:
             pending.reset()  # a later call must not do the rest, as the arrays may have other uses by then
             raise
         finally:
-            pending.ledger, pending.is_exact_only = outer
+            pending.ledger, pending.is_exact_only, pending.is_fast = outer
             del calls[-1]
             if not calls:
                 pending.is_ours, pending.passes = {}, set()

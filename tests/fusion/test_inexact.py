@@ -1,11 +1,14 @@
 """One function has one set of bits in a call, and a last bit does not become a whole level."""
 
+import pickle
+
 import numpy as np
 import pytest
 import scipy.special
 
 import actkit
 from tests.fusion.common import agree, assert_alike, compiled, data, peak
+from tests.machines import cpu_has_fma
 
 FUNCTIONS = [np.log1p, np.log, np.exp, np.tanh, np.arctan, np.cbrt, scipy.special.erf, lambda x: x**2.2, lambda x: x**3]
 
@@ -134,3 +137,48 @@ def test_small_operands_of_any_kind(small, is_stored_first, tmp_path):
 
 def test_a_write_that_is_rounded_later_is_numpys():
     agree(lambda x: (np.exp(x, out=x) * 1e15).astype(np.int64), data("float64"))
+
+
+def squashed(x):
+    return np.tanh(x / 3 + 1) * 2
+
+
+@actkit.fuse(precision="fast")
+def fast_squashed(x):
+    return squashed(x)
+
+
+@pytest.mark.skipif(not cpu_has_fma(), reason="a CPU without FMA has no fast functions")
+def test_the_fast_level_holds_for_its_own_call_and_no_other():
+    x, by_call = np.linspace(-9, 9, 50_000, dtype=np.float32), actkit.fuse(squashed, precision="fast")
+    fast, default = (actkit.tanh(x / 3 + 1, precision=each) * 2 for each in ("fast", None))
+    assert (fast != default).any()
+    for fused in (fast_squashed, by_call, pickle.loads(pickle.dumps(by_call))):
+        assert all((fused(x) == fast).all() for _ in range(12))
+    assert (actkit.fuse(squashed)(x) == default).all()
+
+    @actkit.fuse
+    def outer(x):
+        before = squashed(x)
+        return before, fast_squashed(x), squashed(x)
+
+    np.testing.assert_array_equal(outer(x), [default, fast, default])
+
+
+def test_the_fast_level_fuses_a_function_that_is_rounded():
+    def levels(x):
+        return (np.exp(x) * 9).astype(np.uint8)
+
+    x, fast = np.linspace(0, 3, 50_000, dtype=np.float32), actkit.fuse(levels, precision="fast")
+    assert "own last bits" in actkit.fuse(levels).explain(x) and "own last bits" not in fast.explain(x)
+    assert abs(fast(x).astype(int) - levels(x)).max() <= 1
+
+
+def test_a_function_over_itself_is_one_at_the_fast_level():
+    for value in np.linspace(0.3, 13, 24):
+        assert (actkit.fuse(large_first, precision="fast")(np.exp, np.full(20_000, value, np.float32)) == 1).all()
+
+
+def test_fuse_takes_no_other_precision():
+    with pytest.raises(ValueError, match="pass 'fast' or None"):
+        actkit.fuse(precision="float16")

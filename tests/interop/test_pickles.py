@@ -55,6 +55,7 @@ KEPT = {
     "older_operator": (actkit.onnx.lookup("Erf", opset=9), (), actkit.erf(X)),
     "backward": (actkit.vjp(named, "x"), (X,), [-4, 0, 6]),
     "fast": (actkit.kernel(plain, static=["times"], precision="fast"), (2,), [-8, 0, 12]),
+    "fast_fused": (actkit.fuse(plain, precision="fast"), (1,), [-4, 0, 6]),
 }
 
 

@@ -138,6 +138,7 @@ class Pending(threading.local):
         self.calls: list[Any] = []  # of fused functions, from the outermost on
         self.scale = 1  # the size of the last one's largest argument
         self.is_exact_only = False  # whether only the ops that have NumPy's bits may be deferred
+        self.is_fast = False  # whether one of the calls has `precision="fast"`
         self.ledger: Ledger | None = None
         self.is_ours: dict[Any, bool] = {}  # whose bits each inexact function has in this call
         self.passes: set[passes.Pass] = set()  # those that this call has run
@@ -335,11 +336,11 @@ class Pending(threading.local):
 
     def run(self, values: Sequence[LazyValue], outs: Sequence[Any]) -> None:
         """Run one pass, after which each value is a leaf of its array."""
-        found, arrays = passes.find(values, type(outs[0]))
+        found, arrays = passes.find(values, type(outs[0]), self.is_fast)
         if found.functions and self._choose_bits(found, values, outs):
             if values[0].array is outs[0] and len(values) == 1:
                 return
-            found, arrays = passes.find(values, type(outs[0]))
+            found, arrays = passes.find(values, type(outs[0]), self.is_fast)
         self.passes_run += 1
         self.passes.add(found)
         if len(self.passes) >= MOST_PASSES:
@@ -351,7 +352,7 @@ class Pending(threading.local):
             value.become_leaf(out)
 
     def before_rounding(self, value: LazyValue) -> None:
-        for each in walk([value]):
+        for each in () if self.is_fast else walk([value]):
             if each.op and each.op.function:
                 self.is_ours.setdefault(each.op.function, False)
 

@@ -13,6 +13,7 @@ from actkit.ir.formula import Formula, Result
 from actkit.ir.node import Node, input_node
 from actkit.ir.program import Program, extract, last_axes
 from actkit.ir.rewrite import substitute
+from actkit.lower.relax import with_fast_functions
 from actkit.schedule.launches import LaunchCache
 from actkit.support.caches import BoundedDict
 from actkit.support.libraries import Library, library_of
@@ -21,11 +22,11 @@ from actkit.support.libraries import Library, library_of
 class Pass:
     """What all passes with one structure, types and ranks have in common."""
 
-    def __init__(self, roots: Sequence[LazyValue], values: Sequence[LazyValue]) -> None:
+    def __init__(self, roots: Sequence[LazyValue], values: Sequence[LazyValue], is_fast: bool) -> None:
         """The values are in the order of `find`."""
         self.launches, self.formula = LaunchCache(), None
         if not any(value.op and value.op.expand for value in values):
-            self.formula = _formula(roots, [value for value in values if value.op is None])
+            self.formula = _formula(roots, [value for value in values if value.op is None], is_fast)
         self.functions = {value.op.function for value in values if value.op} - {None}  # the inexact ones
 
     def launch(self, arrays: Sequence[Any], outs: Sequence[Any]) -> None:
@@ -42,13 +43,13 @@ class Pass:
 _passes = BoundedDict[tuple[Any, ...], Pass](512)
 
 
-def find(roots: Sequence[LazyValue], kind: type) -> tuple[Pass, list[Any]]:
+def find(roots: Sequence[LazyValue], kind: type, is_fast: bool) -> tuple[Pass, list[Any]]:
     """The pass that writes these values to arrays of this class, and the arrays that it reads.
 
     The key lists the values breadth first, which needs no recursion: each op, and then the numbers of its arguments.
     """
     values, numbers, arrays = [*roots], dict(zip(roots, range(len(roots)))), []
-    key: list[Any] = [kind, *map(numbers.get, roots)]
+    key: list[Any] = [kind, is_fast, *map(numbers.get, roots)]
     for value in values:
         if value.op is None:
             arrays.append(value.array)
@@ -60,7 +61,7 @@ def find(roots: Sequence[LazyValue], kind: type) -> tuple[Pass, list[Any]]:
             if number == len(values):
                 values.append(arg)
     whole = tuple(key)
-    return _passes.get(whole) or _passes.add(whole, Pass(roots, values)), arrays
+    return _passes.get(whole) or _passes.add(whole, Pass(roots, values, is_fast)), arrays
 
 
 def compiles(xp: Any) -> bool:
@@ -77,12 +78,14 @@ def _compiles(xp: Any, *_choice_depends_on: Any) -> bool:
     return getattr(backend, "reuses_launches", False) is True
 
 
-def _formula(roots: Sequence[LazyValue], leaves: Sequence[LazyValue]) -> Formula:
+def _formula(roots: Sequence[LazyValue], leaves: Sequence[LazyValue], is_fast: bool) -> Formula:
+    """Only functions become fast. Arithmetic may run either here or in NumPy, so it must keep NumPy's bits."""
     nodes = {value: input_node(at, value.type) for at, value in enumerate(leaves)}
     for value in walk(roots):
         if value.op:
-            (nodes[value],) = inlined(value.op.program, [nodes[arg] for arg in value.args])
-    outputs = [nodes[root] for root in roots]
+            outputs = inlined(value.op.program, args := [nodes[arg] for arg in value.args])
+            (nodes[value],) = with_fast_functions(outputs, args) if is_fast and value.op.function else outputs
+    outputs = tuple(nodes[root] for root in roots)
     program, used = extract(outputs, [input_node(at, value.type) for at, value in enumerate(leaves)])
     results = (Result(last_axes(len(roots[0].shape)), bool(program.reductions)),) * len(roots)
     formula = Formula.of_program(Program.of(outputs), 0)
