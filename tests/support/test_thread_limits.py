@@ -20,7 +20,7 @@ def threads_used(monkeypatch):
     def measure(call):
         helpers.clear()
         call(), call()
-        return 1 + max(helpers)
+        return 1 + max(helpers, default=0)
 
     with threads(4):
         yield measure

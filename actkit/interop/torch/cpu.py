@@ -22,7 +22,9 @@ from actkit.support.threads import get_num_threads
 class CpuTensors(Tensors, NumPyArrays):
     """torch has no stable layout of its objects, so a launch calls a tensor's own methods."""
 
-    most_threads = staticmethod(lambda: min(get_num_threads(), torch.get_num_threads()))
+    @staticmethod
+    def most_threads() -> int:
+        return min(most, get_num_threads()) if (most := torch.get_num_threads()) > 1 else 1
 
     def read(self, reference: int, example: Any) -> Array:
         if isinstance(example, np.ndarray):

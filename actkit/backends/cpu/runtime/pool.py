@@ -21,7 +21,7 @@ from actkit.backends.cpu.runtime.job import UNLIMITED, Header, runner
 
 # The least work, by a plan's rough guess, that pays for waking a worker. Lower figures were timed, and lost.
 PICOSECONDS_PER_THREAD = 100 * MICROSECOND
-_PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for switching threads
+PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for switching threads
 # About 0.3 ms. A core that has gone idle, above all a virtual one, can take longer to wake than the next call lasts.
 _WATCHING_SPINS = 10_000
 
@@ -69,7 +69,7 @@ def run(table: bytearray, scratch_bytes: int, picoseconds: int, most_threads: Ca
         pitch = scratch_bytes + -scratch_bytes % CACHE_LINE_BYTES
         memory = np.empty(pitch * (helpers + 1) + CACHE_LINE_BYTES, np.uint8)
         scratch = (memory.ctypes.data + CACHE_LINE_BYTES - 1) & -CACHE_LINE_BYTES
-    budget = max(1, tiles * _PICOSECONDS_BETWEEN_SIGNALS // picoseconds)
+    budget = max(1, tiles * PICOSECONDS_BETWEEN_SIGNALS // picoseconds)
     try:
         for helper in range(1, helpers + 1):
             _pool.jobs.put((table, job, scratch + helper * pitch, float_register.control().get()))

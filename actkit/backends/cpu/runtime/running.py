@@ -1,11 +1,14 @@
 """How a launch calls a planned loop: directly, as a job on the calling thread, or as a job for the pool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 
 from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
 from actkit.backends.cpu.plan import MICROSECOND, Plan
 from actkit.backends.cpu.runtime import abi, job, pool
 from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
+from actkit.schedule.launches import Launch
 from actkit.schedule.symbolic import always_equal
 
 # Another thread that takes the GIL may keep it for 5 ms, so a call shorter than this does not let go.
@@ -19,20 +22,48 @@ def run(trace: CpuLaunchTrace, plan: Plan, function: int, addresses: list[int], 
         words = job.job_words(plan, function, addresses)
         table = trace.call_for_object("PyByteArray_FromStringAndSize", trace.words(words), 8 * len(words))
         sizes = trace.new_int(plan.scratch), trace.new_int(plan.picoseconds)
-        trace.call_python(pool.run, table, *sizes, trace.constant(threads))
+        trace.call_python(_run_job, table, *sizes, trace.constant(threads))
         return
 
+    with _on_this_thread(trace, plan.scratch, releases_gil) as scratch:
+        if always_equal(plan.tiles, 1):
+            columns, rows = (axis.length for axis in plan.axes[:2])
+            trace.call(function, trace.words(addresses), trace.words(plan.strides), rows, columns, scratch)
+        else:
+            table = trace.words(job.job_words(plan, function, addresses))
+            trace.call(job.runner().work_address, table, scratch, job.ALONE)
+
+
+def _run_job(table: bytearray, scratch_bytes: int, picoseconds: int, threads: Callable[[], int]) -> None:
+    """The pool's Python code takes 15 µs once the arrays have pushed it out of the cache, so one thread skips it.
+
+    A long job needs it all the same, to notice Ctrl-C.
+    """
+    if (most := threads()) == 1 and picoseconds <= pool.PICOSECONDS_BETWEEN_SIGNALS:
+        _run_alone()(table, scratch_bytes)
+    else:
+        pool.run(table, scratch_bytes, picoseconds, lambda: most)
+
+
+@cache
+def _run_alone() -> Launch:
+    """A compiled function of a job's table and its bytes of scratch memory."""
+    trace = CpuLaunchTrace(2)
+    table, scratch_bytes = map(trace.call, ("PyByteArray_AsString", "PyLong_AsSsize_t"), trace.arguments)
+    with _on_this_thread(trace, scratch_bytes, releases_gil=True) as scratch:
+        trace.call(job.runner().work_address, table, scratch, job.ALONE)
+    return trace.launch(trace.constant(None))
+
+
+@contextmanager
+def _on_this_thread(trace: CpuLaunchTrace, scratch_bytes: int, releases_gil: bool) -> Iterator[int]:
+    """Record what comes before and after a loop. It yields the address of the scratch memory."""
     scratch, owner = 0, None
-    if not always_equal(plan.scratch, 0):
-        owner = trace.call_for_object("PyBytes_FromStringAndSize", 0, plan.scratch + CACHE_LINE_BYTES)
+    if not always_equal(scratch_bytes, 0):
+        owner = trace.call_for_object("PyBytes_FromStringAndSize", 0, scratch_bytes + CACHE_LINE_BYTES)
         scratch = (owner + (abi.BYTES_DATA + CACHE_LINE_BYTES - 1)) & -CACHE_LINE_BYTES
     thread = trace.call("PyEval_SaveThread") if releases_gil else 0
-    if always_equal(plan.tiles, 1):
-        columns, rows = (axis.length for axis in plan.axes[:2])
-        trace.call(function, trace.words(addresses), trace.words(plan.strides), rows, columns, scratch)
-    else:
-        table = trace.words(job.job_words(plan, function, addresses))
-        trace.call(job.runner().work_address, table, scratch, job.ALONE)
+    yield scratch
     if releases_gil:
         trace.call("PyEval_RestoreThread", thread)
     if owner is not None:
