@@ -5,6 +5,7 @@ plain_tensors       whether torch is watching the operations on a tensor
 cpu, cuda           the compiled backends, on a tensor's own memory; they share `arrays`
 lowering            a formula in torch's own functions
 autograd            a call as one node of autograd's graph
+subclasses          a call as one function for a subclass's `__torch_function__`
 compile, guards     what Dynamo reads in place of a kernel, and its guards on captured state
 graphs              the custom operator that runs compiled loops in a graph of `torch.compile`
 tracing, spellings  calls with symbolic lengths, and calls that are exported to ONNX

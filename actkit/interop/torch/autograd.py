@@ -38,7 +38,7 @@ def is_transformed(operands: Sequence[Any]) -> bool:
     return internals.has_func_transforms() or any(map(internals.has_tangent, tensors))
 
 
-class _AutogradBackend(BuiltInBackend):
+class AutogradBackend(BuiltInBackend):
     """`compiled` is the backend for plain tensors, or None. `name` is that backend's if it takes this call's."""
 
     def __init__(self, name: str, compiled: Any) -> None:
@@ -65,7 +65,7 @@ class _AutogradBackend(BuiltInBackend):
         return ops[key]
 
 
-backend = cache(_AutogradBackend)
+backend = cache(AutogradBackend)
 
 
 @dataclass(eq=False, repr=False)

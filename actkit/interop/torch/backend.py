@@ -7,7 +7,7 @@ from actkit.backends import overflow, registry
 from actkit.backends.array_api.backend import ArrayApiBackend
 from actkit.backends.array_api.lowering import Lowering
 from actkit.backends.protocol import BuiltInBackend
-from actkit.interop.torch import autograd, internals
+from actkit.interop.torch import autograd, internals, subclasses
 from actkit.interop.torch.lowering import Observed, Unobserved
 from actkit.interop.torch.plain_tensors import has_values, is_unobserved
 from actkit.support.imports import late_import
@@ -20,6 +20,8 @@ class TorchBackend(ArrayApiBackend):
             return compiled  # type: ignore[no-any-return]
         if compiled and compiled.takes(arrays, despite_gradient=True):
             return autograd.backend(compiled.name, compiled)
+        if compiled and (wrapping := subclasses.backend(compiled.name, compiled)).takes(arrays):
+            return wrapping
         # Under torch.compile and torch.func, a CUDA tensor takes torch's functions even though "cupy" is forced.
         if forced == "numpy" or (forced == "cupy" and not any(getattr(x, "is_cuda", False) for x in arrays)):
             return None

@@ -7,6 +7,7 @@ is. Calls then run on torch's own functions, which is slower and always right.
 import ctypes
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -44,6 +45,8 @@ may_be_legacy_batched: Callable[[Any], bool] = _find("_C._functorch.is_legacy_ba
 is_exporting: Callable[[], bool] = _find("compiler.is_exporting", torch.compiler.is_compiling)
 # Its `_current_level` is negative outside forward-mode AD. A function to read that would slow each small call.
 forward_mode: Any = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
+without_subclasses = _find("_C.DisableTorchFunctionSubclass", nullcontext)  # it only saves the time of their overrides
+NO_OVERRIDE = torch.nn.Parameter.__torch_function__
 assert_in_graph = _find("_assert_async", None)
 _is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", lambda x: False)
 _transforms = _find("_C._functorch.get_interpreter_stack", lambda: None)

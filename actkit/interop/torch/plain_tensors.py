@@ -7,7 +7,7 @@ import torch
 from actkit.interop.torch import internals
 from actkit.interop.torch.internals import dispatch_modes, forward_mode, has_func_transforms, is_jit_tracing
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_plain(x: Any, despite_gradient: bool = False, on: str = "is_cpu") -> bool:
@@ -17,7 +17,7 @@ def is_plain(x: Any, despite_gradient: bool = False, on: str = "is_cpu") -> bool
     """
     try:
         return bool(
-            type(x) in _PLAIN_TYPES
+            type(x) in PLAIN_TYPES
             and getattr(x, on)
             and not (x.is_nested or x.is_neg())
             and (despite_gradient or not (x.requires_grad and torch.is_grad_enabled()))
@@ -32,7 +32,7 @@ def is_plain(x: Any, despite_gradient: bool = False, on: str = "is_cpu") -> bool
 def is_unobserved(x: Any) -> bool:
     """Whether torch's functions on a tensor only compute, so that nothing differentiates or records them."""
     return bool(
-        type(x) in _PLAIN_TYPES
+        type(x) in PLAIN_TYPES
         and x.layout is torch.strided
         and not (x.is_meta or x.is_nested or (x.requires_grad and torch.is_grad_enabled()))
         and not (torch.compiler.is_compiling() or is_jit_tracing() or dispatch_modes() or has_func_transforms())

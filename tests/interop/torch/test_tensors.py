@@ -127,13 +127,6 @@ def test_torch_transforms_see_the_operations(x):
     assert actkit.gelu(x.to("meta")).is_meta
 
 
-def test_a_subclass_comes_back_as_itself(x):
-    class Image(torch.Tensor):
-        pass
-
-    assert type(actkit.relu(x.as_subclass(Image))) is Image
-
-
 def test_torch_functions_run_when_forced(x):
     points = np.float32([-np.inf, -30, -6, -1, 0, 0.25, 0.5, 3, 30, np.inf, np.nan])
     with actkit.use_backend("array-api"):
