@@ -3,7 +3,7 @@
 import math
 
 from actkit.ir import ops, types
-from actkit.ir.node import Node
+from actkit.ir.node import Node, constant
 from actkit.ir.ops import equal, fma, where
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, ln2_parts, lowest_exponent, nearest_whole, scale
@@ -145,9 +145,12 @@ def pow_(target: Target, x: Node, y: Node) -> Node:
     if y.op is ops.constant or x.op is ops.constant:
         return _power(target, x, y)
     root = where(equal(x, -math.inf), math.inf, abs(ops.sqrt(x)))
-    cheap = skippable(target, equal(y, 0.5), root, x * x)
-    is_cheap = equal(y, 2) | equal(y, 0.5)
-    return skippable(target, is_cheap, cheap, skippable(target, ~is_cheap, _power(target, x, y), x, often=True))
+    is_root, is_square = equal(y, 0.5), equal(y, 2)
+    general = skippable(target, ~(is_root | is_square), _power(target, x, y), x, often=True)
+    # A square is the cheapest, so it alone passes just one test. Any other power multiplies by 0 instead, since a
+    # product that is subnormal is slow on some CPUs.
+    square = x * from_bits(bits(x) & where(is_square, constant(-1, bits(x).type), 0))
+    return skippable(target, ~is_square, skippable(target, is_root, root, general), square, often=True)
 
 
 def _power(target: Target, x: Node, y: Node) -> Node:
