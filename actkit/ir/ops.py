@@ -477,6 +477,8 @@ mantissa_from_one = Op("mantissa_from_one", "f->f")  # the same, from 1 to 2
 permute = Op("permute", "i->?", attr=tuple)  # the one of 32 float32 numbers that an int32's lowest five bits choose
 is_subnormal = Op("is_subnormal", "f->b")
 normal_to_bfloat16 = Op("normal_to_bfloat16", "f->?")  # the int16 bits of the rounded value, unless x is subnormal
+# A float32 under 2**31, rounded and saturated to an 8-bit integer. NaN gives the type's lowest value.
+round_to_byte = Op("round_to_byte", "f->?")
 ex2, lg2, rcp = (Op(name, "f->f") for name in ("ex2", "lg2", "rcp"))  # a GPU's approximate 2**x, log2(x) and 1/x
 look_up_byte = Op("look_up_byte", "??->?")  # `look_up` in a table of 256 bytes
 # by_size(general, ordinary, x, ...) is `ordinary` if no |x| in a loop's iteration is above the attribute, and else

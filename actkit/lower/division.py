@@ -21,8 +21,10 @@ from actkit.ir.node import Node, Op, Precision, make, rounded, walk
 from actkit.ir.ops import equal, fma
 from actkit.ir.program import varying
 from actkit.ir.rewrite import Nodes, rewrite
+from actkit.ir.types import DType
+from actkit.lower.math.conversions import for_round_to_byte, rounds_to_byte
 from actkit.lower.math.tools import bits, bounded
-from actkit.lower.target import Reciprocals
+from actkit.lower.target import Reciprocals, Target
 
 # A loop-invariant value is safe if it is 0 or within 2**±24. That covers ordinary scales and offsets, and leaves
 # room in float32's exponent for a few products and sums of them.
@@ -31,7 +33,9 @@ _SAFE_SIZE = 2.0**_SAFE_EXPONENT
 _Exponents = tuple[int, int]  # a value is 0, or its size lies between these powers of two
 
 
-def by_reciprocals(roots: Sequence[Node], invariant_inputs: Collection[Node], when: Reciprocals) -> Nodes:
+def by_reciprocals(
+    roots: Sequence[Node], invariant_inputs: Collection[Node], when: Reciprocals, target: Target
+) -> Nodes:
     invariant = {*walk(roots)} - varying(walk(roots), lambda node: node not in invariant_inputs)
     exponents: dict[Node, _Exponents] = {}
     guards: dict[Node, Node] = {}  # for a node, the loop-invariant condition under which its `exponents` do not hold
@@ -39,8 +43,15 @@ def by_reciprocals(roots: Sequence[Node], invariant_inputs: Collection[Node], wh
     # Operations such as log1p must not: they choose their method by a range, so their bits would depend on the layout.
     ranged: dict[Node, Node] = {}
 
+    rewritten: dict[Node, Node] = {}  # each node with its new operands
+
     def rule(old: Node, new: Node) -> Node | None:
         ranged[old] = old.with_args([ranged[arg] for arg in old.args])
+        rewritten[old] = new
+        if old.op is ops.astype and rounds_to_byte(target, old.args[0], old.type):
+            (x,) = old.args[0].args
+            if x.op is ops.divide and x.args[1] in invariant and x.args[0] not in exponents:
+                return _quantized(rewritten[x], old.type)
         if old.op is ops.astype and old.type.is_integer:
             return new.with_args([_with_range_of(ranged[old.args[0]], new.args[0])])
         if old.type not in (types.float32, types.float64):
@@ -69,6 +80,19 @@ def by_reciprocals(roots: Sequence[Node], invariant_inputs: Collection[Node], wh
         return new
 
     return rewrite(roots, rule)
+
+
+def _quantized(quotient: Node, type: DType) -> Node:
+    """a/b, rounded to a byte. One test of the dividend's size serves both the division and the conversion.
+
+    A tiny dividend needs none, since its quotient rounds to 0 however inexact it is.
+    """
+    a, b = quotient.args
+    limit = ops.where(_out_of_safe_range(b) | (b <= 0), -1, bits(b * 2.0**30))
+    is_unusual = limit < bits(abs(a))  # sizes sort as their bits do, with NaN last
+    return make(
+        ops.round_to_byte, type, ops.unlikely(is_unusual, for_round_to_byte(quotient, type), _quotient(a, b, None))
+    )
 
 
 def _with_range_of(twin: Node, x: Node) -> Node:

@@ -115,3 +115,18 @@ def test_a_quotient_saturates_on_its_way_to_an_integer(divisor):
     x = np.arange(-(2**15), 2**15, dtype=np.int16)
     kernel, whole = actkit.kernel(lambda x: x / divisor + 128), np.round(np.float32(x) / np.float32(divisor) + 128)
     assert np.array_equal(kernel(x, dtype="uint8"), np.clip(whole, 0, 255))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@np.errstate(all="ignore")
+def test_a_rounded_quotient_becomes_the_byte_that_numpy_gives_or_saturates(dtype):
+    info, rng = np.iinfo(dtype), np.random.default_rng(0)
+    ends = np.float32([0, 1e-45, 1e-38, 1e-20, 2.0**31, 2.0**32, 1e30, 3.4e38, np.inf, np.nan])
+    scales = np.float32([*2 ** rng.uniform(-26, 26, 40), 1, 3, -3, *ends, *-ends])[:, None]
+    ties = np.arange(-300, 300, dtype=np.float32) + 0.5
+    x = np.hstack([ties * scales, np.tile([*ends, *-ends], (len(scales), 3))])
+    x = np.hstack([x, np.nextafter(x, np.float32(np.inf)), np.nextafter(x, np.float32(-np.inf))])[:, 1:]
+    for quotient in (lambda x, scale: x / scale, lambda x, scale: x / 255, lambda x, scale: x * scale):
+        expected = np.nan_to_num(np.rint(quotient(x, scales))).clip(info.min, info.max).astype(dtype)
+        kernel = actkit.kernel(lambda x, scale: np.rint(quotient(x, scale)).astype(dtype))  # noqa: B023
+        assert np.array_equal(kernel(x, scales), expected)

@@ -38,11 +38,24 @@ def astype(target: Target, x: Node, type: DType) -> Node:
         return where(x, constant(1, type), 0)
     if type.is_float:
         return convert(x, type)
+    if rounds_to_byte(target, x, type):
+        return make(ops.round_to_byte, type, for_round_to_byte(x.args[0], type))
     if x.type.is_float:
         return _truncate(x, type)
     low, high = type.range
     x = at_least(x, low) if x.low < low else x
     return convert(at_most(x, high) if x.high > high else x, type)
+
+
+def rounds_to_byte(target: Target, x: Node, type: DType) -> bool:
+    """Whether converting x to this type is the target's `round_to_byte`."""
+    is_byte = type.is_integer and type.bits == 8
+    return is_byte and x.op is ops.round and x.type == types.float32 and ops.round_to_byte in target.native
+
+
+def for_round_to_byte(x: Node, type: DType) -> Node:
+    """x with the two things done that `round_to_byte` does not do: NaN is to give 0, and a huge x must saturate."""
+    return at_most(x if type.is_unsigned else where(ops.isnan(x), 0, x), type.range[1])
 
 
 def _truncate(x: Node, type: DType) -> Node:

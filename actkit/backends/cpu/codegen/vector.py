@@ -184,6 +184,8 @@ class Vectors:
             return [self.across("or", *args)]
         if node.op is ops.sqrt and len(args[0]) > 1 and ops.mantissa in self.machine.target.native:
             return self.call(avx512.sqrt_for(node), node.type, *args)
+        if node.op is ops.round_to_byte:
+            return self._rounded_to_bytes(args[0], node.type)
         is_narrowing = node.op is ops.convert and node.type.bits < 32 and not node.type.is_float
         if is_narrowing and node.args[0].type.bits == 32 and len(args[0]) == 4 and self.machine.register_bytes == 32:
             return self._packed(args[0], node.args[0].type, node.type)
@@ -195,6 +197,22 @@ class Vectors:
         writer, count = self.writer, len(parts) * self.lanes
         whole = Vectors(writer, self.machine, count)._convert(writer.join(parts), source, type)
         whole = writer.let(whole.type, f"freeze {whole}")
+        return [writer.shuffle(whole, range(at, at + self.lanes)) for at in range(0, count, self.lanes)]
+
+    def _rounded_to_bytes(self, parts: Parts, type: DType) -> Parts:
+        """x86 converts NaN and whatever is out of range to the lowest int32, and saturates as it narrows."""
+        writer, count, found = self.writer, len(parts) * self.lanes, []
+        whole = writer.join(parts)
+        eights = [writer.shuffle(whole, [at % count for at in range(first, first + 8)]) for first in range(0, count, 8)]
+        words = [writer.call(Type("i32", 8), "llvm.x86.avx.cvt.ps2dq.256", each) for each in eights]
+        narrow = "llvm.x86.avx2.packuswb" if type.is_unsigned else "llvm.x86.avx2.packsswb"
+        for first in range(0, len(words), 4):
+            a, b, c, d = spread(words[first : first + 4], 4)
+            halves = [writer.call(Type("i16", 16), "llvm.x86.avx2.packssdw", *pair) for pair in ((a, b), (c, d))]
+            packed = writer.cast("bitcast", writer.call(Type("i8", 32), narrow, *halves), Type("i32", 8))
+            packed = writer.shuffle(packed, [0, 4, 1, 5, 2, 6, 3, 7])  # each half of a register was packed by itself
+            found.append(writer.let(Type("i8", 32), f"freeze {writer.cast('bitcast', packed, Type('i8', 32))}"))
+        whole = writer.join(found)
         return [writer.shuffle(whole, range(at, at + self.lanes)) for at in range(0, count, self.lanes)]
 
     def _in_step(self, parts: Parts) -> Parts:
