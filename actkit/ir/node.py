@@ -20,12 +20,13 @@ _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 
 
 class Precision(Enum):
-    """The attribute of a float32 operation that may give up digits. All but `FAST` are for results of 16 bits."""
+    """The attribute of a float32 operation that may give up digits. The first two are for results of 16 bits."""
 
     REDUCED = auto()  # 18 bits are enough.
     REDUCED_TERM = auto()  # The errors of a row's terms add up, so `exp` needs 20 bits there, as a GPU's `ex2` gives.
     FAST = auto()  # The user has asked for `precision="fast"`: see lower/math/fast.py.
     APPROXIMATE = auto()  # A GPU computes it with its approximate instructions.
+    WEIGHT = auto()  # An `exp` of softmax, whose bound grows with the operand and does not count subnormal results.
 
 
 class View(NamedTuple):

@@ -19,7 +19,7 @@ from actkit.ir import ops, types
 from actkit.ir.node import Node, Precision, constant, make, walk
 from actkit.ir.ops import fma, where
 from actkit.ir.rewrite import expand, substitute
-from actkit.lower.math.exponential import LN2, exp_in_parts, expit, lowest_exponent, scale
+from actkit.lower.math.exponential import LN2, exp_in_parts, expit, lacks_only_scale, lowest_exponent, scale
 from actkit.lower.math.tools import at_least, at_most, bits, bits_of, bounded, from_bits, nudged, with_sign_of
 from actkit.lower.target import Target
 
@@ -45,6 +45,7 @@ def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: T
     for e in nodes:
         may_underflow = e.op is ops.exp and e not in flushed and e.args[0].low < -_LIMITS[e.type]
         may_underflow &= e.precision is not Precision.FAST
+        may_underflow &= not (e.precision is Precision.WEIGHT and lacks_only_scale(target, e))  # it has another form
         if may_underflow and any(node.op is ops.input and node not in invariant_inputs for node in walk([e])):
             return _branched(roots, nodes, e, target._replace(reduced=e.precision is Precision.REDUCED))
     return roots

@@ -87,7 +87,7 @@ def _in_reduced_precision(outputs: Sequence[Node]) -> Nodes:
     precision, marked = (Precision.REDUCED_TERM, (ops.exp,)) if reduces else (Precision.REDUCED, _HAVE_REDUCED_FORMS)
 
     def rule(_: Node, node: Node) -> Node | None:
-        is_marked = node.op in marked and node.type == types.float32 and not node.precision
+        is_marked = node.op in marked and node.type == types.float32 and node.precision in (None, Precision.WEIGHT)
         return node.op(*node.args, attr=precision) if is_marked else None
 
     return rewrite(outputs, rule)

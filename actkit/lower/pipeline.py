@@ -49,7 +49,7 @@ def for_loop(
     if ops.ex2 in target.native:
         roots = verify.after("marking approximations", hardware.marked(roots))
     if reciprocals is not Reciprocals.NEVER:
-        roots = verify.after("replacing divisions", division.by_reciprocals(roots, invariant, reciprocals))
+        roots = verify.after("replacing divisions", division.by_reciprocals(roots, invariant, reciprocals, target))
     if branches_on_size:
         roots = verify.after("branching on size", exponential_branch.by_size(roots, invariant, target))
     return verify.after("decomposing", decompose(roots, target), ops.PRIMITIVES | ops.PER_ROW | target.native)
@@ -85,6 +85,8 @@ def decomposed(node: Node, target: Target) -> Node | None:
         return form
     if is_fast:  # a subnormal operand may be slow, which spares every other one the care for it
         return DECOMPOSITIONS[op](target._replace(reduced=True, fast_subnormals=True), *node.args)
+    if node.precision is Precision.WEIGHT and (form := exponential.weight(target, *node.args)):
+        return form
     if op in target.native or op is ops.fast_path:
         return None
     if op in DECOMPOSITIONS:

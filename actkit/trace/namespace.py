@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from actkit.ir import ops, types
-from actkit.ir.node import Op, make, walk
+from actkit.ir.node import Op, Precision, make, walk
 from actkit.ir.ops import ELEMENTWISE, REDUCTIONS
 from actkit.ir.types import DType
 from actkit.trace import indexing, promotion
@@ -187,6 +187,14 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
     active.operations = operations - len(floats)  # the limit is on what a call computes
     value, change = aligned([value, change])
     return value.but(node=make(ops.with_differential, value.node.type, value.node, change.node))
+
+
+@define()
+def softmax_weight(x: Any) -> Tracer:
+    """For built-ins: exp(x) for an x that is not positive, with the precision of `Precision.WEIGHT`."""
+    y = combine(ops.exp, x)
+    is_marked = y.node.op is ops.exp and y.node.type == types.float32
+    return y.but(node=ops.exp(*y.node.args, attr=Precision.WEIGHT)) if is_marked else y
 
 
 @define()

@@ -106,6 +106,15 @@ def test_hard_rows_in_each_loop(name, dtype, loop):
     assert errors[kinds == "normal"].max() <= rows.TYPICAL_ULP
 
 
+@pytest.mark.parametrize("length", [16, 130, 1030])
+def test_softmax_keeps_its_bound_where_the_errors_of_the_sum_and_the_exponential_meet(length):
+    """Just past a power of two, a distance from the maximum has its greatest rounding error."""
+    rng, count = np.random.default_rng(0), 200_000 // length
+    x = np.log(2.0**-23 * rng.uniform(0.45, 0.5, (count, 1))) * np.ones(length)
+    x[:, 0], x[:, -1] = 0, -rng.choice([1, 32, 64, 86], count) - rng.uniform(0, 2, count)
+    check(CPU, "softmax", (x + rng.uniform(0, 30, (count, 1))).astype(np.float32))
+
+
 @each_loop
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "variance"])
 def test_a_rows_bits_do_not_depend_on_its_neighbours(name, loop):

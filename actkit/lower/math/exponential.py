@@ -13,6 +13,7 @@ from actkit.lower.math.tools import (
     bits,
     bits_of,
     decomposition,
+    from_bits,
     may_be_subnormal,
     nudged,
     polynomial,
@@ -66,10 +67,10 @@ def lowest_exponent(type: DType) -> int:
     return -(type.finfo.bias + type.finfo.fraction + 1)
 
 
-def exp_reduced(target: Target, r: Node, rate: float = 1) -> Node:
-    """exp(rate * r) for |rate * r| up to (ln 2)/2. The rate is ± a power of two, so it scales the fit exactly."""
+def exp_reduced(target: Target, r: Node, rate: float = 1, factor: float = 1) -> Node:
+    """factor * exp(rate * r) for |rate * r| up to (ln 2)/2. Both are ± powers of two, which scale the fit exactly."""
     fit = COEFFICIENTS["exp_reduced", r.type] if target.reduced else (1, *COEFFICIENTS["exp", r.type])
-    return polynomial(r, [value * rate**power for power, value in enumerate((1, *fit))])
+    return polynomial(r, [factor * value * rate**power for power, value in enumerate((1, *fit))])
 
 
 def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
@@ -111,6 +112,8 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
     doubles = target.flushes(x) and not shift and x.high > (x.type.finfo.bias - 2) * unit
     if doubles:
         low, high = low + unit, high - 0.75 * unit
+    if x.high <= 0 and x.low < low and lacks_only_scale(target, x) and not (base_two or shift or flushed):
+        return _exp_to_underflow(target, x, low)
     y = at_most(x, high)
     if ops.scale not in target.native:
         y = at_least(y, low)
@@ -127,10 +130,38 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
     return scale(target, p, n + shift if shift else n, *exponents)
 
 
+def lacks_only_scale(target: Target, x: Node) -> bool:
+    """Whether the target has FMA and subnormal numbers, but must build 2**n from bits, as with AVX2."""
+    return ops.fma in target.native and ops.scale not in target.native and not target.flushes(x)
+
+
+def _exp_to_underflow(target: Target, x: Node, low: float) -> Node:
+    """The bits of `_exp` for an x up to 0, in fewer multiplications: the polynomial's constants undo the lift."""
+    format, (ln2_high, ln2_low) = x.type.finfo, ln2_parts(x.type)
+    magic, y = format.magic + format.bias + _LIFT, where(x < low, 0, x)
+    y = y if x.op is ops.subtract else nudged(target, y)  # x - max(x) is subnormal only in a row of such numbers
+    n = (shifted := fma(y, 1 / LN2, magic)) - magic
+    r = fma(n, -LN2, y) if target.reduced else fma(n, -ln2_low, fma(n, -ln2_high, y))
+    return exp_reduced(target, r, factor=2.0**-_LIFT) * where(x < low, 0, from_bits(bits(shifted) << format.fraction))
+
+
 @decomposition
 def exp(target: Target, x: Node) -> Node:
     """Floats, any x. Within 1 ULP. Has a reduced-precision form."""
     return _exp(target, x)
+
+
+def weight(target: Target, x: Node) -> Node | None:
+    """exp(x) for a float32 x up to 0, within 1 + |x|/20 ULP, or 0 where it is subnormal. None if `exp` is as cheap.
+
+    It takes 12 operations for the 16 of `exp`, as it has only one part of ln 2 and takes no care of the tail.
+    """
+    if not lacks_only_scale(target, x):
+        return None
+    x = at_least(x, -x.type.finfo.bias * LN2)  # built from bits, 2**-bias comes out as 0
+    n = nearest_whole(x, 1 / LN2)
+    r, power = fma(n, -LN2, x), power_of_two(n)
+    return fma(r * power, polynomial(r, (1, *COEFFICIENTS["exp", x.type])), power)
 
 
 @decomposition
