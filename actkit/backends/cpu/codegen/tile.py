@@ -139,8 +139,11 @@ class Tile(ABC):
                 self.arrays[at].store(row[at], span, values[node])
 
     def prefetch(self, arrays: Iterable[int], row: list[Value], span: Span, ahead: int = 0) -> None:
-        if self.machine.prefetches_well:
+        if self.machine.prefetches_well and self.machine.register_bytes == 64:
             arrays, ahead = () if self.loop.light else arrays, min(ahead, _NEAR_PREFETCH_BYTES)
+        elif self.machine.prefetches_well:  # Zen 3 gains from asking further ahead, above all for the pages it writes
+            arrays = [at for at in arrays if at >= self.first_output or not self.loop.light]
+            ahead = min(ahead, _PREFETCH_BYTES)
         if span.limit is None:
             for at in arrays:
                 self.arrays[at].prefetch(row[at], span, ahead)
