@@ -134,6 +134,25 @@ def test_arg_reductions_take_the_first_tie_and_the_first_nan(request, layout, dt
             assert_same(np.array(kernel(view)), np.array(kernel.__wrapped__(view)))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_extreme_keeps_a_nan_wherever_it_lies(layout, dtype):
+    shape, axis = LAYOUTS[layout]
+    kernel, x = actkit.kernel(lambda x: (x.min(axis), x.max(axis))), noise(shape).astype(dtype)
+    x.flat[::7], x.flat[3::11] = inf, -inf
+    for at in np.unique(np.r_[: min(70, x.size), np.linspace(0, x.size - 1, 50).astype(int), -9:0]):
+        with_nan = x.copy()
+        with_nan.flat[at] = -nan if at % 2 else nan
+        assert_same(np.array(kernel(with_nan)), np.array(kernel.__wrapped__(with_nan)))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_a_sum_of_narrow_integers_is_exact_past_32_bits(dtype):
+    kernel, info = actkit.kernel(lambda x: (x.sum(0), x - x.mean(0))), np.iinfo(dtype)
+    x = np.tile(np.array([info.min, info.max, info.max // 3], dtype), (140_003, 1))
+    assert kernel(x)[0].tolist() == x.sum(0).tolist()
+
+
 FORMULAS = {
     "pooling": lambda x, /, m, w: (x * m[..., None]).sum(1) / m.sum(1)[:, None],
     "pooling and a norm": lambda x, /, m, w: (

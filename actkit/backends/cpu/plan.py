@@ -30,6 +30,7 @@ from actkit.backends.cpu.codegen import transpose
 from actkit.backends.cpu.codegen.access import VectorAccess
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.rows import (
+    MOST_CHEAP_COST,
     BatchAxisTile,
     InterleavedReducedAxisTile,
     LongReducedAxisTile,
@@ -122,8 +123,8 @@ class _Planner:
         self.absent = Axis(1, (0,) * len(arrays))  # stands for a role that no axis has
         self.size = math.prod(domain)
         numbers = {node for node, array in zip(program.inputs, arrays) if not array.shape}
-        cost = sum(costs_per_element(program, numbers).values())
-        self.picoseconds = self.size * (cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
+        self.cost = sum(costs_per_element(program, numbers).values())
+        self.picoseconds = self.size * (self.cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
         self.picoseconds += sum(each.size * (each.itemsize * _PICOSECONDS_PER_BYTE) for each in arrays if each.shape)
         self._tile = cache(lambda loop: loop.strategy(program, loop, machine))
         self.is_small = self.picoseconds < _SHORTEST_TILE  # then its tiles are as large as they can be
@@ -234,7 +235,9 @@ class _Planner:
         loop = Loop(ReducedAxisTile, self._accesses(reduced, channel), channels, reduced=is_reduced)
         elements = reduced.length * channels
         height = rows.length if self.is_small else maximum(1, self._tile_elements() // elements)
-        if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED:
+        # With 16 registers, four rows of a costly formula spill, which outweighs their overlap at a quarter the length.
+        spills = self.machine.register_bytes == 32 and self.cost > MOST_CHEAP_COST
+        if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED // (4 if spills else 1):
             loop = loop._replace(strategy=InterleavedReducedAxisTile, accesses=self._marking_repeated(loop, rows))
             # Bands of an odd number of rows seldom lie 2**n bytes apart, where they would share a set of the cache.
             height = height if self.is_small else _rounded_up(height, 2 * UNROLL) - UNROLL

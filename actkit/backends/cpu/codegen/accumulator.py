@@ -1,8 +1,9 @@
 """The running state of one reduction in a row loop. A row is taken in blocks, and a block in iterations."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container
-from contextlib import nullcontext
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from actkit.backends.cpu.codegen.access import Span
@@ -39,11 +40,19 @@ class Arrangement(NamedTuple):
 
 
 def accumulator_for(vectors: Vectors, reduction: Node, arrangement: Arrangement) -> "Accumulator":
-    return (_ArgAccumulator if reduction.op in ARG_REDUCTIONS else _PlainAccumulator)(vectors, reduction, arrangement)
+    (term,), op = reduction.args, reduction.op
+    kind: type[Accumulator] = _ArgAccumulator if op in ARG_REDUCTIONS else _PlainAccumulator
+    if op in (ops.max, ops.min) and term.type.is_float and vectors.machine.register_bytes < 64:
+        kind = kind if _is_greatest_magnitude(reduction) else _FloatExtremeAccumulator
+    elif op is ops.sum and term.op is ops.convert and term.type.bits == 64 and term.type.is_integer:
+        kind = _NarrowSumAccumulator if term.args[0].type.bits <= 16 and not term.args[0].type.is_float else kind
+    return kind(vectors, reduction, arrangement)
 
 
 class Accumulator(ABC):
     totals: list[Variable]  # what is carried from block to block
+    needs_blocks = False
+    has_one_block = False  # a pass sets this if none of its accumulators needs more
 
     def __init__(self, vectors: Vectors, reduction: Node, arrangement: Arrangement) -> None:
         self.reduction, self._vectors, self._writer, self._arrangement = reduction, vectors, vectors.writer, arrangement
@@ -66,6 +75,10 @@ class Accumulator(ABC):
     @abstractmethod
     def result(self) -> Parts:
         """Each lane holds the reduction of its row."""
+
+    def _better(self, total: Node, x: Node) -> Node:
+        """For an extreme: that of the two, in one instruction. If either is NaN, it gives the total."""
+        return ops.where(x < total if self.reduction.op in (ops.min, ops.argmin) else total < x, x, total)
 
     def _columns(self, part: int) -> list[int]:
         """For each lane of one of a group's vectors, how far into the group its term lies."""
@@ -115,11 +128,12 @@ class _PlainAccumulator(Accumulator):
         self._total = self._writer.variables(start)
         self._error = self._writer.variables(start if self._combine is ops.add and is_float else [])
         self.totals, self._take_in = self._total + self._error, self._combine
+        self.needs_blocks = bool(self._error)
         if reduction.op is ops.sum_of_squares:
             self._take_in = lambda total, x: ops.fma(x, x, total)
         elif reduction.op is ops.max_of_numbers:
-            self._take_in = self._combine = lambda total, x: ops.where(total < x, x, total)
-        elif reduction.op is ops.max and reduction.args[0].op is ops.abs and is_float:
+            self._take_in = self._combine = self._better
+        elif _is_greatest_magnitude(reduction):
             # Floats with no sign sort as their bits do, with NaN last. So one instruction does what takes floats three.
             self._take_in = lambda total, x: from_bits(ops.maximum(bits(total), bits(x)))
 
@@ -134,7 +148,7 @@ class _PlainAccumulator(Accumulator):
 
     def end_block(self) -> None:
         call, total = self._vectors.call, values_of(self._total)
-        new = self._across_groups(values_of(self._block), self._combine, self._type)
+        new = self._across_groups(self._of_block(), self._combine, self._type)
         if self._error:
             new = call(ops.add, self._type, new, values_of(self._error))
             assign(self._error, call(_error_of_addition, self._type, total, new))
@@ -142,6 +156,60 @@ class _PlainAccumulator(Accumulator):
 
     def result(self) -> Parts:
         return self._of_whole_rows(values_of(self._total), self._combine, self._type)
+
+    def _of_block(self) -> Parts:
+        return values_of(self._block)
+
+
+class _NarrowSumAccumulator(_PlainAccumulator):
+    """A sum of 8-bit or 16-bit integers in 64 bits. That of a block fits in 32, which take half the registers."""
+
+    def __init__(self, vectors: Vectors, reduction: Node, arrangement: Arrangement) -> None:
+        super().__init__(vectors, reduction, arrangement)
+        self.needs_blocks = True
+
+    def begin_block(self) -> list[Variable]:
+        self._block = self._writer.variables([self._vectors.constant(0, types.int32)] * self._parts)
+        return self._block
+
+    def add(self, terms: Parts, span: Span, position: Operand) -> None:
+        for total, term in zip(self._block, self._existing(terms, span)):
+            total.set(self._writer.binary("add", total.value, self._writer.cast("trunc", term, total.value.type)))
+
+    def _of_block(self) -> Parts:
+        return [self._writer.cast("sext", part, self._identity.type) for part in values_of(self._block)]
+
+
+class _FloatExtremeAccumulator(_PlainAccumulator):
+    """x86's maximum and minimum drop a NaN term, and putting it back by a selection is slow without AVX-512's masks.
+
+    But they keep a total that is NaN, and a comparison that holds gives all ones, which is a NaN. So it is enough to OR
+    the total with the test of the terms, and one comparison tests two of them.
+    """
+
+    def begin_block(self) -> list[Variable]:
+        self._parts = self._arrangement.result_parts
+        return super().begin_block()
+
+    def add(self, terms: Parts, span: Span, position: Operand) -> None:
+        writer, terms = self._writer, self._existing(terms, span)
+        words, extremes = types.signed(self._type.bits), self._across_groups(terms, self._better, self._type)
+        extremes = self._vectors.call(self._better, self._type, values_of(self._block), extremes)
+        for at, (total, extreme) in enumerate(zip(self._block, extremes)):
+            own, pattern = terms[at :: self._parts], writer.cast("bitcast", extreme, self._vectors.type(words))
+            for pair in zip(own[::2], own[1::2] + own[-1:]):
+                has_nan = writer.cast("sext", writer.compare("fcmp uno", *pair), pattern.type)
+                pattern = writer.binary("or", pattern, has_nan)
+            total.set(writer.cast("bitcast", pattern, extreme.type))
+
+    def end_block(self) -> None:
+        if self.has_one_block:
+            assign(self._total, values_of(self._block))
+        else:
+            super().end_block()
+
+    def result(self) -> Parts:
+        return self._vectors.call(lambda x: ops.where(ops.isnan(x), math.nan, x), self._type, super().result())
 
 
 class _ArgAccumulator(Accumulator):
@@ -154,34 +222,45 @@ class _ArgAccumulator(Accumulator):
     def __init__(self, vectors: Vectors, reduction: Node, arrangement: Arrangement) -> None:
         super().__init__(vectors, reduction, arrangement)
         self._never, first = (vectors.constant(at, types.int32) for at in (types.int32.range[1], 0))
-        self.totals = self._writer.variables([self._identity] * self._parts + [first] * self._parts)
-        # The positions of 8-bit or 16-bit terms fill more registers than the terms do, so they are updated only when
-        # a term wins. Lanes that share a row take its blocks in order, so the totals can then serve for the block too.
-        self._is_narrow = arrangement.share_a_row and self._type.bits < 32
+        self._state = self._writer.variables([self._identity] * self._parts + [first] * self._parts)
+        # Few terms beat all that came before them in a long row, so an iteration that has none can skip the updates.
+        # That pays where they are slow: without masks, or if the positions fill more registers than the terms do.
+        is_slow = self._type.bits < 32 or (vectors.machine.register_bytes < 64 and arrangement.results == 1)
+        skips = arrangement.share_a_row and is_slow
+        self._to_beat = self._writer.variables([self._identity] * arrangement.result_parts * skips)
+        self.totals = self._state + self._to_beat
 
     def begin_block(self) -> list[Variable]:
+        """Lanes that share a row take its blocks in order, so the totals can then serve for the block too."""
         empty = [self._identity] * self._parts + [self._never] * self._parts
-        self._block = self.totals if self._is_narrow else self._writer.variables(empty)
-        return self._block
+        self._block = self._state if self._to_beat or self.has_one_block else self._writer.variables(empty)
+        return self._block + self._to_beat
 
     def add(self, terms: Parts, span: Span, position: Operand) -> None:
         vectors, terms = self._vectors, self._existing(terms, span)
-        wins = vectors.call(self._beats, self._type, terms, values_of(self._block[: len(terms)]))
-        with self._writer.if_(vectors.across("or", wins), *self._block) if self._is_narrow else nullcontext():
+        with self._if_any_leads(terms) if self._to_beat else nullcontext():
+            wins = vectors.call(self._beats, self._type, terms, values_of(self._block[: len(terms)]))
             self._take(wins, self._block, terms, [vectors.int32s(position, vectors.lanes)])
 
+    @contextmanager
+    def _if_any_leads(self, terms: Parts) -> Iterator[None]:
+        leads = self._vectors.call(self._beats, self._type, terms, values_of(self._to_beat))
+        with self._writer.if_(self._vectors.across("or", leads), *self.totals):
+            yield
+            assign(self._to_beat, self._of_whole_rows(self._halves(self._state)[0], self._better, self._type))
+
     def end_block(self) -> None:
-        if self._is_narrow:
+        if self._block is self._state:
             return
-        writer, (new, found), (best, positions) = self._writer, self._halves(self._block), self._halves(self.totals)
+        writer, (new, found), (best, positions) = self._writer, self._halves(self._block), self._halves(self._state)
         wins, losses = (self._vectors.call(self._beats, self._type, *pair) for pair in ((new, best), (best, new)))
         for at, loses in enumerate(losses):
             is_sooner = writer.compare("icmp slt", found[at], positions[at])
             wins[at] = writer.binary("or", wins[at], writer.compare("icmp ugt", is_sooner, loses))  # a tie, but sooner
-        self._take(wins, self.totals, new, found)
+        self._take(wins, self._state, new, found)
 
     def result(self) -> Parts:
-        writer, vectors, (best, positions) = self._writer, self._vectors, self._halves(self.totals)
+        writer, vectors, (best, positions) = self._writer, self._vectors, self._halves(self._state)
         if self._arrangement.share_a_row:
             for at in range(self._parts):
                 start = at // self._arrangement.result_parts * vectors.lanes
@@ -208,3 +287,7 @@ class _ArgAccumulator(Accumulator):
 def _error_of_addition(total: Node, new: Node) -> Node:
     error = new - ((total + new) - total)
     return ops.where(ops.isfinite(error), error, 0)
+
+
+def _is_greatest_magnitude(reduction: Node) -> bool:
+    return reduction.op is ops.max and reduction.args[0].op is ops.abs and reduction.type.is_float

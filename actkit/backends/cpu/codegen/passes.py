@@ -33,6 +33,8 @@ from actkit.schedule.row_passes import (
     reads_after_saving,
 )
 
+Ends = tuple[Operand, Operand]  # where a block starts and stops along the reduced axis
+
 
 class Iteration(NamedTuple):
     """The elements that one iteration of a pass works on."""
@@ -161,8 +163,14 @@ class RowTile(Tile):
         saving = sorted((node for node in needed if node in slots), key=slots.__getitem__)
         accumulators = self.accumulators(work)
         totals = [total for accumulator in accumulators for total in accumulator.totals]
-        with self.writer.range(0, self.length, self.block_length(), *totals) as start:
-            self.write_block(number, start, accumulators, known, saving)
+        if any(accumulator.needs_blocks for accumulator in accumulators):
+            with self.writer.range(0, self.length, self.block_length(), *totals) as start:
+                stop = self.writer.minimum(self.writer.binary("add", start, self.block_length()), self.length)
+                self.write_block(number, (start, stop), accumulators, known, saving)
+        else:
+            for accumulator in accumulators:
+                accumulator.has_one_block = True
+            self.write_block(number, (0, self.length), accumulators, known, saving)
         for node in saving:
             if slots[node] in self._occupants:
                 del self._stored[self._occupants[slots[node]]]
@@ -173,12 +181,11 @@ class RowTile(Tile):
         return [accumulator_for(self.vectors, node, self.arrangement()) for node in work.results]
 
     def write_block(
-        self, number: int | None, start: Value, accumulators: list[Accumulator], known: Values, saving: list[Node]
+        self, number: int | None, ends: Ends, accumulators: list[Accumulator], known: Values, saving: list[Node]
     ) -> None:
         terms = [accumulator.reduction.args[0] for accumulator in accumulators]
-        stop = self.writer.minimum(self.writer.binary("add", start, self.block_length()), self.length)
         changed = [variable for accumulator in accumulators for variable in accumulator.begin_block()]
-        for at in self.iterations(number, start, stop, *changed):
+        for at in self.iterations(number, *ends, *changed):
             with scope(known):
                 self._reload(terms, known, at)
                 self.compute([*terms, *saving], known, at.pointers, at.span)

@@ -13,6 +13,7 @@ the last two it is a column of the tile, since vectors always run along the colu
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from actkit.backends.cpu.codegen.access import Span, VectorAccess
 from actkit.backends.cpu.codegen.accumulator import MOST_BYTES_A_LANE, Accumulator, Arrangement
@@ -21,7 +22,9 @@ from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.passes import Iteration, RowTile
 from actkit.backends.cpu.codegen.tile import COLUMNS, ROWS, Loop
 from actkit.ir.program import Program
+from actkit.schedule.row_passes import costs_per_element
 
+MOST_CHEAP_COST = 10  # for each element; a norm costs less, and its gradient or a softmax more
 _LONG_PREFETCH_BYTES = 4096  # a page, where the processor's own prefetcher stops; 1,024 and 16,384 were slower
 _SWEPT_PREFETCH_BYTES = 512  # two iterations on; 256 and 1,024 were slower, and with one input none helped
 
@@ -60,8 +63,20 @@ class ReducedAxisTile(RowTile):
             self.prefetch_in_pass(number, span)
             yield Iteration(self._row, span, span.column, self.writer.binary("mul", span.column, self.rows_at_once))
 
+    @cached_property
+    def _is_cheap(self) -> bool:
+        return sum(costs_per_element(self.program, self.invariant).values()) <= MOST_CHEAP_COST
+
     def prefetch_in_pass(self, number: int | None, span: Span) -> None:
         """The first pass waits for memory, so the second, if there is one, asks for the next row's inputs."""
+        if self.machine.prefetches_well and self.machine.register_bytes < 64 and self._is_cheap:
+            # No pass has time to spare, and on Zen 3 the next row would only push this one out of the cache.
+            # Its own prefetcher keeps up with one row's loads, but not with those of several.
+            if self.rows_at_once > 1 and number == 0:
+                self.prefetch(range(self.first_output), self._row, span, _LONG_PREFETCH_BYTES)
+            elif self.rows_at_once == 1 and number == self.storing_pass:
+                self.prefetch(self.full_outputs, self._row, span, _LONG_PREFETCH_BYTES)
+            return
         last = self.storing_pass if self.full_outputs else self.storing_pass - 1
         if number == min(1, last):
             self.prefetch(range(self.first_output), self._next_row, span)
@@ -163,14 +178,14 @@ class SweepingBatchAxisTile(BatchAxisTile):
                 accumulators = self._resumed(self.accumulators(work))
                 known = self.load_invariants(self.origins, span)
                 self.vectors.hoist([node.args[0] for node in work.results], known)
-                self.write_block(0, start, accumulators, known, saving=[])
+                self.write_block(0, (start, ROWS), accumulators, known, saving=[])
                 self._store_totals(accumulators)
         for span in self.each_span():
             known = {each.reduction: each.result() for each in self._resumed(self.accumulators(work))}
             self.store(self.reduced_outputs, known, self.origins, span)
 
     def iterations(self, number: int | None, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
-        with self.writer.range(start, ROWS, self._blocks, *changed) as index:
+        with self.writer.range(start, stop, self._blocks, *changed) as index:
             row = self.row(index)
             if len(self._swept) > 1:
                 self.prefetch(self._swept, row, self._span, _SWEPT_PREFETCH_BYTES)
