@@ -159,7 +159,7 @@ def weight(target: Target, x: Node) -> Node | None:
     if not lacks_only_scale(target, x):
         return None
     x = at_least(x, -x.type.finfo.bias * LN2)  # built from bits, 2**-bias comes out as 0
-    n = nearest_whole(x, 1 / LN2)
+    n = nearest_exponent(target, x, 1 / LN2)
     r, power = fma(n, -LN2, x), power_of_two(n)
     return fma(r * power, polynomial(r, (1, *COEFFICIENTS["exp", x.type])), power)
 
