@@ -22,7 +22,7 @@ The lengths and strides here may be symbols, so each comparison becomes a guard:
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ from actkit.backends.cpu.codegen.rows import (
     ReducedAxisTile,
     SweepingBatchAxisTile,
 )
-from actkit.backends.cpu.codegen.tile import ElementwiseTile, Loop
+from actkit.backends.cpu.codegen.tile import ElementwiseTile, Loop, Tile
 from actkit.backends.cpu.codegen.unrolling import UNROLL, is_light, lanes_for
 from actkit.ir.program import Program, Shape
 from actkit.schedule.layout import Axis, Layout, axes_of, merged, pace
@@ -126,7 +126,7 @@ class _Planner:
         self.cost = sum(costs_per_element(program, numbers).values())
         self.picoseconds = self.size * (self.cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
         self.picoseconds += sum(each.size * (each.itemsize * _PICOSECONDS_PER_BYTE) for each in arrays if each.shape)
-        self._tile = cache(lambda loop: loop.strategy(program, loop, machine))
+        self._tile: Callable[[Loop], Tile] = cache(lambda loop: loop.strategy(program, loop, machine))
         self.is_small = self.picoseconds < _SHORTEST_TILE  # then its tiles are as large as they can be
 
     # Element-wise loops
@@ -347,7 +347,7 @@ class _Planner:
         return Plan(loop, channel, [columns, rows, *self.outer], cuts, scratch, self.picoseconds)
 
     def _scratch_bytes(self, loop: Loop, rows: int, columns: int) -> int:
-        return int(self._tile(loop).scratch_bytes(rows, columns))
+        return self._tile(loop).scratch_bytes(rows, columns)
 
     def _cut(self, length: int, most: int) -> Cut:
         if always_equal(length, most) or (self.is_small and length <= most):  # a small call is spared the division

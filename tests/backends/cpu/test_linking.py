@@ -87,10 +87,11 @@ def test_code_is_never_writable_and_is_unmapped_when_it_dies():
             if low <= address < high:
                 return line.split()[1]
 
-    # The padding makes it longer than the code that is loaded next, which may take the place of its first page.
+    # The code that is loaded next may reuse some of the dead one's pages, but it needs fewer than these three.
     code = linked(LINKED + "@padding = constant [99999 x i8] zeroinitializer")
-    assert permissions(first := code.address("total")) == "r-xp"
+    places = [code.address("total") + offset for offset in (0, 40_000, 80_000)]
+    assert {*map(permissions, places)} == {"r-xp"}
     del code
     gc.collect()
     kept = linked(LINKED)
-    assert permissions(first + 50_000) != "r-xp" and permissions(kept.address("total")) == "r-xp"
+    assert {*map(permissions, places)} != {"r-xp"} and permissions(kept.address("total")) == "r-xp"
