@@ -36,4 +36,5 @@ def main():
 
 if __name__ == "__main__":
     warnings.simplefilter("error")
+    warnings.simplefilter("default", RuntimeWarning)  # or nothing is fused
     main()
