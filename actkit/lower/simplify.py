@@ -97,13 +97,17 @@ def simplified(program: Program, removed: Collection[Op], arg_reductions: Collec
     return found
 
 
+def has_short_form(node: Node) -> bool:
+    """Some functions have a shorter form for operands that are known to be small, with other bits."""
+    return node.op in (ops.expm1, ops.log1p) or (node.op, node.precision) == (ops.exp, Precision.FAST)
+
+
 def with_ranges_stated(program: Program) -> Program:
-    """Some functions have a shorter form for small operands, with other bits. A stage that is given a maximum as an
-    input no longer sees that x - max is at most 0, so the range is stated before the program is cut into stages."""
+    """A stage that is given a maximum as an input no longer sees that x - max is at most 0, and so would not take a
+    short form. So the range is stated before the program is cut into stages."""
 
     def depends_on_range(node: Node) -> bool:
-        has_short_form = node.op in (ops.expm1, ops.log1p) or (node.op, node.precision) == (ops.exp, Precision.FAST)
-        return has_short_form and node.args[0].high <= 1
+        return has_short_form(node) and node.args[0].high <= 1
 
     def rule(old: Node, new: Node) -> Node | None:
         if not depends_on_range(old):

@@ -182,3 +182,15 @@ def test_a_function_over_itself_is_one_at_the_fast_level():
 def test_fuse_takes_no_other_precision():
     with pytest.raises(ValueError, match="pass 'fast' or None"):
         actkit.fuse(precision="float16")
+
+
+@pytest.mark.parametrize("precision", [None, "fast"])
+@pytest.mark.parametrize("f", [np.expm1, np.log1p, np.exp, actkit.kernel(lambda x: np.expm1(x))])
+@pytest.mark.parametrize("before", [lambda x: -abs(x), lambda x: np.exp(-abs(x))])
+def test_bits_do_not_depend_on_what_is_known_of_an_operand(f, before, precision):
+    def function(x):
+        joined, stored = f(before(x)), before(x)
+        np.sort(joined), np.sort(stored)
+        return joined, f(stored)
+
+    assert_alike(*actkit.fuse(function, precision=precision)(data() / 8))

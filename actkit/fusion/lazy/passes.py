@@ -10,10 +10,12 @@ from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Task
 from actkit.fusion.lazy.values import LazyValue, walk
 from actkit.ir.formula import Formula, Result
-from actkit.ir.node import Node, input_node
+from actkit.ir.node import Node, Precision, input_node
 from actkit.ir.program import Program, extract, last_axes
 from actkit.ir.rewrite import substitute
+from actkit.lower.math.tools import bits, from_bits
 from actkit.lower.relax import with_fast_functions
+from actkit.lower.simplify import has_short_form
 from actkit.schedule.launches import LaunchCache
 from actkit.support.caches import BoundedDict
 from actkit.support.libraries import Library, library_of
@@ -83,8 +85,13 @@ def _formula(roots: Sequence[LazyValue], leaves: Sequence[LazyValue], is_fast: b
     nodes = {value: input_node(at, value.type) for at, value in enumerate(leaves)}
     for value in walk(roots):
         if value.op:
-            outputs = inlined(value.op.program, args := [nodes[arg] for arg in value.args])
-            (nodes[value],) = with_fast_functions(outputs, args) if is_fast and value.op.function else outputs
+            program, args = value.op.program, [nodes[arg] for arg in value.args]
+            if is_fast and value.op.function:
+                program = Program.of(with_fast_functions(program.outputs))
+            if any(has_short_form(node) or node.precision is Precision.FAST for node in program.nodes):
+                # An op's bits must not depend on what came before it in the pass, so its operands' ranges are hidden.
+                args = [from_bits(bits(x)) if x.type.is_float and not x.type.is_half else x for x in args]
+            (nodes[value],) = inlined(program, args)
     outputs = tuple(nodes[root] for root in roots)
     program, used = extract(outputs, [input_node(at, value.type) for at, value in enumerate(leaves)])
     results = (Result(last_axes(len(roots[0].shape)), bool(program.reductions)),) * len(roots)
