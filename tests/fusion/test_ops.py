@@ -370,3 +370,17 @@ def test_a_variant_of_a_type_keeps_it_on_every_call():
     for each in (x, x, x.astype(np.longlong), pickle.loads(pickle.dumps(x))):
         assert fused(each).dtype.char == each.dtype.char
     assert "unfused" not in fused.explain(each)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="NumPy chooses otherwise on other processors")
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_zeros_of_a_rectifier_have_numpys_signs(dtype):
+    def function(x):
+        return np.signbit(np.maximum(x * 0, 0)), np.signbit(np.minimum(0, x * 0))
+
+    agree(function, data(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_power_of_a_half_is_a_root_only_if_it_is_in_numpy(dtype):
+    agree(lambda x: (np.power(x, 0.5), x**0.5), np.array([-np.inf, 0, 2, 3, -1] * 4000, dtype))

@@ -145,10 +145,14 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     *loop_types, type = map(types.of, loop)
     # CuPy floors the rounded quotient, so that its 5.5 // 0.1 is 55 where NumPy's is 54.
     floors_otherwise = result.library is not np and ufunc in (np.floor_divide, np.remainder) and type.is_float
-    if type != result.type or floors_otherwise:
+    # Where NumPy does not take a power of 0.5 for a square root, it has other last bits, and is inf for -inf.
+    is_no_root = exponent == 0.5 and result.library is np and not _takes_root(function, loop[0])
+    if type != result.type or floors_otherwise or is_no_root:
         raise Unfused("the library has a rule of its own for these types")
 
     def build(*args: Node) -> Node:
+        if ufunc in (np.minimum, np.maximum, np.fmin, np.fmax) and type in (types.float32, types.float64):
+            args = args[::-1]  # of two zeros, the IR gives the first, and NumPy on x86 the second
         return graphs.ufunc(ufunc.__name__, args, type) if exponent is None else graphs.power(args[0], exponent)
 
     def by_library(*args: LazyValue) -> Any:
@@ -167,6 +171,10 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     if not (static or template.reusable or template.op.rounds or ufunc is np.power) and result.library is np:
         fast_path.known.add((function, *metas, fast_path.ABSENT)[:3], (template, False))
     return template
+
+
+def _takes_root(function: Any, dtype: Any) -> bool:
+    return bool(np.isnan(tried(function, np.full(2, -np.inf, dtype), 0.5)).all())
 
 
 def _out_template(out: ArrayMeta, where: ArrayMeta | None, *key: Any) -> OpTemplate:
