@@ -88,6 +88,7 @@ class Cache:
         self.traces = BoundedDict[tuple[Any, ...], Variant](MOST_TRACES)
         self.entries = BoundedDict[tuple[Any, ...], Entry](MOST_ENTRIES)
         self.histories = BoundedDict[Any, TraceHistory](MOST_TRACES)
+        self.fused = BoundedDict[tuple[Any, ...], Any](MOST_ENTRIES)  # how `fuse` records each kind of call
         self.has_warned = False
         self.returns_reductions = False  # a call on a container's view has, so later ones do not try the view
 

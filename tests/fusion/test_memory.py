@@ -1,5 +1,7 @@
 """A fused function takes no more memory than the plain one, and keeps nothing alive for longer."""
 
+import gc
+import types
 import weakref
 
 import numpy as np
@@ -91,3 +93,29 @@ def test_an_array_can_be_resized():
         return y, z * 2
 
     assert agree(function, data())[0].shape == (10,)
+
+
+def test_a_view_does_not_keep_what_its_array_was_made_from():
+    def function(x):
+        source = np.sort(x)
+        reference, y = weakref.ref(source), source * 2
+        view = y[1:]
+        z = view + 1
+        del source, z
+        np.median(y)
+        return reference() is None, view
+
+    assert agree(function, data())[0]
+
+
+def test_what_a_kernel_has_captured_can_be_freed():
+    box = types.SimpleNamespace(table=data())
+    kernel = actkit.kernel(lambda x: x * box.table)
+    fused = actkit.fuse(lambda x: kernel(x * 2) + 1)
+    for seed in range(3):
+        assert_alike(fused(data()), data() * 2 * box.table + 1)
+        reference, box.table = weakref.ref(box.table), data(seed=seed)
+        assert reference() is None
+    reference, kernel = weakref.ref(kernel), None
+    gc.collect()
+    assert reference() is None

@@ -36,7 +36,7 @@ class LazyOp:
 class LazyValue:
     """An op applied to earlier values, or a leaf, which has an array instead. Materializing a value makes it a leaf."""
 
-    __slots__ = ("args", "array", "line", "op", "shape", "weight")
+    __slots__ = ("__weakref__", "args", "array", "line", "op", "shape", "weight")
 
     line: str  # the user's, which is set only while a call is being explained
 
