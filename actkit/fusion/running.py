@@ -96,10 +96,11 @@ class Call:
         """Gives the sites, or None for a plain turn in a race."""
         if pending.ready:  # as when a signal handler makes this call
             pending.flush()
-        outer = pending.ledger, pending.is_exact_only, pending.is_fast
+        outer = pending.ledger, pending.is_exact_only, pending.is_fast, pending.is_ours, pending.passes
+        # Its bits must not depend on the form in which a fused caller is running.
+        pending.is_exact_only, pending.is_ours, pending.passes = self.site.has_won, {}, frozenset()
         trial = None if self.site.is_pinned or self.site.has_won else Trial(self.site)
         pending.calls.append((self, trial, outer))
-        pending.is_exact_only |= self.site.has_won
         pending.is_fast |= self.is_fast
         return None if trial and trial.is_plain else self.sites
 
@@ -108,13 +109,12 @@ class Call:
         try:
             if pending.ready:
                 pending.flush(None if kind else [])
-            if trial and not kind:
+            if trial:
+                trial.is_complete = not kind
                 trial.leave()
         except BaseException:  # such as MemoryError or KeyboardInterrupt
             pending.reset()  # a later call must not do the rest, as the arrays may have other uses by then
             raise
         finally:
-            pending.ledger, pending.is_exact_only, pending.is_fast = outer
+            pending.ledger, pending.is_exact_only, pending.is_fast, pending.is_ours, pending.passes = outer
             del calls[-1]
-            if not calls:
-                pending.is_ours, pending.passes = {}, set()

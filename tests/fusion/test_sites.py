@@ -9,7 +9,7 @@ import actkit
 from actkit.fusion.capture import hooks, sites
 from actkit.fusion.lazy.deferred import pending
 from actkit.fusion.numpy_ops import templates
-from tests.fusion.common import assert_alike, data
+from tests.fusion.common import agree, assert_alike, compiled, data
 
 STORED = 0
 
@@ -113,11 +113,11 @@ def test_new_shapes_need_no_new_template():
 
     fused, weights = actkit.fuse(function), data(shape=(2, 3))
     fused(data(shape=(300, 301)), weights)
-    known = len(templates._cache), len(actkit.fusion.numpy_ops.kernels._known)
+    known = len(templates._cache), len(actkit.gelu._dispatcher.cache.fused)
     for more in range(1, 9):
         x = data(shape=(300 + more, 301 + 2 * more))
         assert_alike(fused(x, weights), function(x, weights), tolerance=8)
-    assert known == (len(templates._cache), len(actkit.fusion.numpy_ops.kernels._known))
+    assert known == (len(templates._cache), len(actkit.gelu._dispatcher.cache.fused))
 
 
 def test_gathered_arguments_may_be_replaced_and_shared():
@@ -139,3 +139,86 @@ def test_a_fused_callee_keeps_its_bits(monkeypatch):
     first = outer(x)
     for _ in range(8):
         assert_alike(outer(x), first)
+
+
+def returning_from_a_loop(x, k):
+    for _ in range(2):
+        if k > 0:
+            return np.exp(x) * 2
+    return x
+
+
+def breaking(x, k):
+    y = np.sort(np.tanh(x))
+    for _ in range(3):
+        z = x
+        if k > 0:
+            z = np.exp(x)
+            break
+    return z + y[0]
+
+
+def raising(x, k):
+    if k > 0:
+        raise KeyError(np.exp(x))
+    return x
+
+
+def many_passes(y, k):
+    for _ in range(9):
+        y = np.flip(np.sort(y * 1.01))
+    return (np.exp(y) if k == 0 else y) * 3
+
+
+def summing_after_a_race(x, k):
+    np.sort(np.tanh(x))
+    y = many_passes(x, k)
+    return y.sum()
+
+
+def recursing(x, k):
+    return [recursing(x, 0) for _ in range(5)] and np.exp(x) if k > 0 else x
+
+
+def calling_a_recursion(x, k):
+    return np.tanh(x) + recursing(x, k)
+
+
+exponential = actkit.fuse(lambda x: np.exp(x) + 1)
+
+
+def calling_a_fused_function(x, k):
+    return exponential(x * 2) if k > 0 else x * 2
+
+
+@pytest.mark.parametrize("pass_seconds", [100, -0.01])
+@pytest.mark.parametrize(
+    "function",
+    [returning_from_a_loop, breaking, raising, summing_after_a_race, calling_a_recursion, calling_a_fused_function],
+)
+def test_equal_calls_give_equal_bits_whatever_comes_between(monkeypatch, function, pass_seconds):
+    set_clock(monkeypatch, pass_seconds)
+    x = data(shape=300_000 if function is summing_after_a_race else 20_000)
+    exponential(x)
+    for order in ([1, *[0] * 10, 1], [0, 0, *[1] * 10], [1, 0] * 6):
+        fused, first = actkit.fuse(function), {}
+        for k in order:
+            try:
+                result = fused(x, k)
+            except KeyError as error:
+                (result,) = error.args
+            assert_alike(result, first.setdefault(k, result))
+
+
+def test_a_clock_that_stands_still(monkeypatch):
+    monkeypatch.setattr(sites, "perf_counter", lambda: 0.0)
+    fused, x = actkit.fuse(lambda x: x * 2 + 1), data()
+    for _ in range(12):
+        assert_alike(fused(x), x * 2 + 1)
+
+
+def test_loops_too_deep_for_hooks_run_plainly(tmp_path):
+    loops = "".join(f"{' ' * depth}x = x + 1\n{' ' * depth}for _ in range(1):\n" for depth in range(1, 12))
+    function = compiled(f"def f(x):\n{loops}{' ' * 12}return x * 2\n", tmp_path / "deep.py")
+    agree(function, data())
+    assert "nested too deeply" in actkit.fuse(function).explain(data())

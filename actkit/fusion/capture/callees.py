@@ -53,6 +53,8 @@ def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: Module
     function, first, more, is_fused = resolved(callee)
     if function is None or (package := package_of(function)) in _NEVER_HOOKED:
         return None
+    if is_fused and pending.is_exact_only:  # the plain form would call it as it is, and it may have bits of its own
+        return None
     args, keywords, code = [*first, *args], more | keywords, function.__code__
     values = (*args, *keywords.values())
     # A function may make a large array from a path or from ids, or call an inexact function on a small one. Compiling

@@ -8,7 +8,7 @@ loop's body or the whole fused function, is compiled both with hooks and as it w
     it is the whole function, or runs many passes         its two forms take turns, and the quicker one stays
 
 Racing needs no model of NumPy's speed, which varies tenfold between ops, layouts and processors. It changes no bit: a
-site is tried or run plainly only when nothing is pending, and once it has run plainly, its hooks defer only exact ops.
+site is tried or run plainly only when nothing is pending, and once it is in a race, its hooks defer only exact ops.
 """
 
 from collections.abc import Sequence
@@ -37,6 +37,7 @@ class Site:
 
     def __init__(self, is_whole: bool = False) -> None:
         self.is_whole, self.idle_trials = is_whole, 0
+        self.running = set[Trial]()  # the trials that may yet pin it: several in a recursion, or in threads
         self.times: tuple[list[float], list[float]] = [], []  # for an element, with hooks and without
 
     def enter(self) -> "Trial | bool | None":
@@ -63,31 +64,35 @@ class Site:
 
 
 class Trial:
-    """One that is cut short, as by an exception, is never left, and so proves nothing."""
+    is_complete = False  # one that is cut short, as by an exception, may not have come to its work
 
     def __init__(self, site: Site) -> None:
         (hooked, plain), ledger = site.times, pending.ledger
-        self.site, self.was_exact_only = site, pending.is_exact_only
+        self.site, self.outer = site, (pending.is_exact_only, pending.is_ours, pending.passes)
         self.is_timed = not site.has_won and not (ledger and ledger.is_explaining)
         self.is_plain = self.is_timed and len(hooked) > len(plain) + 1  # the first turn with hooks has to compile
-        if plain or self.is_plain:
-            pending.is_exact_only, self.ledger = True, None
+        if hooked:
+            pending.is_exact_only, pending.is_ours, self.ledger = True, {}, None
         else:
             pending.ledger = self.ledger = ledger = ledger or Ledger()
             ledger.trials += 1
+            site.running.add(self)
             self.before = ledger.trials, pending.passes_run, ledger.ops, ledger.pins, len(ledger.notes)
         self.start = perf_counter()
 
     def leave(self) -> None:
-        pending.is_exact_only = self.was_exact_only
+        """After a turn in a race, the rest of the call cannot tell which form has run."""
         if self.ledger and not self._is_in_race(self.site, self.ledger):
             return
-        pending.flush()
-        if self.is_timed:
+        try:
+            pending.flush()
+        finally:
+            pending.is_exact_only, pending.is_ours, pending.passes = self.outer
+        if self.is_timed and (self.is_complete or self.ledger):
             hooked, plain = (site := self.site).times
             site.times[self.is_plain].append((perf_counter() - self.start) / pending.scale)
             # One round is too few: a turn may be interrupted, or be the first to allocate its temporaries.
-            if len(plain) >= _ROUNDS or (len(plain) > 1 and not 1 / 2 < min(plain) / min(hooked) < 2):
+            if len(plain) >= _ROUNDS or (len(plain) > 1 and not min(hooked) / 2 < min(plain) < min(hooked) * 2):
                 site.notes = [note("it has been quicker without fusing")]
                 site.is_plain, site.has_won = min(plain) < min(hooked), min(plain) >= min(hooked)
 
@@ -96,13 +101,15 @@ class Trial:
         trials, passes_run, ops, pins, notes = self.before
         passes = pending.passes_run - passes_run
         functions = frozenset(each for each, when in ledger.by_library.items() if when >= trials)
-        is_idle = ledger.ops == ops and not (passes or site.times[0] or pending.is_busy())
-        can_race = (site.is_whole or site.times[0] or passes >= _MANY_PASSES) and pending.scale < _SURE_SIZE
+        site.running.remove(self)
+        is_idle = ledger.ops == ops and not (passes or pending.is_busy())
+        is_free = not (site.running or site.is_pinned)
+        can_race = is_free and (site.is_whole or passes >= _MANY_PASSES) and pending.scale < _SURE_SIZE
         if ledger.pins != pins or site.by_library not in (None, functions) or not (is_idle or can_race):
-            site.is_pinned = not site.is_plain  # which a recursive call or another thread may have made it
+            site.is_pinned = True
             return False
         site.by_library = None if site.is_whole else functions
-        if is_idle:
+        if is_idle and is_free and self.is_complete:
             site.idle_trials, site.notes = site.idle_trials + 1, [*dict.fromkeys(ledger.notes[notes:])]
             site.is_plain = site.idle_trials >= _IDLE_TRIALS
         return not is_idle

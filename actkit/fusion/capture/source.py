@@ -76,8 +76,9 @@ def _compiled_again(function: FunctionType, is_outermost: bool) -> CodeType:
                     twin = rewritten(definition, code.co_qualname, code.co_firstlineno, is_outermost)
                     if (new := _compiled(before, twin, code)).co_freevars == code.co_freevars:
                         return new
-    except (SyntaxError, ValueError, RecursionError, Warning):
-        pass
+    except (SyntaxError, ValueError, RecursionError, Warning) as error:
+        if isinstance(error, RecursionError) or "nested blocks" in str(error):
+            raise Unfused("it is nested too deeply to be compiled with hooks") from None
     raise Unfused("its source is not at hand, or has changed since it was compiled")
 
 

@@ -45,12 +45,16 @@ else:
         else: hooked
 """
 _SITE = """
-if (trial := sites[number].enter()) is None or (trial and trial.is_plain):
-    entry
-    plain
-else:
-    hooked
-if trial: trial.leave()
+trial = sites[number].enter()
+try:
+    if trial is None or (trial and trial.is_plain):
+        entry
+        plain
+    else:
+        hooked
+    if trial: trial.is_complete = True
+finally:
+    if trial: trial.leave()
 """
 # With an `if` statement here, Python 3.14 would stop borrowing references after it, and `resize` would refuse.
 _UNDEFER = """

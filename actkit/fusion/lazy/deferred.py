@@ -59,7 +59,7 @@ class Deferred:
     root: Deferred | None = None  # in a view, the array that owns the memory
     from_root: ViewFunction  # gives this array from the root's
     # When this view was last read: the root's value, the number of passes run by then, and the view's own value.
-    last_read: tuple[LazyValue, int, LazyValue] | None = None
+    last_read: tuple[ref[LazyValue], int, ref[LazyValue]] | None = None
 
     def __init__(self, meta: ArrayMeta, lengths: Shape, value: LazyValue | None) -> None:
         self.meta, self.lengths = meta, lengths  # `shape`, like all of an array's attributes, would flush
@@ -141,7 +141,7 @@ class Pending(threading.local):
         self.is_fast = False  # whether one of the calls has `precision="fast"`
         self.ledger: Ledger | None = None
         self.is_ours: dict[Any, bool] = {}  # whose bits each inexact function has in this call
-        self.passes: set[passes.Pass] = set()  # those that this call has run
+        self.passes = frozenset[passes.Pass]()  # those that this call has run
         self.passes_run = 0
         self.reset()
 
@@ -342,7 +342,7 @@ class Pending(threading.local):
                 return
             found, arrays = passes.find(values, type(outs[0]), self.is_fast)
         self.passes_run += 1
-        self.passes.add(found)
+        self.passes |= {found}
         if len(self.passes) >= MOST_PASSES:
             self.forget_checks()
         if self.ledger:

@@ -52,7 +52,7 @@ _last_filters: list[tuple[list[Any], bool]] = [([], False)]
 def check_ready(library: Any, is_exact: bool = True) -> None:
     """Check that ops may be deferred now. The settings can change only while other code runs, after a flush."""
     if not is_exact and pending.is_exact_only:
-        raise Unfused("calls like this one have also run plainly, so it must have NumPy's bits")
+        raise Unfused("calls like this one may also run plainly, so it must have NumPy's bits")
     if pending.ready is not library:
         if len(pending.passes) >= MOST_PASSES:
             raise Unfused(f"this call has already needed {MOST_PASSES} different passes")
@@ -91,14 +91,15 @@ def _value_of_view(view: Deferred, root: Deferred) -> LazyValue | None:
     """None once the root is materialized, as the view then has concrete data."""
     if root.value is None or (view.lengths == root.lengths and is_same_view(view.array, root.array)):
         return root.value
-    if view.last_read and view.last_read[:2] == (root.value, pending.passes_run):  # a pass makes leaves of some values
-        return view.last_read[2]
+    now = ref(root.value), pending.passes_run  # a pass makes leaves of some values
+    if view.last_read and view.last_read[:2] == now and (value := view.last_read[2]()):
+        return value
     root.viewed_size += prod(view.lengths)
     if root.viewed_size > _MOST_VIEWED * prod(root.lengths) or (root.value.op and root.value.op.program.reductions):
         pending.materialize([root])
         return None
     value = expanded(pending.view_of(root.value, view.from_root, root.meta.library), view.lengths)
-    view.last_read = root.value, pending.passes_run, value
+    view.last_read = ref(root.value), pending.passes_run, ref(value)
     return value
 
 
