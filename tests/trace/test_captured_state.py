@@ -323,6 +323,7 @@ def test_a_context_manager_that_may_catch_an_error_makes_a_formula_open(monkeypa
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # or `fuse` uses no hooks
 def test_a_closed_formula_is_checked_once(counts, monkeypatch, name):
     monkeypatch.setattr(config, "gain", 1.0, raising=False)
     kernel = K(closed_formulas(State())[name])
