@@ -80,6 +80,9 @@ class Trial:
             self.before = ledger.trials, pending.passes_run, ledger.ops, ledger.pins, len(ledger.notes)
         self.start = perf_counter()
 
+    def complete(self) -> None:
+        self.is_complete = True
+
     def leave(self) -> None:
         """After a turn in a race, the rest of the call cannot tell which form has run."""
         if self.ledger and not self._is_in_race(self.site, self.ledger):

@@ -44,6 +44,7 @@ else:
         if sites is None: plain
         else: hooked
 """
+# A trial is left however its site ends. Its steps are expressions for the reason that `_UNDEFER` gives.
 _SITE = """
 trial = sites[number].enter()
 try:
@@ -52,9 +53,9 @@ try:
         plain
     else:
         hooked
-    if trial: trial.is_complete = True
+    trial and trial.complete()
 finally:
-    if trial: trial.leave()
+    trial and trial.leave()
 """
 # With an `if` statement here, Python 3.14 would stop borrowing references after it, and `resize` would refuse.
 _UNDEFER = """
