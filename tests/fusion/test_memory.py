@@ -61,9 +61,36 @@ def many_rounded(x):
     return (np.exp(x) + np.sin(x) + np.cos(x) + np.tanh(x) + np.arctan(x) + np.sinh(x)).astype(np.int8)
 
 
+def written_and_dropped(x):
+    for _ in range(3):
+        y = np.sort(x)
+        y += 1
+        y = np.sort(x)
+        y[...] = 0
+    return y
+
+
+def thinned(x):
+    return (np.sort(x) + x)[::100].copy()
+
+
+def stacked(x):
+    return np.stack([np.sort(x) > 0 for _ in range(6)])
+
+
+def headers(x):
+    first = np.frombuffer(x.tobytes(), x.dtype, 20_000) > 0
+    second = np.frombuffer(x.tobytes(), x.dtype, 20_000) > 1
+    return first, second
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "function", [rolled, rolled_into_an_argument, maxima, reused, lambda x: replacing(x * 2), many_rounded]
+    "function",
+    [
+        *(rolled, rolled_into_an_argument, maxima, reused, lambda x: replacing(x * 2), many_rounded),
+        *(written_and_dropped, thinned, stacked, headers),
+    ],
 )
 def test_the_peak_is_the_plain_functions(function):
     x = data(shape=6_000_000)

@@ -7,8 +7,8 @@ holds now, before any pending write. Three rules keep that true:
 - An op that reads a pending write's very target takes its value. Any other overlap flushes the writes first.
 - Before code runs that might read or write anything, everything is flushed.
 
-A leaf also keeps its array alive. An *orphan* is an array that nothing else does, so the plain function would have
-freed it. Before anything is allocated, orphans that have grown large are freed by materializing what reads them.
+Leaves and pending writes keep their arrays alive. An *orphan* is an array that nothing else does, so the plain function
+would have freed it. Before anything is allocated, orphans that have grown large are freed by running what uses them.
 """
 
 from __future__ import annotations
@@ -28,7 +28,15 @@ import numpy as np
 
 from actkit.fusion.lazy import inexact, metadata, passes
 from actkit.fusion.lazy.ledger import Ledger
-from actkit.fusion.lazy.metadata import LIBRARIES, ArrayMeta, array_meta, dense_meta, is_foreign, is_same_view
+from actkit.fusion.lazy.metadata import (
+    LIBRARIES,
+    ArrayMeta,
+    array_meta,
+    dense_meta,
+    is_foreign,
+    is_same_view,
+    kept_bytes,
+)
 from actkit.fusion.lazy.values import LazyValue, ViewFunction, leaves, total_cost, viewed, walk
 from actkit.ir.program import Shape
 from actkit.schedule import memory
@@ -151,7 +159,7 @@ class Pending(threading.local):
         self.writes: list[tuple[Any, LazyValue]] = []
         self.ready: Any = None  # the library last found fit for deferring; None if there is nothing to flush or forget
         self.idle_statements = 0  # how many have run with hooks since an op was recorded
-        self.leaf_bytes = 0  # an upper bound on the memory that leaves keep alive
+        self.leaf_bytes = 0  # an upper bound on the memory that leaves and writes keep alive
 
     def forget_checks(self) -> None:
         self.ready = self.ready and True  # which is no library
@@ -214,11 +222,12 @@ class Pending(threading.local):
         for target, value in self.writes:
             if is_same_view(array, target):
                 return value
-        self.leaf_bytes += (array.base if type(array.base) is type(array) else array).nbytes
+        self.leaf_bytes += kept_bytes(array)
         return LazyValue(None, (), array.shape, array, 0)
 
     def write(self, array: Any, value: LazyValue) -> None:
         """`before_op_writes` must have been called, and before the value's operands were read."""
+        self.leaf_bytes += kept_bytes(array)
         self.writes = [*(write for write in self.writes if not is_same_view(array, write[0])), (array, value)]
 
     def write_parts(self, targets: Sequence[Any], values: Sequence[LazyValue]) -> None:
@@ -226,6 +235,7 @@ class Pending(threading.local):
         for target, value in zip(targets, values):
             if self.writes and self.writes[0][0].shape != target.shape:
                 self.flush_writes()
+            self.leaf_bytes += target.nbytes
             self.writes.append((target, value))
 
     def _readers(self, arrays: Sequence[Any], stop: Container[LazyValue] = ()) -> list[Deferred]:
@@ -276,25 +286,33 @@ class Pending(threading.local):
         if sum(orphans.values()) <= _MOST_ORPHANED_BYTES:
             return
         leaf_bytes, self.leaf_bytes = self.leaf_bytes, 0  # so that this is not entered again
-        if may_write and _reads(orphans, [value for _, value in self.writes]):
+        # They are found anew after each pass, since a new array may take the identity of one that it has freed.
+        if may_write and _includes(orphans, self._kept(())):
             self.flush_writes()
+            orphans = self._orphans()
         for each in self.alive():
-            if _reads(orphans, (each.value, each.mask)):
+            if _includes(orphans, leaves((each.value, each.mask))):
                 each.array = self._spare_array(each, orphans) if each.array is None else each.array
                 self.materialize([each])
+                orphans = self._orphans()
         self.leaf_bytes = leaf_bytes
 
+    def _kept(self, arrays: Sequence[Deferred]) -> list[Any]:
+        """An array for each reference that these and the pending writes hold."""
+        values = [*(value for _, value in self.writes), *(v for each in arrays for v in (each.value, each.mask))]
+        return [*leaves(values), *(target for target, _ in self.writes)]
+
     def _orphans(self) -> dict[int, int]:
-        """The size of each, by identity. An array is one if leaves, and views that are orphans, hold all references."""
-        values = [*(value for _, value in self.writes), *(v for each in self.alive() for v in (each.value, each.mask))]
-        holders, orphans = Counter(map(id, leaves(values))), {}
-        arrays = [*{id(each): each for each in _with_bases(leaves(values))}.values(), np.empty(0)]
+        """The size of each, by identity. Only `_kept`, and views that are orphans, refer to one."""
+        arrays = self._kept(self.alive())
+        holders, orphans = Counter(map(id, arrays)), {}
+        arrays = [*{id(each): each for each in _with_bases(arrays)}.values(), np.empty(0)]
         counts = [*map(sys.getrefcount, arrays)]  # the last is that of an array which nothing else holds
         for array, count in sorted(zip(arrays, counts), key=lambda pair: pair[0].base is None):
             if count - counts[-1] == holders[id(array)]:
                 holders[id(array.base)] += 1
                 if array.ndim and type(array.base) is not type(array):
-                    orphans[id(array)] = array.nbytes
+                    orphans[id(array)] = kept_bytes(array)
         return orphans
 
     def _spare_array(self, reader: Deferred, orphans: Container[int]) -> Any:
@@ -376,8 +394,8 @@ class Pending(threading.local):
 pending = Pending()
 
 
-def _reads(identities: Container[int], values: Sequence[LazyValue | None]) -> bool:
-    return any(id(each) in identities for each in _with_bases(leaves(values)))
+def _includes(identities: Container[int], arrays: list[Any]) -> bool:
+    return any(id(each) in identities for each in _with_bases(arrays))
 
 
 def _with_bases(arrays: list[Any]) -> list[Any]:

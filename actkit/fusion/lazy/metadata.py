@@ -129,6 +129,14 @@ def address_of(array: Any) -> int:
     return int(array.ctypes.data if type(array) is ndarray else array.data.ptr)
 
 
+def kept_bytes(array: Any) -> int:
+    """The memory that it keeps alive, which may be far more than its own elements take."""
+    while type(array.base) is type(array):
+        array = array.base
+    base: Any = array.base.obj if type(array.base) is memoryview else array.base
+    return len(base) if type(base) in (bytes, bytearray) else int(array.nbytes)
+
+
 def is_foreign(array: Any) -> bool:
     """Whether its memory comes from outside NumPy. A mapped file may then have the same memory at other addresses."""
     owner = array if type(array) is ndarray else None

@@ -32,6 +32,7 @@ def join(function: Callable[..., Any], arrays: Any, /, *args: Any, **keywords: A
         raise Unfused("its parts differ in shape")
     check_ready(meta.library)
     pending.flush_writes()
+    pending.free_orphans(may_write=False)
     (shape,), widths = others, [1 if is_new_axis else shape[axis] for shape in shapes]
     result, before = meta.new_array((*shape[:axis], sum(widths), *shape[axis:])), (slice(None),) * axis
     start, targets, sources = 0, [], []

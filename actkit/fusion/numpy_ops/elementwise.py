@@ -250,8 +250,10 @@ def filled_like(fill: Any, function: Callable[..., Any], x: Any, /, *args: Any, 
     if len(args) > 2 or keywords.get("shape") is not None:
         raise Unfused("it has a shape of its own")
     template = cached(_filling_template, function, StaticArgs(*args, **keywords), meta_of(unmasked(x)))
-    shape = shape_of(x)
-    return template.meta.new_array(shape) if fill is None else deferred(template.record([fill], shape), template.meta)
+    if fill is not None:
+        return deferred(template.record([fill], shape_of(x)), template.meta)
+    pending.free_orphans(may_write=True)
+    return template.meta.new_array(shape_of(x))
 
 
 def full_like(function: Callable[..., Any], x: Any, /, fill_value: Any, *args: Any, **keywords: Any) -> Any:

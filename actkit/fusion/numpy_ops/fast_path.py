@@ -11,7 +11,7 @@ import numpy as np
 from numpy import array, ndarray
 
 from actkit.fusion.lazy.deferred import Deferred, pending
-from actkit.fusion.lazy.metadata import CACHE_SIZE, LARGE, NUMBER_METAS, Unfused, array_meta
+from actkit.fusion.lazy.metadata import CACHE_SIZE, LARGE, NUMBER_METAS, Unfused, array_meta, kept_bytes
 from actkit.fusion.lazy.recording import HEAVIEST, MOST_REFERENCES, check_ready
 from actkit.fusion.lazy.values import LazyValue
 from actkit.fusion.numpy_ops.templates import OpTemplate, broadcast_shape
@@ -64,7 +64,7 @@ def record(function: Any, a: Any, b: Any = ABSENT) -> Any:
 def _leaf(x: Any, number_type: Any) -> LazyValue:
     leaf = _new(LazyValue)
     if type(x) is ndarray:
-        pending.leaf_bytes += (x.base if type(x.base) is ndarray else x).nbytes
+        pending.leaf_bytes += x.nbytes if x.base is None else kept_bytes(x)
     elif type(x) is int and abs(x) >> 53:  # see `OpTemplate.record`
         raise OverflowError
     else:
