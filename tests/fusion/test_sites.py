@@ -181,14 +181,15 @@ def recursing(x, k):
 
 
 def calling_a_recursion(x, k):
-    return np.tanh(x) + recursing(x, k)
+    np.sort(np.tanh(x))
+    return recursing(x, k)
 
 
 exponential = actkit.fuse(lambda x: np.exp(x) + 1)
 
 
 def calling_a_fused_function(x, k):
-    return exponential(x * 2) if k > 0 else x * 2
+    return exponential(x * 2) if k > 0 else x * 2 + 1
 
 
 @pytest.mark.parametrize("pass_seconds", [100, -0.01])
@@ -200,7 +201,7 @@ def test_equal_calls_give_equal_bits_whatever_comes_between(monkeypatch, functio
     set_clock(monkeypatch, pass_seconds)
     x = data(shape=300_000 if function is summing_after_a_race else 20_000)
     exponential(x)
-    for order in ([1, *[0] * 10, 1], [0, 0, *[1] * 10], [1, 0] * 6):
+    for order in ([1, *[0] * 10, 1], [0, 0, *[1] * 10], [0, 0, 1, *[0] * 8, 1], [1, 0] * 6):
         fused, first = actkit.fuse(function), {}
         for k in order:
             try:
