@@ -80,18 +80,24 @@ def test_a_call_works_where_llvm_must_link_everything(tmp_path):
 
 
 @pytest.mark.skipif(not _identity(), reason="only on x86-64 Linux is code linked without LLVM")
-def test_code_is_never_writable_and_is_unmapped_when_it_dies():
+def test_code_is_never_writable_and_is_unmapped_when_it_dies(monkeypatch):
     def permissions(address):
         for line in Path("/proc/self/maps").read_text().splitlines():
             low, high = (int(end, 16) for end in line.split()[0].split("-"))
             if low <= address < high:
                 return line.split()[1]
 
-    # The code that is loaded next may reuse some of the dead one's pages, but it needs fewer than these three.
-    code = linked(LINKED + "@padding = constant [99999 x i8] zeroinitializer")
-    places = [code.address("total") + offset for offset in (0, 40_000, 80_000)]
-    assert {*map(permissions, places)} == {"r-xp"}
+    def watched_free(base, size):
+        free(base, size)
+        after[range(base, base + size)] = permissions(base)  # at once, since the next code may take its place
+
+    free, after = elf._free, {}
+    monkeypatch.setattr(elf, "_free", watched_free)
+    code = linked(LINKED)
+    assert permissions(address := code.address("total")) == "r-xp"
+    after.clear()
     del code
     gc.collect()
-    kept = linked(LINKED)
-    assert {*map(permissions, places)} != {"r-xp"} and permissions(kept.address("total")) == "r-xp"
+    linked(LINKED)
+    (left,) = (found for pages, found in after.items() if address in pages)
+    assert left != "r-xp"

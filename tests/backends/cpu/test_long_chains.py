@@ -67,7 +67,7 @@ def short_parts(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "count", "how"),
     [
-        ("remainder", 60, "call"),  # a shorter one is not cut, so its lines would not compare
+        ("remainder", 70, "call"),  # a shorter one is not cut, so its lines would not compare
         ("rows", 25, "call"),
         ("columns", 25, "call"),
         ("independent sums", 150, "call"),
