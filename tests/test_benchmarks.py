@@ -455,6 +455,15 @@ def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
     assert [cell.strip() for cell in cells[3:6]] == ["1.78", "0.50 (tanh)", "1.78; 0.50"]
 
 
+@pytest.mark.slow
+def test_the_stored_results_give_the_page(tmp_path):
+    pytest.importorskip("matplotlib")
+    for path in (ROOT / "docs").glob("performance*.json"):
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    run("report", tmp_path / "performance.json")
+    assert (tmp_path / "performance.md").read_text("utf-8") == (ROOT / "docs" / "performance.md").read_text("utf-8")
+
+
 def test_the_fast_level_is_no_peer_but_has_a_lead_of_its_own():
     row = race_row(suites.select(["functions"], ["tanh"], ["float32"])[0], torch=1.5, fast=0.5)
     assert (results.lead(row), results.fast_lead(row)) == (1.5, 3)

@@ -97,6 +97,12 @@ def costs_table(results):
     return tables.table(["cost", "at most"], lines) if lines else "Not run."
 
 
+def _preferring(first, second):
+    """The suites of the first run, and any others from the second."""
+    own = {row["suite"] for row in first["rows"]}
+    return {"rows": [*first["rows"], *(row for row in second["rows"] if row["suite"] not in own)]}
+
+
 def _machine(results):
     machine = results["machine"]
     held = (
@@ -108,11 +114,12 @@ def _machine(results):
 def text(results, pictures=(), on_avx2=None):
     return Template((Path(__file__).parent / "performance.md.in").read_text(encoding="utf-8")).substitute(
         machine=_machine(results),
+        version=results["versions"].get("actkit", ""),
         avx2_machine=_machine(on_avx2) if on_avx2 else "no machine yet",
         versions=", ".join(f"{name} {version}" for name, version in results["versions"].items()),
         absent=absentees(results),
         results=results_table(results, on_avx2),
         costs=costs_table(results),
         pictures=paragraphs(*(f"![{PICTURES[name]}]({name})" for name in pictures)),
-        losses=losses_table(results),
+        losses=losses_table(_preferring(on_avx2, results) if on_avx2 else results),
     )

@@ -9,7 +9,7 @@ from benchmarks.suites import TUNED
 
 COLOURS = ("#7b1113", "#1f77b4", "#9ecae1", "#ff9f1c", "#2ca02c", "#9467bd", "#8c564b", "#17becf", "#b35806")
 COLOURS += ("#e377c2", "#bcbd22")
-DRAWN = [name for name in PEERS if name != "bottleneck"]  # which has none of these functions
+DRAWN = [name for name in PEERS[: PEERS.index("litert") + 1] if name != "bottleneck"]  # the rest lack these functions
 STYLES = {"actkit": {"color": "#d62728", "marker": "o", "linewidth": 2.5, "markersize": 8, "zorder": 3}}
 STYLES["fast"] = STYLES["actkit"] | {"markerfacecolor": "white", "markeredgewidth": 2}
 STYLES |= {name: {"color": c, "marker": m} for name, c, m in zip(DRAWN, COLOURS, "oss^Dv<>PX*", strict=True)}

@@ -32,13 +32,13 @@ LINKED = """
 @supplied = external global i64
 declare i64 @labs(i64) nobuiltin
 
-define internal i64 @pick(i64 %at) {
+define internal i64 @pick(i64 %at) nounwind {
   %place = getelementptr i64, ptr @table, i64 %at
   %value = load i64, ptr %place
   ret i64 %value
 }
 
-define i64 @total(i64 %negative) {
+define i64 @total(i64 %negative) nounwind {
   %at = call i64 @labs(i64 %negative)
   %picked = call i64 @pick(i64 %at)
   %given = load i64, ptr @supplied
@@ -94,7 +94,8 @@ def test_code_is_never_writable_and_is_unmapped_when_it_dies(monkeypatch):
     free, after = elf._free, {}
     monkeypatch.setattr(elf, "_free", watched_free)
     code = linked(LINKED)
-    assert permissions(address := code.address("total")) == "r-xp"
+    address = code.address("total")
+    assert permissions(address) == "r-xp"
     after.clear()
     del code
     gc.collect()
