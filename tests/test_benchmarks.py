@@ -460,7 +460,7 @@ def test_the_stored_results_give_the_page(tmp_path):
     pytest.importorskip("matplotlib")
     for path in (ROOT / "docs").glob("performance*.json"):
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    run("report", tmp_path / "performance.json")
+    subprocess.run([sys.executable, "-m", "benchmarks", "report", tmp_path / "performance.json"], cwd=ROOT, check=True)
     assert (tmp_path / "performance.md").read_text("utf-8") == (ROOT / "docs" / "performance.md").read_text("utf-8")
 
 
