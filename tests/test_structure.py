@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = ["support", "ir", "lower", "trace", "autodiff", "schedule", "backends", "call", "interop", "functions"]
 LAYERS += ["fusion", "onnx", "image"]
+FUSION_LAYERS = ["actkit.fusion.lazy", "actkit.fusion.numpy_ops", "actkit.fusion.capture"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "actkit").rglob("*.py")
@@ -41,6 +42,14 @@ def test_a_layer_imports_only_earlier_ones(layer):
     allowed = tuple(f"actkit.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
     assert own
     assert not [(module, name) for module in own for name in imports_of(module) if not f"{name}.".startswith(allowed)]
+
+
+@pytest.mark.parametrize("layer", FUSION_LAYERS)
+def test_a_folder_of_fusion_imports_none_above_it(layer):
+    imported = {name for module in MODULES if module.startswith(layer) for name in imports_of(module)}
+    allowed = tuple(FUSION_LAYERS[: FUSION_LAYERS.index(layer) + 1])
+    assert imported
+    assert not [name for name in imported if name.startswith("actkit.fusion") and not name.startswith(allowed)]
 
 
 def test_no_modules_import_each_other():

@@ -59,7 +59,8 @@ class Entry:
         finally:
             pending.ledger = outer
         named = self.wrapped if hasattr(self.wrapped, "__qualname__") else callees.resolved(self.wrapped)[0]
-        name = getattr(named, "__qualname__", type(self.wrapped).__name__).removesuffix(".__wrapped__")
+        short = getattr(self.wrapped, "__name__", type(self.wrapped).__name__)  # all that NumPy 2.0's ufuncs have
+        name = getattr(named, "__qualname__", short).removesuffix(".__wrapped__")
         return f"fused: {name}\n{'no pass: ACTKIT_FUSE is off' if _IS_OFF else ledger.text()}"
 
 
