@@ -26,7 +26,7 @@ def _with_differential(y: Array, x: Array, axis: Axis, is_log: bool) -> Array:
     The gradient of an element that leads by far would then be 1 - (1 - tiny), and cancel. So it is subtracted twice.
     In exact arithmetic the second changes nothing; in floats it puts back what the first has rounded away.
     """
-    e = xp.softmax_weight(x - xp.max_of_numbers(x, axis, True))
+    e = xp.softmax_exp(x - xp.max_of_numbers(x, axis, True))
     inverse = 1 / xp.sum(e, axis, keepdims=True)
 
     def differential(dx: Array) -> Array:
@@ -51,7 +51,7 @@ def softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call:
            [0.01766842, 0.01766842, 0.9646632 ]], dtype=float32)
     """
     x = _only(where, x * 1.0, -math.inf)
-    e = xp.softmax_weight(x - xp.max_of_numbers(x, axis, True))
+    e = xp.softmax_exp(x - xp.max_of_numbers(x, axis, True))
     return _only(where, _with_differential(e * (1 / xp.sum(e, axis, keepdims=True)), x, axis, is_log=False), 0)
 
 

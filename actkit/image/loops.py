@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from actkit.backends.cpu.codegen.builder import I32, I64, VOID, Type, Value
 from actkit.backends.cpu.codegen.machine import Machine
+from actkit.backends.cpu.codegen.vector import element
 from actkit.image.expressions import ExpressionWriter, constant
 from actkit.image.weights import PILLOW_BITS, Arithmetic
-from actkit.ir import types
 from actkit.ir.types import DType
 
 CHUNK = 8  # the elements of one load in a gather
@@ -36,10 +36,6 @@ def strip_rows(machine: Machine) -> int:
 def takes_pairs(arithmetic: Arithmetic, machine: Machine) -> bool:
     """Whether the loops multiply two pixels at once, and so need their weights in pairs."""
     return bool(arithmetic.bits) and (machine.cpu.startswith("x86-64-v") or "+ssse3" in machine.features)
-
-
-def element(type: DType) -> str:
-    return {types.float32: "float", types.float64: "double"}.get(type, f"i{type.bits}")
 
 
 class Loops(ExpressionWriter):

@@ -9,6 +9,7 @@ import numpy as np
 
 from actkit.backends.cpu.codegen.builder import DOUBLE, I64, POINTER, Type
 from actkit.backends.cpu.codegen.machine import Machine, host
+from actkit.backends.cpu.codegen.vector import element
 from actkit.backends.cpu.runtime import abi, jit
 from actkit.image import loops, weights
 from actkit.image.expressions import ExpressionWriter, constant
@@ -67,7 +68,7 @@ def source(filter: Filter, machine: Machine) -> str:
             for each in tap, tap + 1:
                 weight = xp.load(doubles, xp.offset(scratch, each, 8 * _LANES)) / total.value
                 held = weights.scaled(xp, bits, weight, before.value)
-                pair.append(xp.cast("fptosi" if bits else "fptrunc", held, Type(loops.element(type), _LANES)))
+                pair.append(xp.cast("fptosi" if bits else "fptrunc", held, Type(element(type), _LANES)))
                 before.set(before.value + weight)
             if loops.takes_pairs(filter.arithmetic, machine):
                 # One word has the signed low halves of both. The other has what is left, a byte of each, twice over.

@@ -26,7 +26,7 @@ class Precision(Enum):
     REDUCED_TERM = auto()  # The errors of a row's terms add up, so `exp` needs 20 bits there, as a GPU's `ex2` gives.
     FAST = auto()  # The user has asked for `precision="fast"`: see lower/math/fast.py.
     APPROXIMATE = auto()  # A GPU computes it with its approximate instructions.
-    WEIGHT = auto()  # An `exp` of softmax, whose bound grows with the operand and does not count subnormal results.
+    SOFTMAX = auto()  # An `exp` of softmax, whose bound grows with the operand and does not count subnormal results.
 
 
 class View(NamedTuple):

@@ -45,7 +45,7 @@ def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: T
     for e in nodes:
         may_underflow = e.op is ops.exp and e not in flushed and e.args[0].low < -_LIMITS[e.type]
         may_underflow &= e.precision is not Precision.FAST
-        may_underflow &= not (e.precision is Precision.WEIGHT and lacks_only_scale(target, e))  # it has another form
+        may_underflow &= not (e.precision is Precision.SOFTMAX and lacks_only_scale(target, e))  # it has another form
         if may_underflow and any(node.op is ops.input and node not in invariant_inputs for node in walk([e])):
             return _branched(roots, nodes, e, target._replace(reduced=e.precision is Precision.REDUCED))
     return roots

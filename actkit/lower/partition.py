@@ -87,7 +87,7 @@ def _in_reduced_precision(outputs: Sequence[Node]) -> Nodes:
     precision, marked = (Precision.REDUCED_TERM, (ops.exp,)) if reduces else (Precision.REDUCED, _HAVE_REDUCED_FORMS)
 
     def rule(_: Node, node: Node) -> Node | None:
-        is_marked = node.op in marked and node.type == types.float32 and node.precision in (None, Precision.WEIGHT)
+        is_marked = node.op in marked and node.type == types.float32 and node.precision in (None, Precision.SOFTMAX)
         return node.op(*node.args, attr=precision) if is_marked else None
 
     return rewrite(outputs, rule)

@@ -85,7 +85,7 @@ def decomposed(node: Node, target: Target) -> Node | None:
         return form
     if is_fast:  # a subnormal operand may be slow, which spares every other one the care for it
         return DECOMPOSITIONS[op](target._replace(reduced=True, fast_subnormals=True), *node.args)
-    if node.precision is Precision.WEIGHT and (form := exponential.weight(target, *node.args)):
+    if node.precision is Precision.SOFTMAX and (form := exponential.softmax_exp(target, *node.args)):
         return form
     if op in target.native or op is ops.fast_path:
         return None

@@ -190,11 +190,11 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
 
 
 @define()
-def softmax_weight(x: Any) -> Tracer:
-    """For built-ins: exp(x) for an x that is not positive, with the precision of `Precision.WEIGHT`."""
+def softmax_exp(x: Any) -> Tracer:
+    """For built-ins: exp(x) for an x that is not positive, with the precision of `Precision.SOFTMAX`."""
     y = combine(ops.exp, x)
     is_marked = y.node.op is ops.exp and y.node.type == types.float32
-    return y.but(node=ops.exp(*y.node.args, attr=Precision.WEIGHT)) if is_marked else y
+    return y.but(node=ops.exp(*y.node.args, attr=Precision.SOFTMAX)) if is_marked else y
 
 
 @define()

@@ -62,6 +62,12 @@ def nearest_exponent(target: Target, x: Node, factor: float) -> Node:
     return fma(x, factor, magic) - magic
 
 
+def power_and_rest(target: Target, x: Node, sign: int = 1) -> tuple[Node, Node]:
+    """2**n and r, where sign * x is n ln 2 + sign * r, and |r| is at most (ln 2)/2. It takes ln 2 in one part."""
+    n = nearest_exponent(target, x, sign / LN2)
+    return power_of_two(n), fma(n, -sign * LN2, x)
+
+
 def lowest_exponent(type: DType) -> int:
     """The greatest n for which 2**n rounds to zero: that is half the least subnormal."""
     return -(type.finfo.bias + type.finfo.fraction + 1)
@@ -151,7 +157,7 @@ def exp(target: Target, x: Node) -> Node:
     return _exp(target, x)
 
 
-def weight(target: Target, x: Node) -> Node | None:
+def softmax_exp(target: Target, x: Node) -> Node | None:
     """exp(x) for a float32 x up to 0, within 1 + |x|/20 ULP, or 0 where it is subnormal. None if `exp` is as cheap.
 
     It takes 12 operations for the 16 of `exp`, as it has only one part of ln 2 and takes no care of the tail.
@@ -159,8 +165,7 @@ def weight(target: Target, x: Node) -> Node | None:
     if not lacks_only_scale(target, x):
         return None
     x = at_least(x, -x.type.finfo.bias * LN2)  # built from bits, 2**-bias comes out as 0
-    n = nearest_exponent(target, x, 1 / LN2)
-    r, power = fma(n, -LN2, x), power_of_two(n)
+    power, r = power_and_rest(target, x)
     return fma(r * power, polynomial(r, (1, *COEFFICIENTS["exp", x.type])), power)
 
 

@@ -11,7 +11,7 @@ from actkit.ir.node import Node, Op
 from actkit.ir.ops import fma, where
 from actkit.lower.math import hardware
 from actkit.lower.math.coefficients import COEFFICIENTS
-from actkit.lower.math.exponential import LN2, exp_reduced, nearest_exponent
+from actkit.lower.math.exponential import LN2, exp_reduced, power_and_rest
 from actkit.lower.math.tools import at_least, at_most, polynomial, power_of_two, rational_parts
 from actkit.lower.target import Target
 
@@ -22,19 +22,13 @@ _FIT_ENDS = {"tanh": 6.2, "erf": 3.15, "ndtr": 4.65}
 _LOWEST, _HIGHEST = -126.75 * LN2, 128.25 * LN2
 
 
-def _power_and_rest(target: Target, x: Node, sign: int = 1) -> tuple[Node, Node]:
-    """2**n and r, where sign * x is n ln 2 + sign * r, and |r| is at most (ln 2)/2."""
-    n = nearest_exponent(target, x, sign / LN2)
-    return power_of_two(n), fma(n, -sign * LN2, x)
-
-
 def _exp(target: Target, x: Node) -> Node:
     """A result that would be subnormal may be 0. Any other is also within a relative 1e-5."""
     if x.high <= 0 and ops.ex2 in target.native:
         return hardware.FORMS[ops.exp](x)
     x = at_most(at_least(x, _LOWEST), _HIGHEST)
     if x.high <= 0:  # the result is at most 1, where the bound's absolute term allows a shorter polynomial
-        power, r = _power_and_rest(target, x)
+        power, r = power_and_rest(target, x)
         return exp_reduced(target, r) * power
     # Rounding n down lets one factor reach both the least normal result and the greatest.
     n = ops.floor(x * (1 / LN2))
@@ -44,7 +38,7 @@ def _exp(target: Target, x: Node) -> Node:
 def _expm1(target: Target, x: Node) -> Node | None:
     if x.high > 0:
         return None
-    power, r = _power_and_rest(target, at_least(x, _LOWEST))
+    power, r = power_and_rest(target, at_least(x, _LOWEST))
     return fma(power, r * polynomial(r, COEFFICIENTS["exp_reduced", x.type]), power - 1)
 
 
@@ -53,7 +47,7 @@ def _expit(target: Target, x: Node) -> Node:
     if ops.ex2 in target.native:
         below = 1 + hardware.FORMS[ops.exp](-x)
         return where(below <= 1, 1, ops.rcp(below))  # the approximate reciprocal need not be exact even at 1
-    power, r = _power_and_rest(target, at_most(at_least(x, -_HIGHEST), -_LOWEST), -1)
+    power, r = power_and_rest(target, at_most(at_least(x, -_HIGHEST), -_LOWEST), -1)
     even = fma(r, r, 12)
     rising, falling = fma(r, 6, even), fma(r, -6, even)
     return rising / fma(power, falling, rising)

@@ -112,7 +112,7 @@ def marked(outputs: Sequence[Node]) -> Nodes:
     def rule(old: Node, new: Node) -> Node | None:
         follows = not inexact.isdisjoint(old.args) and not _rounds_to_half(old)
         is_harmless = old not in sensitive and (follows or old.op is not ops.divide)
-        is_reduced = old.precision not in (None, Precision.FAST, Precision.WEIGHT)
+        is_reduced = old.precision not in (None, Precision.FAST, Precision.SOFTMAX)
         is_marked = (is_reduced or is_harmless) and old.op in FORMS and old.type == types.float32
         if is_marked or follows:
             inexact.add(old)

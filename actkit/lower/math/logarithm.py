@@ -92,7 +92,7 @@ def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
         return result if ops.mantissa in target.native else _at_the_edges(x, 0, result)
     # The selections for subnormal and special values take as long as the polynomial, so they lie behind one test.
     format = x.type.finfo
-    is_unusual, subnormal = _is_outside(x, format.smallest), x < format.smallest
+    is_unusual, subnormal = _is_unusual(x), x < format.smallest
     normal = skippable(target, is_unusual, where(subnormal, over_smallest(x), x), x, often=True)
     field, k = _exponent(normal)
     p = _log1p_reduced(target, from_bits(bits(normal) - field) - 1)
@@ -100,10 +100,10 @@ def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
     return skippable(target, is_unusual, general, finish(k, p), often=True)
 
 
-def _is_outside(x: Node, least: float) -> Node:
-    """Whether x is NaN, infinite or below a positive `least`. Adding to its bits makes the first two wrap around."""
+def _is_unusual(x: Node) -> Node:
+    """Whether x is no positive normal number. Adding to its bits makes infinity and NaN wrap around."""
     step = 1 << x.type.finfo.fraction
-    return bits(x) + step < bits_of(least, x) + step
+    return bits(x) + step < bits_of(x.type.finfo.smallest, x) + step
 
 
 def _at_the_edges(x: Node, pole: float, result: Node) -> Node:
@@ -151,7 +151,7 @@ def log1p(target: Target, x: Node) -> Node:
     result = with_nudge_undone(target, x, result, "upper")
     if native:
         return where(ops.isnan(f), k, result)
-    return skippable(target, _is_outside(y + 1, x.type.finfo.smallest), _at_the_edges(x, -1, result), result, True)
+    return skippable(target, _is_unusual(y + 1), _at_the_edges(x, -1, result), result, often=True)
 
 
 def _log1p_or_log2x(x: Node, argument: Node) -> Node:

@@ -28,7 +28,7 @@ _MOST_COST_INLINED = 1024
 _COSTLY = frozenset(op for op in ops.ELEMENTWISE.values() if op.cost > 1) - {ops.divide, ops.sqrt}
 _NEVER_HOISTED = {ops.input, ops.unlikely, ops.by_size, *PER_ROW}
 
-_MOST_IN_STEP = 4  # more groups than this come from a light loop or from channels, and have short chains
+_MOST_INTERLEAVED = 4  # more groups than this come from a light loop or from channels, and have short chains
 
 _ANY = Op("any", "b->b")  # whether its operand is true in any lane of a loop's iteration
 
@@ -190,7 +190,7 @@ class Vectors:
         if is_narrowing and node.args[0].type.bits == 32 and len(args[0]) == 4 and self.machine.register_bytes == 32:
             return self._packed(args[0], node.args[0].type, node.type)
         parts = [self._instruction(node, *group) for group in _zipped(*args)]
-        return self._in_step(parts) if node.op is ops.fma else parts
+        return self._kept_interleaved(parts) if node.op is ops.fma else parts
 
     def _packed(self, parts: Parts, source: DType, type: DType) -> Parts:
         """AVX2 narrows four registers together in under half the instructions. `freeze` stops LLVM splitting them."""
@@ -215,14 +215,15 @@ class Vectors:
         whole = writer.join(found)
         return [writer.shuffle(whole, range(at, at + self.lanes)) for at in range(0, count, self.lanes)]
 
-    def _in_step(self, parts: Parts) -> Parts:
+    def _kept_interleaved(self, parts: Parts) -> Parts:
         """Pass the groups through one empty instruction, so that their multiply-adds stay interleaved.
 
         With only 16 registers, LLVM would otherwise finish one group before it begins the next. A core looks too few
         instructions ahead to overlap chains of that length, so `erf` then takes half as long again.
         """
         type, count = parts[0].type, len(parts)
-        if not self.machine.register_bytes == type.lanes * type.element_bytes == 32 or not 1 < count <= _MOST_IN_STEP:
+        fills_avx_register = self.machine.register_bytes == type.lanes * type.element_bytes == 32
+        if not fills_avx_register or not 1 < count <= _MOST_INTERLEAVED:
             return parts
         together = Type(f"{{{', '.join([str(type)] * count)}}}")
         tied = ",".join([*["=x"] * count, *map(str, range(count))])
