@@ -1,8 +1,8 @@
 """More cases for `actkit.fuse`: functions on which it has little to gain, single chains, and whole jobs."""
 
 import collections
-import functools
 import math
+from functools import partial
 
 import numpy as np
 
@@ -122,28 +122,24 @@ def inverted():
     return Fusing(require_library("skimage").util.invert, (data.uniform((384, 512, 3), 0, 256, np.uint8),))
 
 
-def case(build, *args, **keywords):
-    return functools.partial(build, *args, **keywords)
-
-
 NEW_SHAPES = {
-    f"new_shapes/{function.__name__}/{size}": case(NewShapes, function, size, math.isqrt(size))
+    f"new_shapes/{function.__name__}/{size}": partial(NewShapes, function, size, math.isqrt(size))
     for function in (affine, centred, gelu)
     for size in (20_000, 400_000)
 }
 SLIM = {
     **NEW_SHAPES,
-    **{f"seen/{function.__name__}/20000": case(repeated, function, 100, 200) for function in (affine, centred)},
+    **{f"seen/{function.__name__}/20000": partial(repeated, function, 100, 200) for function in (affine, centred)},
     **{
-        f"seen/standardized/{size}": case(repeated, standardized, size, others=(0.5, 1.5))
+        f"seen/standardized/{size}": partial(repeated, standardized, size, others=(0.5, 1.5))
         for size in (16_384, 65_536, 400_000)
     },
-    "smoothed": case(repeated, smoothed, 20_000),
+    "smoothed": partial(repeated, smoothed, 20_000),
     "inverted": inverted,
-    "clip_boxes": case(repeated, clip_boxes, 25_200, 4, others=(3, 2)),
+    "clip_boxes": partial(repeated, clip_boxes, 25_200, 4, others=(3, 2)),
 }
 ONE_CHAIN = {
-    f"one_chain/{function.__name__}/{rows * 1000}": case(repeated, function, rows, 1000, kind=Chain)
+    f"one_chain/{function.__name__}/{rows * 1000}": partial(repeated, function, rows, 1000, kind=Chain)
     for function in (affine, gelu, softmax)
     for rows in (400, 1000, 4000)
 }
@@ -200,8 +196,8 @@ def image_chain(function):
 
 
 WHOLE_JOBS = {
-    **{f"job/{name.lower()}": case(image_processor, name) for name in ("ViT", "CLIP", "Detr")},
+    **{f"job/{name.lower()}": partial(image_processor, name) for name in ("ViT", "CLIP", "Detr")},
     "job/whisper": whisper,
-    **{f"job/pipeline/{rows}": case(pipeline, rows) for rows in (1, 200_000)},
-    **{f"job/{function.__name__}": case(image_chain, function) for function in (enhanced, recoloured)},
+    **{f"job/pipeline/{rows}": partial(pipeline, rows) for rows in (1, 200_000)},
+    **{f"job/{function.__name__}": partial(image_chain, function) for function in (enhanced, recoloured)},
 }

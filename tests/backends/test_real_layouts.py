@@ -1,12 +1,11 @@
 """The layouts of real preprocessing: right values, one vector loop, and no full-size copy."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import actkit
 from tests.arrays import assert_same_bits
+from tests.memory import peak_and_result
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -36,11 +35,8 @@ def per_channel(count):
 
 def peak_bytes(call):
     call()  # compiling is not measured
-    tracemalloc.start()
-    try:
-        return call(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    peak, result = peak_and_result(call)
+    return result, peak
 
 
 def place(backend, array):

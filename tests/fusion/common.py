@@ -2,7 +2,6 @@
 
 import copy
 import re
-import tracemalloc
 import warnings
 from itertools import combinations
 
@@ -87,19 +86,3 @@ def compiled(source, path, name="f"):
     namespace = {"np": np, "actkit": actkit, "__name__": path.stem}
     exec(compile(source, str(path), "exec"), namespace)
     return namespace[name]
-
-
-def peak(function, *args):
-    """The most memory that a call has had allocated, and its result."""
-    tracemalloc.start()
-    try:
-        result = function(*args)
-        return tracemalloc.get_traced_memory()[1], result
-    finally:
-        tracemalloc.stop()
-
-
-def peak_beyond_result(function, *args):
-    function(*args)
-    most, result = peak(function, *args)
-    return most - getattr(result, "nbytes", 0)

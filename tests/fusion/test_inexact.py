@@ -7,8 +7,9 @@ import pytest
 import scipy.special
 
 import actkit
-from tests.fusion.common import agree, assert_alike, compiled, data, peak
+from tests.fusion.common import agree, assert_alike, compiled, data
 from tests.machines import cpu_has_fma
+from tests.memory import peak_and_result
 
 FUNCTIONS = [np.log1p, np.log, np.exp, np.tanh, np.arctan, np.cbrt, scipy.special.erf, lambda x: x**2.2, lambda x: x**3]
 
@@ -99,7 +100,7 @@ def test_bytes_are_looked_up_among_numpys_values(dtype):
     x = data(dtype, 1 << 20)
     agree(gamma, x)
     agree(lambda x: (np.log1p(abs(x * 1.0)) * 1e15).astype(np.int64), x[:20_000])
-    assert peak(actkit.fuse(gamma), x)[0] < 1.2 * x.nbytes
+    assert peak_and_result(actkit.fuse(gamma), x)[0] < 1.2 * x.nbytes
 
 
 def test_equal_calls_give_equal_bits():

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import actkit
-from tests.fusion.common import agree, assert_alike, data, peak, peak_beyond_result
+from tests.fusion.common import agree, assert_alike, data
+from tests.memory import peak_and_result, peak_beyond_result
 
 
 def test_a_chain_needs_no_temporary():
@@ -95,7 +96,9 @@ def headers(x):
 def test_the_peak_is_the_plain_functions(function):
     x = data(shape=6_000_000)
     actkit.fuse(function)(x.copy())
-    (most, result), (allowed, expected) = (peak(each, x.copy()) for each in (actkit.fuse(function), function))
+    (most, result), (allowed, expected) = (
+        peak_and_result(each, x.copy()) for each in (actkit.fuse(function), function)
+    )
     assert_alike(result, expected)
     assert most <= allowed + 16e6
 

@@ -17,8 +17,9 @@ import pytest
 import actkit
 from actkit.fusion.capture import statements
 from actkit.fusion.lazy import deferred
-from tests.fusion.common import SHAPE, agree, assert_alike, compiled, data, fuses, peak_beyond_result
+from tests.fusion.common import SHAPE, agree, assert_alike, compiled, data, fuses
 from tests.interop.common import run_python
+from tests.memory import peak_beyond_result
 
 STORED = None
 WITHOUT_SOURCE = eval("lambda x: x")

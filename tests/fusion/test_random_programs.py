@@ -12,7 +12,8 @@ import pytest
 
 import actkit
 from actkit.fusion.lazy import deferred
-from tests.fusion.common import SHAPE, assert_alike, compiled, data, outcome, peak
+from tests.fusion.common import SHAPE, assert_alike, compiled, data, outcome
+from tests.memory import peak_and_result
 
 TYPES = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float32 float32 float64".split()  # noqa: SIM905
 PROGRAMS = int(os.environ.get("ACTKIT_TEST_PROGRAMS", "120"))
@@ -128,7 +129,7 @@ def run(function, module, seed, shape):
 
 def peak_of(function, module, seed):
     module["start"](SHAPE)
-    return peak(outcome, function, arguments(seed), {})[0]
+    return peak_and_result(outcome, function, arguments(seed), {})[0]
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 12)) for n in range(PROGRAMS)])

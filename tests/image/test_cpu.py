@@ -19,6 +19,7 @@ from tests.image.common import METHODS, pixels, size
 from tests.image.test_resize import assert_alike
 from tests.interop.common import ROOT, run_python
 from tests.machines import require_level
+from tests.memory import peak_beyond_result
 
 
 def guarded(count, at_end, mappings):
@@ -121,24 +122,14 @@ def test_threads_share_an_image_by_rows_and_change_nothing(threads, monkeypatch)
     assert_same(batch([image, image[::-1], image[:300]], (64, 64)), alone[1])
 
 
-def peak_bytes(call):
-    call()
-    tracemalloc.start()
-    try:
-        result = call()
-        return tracemalloc.get_traced_memory()[1] - result.nbytes
-    finally:
-        tracemalloc.stop()
-
-
 def test_views_are_read_in_place_and_scratch_memory_is_bounded(threads):
     threads(1)
     image = np.zeros((3000, 4000, 3), np.uint8)
     for view in image, image[::-1, ::-1, ::-1], image.transpose(1, 0, 2), image[::2, ::2], image[..., 1]:
-        assert peak_bytes(lambda view=view: resize(view, (1400, 1500))) < 3e6
+        assert peak_beyond_result(lambda view=view: resize(view, (1400, 1500))) < 3e6
     for dtype in "uint8", "float16":
         images = [np.zeros((200, 300, 3), dtype)] * 200
-        assert peak_bytes(lambda images=images: batch(images, (224, 224), dtype="uint8")) < 16e6
+        assert peak_beyond_result(lambda images=images: batch(images, (224, 224), dtype="uint8")) < 16e6
 
 
 def test_pillow_lends_its_pixels_for_as_long_as_they_are_needed():
