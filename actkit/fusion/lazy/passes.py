@@ -9,6 +9,7 @@ from actkit.backends import registry
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Task
 from actkit.fusion.lazy.values import LazyValue, walk
+from actkit.ir import types
 from actkit.ir.formula import Formula, Result
 from actkit.ir.node import Node, Precision, input_node
 from actkit.ir.program import Program, extract, last_axes
@@ -24,11 +25,11 @@ from actkit.support.libraries import Library, library_of
 class Pass:
     """What all passes with one structure, types and ranks have in common."""
 
-    def __init__(self, roots: Sequence[LazyValue], values: Sequence[LazyValue], is_fast: bool) -> None:
-        """The values are in the order of `find`."""
-        self.launches, self.formula = LaunchCache(), None
+    def __init__(self, roots: Sequence[LazyValue], arrays: Sequence[Any], is_fast: bool) -> None:
+        """The arrays are its inputs, in order."""
+        self.launches, self.formula, values = LaunchCache(), None, walk(roots)
         if not any(value.op and value.op.expand for value in values):
-            self.formula = _formula(roots, [value for value in values if value.op is None], is_fast)
+            self.formula = _formula(roots, arrays, is_fast)
         self.functions = {value.op.function for value in values if value.op} - {None}  # the inexact ones
 
     def launch(self, arrays: Sequence[Any], outs: Sequence[Any]) -> None:
@@ -48,22 +49,26 @@ _passes = BoundedDict[tuple[Any, ...], Pass](512)
 def find(roots: Sequence[LazyValue], kind: type, is_fast: bool) -> tuple[Pass, list[Any]]:
     """The pass that writes these values to arrays of this class, and the arrays that it reads.
 
-    The key lists the values breadth first, which needs no recursion: each op, and then the numbers of its arguments.
+    The key lists the values breadth first, which needs no recursion: an op, a leaf's type and rank, or the number
+    of a value that has been listed before. That is unambiguous, as each op has a fixed number of arguments.
+
+    All the leaves of one array are one input, so that it is loaded once, and `x - x.max()` is known not to be positive.
     """
-    values, numbers, arrays = [*roots], dict(zip(roots, range(len(roots)))), []
-    key: list[Any] = [kind, is_fast, *map(numbers.get, roots)]
-    for value in values:
-        if value.op is None:
+    key: list[Any] = [kind, is_fast, len(roots)]
+    numbers: dict[Any, int] = {}
+    arrays, mentions = [], [*roots]
+    for value in mentions:
+        count, op = len(numbers), value.op
+        if (number := numbers.setdefault(value if op else id(value.array), count)) < count:
+            key.append(number)
+        elif op:
+            key.append(op)
+            mentions += value.args
+        else:
             arrays.append(value.array)
-            key += value.array.dtype, len(value.shape)
-            continue
-        key.append(value.op)
-        for arg in value.args:
-            key.append(number := numbers.setdefault(arg, len(values)))
-            if number == len(values):
-                values.append(arg)
+            key.append((value.array.dtype, len(value.shape)))
     whole = tuple(key)
-    return _passes.get(whole) or _passes.add(whole, Pass(roots, values, is_fast)), arrays
+    return _passes.get(whole) or _passes.add(whole, Pass(roots, arrays, is_fast)), arrays
 
 
 def compiles(xp: Any) -> bool:
@@ -80,11 +85,14 @@ def _compiles(xp: Any, *_choice_depends_on: Any) -> bool:
     return getattr(backend, "reuses_launches", False) is True
 
 
-def _formula(roots: Sequence[LazyValue], leaves: Sequence[LazyValue], is_fast: bool) -> Formula:
+def _formula(roots: Sequence[LazyValue], arrays: Sequence[Any], is_fast: bool) -> Formula:
     """Only functions become fast. Arithmetic may run either here or in NumPy, so it must keep NumPy's bits."""
-    nodes = {value: input_node(at, value.type) for at, value in enumerate(leaves)}
+    inputs = {id(array): input_node(at, types.of(array.dtype)) for at, array in enumerate(arrays)}
+    nodes: dict[LazyValue, Node] = {}
     for value in walk(roots):
-        if value.op:
+        if value.op is None:
+            nodes[value] = inputs[id(value.array)]
+        else:
             program, args = value.op.program, [nodes[arg] for arg in value.args]
             if is_fast and value.op.function:
                 program = Program.of(with_fast_functions(program.outputs))
@@ -93,7 +101,7 @@ def _formula(roots: Sequence[LazyValue], leaves: Sequence[LazyValue], is_fast: b
                 args = [from_bits(bits(x)) if x.type.is_float and not x.type.is_half else x for x in args]
             (nodes[value],) = inlined(program, args)
     outputs = tuple(nodes[root] for root in roots)
-    program, used = extract(outputs, [input_node(at, value.type) for at, value in enumerate(leaves)])
+    program, used = extract(outputs, [*inputs.values()])
     results = (Result(last_axes(len(roots[0].shape)), bool(program.reductions)),) * len(roots)
     formula = Formula.of_program(Program.of(outputs), 0)
     return replace(formula, program=program, program_inputs=tuple(used), results=results, is_tuple=True).interned()

@@ -87,10 +87,10 @@ def _is_worth_its_bits(x: Any, meta: ArrayMeta, axes: tuple[int, ...]) -> bool:
     inner = [axis for axis in meta.axes if shape[axis] > 1][-1]
     if meta.library is not np or meta.dtype.char not in "fd" or shape[inner] < _SHORT_ROW:
         return True
-    depth = sum(SITES in frame.f_code.co_varnames for frame, _ in walk_stack(sys._getframe()))
-    if prod(shape) >= _FEWEST_SUMMED << 2 * (depth + (inner not in axes)):  # NumPy adds whole rows faster
+    if type(x) is Deferred and x.value and any([each.op.function for each in walk([x.value]) if each.op]):
         return True
-    return type(x) is Deferred and any(each.op and each.op.function for each in walk(filter(None, [x.value])))
+    depth = sum([SITES in frame.f_code.co_varnames for frame, _ in walk_stack(sys._getframe())])
+    return prod(shape) >= _FEWEST_SUMMED << 2 * (depth + (inner not in axes))  # NumPy adds whole rows faster
 
 
 def _is_flat(meta: ArrayMeta, keywords: dict[str, Any]) -> bool:
