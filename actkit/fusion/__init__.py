@@ -10,7 +10,8 @@ assumed or frozen. Each of the three folders imports only those after it in this
     decorator, running       the object that users call; one call of it, and `explain`
     capture/
         hooks                what happens at each call, operator and other use of a value
-        callees, sites       which Python functions are called with hooks; which of their statements run with them
+        callees              which Python functions are called with hooks
+        sites, branches      which of their statements run with them
         attributes, effects  what needs no array's data; what must be flushed before a call that is not fused
         source, statements, expressions      compile a function again, with the hooks in it
     numpy_ops/

@@ -195,3 +195,37 @@ def test_bits_do_not_depend_on_what_is_known_of_an_operand(f, before, precision)
         return joined, f(stored)
 
     assert_alike(*actkit.fuse(function, precision=precision)(data() / 8))
+
+
+def curve(value):
+    return np.log1p(value)
+
+
+def curve_if(value, k):
+    if k < 1:
+        return value
+    return curve(value)
+
+
+@pytest.mark.parametrize("is_stored_first", [False, True])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "top = np.log1p(top) if k else top",
+        "top = k and curve(top) or top",
+        "top = curve_if(top, k)",
+        "top = choice(top)",
+        "for _ in range(k): top = np.log1p(top)",
+        "for at in range(2):\n        at += 1\n        if at * k == 2: top = curve(top)",
+    ],
+)
+def test_a_branch_that_is_first_taken_late_has_the_same_bits(statement, is_stored_first, tmp_path):
+    large = "y = [np.log1p(x)]\n    " * is_stored_first
+    source = (
+        f"from {__name__} import curve, curve_if\ndef f(x, k, choice):\n    {large}top = x.max()\n    {statement}\n"
+    )
+    fused = actkit.fuse(compiled(source + "    return np.log1p(x) / top\n", tmp_path / "late.py"))
+    for _ in range(8):
+        fused(np.ones(20_000), 0, np.abs)
+    for value in np.linspace(0.3, 13, 24):
+        assert (fused(np.full(20_000, value), 1, np.log1p if "choice" in statement else np.abs) == 1).all()

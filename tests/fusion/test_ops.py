@@ -251,7 +251,7 @@ def test_reductions_fuse():
         return e / e.sum(axis=-1, keepdims=True)
 
     fuses(guarded, data(), passes=5, tolerance=8)
-    fuses(softmax, data(shape=(64, 500)), tolerance=8)
+    fuses(softmax, data(shape=(600, 500)), tolerance=8)
     fuses(lambda x: (x - x.mean((0, 1))) / x.std((0, 1), ddof=1), data("uint8"), passes=3, tolerance=1000)
 
 
@@ -376,7 +376,7 @@ def test_a_variant_of_a_type_keeps_it_on_every_call():
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_zeros_of_a_rectifier_have_numpys_signs(dtype):
     def function(x):
-        return np.signbit(np.maximum(x * 0, 0)), np.signbit(np.minimum(0, x * 0))
+        return [*map(np.signbit, (np.maximum(x * 0, 0), np.minimum(0, x * 0), np.clip(x * 0, 0, 6)))]
 
     agree(function, data(dtype))
 

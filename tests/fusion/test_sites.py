@@ -211,6 +211,27 @@ def test_equal_calls_give_equal_bits_whatever_comes_between(monkeypatch, functio
             assert_alike(result, first.setdefault(k, result))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: np.clip(x * 1, 0, 1),
+        lambda x, y: np.clip(x * 1, y, 1),
+        lambda x, y: (x * 1).clip(-1, y[0]),
+        lambda x, y: np.maximum(x * 1, np.zeros_like(y, np.int8).astype(y.dtype)),
+        lambda x, y: np.fmin(x * 1, y),
+        lambda x, y: (x * 1).max(0),
+        lambda x, y: (x * 1).min(1),
+        lambda x, y: np.nanmax(y * 1),
+    ],
+)
+def test_a_zeros_sign_does_not_follow_the_clock(monkeypatch, function, dtype):
+    set_clock(monkeypatch, 100)
+    fused, (x, y) = actkit.fuse(function), (data(dtype, (803, 29), seed) * 0 for seed in (0, 1))
+    first = fused(x, y)
+    assert all(fused(x, y).tobytes() == first.tobytes() for _ in range(10))
+
+
 def test_a_clock_that_stands_still(monkeypatch):
     monkeypatch.setattr(sites, "perf_counter", lambda: 0.0)
     fused, x = actkit.fuse(lambda x: x * 2 + 1), data()

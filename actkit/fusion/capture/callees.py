@@ -1,6 +1,5 @@
 """Which Python functions are called with hooks, and how."""
 
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,12 +10,12 @@ from typing import Any
 from actkit.call.kernel import BoundMethod
 from actkit.fusion.capture import source
 from actkit.fusion.capture.attributes import class_attribute
+from actkit.fusion.capture.branches import is_installed
 from actkit.fusion.capture.sites import Site, described
 from actkit.fusion.lazy.deferred import STAND_INS, Deferred, held, pending
 from actkit.fusion.lazy.metadata import LIBRARIES, NUMPY_SCALARS, Unfused
 
 _NEVER_HOOKED = frozenset({*sys.stdlib_module_names, "numpy", "cupy", "actkit"}) - {"__main__"}
-_INSTALLED = f"-packages{os.sep}"  # in the path of a library's file, and not of the user's own
 _SHORT_CODE = 800  # in bytes of bytecode; about twenty lines
 
 
@@ -63,7 +62,7 @@ def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: Module
     may_make_large = package == call.package and (
         not call.has_arrays or any(type(x) in LIBRARIES or type(x) in NUMPY_SCALARS for x in values)
     )
-    is_wanted = has_large or is_fused or may_make_large or _INSTALLED not in code.co_filename
+    is_wanted = has_large or is_fused or may_make_large or not is_installed(code)
     # Otherwise it is hooked only to spare what is pending from being flushed.
     if not (is_wanted or (len(code.co_code) < _SHORT_CODE and pending.is_busy())):
         return None

@@ -105,6 +105,12 @@ def _roots_in(value: Any) -> list[Deferred]:
     return [value if value.root is None else value.root] if type(value) is Deferred else []
 
 
+def keep_callers_hooked() -> None:
+    """See branches.py."""
+    if pending.ledger:
+        pending.ledger.branches += 1
+
+
 def store(value: Any, target: Any, key: Any) -> Thunk:
     """The arguments are in the order in which Python evaluates `target[key] = value`."""
     if type(target) in (list, dict) and type(key) in ATOMS:

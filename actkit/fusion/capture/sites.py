@@ -4,7 +4,8 @@ Hooks make plain Python several times slower, and a pass has a fixed cost. So ea
 loop's body or the whole fused function, is compiled both with hooks and as it was written. It starts on trial:
 
     it has nothing to do, a few times over                it runs plainly from then on
-    it records an op whose bits may not be NumPy's        it is pinned to its hooks
+    it records an op whose bits may not be NumPy's,       it is pinned to its hooks
+      or might on another path (see branches.py)
     it is the whole function, or runs many passes         its two forms take turns, and the quicker one stays
 
 Racing needs no model of NumPy's speed, which varies tenfold between ops, layouts and processors. It changes no bit: a
@@ -17,6 +18,8 @@ from time import perf_counter
 from types import FunctionType
 from typing import Any
 
+from numpy import ufunc
+
 from actkit.fusion.lazy.deferred import Deferred, pending
 from actkit.fusion.lazy.ledger import Ledger, Note, note
 from actkit.fusion.lazy.metadata import LIBRARIES
@@ -27,7 +30,7 @@ _MOST_IDLE_STATEMENTS = 48  # after this many with no op, the hooks have cost wh
 _MANY_PASSES = 8  # a site that runs these can afford one more, to leave nothing pending
 _ROUNDS = 4  # of a race that is close
 _SURE_SIZE = 1 << 21  # from this many elements on, the time of recording is too small to lose a race
-_OPTIONS = frozenset({bool, type, *DTYPES})  # with words, the arguments that usually choose what a function does
+_OPTIONS = frozenset({bool, type, ufunc, *DTYPES})  # with words, the arguments that usually choose what a function does
 
 
 class Site:
@@ -77,7 +80,7 @@ class Trial:
             pending.ledger = self.ledger = ledger = ledger or Ledger()
             ledger.trials += 1
             site.running.add(self)
-            self.before = ledger.trials, pending.passes_run, ledger.ops, ledger.pins, len(ledger.notes)
+            self.before = ledger.trials, pending.passes_run, ledger.ops, ledger.pins, ledger.branches, len(ledger.notes)
         self.start = perf_counter()
 
     def complete(self) -> None:
@@ -101,14 +104,16 @@ class Trial:
 
     def _is_in_race(self, site: Site, ledger: Ledger) -> bool:
         """If not, this gives it another verdict, or a step towards one."""
-        trials, passes_run, ops, pins, notes = self.before
+        trials, passes_run, ops, pins, branches, notes = self.before
         passes = pending.passes_run - passes_run
         functions = frozenset(each for each, when in ledger.by_library.items() if when >= trials)
         site.running.remove(self)
         is_idle = ledger.ops == ops and not (passes or pending.is_busy())
         is_free = not (site.running or site.is_pinned)
         can_race = is_free and (site.is_whole or passes >= _MANY_PASSES) and pending.scale < _SURE_SIZE
-        if ledger.pins != pins or site.by_library not in (None, functions) or not (is_idle or can_race):
+        # The whole function's plain form has NumPy's bits throughout, whichever branches it takes.
+        needs_hooks = ledger.pins != pins or (ledger.branches != branches and not site.is_whole)
+        if needs_hooks or site.by_library not in (None, functions) or not (is_idle or can_race):
             site.is_pinned = True
             return False
         site.by_library = None if site.is_whole else functions

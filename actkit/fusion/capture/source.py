@@ -73,7 +73,7 @@ def _compiled_again(function: FunctionType, is_outermost: bool) -> CodeType:
             # A notebook compiles each statement alone, where a module has its imports in view.
             for before in ([imports], []):
                 if _compiled(before, definition, code).replace(co_flags=code.co_flags) == code:
-                    twin = rewritten(definition, code.co_qualname, code.co_firstlineno, is_outermost)
+                    twin = rewritten(definition, code, is_outermost)
                     if (new := _compiled(before, twin, code)).co_freevars == code.co_freevars:
                         return new
     except (SyntaxError, ValueError, RecursionError, Warning) as error:

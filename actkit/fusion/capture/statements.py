@@ -5,8 +5,10 @@ import copy
 import pickle
 from collections import Counter
 from functools import cache
+from types import CodeType
 from typing import Any
 
+from actkit.fusion.capture.branches import is_installed, may_skip_inexact
 from actkit.fusion.capture.expressions import (
     HOOKS,
     SCOPES,
@@ -90,7 +92,7 @@ def _code(text: str, **parts: Any) -> list[Any]:
     return [*filled(_parse(text).body)]
 
 
-def rewritten(function: Function, qualified_name: str, line: int, is_outermost: bool) -> ast.FunctionDef:
+def rewritten(function: Function, code: CodeType, is_outermost: bool) -> ast.FunctionDef:
     """A new definition. It has no decorators or defaults, as only its code is used."""
     value = function.body
     body: Any = value if isinstance(value, list) else [ast.copy_location(ast.Return(value), value)]
@@ -100,18 +102,20 @@ def rewritten(function: Function, qualified_name: str, line: int, is_outermost: 
             raise Unfused(f"it has syntax that actkit does not know ({type(node).__name__})")
     if frame_functions := {name.id for name in names_in(hooked)} & _FRAME_FUNCTIONS:
         raise Unfused(f"it uses {min(frame_functions)}, which may read its variables")
-    args, rewriter = copy.copy(function.args), _Rewriter(function.args, hooked, plain, qualified_name, is_outermost)
+    args, rewriter = copy.copy(function.args), _Rewriter(function.args, hooked, plain, code, is_outermost)
     args.kwonlyargs, args.defaults = [*args.kwonlyargs, ast.arg(SITES)], []
     args.kw_defaults = [None] * len(args.kwonlyargs)
     (twin,) = _code("def _(): body", body=rewriter.body())
-    twin.name, twin.args, twin.lineno, twin.end_lineno = getattr(function, "name", "<lambda>"), args, line, line
+    twin.name, twin.args = code.co_name, args
+    twin.lineno = twin.end_lineno = code.co_firstlineno
     return ast.fix_missing_locations(twin)  # type: ignore[no-any-return]
 
 
 class _Rewriter(ExpressionRewriter):
-    def __init__(self, args: ast.arguments, body: Any, plain: Any, qualified_name: str, is_outermost: bool) -> None:
+    def __init__(self, args: ast.arguments, body: Any, plain: Any, code: CodeType, is_outermost: bool) -> None:
         nodes = [*own_nodes(body)]
         self._args, self._body, self._is_outermost, self._count = args, body, is_outermost, 0
+        self._is_installed = is_installed(code)
         self._plain: dict[Any, Any] = dict(zip((body, *nodes), (plain, *own_nodes(plain))))
         # These go to the top, as one may not follow a use of its names in another copy.
         self._declarations = [copy.copy(node) for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
@@ -127,7 +131,7 @@ class _Rewriter(ExpressionRewriter):
         self._passed_on = {name for name in self._gathering if name not in shared and _is_only_passed_on(name, body)}
         inspects = any(isinstance(node, ast.Attribute) and node.attr in _FRAME_METHODS for node in nodes)
         last_reads = set() if inspects else _last_reads(body)
-        super().__init__({*self._parameters, *assigned} - shared, last_reads, qualified_name)
+        super().__init__({*self._parameters, *assigned} - shared, last_reads, code.co_qualname)
         guards = (node for node in nodes if isinstance(node, ast.Try | ast.TryStar | ast.With))
         self._not_final = {node for guard in guards for node in own_nodes(guard)}  # more may run after such a return
 
@@ -139,6 +143,8 @@ class _Rewriter(ExpressionRewriter):
             keywords = args.kwarg.arg if args.kwarg else ast.Dict([], [])
             forms = {"plain": self._plain[self._body].body, "hooked": self.block(self._body.body)}
             return [*entry, *_code(_OUTERMOST, arguments=arguments, gathered=gathered, keywords=keywords, **forms)]
+        if may_skip_inexact(self._body.body, self._is_installed):
+            entry += _code("hooks.keep_callers_hooked()")
         for each in (*args.posonlyargs, *args.args):
             entry += _code("if hooks.type_(x) is hooks.Moved: x = x.pop()", x=each.arg)
         for name in self._parameters:  # those that are not lazy places are materialized
@@ -167,6 +173,8 @@ class _Rewriter(ExpressionRewriter):
         return self._choice([plain], self._statement(node)) if is_site else self._statement(node)
 
     def _choice(self, plain: list[Any], hooked: list[ast.stmt]) -> list[ast.stmt]:
+        if may_skip_inexact(plain, self._is_installed):
+            return hooked
         trial, entry = self._temporary(), self._undeferring(plain)
         return _code(_SITE, trial=trial, number=ast.Constant(self._count), entry=entry, plain=plain, hooked=hooked)
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -114,7 +115,7 @@ def _to_out(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticAr
     template: OpTemplate = cached(_out_template, meta_of(target), condition, *key)
     if ufunc in graphs.INEXACT:
         _is_small_but_ours(template, [*operands, target])
-    elif function in IN_PLACE and template.meta.library is np and not template.op.rounds:
+    elif function in IN_PLACE and template.is_exact and not template.op.rounds:
         fast_path.known.add((function, *metas), (template, True))
     target = writable(out)
     value = template.record(operands, shape_of(target))
@@ -150,9 +151,10 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     if type != result.type or floors_otherwise or is_no_root:
         raise Unfused("the library has a rule of its own for these types")
 
+    order = _order_of_ties(ufunc, result, metas) if ufunc in (np.minimum, np.maximum, np.fmin, np.fmax) else 1
+
     def build(*args: Node) -> Node:
-        if ufunc in (np.minimum, np.maximum, np.fmin, np.fmax) and type in (types.float32, types.float64):
-            args = args[::-1]  # of two zeros, the IR gives the first, and NumPy on x86 the second
+        args = args[:: order or 1]
         return graphs.ufunc(ufunc.__name__, args, type) if exponent is None else graphs.power(args[0], exponent)
 
     def by_library(*args: LazyValue) -> Any:
@@ -165,12 +167,28 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
         template.op.function = f"{result.library.__name__}'s {ufunc.__name__} of {type}"
         template.op.by_library = by_library
     template.op.rounds |= ufunc.__name__ in graphs.ROUNDING
+    template.is_exact &= order != 0
     if function in OPERATORS and result.library is np and len(metas) == 2:
         are_alike = [(x.dtype, x.shape) == (result.dtype, result.shape) and x.axes != result.axes for x in metas]
         template.reusable = [at for at in (0, 1) if are_alike[at]]
-    if not (static or template.reusable or template.op.rounds or ufunc is np.power) and result.library is np:
+    if not (static or template.reusable or template.op.rounds or ufunc is np.power) and template.is_exact:
         fast_path.known.add((function, *metas, fast_path.ABSENT)[:3], (template, False))
     return template
+
+
+def _order_of_ties(function: Callable[..., Any], result: ArrayMeta, metas: Sequence[ArrayMeta]) -> int:
+    """Of zeros with unlike signs, the IR's extremes give the first. NumPy's choice varies with its version and the CPU.
+
+    This is 1 if it too gives the first, -1 if it gives the last, and 0 if that depends on the layout or position.
+    """
+    if result.library is not np or not result.type.is_float:
+        return 1
+    are_first: set[bool] = set()
+    for zero, as_arrays in product(map(result.dtype.type, (0.0, -0.0)), (False, True)):
+        x = np.full(67, zero)  # long enough for a vector loop and its scalar tail
+        y = function(x, *(-x if as_arrays and meta.shape else -zero for meta in metas[1:]))
+        are_first.update(np.signbit(y) == np.signbit(zero))
+    return (True in are_first) - (False in are_first)
 
 
 def _takes_root(function: Any, dtype: Any) -> bool:
@@ -182,7 +200,8 @@ def _out_template(out: ArrayMeta, where: ArrayMeta | None, *key: Any) -> OpTempl
     template, (_, function, _, static, *metas) = _ufunc_template(*key), key
     result_meta(tried(function, *metas, out=out, **({"where": where} if where else {}), **static.keywords), metas)
     own, op = template.op, LazyOp(graphs.cast(template.op.program.outputs[0], out.type, out.library))
-    template = OpTemplate(op, metas, out, template.number_types)
+    template, is_exact = OpTemplate(op, metas, out, template.number_types), template.is_exact
+    template.is_exact &= is_exact
     op.function, op.rounds = own.function, own.rounds or (own.type.is_float and out.type.is_integer)
     op.by_library = lambda *args: own.by_library(*args).astype(out.dtype, copy=False)
     return template
@@ -308,21 +327,31 @@ def clip(function: Any, x: Any, /, *args: Any, **keywords: Any) -> Any:
         raise Unfused("it has arguments that are not fused")
     given = dict(zip(names, (*args, *keywords.values())))
     sides = [name for name in ("min", "max") if given.get(name) is not None]
-    operands = [*map(as_operand, (x, *(given[side] for side in sides)))]
 
     def call(x: Any, *limits: Any) -> Any:
         """Spell the call as the user did: the function, the method and NumPy's versions name the limits differently."""
         values = [*map(dict(zip(sides, limits)).get, names)]
         return function(x, *values[: len(args)], **dict(zip(keywords, values[len(args) :])))
 
-    def build(x: Node, *limits: Node) -> Node:
-        is_cupy = any(meta_of(each).library not in (None, np) for each in operands)
-        return (graphs.clip_as_cupy if is_cupy else graphs.clip)(x, *map(dict(zip(sides, limits)).get, ("min", "max")))
-
-    result = _promoting((function, len(args), tuple(keywords), *sides), operands, call, build)
+    operands, mask = _on_one_mask([x, *(given[side] for side in sides)])
+    key = function, len(args), tuple(keywords)
+    result = cached(_clip_template, key, (*sides,), *map(meta_of, operands), call=call).defer(operands, mask)
     if (out := given.get("out")) is not None:
         copyto(np.copyto, out, result)
     return result if out is None else out
+
+
+def _clip_template(_: Any, sides: Sequence[str], *metas: ArrayMeta, call: Any) -> OpTemplate:
+    result = result_meta(tried(call, *metas), metas)
+    order = _order_of_ties(call, result, metas)
+
+    def build(x: Node, *limits: Node) -> Node:
+        low, high = map(dict(zip(sides, limits)).get, ("min", "max"))
+        return graphs.clip(x, low, high, order or 1) if result.library is np else graphs.clip_as_cupy(x, low, high)
+
+    template = template_of(build, metas, [result.type] * len(metas), result)
+    template.is_exact &= order != 0
+    return template
 
 
 def round_(function: Callable[..., Any], x: Any, /, decimals: int = 0) -> Any:

@@ -220,9 +220,10 @@ def select(*args: Node) -> Node:
     return reduce(lambda y, at: where(args[at], args[count + at], y), reversed(range(count)), args[-1])
 
 
-def clip(x: Node, low: Node | None, high: Node | None) -> Node:
-    x = ufunc("maximum", (x, low), x.type) if low else x
-    return ufunc("minimum", (x, high), x.type) if high else x
+def clip(x: Node, low: Node | None, high: Node | None, order: int) -> Node:
+    """With an `order` of -1, a limit that equals x is taken in its place."""
+    x = ufunc("maximum", (x, low)[::order], x.type) if low else x
+    return ufunc("minimum", (x, high)[::order], x.type) if high else x
 
 
 def clip_as_cupy(x: Node, low: Node | None, high: Node | None) -> Node:

@@ -30,7 +30,7 @@ NAMES = (*_WITH_NAN_VARIANT, *(f"nan{name}" for name in _WITH_NAN_VARIANT), "ami
 _KEYWORDS = frozenset({"axis", "dtype", "keepdims", "ddof", "initial", "ord"})
 # On contiguous data that is already in memory, the library's own are as fast, and may stop early.
 _FAST_IN_LIBRARY = ("sum", "mean", "min", "max", "amin", "amax", *_COMPARING)
-_SUMS = ("sum", "mean", "var", "std")
+_QUICK_ON_FLOATS = ("sum", "mean", "var", "std", "min", "max", "amin", "amax", "nanmin", "nanmax")
 _SHORT_ROW = 32  # NumPy starts a loop for each row, which takes longer than summing this many
 _FEWEST_SUMMED = 1 << 16  # times 4 for each hooked function on the stack
 
@@ -59,8 +59,9 @@ def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where
     if name.startswith("nan") and raises_warnings():
         raise Unfused("the warnings filter makes a RuntimeWarning an error")
     template, axes, result, scalar = cached(_reduction, name, function, StaticArgs(**keywords), *map(meta_of, operands))
-    if name in _SUMS and where is True and template.meta.dtype is meta.dtype and not _is_worth_its_bits(x, meta, axes):
-        raise Unfused("NumPy is quick to sum an array of this size")
+    is_quick = name in _QUICK_ON_FLOATS and where is True and template.meta.dtype is meta.dtype
+    if is_quick and not _is_worth_its_bits(x, meta, axes):
+        raise Unfused("NumPy is quick to reduce an array of this size")
     if where is not True and broadcast_shape(shape, shape_of(operands[1])) != shape:
         raise Unfused("its shapes do not broadcast")
     value = template.record([*operands, prod([shape[axis] for axis in axes])])
@@ -79,7 +80,7 @@ def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where
 
 
 def _is_worth_its_bits(x: Any, meta: ArrayMeta, axes: tuple[int, ...]) -> bool:
-    """A fused float sum has bits of its own, so it pins its function and all the callers to their hooks.
+    """A fused float reduction has bits of its own, so it pins its function and all the callers to their hooks.
 
     So it must save more, the deeper it is called. No race can decide that, or equal calls would give unequal bits.
     """

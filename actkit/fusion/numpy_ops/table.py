@@ -41,7 +41,7 @@ _FUNCTIONS: dict[str, Handler] = {
     "average": reductions.average,
     "copyto": elementwise.copyto,
 }
-_SCIPY = (*ops.ELEMENTWISE, "log_expit", "logit", "xlogy", "entr")
+SCIPY_NAMES = (*ops.ELEMENTWISE, "log_expit", "logit", "xlogy", "entr")
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -93,7 +93,7 @@ def _add_cupy(cupy: Any) -> None:
 
 
 def _add_scipy(special: Any) -> None:
-    for ufunc in (getattr(special, name, None) for name in _SCIPY):
+    for ufunc in (getattr(special, name, None) for name in SCIPY_NAMES):
         if type(ufunc) is np.ufunc and graphs.is_known(ufunc.__name__):
             _add_ufunc(ufunc, ufunc)
 

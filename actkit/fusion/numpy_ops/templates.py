@@ -36,9 +36,9 @@ class OpTemplate:
         """For each operand that is a Python number, `number_types` has the dtype that it is converted to."""
         self.op, self.meta, self.number_types = op, result, number_types or [None] * len(metas)
         op.rounds = result.type.is_integer and op.is_elementwise and any(each.type.is_float for each in metas)
-        # A sum depends on its order. A GPU's time cannot be read from the host's clock, so it has no part in races.
-        has_sums = any(node.type.is_float and node.op not in (ops.min, ops.max) for node in op.program.reductions)
-        self.is_exact = result.library is np and not has_sums
+        # A float sum depends on its order, and so does the sign of an extreme that is zero. A GPU's time cannot be
+        # read from the host's clock, so it has no part in races.
+        self.is_exact = result.library is np and not any(node.type.is_float for node in op.program.reductions)
 
     def record(self, operands: Sequence[Any], target: Shape | None = None) -> LazyValue:
         """The value is broadcast to the shape of a target."""
