@@ -1,6 +1,6 @@
 """Find the code that must keep its hooks because of a branch that it may not have taken yet.
 
-In `top = np.log(top) if k else top`, no number of trials shows that the logarithm will never be called. When it is, only
+In `y = np.log(y) if k else y`, no number of trials shows that the logarithm will never be called. When it is, only
 a hook can give it the bits that `np.log` has in the rest of the call (see lazy/inexact.py).
 """
 

@@ -20,7 +20,7 @@ from actkit.support.caches import BoundedDict
 # By the function and two operands' metadata: the template, and whether its result replaces the first operand.
 known = BoundedDict[tuple[Any, ...], tuple[OpTemplate, bool]](CACHE_SIZE)
 ABSENT, _new = object(), object.__new__  # this is twice as fast as calling a class
-_number_meta = {**NUMBER_METAS, object: ABSENT}.get
+_number_meta, _find = {**NUMBER_METAS, object: ABSENT}.get, known.__getitem__
 
 
 def record(function: Any, a: Any, b: Any = ABSENT) -> Any:
@@ -32,12 +32,13 @@ def record(function: Any, a: Any, b: Any = ABSENT) -> Any:
     try:
         first = a.meta if x else array_meta(a) if type(a) is ndarray else _number_meta(type(a))
         second = b.meta if y else array_meta(b) if type(b) is ndarray else _number_meta(type(b))
-        template, in_place = known[function, first, second]
-        if (op := template.op).function and (pending.is_exact_only or not pending.is_ours.get(op.function, True)):
+        template, in_place = _find((function, first, second))
+        state = pending.__dict__  # each attribute of a thread-local object takes as long as this
+        if (op := template.op).function and (state["is_exact_only"] or not state["is_ours"].get(op.function, True)):
             return None
-        if pending.writes or pending.ledger or (in_place and not x):
+        if state["writes"] or state["ledger"] or (in_place and not x):
             return None
-        if pending.ready is not np:
+        if state["ready"] is not np:
             check_ready(np)
         value, x = _new(LazyValue), x or _leaf(a, template.number_types[0])
         value.op, value.args, value.shape, value.weight, value.array = op, (x,), x.shape, op.cost + x.weight, None
@@ -48,10 +49,10 @@ def record(function: Any, a: Any, b: Any = ABSENT) -> Any:
                 value.shape = broadcast_shape(x.shape, y.shape) if x.shape else y.shape
     except (KeyError, Unfused, OverflowError, ValueError):
         return None
-    references = pending.arrays
+    references = state["arrays"]
     if value.weight > HEAVIEST or len(references) >= MOST_REFERENCES or (in_place and value.shape != x.shape):
         return None
-    pending.idle_statements = 0
+    state["idle_statements"] = 0
     if in_place:
         a.value = value
         return a

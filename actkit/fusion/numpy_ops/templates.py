@@ -6,6 +6,7 @@ left unfused, so the library also raises its own errors. Lengths are checked onl
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -75,6 +76,7 @@ class OpTemplate:
         return deferred(self.record(operands), self.meta, mask)
 
 
+@lru_cache(maxsize=256)
 def broadcast_shape(*shapes: Shape) -> Shape:
     try:
         return broadcast(shapes)
