@@ -23,7 +23,7 @@ assumed or frozen. Each of the three folders imports only those after it in this
     lazy/
         recording            reads an op's operands, and gives its result to a new or an existing array
         deferred             deferred arrays and pending writes, and when each must be materialized
-        inexact, ledger      whose last bits a function has; the account of a call
+        inexact, profile     whose last bits a function has; what a call has done
         passes, values       launch recorded ops as one program; the graph of those ops
         metadata             an array's library, dtype, rank and class of layout
 """

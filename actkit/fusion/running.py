@@ -1,7 +1,7 @@
 """One call of a fused function, and the account that `explain` gives of it.
 
-The caller calls the function's twin directly, so no frame of actkit's lies between them for a traceback or a warning's
-`stacklevel` to find. The twin itself starts and ends the call.
+The caller calls the function's clone directly, so no frame of actkit's lies between them for a traceback or a warning's
+`stacklevel` to find. The clone itself starts and ends the call.
 """
 
 import os
@@ -13,8 +13,8 @@ from typing import Any
 from actkit.fusion.capture import callees, hooks, source
 from actkit.fusion.capture.sites import Site, Trial, described
 from actkit.fusion.lazy.deferred import pending
-from actkit.fusion.lazy.ledger import Ledger, note
 from actkit.fusion.lazy.metadata import CACHE_SIZE, LIBRARIES
+from actkit.fusion.lazy.profile import Profile, note
 from actkit.fusion.lazy.recording import float_errors
 from actkit.fusion.numpy_ops.operands import has_large
 from actkit.fusion.numpy_ops.table import add_loaded_libraries
@@ -30,52 +30,52 @@ class Entry:
     def __init__(self, wrapped: Any, is_fast: bool) -> None:
         self.is_fast = is_fast
         self.wrapped = wrapped
-        self.last: tuple[Any, Any, Any] = None, None, None  # the last twin, with its code and defaults
+        self.last: tuple[Any, Any, Any] = None, None, None  # the last clone, with its code and defaults
         self.known = BoundedDict[Any, Any](CACHE_SIZE)  # for each kind of arguments, a `Call`, or a callee's sites
 
     @dynamo.opaque
     def callable(self) -> Any:
         """What to call in place of the wrapped object."""
-        function, (twin, code, defaults) = self.wrapped, self.last
-        if twin and function.__code__ is code and function.__defaults__ is defaults and not function.__kwdefaults__:
-            return twin  # keyword defaults can be changed in place, so they are read anew
+        function, (clone, code, defaults) = self.wrapped, self.last
+        if clone and function.__code__ is code and function.__defaults__ is defaults and not function.__kwdefaults__:
+            return clone  # keyword defaults can be changed in place, so they are read anew
         if _IS_OFF:
             return function
         function, args, keywords, _ = callees.resolved(function)
-        found = source.twin_of(function, hooks, True) if function else "it is no Python function"
+        found = source.clone_of(function, hooks, True) if function else "it is no Python function"
         if isinstance(found, str):
-            if pending.ledger:
-                pending.ledger.unfused(found)
+            if pending.profile:
+                pending.profile.unfused(found)
             return self.wrapped
-        twin = found.like(function, partial(_start, self.known, found, callees.package_of(function), self.is_fast))
+        clone = found.like(function, partial(_start, self.known, found, callees.package_of(function), self.is_fast))
         if function is self.wrapped:
-            self.last = twin, function.__code__, function.__defaults__
-        return partial(twin, *args, **keywords) if args or keywords else twin
+            self.last = clone, function.__code__, function.__defaults__
+        return partial(clone, *args, **keywords) if args or keywords else clone
 
     def explain(self, call: Callable[[], Any]) -> str:
-        outer, pending.ledger = pending.ledger, (ledger := Ledger(is_explaining=True))
+        outer, pending.profile = pending.profile, (profile := Profile(is_explaining=True))
         try:
             call()
         finally:
-            pending.ledger = outer
+            pending.profile = outer
         named = self.wrapped if hasattr(self.wrapped, "__qualname__") else callees.resolved(self.wrapped)[0]
         short = getattr(self.wrapped, "__name__", type(self.wrapped).__name__)  # all that NumPy 2.0's ufuncs have
         name = getattr(named, "__qualname__", short).removesuffix(".__wrapped__")
-        return f"fused: {name}\n{'no pass: ACTKIT_FUSE is off' if _IS_OFF else ledger.text()}"
+        return f"fused: {name}\n{'no pass: ACTKIT_FUSE is off' if _IS_OFF else profile.text()}"
 
 
 def _start(
-    known: BoundedDict[Any, Any], twin: source.Twin, package: str, is_fast: bool, /, *values: Any
+    known: BoundedDict[Any, Any], clone: source.Clone, package: str, is_fast: bool, /, *values: Any
 ) -> "Call | None":
     """None if the function is to run plainly."""
-    call: Call = known.get(key := described(twin, values)) or known.add(key, Call(known, package, is_fast, values))
-    if (ledger := pending.ledger) and pending.calls:  # this call's choices may depend on the hooks around it
-        ledger.pins += 1
+    call: Call = known.get(key := described(clone, values)) or known.add(key, Call(known, package, is_fast, values))
+    if (profile := pending.profile) and pending.calls:  # this call's choices may depend on the hooks around it
+        profile.pins += 1
     if (site := call.site).is_pinned or site.has_won or not (site.is_plain or (reason := float_errors())):
         pending.scale = call.size if site.is_pinned or site.has_won else _size(values)
         return call
-    if ledger and ledger.is_explaining:
-        ledger.notes += site.notes if site.is_plain else [note(str(reason))]
+    if profile and profile.is_explaining:
+        profile.notes += site.notes if site.is_plain else [note(str(reason))]
     return None
 
 
@@ -97,7 +97,7 @@ class Call:
         """Gives the sites, or None for a plain turn in a race."""
         if pending.ready:  # as when a signal handler makes this call
             pending.flush()
-        outer = pending.ledger, pending.is_exact_only, pending.is_fast, pending.is_ours, pending.passes
+        outer = pending.profile, pending.is_exact_only, pending.is_fast, pending.is_ours, pending.passes
         # Its bits must not depend on the form in which a fused caller is running.
         pending.is_exact_only, pending.is_ours, pending.passes = self.site.has_won, {}, frozenset()
         trial = None if self.site.is_pinned or self.site.has_won else Trial(self.site)
@@ -117,5 +117,5 @@ class Call:
             pending.reset()  # a later call must not do the rest, as the arrays may have other uses by then
             raise
         finally:
-            pending.ledger, pending.is_exact_only, pending.is_fast, pending.is_ours, pending.passes = outer
+            pending.profile, pending.is_exact_only, pending.is_fast, pending.is_ours, pending.passes = outer
             del calls[-1]

@@ -138,9 +138,7 @@ def test_a_random_program_does_what_it_did(seed, tmp_path, monkeypatch):
     print(source[len(PRELUDE) :], [(each.dtype, each.shape, each.strides) for each in arguments(seed)])
     function = compiled(source, tmp_path / "program.py")
     fused, module = actkit.fuse(function), function.__globals__
-    monkeypatch.setattr(
-        deferred, "_MOST_ORPHANED_BYTES", seed % 2 << 23
-    )  # with none allowed, these arrays count as huge
+    monkeypatch.setattr(deferred, "_MOST_DEAD_BYTES", seed % 2 << 23)  # with none allowed, these arrays count as huge
     for shape in [(SHAPE[0] - 3 * at, SHAPE[1] + at, 3) for at in range(6 if seed % 4 == 0 else 2)]:
         (found, alive), (expected, may_be_alive) = (run(each, module, seed, shape) for each in (fused, function))
         assert_alike(found, expected)

@@ -66,15 +66,15 @@ def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: Module
     # Otherwise it is hooked only to spare what is pending from being flushed.
     if not (is_wanted or (len(code.co_code) < _SHORT_CODE and pending.is_busy())):
         return None
-    if type(twin := source.twin_of(function, hooks, False)) is str:
-        raise Unfused(twin)
+    if type(clone := source.clone_of(function, hooks, False)) is str:
+        raise Unfused(clone)
     # All the functions that a decorator wraps share its wrapper's code, so the name is needed to tell them apart.
-    if (sites := call.known.get(key := described((twin, function.__qualname__, *keywords), values))) is None:
+    if (sites := call.known.get(key := described((clone, function.__qualname__, *keywords), values))) is None:
         sites = call.known.add(key, defaultdict(Site))
-    if is_fused and pending.ledger:  # if it were called plainly, it would make choices of its own
-        pending.ledger.pins += 1
+    if is_fused and pending.profile:  # if it were called plainly, it would make choices of its own
+        pending.profile.pins += 1
     if not STAND_INS.isdisjoint(map(type, values)):
         args, keywords = [*map(held, args)], {name: held(value) for name, value in keywords.items()}
     for at, arg in enumerate(args[: code.co_argcount] if has_large else ()):
         args[at] = Moved([arg]) if type(arg) is Deferred or type(arg) in LIBRARIES else arg
-    return partial(twin.like(function, sites), *args, **keywords)
+    return partial(clone.like(function, sites), *args, **keywords)

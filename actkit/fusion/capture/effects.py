@@ -51,7 +51,7 @@ def unfused_call(function: Any, args: tuple[Any, ...], keywords: dict[str, Any])
             pending.before_library_writes(arrays)
         else:
             pending.flush()
-        pending.free_orphans(may_write=True)
+        pending.free_dead(may_write=True)
     if _SEES_ONLY_OPERATORS and id(function) in _AS_OPERATORS and _differ_only_in_order(*args):
         function, args = _AS_OPERATORS[id(function)], ([*args].pop,)
     thunk = partial(function, *args, **keywords)

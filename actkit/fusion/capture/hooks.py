@@ -87,8 +87,8 @@ def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
 
 def _unfused(function: Any, args: tuple[Any, ...], keywords: dict[str, Any], reason: str) -> Thunk:
     thunk = unfused_call(function, args, keywords)
-    if reason and pending.ledger and id(function) not in IGNORING_DATA:
-        pending.ledger.unfused(f"{reason} ({getattr(function, '__name__', type(function).__name__)})")
+    if reason and pending.profile and id(function) not in IGNORING_DATA:
+        pending.profile.unfused(f"{reason} ({getattr(function, '__name__', type(function).__name__)})")
     return thunk
 
 
@@ -107,8 +107,8 @@ def _roots_in(value: Any) -> list[Deferred]:
 
 def keep_callers_hooked() -> None:
     """See branches.py."""
-    if pending.ledger:
-        pending.ledger.branches += 1
+    if pending.profile:
+        pending.profile.branches += 1
 
 
 def store(value: Any, target: Any, key: Any) -> Thunk:

@@ -21,8 +21,8 @@ from typing import Any
 from numpy import ufunc
 
 from actkit.fusion.lazy.deferred import Deferred, pending
-from actkit.fusion.lazy.ledger import Ledger, Note, note
 from actkit.fusion.lazy.metadata import LIBRARIES
+from actkit.fusion.lazy.profile import Note, Profile, note
 from actkit.fusion.numpy_ops.operands import DTYPES
 
 _IDLE_TRIALS = 4  # one would be too few, as a loop may give a statement a small array first and large ones later
@@ -55,14 +55,14 @@ class Site:
             return False
         if not self.is_plain:
             return Trial(self)
-        if self.notes and (ledger := pending.ledger) and ledger.is_explaining:
-            ledger.notes += self.notes
+        if self.notes and (profile := pending.profile) and profile.is_explaining:
+            profile.notes += self.notes
         return None
 
     def _has_other_bits(self, functions: frozenset[Any]) -> bool:
         """Whether this call has already given one of them actkit's bits. If not, it now gives them the library's."""
-        if pending.ledger:
-            pending.ledger.by_library |= dict.fromkeys(functions, pending.ledger.trials)
+        if pending.profile:
+            pending.profile.by_library |= dict.fromkeys(functions, pending.profile.trials)
         return any([pending.is_ours.setdefault(function, False) for function in functions])
 
 
@@ -70,17 +70,24 @@ class Trial:
     is_complete = False  # one that is cut short, as by an exception, may not have come to its work
 
     def __init__(self, site: Site) -> None:
-        (hooked, plain), ledger = site.times, pending.ledger
+        (hooked, plain), profile = site.times, pending.profile
         self.site, self.outer = site, (pending.is_exact_only, pending.is_ours, pending.passes)
-        self.is_timed = not site.has_won and not (ledger and ledger.is_explaining)
+        self.is_timed = not site.has_won and not (profile and profile.is_explaining)
         self.is_plain = self.is_timed and len(hooked) > len(plain) + 1  # the first turn with hooks has to compile
         if hooked:
-            pending.is_exact_only, pending.is_ours, self.ledger = True, {}, None
+            pending.is_exact_only, pending.is_ours, self.profile = True, {}, None
         else:
-            pending.ledger = self.ledger = ledger = ledger or Ledger()
-            ledger.trials += 1
+            pending.profile = self.profile = profile = profile or Profile()
+            profile.trials += 1
             site.running.add(self)
-            self.before = ledger.trials, pending.passes_run, ledger.ops, ledger.pins, ledger.branches, len(ledger.notes)
+            self.before = (
+                profile.trials,
+                pending.passes_run,
+                profile.ops,
+                profile.pins,
+                profile.branches,
+                len(profile.notes),
+            )
         self.start = perf_counter()
 
     def complete(self) -> None:
@@ -88,13 +95,13 @@ class Trial:
 
     def leave(self) -> None:
         """After a turn in a race, the rest of the call cannot tell which form has run."""
-        if self.ledger and not self._is_in_race(self.site, self.ledger):
+        if self.profile and not self._is_in_race(self.site, self.profile):
             return
         try:
             pending.flush()
         finally:
             pending.is_exact_only, pending.is_ours, pending.passes = self.outer
-        if self.is_timed and (self.is_complete or self.ledger):
+        if self.is_timed and (self.is_complete or self.profile):
             hooked, plain = (site := self.site).times
             site.times[self.is_plain].append((perf_counter() - self.start) / pending.scale)
             # One round is too few: a turn may be interrupted, or be the first to allocate its temporaries.
@@ -102,23 +109,23 @@ class Trial:
                 site.notes = [note("it has been quicker without fusing")]
                 site.is_plain, site.has_won = min(plain) < min(hooked), min(plain) >= min(hooked)
 
-    def _is_in_race(self, site: Site, ledger: Ledger) -> bool:
+    def _is_in_race(self, site: Site, profile: Profile) -> bool:
         """If not, this gives it another verdict, or a step towards one."""
         trials, passes_run, ops, pins, branches, notes = self.before
         passes = pending.passes_run - passes_run
-        functions = frozenset(each for each, when in ledger.by_library.items() if when >= trials)
+        functions = frozenset(each for each, when in profile.by_library.items() if when >= trials)
         site.running.remove(self)
-        is_idle = ledger.ops == ops and not (passes or pending.is_busy())
+        is_idle = profile.ops == ops and not (passes or pending.is_busy())
         is_free = not (site.running or site.is_pinned)
         can_race = is_free and (site.is_whole or passes >= _MANY_PASSES) and pending.scale < _SURE_SIZE
         # The whole function's plain form has NumPy's bits throughout, whichever branches it takes.
-        needs_hooks = ledger.pins != pins or (ledger.branches != branches and not site.is_whole)
+        needs_hooks = profile.pins != pins or (profile.branches != branches and not site.is_whole)
         if needs_hooks or site.by_library not in (None, functions) or not (is_idle or can_race):
             site.is_pinned = True
             return False
         site.by_library = None if site.is_whole else functions
         if is_idle and is_free and self.is_complete:
-            site.idle_trials, site.notes = site.idle_trials + 1, [*dict.fromkeys(ledger.notes[notes:])]
+            site.idle_trials, site.notes = site.idle_trials + 1, [*dict.fromkeys(profile.notes[notes:])]
             site.is_plain = site.idle_trials >= _IDLE_TRIALS
         return not is_idle
 

@@ -1,4 +1,4 @@
-"""Compile a function again from its source, with the hooks in it. The result is its *twin*.
+"""Compile a function again from its source, with the hooks in it. The result is its *clone*.
 
 It is compiled inside empty functions and classes with the names of those around it, which keeps closures, `super()` and
 private names as they were. The source is trusted only if it compiles to the very code that is running: its file may
@@ -21,8 +21,8 @@ from typing import Any
 
 from actkit.fusion.capture.expressions import HOOKS
 from actkit.fusion.capture.statements import Function, rewritten
-from actkit.fusion.lazy.ledger import SITES
 from actkit.fusion.lazy.metadata import Unfused
+from actkit.fusion.lazy.profile import SITES
 from actkit.support import dynamo
 from actkit.support.lock import LOCK
 
@@ -31,33 +31,33 @@ _FUTURE_FLAGS &= ~inspect.CO_NESTED
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # any code may run at a yield
 
 
-class Twin:
+class Clone:
     def __init__(self, code: CodeType) -> None:
         self.code = code
 
     def like(self, function: FunctionType, sites: Any) -> FunctionType:
         """It shares the function's globals, closure and defaults. `sites` is a further keyword's default."""
-        twin = FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
-        twin.__kwdefaults__ = {**(function.__kwdefaults__ or {}), SITES: sites}
-        twin.__qualname__ = function.__qualname__
-        return twin
+        clone = FunctionType(self.code, function.__globals__, None, function.__defaults__, function.__closure__)
+        clone.__kwdefaults__ = {**(function.__kwdefaults__ or {}), SITES: sites}
+        clone.__qualname__ = function.__qualname__
+        return clone
 
 
-_twins: dict[tuple[int, bool], Twin | str] = {}  # by identity: code from two files can be equal
+_clones: dict[tuple[int, bool], Clone | str] = {}  # by identity: code from two files can be equal
 
 
-def twin_of(function: FunctionType, hooks: ModuleType, is_outermost: bool) -> Any:
-    """The twin, or else the reason why the function must run as it is."""
-    if (found := _twins.get(key := (id(function.__code__), is_outermost))) is None:
+def clone_of(function: FunctionType, hooks: ModuleType, is_outermost: bool) -> Any:
+    """The clone, or else the reason why the function must run as it is."""
+    if (found := _clones.get(key := (id(function.__code__), is_outermost))) is None:
         with LOCK:
             try:
-                found = Twin(_with_constant(_compiled_again(function, is_outermost), hooks))
+                found = Clone(_with_constant(_compiled_again(function, is_outermost), hooks))
                 if is_outermost:
                     dynamo.opaque(found.like(function, None))
             except Unfused as refusal:
                 found = str(refusal)
-            _twins[key] = found
-            weakref.finalize(function.__code__, _twins.pop, key, None)
+            _clones[key] = found
+            weakref.finalize(function.__code__, _clones.pop, key, None)
     return found
 
 
@@ -73,8 +73,8 @@ def _compiled_again(function: FunctionType, is_outermost: bool) -> CodeType:
             # A notebook compiles each statement alone, where a module has its imports in view.
             for before in ([imports], []):
                 if _compiled(before, definition, code).replace(co_flags=code.co_flags) == code:
-                    twin = rewritten(definition, code, is_outermost)
-                    if (new := _compiled(before, twin, code)).co_freevars == code.co_freevars:
+                    clone = rewritten(definition, code, is_outermost)
+                    if (new := _compiled(before, clone, code)).co_freevars == code.co_freevars:
                         return new
     except (SyntaxError, ValueError, RecursionError, Warning) as error:
         if isinstance(error, RecursionError) or "nested blocks" in str(error):

@@ -20,8 +20,8 @@ from actkit.fusion.capture.expressions import (
     own_nodes,
     thunk,
 )
-from actkit.fusion.lazy.ledger import SITES
 from actkit.fusion.lazy.metadata import Unfused
+from actkit.fusion.lazy.profile import SITES
 
 Function = ast.FunctionDef | ast.Lambda
 
@@ -105,10 +105,10 @@ def rewritten(function: Function, code: CodeType, is_outermost: bool) -> ast.Fun
     args, rewriter = copy.copy(function.args), _Rewriter(function.args, hooked, plain, code, is_outermost)
     args.kwonlyargs, args.defaults = [*args.kwonlyargs, ast.arg(SITES)], []
     args.kw_defaults = [None] * len(args.kwonlyargs)
-    (twin,) = _code("def _(): body", body=rewriter.body())
-    twin.name, twin.args = code.co_name, args
-    twin.lineno = twin.end_lineno = code.co_firstlineno
-    return ast.fix_missing_locations(twin)  # type: ignore[no-any-return]
+    (clone,) = _code("def _(): body", body=rewriter.body())
+    clone.name, clone.args = code.co_name, args
+    clone.lineno = clone.end_lineno = code.co_firstlineno
+    return ast.fix_missing_locations(clone)  # type: ignore[no-any-return]
 
 
 class _Rewriter(ExpressionRewriter):

@@ -7,8 +7,8 @@ holds now, before any pending write. Three rules keep that true:
 - An op that reads a pending write's very target takes its value. Any other overlap flushes the writes first.
 - Before code runs that might read or write anything, everything is flushed.
 
-Leaves and pending writes keep their arrays alive. An *orphan* is an array that nothing else does, so the plain function
-would have freed it. Before anything is allocated, orphans that have grown large are freed by running what uses them.
+Leaves and pending writes keep their arrays alive. One that nothing else refers to is *dead*: the plain function would
+have freed it. Before anything is allocated, dead arrays that add up to much are freed by running what uses them.
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from weakref import getweakrefcount, ref
 import numpy as np
 
 from actkit.fusion.lazy import inexact, metadata, passes
-from actkit.fusion.lazy.ledger import Ledger
 from actkit.fusion.lazy.metadata import (
     LIBRARIES,
     ArrayMeta,
@@ -37,6 +36,7 @@ from actkit.fusion.lazy.metadata import (
     is_same_view,
     kept_bytes,
 )
+from actkit.fusion.lazy.profile import Profile
 from actkit.fusion.lazy.values import LazyValue, ViewFunction, leaves, total_cost, viewed, walk
 from actkit.ir.program import Shape
 from actkit.schedule import memory
@@ -47,7 +47,7 @@ _WORTH_STORING = 20
 _MOST_OUTPUTS = 8  # of one pass; a core can follow only so many streams through memory
 # A call that needs more kinds of pass than this has ops that do not repeat, and compiling would dominate its time.
 MOST_PASSES = 48
-_MOST_ORPHANED_BYTES = 1 << 23
+_MOST_DEAD_BYTES = 1 << 23
 
 # What holds a deferred array, beside the expression that is being evaluated.
 NOBODY, VARIABLE, FORMER_VARIABLE = range(3)  # the last has been cleared, but would hold it in the plain function
@@ -147,7 +147,7 @@ class Pending(threading.local):
         self.scale = 1  # the size of the last one's largest argument
         self.is_exact_only = False  # whether only the ops that have NumPy's bits may be deferred
         self.is_fast = False  # whether one of the calls has `precision="fast"`
-        self.ledger: Ledger | None = None
+        self.profile: Profile | None = None
         self.is_ours: dict[Any, bool] = {}  # whose bits each inexact function has in this call
         self.passes = frozenset[passes.Pass]()  # those that this call has run
         self.passes_run = 0
@@ -252,8 +252,8 @@ class Pending(threading.local):
         return [each for each, own in arrays if total_cost(needed & own) >= _WORTH_STORING]
 
     def materialize(self, arrays: Sequence[Deferred]) -> None:
-        if self.leaf_bytes > _MOST_ORPHANED_BYTES and arrays:
-            self.free_orphans(may_write=False)
+        if self.leaf_bytes > _MOST_DEAD_BYTES and arrays:
+            self.free_dead(may_write=False)
         if len(arrays) == 1 and arrays[0].mask is None:
             return self._store(arrays)
         groups: dict[tuple[Any, ...], list[Deferred]] = {}
@@ -280,21 +280,21 @@ class Pending(threading.local):
         for each in arrays:
             each.value = None
 
-    def free_orphans(self, may_write: bool) -> None:
-        """Each reader gets a pass of its own. It takes an orphan's memory if it can, as NumPy would a temporary's."""
-        orphans = self._orphans() if self.leaf_bytes > _MOST_ORPHANED_BYTES else {}
-        if sum(orphans.values()) <= _MOST_ORPHANED_BYTES:
+    def free_dead(self, may_write: bool) -> None:
+        """Each reader gets a pass of its own. It reuses a dead array if it can, as NumPy would a temporary."""
+        dead = self._dead() if self.leaf_bytes > _MOST_DEAD_BYTES else {}
+        if sum(dead.values()) <= _MOST_DEAD_BYTES:
             return
         leaf_bytes, self.leaf_bytes = self.leaf_bytes, 0  # so that this is not entered again
         # They are found anew after each pass, since a new array may take the identity of one that it has freed.
-        if may_write and _includes(orphans, self._kept(())):
+        if may_write and _includes(dead, self._kept(())):
             self.flush_writes()
-            orphans = self._orphans()
+            dead = self._dead()
         for each in self.alive():
-            if _includes(orphans, leaves((each.value, each.mask))):
-                each.array = self._spare_array(each, orphans) if each.array is None else each.array
+            if _includes(dead, leaves((each.value, each.mask))):
+                each.array = self._spare_array(each, dead) if each.array is None else each.array
                 self.materialize([each])
-                orphans = self._orphans()
+                dead = self._dead()
         self.leaf_bytes = leaf_bytes
 
     def _kept(self, arrays: Sequence[Deferred]) -> list[Any]:
@@ -302,23 +302,23 @@ class Pending(threading.local):
         values = [*(value for _, value in self.writes), *(v for each in arrays for v in (each.value, each.mask))]
         return [*leaves(values), *(target for target, _ in self.writes)]
 
-    def _orphans(self) -> dict[int, int]:
-        """The size of each, by identity. Only `_kept`, and views that are orphans, refer to one."""
+    def _dead(self) -> dict[int, int]:
+        """The size of each, by identity. Only `_kept`, and dead views, refer to one."""
         arrays = self._kept(self.alive())
-        holders, orphans = Counter(map(id, arrays)), {}
+        holders, dead = Counter(map(id, arrays)), {}
         arrays = [*{id(each): each for each in _with_bases(arrays)}.values(), np.empty(0)]
         counts = [*map(sys.getrefcount, arrays)]  # the last is that of an array which nothing else holds
         for array, count in sorted(zip(arrays, counts), key=lambda pair: pair[0].base is None):
             if count - counts[-1] == holders[id(array)]:
                 holders[id(array.base)] += 1
                 if array.ndim and type(array.base) is not type(array):
-                    orphans[id(array)] = kept_bytes(array)
-        return orphans
+                    dead[id(array)] = kept_bytes(array)
+        return dead
 
-    def _spare_array(self, reader: Deferred, orphans: Container[int]) -> Any:
-        """An orphan that is just like the reader's own array would be, and that nothing else will read. Or None."""
+    def _spare_array(self, reader: Deferred, dead: Container[int]) -> Any:
+        """A dead array that is just like the reader's own array would be, and that nothing else will read. Or None."""
         for array in leaves([reader.value]) if reader.mask is None and not self.writes else ():
-            is_alike = id(array) in orphans and array.shape == reader.lengths and array_meta(array) is reader.meta
+            is_alike = id(array) in dead and array.shape == reader.lengths and array_meta(array) is reader.meta
             is_free = is_alike and type(array) is np.ndarray and array.flags.owndata and not getweakrefcount(array)
             if is_free and array.flags.writeable and len(self._readers([array])) == 1:
                 return array
@@ -363,8 +363,8 @@ class Pending(threading.local):
         self.passes |= {found}
         if len(self.passes) >= MOST_PASSES:
             self.forget_checks()
-        if self.ledger:
-            self.ledger.pass_(found, values, outs)
+        if self.profile:
+            self.profile.pass_(found, values, outs)
         found.launch(arrays, outs)
         for value, out in zip(values, outs):
             value.become_leaf(out)
@@ -381,8 +381,8 @@ class Pending(threading.local):
             del self.is_ours[inexact.PRODUCT]
         elif not of_library:
             return False
-        if of_library and self.ledger:
-            self.ledger.unfused(f"{' and '.join(sorted(of_library))} must have the library's own last bits")
+        if of_library and self.profile:
+            self.profile.unfused(f"{' and '.join(sorted(of_library))} must have the library's own last bits")
         computed, op = partial(self.computed, LIBRARIES[type(outs[0])]), values[0].op
         if op and op.expand and len(values) == 1 and not of_library:
             op.expand(values[0], outs[0])

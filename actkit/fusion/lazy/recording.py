@@ -57,8 +57,8 @@ def check_ready(library: Any, is_exact: bool = True) -> None:
         if len(pending.passes) >= MOST_PASSES:
             raise Unfused(f"this call has already needed {MOST_PASSES} different passes")
         if reason := float_errors() or (not passes.compiles(library) and "the backend in use does not compile"):
-            if pending.ledger:
-                pending.ledger.pins += 1  # the next call may have other settings
+            if pending.profile:
+                pending.profile.pins += 1  # the next call may have other settings
             raise Unfused(reason)
         pending.ready = library
 

@@ -32,7 +32,7 @@ def join(function: Callable[..., Any], arrays: Any, /, *args: Any, **keywords: A
         raise Unfused("its parts differ in shape")
     check_ready(meta.library)
     pending.flush_writes()
-    pending.free_orphans(may_write=False)
+    pending.free_dead(may_write=False)
     (shape,), widths = others, [1 if is_new_axis else shape[axis] for shape in shapes]
     result, before = meta.new_array((*shape[:axis], sum(widths), *shape[axis:])), (slice(None),) * axis
     start, targets, sources = 0, [], []
@@ -76,8 +76,8 @@ def matmul(function: Callable[..., Any], a: Any, b: Any, /) -> Any:
     pending.flush_writes()
     shape = (*small[:-1], *own[1:]) if is_on_left else (*own[:-1], *small[1:])
     value = applied(op, values_of([x, matrix]), shape)
-    if pending.ledger:
-        pending.ledger.op(value, is_exact=False)
+    if pending.profile:
+        pending.profile.op(value, is_exact=False)
     return deferred(value, meta)
 
 

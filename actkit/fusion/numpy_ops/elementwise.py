@@ -98,8 +98,8 @@ def _is_small_but_ours(template: OpTemplate, operands: Sequence[Any]) -> bool:
     if function and is_small:
         pending.is_ours.setdefault(function, False)
     if not pending.is_ours.get(function, True):
-        if pending.ledger:
-            pending.ledger.by_library[function] = pending.ledger.trials
+        if pending.profile:
+            pending.profile.by_library[function] = pending.profile.trials
         raise Unfused(f"{function} has had the library's own last bits in this call")
     if is_small and not function:
         raise Unfused("its operands are small")
@@ -271,7 +271,7 @@ def filled_like(fill: Any, function: Callable[..., Any], x: Any, /, *args: Any, 
     template = cached(_filling_template, function, StaticArgs(*args, **keywords), meta_of(unmasked(x)))
     if fill is not None:
         return deferred(template.record([fill], shape_of(x)), template.meta)
-    pending.free_orphans(may_write=True)
+    pending.free_dead(may_write=True)
     return template.meta.new_array(shape_of(x))
 
 

@@ -36,7 +36,7 @@ def record(function: Any, a: Any, b: Any = ABSENT) -> Any:
         state = pending.__dict__  # each attribute of a thread-local object takes as long as this
         if (op := template.op).function and (state["is_exact_only"] or not state["is_ours"].get(op.function, True)):
             return None
-        if state["writes"] or state["ledger"] or (in_place and not x):
+        if state["writes"] or state["profile"] or (in_place and not x):
             return None
         if state["ready"] is not np:
             check_ready(np)

@@ -34,7 +34,7 @@ def view(function: Callable[..., Any], x: Any, /, *args: Any, **keywords: Any) -
 
 def _view(x: Any, take: ViewFunction) -> Any:
     if type(x) is Deferred and x.array is None:
-        pending.free_orphans(may_write=False)  # which may materialize it
+        pending.free_dead(may_write=False)  # which may materialize it
         x.array = x.meta.new_array(x.lengths) if x.array is None else x.array
     array = x.array if type(x) is Deferred else x
     try:

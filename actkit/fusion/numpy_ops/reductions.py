@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from actkit.fusion.lazy.deferred import VARIABLE, Deferred, concrete, pending
-from actkit.fusion.lazy.ledger import SITES
 from actkit.fusion.lazy.metadata import LARGE, NUMBER_METAS, ArrayMeta, Unfused, dense_meta
 from actkit.fusion.lazy.passes import inlined
+from actkit.fusion.lazy.profile import SITES
 from actkit.fusion.lazy.recording import deferred, raises_warnings
 from actkit.fusion.lazy.values import LazyOp, walk
 from actkit.fusion.numpy_ops import graphs
@@ -111,8 +111,8 @@ def built_in(function: Any, x: Any, /) -> Any:
     name, meta = function.__name__, meta_of(x := unmasked(x))
     if meta.library is not np or len(meta.shape) != 1:
         raise Unfused("it is given something other than a 1-D NumPy array")
-    if pending.ledger:
-        pending.ledger.ops += 1  # its site is not idle, even if the array's own method does the work
+    if pending.profile:
+        pending.profile.ops += 1  # its site is not idle, even if the array's own method does the work
     try:
         result = reduce(name, getattr(np, name), x)
     except Unfused:

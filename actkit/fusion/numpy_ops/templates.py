@@ -64,8 +64,8 @@ class OpTemplate:
         pending.idle_statements = 0
         if self.op.rounds:
             pending.before_rounding(value)
-        if pending.ledger:
-            pending.ledger.op(value, is_exact)
+        if pending.profile:
+            pending.profile.op(value, is_exact)
         if target is None or shape == target:
             return value
         if broadcast_shape(shape, target) != target:

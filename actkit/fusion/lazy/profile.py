@@ -1,4 +1,4 @@
-"""The account of a call. It is kept only while a site is on trial (see capture/sites.py), or for `explain`."""
+"""What a call has done. It is recorded only while a site is on trial (see capture/sites.py), or for `explain`."""
 
 import linecache
 from collections import Counter
@@ -14,7 +14,7 @@ SITES = ".sites"  # the further keyword of a function with hooks; it is no ident
 _MOST_NOTES = 1024
 
 
-class Ledger:
+class Profile:
     def __init__(self, is_explaining: bool = False) -> None:
         self.is_explaining = is_explaining
         self.ops = self.pins = 0  # how many were recorded; how many of them the plain code could not stand in for
