@@ -1,4 +1,4 @@
-"""`python -m actkit`: try a function, `fuse` and `kernel` on each backend present, and time them beside plain NumPy."""
+"""`python -m actkit`: check a few calls and a whole job on each backend present, and time them beside plain NumPy."""
 
 import argparse
 import statistics
@@ -32,12 +32,25 @@ def _softmax(x: Any) -> Any:
     return e / e.sum(axis=-1, keepdims=True)
 
 
+def _batch(images: Any) -> Any:
+    return actkit.image.batch(images, (224, 224), method="box", mean=0.45, std=0.225)
+
+
+def _plain_batch(images: Any) -> Any:
+    """As in Pillow, the width is halved and rounded first, and then the height."""
+    x = images.astype(np.uint16)
+    x = (x[:, :, ::2] + x[:, :, 1::2] + 1) >> 1
+    x = (x[:, ::2] + x[:, 1::2] + 1) >> 1
+    return (x.transpose(0, 3, 1, 2).astype(np.float32, order="C") / 255 - 0.45) / 0.225
+
+
 class _Way(NamedTuple):
     """One of the ways to use actkit, with a few cases: actkit's form of each, and the plain one."""
 
     heading: str
     cases: dict[str, tuple[Callable[..., Any], Callable[..., Any]]]
     on_every_backend: bool = True
+    takes_images: bool = False
 
 
 _WAYS = [
@@ -56,6 +69,12 @@ _WAYS = [
         on_every_backend=False,
     ),
     _Way("@actkit.kernel: a new operation, for every array library", {"window": (actkit.kernel(_window), _window)}),
+    _Way(
+        "A whole job: actkit.image.batch resizes, normalises and stacks eight images of 448 x 448",
+        {"batch": (_batch, _plain_batch)},
+        on_every_backend=False,
+        takes_images=True,
+    ),
 ]
 
 
@@ -123,14 +142,16 @@ def _show_cache(clear: bool) -> int:
 
 
 def _compare() -> int:
-    x = np.random.default_rng(0).normal(0, 2, (512, 512)).astype(np.float32)
+    rng = np.random.default_rng(0)
+    x, images = rng.normal(0, 2, (512, 512)).astype(np.float32), rng.integers(0, 256, (8, 448, 448, 3), np.uint8)
     places, verdicts = _places(), []
     print(f"{x.size:,} float32 values, a new result each call; the median of 9 rounds\n")
     print(f"{'backend':<11}{'case':<12}{'result':<8}{'actkit':>10}{'plain NumPy':>14}{'speed-up':>10}")
     for way in _WAYS:
         print(f"\n{way.heading}")
         for place in places if way.on_every_backend else places[:1]:
-            verdicts += [_report(place, name, *forms, x) for name, forms in way.cases.items()]
+            data = images if way.takes_images else x
+            verdicts += [_report(place, name, *forms, data) for name, forms in way.cases.items()]
     return 0 if all(verdicts) else 1
 
 
