@@ -32,7 +32,7 @@ def assert_same(actual, expected):
     """The same type, shape and values. NaN equals NaN, and the sign of a zero is free."""
     expected = np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if actual.dtype == BFLOAT16:
+    if actual.dtype.type.__module__ == "ml_dtypes":
         actual, expected = actual.astype(np.float32), expected.astype(np.float32)
     np.testing.assert_array_equal(actual, expected)
 

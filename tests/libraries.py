@@ -8,7 +8,10 @@ import pytest
 
 import actkit
 from actkit.backends import registry
+from actkit.ir import types
 from tests.backends import cuda
+
+_FLOATS_BEYOND_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 class Library:
@@ -71,6 +74,8 @@ class CuPy(Library):
         values = np.array(values)
         if not values.dtype.isnative:
             pytest.skip("CuPy has no byte-swapped types")
+        if values.dtype.name in types.SMALL_TYPES:  # CuPy has them only as views
+            return self.xp.asarray(values.view(np.uint8)).view(values.dtype)
         return self.xp.asarray(values)
 
     def numpy(self, result):
@@ -127,14 +132,17 @@ class Torch(Library):
         values = np.array(values)
         if not values.dtype.isnative:
             pytest.skip("torch has no byte-swapped types")
-        if values.dtype == ml_dtypes.bfloat16:
-            return self.xp.from_numpy(values.view(np.int16)).view(self.xp.bfloat16)
+        if values.dtype.name in ("int4", "uint4"):
+            pytest.skip("torch has no 4-bit values")
+        if (name := values.dtype.name) in _FLOATS_BEYOND_NUMPY:
+            return self.xp.from_numpy(values.view(f"i{values.itemsize}")).view(getattr(self.xp, name))
         return self.xp.from_numpy(values)
 
     def numpy(self, result):
         assert type(result) is self.xp.Tensor, type(result)
-        if result.dtype == self.xp.bfloat16:
-            return result.view(self.xp.int16).numpy().view(ml_dtypes.bfloat16).copy(order="K")
+        if (name := str(result.dtype).removeprefix("torch.")) in _FLOATS_BEYOND_NUMPY:
+            bits = result.view(getattr(self.xp, f"int{8 * result.itemsize}"))
+            return bits.numpy().view(getattr(ml_dtypes, name)).copy(order="K")
         return result.numpy().copy(order="K")
 
     def view(self, memory, shape, dtype, offset, strides):

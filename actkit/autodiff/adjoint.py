@@ -16,6 +16,7 @@ from actkit.ir.rewrite import substitute
 from actkit.ir.types import DType
 from actkit.lower.partition import Graph, partition
 from actkit.lower.simplify import without_differentials
+from actkit.trace.promotion import rounded_to
 
 P = ParamSpec("P")
 UnitAxes = tuple[bool, ...]  # for each axis of an array, whether its length is 1
@@ -50,7 +51,7 @@ def backward_of(
     seeds = [Seed(leaves.outputs[at], cotangent, cotangent) for at, cotangent in zip(seeded, cotangents)]
     reverse, variables = Differentiator(leaves.long_axes), leaves.among(wanted)
     found = reverse.gradients(seeds, variables)
-    outputs = [astype(reverse.broadcast_like(found.get(node), node), node.type) for node in variables]
+    outputs = [rounded_to(reverse.broadcast_like(found.get(node), node), node.type) for node in variables]
     results = [Result(last_axes(len(units[node.index])), True) for node in variables]
     return Derivative(*leaves.finished(outputs, results, cotangents, reads_all), [node.index for node in variables])
 

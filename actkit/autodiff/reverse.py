@@ -73,10 +73,10 @@ class Differentiator:
         return ops.broadcast(gradient, variable)
 
     def _in_type_of(self, node: Node, cotangent: Cotangent) -> Cotangent:
-        """Never in 16 bits, nor in a float64 that the library lacks."""
+        """Never in a storage type, nor in a float64 that the library lacks."""
         if node.type in (types.float32, self._widest_float):
             return cotangent.astype(node.type)
-        return cotangent.astype(types.float32) if cotangent.value.type.is_half else cotangent
+        return cotangent.astype(types.float32) if cotangent.value.type.is_storage else cotangent
 
 
 def shaping_args(node: Node) -> Sequence[Node]:

@@ -72,7 +72,7 @@ def _float_type(name: str, value: Any) -> DType:
         type = value.node.type
     else:
         type = types.int64 if value.is_computed_integer else types.name_of(value.dtype)
-    if type not in types.FLOATS:
+    if not types.BY_NAME[type].is_float:
         raise TypeError(f"{name} is {type}, which has no gradient; convert it to a float type")
     return active.types.widest_float if type == types.float64 else types.BY_NAME[type]
 

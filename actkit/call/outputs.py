@@ -1,6 +1,6 @@
 """Checks on where a call writes, and on the devices that it reads from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -10,12 +10,14 @@ from actkit.call.arguments import Argument, first_argument
 from actkit.call.options import Options
 from actkit.ir import types
 from actkit.ir.program import Shape
+from actkit.ir.types import DType
 from actkit.schedule import layout, memory
 from actkit.support.libraries import (
     NUMPY,
     Library,
     device_of,
     has_own_arithmetic,
+    has_small_type,
     is_array_like,
     library_of,
     torch_forbids_writing,
@@ -98,6 +100,12 @@ def check_results(traced: Trace, shapes: Sequence[Shape], outs: Sequence[Any], o
             )
         if tuple(out.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(out.shape)}; pass an array of the result's shape, {shape}")
+
+
+def check_small_types(library: Library, used: Iterable[DType]) -> None:
+    for type in used:
+        if type.is_small and not has_small_type(library, type):
+            raise TypeError(f"{library.name} has no arrays of {type} values; use {types.widened(type)}")
 
 
 def check_devices(library: Library, arrays: Sequence[Any]) -> None:

@@ -118,6 +118,7 @@ def prepare(
         remedy = broadcast_remedy([getattr(value, "shape", ()) for value in values], takes_axis)
         raise ValueError(f"these shapes do not broadcast: {shapes}; {remedy}") from None
     outputs.check_results(traced, task.shapes, outs, options)
+    outputs.check_small_types(library, [*task.dtypes, *(x.type for x in arguments if x.type and x.library is library)])
     outputs.check_devices(library, [*arrays, *outs])
     only_numbers, is_new = not any(argument.kind == "array" for argument in arguments), library is NUMPY and not outs
     scalars = tuple(is_new and not axes and (only_numbers or is_reduced) for axes, is_reduced in traced.formula.results)

@@ -1,5 +1,7 @@
 """The type that a call computes in, and the type of its result."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from actkit.call.arguments import Argument, Definition
@@ -21,7 +23,7 @@ def promote(
         type if library is NUMPY or has_type(library, example, type) else types.at_most(type, 32)
         for type in (types.int64, types.float64)
     )
-    if definition.integer and not any(type in types.FLOATS for type in asked) and (work := _integer_type(arguments)):
+    if definition.integer and not _has_float(asked) and (work := _integer_type(arguments)):
         work = _widened(work, options.dtype)
         work = types.at_most(work, widest_integer.bits)
         return CallTypes(work, work, options.dtype, outs, None, False, widest_integer, widest_float)
@@ -34,6 +36,10 @@ def promote(
     stored, widest = (options.dtype, outs, options.rounds_to), (widest_integer, widest_float)
     is_fast = definition.is_fast or options.precision == "fast"
     return CallTypes(work, natural, *stored, reduced_precision, *widest, not definition.built_in, is_fast)
+
+
+def _has_float(given: Iterable[DType | None]) -> bool:
+    return any(type and type.is_float for type in given)
 
 
 def _widened(work: DType, dtype: DType | None) -> DType:
@@ -61,8 +67,8 @@ def _float_type(operands: list[Argument]) -> DType:
 def _integer_type(arguments: list[Argument]) -> DType | None:
     """NumPy's, if every argument is an integer or a bool and it is an integer type."""
     given = [argument for argument in arguments if argument.kind != "static"]
-    if any(argument.type in types.FLOATS or isinstance(argument.value, float) for argument in given):
+    if _has_float(argument.type for argument in given) or any(isinstance(argument.value, float) for argument in given):
         return None
-    typed = [argument.type for argument in _strong(given) if argument.type]
+    typed = [types.widened(argument.type) for argument in _strong(given) if argument.type]
     type = types.of(np.result_type(*typed, *[0] * (len(typed) < len(given))))
     return type if type.is_integer else None

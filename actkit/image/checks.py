@@ -72,7 +72,7 @@ def filter_for(name: str, held: str, method: str, antialias: bool, precision: st
     one_of("method", method, weights.RADII)
     one_of("antialias", antialias, (True, False))
     one_of("precision", precision, (None, "fast"))
-    if held not in (types.BY_NAME if method == "nearest" else PIXEL_TYPES):
+    if held in types.SMALL_TYPES or held not in (types.BY_NAME if method == "nearest" else PIXEL_TYPES):
         raise TypeError(f"{name} holds {held} data; convert it to uint8, uint16, int16 or a float type")
     return weights.filter_for(types.BY_NAME[held], method, bool(antialias), precision == "fast")
 

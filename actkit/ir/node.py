@@ -43,8 +43,8 @@ class Op:
 
     `signature` has a letter for each operand, and one for the result, as in "bff->f". A `b` is a bool, and a `?` is
     any type. The other letters of one signature all stand for the same type, and say what that may be: `f` is float32
-    or float64, `n` is that or an integer, `i` is an integer or a bool, and `t` is anything. Nothing computes in 16-bit
-    floats, which are only stored and converted. A `*` lets the last operand repeat, or be absent.
+    or float64, `n` is that or an integer, `i` is an integer or a bool, and `t` is anything. Nothing computes in the
+    storage types, such as float16. A `*` lets the last operand repeat, or be absent.
 
     `cost` is about how many vector instructions it takes, and `attr` is the class of its nodes' attribute. `range` is
     a rule as in ranges.py; without one, the result may be anything. `simplify` takes the operands, and gives a node
@@ -174,9 +174,18 @@ def input_node(index: int, type: DType) -> Node:
 
 
 def astype(x: Node, type: DType) -> Node:
-    """Round once to a float type; to an integer type, truncate and saturate, with NaN to 0."""
+    """Round once to a float type; to an integer type, truncate and saturate, with NaN to 0.
+
+    A small type is converted by way of its widened one, so a backend meets few pairs of types. A float8 overflows here
+    as any float does: it is trace/promotion.py that saturates it.
+    """
     if x.type == type:
         return x
+    if x.type.is_small and type != types.widened(x.type):
+        x = astype(x, types.widened(x.type))
+    if type.is_small:
+        would_round_twice = type.is_float and x.type == types.float64
+        return make(OPS["astype"], type, x if would_round_twice else astype(x, types.widened(type)))
     if x.op is OPS["constant"] and (x.value in (0, 1) if type.is_integer else type.is_float and not type.is_half):
         return constant(x.value, type)
     return make(OPS["astype"], type, x)
@@ -214,7 +223,7 @@ def extremes(node: Node, args: Sequence[ranges.Bounded]) -> Sequence[float]:
 
 
 def _float_range(node: Node) -> tuple[float, float]:
-    ends = () if node.type.is_half else extremes(node, node.args)
+    ends = () if node.type.is_storage else extremes(node, node.args)
     if not ends or any(map(math.isnan, ends)):
         return -math.inf, math.inf
     return rounded(min(ends), node.type), rounded(max(ends), node.type)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterable
 from enum import StrEnum, auto
 from functools import cache
@@ -16,7 +18,8 @@ class Format(NamedTuple):
     """A binary float format: a sign bit, a biased exponent and a fraction."""
 
     fraction: int  # bits after the binary point
-    bias: int  # also the exponent of the largest finite number
+    bias: int  # also the exponent of the largest finite number, if there is an infinity
+    has_infinity: bool = True  # without one, the top exponent is for numbers too, and only all ones are NaN
 
     @property
     def min_exponent(self) -> int:
@@ -31,6 +34,8 @@ class Format(NamedTuple):
     @property
     def largest(self) -> float:
         """The largest finite number."""
+        if not self.has_infinity:
+            return (2 - 2.0 ** (1 - self.fraction)) * 2.0 ** (self.bias + 1)
         return (2 - 2.0**-self.fraction) * 2.0**self.bias
 
     @property
@@ -40,7 +45,8 @@ class Format(NamedTuple):
 
     @property
     def infinity_bits(self) -> int:
-        return (2 * self.bias + 1) << self.fraction
+        """Those of NaN, if there is no infinity."""
+        return (2 * self.bias + 1) << self.fraction | (0 if self.has_infinity else (1 << self.fraction) - 1)
 
     @property
     def nan_bits(self) -> int:
@@ -49,6 +55,8 @@ class Format(NamedTuple):
 
 
 _FORMATS = {
+    "float8_e4m3fn": Format(fraction=3, bias=7, has_infinity=False),
+    "float8_e5m2": Format(fraction=2, bias=15),
     "float16": Format(fraction=10, bias=15),
     "bfloat16": Format(fraction=7, bias=127),
     "float32": Format(fraction=23, bias=127),
@@ -70,16 +78,23 @@ class DType(StrEnum):
     uint32 = auto()
     uint64 = auto()
     bool = auto()
+    float8_e4m3fn = auto()
+    float8_e5m2 = auto()
+    int4 = auto()
+    uint4 = auto()
 
     def __init__(self, name: str) -> None:
-        kind = name.rstrip("0123456789")
-        self.bits = int(name.removeprefix(kind) or 8)
+        kind, digits = re.findall(r"([a-z]+)(\d*)", name)[0]
+        width = int(digits or 8)
+        self.bits = max(width, 8)  # in memory, where a 4-bit integer is the low half of a byte
         self.is_float, self.is_integer, self.is_unsigned = "float" in kind, "int" in kind, kind == "uint"
-        self.is_half = self.is_float and self.bits == 16
+        self.is_half = self.is_float and width == 16
+        self.is_small = width < (16 if self.is_float else 8)
+        self.is_storage = self.is_half or self.is_small  # nothing computes in it: it is only stored and converted
         if self.is_float:
             self.finfo = _FORMATS[name]
         else:
-            count = 1 << self.bits if self.is_integer else 2
+            count = 1 << width if self.is_integer else 2
             self.range = (-count // 2, count // 2 - 1) if kind == "int" else (0, count - 1)
 
     def __repr__(self) -> str:
@@ -92,9 +107,11 @@ uint8, uint16, uint32, uint64 = DType.uint8, DType.uint16, DType.uint32, DType.u
 bool_ = DType.bool
 
 BY_NAME: dict[str, DType] = {str(type): type for type in DType}
-FLOATS = tuple(type for type in DType if type.is_float)
+SMALL_TYPES = tuple(type for type in DType if type.is_small)
+FLOATS = tuple(type for type in DType if type.is_float and not type.is_small)
 HALVES = tuple(type for type in DType if type.is_half)
-INTEGERS = tuple(type for type in DType if type.is_integer)
+INTEGERS = tuple(type for type in DType if type.is_integer and not type.is_small)
+OF_ML_DTYPES = (bfloat16, *SMALL_TYPES)
 
 
 def signed(bits: int) -> DType:
@@ -110,11 +127,17 @@ def at_most(type: DType, bits: int) -> DType:
     return type if type.bits <= bits else BY_NAME[type.replace(str(type.bits), str(bits))]
 
 
+def widened(type: DType) -> DType:
+    """The narrowest type that holds this one's values and can be computed in."""
+    return type if not type.is_storage else float32 if type.is_float else uint8 if type.is_unsigned else int8
+
+
 def largest_in_all(types: Iterable[DType | None]) -> float:
     """The largest finite value that each float type among them holds."""
     formats = [type.finfo for type in types if type and type.is_float]
     # float16 has the shorter range and bfloat16 the shorter fraction, so neither holds the other's largest value.
-    return Format(min(format.fraction for format in formats), min(format.bias for format in formats)).largest
+    least = min(format.largest for format in formats)
+    return least - least % math.ldexp(1, math.frexp(least)[1] - 1 - min(format.fraction for format in formats))
 
 
 def holds(type: DType, low: float, high: float) -> bool:
@@ -156,12 +179,12 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+    if name not in OF_ML_DTYPES:
         return np.dtype(name)
     try:
         with LOCK:
             import ml_dtypes
     except ImportError:
-        raise TypeError("a NumPy array of bfloat16 needs the ml_dtypes package; install it") from None
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        raise TypeError(f"a NumPy array of {name} needs the ml_dtypes package; install it") from None
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype

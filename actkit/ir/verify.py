@@ -14,9 +14,9 @@ enabled = False
 
 _ALLOWS: dict[str, Callable[[DType], bool]] = {
     "b": lambda type: type is types.bool_,
-    "f": lambda type: type.is_float and not type.is_half,
-    "n": lambda type: type is not types.bool_ and not type.is_half,
-    "i": lambda type: not type.is_float,
+    "f": lambda type: type.is_float and not type.is_storage,
+    "n": lambda type: type is not types.bool_ and not type.is_storage,
+    "i": lambda type: not type.is_float and not type.is_storage,
     "t": lambda type: True,
     "?": lambda type: True,
 }

@@ -148,6 +148,13 @@ def has_type(library: Library, array: Any, type: str) -> bool:
     return type in library.xp.__array_namespace_info__().dtypes(device=device_of(array))
 
 
+def has_small_type(library: Library, type: str) -> bool:
+    """A library whose dtypes are NumPy's takes those of ml_dtypes. torch names 4-bit types, but cannot read them."""
+    if library.name == "torch" and type.endswith("int4"):
+        return False
+    return hasattr(library.xp, type) or library.xp.float32 is np.float32
+
+
 def refuse_palette(name: str, value: Any) -> None:
     """NumPy reads such an image as its indices, which would pass for grey levels."""
     if hasattr(type(value), "getpalette") and value.mode in ("P", "PA"):

@@ -57,6 +57,7 @@ class Arithmetic:
 
     def of(self, node: Node, bounds: tuple[int, int] | None = None) -> Integer:
         low, high = bounds or ((node.value,) * 2 if node.op is ops.constant else node.type.range)
+        node = astype(node, types.widened(node.type))
         return Integer(node, low, high, wrapped(node, self._widest) < 0 if high > self._max else None)
 
     def literal(self, value: int) -> Integer | None:

@@ -118,9 +118,13 @@ def dropping(x: Tracer, positions: Axes) -> Tracer:
 
 
 def convert(x: Tracer, type: DType, *, rounds: bool = False) -> Tracer:
-    """To an integer type it saturates. `.astype` truncates on the way, where a call's `dtype=` rounds."""
+    """To an integer type or a float8 it saturates. `.astype` truncates to an integer, where `dtype=` rounds."""
     if type == types.bool_:
         return x.like(as_bool(x), Width.ANY)
+    if type.is_small:
+        wide = x.as_number() if type.is_float else convert(x, types.widened(type), rounds=rounds).node
+        node = x.node if x.node.type == type else rounded_to(wide, type)
+        return x.like(node, Width.ANY if x.scalar else Width.NARROW, typed=True)
     call_types, from_float = current().types, rounded_to if rounds else astype
     if type.is_integer and type.bits > call_types.widest_integer.bits:
         type = types.at_most(type, 32)
@@ -141,7 +145,11 @@ def convert(x: Tracer, type: DType, *, rounds: bool = False) -> Tracer:
 
 def rounded_to(node: Node, type: DType) -> Node:
     if node.type.is_float and type.is_integer:
-        node = ops.round(astype(node, types.float32) if node.type.is_half else node)
+        node = ops.round(astype(node, types.widened(node.type)))
+    elif type.is_float and type.is_small and node.type != type:
+        # The clamp is in the graph, so that a backend's conversion may overflow as its library's does.
+        node = node if node.type == types.float64 else astype(node, types.float32)
+        node = ops.minimum(ops.maximum(node, -type.finfo.largest), type.finfo.largest)
     return astype(node, type)
 
 
@@ -208,7 +216,7 @@ def _in_stored_type(*pair: Tracer) -> list[Node] | None:
     """To compare stored floats with a Python number, round it to their type, so that a sentinel equals itself."""
     data, number = pair if pair[1].scalar else pair[::-1]
     type, active = data.node.type, current()
-    is_stored = type.is_float and (data.typed or data.node.op is ops.argument)
+    is_stored = type in types.FLOATS and (data.typed or data.node.op is ops.argument)
     if not is_stored or not number.is_python_number or type == _float_type(pair, pair):
         return None
     if any(

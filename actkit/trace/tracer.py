@@ -278,7 +278,7 @@ class Tracer:
             name = self.node.type if is_input and call_types.work.is_integer else name
             if not is_input and call_types.is_users and self.integer_type in (types.int64, types.uint64):
                 name = self.integer_type
-        return str(name) if name == types.bfloat16 and "ml_dtypes" not in sys.modules else types.numpy_dtype(name)
+        return str(name) if name in types.OF_ML_DTYPES and "ml_dtypes" not in sys.modules else types.numpy_dtype(name)
 
     @property
     def shape(self) -> tuple[Tracer, ...]:

@@ -90,8 +90,8 @@ class Evaluator:
             return types.numpy_dtype(type)
         raise TypeError(f"{self.xp.__name__} has no {type}; choose another dtype")
 
-    def round_to_half(self, x: Any, type: DType) -> Any:
-        """The values of a 16-bit type, which the library may lack, kept in the wider type of x."""
+    def round_to(self, x: Any, type: DType) -> Any:
+        """The values of an 8- or 16-bit float type, which the library may lack, kept in the wider type of x."""
         xp, number, format, wide = self.xp, self.number, type.finfo, types.of(x.dtype)
         highest = types.float32.finfo.bias  # keeps the spacing finite where x is infinite
         exponent = xp.maximum(xp.floor(xp.log2(xp.abs(x))), number(format.min_exponent, wide))
@@ -116,9 +116,9 @@ class Evaluator:
     def _astype(self, x: Any, source: DType, type: DType) -> Any:
         """Unlike the standard's `astype`, it saturates, and turns NaN into 0."""
         xp, number = self.xp, self.number
-        if type.is_half and not hasattr(xp, type):
-            return self.round_to_half(x if source in (types.float32, types.float64) else xp.astype(x, xp.float32), type)
-        dtype = self.dtype(type)
+        if type.is_float and type.is_storage and not hasattr(xp, type):
+            return self.round_to(x if source in (types.float32, types.float64) else xp.astype(x, xp.float32), type)
+        dtype = self.dtype(types.widened(type) if type.is_integer else type)  # only a result need have 4 bits
         if type.is_float or source == types.bool_:
             return xp.astype(x, dtype)
         if source.is_half:

@@ -99,5 +99,4 @@ ON_HOST = Lowering(np)
 
 def portable_copy(array: Any) -> Any:
     """A NumPy array in a type, byte order and layout that every library takes."""
-    is_half = types.name_of(array.dtype) in types.HALVES
-    return np.array(array, np.float32 if is_half else array.dtype.newbyteorder("="), order="C")
+    return np.array(array, types.widened(types.of(array.dtype)), order="C")

@@ -21,7 +21,7 @@ CACHE_SIZE = 4096  # the entries in each cache of metadata or op templates
 
 LIBRARIES: dict[type, Any] = {np.ndarray: np}  # the module of each type of plain array; CuPy joins once it is loaded
 LARGE_FOR: dict[type, int] = {np.ndarray: LARGE}  # for the same types
-_TYPES = frozenset(types.BY_NAME) - {types.bfloat16}
+_TYPES = frozenset(types.BY_NAME) - set(types.OF_ML_DTYPES)
 NUMPY_SCALARS: frozenset[Any] = frozenset(kind for kind in np.sctypeDict.values() if np.dtype(kind).name in _TYPES)
 _ALIASES = frozenset(kind for kind in NUMPY_SCALARS if np.dtype(np.dtype(kind).name).type is not kind)  # as longlong
 

@@ -10,6 +10,7 @@ import numpy as np
 from actkit.call.adapters import CheckedCall, Request
 from actkit.call.prepare import Prepared
 from actkit.interop.containers.tables import ALL, Block, Columns, Table, TableAdapter
+from actkit.ir import types
 from actkit.ir.node import Axes
 from actkit.support.libraries import is_masked
 
@@ -48,7 +49,7 @@ class Columnar(TableAdapter):
         """A 0-d array as what the library's own `sum` gives."""
 
     def data_and_mask(self, values: Any) -> tuple[Any, Any]:
-        if values.dtype.kind not in "biuf":
+        if values.dtype.name in types.OF_ML_DTYPES:
             raise TypeError(f"{self.library} has no {values.dtype}; pass dtype='float32'")
         has_nulls = is_masked(values) and values.mask.any()
         return np.ascontiguousarray(values), np.ascontiguousarray(values.mask) if has_nulls else None

@@ -167,7 +167,7 @@ def _column(values: Any, in_arrow: bool) -> Any:
         return pd.arrays.ArrowExtensionArray(adapter_module("pyarrow").ADAPTER.new_column([values], ()))
     if not is_masked(values):
         return values
-    if values.dtype.name in types.HALVES:
+    if types.of(values.dtype).is_storage:
         remedy = "pass dtype='float32', or make the missing values NaN with x.astype('float32')"
         raise TypeError(f"pandas has no nullable {values.dtype}; {remedy}")
     nullable = {"f": pd.arrays.FloatingArray, "b": pd.arrays.BooleanArray}.get(

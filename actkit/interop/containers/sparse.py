@@ -88,7 +88,7 @@ def _gathered(dense: Any, pattern: Any) -> Any:
 
 
 def _like(original: Any, pattern: Any, data: Any) -> Any:
-    if data.dtype.name in types.HALVES:
+    if types.of(data.dtype).is_storage:
         raise TypeError(f"SciPy has no sparse {data.dtype}; pass dtype='float32'")
     pattern.data = data
     return pattern.tobsr(original.blocksize) if original.format == "bsr" else pattern.asformat(original.format)

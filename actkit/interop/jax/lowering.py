@@ -179,10 +179,10 @@ class _KeepingRoundings(_Tracing):
         args = [self._hidden(x, arg) if arg.op in merged else x for arg, x in zip(node.args, args)]
         if node.op is ops.divide:  # XLA would multiply by the reciprocal of a divisor that is constant or broadcast
             args[1] = self.xp.where(args[0] != args[0], *args)
-        if node.op is ops.astype and node.args[0].op is ops.astype and node.args[0].type.is_half:
+        if node.op is ops.astype and node.args[0].op is ops.astype and node.args[0].type.is_storage:
             args[0] = self._hidden(args[0], node.args[0])  # XLA may skip a rounding to a narrower type and back
-        if node.op is ops.astype and node.type.is_half and node.args[0].type == types.float64:
-            rounded = self.round_to_half(args[0], node.type)  # XLA would round to float32 on the way
+        if node.op is ops.astype and node.type.is_storage and node.args[0].type == types.float64:
+            rounded = self.round_to(args[0], node.type)  # XLA would round to float32 on the way
             args[0] = _by_row(True, rounded, args[0])
         return super().operation(node, args)
 

@@ -103,6 +103,10 @@ class _Torch(Lowering):
         # A recorded graph is run by a compiler or a runtime, which has functions of its own and may lack these.
         if node.op in _CORRECTED and node.type in (types.float32, types.float64) and not internals.is_recording():
             return _CORRECTED[node.op](*args)
+        if node.op is ops.astype and node.type.is_small and node.args[0].type == types.float64:
+            # torch would round to float32 on the way. Subtracting this zero lets a gradient through the rounding.
+            x = args[0].detach()
+            args = [self.round_to(x, node.type) - (x - args[0]).nan_to_num()]
         return super().operation(node, args)
 
 
@@ -174,7 +178,7 @@ class Unobserved(_Torch):
         if node.op is _COMPARE_AS_FLOAT:  # one vector loop, where making bools and converting them takes two slow ones
             return _COMPARISONS[node.attr](*args, out=args[0].new_empty(0))
         if node.op is ops.astype and node.type.is_half and node.args[0].type == types.float64:
-            args = [self.round_to_half(args[0], node.type)]  # torch would round to float32 on the way
+            args = [self.round_to(args[0], node.type)]  # torch would round to float32 on the way
         if node.op not in _ELEMENTWISE or not node.type.is_float:
             return super().operation(node, args)
         for at in spare:

@@ -1,4 +1,4 @@
-"""`astype`: conversions that round once and saturate, with the 16-bit floats in integer operations."""
+"""`astype`: conversions that round once and saturate, with the storage types in integer operations."""
 
 import math
 
@@ -16,19 +16,22 @@ _REBIAS = (_SINGLE.bias - _HALF.bias) << _SINGLE.fraction  # added to a float16'
 _SIGN_SHIFT = types.float32.bits - types.float16.bits
 _HALF_SIGN = 1 << (types.float16.bits - 1)
 _HALF_TINIEST = 2.0 ** (_HALF.min_exponent - _HALF.fraction)  # the spacing of float16's subnormals
-_HALF_OVERFLOW = (_HALF.largest + 2.0 ** (_HALF.bias + 1)) / 2  # the least number that rounds to infinity
 
 
 def astype(target: Target, x: Node, type: DType) -> Node:
     """Any types and values. Correctly rounded to a float type. To an integer, truncated and saturated; NaN is 0."""
+    if x.type.is_small:
+        return _widen_float8(x) if x.type.is_float else _widen_4_bits(x)
+    if type.is_small and type.is_integer:
+        return make(ops.bitcast, type, _saturate(x, type) & 15)
     if x.type.is_half:
         return node.astype(convert(x, types.float32) if x.type in target.halves else _widen(x), type)
-    if type.is_half:
+    if type.is_storage:
         x = _double_rounded_to_odd(x) if type == types.bfloat16 and x.type.is_integer and x.high > 1 << 24 else x
         single = _round_to_odd(x) if x.type == types.float64 else node.astype(x, types.float32)
         if type in target.halves:
             return convert(single, type)
-        pattern = convert(_narrow(single, type), types.int16)
+        pattern = convert(_narrow(single, type), types.signed(type.bits))
         if type == types.bfloat16 and ops.normal_to_bfloat16 in target.native:
             pattern = ops.unlikely(
                 make(ops.is_subnormal, types.bool_, single), pattern, make(ops.normal_to_bfloat16, types.int16, single)
@@ -42,9 +45,14 @@ def astype(target: Target, x: Node, type: DType) -> Node:
         return make(ops.round_to_byte, type, for_round_to_byte(x.args[0], type))
     if x.type.is_float:
         return _truncate(x, type)
+    return convert(_saturate(x, type), type)
+
+
+def _saturate(x: Node, type: DType) -> Node:
+    """An integer, clamped to the range of another integer type."""
     low, high = type.range
     x = at_least(x, low) if x.low < low else x
-    return convert(at_most(x, high) if x.high > high else x, type)
+    return at_most(x, high) if x.high > high else x
 
 
 def rounds_to_byte(target: Target, x: Node, type: DType) -> bool:
@@ -74,7 +82,7 @@ def _truncate(x: Node, type: DType) -> Node:
 
 
 def _round_to_odd(x: Node) -> Node:
-    """float64 to float32, truncated, with the last bit set if inexact. Rounding that to 16 bits is then correct."""
+    """float64 to float32, truncated, with the last bit set if inexact. Rounding that to fewer bits is then correct."""
     single = convert(x, types.float32)
     back = convert(single, types.float64)
     toward_zero = where(abs(back) > abs(x), bits(single) - 1, bits(single))
@@ -104,20 +112,41 @@ def _widen(x: Node) -> Node:
     return from_bits(unsigned | ((pattern ^ magnitude) << _SIGN_SHIFT))
 
 
+def _widen_float8(x: Node) -> Node:
+    """An 8-bit float as a float32, by way of a float16 with the same fraction and the same biased exponent."""
+    format = x.type.finfo
+    pattern = convert(bits(x), types.int16) << (_HALF.fraction - format.fraction)
+    if not format.has_infinity:
+        # The sign has also filled the exponent's spare top bit. That is to be set only for NaN, which carries into it.
+        top = _HALF_SIGN >> 1
+        pattern &= ~top
+        pattern |= (pattern + (1 << (_HALF.fraction - format.fraction))) & top
+    return node.astype(from_bits(pattern), types.float32) * 2.0 ** (_HALF.bias - format.bias)
+
+
+def _widen_4_bits(x: Node) -> Node:
+    """A 4-bit integer as a byte. The upper half of its own byte may hold anything."""
+    low = make(ops.bitcast, types.widened(x.type), x) & 15
+    return low if x.type.is_unsigned else (low ^ 8) - 8
+
+
 def _shift_rounding(pattern: Node, shift: int, offset: int = 0) -> Node:
     """(pattern + offset) >> shift, rounded to even: add just under a half, and 1 more if the kept part is odd."""
     return (pattern + ((1 << (shift - 1)) - 1 + offset) + ((pattern >> shift) & 1)) >> shift
 
 
 def _narrow(x: Node, type: DType) -> Node:
-    """The bits of x rounded to nearest even, in the low half of an int32."""
+    """The bits of x rounded to nearest even, in the low bits of an int32."""
     if type == types.bfloat16:
         return where(ops.isnan(x), _BFLOAT.nan_bits, _shift_rounding(bits(x), _BFLOAT_SHIFT))
-    a = abs(x)
-    normal = _shift_rounding(bits(a), _HALF_SHIFT, -_REBIAS)
-    # From `anchor` up, float32s are spaced as float16's subnormals are, so the sum's low bits are the rounded result.
-    anchor = _HALF_TINIEST * 2.0**_SINGLE.fraction
-    subnormal = bits(a + anchor) & ((2 << _HALF.fraction) - 1)
-    huge = where(a <= math.inf, constant(_HALF.infinity_bits, types.int32), _HALF.nan_bits)
-    unsigned = where(a < _HALF.smallest, subnormal, where(a < _HALF_OVERFLOW, normal, huge))
-    return unsigned | ((bits(x) >> _SIGN_SHIFT) & _HALF_SIGN)
+    a, format = abs(x), type.finfo
+    shift = _SINGLE.fraction - format.fraction
+    normal = _shift_rounding(bits(a), shift, (format.bias - _SINGLE.bias) << _SINGLE.fraction)
+    # From `anchor` up, float32s are spaced as the type's subnormals are, so the sum's low bits are the rounded result.
+    anchor = format.smallest * 2.0**shift
+    subnormal = bits(a + anchor) & ((2 << format.fraction) - 1)
+    huge = where(a <= math.inf, constant(format.infinity_bits, types.int32), format.nan_bits)
+    # This is the least number that rounds up to the first power of two beyond the range.
+    overflow = math.ldexp(1 - 2.0 ** -(format.fraction + 2), math.frexp(format.largest)[1])
+    unsigned = where(a < format.smallest, subnormal, where(a < overflow, normal, huge))
+    return unsigned | ((bits(x) >> (types.float32.bits - type.bits)) & (1 << (type.bits - 1)))
