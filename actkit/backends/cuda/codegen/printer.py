@@ -21,7 +21,7 @@ Names = ChainMap[Node, str]  # a variable or a literal for each node, in nested 
 
 OPTIONS = ("--fmad=false",)  # only the graph's own fma may fuse, or the bits would not be the CPU's
 
-# The 16-bit floats are only ever converted, so they travel as their bits.
+# The storage types are only ever converted, so they travel as their bits.
 C_TYPES = {
     types.bool_: "bool",
     types.int8: "signed char",
@@ -34,6 +34,7 @@ C_TYPES = {
     types.uint64: "unsigned long long",
     types.float16: "unsigned short",
     types.bfloat16: "unsigned short",
+    **dict.fromkeys(types.SMALL_TYPES, "unsigned char"),
     types.float32: "float",
     types.float64: "double",
 }

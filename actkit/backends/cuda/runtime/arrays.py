@@ -45,7 +45,7 @@ class CuPyArrays(Arrays):
 
     def new_result(self, shape: Shape, axes: list[int], type: DType) -> Array:
         dtype = types.numpy_dtype(type)
-        if axes == sorted(axes):
+        if axes == sorted(axes) and not type.is_small:
             return self._dense(self.trace.call_python(cupy.ndarray, shape, dtype), shape, axes, dtype.itemsize)
         return self._dense(self.trace.call_python(empty, shape, axes, dtype), shape, axes, dtype.itemsize)
 
@@ -92,6 +92,8 @@ class CuPyArrays(Arrays):
 
 
 def empty(shape: Shape, axes: list[int], dtype: np.dtype[Any]) -> Any:
+    if types.name_of(dtype) in types.SMALL_TYPES:  # CuPy has views of these types, but allocates none
+        return empty(shape, axes, np.dtype(np.uint8)).view(dtype)
     if axes == sorted(axes):
         return cupy.ndarray(shape, dtype)
     if axes == sorted(axes, reverse=True):
@@ -102,4 +104,4 @@ def empty(shape: Shape, axes: list[int], dtype: np.dtype[Any]) -> Any:
 def as_scalar(array: Any) -> Any:
     """The one element of a host array, as a kernel takes it."""
     value = array.flat[0]
-    return value.view(np.uint16) if array.itemsize == 2 and types.name_of(array.dtype) in types.HALVES else value
+    return value.view(f"u{array.itemsize}") if array.itemsize <= 2 and types.of(array.dtype).is_storage else value

@@ -77,6 +77,6 @@ def _cupy_kernel(name: str, block_size: int | None, source: CudaC) -> Any:
     if block_size is not None:
         # CuPy passes a Python int as 8 bytes. A 32-bit parameter gets the low ones, which are first on every CUDA host.
         return cupy.RawKernel(text_of(name, block_size, source), _prefixed(name), OPTIONS)
-    declared = (f"{types.uint16 if type.is_half else type} {each}" for each, type in source.parameters.items())
+    declared = (f"{types.unsigned(t.bits) if t.is_storage else t} {each}" for each, t in source.parameters.items())
     keywords = {"preamble": source.preamble, "options": OPTIONS, "no_return": True}
     return cupy.ElementwiseKernel(", ".join(declared), "", "\n".join(source.body), _prefixed(name), **keywords)
