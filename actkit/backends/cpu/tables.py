@@ -27,7 +27,7 @@ _EVERY_BYTE = np.arange(_ENTRIES, dtype=np.uint8)
 
 def byte_input(program: Program, inputs: Sequence[Array]) -> int | None:
     """The position of the input to look up by, if that pays."""
-    candidates = [at for at, node in enumerate(program.inputs) if node.type in (types.uint8, types.int8)]
+    candidates = [at for at, node in enumerate(program.inputs) if node.type.bits == 8 and node.type != types.bool_]
     if not candidates or program.reductions:
         return None
     at = max(candidates, key=lambda at: inputs[at].layout.size)
