@@ -3,6 +3,6 @@
 define                          the decorator that makes a kernel of a formula
 arithmetic, curves              exact operations; exponentials, logarithms and the functions that saturate
 piecewise, smooth               activations made of straight pieces; smooth rectifiers and gated units
-preprocessing                   cleaning, scaling and quantising
+preprocessing, blocks           cleaning, scaling and quantising; calls with `block_size=`
 rows, statistics                softmax and the norms; their means and variances
 """

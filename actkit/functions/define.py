@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeAlias
 from actkit.call.arguments import Definition, Requirement
 from actkit.call.kernel import Kernel, kernel
 from actkit.call.options import CallKeywords, Options
+from actkit.functions.blocks import BlockDispatcher
 from actkit.trace.namespace import xp
 
 __all__ = [
@@ -49,6 +50,7 @@ def built_in(
     integer: bool = False,
     static: tuple[str, ...] = (),
     tables_need_axis: bool = False,
+    takes_blocks: bool = False,
     made_by: Any = Kernel,
     **requires: Requirement,
 ) -> Callable[[Callable[P, Any]], Kernel[P]]:
@@ -67,6 +69,8 @@ def built_in(
             tables_need_axis=tables_need_axis,
         )
         made: Kernel[P] = made_by(definition)
+        if takes_blocks:
+            made._dispatcher = BlockDispatcher(definition)
         made.__module__ = "actkit"
         made.__signature__ = inspect.Signature(own + _KEYWORDS)  # type: ignore[attr-defined]
         return made

@@ -76,7 +76,6 @@ def _define(name: str, opset: int, formula: Callable[..., Any], **traits: Any) -
 
 _GELU_FORM = Requirement(lambda value: value in ("none", "tanh", b"none", b"tanh"), "pass 'none' or 'tanh'")
 _INFERENCE = Requirement(lambda value: value == 0, "training is not implemented, so pass 0")
-_NO_BLOCKS = Requirement(lambda value: value == 0, "blocked quantisation is not implemented, so pass 0")
 _ORDER = Requirement(lambda value: value in (1, 2), "pass 1 or 2")
 _OUTPUTS = Requirement(lambda value: isinstance(value, Integral) and value in (1, 2, 3), "pass 1, 2 or 3")
 
@@ -157,7 +156,7 @@ _define(
     10,
     quantization.dequantize_linear,
     static=("axis", "block_size", "output_dtype"),
-    block_size=_NO_BLOCKS,
+    takes_blocks=True,
 )
 _define("DynamicQuantizeLinear", 11, quantization.dynamic_quantize_linear)
 _define(
@@ -166,7 +165,7 @@ _define(
     quantization.quantize_linear,
     static=("axis", "block_size", "output_dtype", "saturate", "_precision"),
     made_by=_TranslatingOperator,
-    block_size=_NO_BLOCKS,
+    takes_blocks=True,
 )
 
 _ERF_9 = _operator("Erf", "in opsets 9 to 12, which allow integers", elementwise.erf_9)

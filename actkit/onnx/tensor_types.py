@@ -9,6 +9,7 @@ from actkit.ir.types import DType
 # The values of `TensorProto.DataType`. In an attribute, 0 means that it is not set.
 FLOAT_CODES = {1: types.float32, 10: types.float16, 11: types.float64, 16: types.bfloat16}
 QUANTIZED_CODES = {2: types.uint8, 3: types.int8, 4: types.uint16, 5: types.int16}
+QUANTIZED_CODES |= {17: DType.float8_e4m3fn, 19: DType.float8_e5m2, 21: DType.uint4, 22: DType.int4}
 
 
 def type_named_by(attribute: str, code: int, implemented: dict[int, DType]) -> DType:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import actkit
-from tests.arrays import assert_same, sample
+from tests.arrays import assert_same, assert_same_bits, sample
+from tests.memory import peak_beyond_result
 
 no_cupy = pytest.mark.no_cupy
 
@@ -88,3 +89,121 @@ def test_dequantize_to_half_precision():
     q, out = np.int8([-128, 1, 127]), np.ones(3, np.float16)
     assert_same(actkit.dequantize(q, 0.25, dtype="float16"), np.float16([-32, 0.25, 31.75]))
     assert actkit.dequantize(q, 0.25, 1, out=out) is out and out.tolist() == [-32.25, 0, 31.5]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "true"),
+    [("float8_e4m3fn", [-448, -0.0, 0.3125, 16]), ("int4", [-8, 0, 0, 7]), ("uint4", [0, 0, 0, 15])],
+)
+def test_small_types_saturate_and_only_integers_round_to_whole_numbers(dtype, true):
+    q = actkit.quantize(np.float32([-1e9, -0.0, 0.6, 34]), 2, dtype=dtype)
+    assert_same_bits(q, np.array(true, dtype))
+    assert_same(actkit.dequantize(q, 2), np.float32(true) * 2)
+
+
+def blocked(shape, axis, size):
+    """x, its scales and zero points, and then the same two with a value for each element."""
+    random, blocks = np.random.default_rng(0), np.arange(shape[axis]) // size
+    small = [*shape]
+    small[axis] = -(-shape[axis] // size)
+    parameters = np.float32(2.0 ** random.integers(-4, 2, small)), np.int8(random.integers(-9, 9, small))
+    return sample(shape), parameters, [each.take(blocks, axis) for each in parameters]
+
+
+@pytest.mark.also_on("jax", "dask")
+@pytest.mark.parametrize(
+    ("shape", "axis", "size"),
+    [
+        ((3, 8), -1, 4),
+        ((2, 7, 3), 1, 3),
+        *(
+            pytest.param(*each, marks=no_cupy)
+            for each in [((5,), 0, 2), ((3, 2), 0, 9), ((2, 3), 1, 1), ((2, 0), 1, 4)]
+        ),
+    ],
+)
+def test_a_block_shares_its_parameters_and_the_last_may_be_short(backend, shape, axis, size):
+    x, (scale, zero_point), full = blocked(shape, axis, size)
+    true = quantized(x, np.float64(full[0]), np.int64(full[1]))
+    q = actkit.quantize(backend.array(x), backend.array(scale), zero_point, axis=axis, block_size=size)
+    assert_same(backend.numpy(q), true)
+    back = actkit.dequantize(q, scale=scale, zero_point=backend.array(zero_point), axis=axis, block_size=size)
+    assert_same(backend.numpy(back), (np.float32(true) - full[1]) * full[0])
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cupy", "torch", "jax", "dask"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int4"])
+def test_blocks_of_a_small_type(backend, dtype):
+    x, (scale, _), (full, _) = blocked((4, 7), 1, 3)
+    true = actkit.quantize(x, full, dtype=dtype)
+    back = actkit.dequantize(backend.array(true), scale, block_size=3)
+    assert_same(backend.numpy(back), np.float32(true) * full)
+    assert_same(backend.numpy(actkit.quantize(backend.array(x), scale, block_size=3, dtype=dtype)), true)
+
+
+@pytest.mark.writes
+@no_cupy
+def test_blocks_are_written_to_out_or_in_place(backend):
+    x, (scale, _), (full, _) = blocked((4, 7), 1, 3)
+    own, out = backend.array(x), backend.array(np.zeros((4, 7), np.int16))
+    assert actkit.quantize(own, scale, block_size=3, out=out) is out
+    assert_same(backend.numpy(out), quantized(x, np.float64(full), 0, "int16"))
+    assert actkit.dequantize(own, scale, block_size=3, inplace=True) is own
+    assert_same(backend.numpy(own), x * full)
+
+
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_blocks_read_x_before_an_overlapping_out_is_written(shift):
+    memory = np.arange(9, dtype=np.float32)
+    x, out = memory[1:8], memory[1 + shift : 8 + shift]
+    actkit.dequantize(x, [1, 10, 100], block_size=3, out=out)
+    assert out.tolist() == [1, 2, 3, 40, 50, 60, 700]
+
+
+def test_blocks_keep_the_order_and_make_no_full_size_temporary():
+    x, (scale, _), (full, _) = blocked((512, 1030), 1, 32)
+    for given, order, is_fortran in [(x, "F", True), (x.copy("F"), "K", True), (x.copy("F"), "C", False)]:
+        y = actkit.dequantize(given, scale[:1], block_size=32, order=order)
+        assert_same(y, x * full[:1])
+        assert y.flags.f_contiguous == is_fortran
+    assert peak_beyond_result(lambda: actkit.dequantize(x, scale, block_size=32)) < x.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"block_size": 4}, ValueError, r"scale has shape \(2, 3\); for blocks of 4, it must be \(2, 2\)"),
+        ({"zero_point": [1, 2, 3]}, ValueError, r"zero_point has shape \(3,\); for blocks of 3"),
+        ({"block_size": -1}, ValueError, "block_size is -1"),
+        ({"block_size": 2.5}, TypeError, "block_size is 2.5"),
+        ({"axis": 2}, ValueError, "axis 2 is out of range"),
+        ({"out": np.zeros((2, 8), np.int8)}, ValueError, r"with block_size, out must be .* \(2, 7\)"),
+        ({"dtype": "int16"}, TypeError, "out is int8, which cannot hold"),
+    ],
+)
+def test_wrong_blocks_are_refused_before_anything_is_written(keywords, error, message):
+    keywords = {"block_size": 3, "out": np.zeros((2, 7), np.int8)} | keywords
+    with pytest.raises(error, match=f"^quantize: {message}"):
+        actkit.quantize(np.ones((2, 7)), np.ones((2, 3)), **keywords)
+    assert not keywords["out"].any()
+
+
+def test_blocks_run_under_fuse_but_not_within_a_kernel():
+    def formula(x, scale):
+        return actkit.dequantize(x + 1, scale, block_size=32) * 2
+
+    x, (scale, _), (full, _) = blocked((256, 100), 1, 32)
+    assert_same(actkit.fuse(formula)(x, scale), (x + 1) * full * 2)
+    assert "shape (256, 3, 32)" in actkit.dequantize.explain(x, scale, block_size=32)
+    with pytest.raises(actkit.TraceError, match="block_size cannot be used in a kernel or with vjp"):
+        actkit.kernel(formula)(x, scale)
+    with pytest.raises(actkit.TraceError, match="block_size cannot be used in a kernel or with vjp"):
+        actkit.vjp(actkit.dequantize)(x, x, scale, block_size=32)
+
+
+@pytest.mark.slow
+def test_torch_differentiates_by_the_scale_of_each_block():
+    torch = pytest.importorskip("torch")
+    scale = torch.ones(3, requires_grad=True)
+    actkit.dequantize(torch.arange(5, dtype=torch.int8), scale, block_size=2).sum().backward()
+    assert scale.grad.tolist() == [1, 5, 4]

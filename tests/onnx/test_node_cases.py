@@ -14,8 +14,7 @@ pytestmark = pytest.mark.slow
 
 REFUSED = {
     r"_training_mode": (ValueError, "training is not implemented"),
-    r"quantizelinear_blocked": (ValueError, "blocked quantisation is not implemented"),
-    r"quantizelinear_(e\dm\d|float\de|u?int[24]\b)": (TypeError, r"holds \w+ data; convert it"),
+    r"quantizelinear_(float[46]e|u?int2\b)": (TypeError, r"holds \w+ data; convert it"),
 }
 
 
@@ -54,7 +53,7 @@ def test_an_operator_passes_its_node_cases(cases, op_type):
                     run(case, inputs)
                 continue
             for result, expected in zip(run(case, inputs), map(as_array, outputs), strict=True):
-                if expected.dtype.kind in "biu":
+                if expected.itemsize == 1 or expected.dtype.kind in "iu":
                     assert_array_equal(result, expected, err_msg=case.name, strict=True)
                 else:
                     assert_allclose(result, expected, case.rtol, case.atol, err_msg=case.name, strict=True)

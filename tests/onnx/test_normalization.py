@@ -75,7 +75,7 @@ def test_operators_take_out_and_can_be_part_of_a_kernel(op_type):
     ("op_type", "attributes", "error", "message"),
     [
         ("BatchNormalization", {"training_mode": 1}, ValueError, "training is not implemented"),
-        ("DequantizeLinear", {"block_size": 2}, ValueError, "blocked quantisation is not implemented"),
+        ("DequantizeLinear", {"block_size": 2}, ValueError, "scale has shape .*; for blocks of 2"),
         ("DequantizeLinear", {"output_dtype": 3}, ValueError, "output_dtype is 3, which is not implemented"),
         ("LayerNormalization", {"axis": 4}, ValueError, "axis 4 is out of range"),
         ("LayerNormalization", {"epsilon": -1.0}, ValueError, "epsilon is -1.0"),
@@ -83,9 +83,9 @@ def test_operators_take_out_and_can_be_part_of_a_kernel(op_type):
         ("LayerNormalization", {"stash_type": 6}, ValueError, "stash_type is 6, which is not implemented"),
         ("LpNormalization", {"p": 3}, ValueError, "pass 1 or 2"),
         ("MeanVarianceNormalization", {"axes": [0, 4]}, ValueError, "axis 4 is out of range"),
-        ("QuantizeLinear", {"block_size": 2}, ValueError, "blocked quantisation is not implemented"),
-        ("QuantizeLinear", {"output_dtype": 17}, ValueError, "output_dtype is 17, which is not implemented"),
-        ("QuantizeLinear", {"output_dtype": 22}, ValueError, "output_dtype is 22, which is not implemented"),
+        ("QuantizeLinear", {"block_size": 2}, ValueError, "scale has shape .*; for blocks of 2"),
+        ("QuantizeLinear", {"output_dtype": 18}, ValueError, "output_dtype is 18, which is not implemented"),
+        ("QuantizeLinear", {"output_dtype": 23}, ValueError, "output_dtype is 23, which is not implemented"),
         ("QuantizeLinear", {"output_dtype": 2}, TypeError, "but zero_point is int8"),
         ("QuantizeLinear", {"precision": 17}, ValueError, "precision is 17, which is not implemented"),
         ("RMSNormalization", {"stash_type": 0}, ValueError, "stash_type is 0, which is not implemented"),
@@ -104,7 +104,7 @@ def test_an_input_that_cannot_be_honoured_is_refused():
     with pytest.raises(TypeError, match="zero_point is int32"):
         lookup("QuantizeLinear")(X, 0.5, np.int32(0))
     with pytest.raises(TypeError, match="float8"):
-        lookup("QuantizeLinear")(X, 0.5, np.zeros((), ml_dtypes.float8_e4m3fn))
+        lookup("QuantizeLinear")(X, 0.5, np.zeros((), ml_dtypes.float8_e4m3fnuz))
     with pytest.raises(TypeError, match="make zero_point a 0-d array"):
         actkit.kernel(lambda x: lookup("QuantizeLinear")(x, 0.5, np.int8(0)))(X)
 

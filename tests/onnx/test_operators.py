@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import actkit
 import actkit.onnx
 from reference import samples
+from tests.arrays import assert_same
 from tests.machines import cupy_only_if
 
 onnx = pytest.importorskip("onnx", reason="the operators are compared with ONNX's own definitions")
@@ -281,7 +282,7 @@ def test_every_type_of_every_opset_gives_the_type_of_the_schema(op_type):
         if (operator := actkit.onnx.lookup(op_type, opset=opset)) is None:
             continue
         for allowed in onnx.defs.get_schema(op_type, opset).type_constraints[0].allowed_type_strs:
-            if "float8" not in allowed:
+            if "fnuz" not in allowed:
                 code = getattr(onnx.TensorProto, allowed.removeprefix("tensor(").removesuffix(")").upper())
                 x = np.ones(0, onnx.helper.tensor_dtype_to_np_dtype(code))
                 result = operator(*[x] * (1 + (op_type in BINARY)))
@@ -330,3 +331,23 @@ def test_pow_has_the_type_of_its_base_and_keeps_the_parity_of_its_exponent(base)
     assert_agrees(power(x, np.float64([2**30 + 1, 2.0**70, 2])), np.array([-1, 1, 9], base))
     assert_agrees(power(x, 3), np.array([-1, -1, 27], base))
     assert_agrees(power(x[2], np.int8(2)), np.array(9, base))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cupy", "torch", "jax"], indirect=True)
+@pytest.mark.parametrize("saturate", [0, 1])
+@pytest.mark.parametrize("code", [onnx.TensorProto.FLOAT8E4M3FN, onnx.TensorProto.FLOAT8E5M2])
+def test_quantizing_to_float8_overflows_only_if_asked_to(backend, code, saturate):
+    x = np.float32([0.3, 448, 464, 464.01, 480, 500, 57344, 61439, 61440, 1e30, np.inf, np.nan])
+    inputs, attributes = [np.stack([x, -x]), np.ones((), np.float32)], {"output_dtype": code, "saturate": saturate}
+    result = by_actkit(backend, "QuantizeLinear", inputs, attributes)
+    assert_same(result, by_reference("QuantizeLinear", inputs, attributes))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int4", "float8_e4m3fn"])
+def test_a_short_last_block_agrees_with_the_reference(dtype):
+    x, scale = float_inputs("QuantizeLinear")[0], samples.uniform(np.float32, 40, (0.1, 2)).reshape(4, 2, 5)
+    zero_point, attributes = np.full(scale.shape, 0 if "float" in dtype else 3, dtype), {"block_size": 3}
+    q = actkit.onnx.lookup("QuantizeLinear")(x, scale, zero_point, **attributes)
+    assert_same(q, by_reference("QuantizeLinear", [x, scale, zero_point], attributes))
+    y = actkit.onnx.lookup("DequantizeLinear")(q, scale, zero_point, **attributes)
+    assert_same(y, by_reference("DequantizeLinear", [q, scale, zero_point], attributes))
