@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.cliffs import CLIFFS
 from benchmarks.compiling import CASES
+from benchmarks.float8 import FLOAT8
 from benchmarks.footprint import FACTORS
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import RECORDING, WRAPPED
@@ -31,6 +32,7 @@ WITH_FAST = ("fast", *EVERYONE)  # "fast" is actkit under `precision="fast"`
 # What builds each case that has a type and size of its own. Any other case is a function of the catalog.
 FIXED = CLIFFS | WRAPPED | RECORDING | TRAINING | SMALL_TRAINING | ON_JAX | ON_TORCH | CHANGING | CONTAINERS
 FIXED |= ARGUMENTS | TENSORS | ATTRIBUTES | {name: variant.build for name, variant in WORKLOADS.items()}
+FIXED |= FLOAT8
 FIXED |= IMAGES | SHARED_IMAGES
 FIXED |= SLIM | ONE_CHAIN | WHOLE_JOBS
 QUICK_LIMIT = M
@@ -77,6 +79,7 @@ SUITES = {
         "Resizing, and batches from decoded images to a model's input", (*RESIZERS, "transformers"), IMAGES
     ),
     "image_threads": Suite("Images on two threads beside one", ("one-thread",), Grid(SHARED_IMAGES, threads=(2,))),
+    "float8": Suite("1M elements from float32 to float8 and back, with a new result", ("plain", "torch"), FLOAT8),
     "training": Suite(
         "Forward and backward on torch tensors of (256, 4096), and a small network",
         ("fast", "torch", "torch.compile"),

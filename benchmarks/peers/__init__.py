@@ -17,6 +17,8 @@ from benchmarks.timing import Form, Unsupported
 NUMBA_FASTMATH = {"reassoc", "contract", "arcp", "afn", "nsz"}
 SPLIT_COPY_BYTES = 1 << 22
 
+_FLOATS_BEYOND_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
 
 def thread_count():
     return int(os.environ.get("ACTKIT_NUM_THREADS", "1"))
@@ -61,15 +63,15 @@ def to_torch(array):
     """A tensor on the same memory, or on a copy where torch cannot share it."""
     torch = load_torch()
     array = array if array.flags.writeable else array.copy(order="K")
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if (name := array.dtype.name) in _FLOATS_BEYOND_NUMPY:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 
 def from_torch(tensor):
     torch = load_torch()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view("bfloat16")
+    if (name := str(tensor.dtype).removeprefix("torch.")) in _FLOATS_BEYOND_NUMPY:
+        return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy().view(name)
     return tensor.numpy()
 
 

@@ -112,6 +112,8 @@ def targets(cores):
         *leads("Rows against any peer", cases("rows"), 1.4, 1.0),
         *leads("Rows against any peer, fast", cases("rows"), 1.5, 1.05, fast_lead),
         *leads("Reductions", cases("reductions"), 2, 1),
+        Target("float32 to float8 and back, against ml_dtypes", cases("float8"), against("plain"), 3),
+        Target("The same against torch", cases("float8"), against("torch"), 1),
         Target("Resizing to 224² with Pillow's bytes, against Pillow", cases("images", "exact"), against("pillow"), 6),
         Target("The same from 375×500, against any peer", cases("images", "exact/375x500"), lead, 1),
         Target("The same from 1080p with `fast`, against any peer", cases("images", "fast"), lead, 1),
