@@ -1,5 +1,8 @@
-"""Indexing in a formula: `y[mask] = f(x[mask])`, which is `y = where(mask, f(x), y)`, and new axes."""
+"""Indexing in a formula: `y[mask] = f(x[mask])`, which is `y = where(mask, f(x), y)`, and views with new axes."""
 
+import weakref
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -7,7 +10,7 @@ import numpy as np
 from actkit.ir import ops, types
 from actkit.trace.axes import aligned, with_new_axis
 from actkit.trace.errors import untraceable, users_line
-from actkit.trace.promotion import combine, convert
+from actkit.trace.promotion import combine, convert, dropping
 from actkit.trace.tracer import Selection, Tracer, lift, xp
 
 
@@ -48,9 +51,17 @@ def _mask(x: Tracer, index: Any) -> Tracer | None:
 
 def with_new_axes(x: Tracer, count: int) -> Tracer:
     """x[..., None], that many times."""
-    for _ in range(count):
-        x = with_new_axis(x, x.ndim)
-    return x
+    return reduce(with_new_axis, range(x.ndim, x.ndim + count), x)
+
+
+def view(base: Tracer, new_axes: Sequence[int] = (), value: Tracer | None = None) -> Tracer:
+    """`base`, or its equal `value`, with new axes that get these numbers. Assigning to one changes the other."""
+    expanded = partial(reduce, with_new_axis, new_axes)
+    result: Tracer = expanded(base.but() if value is None else value)
+    if not base.is_immutable:
+        base.aliases += ((weakref.ref(result), expanded),)
+        result.aliases = ((lambda: base, lambda x: dropping(x, tuple(x.axes[at] for at in new_axes))),)
+    return result
 
 
 def _expanded(x: Tracer, index: Any) -> Tracer | None:
@@ -62,8 +73,5 @@ def _expanded(x: Tracer, index: Any) -> Tracer | None:
         return None
     if kept > x.ndim or ellipses > 1:
         raise IndexError(f"too many indices for an array of {x.ndim} dimensions{users_line()}")
-    at, skipped = 0, x.ndim - kept
-    for item in items:
-        x = with_new_axis(x, at) if item is None else x
-        at += skipped if item is Ellipsis else 1
-    return x
+    axes = [axis for item in items for axis in ([item] * (x.ndim - kept) if item is Ellipsis else [item])]
+    return view(x, [at for at, axis in enumerate(axes) if axis is None]) if new else x

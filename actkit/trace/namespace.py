@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from actkit.ir.node import Op, Precision, make, walk
 from actkit.ir.ops import ELEMENTWISE, REDUCTIONS
 from actkit.ir.types import DType
 from actkit.trace import indexing, promotion
-from actkit.trace.axes import aligned, with_new_axis
+from actkit.trace.axes import aligned
 from actkit.trace.context import current
 from actkit.trace.errors import untraceable
 from actkit.trace.promotion import combine
@@ -116,19 +116,25 @@ def _round(x: Any, decimals: int = 0) -> Any:
 def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
     if (type := types.name_of(dtype)) not in types.BY_NAME:
         raise untraceable(f"a kernel cannot convert to {type}", "use a float, integer or bool type")
-    return promotion.convert(lift(x), types.BY_NAME[type])
+    x = lift(x)
+    result = promotion.convert(x, types.BY_NAME[type])
+    is_view = not copy and type == types.name_of(x.dtype) and (x.typed or not x.is_computed_integer)
+    return indexing.view(x, value=result) if is_view else result
 
 
-@define("asarray", "copy")
-def _asarray(x: Any, dtype: Any = None, **_: Any) -> Any:
-    return lift(x).but() if dtype is None else astype(x, dtype)
+@define()
+def asarray(x: Any, dtype: Any = None, copy: bool | None = None, **_: Any) -> Any:
+    if dtype is not None:
+        return astype(x, dtype, bool(copy))
+    return lift(x).but() if copy else indexing.view(lift(x))
 
 
 @define()
 def broadcast_like(value: Any, x: Any) -> Any:
     # A selection between equal values is recorded as `ops.broadcast`.
     value = lift(value)
-    return _asarray(where(xp.isnan(x), value, value), value.node.type if value.typed else None)
+    result = where(xp.isnan(x), value, value)
+    return astype(result, value.node.type) if value.typed else result
 
 
 @define()
@@ -162,7 +168,7 @@ def expand_dims(x: Any, axis: Any = 0) -> Tracer:
     x, axis = lift(x), static_axis(axis)
     x.require_whole()
     axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-    return reduce(with_new_axis, axis_numbers(axes, x.ndim + len(axes)), lift(x))
+    return indexing.view(x, axis_numbers(axes, x.ndim + len(axes)))
 
 
 @define()
@@ -243,6 +249,7 @@ def _elementwise(op: Op) -> Callable[..., Tracer]:
 _SPELLED_OUT: dict[str, Any] = {
     "greater": lambda a, b: xp.less(b, a),
     "greater_equal": lambda a, b: xp.less_equal(b, a),
+    "copy": lambda x, dtype=None, **_: asarray(x, dtype, copy=True),
     "square": lambda x: xp.multiply(x, x),
     "reciprocal": lambda x: xp.divide(1, x),
     "imag": lambda x: full_like(x, 0),

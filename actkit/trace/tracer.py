@@ -57,8 +57,7 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
         return getattr(xp, name)(a, b)
 
     def in_place(a: Tracer, b: Any) -> Any:
-        immutable = a.reduced and not a.ndim  # NumPy has a scalar here
-        return forward(a, b) if immutable else a.become(forward(a, b))
+        return forward(a, b) if a.is_immutable else a.become(forward(a, b))
 
     return forward, lambda a, b: forward(b, a), in_place
 
@@ -156,6 +155,8 @@ class Tracer:
     is_pair: bool = False  # it is the values of torch's `.max(axis)`, which gives their indices too
     selection: Selection | None = None
     owner: TraceContext = field(default_factory=current)
+    # The values that would share its memory in NumPy: a reference to each, and how to make that from this one.
+    aliases: tuple[tuple[Callable[[], Tracer | None], Callable[[Tracer], Tracer]], ...] = ()
 
     @staticmethod
     def of_array(node: Node) -> Tracer:
@@ -167,9 +168,14 @@ class Tracer:
     def ndim(self) -> int:
         return len(self.axes)
 
+    @property
+    def is_immutable(self) -> bool:
+        """Whether NumPy would have a scalar here."""
+        return self.scalar or (self.reduced and not self.ndim)
+
     def but(self, **changes: Any) -> Tracer:
         """A copy. `dataclasses.replace` would be misled by `__class__`."""
-        return Tracer(**vars(self) | changes)
+        return Tracer(**{**vars(self), "aliases": (), **changes})
 
     def like(self, node: Node, width: Width, *, typed: bool = False, exact: Integer | None = None) -> Tracer:
         """Another value of the same shape."""
@@ -178,8 +184,11 @@ class Tracer:
         x.integer_type, x.is_pair, x.array_class = None, False, array_classes.of_result([self])
         return x
 
-    def become(self, value: Tracer) -> Tracer:
-        """Assign in place, so that other names for this array see the change, as they would in NumPy."""
+    def become(self, value: Tracer, source: Tracer | None = None) -> Tracer:
+        """Assign in place, so that this array's other names and its views see the change, as they would in NumPy.
+
+        `source` is the view that has been assigned to, if the change comes from one.
+        """
         if self.scalar:
             return value
         if value.selection and not self.selection:
@@ -190,7 +199,11 @@ class Tracer:
             value = +value
         if value.ndim < self.ndim or value.scalar or (value.reduced and not self.reduced):
             value = xp.broadcast_like(value, self)
-        vars(self).update(vars(value), array_class=self.array_class)
+        aliases = tuple(each for each in self.aliases if each[0]() is not None and value.ndim == self.ndim)
+        vars(self).update(vars(value), array_class=self.array_class, aliases=aliases)
+        for reference, converted in aliases:
+            if (alias := reference()) is not None and alias is not source:
+                alias.become(converted(self), self)
         return self
 
     def require_whole(self) -> None:

@@ -254,3 +254,46 @@ def test_a_generator_that_is_not_drawn_from_or_is_seeded_gets_none():
         return x + (GENERATOR.random() if noisy else np.random.default_rng(0).random())
 
     assert actkit.kernel(formula)(0.0, False) == np.random.default_rng(0).random()
+
+
+VIEWS = {
+    "a first axis": lambda y: y[None],
+    "a middle axis": lambda y: y[:, None],
+    "a last axis": lambda y: y[..., None],
+    "a view of a view": lambda y: y[None][:, :, None],
+    "expand_dims": lambda y: np.expand_dims(y, (0, 2)),
+    "asarray": lambda y: y.__array_namespace__().asarray(y),
+    "astype without a copy": lambda y: y.astype(np.float32, copy=False),
+    "a copy by astype": lambda y: y.astype(np.float32),
+    "a copy by another type": lambda y: y.astype(np.float16, copy=False),
+    "a copy of a view": lambda y: y[None].copy(),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_an_assignment_reaches_the_views_of_an_array(name):
+    view_of = VIEWS[name]
+
+    def formula(x):
+        y, total = x * 2, x.sum(-1)
+        view, sibling, column = view_of(y), y[:, None], total[:, None]
+        y += 1
+        view *= 2
+        view[view < 0] = 0
+        column -= 3
+        return y, view, sibling, total, y - total[:, None]
+
+    x = np.float32([[1, -2, 3], [4, 0.5, -6]])
+    for found, true in zip(actkit.kernel(formula)(x), formula(x), strict=True):
+        assert_same(found, true)
+
+
+def test_a_gradient_passes_through_an_assignment_to_a_view():
+    def formula(x):
+        y = x * 2
+        view = y[:, None]
+        view *= x[:, None]
+        return y
+
+    x = np.float32([[1, -2, 3], [4, 0.5, -6]])
+    assert_same(actkit.vjp(actkit.kernel(formula))(1, x), 4 * x)
