@@ -877,3 +877,21 @@ def test_an_array_beside_a_function_that_numpy_lacks_is_read_in_place(counts):
     for weights[0] in (2.0, 3.0, 4.0):
         assert_allclose(kernel(np.zeros(3)), weights / 2)
     assert counts["traces"] == 1
+
+
+def test_a_test_of_membership_reads_only_its_key():
+    settings = {"lock": threading.Lock(), "mode": "test"}
+
+    @K
+    def kernel(x):
+        x = x + random.random() if settings["mode"] in ("train", "tune") else x
+        return x if "gain" not in settings else x * settings["gain"]
+
+    for change, gain in (({}, 1), ({"gain": 2.0}, 2), ({"mode": "serve", "gain": 3.0}, 3)):
+        settings.update(change)
+        assert_same(kernel(X), X * gain)
+    del settings["gain"]
+    assert_same(kernel(X), X)
+    settings["mode"] = "tune"
+    with pytest.warns(actkit.TraceWarning, match="random"):
+        assert not np.array_equal(kernel(X), kernel(X))

@@ -32,7 +32,8 @@ _IGNORED = {"RESUME", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PRECALL", "MAKE_CELL"
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
-_ONE_RESULT = ("BUILD_", "UNARY_", "FORMAT_", "CONVERT_VALUE", "CONTAINS_OP", "BINARY_SLICE", "GET_ITER", "MAKE_FUNC")
+_ONE_RESULT = ("BUILD_", "UNARY_", "FORMAT_", "CONVERT_VALUE", "GET_ITER", "MAKE_FUNC")
+_TESTS = {"IS_OP": "is", "CONTAINS_OP": "in"}
 
 
 @dataclass(eq=False, repr=False)
@@ -272,8 +273,8 @@ class _Frame:
                 push(interpreter.item(owner, self._slice(ends)))
             case "BINARY_OP" | "COMPARE_OP":
                 push(interpreter.operator(instruction.argrepr if op == "BINARY_OP" else name, *self._pop(2)))
-            case "IS_OP" | "TO_BOOL" | "UNARY_NOT":
-                value = interpreter.operator("is", *self._pop(2)) if op == "IS_OP" else self._pop(1)[0]
+            case "IS_OP" | "CONTAINS_OP" | "TO_BOOL" | "UNARY_NOT":
+                value = interpreter.operator(_TESTS[op], *self._pop(2)) if op in _TESTS else self._pop(1)[0]
                 truth, is_negated = interpreter.truth(value), op == "UNARY_NOT" or count == 1
                 push(UNKNOWN if truth is None else interpreter.constant(truth != is_negated))
             case "UNARY_NEGATIVE" | "UNARY_POSITIVE" | "UNARY_INVERT":

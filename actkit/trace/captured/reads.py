@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from inspect import CO_VARARGS
-from operator import getitem
+from operator import contains, getitem
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -202,6 +202,10 @@ class Reads(Objects):
 
     def operator(self, symbol: str, a: Any, b: Any) -> Any:
         known = [each.value for each in (a, b) if type(each) is Known]
+        if symbol == "in":
+            is_plain = type(b) is Known and (type(b.value) in MAPPINGS or trusted.is_immutable(b.value))
+            key = self._immutable(a) if is_plain else NOTHING
+            return self.escape(a, b) if key is NOTHING else self.fetch(b, contains, key)
         if symbol == "is":
             if known and (a is TRACED or b is TRACED):
                 return self.constant(False)
