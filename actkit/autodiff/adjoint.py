@@ -4,8 +4,8 @@ They come from the graph that the call ran, so the user's Python does not run ag
 Each takes the formula's numbers, then the arrays that `reads` names, then one array for each seed.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Concatenate, NamedTuple, ParamSpec
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from actkit.autodiff.reverse import Differentiator, Seed
 from actkit.ir import ops, types
@@ -18,7 +18,6 @@ from actkit.lower.partition import Graph, partition
 from actkit.lower.simplify import without_differentials
 from actkit.trace.promotion import rounded_to
 
-P = ParamSpec("P")
 UnitAxes = tuple[bool, ...]  # for each axis of an array, whether its length is 1
 
 
@@ -28,19 +27,6 @@ class Derivative(NamedTuple):
     makes: list[int]  # for each of its results, the place of the array or result that it belongs to; the rest are 0
 
 
-def _kept_with_formula(
-    derive: Callable[Concatenate[Formula, P], Derivative],
-) -> Callable[Concatenate[Formula, P], Derivative]:
-    def derived(formula: Formula, /, *args: P.args, **keywords: P.kwargs) -> Derivative:
-        if (key := (derive, *args, *keywords.items())) not in formula.derivatives:
-            formula.derivatives[key] = derive(formula, *args, **keywords)
-        found: Derivative = formula.derivatives[key]
-        return found
-
-    return derived
-
-
-@_kept_with_formula
 def backward_of(
     formula: Formula, units: tuple[UnitAxes, ...], wanted: tuple[int, ...], seeded: tuple[int, ...], reads_all: bool
 ) -> Derivative:
@@ -56,7 +42,6 @@ def backward_of(
     return Derivative(*leaves.finished(outputs, results, cotangents, reads_all), [node.index for node in variables])
 
 
-@_kept_with_formula
 def tangents_of(formula: Formula, units: tuple[UnitAxes, ...], seeded: tuple[int, ...]) -> Derivative:
     """The results' tangents, from those of the arrays `seeded`. Each has yet to be broadcast to its result's shape.
 

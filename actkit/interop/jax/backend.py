@@ -50,7 +50,8 @@ def _with_jvp_rule(task: Task) -> Any:
     def rule(traced: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
         arrays, results = closure.task(map(jnp.asarray, traced)).arrays, values(*traced)
         seeds = {at: jnp.asarray(each) for at, each in zip(places, tangents) if not isinstance(each, SymbolicZero)}
-        derivative = tangents_of(closure.formula, tuple(map(unit_axes, arrays)), tuple(seeds))
+        kept, key = closure.formula.derivatives, (tuple(map(unit_axes, arrays)), tuple(seeds))
+        derivative = kept.get(key) or kept.setdefault(key, tangents_of(closure.formula, *key))
         found = Jitted(xp, is_linear=True).evaluate(derivative.formula, closure.numbers, [*arrays, *seeds.values()])
         made = dict(zip(derivative.makes, found))
         return results, tuple(
