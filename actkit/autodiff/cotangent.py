@@ -39,7 +39,7 @@ class Cotangent:
         return replace(self, conditions=(*conditions, condition), pending=(*pending, condition))
 
     def unless(self, condition: Node) -> Cotangent:
-        return self.where(_opposite(condition))
+        return self.where(_negated(condition))
 
     def astype(self, type: DType) -> Cotangent:
         return replace(self, value=astype(self.value, type))
@@ -67,15 +67,15 @@ class Cotangent:
         shared = tuple(each for each in a.conditions if each in b.conditions)
         pending = tuple(each for each in shared if each in a.pending or each in b.pending)
         own_a, own_b = ([each for each in side.conditions if each not in shared] for side in (a, b))
-        if len(own_a) == 1 and own_b == [_opposite(own_a[0])]:  # the two branches of one choice
+        if len(own_a) == 1 and own_b == [_negated(own_a[0])]:  # the two branches of one choice
             return replace(a, value=_select(own_a[0], a.value, b.value), conditions=shared, pending=pending)
         either = (ops.logical_or(_all(own_a), _all(own_b)),) if own_a and own_b else ()
-        return replace(a, value=a._obeying(own_a) + b._obeying(own_b), conditions=shared + either, pending=pending)
+        return replace(a, value=a._masked_by(own_a) + b._masked_by(own_b), conditions=shared + either, pending=pending)
 
     def summed(self, axes: LongAxes, like: Node, long_axes: Callable[[Node], LongAxes]) -> Cotangent:
         """Over these axes of `like`. A sum counts wherever any of its terms does."""
         varying = [each for each in self.conditions if long_axes(each) & axes]
-        value = self._obeying(varying)
+        value = self._masked_by(varying)
         conditions, pending = (
             tuple(each for each in some if each not in varying) for some in (self.conditions, self.pending)
         )
@@ -89,14 +89,14 @@ class Cotangent:
         return replace(self, value=value, conditions=conditions, pending=pending)
 
     def masked(self) -> Node:
-        return self._obeying(self.pending)
+        return self._masked_by(self.pending)
 
-    def _obeying(self, conditions: Sequence[Node]) -> Node:
+    def _masked_by(self, conditions: Sequence[Node]) -> Node:
         needed = [each for each in conditions if each in self.pending]
         return _select(_all(needed), self.value, constant(0, self.value.type)) if needed else self.value
 
 
-def _opposite(condition: Node) -> Node:
+def _negated(condition: Node) -> Node:
     return condition.args[0] if condition.op is ops.logical_not else ~condition
 
 

@@ -48,7 +48,7 @@ class Differentiator:
         varying, linear = _varying(nodes, variables), _linear(nodes)
         both, found = varying & linear, dict[Node, Cotangent]()
 
-        def deliver(cotangent: Cotangent, source: Node, target: Node) -> None:
+        def accumulate(cotangent: Cotangent, source: Node, target: Node) -> None:
             if repeated := self.long_axes(source) - self.long_axes(target):
                 cotangent = cotangent.summed(repeated, source, self.long_axes)
             cotangent = self._in_type_of(target, cotangent)
@@ -56,13 +56,13 @@ class Differentiator:
 
         for result, value, like in seeds:
             if result in varying:
-                deliver(self._in_type_of(result, Cotangent(value, masks_factors=self._masks_factors)), like, result)
+                accumulate(self._in_type_of(result, Cotangent(value, masks_factors=self._masks_factors)), like, result)
         for node in reversed(nodes):
             if node in found and node not in variables:
                 wanted = varying if node not in linear or node.op is ops.tangent else both
                 for arg, cotangent in zip(node.args, _derivative(node)(found.pop(node), node, *node.args)):
                     if cotangent is not None and arg in wanted:
-                        deliver(cotangent, node, arg)
+                        accumulate(cotangent, node, arg)
         return {node: cotangent.masked() for node, cotangent in found.items()}
 
     def broadcast_like(self, gradient: Node | None, variable: Node) -> Node:

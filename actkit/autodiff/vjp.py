@@ -15,7 +15,7 @@ from actkit.ir.types import DType
 from actkit.trace.axes import aligned, moved
 from actkit.trace.context import Width, current
 from actkit.trace.namespace import xp
-from actkit.trace.trace import placed, results_of
+from actkit.trace.trace import result_layouts, results_of
 from actkit.trace.tracer import Tracer, lift
 
 
@@ -102,7 +102,7 @@ def _is_view(node: Node, leaf: Node) -> bool:
 def _domain(results: list[Tracer], operands: list[Tracer]) -> Tracer | None:
     """The first result that is not reduced, broadcast against the others and the operands that the formula ignores."""
     leaves = [node for node in walk(operand.node for operand in operands) if node.op is ops.argument]
-    is_reduced = [each.is_reduced for each in placed(results, leaves)]
+    is_reduced = [each.is_reduced for each in result_layouts(results, leaves)]
     full = [result for result, reduced in zip(results, is_reduced) if not reduced]
     if not full:
         return None

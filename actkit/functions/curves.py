@@ -123,5 +123,5 @@ def softsign(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     >>> actkit.softsign(np.float32([-2, 0, 1]))
     array([-0.6666667,  0.       ,  0.5      ], dtype=float32)
     """
-    held, root = xp.clip(x, -_SOFTSIGN_SATURATES, _SOFTSIGN_SATURATES), 1 / (1.0 + xp.abs(x))
-    return with_derivative(held / (1 + xp.abs(held)), x, root * root)
+    clamped, root = xp.clip(x, -_SOFTSIGN_SATURATES, _SOFTSIGN_SATURATES), 1 / (1.0 + xp.abs(x))
+    return with_derivative(clamped / (1 + xp.abs(clamped)), x, root * root)

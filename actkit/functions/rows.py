@@ -8,7 +8,7 @@ from actkit.functions.arithmetic import FLAG
 from actkit.functions.define import NOT_NEGATIVE, Array, Axis, CallKeywords, built_in, xp
 
 
-def _only(where: Array | None, x: Array, otherwise: float) -> Array:
+def _masked(where: Array | None, x: Array, otherwise: float) -> Array:
     return x if where is None else xp.where(where, x, otherwise)
 
 
@@ -50,9 +50,9 @@ def softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **call:
     array([[0.09003057, 0.24472848, 0.66524094],
            [0.01766842, 0.01766842, 0.9646632 ]], dtype=float32)
     """
-    x = _only(where, x * 1.0, -math.inf)
+    x = _masked(where, x * 1.0, -math.inf)
     e = xp.softmax_exp(x - xp.max_of_numbers(x, axis, True))
-    return _only(where, _with_differential(e * (1 / xp.sum(e, axis, keepdims=True)), x, axis, is_log=False), 0)
+    return _masked(where, _with_differential(e * (1 / xp.sum(e, axis, keepdims=True)), x, axis, is_log=False), 0)
 
 
 @built_in(static=("axis",))
@@ -65,9 +65,9 @@ def log_softmax(x: Array, /, axis: Axis = -1, *, where: Array | None = None, **c
     array([[-2.407606  , -1.407606  , -0.40760598],
            [-4.0359764 , -4.0359764 , -0.0359763 ]], dtype=float32)
     """
-    x = _only(where, x * 1.0, -math.inf)
+    x = _masked(where, x * 1.0, -math.inf)
     shifted = x - xp.max_of_numbers(x, axis, True)
-    return _only(where, _with_differential(shifted - _log_of_sum(shifted, axis), x, axis, is_log=True), -math.inf)
+    return _masked(where, _with_differential(shifted - _log_of_sum(shifted, axis), x, axis, is_log=True), -math.inf)
 
 
 @built_in(static=("axis", "keepdims"), keepdims=FLAG)
@@ -81,7 +81,7 @@ def logsumexp(
     >>> actkit.logsumexp(np.float32([[1, 2, 3], [0, 0, 400]]))
     array([  3.407606, 400.      ], dtype=float32)
     """
-    x = _only(where, x * 1.0, -math.inf)
+    x = _masked(where, x * 1.0, -math.inf)
     greatest = xp.max_of_numbers(x, axis, True)
     shifted = x - xp.where(xp.isinf(greatest), 0, greatest)
     terms = xp.sum(xp.exp(shifted), axis, keepdims=True)
@@ -132,9 +132,8 @@ def standardize(
     array([[-1.,  1.],
            [ 0.,  0.]], dtype=float32)
     """
-    return statistics.Moments(x, axis, skipna, reduced_precision=xp.is_reduced_precision()).standardized(
-        eps, constant_is_zero=True
-    )
+    found = statistics.Moments(x, axis, skipna, reduced_precision=xp.is_reduced_precision())
+    return found.standardized(eps, constant_is_zero=True)
 
 
 @built_in(static=("axis",), eps=NOT_NEGATIVE)
@@ -156,9 +155,8 @@ def layer_norm(
     array([[-1.2247356 ,  0.        ,  1.2247356 ],
            [-0.70710576, -0.70710576,  1.4142115 ]], dtype=float32)
     """
-    return affine(
-        statistics.Moments(x, axis, reduced_precision=xp.is_reduced_precision()).standardized(eps), weight, bias
-    )
+    found = statistics.Moments(x, axis, reduced_precision=xp.is_reduced_precision())
+    return affine(found.standardized(eps), weight, bias)
 
 
 def affine(y: Array, weight: Array | None, bias: Array | None) -> Array:

@@ -23,16 +23,16 @@ def _finite_below(x: Array) -> Array:
     return xp.maximum(xp.flush(x), -_GATES_SATURATE)
 
 
-def _gated(x: Array, t: Array, stretch: Array) -> Array:
-    """x * sigmoid(t), where x is `_finite_below`, and `stretch` is x times the derivative of t."""
+def _gated(x: Array, t: Array, x_dt: Array) -> Array:
+    """x * sigmoid(t), where x is `_finite_below`, and `x_dt` is x times the derivative of t."""
     e = xp.exp(xp.minimum(t, _SIGMOID_SATURATES))
     rest = 1 / (1 + e)  # 1 - sigmoid(t), which as a difference would cancel
-    derivative = xp.where(t > _SIGMOID_SATURATES, 1, e * rest * xp.fma(stretch, rest, 1))
+    derivative = xp.where(t > _SIGMOID_SATURATES, 1, e * rest * xp.fma(x_dt, rest, 1))
     return with_derivative(x * xp.expit(t), x, derivative)
 
 
-def _soft_corner(x: Array) -> Array:
-    """softplus(x) - relu(x), which is log(1 + exp(-|x|))."""
+def _softplus_minus_relu(x: Array) -> Array:
+    """This is log(1 + exp(-|x|))."""
     return xp.log1p(xp.flush(xp.exp(-xp.abs(x))))
 
 
@@ -85,7 +85,7 @@ def softplus(x: Array, /, beta: Array = 1, **call: Unpack[CallKeywords]) -> Arra
     array([0.12692802, 0.6931472 , 1.3132617 ], dtype=float32)
     """
     t = x * beta
-    return xp.where(t >= 0, x, 0) + _soft_corner(t) / beta
+    return xp.where(t >= 0, x, 0) + _softplus_minus_relu(t) / beta
 
 
 @built_in()
@@ -95,7 +95,7 @@ def log_sigmoid(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     >>> actkit.log_sigmoid(np.float32([-2, 0, 1]))
     array([-2.126928 , -0.6931472, -0.3132617], dtype=float32)
     """
-    return xp.minimum(x, 0) - _soft_corner(x)
+    return xp.minimum(x, 0) - _softplus_minus_relu(x)
 
 
 @built_in()
@@ -106,11 +106,11 @@ def mish(x: Array, /, **call: Unpack[CallKeywords]) -> Array:
     array([-0.2525015 ,  0.        ,  0.86509836], dtype=float32)
     """
     x = _finite_below(x)
-    held = xp.minimum(x, _MISH_SATURATES)
-    e = xp.exp(held)
+    clamped = xp.minimum(x, _MISH_SATURATES)
+    e = xp.exp(clamped)
     n = xp.fma(e, e, e + e)
     inverse = 1 / (n + 2)
-    derivative = xp.where(x > _MISH_SATURATES, 1, inverse * xp.fma(4 * held, xp.fma(e, e, e) * inverse, n))
+    derivative = xp.where(x > _MISH_SATURATES, 1, inverse * xp.fma(4 * clamped, xp.fma(e, e, e) * inverse, n))
     return with_derivative(x * (n / (n + 2)), x, derivative)
 
 
@@ -125,13 +125,13 @@ def gelu(x: Array, /, *, approximate: Approximation = "none", **call: Unpack[Cal
     array([-5.9195253e-09,  0.0000000e+00,  8.4134477e-01], dtype=float32)
     """
     x = _finite_below(x)
-    held = xp.minimum(x, _GATES_SATURATE)  # keeps the cube finite, and the product with a density of 0
+    clamped = xp.minimum(x, _GATES_SATURATE)  # keeps the cube finite, and the product with a density of 0
     if approximate in ("none", False):
         gate = xp.ndtr(x)
-        return with_derivative(x * gate, x, xp.fma(held * (1 / math.sqrt(2 * math.pi)), xp.bell(x), gate))
+        return with_derivative(x * gate, x, xp.fma(clamped * (1 / math.sqrt(2 * math.pi)), xp.bell(x), gate))
     scale = 2 * math.sqrt(2 / math.pi)
-    t, stretch = (held * xp.fma(held * held, power * scale * 0.044715, scale) for power in (1, 3))
-    return _gated(x, t, stretch)
+    t, x_dt = (clamped * xp.fma(clamped * clamped, power * scale * 0.044715, scale) for power in (1, 3))
+    return _gated(x, t, x_dt)
 
 
 @built_in()

@@ -88,6 +88,7 @@ class Moments:
         mean, mean_square = mean_of(x), xp.sum_of_squares(terms(x), axis, True) / count
         in_range = (mean_square > power(-2 * _STEP)) & (mean_square < power(2 * _STEP))
         most_share = _MOST_REDUCED_MEAN_SHARE if reduced_precision else _MOST_MEAN_SHARE
+        # For such a row, this first pass gives both moments.
         self._is_easy = in_range & (mean * mean <= most_share * mean_square)
         self._easy_variance = xp.fma(-mean, mean, mean_square)
 

@@ -12,7 +12,7 @@ here hide Python's `abs`, `max`, `min`, `pow`, `round` and `sum`.
 import math
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, Literal
+from typing import Any
 
 from actkit.ir import ranges
 from actkit.ir.node import Node, Op, Precision, View, make
@@ -31,6 +31,7 @@ class Portable(Enum):
 
 
 STANDARD, DECOMPOSED = Portable.STANDARD, Portable.DECOMPOSED
+PortableForm = Callable[..., Node] | Portable
 
 
 class Traced(Op):
@@ -40,17 +41,8 @@ class Traced(Op):
     a function of the operands that gives the same value by other operations, which end in those of the standard.
     """
 
-    def __init__(
-        self,
-        name: str,
-        signature: str,
-        cost: int = 1,
-        *,
-        derivative: Derivative | None,
-        portable: Callable[..., Node] | Literal[Portable.STANDARD, Portable.DECOMPOSED],
-        **keywords: Any,
-    ) -> None:
-        super().__init__(name, signature, cost, **keywords)
+    def __init__(self, *args: Any, derivative: Derivative | None, portable: PortableForm, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
         self.derivative, self.portable = derivative, portable
         TRACED.append(self)
 

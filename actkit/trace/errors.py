@@ -71,8 +71,9 @@ def untraceable(what: str, remedy: str, kind: type[TraceError] = TraceError) -> 
     return kind(f"{what}: {remedy}{other_way}{users_line()}")
 
 
-def misuse(what: str, remedy: str) -> TraceError:
-    return TraceError(f"{what}: {remedy}{users_line()}")
+def misuse(what: str, remedy: str, place: Place | None = None) -> TraceError:
+    """The error for code that `fuse` would not help with. By default it quotes the user's line that is running."""
+    return TraceError(f"{what}: {remedy}{users_line(place)}")
 
 
 def broadcast_remedy(shapes: list[tuple[int, ...]], takes_axis: bool) -> str:
@@ -109,8 +110,8 @@ def users_place(packages: tuple[str, ...] = NOT_THE_USER) -> Place | None:
     return frame and Place(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, frame.f_globals)
 
 
-def users_line() -> str:
-    if (place := users_place()) is None:
+def users_line(place: Place | None = None) -> str:
+    if (place := place or users_place()) is None:
         return ""
     source = linecache.getline(place.file, place.line).strip()
     return f'\n  File "{place.file}", line {place.line}, in {place.function}\n    {source}'.rstrip()

@@ -69,7 +69,7 @@ def _reduce(op: Op, x: Any, axis: Any = None, keepdims: Any = False) -> Tracer:
 
 
 @dataclass(eq=False)
-class _Reducing:
+class _Reducer:
     """The arguments of one of NumPy's reductions. Each public method computes that reduction."""
 
     x: Tracer
@@ -88,21 +88,21 @@ class _Reducing:
             self.x = self.x.astype(self.dtype)
         x = self.x
         # The mask of the elements that count, or None if all do.
-        self._counted = None if self.where is True else xp.broadcast_like(lift(self.where).astype(bool), x)
+        self._mask = None if self.where is True else xp.broadcast_like(lift(self.where).astype(bool), x)
         if self.skips_nan and x.node.type.is_float and (x.exact is None or x.exact.overflowed):
-            self._counted = ~xp.isnan(x) if self._counted is None else self._counted & ~xp.isnan(x)
+            self._mask = ~xp.isnan(x) if self._mask is None else self._mask & ~xp.isnan(x)
 
-    def _only(self, values: Any, otherwise: Any) -> Any:
-        return values if self._counted is None else xp.where(self._counted, values, otherwise)
+    def _masked(self, values: Any, otherwise: Any) -> Any:
+        return values if self._mask is None else xp.where(self._mask, values, otherwise)
 
     def _over(self, op: Op, values: Any, keepdims: bool = False) -> Tracer:
         return _reduce(op, values, self.axis, self.keepdims or keepdims)
 
     def _count(self, keepdims: bool = False) -> Any:
-        return length(self.x, self.axis) if self._counted is None else self._over(ops.sum, self._counted, keepdims)
+        return length(self.x, self.axis) if self._mask is None else self._over(ops.sum, self._mask, keepdims)
 
     def total(self, op: Reduction) -> Any:
-        total = self._over(op, self._only(self.x, int(op.identity)))
+        total = self._over(op, self._masked(self.x, int(op.identity)))
         if self.initial is None:
             return total
         started = promotion.combine(op.combine, total, self.initial)
@@ -111,33 +111,33 @@ class _Reducing:
     def extreme(self, op: Reduction) -> Any:
         x, initial = self.x, self.initial
         if initial is not None:
-            extreme = promotion.combine(op.combine, self._over(op, self._only(x, initial)), initial)
+            extreme = promotion.combine(op.combine, self._over(op, self._masked(x, initial)), initial)
             # Only floats have an infinity to give for no elements. They thus need no length, which Dask may not know.
             return extreme if x.is_surely_float else xp.where(length(x, self.axis) == 0, initial, extreme)
         if self.where is not True:
             raise untraceable(f"{op}(where=...) may have no element to give", "pass initial= too")
         current().needing_elements.setdefault(length(x, self.axis).node, op.name)
-        extreme = self._over(op, self._only(x, op.identity))
-        return extreme if self._counted is None else xp.where(self._over(ops.max, self._counted) > 0, extreme, math.nan)
+        extreme = self._over(op, self._masked(x, op.identity))
+        return extreme if self._mask is None else xp.where(self._over(ops.max, self._mask) > 0, extreme, math.nan)
 
     def mean(self, keepdims: bool = False) -> Any:
-        return self._over(ops.sum, self._only(self.x, 0), keepdims) / self._count(keepdims)
+        return self._over(ops.sum, self._masked(self.x, 0), keepdims) / self._count(keepdims)
 
     def variance(self) -> Any:
         count = self._count() * 1.0  # as a float, so that `ddof` may be any number
-        d = self._only(self.x - self.mean(keepdims=True), 0)
+        d = self._masked(self.x - self.mean(keepdims=True), 0)
         # The sum of d is the mean's rounding error, which matters beside a small spread.
         squares, drift = self._over(ops.sum, d * d), self._over(ops.sum, d)
         spread = xp.where(xp.isinf(squares), squares, xp.maximum(squares - drift * (drift / count), 0))
-        freedom = xp.maximum(count - self.ddof - self.correction, 0)
-        return spread / (xp.where(freedom == 0, math.nan, freedom) if self.skips_nan else freedom)
+        dof = xp.maximum(count - self.ddof - self.correction, 0)
+        return spread / (xp.where(dof == 0, math.nan, dof) if self.skips_nan else dof)
 
     def any(self) -> Any:
-        return self._over(ops.max, self._only(self.x.astype(bool), False)) > 0
+        return self._over(ops.max, self._masked(self.x.astype(bool), False)) > 0
 
     def arg_reduction(self, op: Op) -> Any:
         x, extreme = xp.positive(self.x), ARG_REDUCTIONS[op]
-        if self._counted is not None:  # Where every element is NaN this gives 0 // 0, which has no value.
+        if self._mask is not None:  # Where every element is NaN this gives 0 // 0, which has no value.
             is_extreme = replace(self, x=self.x == replace(self, keepdims=True).extreme(extreme))
             index = is_extreme.arg_reduction(ops.argmax)
             return (index // is_extreme.any()).but(integer_type=index.node.type)
@@ -193,7 +193,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None or is_matrix else ord)
 
 
-def _define(name: str, compute: Callable[[_Reducing], Any], parameters: str, nan_form: str = "") -> None:
+def _define(name: str, compute: Callable[[_Reducer], Any], parameters: str, nan_form: str = "") -> None:
     """`parameters` follow the array, in NumPy's order. `nan_form` is the name of the form that skips NaN."""
     names = parameters.split()
 
@@ -201,21 +201,21 @@ def _define(name: str, compute: Callable[[_Reducing], Any], parameters: str, nan
         given = dict(zip(names, args)) | keywords
         if len(given) < len(args) + len(keywords) or given.keys() - names or given.pop("out", None) is not None:
             raise wrong_arguments(name)
-        result = compute(call := _Reducing(lift(x), skips_nan=skips_nan, **given))
+        result = compute(call := _Reducer(lift(x), skips_nan=skips_nan, **given))
         return result if call.dtype is None else result.astype(call.dtype)
 
     vars(xp).update({name: partial(function, False), nan_form or f"nan{name}": partial(function, True)})
 
 
 for _op in (ops.sum, ops.prod):
-    _define(_op.name, partial(_Reducing.total, op=_op), "axis dtype out keepdims initial where")
+    _define(_op.name, partial(_Reducer.total, op=_op), "axis dtype out keepdims initial where")
 for _op in (ops.min, ops.max):
-    _define(_op.name, partial(_Reducing.extreme, op=_op), "axis out keepdims initial where")
-    _define(f"arg{_op}", partial(_Reducing.arg_reduction, op=OPS[f"arg{_op}"]), "axis out keepdims", f"_nanarg{_op}")
-_define("mean", _Reducing.mean, "axis dtype out keepdims where")
-_define("var", _Reducing.variance, "axis dtype out ddof keepdims where correction")
+    _define(_op.name, partial(_Reducer.extreme, op=_op), "axis out keepdims initial where")
+    _define(f"arg{_op}", partial(_Reducer.arg_reduction, op=OPS[f"arg{_op}"]), "axis out keepdims", f"_nanarg{_op}")
+_define("mean", _Reducer.mean, "axis dtype out keepdims where")
+_define("var", _Reducer.variance, "axis dtype out ddof keepdims where correction")
 _define("std", lambda call: _root(call.variance()), "axis dtype out ddof keepdims where correction")
-_define("any", _Reducing.any, "axis out keepdims where", "_nanany")
+_define("any", _Reducer.any, "axis out keepdims where", "_nanany")
 vars(xp).update(
     {op.name: partial(_reduce, op) for op in (ops.sum_of_squares, ops.max_of_numbers)},
     all=lambda x, *args, **keywords: ~xp.any(xp.logical_not(x), *args, **keywords),

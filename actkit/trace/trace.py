@@ -62,7 +62,7 @@ def trace(
         active_context.reset(token)
     outputs, lists = _with_lists_in_work(outputs, active)
     not_data = {*lists, *(position for position, fact in active.specializations if fact == "value")}
-    layouts = placed(results, operands)
+    layouts = result_layouts(results, operands)
     operands = [node for node in operands if active.position_of(node) not in not_data]
     graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
     formula = partition(graph, call_types.reduced_precision, call_types.is_fast)
@@ -132,7 +132,7 @@ def _stored(value: Tracer, own_type: DType, out: DType | None, call_types: CallT
     return reduce(rounded_to, others, node)
 
 
-def placed(values: list[Tracer], operands: list[Node]) -> list[Result]:
+def result_layouts(values: list[Tracer], operands: list[Node]) -> list[Result]:
     """Where each result's axes lie, and whether it is reduced."""
     most = max((len(node.view.axes) for node in operands), default=0)
     reduced = [x.reduced or (x.has_dropped_axes and x.axes != last_axes(max(x.ndim, most))) for x in values]

@@ -16,9 +16,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from actkit.trace import array_classes
-from actkit.trace.errors import NOT_THE_USER, TraceError, package_of
-
-Point = tuple[int, int]  # a line and a column
+from actkit.trace.errors import NOT_THE_USER, Place, TraceError, misuse, package_of
 
 _LIBRARIES = frozenset({*NOT_THE_USER, "torch", "jax", *sys.stdlib_module_names})
 _FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
@@ -134,9 +132,9 @@ def _tracers_under(value: Any, tracer_class: Any, depth: int) -> Iterator[Any]:
             yield from _tracers_under(part, tracer_class, depth - 1)
 
 
-def _error(what: str, variable: str, frame: FrameType, line: int | None) -> TraceError:
-    place = f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-    return TraceError(f"{what}: write isinstance({variable}, ...), or np.ndim({variable}) > 0\n  {place}")
+def _error(what: str, variable: str, frame: FrameType, line: int) -> TraceError:
+    place = Place(frame.f_code.co_filename, line, frame.f_code.co_name, frame.f_globals)
+    return misuse(what, f"write isinstance({variable}, ...), or np.ndim({variable}) > 0", place)
 
 
 def _calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:
@@ -170,8 +168,8 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [*dis.get_instructions(code)]
 
 
-def _start(instruction: dis.Instruction) -> Point:
-    """Where the text of its expression starts."""
+def _start(instruction: dis.Instruction) -> tuple[int, int]:
+    """The line and the column where the text of its expression starts."""
     line, _, column, _ = instruction.positions or dis.Positions()
     return line or 0, column or 0
 

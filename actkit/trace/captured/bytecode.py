@@ -50,8 +50,8 @@ class _Keywords(tuple[str, ...]):
     """Before Python 3.13, an instruction of their own gives the names of the next call's keywords."""
 
 
-class _Decoded(NamedTuple):
-    """A decoded code object. Instructions are referred to by their indices."""
+class _ControlFlow(NamedTuple):
+    """The control flow graph of a code object. Instructions are referred to by their indices."""
 
     instructions: list[dis.Instruction]
     targets: dict[int, int]  # of the jumps
@@ -62,13 +62,13 @@ class _Decoded(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _decoded(code: CodeType) -> _Decoded:
+def _control_flow(code: CodeType) -> _ControlFlow:
     bytecode: Any = dis.Bytecode(code)
     instructions = list(bytecode)
     names, indices = [each.opname for each in instructions], {each.offset: at for at, each in enumerate(instructions)}
     targets = {at: indices[each.argval] for at, each in enumerate(instructions) if each.opcode in dis.hasjrel}
     own = frozenset(each.argval for each in instructions if each.opname in ("STORE_DEREF", "DELETE_DEREF"))
-    nested = (_decoded(each).assigned for each in code.co_consts if isinstance(each, CodeType))
+    nested = (_control_flow(each).assigned for each in code.co_consts if isinstance(each, CodeType))
     in_try, returning = set[int](), {at for at, name in enumerate(names) if name.startswith(("RETURN_", "YIELD_"))}
     handlers: dict[int, int] = {}
     for entry in bytecode.exception_entries:
@@ -83,7 +83,7 @@ def _decoded(code: CodeType) -> _Decoded:
         for at, name in reversed([*enumerate(names)]):
             if targets.get(at) in returning or (at + 1 in returning and name not in _ENDS | _ALWAYS_JUMPS):
                 returning.add(at)
-    return _Decoded(instructions, targets, own.union(*nested), handlers, in_try, returning)
+    return _ControlFlow(instructions, targets, own.union(*nested), handlers, in_try, returning)
 
 
 class Interpreter(ABC):
@@ -123,7 +123,7 @@ class Interpreter(ABC):
     def merged(self, a: Any, b: Any) -> Any:
         return a if a == b else self.escape(a, b)
 
-    def spend(self) -> None:
+    def count_step(self) -> None:
         self._budget -= 1
         if self._budget < 0:
             raise Open("reaches more code or objects than can be checked")
@@ -133,7 +133,7 @@ class _Frame:
     """One run of a code object, to a fixed point. Below the stack that it holds lie only unknown values."""
 
     def __init__(self, interpreter: Interpreter, code: CodeType, given: Mapping[str, Any], globals: dict[str, Any]):
-        self._interpreter, self._code, self._globals, self._decoded = interpreter, code, globals, _decoded(code)
+        self._interpreter, self._code, self._globals, self._graph = interpreter, code, globals, _control_flow(code)
         self._cells = {name: given.get(name, UNKNOWN) for name in (*code.co_cellvars, *code.co_freevars)}
         self._variables = {name: value for name, value in given.items() if name not in self._cells}
         self._stack: list[Any] = []
@@ -148,13 +148,13 @@ class _Frame:
 
     def results(self) -> list[Any]:
         """Run it, and give every value that it may return."""
-        instructions, targets, assigned, handlers, in_try, _ = self._decoded
+        instructions, targets, assigned, handlers, in_try, _ = self._graph
         for name, value in self._cells.items():
             self._cells[name] = self._interpreter.escape(value) if name in assigned and not _is_cell(value) else value
         self._flow(0)
         while self._waiting:
             self._waiting.remove(at := min(self._waiting))
-            self._interpreter.spend()
+            self._interpreter.count_step()
             each, (variables, stack) = instructions[at], self._states[at]
             if self._interpreter.follows_errors and at in handlers:
                 self._variables, self._stack = dict(variables), []
@@ -175,7 +175,7 @@ class _Frame:
 
     def _flow(self, to: int) -> None:
         """Merge the present state into that of an instruction, and run that again if its state has changed."""
-        if to not in self._decoded.returning and not self._interpreter.follows_errors:
+        if to not in self._graph.returning and not self._interpreter.follows_errors:
             return
         new = variables, stack = self._variables, self._stack
         if old := self._states.get(to):

@@ -10,7 +10,7 @@ import types
 import weakref
 from abc import abstractmethod
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from operator import contains, getitem, is_
@@ -30,6 +30,7 @@ MOST_GUARDS = 4096  # compiled code keeps their values on its stack
 MAPPINGS = (dict, OrderedDict, defaultdict, MappingProxyType)
 CONTAINERS = (list, tuple, set, *MAPPINGS)
 
+_METHOD_WRAPPERS = (staticmethod, classmethod, property)
 # Looking these up on an object runs no code but Python's own.
 _PLAIN_DESCRIPTORS = (FunctionType, staticmethod, classmethod, types.MemberDescriptorType, types.GetSetDescriptorType)
 _PLAIN_DESCRIPTOR_MODULES = ("actkit", "enum", "collections", "_collections")
@@ -38,7 +39,7 @@ _NEVER_IMPLICIT = {"__init_subclass__", "__class_getitem__", "__del__", "__dir__
 _CONSTRUCTING = {"__new__", "__init__", "__post_init__", "__setattr__", "__delattr__"}
 
 
-class Objects(Interpreter):
+class GuardBuilder(Interpreter):
     def __init__(self) -> None:
         super().__init__()
         self.guards: list[Guard] = []
@@ -51,7 +52,7 @@ class Objects(Interpreter):
         self.escaped_at: Place | None = None  # of the object whose attributes are being followed
         self._fetched: dict[Any, Known] = {}
         self._by_id: dict[int, Known] = {}
-        self._by_name: list[tuple[Known, Place | None, set[str]]] = []  # each with the names followed so far
+        self._reachable: list[tuple[Known, Place | None, set[str]]] = []  # each with the names followed so far
 
     @abstractmethod
     def invoke(self, callee: Known, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool) -> Any:
@@ -96,7 +97,7 @@ class Objects(Interpreter):
     def fetch(self, owner: Known, fetch: Callable[[Any, Any], Any], key: Any) -> Known:
         """`fetch(owner, key)`, which must run none of the user's code."""
         if (path := (owner, fetch, repr(key))) not in self._fetched:
-            self.spend()
+            self.count_step()
             try:
                 value = fetch(owner.value, key)
             except (AttributeError, LookupError, TypeError, ValueError):
@@ -107,7 +108,7 @@ class Objects(Interpreter):
     def _guarded(self, value: Any, guard: Callable[..., int], is_namespace: bool) -> Known:
         kind, other = type(value), self._by_id.get(id(value))
         if trusted.is_immutable(value):
-            test = value.__eq__ if kind in (int, str, bytes) else partial(_is_alike, value)
+            test = value.__eq__ if kind in (int, str, bytes) else partial(_is_same_value, value)
             return self._new(value, guard(same=value, kind=kind, test=test))
         # A guard may keep these alive. A subclass of a number or a string has a value that only its identity covers.
         is_lasting = is_namespace or issubclass(kind, type | ModuleType | CodeType | int | float | str)
@@ -128,7 +129,7 @@ class Objects(Interpreter):
             self.guard(a, fetch, key, same=a.value is b.value)
         return a.value is b.value
 
-    def fixed(self, owner: Known, name: str) -> Known:
+    def read_only(self, owner: Known, name: str) -> Known:
         """An attribute that cannot be assigned, and so needs no guard on a constant."""
         if owner.position is None and not is_array(value := getattr(owner.value, name)):
             return self.constant(value)
@@ -148,7 +149,7 @@ class Objects(Interpreter):
         """Whether a dict has a key. Only its absence needs a guard here, as the caller fetches one that is there."""
         return key in owner.value or self.fetch(owner, contains, key).value
 
-    def guard_contents(self, array: Known) -> None:
+    def _guard_contents(self, array: Known) -> None:
         value = array.value
         if type(value).__name__ == "ArrayImpl":  # JAX's, which is immutable
             self._guard_identity(array)
@@ -175,33 +176,34 @@ class Objects(Interpreter):
         is_class = issubclass(kind, type)
         is_transparent = is_class or trusted.python_bases(kind, FunctionType, MethodType, partial, CellType) is not None
         if not is_transparent or type(_lookup(kind, "__getattribute__")) is FunctionType:
-            raise unchecked(value)
-        found, is_own = _lookup(value if is_class else kind, name), not is_class and name in _own(value)
-        if is_class and _lookup(kind, name) is not NOTHING and (found is NOTHING or _is_data(_lookup(kind, name))):
-            found, is_class = _lookup(kind, name), False
-        if type(found) is property and not is_class:
+            raise unguardable(value)
+        found, is_own = _lookup(kind, name), not is_class and name in _instance_dict(value)
+        # A class's own attribute hides one of its metaclass, unless that is a data descriptor.
+        is_of_class = is_class and _lookup(value, name) is not NOTHING and not _has_setter(found)
+        found = _lookup(value, name) if is_of_class else found
+        if type(found) is property and not is_of_class:
             getter = self.fetch(self.fetch(self.constant(kind), getattr, name), getattr, "fget")
             return self.invoke(getter, [owner], {}, False)
         if kind is MethodType and found is NOTHING:
             raise Open(f"reads .{name} through a bound method")
-        fallback = _lookup(kind, "__getattr__")
-        if found is NOTHING and not is_own and fallback is not NOTHING and not _is_shared("__getattr__", fallback):
+        fallback = _lookup(kind, "__getattr__") if found is NOTHING and not is_own else NOTHING
+        if fallback is not NOTHING and not _is_stdlib_method("__getattr__", fallback):
             raise Open(f"reads .{name} through {kind.__name__}.__getattr__")
-        if not (_is_plain(found) or type(found) is property or (is_own and not _is_data(found))):
+        if not (_is_plain(found) or type(found) is property or (is_own and not _has_setter(found))):
             raise Open(f"reads .{name}, which a {type(found).__name__} computes")
-        return self.fetch(owner, getattr, name) if hasattr(value, name) else self._absent(owner, name, default)
+        return self.fetch(owner, getattr, name) if hasattr(value, name) else self._guard_absence(owner, name, default)
 
     def _of_module(self, module: Known, name: str, default: Any) -> Any:
         namespace, is_pure = vars(module.value), _is_pure_module(module.value)
         if name not in namespace and "__getattr__" in namespace and not trusted.is_library_code(namespace):
             raise Open(f"reads .{name} through its module's __getattr__")
         if (value := getattr(module.value, name, NOTHING)) is NOTHING:
-            return default if is_pure else self._absent(module, name, default)
+            return default if is_pure else self._guard_absence(module, name, default)
         if is_pure and (type(value) is ModuleType or trusted.pure_name(value)):
             return self.constant(value)
         return self.fetch(module, getattr, name)
 
-    def _absent(self, owner: Known, name: str, default: Any) -> Any:
+    def _guard_absence(self, owner: Known, name: str, default: Any) -> Any:
         self.fetch(owner, hasattr, name)
         return default
 
@@ -227,7 +229,7 @@ class Objects(Interpreter):
             if name != "__new__":  # np.sum(a) calls a.sum(), so the function's name counts as an attribute's
                 self.names.add("__class__" if value is type else name)
         elif is_array(value):
-            self.guard_contents(known)
+            self._guard_contents(known)
         elif kind in (list, tuple):
             self._follow_items(known, getitem)
         elif kind in CONTAINERS:
@@ -235,12 +237,12 @@ class Objects(Interpreter):
                 self.escape(UNKNOWN if kind is set else self.fetch(known, getitem, key))
             if kind in (OrderedDict, defaultdict):
                 self.escape(self.fetch(known, getattr, "__dict__" if kind is OrderedDict else "default_factory"))
-        elif kind in (staticmethod, classmethod, property):
+        elif kind in _METHOD_WRAPPERS:
             self.escape(self.fetch(known, getattr, "fget" if kind is property else "__func__"))
         elif _is_routine(value) or not (_is_descriptor(value) and _is_plain(value)):  # a slot or a field has no state
             if kind is not MethodType and not issubclass(kind, partial):  # each look-up binds a new one
                 self._guard_identity(known)
-            self._by_name.append((known, self.place, set()))
+            self._reachable.append((known, self.place, set()))
             if _is_routine(value):
                 self.escape(self.invoke(known, [], {}, True))
             elif kind is not ModuleType:
@@ -255,7 +257,7 @@ class Objects(Interpreter):
         kind = value if is_class else type(value)
         bases, is_plain_class = trusted.python_bases(kind), trusted.python_bases(type(kind), type) == []
         if bases is None or not is_plain_class or (not is_class and is_array_like(value)):
-            raise unchecked(value)
+            raise unguardable(value)
         if isinstance(value, tuple):
             self._follow_items(known, tuple.__getitem__)
         if isinstance(value, SimpleNamespace):  # its compiled `==` and `repr` read every attribute
@@ -264,8 +266,8 @@ class Objects(Interpreter):
         for base in bases:
             if "__exit__" in vars(base):
                 raise Open(f"uses a {kind.__name__}, which may catch errors")
-            for name, member in [*vars(base).items()]:
-                if name.startswith("__") and name not in skipped and _is_code(member) and not _is_shared(name, member):
+            for name in _special_methods(base):
+                if name not in skipped:
                     self.has_operators |= name in ("__mul__", "__add__", "__array_ufunc__", "__array_function__")
                     self.has_operators |= hasattr(int, f"__r{name[2:]}") and name != "__eq__"
                     self._follow_member(base, name)
@@ -275,9 +277,9 @@ class Objects(Interpreter):
         member = self.fetch(self.constant(base), _member, name)
         self.escape(member, self.constant(base) if type(member.value) is classmethod else UNKNOWN)
 
-    def follow_names(self) -> None:
+    def follow_attributes(self) -> None:
         """Read every name from every escaped object, until that finds no more of either."""
-        while waiting := [each for each in self._by_name if self.names - each[2]]:
+        while waiting := [each for each in self._reachable if self.names - each[2]]:
             for known, self.escaped_at, done in waiting:
                 value = known.value
                 is_plain = not (_is_routine(value) or type(value) is ModuleType or isinstance(value, type))
@@ -285,7 +287,7 @@ class Objects(Interpreter):
                 bases = [] if _is_routine(value) else trusted.python_bases(kind) or []
                 for name in sorted(self.names - done):
                     done.add(name)
-                    is_there = _lookup(type(value), name) is not NOTHING or name in _own(value)
+                    is_there = _lookup(type(value), name) is not NOTHING or name in _instance_dict(value)
                     is_needed = is_there or not (_is_routine(value) or _is_pure_module(value)) or name == "random"
                     # Only Python's own immutable classes can have given it a compiled method.
                     is_compiled = type(_lookup(kind, name)) in trusted.COMPILED_METHODS
@@ -300,7 +302,7 @@ class Objects(Interpreter):
                 self.fetch(known, hasattr, name)
 
 
-def unchecked(value: Any) -> Open:
+def unguardable(value: Any) -> Open:
     """The error for an object or a function whose state is out of sight."""
     kind = type(value)
     is_named = inspect.isroutine(value) or issubclass(kind, type)
@@ -333,7 +335,7 @@ def _lookup(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), NOTHING)
 
 
-def _own(value: Any) -> Mapping[str, Any]:
+def _instance_dict(value: Any) -> Mapping[str, Any]:
     own: Mapping[str, Any] = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
     return own
 
@@ -342,7 +344,7 @@ def _is_descriptor(member: Any) -> bool:
     return _lookup(type(member), "__get__") is not NOTHING
 
 
-def _is_data(member: Any) -> bool:
+def _has_setter(member: Any) -> bool:
     return _lookup(type(member), "__set__") is not NOTHING
 
 
@@ -354,11 +356,14 @@ def _is_plain(member: Any) -> bool:
     return is_known or not _is_descriptor(member)
 
 
-def _is_code(member: Any) -> bool:
-    return type(member) in (staticmethod, classmethod, property) or (callable(member) and not isinstance(member, type))
+def _special_methods(base: type) -> Iterator[str]:
+    for name, member in [*vars(base).items()]:
+        is_code = type(member) in _METHOD_WRAPPERS or (callable(member) and not isinstance(member, type))
+        if name.startswith("__") and is_code and not _is_stdlib_method(name, member):
+            yield name
 
 
-def _is_shared(name: str, member: Any) -> bool:
+def _is_stdlib_method(name: str, member: Any) -> bool:
     """Whether it is a method that the standard library gives enums and records, and that only reads their fields."""
     function = member.__func__ if type(member) is staticmethod else member
     if type(function) in trusted.COMPILED_METHODS:  # an IntEnum is given those of int
@@ -395,6 +400,6 @@ def _has_metadata(metadata: tuple[Any, int], array: Any) -> bool:
     return bool((array.dtype, array.ndim) == metadata)
 
 
-def _is_alike(a: Any, b: Any) -> bool:
+def _is_same_value(a: Any, b: Any) -> bool:
     """`repr` tells 0.0 from -0.0 and (1,) from (1.0,), and matches NaN."""
     return bool(a == b or a != a) and repr(a) == repr(b)

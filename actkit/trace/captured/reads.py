@@ -22,7 +22,7 @@ from actkit.ir.types import DType
 from actkit.trace.captured import trusted
 from actkit.trace.captured.bytecode import TRACED, UNKNOWN, Known, Open
 from actkit.trace.captured.guards import NOTHING
-from actkit.trace.captured.objects import CONTAINERS, MAPPINGS, Objects, is_array, unchecked
+from actkit.trace.captured.objects import CONTAINERS, MAPPINGS, GuardBuilder, is_array, unguardable
 from actkit.trace.captured.values import Captured, identity
 from actkit.trace.context import FACTS
 from actkit.trace.errors import Place
@@ -51,7 +51,7 @@ def reads_of(function: Any, arguments: Sequence[tuple[str | None, Any]]) -> "Rea
     return Reads(function, arguments, follows_errors=True) if found.catches_errors else found
 
 
-class Reads(Objects):
+class Reads(GuardBuilder):
     def __init__(self, function: Any, arguments: Sequence[tuple[str | None, Any]], follows_errors: bool) -> None:
         super().__init__()
         self.follows_errors = follows_errors
@@ -63,12 +63,12 @@ class Reads(Objects):
         values = [x if x is TRACED or x is UNKNOWN else self.argument(x, at) for at, (_, x) in enumerate(arguments)]
         args = [value for (name, _), value in zip(arguments, values) if name is None]
         keywords = {name: value for (name, _), value in zip(arguments, values) if name is not None}
-        with self._noting_cause():
+        with self._open_on_error():
             self.escape(self.call(self.constant(function), args, keywords))
-            self.follow_names()
+            self.follow_attributes()
 
     @contextmanager
-    def _noting_cause(self) -> Iterator[None]:
+    def _open_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # whatever is too deep or too odd to be followed is still right if it is open
@@ -91,18 +91,18 @@ class Reads(Objects):
             is_held = widest_integer and (type not in types.INTEGERS or types.BY_NAME[type].bits <= widest_integer.bits)
             if is_held and not is_shared and not self.has_operators:
                 self._in_place[identity(known.value)] = known
-        with self._noting_cause():
+        with self._open_on_error():
             self.escape(*(each for each in direct if identity(each.value) not in self._in_place))
         return {} if self.cause else self._in_place
 
     def guard_fact(self, widest_integer: DType, key: Hashable, fact: Any) -> None:
         """The trace is about to depend on this fact about an array that it reads in place."""
-        with self._noting_cause():
+        with self._open_on_error():
             self.fetch(self._in_place[key], FACTS[fact], widest_integer)
 
     def complete(self, captured: Captured) -> dict[int, int]:
         """Add the guards that the trace calls for. Gives the positions of the direct floats, by their ids."""
-        with self._noting_cause():
+        with self._open_on_error():
             for key, known in self._in_place.items():
                 if key not in captured.arrays:  # its branch was not taken, or it has been used in some other way
                     self.escape(known)
@@ -218,7 +218,7 @@ class Reads(Objects):
             raise Open("changes an object that outlives the call")
         if symbol != "is" and (a is TRACED or b is TRACED):
             other = b if a is TRACED else a
-            self._meet(symbol, [a, b])
+            self._traced_operation(symbol, [a, b])
             is_number = other is TRACED or (known and not isinstance(known[0], str | None))
             return TRACED if is_number or symbol not in ("==", "!=") else UNKNOWN
         if symbol == "|" and len(known) == 2 and all(isinstance(each, type) for each in known):
@@ -231,7 +231,7 @@ class Reads(Objects):
                 return self.constant(known[0] is known[1])
         return UNKNOWN
 
-    def _meet(self, name: str, operands: Sequence[Any]) -> object:
+    def _traced_operation(self, name: str, operands: Sequence[Any]) -> object:
         """Note the operands of an operation that takes them into the graph as they are. Its result is TRACED."""
         for each in operands:
             value = each.value if type(each) is Known and (each.position or 0) < 0 else None
@@ -266,7 +266,7 @@ class Reads(Objects):
             return self._built_in(definition, args, keywords)
         if name := trusted.pure_name(value):
             self.library_calls.add(name)
-            if not keywords and not has_more and (result := self._inspection(name, args)) is not NOTHING:
+            if not keywords and not has_more and (result := self._introspection(name, args)) is not NOTHING:
                 return result
             self.escape(callee)
             return self._pure(name, args, keywords)
@@ -276,13 +276,13 @@ class Reads(Objects):
         if kind is FunctionType and not trusted.is_library_code(value.__globals__):
             return self._function(callee, args, keywords, has_more)
         if kind is MethodType:
-            args = [self.fixed(callee, "__self__"), *args]
-            return self.invoke(self.fixed(callee, "__func__"), args, keywords, has_more)
+            args = [self.read_only(callee, "__self__"), *args]
+            return self.invoke(self.read_only(callee, "__func__"), args, keywords, has_more)
         if kind is partial or (issubclass(kind, partial) and trusted.package_of(kind) == "actkit"):
-            first, named = self.fixed(callee, "args"), self.fixed(callee, "keywords")
+            first, named = self.read_only(callee, "args"), self.read_only(callee, "keywords")
             args = [*(self.fetch(first, getitem, at) for at in range(self.length(first))), *args]
             keywords = {**{key: self.fetch(named, getitem, key) for key in self.keys(named)}, **keywords}
-            return self.invoke(self.fixed(callee, "func"), args, keywords, has_more)
+            return self.invoke(self.read_only(callee, "func"), args, keywords, has_more)
         if trusted.is_wrapper(value):
             return self._wrapper(callee, definition is not None, args, keywords, has_more)
         if issubclass(kind, type):
@@ -291,9 +291,9 @@ class Reads(Objects):
             method = self.attribute_of(callee, "__call__")
             if type(method) is Known and "__call__" not in getattr(value, "__dict__", ()):
                 return self.invoke(method, args, keywords, has_more)
-        raise unchecked(value)
+        raise unguardable(value)
 
-    def _inspection(self, name: str, args: Sequence[Any]) -> Any:
+    def _introspection(self, name: str, args: Sequence[Any]) -> Any:
         """The result of a pure function that need not let all its arguments escape; else NOTHING."""
         first = args[0] if args else None
         value: Any = first.value if type(first) is Known else NOTHING
@@ -328,7 +328,7 @@ class Reads(Objects):
         if not gives_tracer or not any(each is TRACED for each in args):
             return self.escape(*args)
         if name in ("where", "clip") or isinstance(vars(np).get(name), np.ufunc):
-            return self._meet(name, args)
+            return self._traced_operation(name, args)
         self.escape(*args)
         return TRACED
 
@@ -340,14 +340,14 @@ class Reads(Objects):
             if name in definition.static or name in definition.requires or name not in definition.signature.parameters:
                 self.escape(value)
             else:
-                self._meet("", [TRACED, value])
+                self._traced_operation("", [TRACED, value])
         return TRACED
 
     def _wrapper(
         self, callee: Known, is_kernel: bool, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool
     ) -> Any:
         """A kernel, a fused function, or the formula of a backward kernel, whose first arguments are cotangents."""
-        skipped, wrapped = vars(callee.value).get("_cotangents", 0), self.fixed(callee, "__wrapped__")
+        skipped, wrapped = vars(callee.value).get("_cotangents", 0), self.read_only(callee, "__wrapped__")
         self.escape(*args[:skipped])
         if not is_kernel:
             return self.invoke(wrapped, args[skipped:], keywords, has_more)
@@ -357,14 +357,14 @@ class Reads(Objects):
             """A kernel's formula gets a traced value in place of an array."""
             if type(value) is not Known or not is_array(value.value):
                 return value
-            return self._meet("", [value]) if is_inlined else self.escape(value)
+            return self._traced_operation("", [value]) if is_inlined else self.escape(value)
 
         named = {name: passed(value) for name, value in keywords.items()}
         self.escape(self.invoke(wrapped, [*map(passed, args)], named, has_more))
         return TRACED if is_inlined else UNKNOWN
 
     def _function(self, function: Known, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool) -> Any:
-        code, globals = self.fixed(function, "__code__").value, self.fixed(function, "__globals__").value
+        code, globals = self.read_only(function, "__code__").value, self.read_only(function, "__globals__").value
         count, end = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
         variables = dict(zip(code.co_varnames[:count], args))
         for name, value in keywords.items():
@@ -385,7 +385,7 @@ class Reads(Objects):
             rest = tuple(args[count:])
             variables[code.co_varnames[end]] = self.escape(rest) if has_more else rest
         for at, name in enumerate(code.co_freevars):
-            cells = self.fixed(function, "__closure__")
+            cells = self.read_only(function, "__closure__")
             is_constant = cells.position is None
             variables[name] = self.constant(cells.value[at]) if is_constant else self.fetch(cells, getitem, at)
 
