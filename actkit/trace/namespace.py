@@ -249,7 +249,6 @@ def _elementwise(op: Op) -> Callable[..., Tracer]:
 _SPELLED_OUT: dict[str, Any] = {
     "greater": lambda a, b: xp.less(b, a),
     "greater_equal": lambda a, b: xp.less_equal(b, a),
-    "copy": lambda x, dtype=None, **_: asarray(x, dtype, copy=True),
     "square": lambda x: xp.multiply(x, x),
     "reciprocal": lambda x: xp.divide(1, x),
     "imag": lambda x: full_like(x, 0),
@@ -270,6 +269,7 @@ _SPELLED_OUT: dict[str, Any] = {
     "isneginf": lambda x: xp.equal(x, -math.inf),
     "radians": lambda x: xp.multiply(x, math.pi / 180),
     "degrees": lambda x: xp.multiply(x, 180 / math.pi),
+    "copy": lambda x, dtype=None, **_: asarray(x, dtype, copy=True),
     "_get_item": indexing.get_item,
     "_set_item": indexing.set_item,
     **{op.name: partial(promotion.bitwise, op) for op in ops.TRACED if op.name.startswith("bitwise_")},
