@@ -32,6 +32,7 @@ _MOST_VALUES_RECOMPUTED = 16
 class Recorder(ABC, Generic[A]):
     price_of_storing: int  # how many operations take as long as storing an element and loading it again
     stores_row_values = False  # whether a costly value that has one element for each row gets a stage of its own
+    most_nested = math.inf  # reductions in one stage, each of which needs the one before
 
     def __init__(self, arrays: A) -> None:
         self.arrays = arrays
@@ -157,10 +158,10 @@ class Recorder(ABC, Generic[A]):
         shapes, main = program.shapes(shapes_of(inputs)), finals[-1][0]
         arrays = [array for array in inputs if array.layout.shape] or inputs  # there may be thousands of numbers
         placed = [self.place(program, node, shapes[node.args[0]], arrays, targets[main]) for node in program.reductions]
-        # Reductions can share a stage if they have the same axes, and loops of the same shape.
-        loops = stages.first_of_same_shape([placement.group for placement in placed])
+        # Reductions can share a stage if they have the same axes, loops of the same shape, and a like depth.
+        loops, depths = stages.first_of_same_shape([placement.group for placement in placed]), stages.depths(program)
         placements = {
-            node: placement._replace(group=(node.axes, loop))
+            node: placement._replace(group=(node.axes, loop, depths[node] // self.most_nested))
             for node, placement, loop in zip(program.reductions, placed, loops)
         }
         finals = stages.with_side_outputs(finals, targets, program, placements)
@@ -178,7 +179,8 @@ class Recorder(ABC, Generic[A]):
         if all_fit and stages.store_one_at_a_time(scheduled, len(inputs)):
             return scheduled, True
         sizes = (math.prod(shapes[node.args[0]]) for node in program.reductions)
-        if len(stored) <= _MOST_VALUES_RECOMPUTED and max(sizes) > _MOST_ELEMENTS_STORED_APART:
+        is_long = len(stored) > _MOST_VALUES_RECOMPUTED or max(map(depths.__getitem__, placements)) >= self.most_nested
+        if not is_long and max(sizes) > _MOST_ELEMENTS_STORED_APART:
             scheduled = stages.schedule(program, placements, finals, row_values=row_values)
         return scheduled, False
 

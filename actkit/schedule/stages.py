@@ -95,6 +95,14 @@ def is_per_row(shape: Shape, axes: Axes) -> bool:
     return same_shape(shape, reduced_shape(shape, axes))
 
 
+def depths(program: Program) -> dict[Node, int]:
+    """For each node, the most reductions on any path to it, not counting itself."""
+    found: dict[Node, int] = {}
+    for node in program.nodes:
+        found[node] = max((found[arg] + (arg.op in REDUCTIONS) for arg in node.args), default=0)
+    return found
+
+
 def schedule(
     program: Program,
     placements: Mapping[Node, Placement],
@@ -218,12 +226,15 @@ def _worth_storing(
     reductions: list[Node], known: Collection[Node], needed_later: Collection[Node], price: float
 ) -> list[Node]:
     """The values that can be computed before these reductions, and whose cost has reached the price."""
-    stored: dict[Node, None] = {}
-    too_late = set(reductions)
-    for node in walk(reductions, known) if price < math.inf else ():
+    nodes, too_late = walk(reductions, known) if price < math.inf else [], set(reductions)
+    for node in nodes:
         if any(arg in too_late for arg in node.args):
             too_late.add(node)
-        elif node in needed_later and node.op not in REDUCTIONS:
+    # A value that depends on one of the reductions cannot be stored yet, so a later stage needs its operands instead.
+    needed = walk(needed_later, args=lambda node: node.args if node in too_late and node.op not in REDUCTIONS else ())
+    stored, candidates = dict[Node, None](), set(needed) - too_late
+    for node in nodes:
+        if node in candidates and node.op not in REDUCTIONS:
             operations = [each for each in walk([node], Either(known, stored)) if each.args]
             if sum(each.op.cost for each in operations) >= price:
                 stored[node] = None

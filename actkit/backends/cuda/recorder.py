@@ -1,7 +1,7 @@
 """The GPU's part of recording a launch. Each stage is one kernel.
 
-All the reductions over the same axes share a kernel, whatever the layout and however long the rows. Kernels get
-addresses and do their own indexing, so one serves many shapes.
+All the reductions over the same axes share a kernel, whatever the layout and however long the rows, unless they form a
+long chain. Kernels get addresses and do their own indexing, so one serves many shapes.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ from actkit.schedule.stages import Placement, Stage, is_per_row
 
 class CudaRecorder(Recorder[CuPyArrays]):
     price_of_storing = 64
+    # A pass may compute all the earlier ones' values again, so a kernel's code grows with the square of this.
+    most_nested = 16
 
     def __init__(self, arrays: CuPyArrays, name: str) -> None:
         super().__init__(arrays)

@@ -29,7 +29,9 @@ _REGISTERS_FOR_A_ROW = 48  # of each thread; with more, too few threads would fi
 _MOST_OPERATIONS = 8 * MOST_UNROLLED  # for all of a thread's elements
 _SMALLEST_BLOCK, _LARGEST_HOLDING_BLOCK, _LARGEST_BLOCK = 128, 512, 1024  # the second leaves 128 registers a thread
 
-_LONGEST_UNSPLIT = 1 << 16  # elements of a block; fewer take hardly longer than the further launches would
+# While some multiprocessors have no block, rows are split if they have so many elements in all, or in each block.
+# Rows in registers never are: a block loads all of them at once, in less time than a further launch would take.
+_SMALLEST_SPLIT, _LONGEST_UNSPLIT = 1 << 18, 1 << 16
 _SPLIT_BLOCK = 512  # two fit on a multiprocessor, so one loads while the other combines its results
 _MOST_WAVES = 4  # of blocks; each adds partial results, but lets the multiprocessors finish closer together
 
@@ -88,7 +90,8 @@ def plan(program: Program, arrays: Mapping[int, Layout], multiprocessors: int) -
         groups = _thread_groups(rows.length, 1, lanes, _SECTOR_BYTES // (lanes * itemsize), elements, itemsize)
 
     blocks = ceil_divide(rows.count, groups.block_size // (groups.columns * groups.size) * columns)
-    splits = not groups.holds and rows.length * columns > _LONGEST_UNSPLIT and blocks < multiprocessors
+    splits = not groups.holds and blocks < multiprocessors
+    splits = splits and (rows.length * rows.count >= _SMALLEST_SPLIT or rows.length * columns > _LONGEST_UNSPLIT)
     if splits:
         groups = groups._replace(size=_SPLIT_BLOCK // groups.columns, block_size=_SPLIT_BLOCK)
     accesses = tuple(Access.STAGED if at in staged else rows.access(at, groups.lanes) for at in rows.numbers)

@@ -1,9 +1,16 @@
 """The kernels whose threads work together: every kind of thread group, and tiles. Threads run in both orders."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import actkit
+from actkit.backends.cuda import row_plan
+from actkit.ir import ops, types
+from actkit.ir.node import input_node
+from actkit.ir.program import Program
+from actkit.schedule.layout import Layout
 from tests.arrays import assert_same, assert_same_bits, noise, sample
 from tests.backends import cuda
 
@@ -23,6 +30,7 @@ ROWS = {
     "few columns": ((700, 3), ..., 0, "4 side by side"),
     "long columns": ((1100, 33), ..., 0, "read in each pass, 32 side by side"),
     "columns in pieces": ((90_000, 3), ..., 0, "in pieces, 4 side by side"),
+    "many columns in pieces": ((1030, 257), ..., 0, "in pieces, 32 side by side"),
     "axes apart": ((6, 5, 7, 8), ..., (0, 2, 3), "in registers"),
     "all axes of a slice": ((40, 50), np.s_[:, 3:], None, "in registers"),
 }
@@ -154,15 +162,50 @@ def test_threads_take_whole_pixels_in_both_directions(cupy, channels, step):
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [
-        *((shape, 0) for shape in [(8192, 64), (8192, 256), (8192, 768), (32768, 2048)]),
+        *((shape, 0) for shape in [(8192, 64), (8192, 256), (8192, 768), (1024, 256), (1 << 20, 2048)]),
         ((512, 512), None),
         ((32, 64, 56, 56), (0, 2, 3)),
         ((32, 128256), -1),
+        ((8, 50257), -1),
     ],
     ids=str,
 )
 def test_a_middling_reduction_fills_the_device(cupy, watch, shape, axis):
+    x = cupy.ndarray(shape, np.float32, cupy.empty(1).data)  # no kernel runs, so it needs no memory
     with watch(dry=True) as log:
-        actkit.minmax(cupy.empty(shape, np.float32), axis=axis)
+        actkit.minmax(x, axis=axis)
     assert len(log.launches) == 2
     assert log.launches[0].blocks >= cuda.host.MULTIPROCESSORS
+
+
+@pytest.mark.parametrize("size", [1 << 18, 3 << 17, 1 << 20, 5_000_000])
+def test_only_rows_in_registers_leave_a_multiprocessor_idle(size):
+    x = input_node(0, types.float32)
+    for axis, count in itertools.product((-1, -2), [*range(1, 140), *range(140, 5000, 37)]):
+        length = -(-size // count)
+        shape, totals = ((count, length), (count, 1)) if axis == -1 else ((length, count), (1, count))
+        layouts = {at: Layout(each, (4 * each[1], 4), 4, 0) for at, each in enumerate([shape, totals])}
+        for multiprocessors in (40, 108, 132):  # a T4, an A100 and an H100
+            grid = row_plan.plan(Program.of([ops.sum(x, attr=(axis,))]), layouts, multiprocessors)
+            assert grid.size >= multiprocessors or grid.loop.groups.holds, (shape, axis)
+
+
+def chain(x, count):
+    for _ in range(count):
+        x = x - (x * x).mean(-1, keepdims=True) ** 0.5 / 4 + np.tanh(x)
+        x = x / abs(x).max(-1, keepdims=True)
+    return x
+
+
+@pytest.mark.parametrize(("dtype", "inplace"), [("float32", False), ("float32", True), ("float16", False)])
+def test_the_code_of_a_chain_is_linear_in_its_length(cupy, dtype, inplace):
+    x, kernel = cupy.empty((256, 20_000), dtype), actkit.kernel(chain, static=["count"])
+    short, long = (kernel.explain(x, count, inplace=inplace).count("\n") for count in (32, 64))
+    assert long < 2.3 * short
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_chain_that_takes_several_kernels(cupy, inplace):
+    values, kernel = noise((5, 200), "float64"), actkit.kernel(chain, static=["count"])
+    assert kernel.explain(x := cupy.asarray(values), 17, inplace=inplace).count("rows in registers") == 3
+    np.testing.assert_allclose(kernel(x, 17, inplace=inplace).get(), chain(values, 17), 1e-9, 1e-12)
