@@ -144,8 +144,8 @@ def test_cupys_own_rules_hold(cupy, fusing_on_gpu):
 def test_a_gpu_array_is_fused_only_if_it_is_far_larger(cupy, watch):
     fused = actkit.fuse(lambda x: x * 2 + 1)
     with watch(dry=True):
-        assert "no pass" in fused.explain(cupy.empty(1 << 20, np.float32))
-        assert "pass 1" in fused.explain(cupy.empty(1 << 24, np.float32))
+        assert "no pass" in fused.explain(cupy.empty(1 << 24, np.float32))
+        assert "pass 1" in fused.explain(cupy.empty(1 << 25, np.float32))
 
 
 def test_cupys_own_functions_and_reductions(cupy, fusing_on_gpu):

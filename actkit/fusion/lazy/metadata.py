@@ -15,8 +15,8 @@ from actkit.support.caches import BoundedDict
 
 # From this many elements on, NumPy takes longer to run an op than we take to record it and start its share of a pass.
 LARGE = 1 << 14
-# A GPU runs an op on fewer elements than this in less time than the host takes to record it.
-LARGE_ON_GPU = 1 << 23
+# The host takes some 90 µs to record one op and start its pass. An H100 should take as long for so many float32s.
+LARGE_ON_GPU = 1 << 25
 CACHE_SIZE = 4096  # the entries in each cache of metadata or op templates
 
 LIBRARIES: dict[type, Any] = {np.ndarray: np}  # the module of each type of plain array; CuPy joins once it is loaded
