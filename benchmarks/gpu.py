@@ -5,7 +5,6 @@ theirs while the others sleep. Each result is printed as it comes. `ci/gpu` runs
 """
 
 import argparse
-import itertools
 import json
 import math
 import multiprocessing
@@ -13,20 +12,17 @@ import os
 import statistics
 import sys
 import time
-import timeit
 import traceback
-from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 import actkit
-from benchmarks import gpu_cases, gpu_race
-from benchmarks.gpu_race import OURS, PEERS, REHEARSAL, cupy
+from benchmarks import gpu_cases, gpu_host, gpu_race
+from benchmarks.gpu_race import OURS, PEERS, REHEARSAL, Time, cupy
 
 REHEARSED = (
     *("sigmoid/float32", "bias_gelu/float32", "image_chw/float16", "transpose/bfloat16", "moments/10/float32"),
     *("isnan/float16", "whole_moments/512x512/float32", "three_steps/64x1024/float32"),
+    *("fast_gelu/float32", "resize_batch/float32"),
 )
 BYTES_FOR_A_WORKER = 5 << 30  # of the GPU's memory
 LARGE_BYTES = 1 << 28  # traffic from which on neither the cache nor the launch counts for much
@@ -46,8 +42,21 @@ class Result(NamedTuple):
         return self.traffic / self.ours.device / bandwidth
 
     def lead(self, peer):
-        """The peer's time over actkit's on the same library's arrays."""
-        return max(self.times[peer]) / max(self.times["tensors"] if peer.startswith("torch") else self.ours)
+        """The peer's time over actkit's, on the same library's arrays if it ran on those."""
+        ours = self.times.get("tensors", self.ours) if peer.startswith("torch") else self.ours
+        return max(self.times[peer]) / max(ours)
+
+
+def recorded(path):
+    """The latest result of each case in a file that `--record` has written, by name."""
+    found = {}
+    with open(path, "a+") as file:
+        file.seek(0)
+        for fields in map(json.loads, file):
+            if "times" in fields:
+                fields["times"] = {name: Time(*pair) for name, pair in fields["times"].items()}
+                found[fields["name"]] = Result(**fields)
+    return found
 
 
 def work(names, barrier, turn, results, deadline):
@@ -93,29 +102,6 @@ def print_row(name, *cells):
     print(f"{name:<40}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
 
 
-def host_time_ratios():
-    """actkit's host time over a CuPy ufunc's, for each way of calling."""
-    x, out = cupy.zeros(16, np.float32), cupy.empty(16, np.float32)
-    changing = itertools.cycle([cupy.zeros((rows, 64), np.float32) for rows in range(2, 202)])
-    calls = {
-        "with out": (lambda: actkit.exp(x, out=out), lambda: cupy.exp(x, out=out)),
-        "changing shapes": (lambda: actkit.exp(next(changing)), lambda: cupy.exp(next(changing))),
-        "softmax, changing shapes": (lambda: actkit.softmax(next(changing)), lambda: cupy.exp(next(changing))),
-    }
-    if torch := gpu_race.load_torch():
-        calls["a tensor"] = partial(actkit.exp, gpu_race.as_tensor(torch, x)), partial(cupy.exp, x)
-    ratios = {}
-    for name, pair in calls.items():
-        best = dict.fromkeys(pair, math.inf)
-        for _, call in itertools.product(range(1 if REHEARSAL else 20), pair):
-            cupy.cuda.Device().synchronize()  # a full queue would make the host wait
-            best[call] = min(best[call], timeit.timeit(call, number=200) / 200)
-        ours, ufunc = best.values()
-        print(f"host time, {name}: actkit {ours * 1e6:.1f} µs, a CuPy ufunc {ufunc * 1e6:.1f} µs")
-        ratios[name] = ours / ufunc
-    return ratios
-
-
 def print_target(text, least, measured):
     if not measured:
         print(f"  not measured  {text}")
@@ -137,8 +123,9 @@ def print_targets(results, bandwidth, host_ratios):
         print_target(f"speed over {peer}'s", 1, leads(peer))
     print_target("chains' speed over plain CuPy's", 2, leads("cupy", "chain"))
     print_target("fuse's speed over the plain function's", 0.9, leads("cupy", "fuse"))
-    for name, ratio in host_ratios.items():
-        print_target("a CuPy ufunc's host time over actkit's", 1 / (3 if name == "a tensor" else 2), {name: 1 / ratio})
+    for name, most in gpu_host.TARGETS.items():
+        measured = {name: 1 / host_ratios[name]} if name in host_ratios else {}
+        print_target(f"a CuPy ufunc's host time over actkit's, {name}", 1 / most, measured)
 
 
 def main():
@@ -146,36 +133,41 @@ def main():
     parser.add_argument("words", nargs="*", help="select cases, as in `softmax 768`")
     parser.add_argument("--rehearse", action="store_true", help="a few small cases on host memory")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this long")
-    parser.add_argument("--record", default=os.devnull, help="a file for all the times, with a line of JSON a case")
+    parser.add_argument(
+        "--record", default=os.devnull, help="append each case's times there, and skip those that it has"
+    )
     options = parser.parse_args()
-    deadline, results, failed = time.time() + options.seconds, [], False
-    names = REHEARSED if REHEARSAL and not options.words else (case.name for case in gpu_cases.select(options.words))
-    names = list(names)
+    deadline, results, failed = time.time() + options.seconds, recorded(options.record), False
+    if options.words:
+        names = [case.name for case in gpu_cases.select(options.words)]
+    else:
+        names = [name for name in (REHEARSED if REHEARSAL else gpu_cases.BY_NAME) if name not in results]
 
     device = "host memory" if REHEARSAL else cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     torch = f"torch {torch.__version__}" if (torch := gpu_race.load_torch()) else "no torch with CUDA"
     print(f"\n{device}, CuPy {cupy.__version__}, {torch}; large arrays have {gpu_race.ELEMENTS:,} elements")
-    with gpu_race.ours_on_gpu():
-        host_ratios, bandwidth = host_time_ratios(), gpu_race.copy_bandwidth()
+    # On host memory the kernels would run within the host's time.
+    host_ratios = {} if REHEARSAL else gpu_host.ratios(with_torch=bool(gpu_race.load_torch()), rounds=20)
+    bandwidth = gpu_race.copy_bandwidth()
     gpu_race.free_memory()
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s. Under each peer is its time over actkit's.\n")
     print_row("", "device, µs", "host, µs", "of a copy", *PEERS)
-    with open(options.record, "w", buffering=1) as record:
+    with open(options.record, "a", buffering=1) as record:
         print(json.dumps({"device": device, "bandwidth": bandwidth, "host_ratios": host_ratios}), file=record)
         for result in race_all(names, deadline):
             if isinstance(result, str):
                 failed = True
                 print(result, flush=True)
                 continue
-            results.append(result)
+            results[result.name] = result
             print(json.dumps(result._asdict()), file=record)
             leads = (f"{result.lead(peer):.2f}" if peer in result.times else "" for peer in PEERS)
             print_row(
                 result.name, *(f"{x * 1e6:.1f}" for x in result.ours), f"{result.share_of(bandwidth):.0%}", *leads
             )
-    if len(results) < len(names):
-        print(f"{len(names) - len(results)} of {len(names)} cases were not timed. Choose them with --cases.")
-    print_targets(results, bandwidth, host_ratios)
+    if left := set(names) - set(results):
+        print(f"{len(left)} of {len(names)} cases were not timed. `ci/gpu --resume` goes on with them.")
+    print_targets(results.values(), bandwidth, host_ratios)
     sys.exit(failed)
 
 

@@ -5,7 +5,7 @@ For example, `case.call(*map(cupy.asarray, case.arrays(1 << 20)))`, with `case =
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -22,7 +22,7 @@ TYPES = ("float32", "float16", "bfloat16")
 ROW_LENGTHS = (10, 768, 4096, 50257)  # classes, two models' widths, and GPT-2's vocabulary
 SMALLER_SIZES = (8, 512, 8192)  # in rows of 768: one sentence, a batch for inference, and one for training
 WIDTH = 4096  # of the arrays that have a parameter for each column
-IMAGE = (224, 224, 3)
+IMAGE, PHOTOGRAPH = (224, 224, 3), (480, 640, 3)
 IMAGENET = {"mean": data.IMAGENET_MEAN, "std": data.IMAGENET_STD, "divisor": 255}
 ORDINARY, WEIGHTS, BYTES = (-4.0, 4.0), (0.5, 1.5), (0, 256)
 
@@ -168,14 +168,19 @@ def _along_axes():
     whole_total, batch_moments = actkit.kernel(lambda x: x.sum()), partial(actkit.moments, axis=(0, 2, 3))
     vocabularies = [(1, 50257), (8, 50257), (32, 128256), (512, 50257)]
     for name, call, in_torch, shapes in [
-        ("column_sum", total, "x.sum(0)", [(8192, 256), (8192, 768), (512, 4096), (32768, 2048), (1 << 22, 16)]),
+        (
+            "column_sum",
+            total,
+            "x.sum(0)",
+            [(8192, 256), (8192, 768), (512, 768), (512, 4096), (32768, 2048), (1 << 22, 16)],
+        ),
         ("column_minmax", partial(actkit.minmax, axis=0), "tuple(aminmax(x, dim=0))", [(8192, 64), (200_000, 40)]),
         ("column_softmax", partial(actkit.softmax, axis=0), "softmax(x, 0)", [(21, 1 << 21), (4096, 4096)]),
         ("column_standardize", partial(actkit.standardize, axis=0), _STANDARDIZED, [(200_000, 40)]),
         ("batch_moments", batch_moments, "var_mean(x, (0, 2, 3), correction=0)[::-1]", [(32, 64, 56, 56)]),
         ("whole_moments", actkit.moments, "var_mean(x, correction=0)[::-1]", [(512, 512), (8192, 8192)]),
         ("whole_sum", whole_total, "x.sum()", [(1024, 1024), (8192, 8192)]),
-        ("softmax", actkit.softmax, "softmax(x, -1)", vocabularies),
+        ("softmax", actkit.softmax, "softmax(x, -1)", [(64, 4096), *vocabularies]),
         ("argmax", likeliest, "x.argmax(-1)", vocabularies[1:]),
     ]:
         for shape in shapes:
@@ -200,7 +205,7 @@ def _layers():
             yield _fixed("training", f"train_{name}", "float32", call, shape, parameters, "", in_torch)
 
 
-def _three_steps(x):
+def three_steps(x):
     return (x * 2 + 1) / 3
 
 
@@ -209,19 +214,76 @@ def _tanh_gelu(x):
 
 
 def _fused():
-    functions = {"three_steps": _three_steps, "tanh_gelu": _tanh_gelu, "plain_softmax": Softmax.formula}
+    functions = {"three_steps": three_steps, "tanh_gelu": _tanh_gelu, "plain_softmax": Softmax.formula}
     for name, function in functions.items():
-        for rows in (1 << 6, 1 << 10, 1 << 12, 1 << 14, 1 << 16):
+        for rows in (1 << 6, 1 << 10, 1 << 12, 1 << 14, 1 << 15, 1 << 16):
             yield _fixed("fuse", name, "float32", actkit.fuse(function), (rows, 1024), 0, "", "")
 
 
-# The kinds that say most come first, in case a run is cut short. A function's three types stand together.
-KINDS = ("chain", "image", "transpose", "sizes", "axes", "rows", "training", "fuse", "function")
-_IN_EACH_TYPE = [
-    case for cases in (_elementwise_cases, _row_cases) for same in zip(*map(cases, TYPES)) for case in same
-]
+def _fast(cases):
+    """Some of these cases again with `precision="fast"`, beside the same peers."""
+    for case in cases:
+        if case.function in _ALSO_FAST and case.dtype == "float32" and case.size in ("", "768", "4096"):
+            call = partial(_ALSO_FAST[case.function], precision="fast")
+            yield replace(
+                case,
+                kind="fast",
+                function=f"fast_{case.function}",
+                call=call,
+                formula="",
+                in_torch=case.in_torch or case.formula,
+            )
+
+
+_ALSO_FAST = {
+    name: getattr(actkit, name) for name in ("gelu", "silu", "sigmoid", "tanh", "mish", "softplus", "softmax")
+}
+_ALSO_FAST |= {"bias_gelu": bias_gelu, "standardize": actkit.standardize}
+
+
+def _resizes():
+    """From photographs to a model's input: a stack of one size, and a list of views of many sizes."""
+    stack = Input(lambda elements: (max(1, elements // math.prod(PHOTOGRAPH)), *PHOTOGRAPH), BYTES, "uint8")
+    resized = f"interpolate({{}}.permute(0, 3, 1, 2).float(), {IMAGE[:2]}, mode='bilinear', antialias=True)"
+    normalized = "({} / 255 - imagenet_mean[:, None, None]) / imagenet_std[:, None, None]"
+    batch = partial(actkit.image.batch, size=IMAGE[:2], **IMAGENET)
+    in_torch = f"({normalized.format(resized.format('x'))}).contiguous()"
+    yield Case("resize", "resize_batch", "float32", batch, (stack,), "", in_torch)
+
+    def of_many_sizes(x):
+        return batch([x[at, 9 * at :, 17 * at :] for at in range(16)])
+
+    each = resized.format("x[at : at + 1, 9 * at :, 17 * at :]")
+    in_torch = f"({normalized.format(f'cat([{each} for at in {tuple(range(16))}])')}).contiguous()"
+    yield Case(
+        "resize",
+        "resize_list",
+        "float32",
+        of_many_sizes,
+        (Input(lambda _: (16, *PHOTOGRAPH), BYTES, "uint8"),),
+        "",
+        in_torch,
+    )
+
+
+# A run may be cut short. So it starts with a few cases of every kind, and goes on by type and then by kind.
+KINDS = ("chain", "image", "resize", "transpose", "sizes", "axes", "fast", "training", "fuse", "rows", "function")
+FIRST = (
+    *("bias_gelu/float32", "bias_gelu/bfloat16", "pixels/float32", "image_chw/float32", "image_chw/float16"),
+    *("softmax/768/float32", "softmax/50257/bfloat16", "layer_norm/768/float32", "layer_norm/4096/bfloat16"),
+    *("rms_norm/4096/bfloat16", "relu/float32", "gelu/float32", "gelu/bfloat16", "fast_gelu/float32"),
+    *("resize_batch/float32", "resize_list/float32", "transpose/float32", "softmax/10/float32"),
+    *("relu/8x768/float32", "bias_gelu/512x768/float32", "layer_norm/512x768/float32", "softmax/8x50257/float32"),
+    *("softmax/64x4096/float32", "column_sum/8192x768/float32", "column_sum/512x768/float32"),
+    *("batch_moments/32x64x56x56/float32", "whole_moments/512x512/float32", "train_layer_norm/8192x768/float32"),
+    *("three_steps/16384x1024/float32", "three_steps/32768x1024/float32"),
+)
+_LARGE = [case for cases in (_elementwise_cases, _row_cases) for type in TYPES for case in cases(type)]
 CASES = sorted(
-    [*_IN_EACH_TYPE, *_user_chains(), *_along_axes(), *_layers(), *_fused()], key=lambda case: KINDS.index(case.kind)
+    [*_LARGE, *_fast(_LARGE), *_user_chains(), *_resizes(), *_along_axes(), *_layers(), *_fused()],
+    key=lambda case: (
+        (0, FIRST.index(case.name)) if case.name in FIRST else (1 + TYPES.index(case.dtype), KINDS.index(case.kind))
+    ),
 )
 BY_NAME = {case.name: case for case in CASES}
 

@@ -55,6 +55,8 @@ def names_in(case):
         return "actkit", "cupy"
     if case.kind == "training":
         return "tensors", "torch", "torch.compile"
+    if case.kind == "resize":  # it has no kernel for CUDA tensors
+        return "actkit", "torch", "torch.compile"
     if not case.formula or case.dtype != "float32" or (case.kind == "function" and case.function not in CORE):
         return *OURS, "torch", "torch.compile"
     return *OURS, *(peer for peer in PEERS if peer != "cupy.fuse" or case.kind != "rows")
@@ -133,6 +135,8 @@ def check(case, results, on_cpu):
             relative, largest = max(1e-5, 8 * float(ml_dtypes.finfo(true.dtype).eps)), np.nanmax(abs(wide))
             # The terms of a long sum cancel, so its error is measured against the largest result.
             absolute = relative * (largest if case.kind in ("axes", "training") else min(1, largest))
+            # torch resizes in floats, where Pillow rounds to a level after each pass.
+            absolute += {"fast": 2e-5, "resize": 1.5 / 255 / min(gpu_cases.IMAGENET["std"])}.get(case.kind, 0)
         close = np.isclose(last, wide, relative, absolute, equal_nan=True)
         if not close.all():
             raise AssertionError(f"{np.sum(~close)} of {close.size} results are wrong")

@@ -65,7 +65,7 @@ def cuda_code():
 
     cupy.ElementwiseKernel = cupy.RawKernel = caught
     for name, case in gpu_cases.BY_NAME.items():
-        if case.kind != "fuse":
+        if case.kind not in ("fuse", "resize"):
             case.call(*(cupy.empty(each.shape(1 << 20), each.dtype or case.dtype) for each in case.inputs))
             yield f"cuda/{name}", "\n".join(texts)
             texts.clear()

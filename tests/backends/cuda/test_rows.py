@@ -207,5 +207,6 @@ def test_the_code_of_a_chain_is_linear_in_its_length(cupy, dtype, inplace):
 @pytest.mark.parametrize("inplace", [False, True])
 def test_a_chain_that_takes_several_kernels(cupy, inplace):
     values, kernel = noise((5, 200), "float64"), actkit.kernel(chain, static=["count"])
-    assert kernel.explain(x := cupy.asarray(values), 17, inplace=inplace).count("rows in registers") == 3
+    x = cupy.asarray(values)
+    assert kernel.explain(x, 17, inplace=inplace).count("rows in registers") == 3
     np.testing.assert_allclose(kernel(x, 17, inplace=inplace).get(), chain(values, 17), 1e-9, 1e-12)
