@@ -13,7 +13,6 @@ import numpy as np
 
 from actkit.backends.cuda.codegen.printer import C_TYPES, OPTIONS
 from actkit.backends.cuda.runtime import uploads
-from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.image import weights
 from actkit.image.weights import Arithmetic, Filter, Job
 from actkit.ir.types import DType
@@ -74,7 +73,7 @@ def run(filter: Filter, jobs: Sequence[Job]) -> None:
         records += [source.strides[axis.number] for axis in axes]
         records += [word for each in sorted(dimensions, key=lambda each: abs(each[2])) for word in each]
     stream, arrays = cupy.cuda.get_current_stream(), (np.array(records, np.int64), np.frombuffer(tables, np.uint8))
-    on_device = [uploads.uploaded(array, CuPyArrays, stream) for array in arrays]  # type: ignore[arg-type]
+    on_device = [uploads.uploaded(array, stream) for array in arrays]
     blocks = min(-(-max(target.size for _, target, _ in jobs) // _BLOCK_SIZE), -(-_MOST_BLOCKS // len(jobs)))
     _kernel(filter.arithmetic, target.ndim)((blocks * len(jobs),), (_BLOCK_SIZE,), (*on_device, blocks))
 

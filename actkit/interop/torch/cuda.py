@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -19,19 +20,10 @@ from actkit.schedule.arrays import Array, require
 from actkit.schedule.layout import Layout, dense_strides
 
 
-class _Handle:
-    """In the form that `Stream.from_external` takes. CuPy can be set to read 0 as each thread's own default stream."""
-
-    def __init__(self, handle: int) -> None:
-        self._handle = handle or cupy.cuda.runtime.streamLegacy
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._handle
-
-
 @lru_cache(maxsize=256)
 def _as_stream(handle: int) -> Any:
-    return cupy.cuda.Stream.from_external(_Handle(handle))
+    handle = handle or cupy.cuda.runtime.streamLegacy  # CuPy can be set to read 0 as each thread's own default stream
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
 def _is_plain(x: Any, despite_gradient: bool = False) -> bool:

@@ -16,10 +16,8 @@ from actkit.schedule.arrays import Array, Arrays, require
 from actkit.schedule.layout import Layout, dense_strides
 from actkit.schedule.memory import addresses_of
 
-_used_by_graphs: list[Any] = []
 
-
-class CuPyArrays(Arrays):
+class CuPyArrays(Arrays, uploads.Allocator):
     """The arrays of one launch, which are all on the device of `example`. A subclass serves another library's."""
 
     trace: CudaLaunchTrace
@@ -37,7 +35,7 @@ class CuPyArrays(Arrays):
         if math.prod(shape) == 1:
             value = self.trace.call_python(as_scalar, reference)
             return Array(Layout(shape, (0,) * len(shape), example.itemsize, 0), value, by_value=True)
-        copy = self.trace.call_python(uploads.uploaded, reference, type(self), self.stream)
+        copy = self.trace.call_python(uploads.uploaded, reference, self.stream, type(self))
         return self._dense(copy, shape, range(example.ndim), example.itemsize)
 
     def begin_write(self, out: Array) -> None:
@@ -52,24 +50,6 @@ class CuPyArrays(Arrays):
     def new_temporary(self, shape: Shape, axes: list[int], itemsize: int) -> Array:
         reference = self.trace.call_python(self.allocate, math.prod(shape) * itemsize, self.stream)
         return self._dense(reference, shape, axes, itemsize)
-
-    @staticmethod
-    def allocate(size: int, stream: Any) -> Any:
-        """So many bytes, for a temporary on this stream, which is the current one."""
-        array = cupy.ndarray(size, np.uint8)
-        if uploads.is_capturing(stream):  # the graph will use them again, although the caller never sees them
-            _used_by_graphs.append(array)
-        return array
-
-    @staticmethod
-    def upload(data: Any) -> Any:
-        """A copy of these bytes, made on the current stream with no wait."""
-        return cupy.asarray(data)
-
-    @staticmethod
-    def address_of(array: Any) -> int:
-        address: int = array.data.ptr
-        return address
 
     @staticmethod
     def addresses(array: Any) -> Any:

@@ -1,9 +1,10 @@
-"""Bring a parameter from the host to the device, such as a list of means."""
+"""Allocate device memory, and bring a parameter there from the host, such as a list of means."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Protocol
+from operator import attrgetter
+from typing import Any
 
 import cupy
 import numpy as np
@@ -20,14 +21,22 @@ _STORE_ARGUMENT = cupy.RawKernel(
 )
 
 
-class Allocator(Hashable, Protocol):
-    """How one library gets device memory; see `arrays.CuPyArrays`."""
+_used_by_graphs: list[Any] = []
 
-    def allocate(self, size: int, stream: Any) -> Any: ...
 
-    def upload(self, data: Any) -> Any: ...
+class Allocator:
+    """Gets device memory from CuPy. A subclass gets it from another library."""
 
-    def address_of(self, array: Any) -> int: ...
+    @staticmethod
+    def allocate(size: int, stream: Any) -> Any:
+        """So many bytes, for a temporary on this stream, which is the current one."""
+        array = cupy.ndarray(size, np.uint8)
+        if is_capturing(stream):  # the graph will use them again, although the caller never sees them
+            _used_by_graphs.append(array)
+        return array
+
+    upload = staticmethod(cupy.asarray)  # copies an array of bytes on the current stream, with no wait
+    address_of = staticmethod(attrgetter("data.ptr"))
 
 
 def is_capturing(stream: Any) -> bool:
@@ -35,7 +44,7 @@ def is_capturing(stream: Any) -> bool:
     return stream.ptr > cupy.cuda.runtime.streamLegacy and bool(stream.is_capturing())
 
 
-def uploaded(array: Any, allocator: Allocator, stream: Any) -> Any:
+def uploaded(array: Any, stream: Any, allocator: type[Allocator] = Allocator) -> Any:
     """Its elements in C order. A small array is found again by its contents, so one that has changed is never stale."""
     data = (array if array.dtype.isnative else array.byteswap()).tobytes()
     if is_capturing(stream):
@@ -47,14 +56,14 @@ def uploaded(array: Any, allocator: Allocator, stream: Any) -> Any:
     return _upload_once(data, allocator, cupy.cuda.runtime.getDevice(), stream.ptr, thread)
 
 
-def _upload(data: bytes, allocator: Allocator, *_place: Any) -> Any:
+def _upload(data: bytes, allocator: type[Allocator], *_place: Any) -> Any:
     return allocator.upload(np.frombuffer(bytearray(data), np.uint8))
 
 
-_upload_once = lru_cache(maxsize=256)(_upload)
+_upload_once: Callable[..., Any] = lru_cache(maxsize=256)(_upload)
 
 
-def _stored_by_kernels(data: bytes, allocator: Allocator, stream: Any) -> Any:
+def _stored_by_kernels(data: bytes, allocator: type[Allocator], stream: Any) -> Any:
     """A graph cannot capture a copy from the host, but it keeps the arguments of its kernels."""
     array = allocator.allocate(len(data), stream)
     for start in range(0, len(data), _ARGUMENT_BYTES):
