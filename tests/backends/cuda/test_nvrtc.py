@@ -9,6 +9,7 @@ import actkit
 from benchmarks import gpu_cases
 from reference.catalog import FUNCTIONS
 from tests.arrays import FLOATS
+from tests.backends.cuda.compilers import NVRTC_FLAGS
 
 # Every public kernel is checked: one that is not in the catalog gets one operand and these keywords.
 KEYWORDS = {"normalize": {"mean": [0.5] * 64, "std": 2.0}, "quantize": {"scale": 0.5}, "dequantize": {"scale": 0.5}}
@@ -67,6 +68,16 @@ def test_each_kind_of_loop_is_one_launch_with_no_spills(cupy, watch, name):
     registers, local_bytes = launch.kernel.resources
     assert registers <= 64, "at least half of a multiprocessor's threads must fit"
     assert local_bytes == 0
+
+
+@pytest.mark.parametrize("name", ["gelu", "softmax"])
+def test_bfloat16_compiles_for_a_t4(cupy, watch, name):
+    with watch(dry=True) as log:
+        getattr(actkit, name)(cupy.empty((8, 64), "bfloat16"))
+    kernel = log.launches[0].kernel
+    assert "__bfloat16_as_ushort" not in kernel.source, "CUDA 12.1 defines it only from sm_80 on"
+    options = (*kernel.options, *(flag.replace("sm_90", "sm_75") for flag in NVRTC_FLAGS))
+    assert cupy.cuda.compiler._NVRTCProgram(kernel.source, "kernel.cu", method="cubin").compile(options)[0]
 
 
 def test_arithmetic_is_ieee_and_not_contracted(cupy, compiled):
