@@ -37,7 +37,9 @@ class Number(Value):
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")
 
     def __abs__(self) -> Any:
-        return self.writer.maximum(self, 0 - self)
+        if self.type.element.startswith("i"):
+            return self.writer.maximum(self, 0 - self)
+        return self.writer.call(self.type, f"llvm.fabs.{self.type.suffix}", self)
 
 
 class ExpressionWriter(Writer):
@@ -71,6 +73,9 @@ class ExpressionWriter(Writer):
 
     def maximum(self, a: Any, b: Any) -> Any:
         return self.where(a > b, a, b)
+
+    def clip(self, x: Any, low: Any, high: Any) -> Any:
+        return self.minimum(self.maximum(x, low), high)
 
     def trunc(self, x: Any) -> Any:
         """For floats in the range of int32."""

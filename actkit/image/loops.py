@@ -15,7 +15,7 @@ from actkit.backends.cpu.codegen.builder import I32, I64, VOID, Type, Value
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.vector import element
 from actkit.image.expressions import ExpressionWriter, constant
-from actkit.image.weights import PILLOW_BITS, Arithmetic
+from actkit.image.weights import PILLOW_BITS, Arithmetic, unscaled
 from actkit.ir.types import DType
 
 CHUNK = 8  # the elements of one load in a gather
@@ -64,13 +64,13 @@ class Loops(ExpressionWriter):
         """The first pixel and the count in an entry of a table."""
         return [self.cast("zext", self.load(I32, self.offset(entry, at)), I64) for at in (0, 4)]
 
-    def sum(self, old: DType, new: DType, start: Any, stop: Any, source: Any, to: Any, *rest: Any) -> None:
+    def sum(self, old: DType, new: DType, unscales: bool, start: Any, stop: Any, source: Any, *rest: Any) -> None:
         """Some results of a pass. `to` is where result 0 would be, and `places` has each window's offset in `source`.
 
         A pixel's elements are a whole row when going down, and a vector for each channel when going across. Given
         `chunks`, which lists offsets into a row, they are only the `CHUNK` elements at each of those.
         """
-        table, table_pitch, places, stride, new_stride, length, step, new_step, *chunks = rest
+        to, table, table_pitch, places, stride, new_stride, length, step, new_step, *chunks = rest
         steps = 8 // CHUNK if chunks else step, new_step
         blocks, last = self.ceil_divide(length, self.lanes), length - self.lanes
         to_last, to_next = [last * each for each in steps], [each * self.lanes for each in steps]
@@ -94,14 +94,14 @@ class Loops(ExpressionWriter):
                 if takes_pairs(self.arithmetic, self.machine):
                     result = self.sum_of_pairs(pixels, self.offset(entry, 8), taps, is_short=bool(chunks))
                 else:
-                    result = self.sum_of_taps(old, new, pixels, self.offset(entry, 8), taps)
+                    result = self.sum_of_taps(old, new, unscales, pixels, self.offset(entry, 8), taps)
                 self.store(result, target)
                 for pointer, following, distance in zip(pointers, upcoming, to_next):
                     pointer.set(following.value)
                     following.set(self.offset(following.value, distance))
 
-    def sum_of_taps(self, old: DType, new: DType, pixels: Any, weights: Value, taps: Any) -> Any:
-        type, bits = self.arithmetic[2:]
+    def sum_of_taps(self, old: DType, new: DType, unscales: bool, pixels: Any, weights: Value, taps: Any) -> Any:
+        type, bits = self.arithmetic.weight, self.arithmetic.bits
         wide, words = Type(element(type), self.lanes), Type("i32", self.lanes)
         total = self.variable(constant(wide, 1 << bits - 1 if bits else -0.0))
         with self.range(0, taps, 1, total) as tap:
@@ -114,7 +114,8 @@ class Loops(ExpressionWriter):
             else:
                 total.set(self.call(wide, f"llvm.fmuladd.{wide.suffix}", x, weight, total.value))
         if new.is_float:
-            return self.cast("fptrunc", total.value, Type(element(new), self.lanes))
+            result = unscaled(self, new, total.value) if unscales else total.value
+            return self.cast("fptrunc", result, Type(element(new), self.lanes))
         if bits:
             whole = total.value >> bits
         else:

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from actkit.image.weights import Axis, Filter, table
+from actkit.image.weights import Axis, Filter, table, unscaled
 from actkit.support.libraries import device_of
 
 
 def resized(xp: Any, filter: Filter, x: Any, axes: tuple[Axis, Axis]) -> Any:
     y = _along(xp, filter, _along(xp, filter, x, axes[0]), axes[1])
     if y.dtype == x.dtype:
-        return y
+        return unscaled(xp, filter.arithmetic.pixel, y) if filter.arithmetic.is_halved else y
     return xp.astype(y if filter.arithmetic.bits else xp.clip(xp.round(y), *filter.arithmetic.pixel.range), x.dtype)
 
 
@@ -21,9 +21,10 @@ def _along(xp: Any, filter: Filter, x: Any, axis: Axis) -> Any:
     def constant(values: Any) -> Any:
         return xp.asarray(np.array(values), device=device_of(x))
 
-    windows, (pixel, middle, _, bits) = table(filter, *axis[1:]), filter.arithmetic
+    windows, (pixel, middle, _, bits, is_halved) = table(filter, *axis[1:]), filter.arithmetic
     if filter.method == "nearest" or axis.old == axis.new:
-        return xp.take(x, constant(windows["first"]), axis=axis.number)
+        pixels = xp.take(x, constant(windows["first"]), axis=axis.number)
+        return pixels * 0.5 if is_halved else pixels
     # Some devices have no float64. Their `sum` adds in pairs or in blocks, so it does not need it.
     weights = windows["weights"] if bits else windows["weights"].astype(middle)
     taps, after = np.arange(weights.shape[1], dtype=np.int32), x.shape[axis.number + 1 :]

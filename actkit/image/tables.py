@@ -41,7 +41,7 @@ def _compiled(filter: Filter) -> Callable[..., None]:
 
 
 def source(filter: Filter, machine: Machine) -> str:
-    xp, (_, _, type, bits) = ExpressionWriter(), filter.arithmetic
+    xp, type, bits = ExpressionWriter(), filter.arithmetic.weight, filter.arithmetic.bits
     parameters = [xp.number(each, f"%p{at}") for at, each in enumerate([*[POINTER] * 3, I64, I64, *[DOUBLE] * 3])]
     records, centres, scratch, results, taps = parameters[:5]
     radius, step, old = (xp.splat(each, _LANES) for each in parameters[5:])
@@ -67,7 +67,7 @@ def source(filter: Filter, machine: Machine) -> str:
             pair = []
             for each in tap, tap + 1:
                 weight = xp.load(doubles, xp.offset(scratch, each, 8 * _LANES)) / total.value
-                held = weights.scaled(xp, bits, weight, before.value)
+                held = weights.scaled(xp, filter.arithmetic, weight, before.value)
                 pair.append(xp.cast("fptosi" if bits else "fptrunc", held, Type(element(type), _LANES)))
                 before.set(before.value + weight)
             if loops.takes_pairs(filter.arithmetic, machine):

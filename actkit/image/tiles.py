@@ -5,7 +5,6 @@ whether it goes down first, in 64-bit words. All else is worked out here, where 
 """
 
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from actkit.backends.cpu.codegen.builder import I64, POINTER, VOID, Value, i32
@@ -25,6 +24,12 @@ class Band(NamedTuple):
     results: Any
     source_stride: Any
     target_stride: Any
+
+
+class _Pass(NamedTuple):
+    reads: DType
+    writes: DType
+    unscales: bool  # whether it makes up for halved weights
 
 
 def source(arithmetic: Arithmetic, machine: Machine) -> str:
@@ -93,8 +98,9 @@ class _Tile(Loops):
         buffers = [self.offset(scratch, offset) for offset in self.lay_out(record)[:-1]]
         rows_at, columns_at, chunks, staged, strip, summed, middle, result = buffers
         down, across, channel, lanes = self.down, self.across, self.channel, self.lanes
-        first, second = self.arithmetic[:2], self.arithmetic[1::-1]  # the types that each pass reads and writes
-        size, middle_size = (type.bits // 8 for type in first)
+        pixel, between = self.arithmetic.pixel, self.arithmetic.middle
+        first, second = _Pass(pixel, between, False), _Pass(between, pixel, self.arithmetic.is_halved)
+        size, middle_size = pixel.bits // 8, between.bits // 8
 
         source = self.offset(source, self.top * down.source_stride + self.left * across.source_stride)
         rows = Dimension(self.where(self.is_in_place, 0, self.height), down.source_stride, self.pitch)
@@ -111,16 +117,16 @@ class _Tile(Loops):
         is_packed = self.equal(channel.target_stride, size) & self.equal(across.target_stride, channel.length * size)
         has_long_runs, is_across_first = (is_planar | is_packed) & (run >= lanes), self.equal(self.is_down_first, 0)
 
-        def sum_down(types: Sequence[DType], old: Value, pitch: Any, new: Value, new_pitch: Any, *extent: Any) -> None:
+        def sum_down(each: _Pass, old: Value, pitch: Any, new: Value, new_pitch: Any, *extent: Any) -> None:
             """The results from `row` to `stop` go to `new`. `extent` is a row's length, and any chunks to gather."""
-            new, steps = self.offset(new, 0 - row, new_pitch), [type.bits // 8 for type in types]
+            new, steps = self.offset(new, 0 - row, new_pitch), (each.reads.bits // 8, each.writes.bits // 8)
             operands = old, new, *down[:2], rows_at, pitch, new_pitch, extent[0], *steps, *extent[1:]
-            self.run(Loops.sum, types, row, stop, *operands)
+            self.run(Loops.sum, each, row, stop, *operands)
 
-        def sum_across(types: Sequence[DType], old: Value, pitch: Any) -> None:
+        def sum_across(each: _Pass, old: Value, pitch: Any) -> None:
             """A strip of rows goes to `summed`, still transposed."""
-            before, after = (type.bits // 8 for type in types)
-            self.run(Loops.transpose, types[:1], old, pitch, strip, lanes * before, lanes, self.length)
+            before, after = each.reads.bits // 8, each.writes.bits // 8
+            self.run(Loops.transpose, [each.reads], old, pitch, strip, lanes * before, lanes, self.length)
             steps = self.x_step * lanes * before, x_step * lanes * after, channel.length * lanes
             operands = strip, summed, *across[:2], columns_at, *steps, self.c_step * before, c_step * after
             # The hardware does not prefetch so many rows at once, so each part of the sums asks for one of the next.
@@ -130,12 +136,12 @@ class _Tile(Loops):
                 with self.range(0, ahead, CACHE_LINE_BYTES) as at:
                     line = self.offset(old, (part + lanes) * pitch + at)
                     self.call(VOID, "llvm.prefetch.p0", line, i32(0), i32(3), i32(1))  # read, all levels, data
-                self.run(Loops.sum, types, part * step, self.minimum(part * step + step, across.results), *operands)
+                self.run(Loops.sum, each, part * step, self.minimum(part * step + step, across.results), *operands)
 
         with self.if_(is_across_first), self.blocks(self.rows, lanes) as row:
             sum_across(first, self.offset(source, row, self.pitch), self.pitch)
             new = self.offset(middle, row, self.middle_pitch), self.middle_pitch
-            self.run(Loops.transpose, first[1:], summed, lanes * middle_size, *new, self.width, lanes)
+            self.run(Loops.transpose, [between], summed, lanes * middle_size, *new, self.width, lanes)
         with self.range(0, down.results, lanes) as row:
             stop, top = self.minimum(row + lanes, down.results), self.offset(target, row, down.target_stride)
             with self.if_(self.is_down_first):
@@ -151,7 +157,7 @@ class _Tile(Loops):
                 new = self.where(is_direct, self.offset(top, plane, channel.target_stride), result), new_pitch
                 with self.if_(self.is_down_first):
                     old = self.offset(summed, plane * run, lanes * size)
-                    self.run(Loops.transpose, second[1:], old, lanes * size, *new, length, lanes)
+                    self.run(Loops.transpose, [pixel], old, lanes * size, *new, length, lanes)
                 with self.if_(is_across_first):
                     sum_down(second, self.offset(middle, plane * run, middle_size), self.middle_pitch, *new, length)
             rows = Dimension(self.where(is_direct, 0, stop - row), self.new_pitch, down.target_stride)

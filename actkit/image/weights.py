@@ -29,6 +29,9 @@ class Arithmetic(NamedTuple):
     middle: DType  # of the pixels between the two passes
     weight: DType  # and of the sums
     bits: int = 0  # after the binary point of an integer weight
+    # A sum of floats could overflow on the way to a result that is in range, and infinities would cancel to NaN. So the
+    # weights, whose magnitudes add up to less than 2, are halved. `unscaled` makes up for that after both passes.
+    is_halved: bool = False
 
 
 class Filter(NamedTuple):
@@ -60,7 +63,9 @@ def filter_for(type: DType, method: str, antialias: bool, is_fast: bool) -> Filt
         return Filter(method, antialias, Arithmetic(type, type, types.int32, bits))
     # Antialiasing can make a window so long that a float32 sum would drift.
     middle = type if type is types.float64 else types.float32
-    return Filter(method, antialias, Arithmetic(type, middle, types.float64 if antialias else middle))
+    weight = types.float64 if antialias else middle
+    may_overflow = type.is_float and method != "nearest" and (weight is type or RADII[method] > 1)
+    return Filter(method, antialias, Arithmetic(type, middle, weight, is_halved=may_overflow))
 
 
 def in_order(filter: Filter, down: Axis, across: Axis) -> tuple[Axis, Axis]:
@@ -131,24 +136,35 @@ def _cubic(xp: Any, x: Any, slope: float) -> Any:
     return xp.where(x < 1, ((slope + 2) * x - (slope + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * slope)
 
 
-def scaled(xp: Any, bits: int, weight: Any, before: Any) -> Any:
+def scaled(xp: Any, arithmetic: Arithmetic, weight: Any, before: Any) -> Any:
     """What a table holds, once its type has truncated it. `before` is the sum of the window's earlier weights."""
-    if bits == PILLOW_BITS:
+    if (bits := arithmetic.bits) == PILLOW_BITS:
         return weight * 2.0**bits + xp.where(weight < 0, -0.5, 0.5)
     if bits:  # Rounding the running total keeps the sum at exactly 1, however small the weights are.
         magic = types.float64.finfo.magic
         return ((before + weight) * 2.0**bits + magic) - (before * 2.0**bits + magic)
-    return weight
+    return weight * 0.5 if arithmetic.is_halved else weight
+
+
+def unscaled(xp: Any, pixel: DType, total: Any) -> Any:
+    """The result of two passes with halved weights. Rounding errors must not turn the largest float into infinity."""
+    limit, with_errors = quarter_of_largest(pixel)
+    return xp.where(abs(total) < with_errors, xp.clip(total, -limit, limit), total) * 4
+
+
+def quarter_of_largest(pixel: DType) -> tuple[float, float]:
+    """Exactly, and with room for the rounding errors of both passes."""
+    return pixel.finfo.largest / 4, 2.0 ** (pixel.finfo.bias - 1) * (1 + 2.0**-19)
 
 
 def table(filter: Filter, old: int, new: int, start: int, stop: int) -> Any:
     """A record for each wanted result: its `first` pixel, their `count`, and `weights` padded to an even number."""
-    (centres, radius, step), (_, _, type, bits) = windows(filter, old, new, start, stop), filter.arithmetic
+    (centres, radius, step), type = windows(filter, old, new, start, stop), filter.arithmetic.weight
     first, count = extent(np, centres, radius, old)
     taps = np.arange((count.max() + 1) // 2 * 2)[:, None]
     weights = np.where(taps < count, curve(np, filter, first + taps, centres, step, old), 0)
     weights /= weights.cumsum(axis=0)[-1]  # `sum` may add in another order than Pillow
-    weights = scaled(np, bits, weights, np.insert(weights.cumsum(axis=0)[:-1], 0, 0, axis=0))
+    weights = scaled(np, filter.arithmetic, weights, np.insert(weights.cumsum(axis=0)[:-1], 0, 0, axis=0))
     records = np.empty(stop - start, [("first", "i4"), ("count", "i4"), ("weights", type, len(weights))])
     records["first"], records["count"], records["weights"] = first, count, weights.T
     return records

@@ -165,6 +165,26 @@ def test_a_half_type_is_rounded_once(backend, dtype):
     assert_same(on(backend, image, (4, 6), method="box"), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("method", "antialias"), [("bilinear", False), ("bilinear", True), ("bicubic", False), ("lanczos", True)]
+)
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning")
+def test_only_a_result_beyond_the_largest_float_overflows(backend, dtype, method, antialias):
+    """The truth is from a small copy in float64. A flat area of the lowest float is how rasters mark missing data."""
+    largest, keywords = np.finfo(dtype).max, {"method": method, "antialias": antialias}
+    small = np.random.default_rng(12).choice([-1, -0.875, 0.875, 1], (20, 41))
+    small[:, :15] = -1
+    image = backend.array((small * largest).astype(dtype))
+    if not str(image.dtype).endswith(dtype):
+        pytest.skip("the library has no float64 here")
+    for new in (47, 90), (13, 29), (20, 50):
+        result, truth = backend.numpy(resize(image, new, **keywords)), resize(small, new, **keywords)
+        is_inside, is_beyond = abs(truth) < 1 + 1e-12, abs(truth) > 1.00001
+        assert distance(result[is_inside] / largest, truth[is_inside]) < 1e-6
+        assert (result[is_beyond] == truth[is_beyond] * np.inf).all() and not np.isnan(result).any()
+
+
 @pytest.mark.parametrize("special", [np.nan, np.inf])
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 def test_a_nan_reaches_only_the_results_whose_windows_hold_it(backend, special):
