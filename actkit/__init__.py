@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from actkit.support import own_source as _own_source  # noqa: F401
 
 # isort: split
-from actkit.backends.protocol import Backend, Call
+from actkit.backends.plug_ins import Backend, Call
 from actkit.backends.registry import backend_for, register_backend, use_backend
 from actkit.call.backward import vjp
 from actkit.call.kernel import Kernel, kernel

@@ -1,6 +1,8 @@
 """The backends, which run a checked call on one library's arrays.
 
-task, protocol    a checked call, and what a backend or a plug-in must offer
+task              a checked call
+protocol          what one of actkit's own backends must offer
+plug_ins          the same for a plug-in
 registry          chooses the backend for a call, and runs it
 masked, overflow  work around any backend: NumPy's masks, and the check of integer results
 float_mode        the floating-point mode in which to trace and compile

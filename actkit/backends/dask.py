@@ -16,7 +16,8 @@ import dask.array as da
 import numpy as np
 
 from actkit.backends import masked, registry
-from actkit.backends.protocol import Apply, BuiltInBackend
+from actkit.backends.plug_ins import Apply
+from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Task
 from actkit.ir import ops, types
 from actkit.ir.formula import NO_ELEMENTS, Formula, without_dropped_axes

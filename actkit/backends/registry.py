@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from actkit.backends import masked, overflow
-from actkit.backends.protocol import Backend, BuiltInBackend, Call
+from actkit.backends.plug_ins import Backend, Call
 from actkit.backends.task import Task
 from actkit.support.imports import entry_points, late_import
 from actkit.support.libraries import NUMPY, Library, container_of, is_array_like, is_masked, library_of, namespace_name
@@ -34,10 +34,14 @@ _DEFAULTS = {"numpy": "numpy", "cupy": "cupy", "dask.array": "dask"}  # by libra
 
 # Beside the arrays, a choice depends only on what is forced, or if nothing is, on the generation.
 forced: ContextVar[str | tuple[int] | None] = ContextVar("forced", default=None)  # a built-in's name; a plug-in's index
-generation = ctypes.c_int64()  # counts the registrations; compiled code reads it
+generation = ctypes.c_int64()  # counts the changes to the backends; compiled code reads it
 _registered: list[tuple[str, Backend]] = []
 _chosen: dict[str, Backend | None] = {}  # the plug-in for each library
-_plug_ins_loaded = False
+_plug_ins_loaded = _lacks_llvm = False
+
+
+class CannotCompile(OSError):
+    """Some code is not in the cache, and LLVM does not load. The caller is to do without that code."""
 
 
 def register_backend(namespace: ModuleType | str, backend: Backend) -> None:
@@ -89,38 +93,47 @@ def choose(library: Library, arrays: Sequence[Any]) -> Backend:
     if choice is None and (plug_in := _plug_in_for(library.name)) is not None:
         return plug_in
     name = _usable(choice or _DEFAULTS.get(library.name, "array-api"))
-    serving: BuiltInBackend | None = _serving(name, library.name)
+    serving = _serving(name, library.name)
     if serving and (backend := serving.choose(arrays, choice and name)):
-        return backend
+        return cast(Backend, backend)
     raise TypeError(f"the forced {name} backend cannot run these {library.name} arrays; force 'array-api'")
 
 
 def has_llvm() -> bool:
-    """It loads LLVM to find out."""
+    """It loads LLVM to find out, unless the code cache shows that it has worked here before."""
     return _usable("numpy") == "numpy"
+
+
+def disable_llvm(error: Exception) -> None:
+    """From now on, the array API path takes the place of the NumPy backend."""
+    global _lacks_llvm
+    with LOCK:
+        if _lacks_llvm:
+            return
+        _lacks_llvm = True
+        _usable.cache_clear()
+        generation.value += 1
+    message = f"actkit: code from llvmlite cannot run here ({error}), so NumPy arrays take the slower array API path"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def run(task: Task) -> Any:
     arrays = [*task.arrays, *task.outs]
     if task.library.name != "dask.array" and any(map(is_masked, arrays)):  # Dask hands the masks on to its blocks
         return masked.run(task, run)
-    return run_on(choose(task.library, arrays), task)
-
-
-def run_on(backend: Backend, task: Task) -> Any:
-    fallback = _serving("array-api", task.library.name)  # whose module also registers the library's check for overflow
+    backend = choose(task.library, arrays)
+    _serving("array-api", task.library.name)  # its module registers the library's check for overflow
 
     def launch(*_: Any) -> Any:
         result = backend.run(Call(task, run, evaluate))
-        return fallback.run_task(task) if result is NotImplemented else result
+        return run_portably(task) if result is NotImplemented else result
 
-    result = overflow.checking(task, launch)(*task.operands)
-    if not task.outs:
-        return result
-    for out, value in zip(task.outs, result if isinstance(result, tuple) else [result]):
-        if value is not out:
-            out[...] = value
-    return task.packed(task.outs)
+    return task.stored(overflow.checking(task, launch)(*task.operands))
+
+
+def run_portably(task: Task) -> Any:
+    """On the array API path, whatever is forced or plugged in."""
+    return _serving("array-api", task.library.name).run_task(task)
 
 
 def evaluate(task: Task, xp: Any, arrays: Sequence[Any]) -> list[Any]:
@@ -130,15 +143,15 @@ def evaluate(task: Task, xp: Any, arrays: Sequence[Any]) -> list[Any]:
     return list(lowering.evaluate(task.formula, task.numbers, arrays))
 
 
-def explain(backend: Backend, task: Task) -> list[str]:
-    if isinstance(backend, BuiltInBackend):
-        return backend.explain(task)
+def explain_plug_in(backend: Backend, task: Task) -> list[str]:
     return [backend.explain(Call(task, run, evaluate))] if hasattr(backend, "explain") else []
 
 
 @cache
 def _usable(name: str) -> str:
     """The same name, or "array-api" if that backend cannot run here, as NumPy's cannot without LLVM."""
+    if name == "numpy" and _lacks_llvm:
+        return "array-api"
     return str(late_import(next(iter(_MODULES[name].values()))).BACKEND.name)
 
 

@@ -69,6 +69,13 @@ class Task:
     def unpacked(self, result: Any) -> tuple[Any, ...]:
         return tuple(result) if self.formula.is_tuple else (result,)
 
+    def stored(self, result: Any) -> Any:
+        """The outs, once the result is in them; or the result, if there are none."""
+        for out, value in zip(self.outs, result if isinstance(result, tuple) else [result]):
+            if value is not out:
+                out[...] = value
+        return self.packed(self.outs) if self.outs else result
+
     @cached_property
     def scalars(self) -> list[Any]:
         return evaluate_scalars(self.formula, self.formula.counts([x.shape for x in self.arrays]), self.numbers)

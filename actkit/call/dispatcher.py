@@ -12,6 +12,7 @@ formula or for a backend whose launches cannot be reused, such as Dask or a plug
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,10 @@ class Dispatcher:
     def native_entry_point(self) -> Callable[..., Any]:
         """A compiled function of (*args, **keywords) that does what `call` does."""
         compiled = partial(late_import("actkit.call.native").entry_point, self.cache, self._roles)
-        self._run_cached = compiled(lambda args, keywords: NotImplemented)
+        try:
+            self._run_cached = compiled(lambda args, keywords: NotImplemented)
+        except registry.CannotCompile:
+            return dynamo.opaque(lambda *args, **keywords: self.call(args, keywords))
         return compiled(self._on_miss)  # type: ignore[no-any-return]
 
     @dynamo.opaque
@@ -107,7 +111,8 @@ class Dispatcher:
         key = entries.key_for(self._roles, context, args, keywords, prepared)
         if key and (entry := entries.entry_for(self.definition, args, keywords, prepared, launches)):
             if entry.guards and self.uses_llvm:
-                late_import("actkit.call.native").compile_guard_checks()
+                with suppress(registry.CannotCompile):  # then compiled code declines the entry's calls
+                    late_import("actkit.call.native").compile_guard_checks()
             self.cache.entries.add(key, checked.adapt_entry(entry))
 
     def explain(self, args: Arguments, keywords: Keywords) -> str:
@@ -123,7 +128,8 @@ class Dispatcher:
             f"types: works in {prepared.call_types.work}, gives {results}",
             f"graph:\n{task.program}",
         ]
-        return "\n".join(lines + registry.explain(backend, task))
+        own = backend.explain(task) if isinstance(backend, BuiltInBackend) else registry.explain_plug_in(backend, task)
+        return "\n".join(lines + own)
 
 
 def _is_table(x: Any) -> bool:

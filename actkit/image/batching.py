@@ -83,7 +83,7 @@ def batch(
     normalize = partial(normalize, **parameters, axis=order.index(3), dtype=dtype, precision=precision)
 
     xp, trained = library.xp, [value for value in parameters.values() if getattr(value, "requires_grad", False)]
-    route = routes.choose(library, pixel, [*stacks, *trained, *([] if out is None else [out])]) if count else None
+    route = routes.choose(library, filter, [*stacks, *trained, *([] if out is None else [out])]) if count else None
     if route is None:
         canvases = []
         for stack, place in zip(stacks, places):

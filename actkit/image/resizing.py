@@ -42,7 +42,7 @@ def resize(
         if types.name_of(out.dtype) != held:
             raise TypeError(f"out is {types.name_of(out.dtype)}; pass an array of the image's type, {held}")
 
-    route = None if 0 in shape else routes.choose(library, pixel, [image] if out is None else [image, out])
+    route = None if 0 in shape else routes.choose(library, filter, [image] if out is None else [image, out])
     x = converted(image[None, :] if image.ndim == 1 else image, pixel)
     for step, (axes, new_shape) in enumerate(steps, 1):
         if route is None:

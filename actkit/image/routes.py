@@ -48,7 +48,14 @@ class Route:
             late_import("actkit.image.cpu").run(filter, jobs, self.arrays.most_threads())
 
 
-def choose(library: Library, pixel: str, arrays: Sequence[Any]) -> Route | None:
+def choose(library: Library, filter: Filter, arrays: Sequence[Any]) -> Route | None:
     backend = registry.choose(library, arrays)
-    is_compiled = (backend.name, library.name) in _COMPILED and pixel in PIXEL_TYPES
-    return Route(library, backend.arrays, arrays[0]) if is_compiled and hasattr(backend, "arrays") else None
+    is_compiled = (backend.name, library.name) in _COMPILED and filter.arithmetic.pixel in PIXEL_TYPES
+    if not (is_compiled and hasattr(backend, "arrays")):
+        return None
+    try:
+        if backend.name == "numpy":
+            late_import("actkit.image.cpu").load(filter)
+    except registry.CannotCompile:
+        return None
+    return Route(library, backend.arrays, arrays[0])

@@ -30,12 +30,12 @@ def table(filter: Filter, old: int, new: int, start: int, stop: int) -> Any:
     taps = (min(int(2 * radius + 1.001), old) + 1) & -2  # rounding can bring one more pixel into a window
     records = np.empty((len(centres), 8 + taps * filter.arithmetic.weight.bits // 8), np.uint8)
     scratch = np.empty((taps, _LANES))
-    _compiled(filter)(address(records), address(centres), address(scratch), len(centres), taps, radius, step, old)
+    compiled(filter)(address(records), address(centres), address(scratch), len(centres), taps, radius, step, old)
     return records[: stop - start]
 
 
 @cache
-def _compiled(filter: Filter) -> Callable[..., None]:
+def compiled(filter: Filter) -> Callable[..., None]:
     abi.immortal(code := jit.Code(f"weights {filter}", lambda: source(filter, host()), host()))
     return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 5, *[ctypes.c_double] * 3)(code.address("fill"))
 

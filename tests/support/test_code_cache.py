@@ -80,6 +80,35 @@ def test_a_warm_start_loads_neither_llvm_nor_the_decompositions(tmp_path):
     assert compiled_in(tmp_path, source) == 0
 
 
+MISSES = {
+    "kernel": "assert actkit.relu(y := x.copy(), inplace=True) is y and (y == np.maximum(x, 0)).all()",
+    "guards": "assert all((actkit.kernel(lambda x: actkit.abs(x) if np.pi else x)(x) == abs(x)).all() for _ in 'ab')",
+    "fuse": "assert all((a == b).all() for a, b in zip(actkit.fuse(chain)(x.copy()), chain(x.copy())))",
+    "image": "assert (actkit.image.batch(iter([np.full((9, 9), 51, np.uint8)]), (4, 4)) == np.float32(0.2)).all()",
+}
+
+
+@pytest.mark.skipif(not _identity(), reason="only on x86-64 Linux is code linked without LLVM")
+def test_a_miss_falls_back_if_llvm_no_longer_loads(tmp_path):
+    warm = "import sys, warnings, numpy as np, actkit\nx = np.linspace(-4, 4, 1 << 20)\nactkit.abs(x)\n"
+    cold = """
+def chain(x):
+    x *= 3
+    y = x * 2 + 1
+    return y, (x * x - 1).max(), x, np.arange(256.0)[abs(y).astype(np.uint8)] + 1
+
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    exec(sys.argv[1]), exec(sys.argv[1])
+assert len(caught) == 1 and "llvmlite" in str(caught[0].message), caught
+print(actkit.backend_for(x).name)
+"""
+    run_python(tmp_path, warm, ACTKIT_CACHE=tmp_path / "cache")
+    broken = "import sys; sys.modules['llvmlite.binding'] = None\n" + warm + cold
+    for miss in MISSES.values():
+        assert run_python(tmp_path, broken, miss, ACTKIT_CACHE=tmp_path / "cache") == "array-api"
+
+
 def test_the_tests_keep_out_of_the_users_cache():
     assert os.environ["ACTKIT_CACHE"] and code_cache.folder() != platformdirs.user_cache_path("actkit")
 

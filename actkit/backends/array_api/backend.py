@@ -32,7 +32,7 @@ class ArrayApiBackend(BuiltInBackend):
     def run_task(self, task: Task) -> Any:
         if task.library is NUMPY and task.formula.fills_domain:
             return blocks.run(task)
-        return task.packed(registry.evaluate(task, task.library.xp, task.arrays))
+        return task.stored(task.packed(registry.evaluate(task, task.library.xp, task.arrays)))
 
     def launches(self, task: Task) -> tuple[Launch, ...]:
         """One that serves every layout, and makes the few checks that the key of the dispatch cache leaves open."""

@@ -4,6 +4,7 @@ The library may differentiate these functions itself. At a tie, `abs`, `maximum`
 act as if their first argument were slightly greater, so that their kinks cancel wherever the whole formula is smooth.
 """
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -70,6 +71,12 @@ class Evaluator:
                 return xp.astype(as_array(a), self.dtype(node.type))
             case ops.astype:
                 return self._astype(as_array(a), node.args[0].type, node.type)
+            # These two are on NumPy's arrays, in a pass that `fuse` had deferred before LLVM failed to load.
+            case ops.bitcast:
+                return a.view(node.type)
+            case ops.look_up:
+                table = ctypes.string_at(int(a), (int(b.max()) + 1) * node.type.bits // 8)
+                return np.frombuffer(table, node.type)[b]
             case op if op in REDUCTIONS:
                 return self._reduction(node, as_array(a))
         return getattr(xp, node.op.name)(*args)

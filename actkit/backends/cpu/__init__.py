@@ -8,8 +8,8 @@ runtime/    loads it and runs it
 """
 
 import sys
-import warnings
 
+from actkit.backends import registry
 from actkit.backends.protocol import BuiltInBackend
 
 
@@ -25,10 +25,7 @@ def _load() -> BuiltInBackend:
         elf.check()
         abi.check()
     except (ImportError, OSError, RuntimeError) as error:
-        message = (
-            f"actkit: code from llvmlite cannot run here ({error}), so NumPy arrays take the slower array API path"
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        registry.disable_llvm(error)
         from actkit.backends.array_api.backend import ArrayApiBackend
 
         return ArrayApiBackend()

@@ -12,7 +12,7 @@ import actkit
 from actkit.backends.cpu import plan
 from actkit.backends.cpu.codegen import machine
 from actkit.backends.cpu.runtime import jit
-from actkit.backends.protocol import task_of
+from actkit.backends.plug_ins import task_of
 from actkit.ir.types import numpy_dtype
 from actkit.schedule.memory import layout_of
 from reference.catalog import FUNCTIONS

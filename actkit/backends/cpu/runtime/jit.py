@@ -21,6 +21,7 @@ from typing import Any
 import llvmlite
 import numpy as np
 
+from actkit.backends import registry
 from actkit.backends.cpu.codegen.builder import MODULE_BREAK
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.runtime import elf
@@ -100,4 +101,9 @@ def _in_c_library(name: str) -> int | None:
 
 
 def _compiler() -> Any:
-    return late_import("actkit.backends.cpu.runtime.compiler")
+    """With a warm cache this is the first that is seen of LLVM, long after the backend was chosen."""
+    try:
+        return late_import("actkit.backends.cpu.runtime.compiler")
+    except (ImportError, OSError, RuntimeError) as error:
+        registry.disable_llvm(error)
+        raise registry.CannotCompile(error) from error
