@@ -43,13 +43,15 @@ def _register_with(threadpoolctl: Any) -> None:
 def _join_limits(threadpoolctl: Any) -> None:
     """threadpoolctl keeps no list of the limits in force, so this asks the garbage collector for them."""
     in_force: list[int] = []
+    classes = threadpoolctl.threadpool_limits, threadpoolctl._ThreadpoolLimiter
+    limiters = [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
     def end(limit: int) -> None:
         with suppress(ValueError):  # a limit may be ended twice
             in_force.remove(limit)
         threads.set_limit(min(in_force, default=None))
 
-    for each in gc.get_referrers(threadpoolctl.threadpool_limits):
+    for each in limiters:
         if type(each) is threadpoolctl.threadpool_limits and {"blas", "openmp"} <= set(each._limits or ()):
             limit, pools = max(each._limits.values()), each._controller.lib_controllers
             if all(pool.num_threads <= limit for pool in pools):  # or else its block has ended
@@ -58,6 +60,10 @@ def _join_limits(threadpoolctl: Any) -> None:
                 each._original_info.append({"user_api": "actkit", "num_threads": limit})
                 in_force.append(limit)
                 threads.set_limit(min(in_force))
+    # The object of a bare call has been freed. Recent versions note that they have set OpenBLAS, which has the number.
+    if not limiters and threadpoolctl.OpenBLASController._SHARED_STATE.controlling_thread:
+        pools = threadpoolctl.ThreadpoolController().select(internal_api="openblas").lib_controllers
+        threads.set_limit(min((pool.num_threads for pool in pools), default=None))
 
 
 class _Finder:

@@ -69,6 +69,24 @@ def test_a_limit_that_was_set_before_the_import_holds_until_its_block_ends(tmp_p
     assert run_python(tmp_path, program, ACTKIT_NUM_THREADS=5).split() == ["1", "2", "3", "5"]
 
 
+@pytest.mark.parametrize(
+    ("before", "count"), [("threadpool_limits(1)", "1"), ("with threadpool_limits(1): pass", "5"), ("pass", "5")]
+)
+def test_a_bare_limit_before_the_import_holds_but_openblas_own_setting_does_not(tmp_path, before, count):
+    threadpoolctl = pytest.importorskip("threadpoolctl")
+    has_pool = any(each.get("threading_layer") == "pthreads" for each in threadpoolctl.threadpool_info())
+    if not (has_pool and hasattr(threadpoolctl.OpenBLASController, "_SHARED_STATE")):
+        pytest.skip("a bare limit leaves no record here")
+    program = f"""
+        import numpy
+        from threadpoolctl import threadpool_limits
+        {before}
+        import actkit
+        print(actkit.get_num_threads())
+    """
+    assert run_python(tmp_path, program, ACTKIT_NUM_THREADS=5, OPENBLAS_NUM_THREADS=1) == count
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("theirs", "count"), [(1, 1), (2, 2), (6, 4)])
 def test_torchs_count_limits_tensors_alone(threads_used, theirs, count):
