@@ -80,7 +80,7 @@ def run(filter: Filter, jobs: Sequence[Job]) -> None:
 
 @cache
 def _kernel(arithmetic: Arithmetic, rank: int) -> Any:
-    pixel, middle, weight, bits, is_halved = arithmetic
+    pixel, middle, weight, bits, _, gain = arithmetic
 
     def stored_as(type: DType) -> str:
         whole = f"(x + {1 << bits - 1}) >> {bits}" if bits else "int(rint(x))"
@@ -88,9 +88,9 @@ def _kernel(arithmetic: Arithmetic, rank: int) -> Any:
 
     names = {"Pixel": C_TYPES[pixel], "Weight": C_TYPES[weight], "RANK": rank}
     names |= {"TO_MIDDLE(x)": stored_as(middle), "TO_PIXEL(x)": stored_as(pixel)}
-    if is_halved:  # this is `weights.unscaled`
-        limit, with_errors = (f"Weight({each})" for each in weights.quarter_of_largest(pixel))
+    if gain > 1:  # this is `weights.amplified`
+        limit, with_errors = (f"Weight({each})" for each in weights.largest_total(arithmetic))
         is_near = f"fabs(x) > {limit} && fabs(x) < {with_errors}"
-        names["TO_PIXEL(x)"] = f"Pixel(({is_near} ? x < 0 ? -{limit} : {limit} : x) * 4)"
+        names["TO_PIXEL(x)"] = f"Pixel(({is_near} ? x < 0 ? -{limit} : {limit} : x) * {gain})"
     definitions = "".join(f"#define {name} {text}\n" for name, text in names.items())
     return cupy.RawKernel(definitions + _SOURCE, "actkit_resize", OPTIONS)

@@ -15,7 +15,7 @@ from actkit.backends.cpu.codegen.builder import I32, I64, VOID, Type, Value
 from actkit.backends.cpu.codegen.machine import Machine
 from actkit.backends.cpu.codegen.vector import element
 from actkit.image.expressions import ExpressionWriter, constant
-from actkit.image.weights import PILLOW_BITS, Arithmetic, unscaled
+from actkit.image.weights import PILLOW_BITS, Arithmetic, amplified
 from actkit.ir.types import DType
 
 CHUNK = 8  # the elements of one load in a gather
@@ -64,7 +64,7 @@ class Loops(ExpressionWriter):
         """The first pixel and the count in an entry of a table."""
         return [self.cast("zext", self.load(I32, self.offset(entry, at)), I64) for at in (0, 4)]
 
-    def sum(self, old: DType, new: DType, unscales: bool, start: Any, stop: Any, source: Any, *rest: Any) -> None:
+    def sum(self, old: DType, new: DType, has_gain: bool, start: Any, stop: Any, source: Any, *rest: Any) -> None:
         """Some results of a pass. `to` is where result 0 would be, and `places` has each window's offset in `source`.
 
         A pixel's elements are a whole row when going down, and a vector for each channel when going across. Given
@@ -94,13 +94,13 @@ class Loops(ExpressionWriter):
                 if takes_pairs(self.arithmetic, self.machine):
                     result = self.sum_of_pairs(pixels, self.offset(entry, 8), taps, is_short=bool(chunks))
                 else:
-                    result = self.sum_of_taps(old, new, unscales, pixels, self.offset(entry, 8), taps)
+                    result = self.sum_of_taps(old, new, has_gain, pixels, self.offset(entry, 8), taps)
                 self.store(result, target)
                 for pointer, following, distance in zip(pointers, upcoming, to_next):
                     pointer.set(following.value)
                     following.set(self.offset(following.value, distance))
 
-    def sum_of_taps(self, old: DType, new: DType, unscales: bool, pixels: Any, weights: Value, taps: Any) -> Any:
+    def sum_of_taps(self, old: DType, new: DType, has_gain: bool, pixels: Any, weights: Value, taps: Any) -> Any:
         type, bits = self.arithmetic.weight, self.arithmetic.bits
         wide, words = Type(element(type), self.lanes), Type("i32", self.lanes)
         total = self.variable(constant(wide, 1 << bits - 1 if bits else -0.0))
@@ -114,7 +114,7 @@ class Loops(ExpressionWriter):
             else:
                 total.set(self.call(wide, f"llvm.fmuladd.{wide.suffix}", x, weight, total.value))
         if new.is_float:
-            result = unscaled(self, new, total.value) if unscales else total.value
+            result = amplified(self, self.arithmetic, total.value) if has_gain else total.value
             return self.cast("fptrunc", result, Type(element(new), self.lanes))
         if bits:
             whole = total.value >> bits

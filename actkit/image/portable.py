@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from actkit.image.weights import Axis, Filter, table, unscaled
+from actkit.image.weights import Axis, Filter, amplified, table
 from actkit.support.libraries import device_of
 
 
 def resized(xp: Any, filter: Filter, x: Any, axes: tuple[Axis, Axis]) -> Any:
     y = _along(xp, filter, _along(xp, filter, x, axes[0]), axes[1])
     if y.dtype == x.dtype:
-        return unscaled(xp, filter.arithmetic.pixel, y) if filter.arithmetic.is_halved else y
+        return amplified(xp, filter.arithmetic, y) if filter.arithmetic.gain > 1 else y
     return xp.astype(y if filter.arithmetic.bits else xp.clip(xp.round(y), *filter.arithmetic.pixel.range), x.dtype)
 
 
@@ -21,7 +21,7 @@ def _along(xp: Any, filter: Filter, x: Any, axis: Axis) -> Any:
     def constant(values: Any) -> Any:
         return xp.asarray(np.array(values), device=device_of(x))
 
-    windows, (pixel, middle, _, bits, is_halved) = table(filter, *axis[1:]), filter.arithmetic
+    windows, (pixel, middle, _, bits, is_halved, _) = table(filter, *axis[1:]), filter.arithmetic
     if filter.method == "nearest" or axis.old == axis.new:
         pixels = xp.take(x, constant(windows["first"]), axis=axis.number)
         return pixels * 0.5 if is_halved else pixels

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -10,6 +10,12 @@ from actkit.image import checks, portable, routes
 from actkit.image.weights import PILLOW_BITS, Axis, Filter, Method, filter_for, in_order
 from actkit.ir import types
 from actkit.support.imports import late_import
+
+
+class _Step(NamedTuple):
+    filter: Filter
+    axes: tuple[Axis, Axis]
+    shape: tuple[int, ...]  # of its result
 
 
 @checks.uncompiled
@@ -35,17 +41,17 @@ def resize(
     image, library = checks.array_of("image", image)
     axis, held = checks.integers("axis", axis), types.name_of(image.dtype)
     filter = checks.filter_for("image", held, method, antialias, precision)
-    filter, steps = _steps(filter, tuple(image.shape), axis, checks.lengths("size", size, len(axis)))
-    shape, pixel = steps[-1][1][-image.ndim :], filter.arithmetic.pixel
+    steps = _steps(filter, tuple(image.shape), axis, checks.lengths("size", size, len(axis)))
+    shape, pixel = steps[-1].shape[-image.ndim :], steps[0].filter.arithmetic.pixel
     if out is not None:
         checks.writable(out, shape, library, [image])
         if types.name_of(out.dtype) != held:
             raise TypeError(f"out is {types.name_of(out.dtype)}; pass an array of the image's type, {held}")
 
-    route = None if 0 in shape else routes.choose(library, filter, [image] if out is None else [image, out])
+    arrays = [image] if out is None else [image, out]
     x = converted(image[None, :] if image.ndim == 1 else image, pixel)
-    for step, (axes, new_shape) in enumerate(steps, 1):
-        if route is None:
+    for step, (filter, axes, new_shape) in enumerate(steps, 1):
+        if 0 in shape or (route := routes.choose(library, filter, arrays)) is None:
             x = portable.resized(library.xp, filter, x, axes)
             continue
         is_direct = out is not None and step == len(steps) and route.can_fill(out, x)
@@ -67,10 +73,8 @@ def converted(x: Any, type: str) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _steps(
-    filter: Filter, shape: tuple[int, ...], axis: tuple[int, ...], size: tuple[int, ...]
-) -> tuple[Filter, list[tuple[tuple[Axis, Axis], tuple[int, ...]]]]:
-    """The filter to use, and each pair of axes with the shape that it leaves. A 1-D array counts as one row."""
+def _steps(filter: Filter, shape: tuple[int, ...], axis: tuple[int, ...], size: tuple[int, ...]) -> list[_Step]:
+    """One for each pair of axes. A 1-D array counts as one row."""
     numbers = normalize_axis_tuple(axis, len(shape), "axis")
     checks.image_shape("image", shape, [shape[number] for number in numbers])
     shape = tuple(map(int, shape))  # `torch.jit.trace` gives tensors
@@ -78,7 +82,7 @@ def _steps(
     if len(axis) > 2 and is_rounded and filter.arithmetic.bits != PILLOW_BITS:  # or each pair would add its rounding
         filter = filter_for(types.float32, filter.method, filter.antialias, is_fast=False)
     lengths, numbers = ([1, *shape], (1,)) if len(shape) == 1 else ([*shape], numbers)
-    waiting, steps = sorted(zip(numbers, size)), []
+    waiting, steps = sorted(zip(numbers, size)), list[_Step]()
     while waiting:
         pair, waiting = waiting[-2:], waiting[:-2]
         if len(pair) == 1:  # its partner keeps its length
@@ -88,5 +92,7 @@ def _steps(
         for each in axes:
             lengths[each.number] = each.new
         checks.result_shape(lengths)
-        steps.append((in_order(filter, *axes), tuple(lengths)))
-    return filter, steps
+        # The gain of all the steps waits for the last, as what lies between them may be beyond the type's range.
+        arithmetic = filter.arithmetic._replace(gain=1 if waiting else filter.arithmetic.gain ** (len(steps) + 1))
+        steps.append(_Step(filter._replace(arithmetic=arithmetic), in_order(filter, *axes), tuple(lengths)))
+    return steps

@@ -29,7 +29,7 @@ class Band(NamedTuple):
 class _Pass(NamedTuple):
     reads: DType
     writes: DType
-    unscales: bool  # whether it makes up for halved weights
+    has_gain: bool
 
 
 def source(arithmetic: Arithmetic, machine: Machine) -> str:
@@ -99,7 +99,7 @@ class _Tile(Loops):
         rows_at, columns_at, chunks, staged, strip, summed, middle, result = buffers
         down, across, channel, lanes = self.down, self.across, self.channel, self.lanes
         pixel, between = self.arithmetic.pixel, self.arithmetic.middle
-        first, second = _Pass(pixel, between, False), _Pass(between, pixel, self.arithmetic.is_halved)
+        first, second = _Pass(pixel, between, False), _Pass(between, pixel, self.arithmetic.gain > 1)
         size, middle_size = pixel.bits // 8, between.bits // 8
 
         source = self.offset(source, self.top * down.source_stride + self.left * across.source_stride)

@@ -30,8 +30,9 @@ class Arithmetic(NamedTuple):
     weight: DType  # and of the sums
     bits: int = 0  # after the binary point of an integer weight
     # A sum of floats could overflow on the way to a result that is in range, and infinities would cancel to NaN. So the
-    # weights, whose magnitudes add up to less than 2, are halved. `unscaled` makes up for that after both passes.
+    # weights, whose magnitudes add up to less than 2, are halved, and the last pass multiplies by `gain` to undo that.
     is_halved: bool = False
+    gain: int = 1
 
 
 class Filter(NamedTuple):
@@ -65,7 +66,8 @@ def filter_for(type: DType, method: str, antialias: bool, is_fast: bool) -> Filt
     middle = type if type is types.float64 else types.float32
     weight = types.float64 if antialias else middle
     may_overflow = type.is_float and method != "nearest" and (weight is type or RADII[method] > 1)
-    return Filter(method, antialias, Arithmetic(type, middle, weight, is_halved=may_overflow))
+    gain = 4 if may_overflow else 1
+    return Filter(method, antialias, Arithmetic(type, middle, weight, is_halved=may_overflow, gain=gain))
 
 
 def in_order(filter: Filter, down: Axis, across: Axis) -> tuple[Axis, Axis]:
@@ -146,15 +148,16 @@ def scaled(xp: Any, arithmetic: Arithmetic, weight: Any, before: Any) -> Any:
     return weight * 0.5 if arithmetic.is_halved else weight
 
 
-def unscaled(xp: Any, pixel: DType, total: Any) -> Any:
-    """The result of two passes with halved weights. Rounding errors must not turn the largest float into infinity."""
-    limit, with_errors = quarter_of_largest(pixel)
-    return xp.where(abs(total) < with_errors, xp.clip(total, -limit, limit), total) * 4
+def amplified(xp: Any, arithmetic: Arithmetic, total: Any) -> Any:
+    """Multiply by the gain. Rounding errors must not turn the largest float into infinity."""
+    limit, with_errors = largest_total(arithmetic)
+    return xp.where(abs(total) < with_errors, xp.clip(total, -limit, limit), total) * arithmetic.gain
 
 
-def quarter_of_largest(pixel: DType) -> tuple[float, float]:
-    """Exactly, and with room for the rounding errors of both passes."""
-    return pixel.finfo.largest / 4, 2.0 ** (pixel.finfo.bias - 1) * (1 + 2.0**-19)
+def largest_total(arithmetic: Arithmetic) -> tuple[float, float]:
+    """That which the gain leaves finite: exactly, and with room for the rounding errors of the passes."""
+    format = arithmetic.pixel.finfo
+    return format.largest / arithmetic.gain, 2 ** (format.bias + 1) // arithmetic.gain * (1 + 2.0**-19)
 
 
 def table(filter: Filter, old: int, new: int, start: int, stop: int) -> Any:

@@ -173,12 +173,13 @@ def test_a_half_type_is_rounded_once(backend, dtype):
 def test_only_a_result_beyond_the_largest_float_overflows(backend, dtype, method, antialias):
     """The truth is from a small copy in float64. A flat area of the lowest float is how rasters mark missing data."""
     largest, keywords = np.finfo(dtype).max, {"method": method, "antialias": antialias}
-    small = np.random.default_rng(12).choice([-1, -0.875, 0.875, 1], (20, 41))
+    small = np.random.default_rng(12).choice([-1, -0.875, 0.875, 1], (20, 41, 5))
     small[:, :15] = -1
     image = backend.array((small * largest).astype(dtype))
     if not str(image.dtype).endswith(dtype):
         pytest.skip("the library has no float64 here")
-    for new in (47, 90), (13, 29), (20, 50):
+    for new in (47, 90), (13, 29), (20, 50), (23, 50, 9):
+        keywords["axis"] = (0, 1, 2)[: len(new)]
         result, truth = backend.numpy(resize(image, new, **keywords)), resize(small, new, **keywords)
         is_inside, is_beyond = abs(truth) < 1 + 1e-12, abs(truth) > 1.00001
         assert distance(result[is_inside] / largest, truth[is_inside]) < 1e-6
