@@ -38,39 +38,35 @@ class DaskBackend(BuiltInBackend):
     name = "dask"
 
     def run_task(self, task: Task) -> Any:
-        return _lazily(task)
+        formula, shapes = task.formula, [array.shape for array in task.arrays]
+        counts, in_graph = formula.counts(shapes), formula.shapes(shapes).in_graph
+        if any(math.isnan(counts[index]) for index in formula.scalar_inputs if index < len(counts)):
+            raise ValueError(_UNKNOWN_LENGTH)
+        program, inputs = task.program, task.program_inputs(task.arrays)
+        if in_trees := _reduced_in_trees(program, inputs, formula.returns_reductions):
+            if any(is_masked(_meta_of(value)) for value in inputs):
+                raise ValueError(masked.CANNOT_REDUCE)
+            rewritten = simplified(program, [ops.fast_path], [node for node in in_trees if node.op in ARG_REDUCTIONS])
+            inputs = rewritten.inputs(inputs, program.shapes([value.shape for value in inputs]), _multiples)
+            in_trees = _reduced_in_trees(program := rewritten.program, inputs, formula.returns_reductions)
+        results: dict[int, Any] = {}
 
+        def run_stage(stage: stages.Stage, inputs: list[Any]) -> list[Any]:
+            if stage.reduces:
+                return _in_a_tree(task, stage.program, inputs)
+            values = _blockwise(task, stage.program, inputs)
+            results.update(zip(stage.results, values))
+            return values
 
-def _lazily(task: Task) -> Any:
-    formula, shapes = task.formula, [array.shape for array in task.arrays]
-    counts, in_graph = formula.counts(shapes), formula.shapes(shapes).in_graph
-    if any(math.isnan(counts[index]) for index in formula.scalar_inputs if index < len(counts)):
-        raise ValueError(_UNKNOWN_LENGTH)
-    program, inputs = task.program, task.program_inputs(task.arrays)
-    if in_trees := _reduced_in_trees(program, inputs, formula.returns_reductions):
-        if any(is_masked(_meta_of(value)) for value in inputs):
-            raise ValueError(masked.CANNOT_REDUCE)
-        rewritten = simplified(program, [ops.fast_path], [node for node in in_trees if node.op in ARG_REDUCTIONS])
-        inputs = rewritten.inputs(inputs, program.shapes([value.shape for value in inputs]), _multiples)
-        in_trees = _reduced_in_trees(program := rewritten.program, inputs, formula.returns_reductions)
-    results: dict[int, Any] = {}
-
-    def run_stage(stage: stages.Stage, inputs: list[Any]) -> list[Any]:
-        if stage.reduces:
-            return _in_a_tree(task, stage.program, inputs)
-        values = _blockwise(task, stage.program, inputs)
-        results.update(zip(stage.results, values))
-        return values
-
-    # Reductions share a stage, and so a pass over the blocks, if their operands have the same inputs and axes.
-    placements = {node: stages.Placement((node.axes, _arrays_in(node, inputs))) for node in in_trees}
-    planned = stages.schedule(program, placements, _finals(formula, in_graph), _PRICE_OF_STORING)
-    stages.run(planned, inputs, run_stage)
-    outputs = [_broadcast_to(results[at], shape, task) for at, shape in enumerate(in_graph)]
-    for at, op in formula.needing_elements:
-        if math.isnan(counts[at]):
-            outputs = _refusing_empty(task, at, op, outputs)
-    return task.packed([*map(without_dropped_axes, outputs, formula.results)])
+        # Reductions share a stage, and so a pass over the blocks, if their operands have the same inputs and axes.
+        placements = {node: stages.Placement((node.axes, _arrays_in(node, inputs))) for node in in_trees}
+        planned = stages.schedule(program, placements, _finals(formula, in_graph), _PRICE_OF_STORING)
+        stages.run(planned, zip(program.inputs, inputs), run_stage)
+        outputs = [_broadcast_to(results[at], shape, task) for at, shape in enumerate(in_graph)]
+        for at, op in formula.needing_elements:
+            if math.isnan(counts[at]):
+                outputs = _refusing_empty(task, at, op, outputs)
+        return task.packed([*map(without_dropped_axes, outputs, formula.results)])
 
 
 def _finals(formula: Formula, shapes: Sequence[Shape]) -> stages.Finals:
@@ -168,7 +164,7 @@ class _OnOneThread:
 
     def __call__(self, *blocks: Any) -> Any:
         context = contextvars.Context()  # an empty one, so that no backend is forced
-        context.run(threads.alone.set, True)
+        context.run(threads.is_single_threaded.set, True)
         return context.run(self.function, *blocks)
 
 

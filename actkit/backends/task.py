@@ -58,11 +58,6 @@ class Task:
         """What a launch is given."""
         return *self.numbers, *self.arrays, *self.outs
 
-    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
-        """The numbers, the arrays and the outs among operands like this task's."""
-        first_array, first_out = len(self.numbers), len(self.numbers) + len(self.arrays)
-        return operands[:first_array], operands[first_array:first_out], operands[first_out:]
-
     def packed(self, results: Sequence[Any]) -> Any:
         return tuple(results) if self.formula.is_tuple else results[0]
 

@@ -14,11 +14,11 @@ from actkit.call.kernel import BoundMethod, Kernel, MethodOfEachInstance
 from actkit.support import dynamo
 from actkit.support.imports import late_import
 
-Place = int | str
+NameOrPosition = int | str
 Given = tuple[bool, ...] | None  # for a tuple of cotangents, which of them are not None
 
 
-def vjp(kernel: Kernel[...], wrt: Place | tuple[Place, ...] = 0) -> Kernel[...]:
+def vjp(kernel: Kernel[...], wrt: NameOrPosition | tuple[NameOrPosition, ...] = 0) -> Kernel[...]:
     """A kernel `backward(cotangent, *args, **kwargs)`, which gives the gradient of `sum(cotangent * kernel(...))`.
 
     `wrt` is the position or the name of an argument, and the gradient has that argument's shape and type. A tuple
@@ -34,7 +34,7 @@ def vjp(kernel: Kernel[...], wrt: Place | tuple[Place, ...] = 0) -> Kernel[...]:
     if not places:
         raise ValueError("vjp: wrt is an empty tuple; name at least one argument")
     for place in places:
-        _check_place(definition, place)
+        _check_argument(definition, place)
     made: dict[Any, Kernel[...]] = vars(kernel).setdefault("_backward_kernels", {})
     return made.get(wrt) or made.setdefault(wrt, _Backward(kernel, _Gradient(definition, wrt)))
 
@@ -51,7 +51,7 @@ def _definition_of(kernel: Any) -> Definition:
     return kernel._definition
 
 
-def _check_place(definition: Definition, place: Any) -> None:
+def _check_argument(definition: Definition, place: Any) -> None:
     parameters = definition.signature.parameters
     if isinstance(place, bool) or not isinstance(place, int | str):
         raise TypeError(f"vjp: wrt is {place!r}; pass an argument's position or name, or a tuple of those")
@@ -66,7 +66,7 @@ def _check_place(definition: Definition, place: Any) -> None:
         raise ValueError(f"vjp: {name} is static in {definition.name}, so it has no gradient; choose another argument")
 
 
-def _name_at(definition: Definition, place: Place) -> str:
+def _name_at(definition: Definition, place: NameOrPosition) -> str:
     return place if isinstance(place, str) else definition.positional_names(place + 1)[place]
 
 
@@ -75,7 +75,7 @@ class _Gradient:
     """The formula of a backward kernel. It takes each cotangent as an argument of its own."""
 
     forward: Definition
-    wrt: Place | tuple[Place, ...]
+    wrt: NameOrPosition | tuple[NameOrPosition, ...]
     given: Given = None
 
     @property
@@ -97,7 +97,7 @@ class _Gradient:
         )
         return tuple(found[at].but() for at in places) if isinstance(self.wrt, tuple) else found[places[0]]
 
-    def _find(self, arguments: list[Argument], place: Place) -> int:
+    def _find(self, arguments: list[Argument], place: NameOrPosition) -> int:
         if isinstance(place, int) and place < sum(not argument.keyword for argument in arguments):
             return place
         name = _name_at(self.forward, place)
@@ -122,30 +122,30 @@ class _Gradient:
 
 
 class _Backward(Kernel[...]):
-    """A call would take a tuple for a list of numbers. So a tuple of cotangents goes to a kernel that spreads it."""
+    """A call would take a tuple for a list of numbers. So a tuple of cotangents goes to a kernel that unpacks it."""
 
     def __init__(self, forward: Kernel[...], gradient: _Gradient) -> None:
         super().__init__(gradient.definition())
-        self._forward, self._gradient, self._spreading = forward, gradient, dict[Given, Kernel[...]]()
+        self._forward, self._gradient, self._for_tuples = forward, gradient, dict[Given, Kernel[...]]()
         self.__signature__ = self._definition.signature
         self.__doc__ = f"The backward kernel of {gradient.forward.name}, for wrt={gradient.wrt!r}. See `actkit.vjp`."
 
-    __call__ = MethodOfEachInstance(attrgetter("_call_spreading"))
+    __call__ = MethodOfEachInstance(attrgetter("_call_unpacking"))
 
     @dynamo.opaque
-    def _call_spreading(self, /, *args: Any, **keywords: Any) -> Any:
-        kernel, args = self._spread(*args) if args and type(args[0]) is tuple else (self, args)
+    def _call_unpacking(self, /, *args: Any, **keywords: Any) -> Any:
+        kernel, args = self._unpacked(*args) if args and type(args[0]) is tuple else (self, args)
         return kernel._call(*args, **keywords)
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:
-        kernel, args = self._spread(*args) if args and type(args[0]) is tuple else (self, args)
+        kernel, args = self._unpacked(*args) if args and type(args[0]) is tuple else (self, args)
         return kernel._dispatcher.explain(args, keywords)
 
-    def _spread(self, cotangents: tuple[Any, ...], *args: Any) -> tuple[Kernel[...], tuple[Any, ...]]:
+    def _unpacked(self, cotangents: tuple[Any, ...], *args: Any) -> tuple[Kernel[...], tuple[Any, ...]]:
         given = tuple(each is not None for each in cotangents)
-        if given not in self._spreading:
-            self._spreading.setdefault(given, Kernel(replace(self._gradient, given=given).definition()))
-        return self._spreading[given], (*(each for each in cotangents if each is not None), *args)
+        if given not in self._for_tuples:
+            self._for_tuples.setdefault(given, Kernel(replace(self._gradient, given=given).definition()))
+        return self._for_tuples[given], (*(each for each in cotangents if each is not None), *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return vjp, (self._forward, self._gradient.wrt)

@@ -59,13 +59,13 @@ def variant_for(
         return cache.add_variant(key, Variant(trace(Captured()), ())), values
     if open_traces and key in open_traces:
         return open_traces[key]
-    found = _traced_anew(definition, cache, arguments, key, shared, call_types.widest_integer, trace)
+    found = _trace_with_guards(definition, cache, arguments, key, shared, call_types.widest_integer, trace)
     if open_traces is not None and found[0].guards is None:
         open_traces[key] = found
     return found
 
 
-def _traced_anew(
+def _trace_with_guards(
     definition: Definition,
     cache: Cache,
     arguments: list[Argument],

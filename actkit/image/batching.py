@@ -17,13 +17,13 @@ from actkit.support.libraries import Library, device_of, is_array_like, library_
 _FROM_NHWC = {"NCHW": (0, 3, 1, 2), "NHWC": (0, 1, 2, 3)}
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """What becomes of an image of one size."""
 
     axes: tuple[Axis, Axis]
     rows: slice  # of the canvas
     columns: slice
-    is_covering: bool
+    fills_canvas: bool
 
 
 @checks.uncompiled
@@ -108,7 +108,7 @@ def _canvases(
     route: routes.Route,
     filter: Filter,
     stacks: list[Any],
-    places: list[Place],
+    places: list[Placement],
     shape: tuple[int, ...],
     order: tuple[int, ...],
     fill: Any,
@@ -123,7 +123,7 @@ def _canvases(
     for start in range(0, count, step):
         part, canvas, jobs = slice(start, start + step), canvas[: count - start], []
         images, own_places = (stacks[part], places[part]) if len(stacks) > 1 else ([stacks[0][part, ...]], places)
-        if not all([place.is_covering for place in own_places]):  # NumPy is slow to broadcast less than a row
+        if not all([place.fills_canvas for place in own_places]):  # NumPy is slow to broadcast less than a row
             canvas[...] = route.library.xp.asarray(np.tile(fill, (1, 1, pixels.shape[2], 1)).transpose(order).copy())
         images = [converted(image, pixel) for image in images]  # this list keeps the copies alive
         for index, (source, place) in enumerate(zip(map(route.addresses, images), own_places)):
@@ -189,14 +189,14 @@ def _rule(resized: Any, height: int, width: int) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _place(filter: Filter, old: tuple[int, int], new: tuple[int, int], size: tuple[int, int], anchor: str) -> Place:
+def _place(filter: Filter, old: tuple[int, int], new: tuple[int, int], size: tuple[int, int], anchor: str) -> Placement:
     axes, slices = [], []
     for number, before, after, length in zip((1, 2), old, new, size):
         offset, shown = abs(after - length) // 2 if anchor == "center" else 0, min(after, length)
         cropped, bare = (offset, 0) if after > length else (0, offset)
         axes.append(Axis(number, before, after, cropped, cropped + shown))
         slices.append(slice(bare, bare + shown))
-    return Place(in_order(filter, *axes), slices[0], slices[1], new[0] >= size[0] and new[1] >= size[1])
+    return Placement(in_order(filter, *axes), slices[0], slices[1], new[0] >= size[0] and new[1] >= size[1])
 
 
 def _pixel(fill: Any, channels: int, pixel: types.DType) -> Any:

@@ -78,7 +78,7 @@ def filter_for(name: str, held: str, method: str, antialias: bool, precision: st
 
 
 def array_of(name: str, value: Any) -> tuple[Any, Library]:
-    if type(value) is np.ndarray or type(value := pillow.lent(value)) is np.ndarray:
+    if type(value) is np.ndarray or type(value := pillow.as_view(value)) is np.ndarray:
         return value, NUMPY
     if container_of(value):
         raise TypeError(f"{name} is of type {type(value).__name__}, which holds more than pixels; pass a plain array")

@@ -25,7 +25,7 @@ def as_rgb(name: str, value: Any) -> Any:
     return rgb
 
 
-def lent(value: Any) -> Any:
+def as_view(value: Any) -> Any:
     """An RGB image's own memory, if Pillow lends it through Arrow's C interface, and else the value as it is."""
     if not (_is_image(value) and value.mode == "RGB" and hasattr(value, "__arrow_c_array__")):
         return value

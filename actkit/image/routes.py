@@ -1,4 +1,4 @@
-"""Choose where a call runs. A route has compiled code that fills arrays; without one, it takes the array API path."""
+"""Choose where a call runs: on a `Route` to the CPU's or the GPU's compiled code, or else on the array API path."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext

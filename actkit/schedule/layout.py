@@ -109,8 +109,8 @@ def extent(array: Layout) -> tuple[int, int]:
     return low, high
 
 
-def lie_apart(a: Layout, b: Layout) -> bool:
-    """Whether their extents have no byte in common. If they have, the elements may still only interleave."""
+def extents_are_disjoint(a: Layout, b: Layout) -> bool:
+    """If they are not, the elements may still only interleave."""
     if 0 in a.shape or 0 in b.shape:
         return True
     (a_low, a_high), (b_low, b_high) = extent(a), extent(b)

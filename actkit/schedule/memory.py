@@ -1,12 +1,11 @@
 """Exact tests of whether arrays share memory."""
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from actkit.schedule.layout import Layout, coincide
+from actkit.schedule.layout import Layout
 
 OUTS_OVERLAP = "two arrays in out overlap; give each result its own"
 _MOST_CANDIDATES = 10_000  # that NumPy's search may try, which takes about a millisecond
@@ -36,12 +35,3 @@ def may_overlap(a: Any, b: Any) -> bool:
         return bool(np.may_share_memory(a, b) and np.shares_memory(a, b, max_work=_MOST_CANDIDATES))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
-
-
-def clobbered(array: Any, out: Any) -> bool:
-    """Whether writing to `out` could change an element of an input before that is read."""
-    return may_overlap(array, out) and not coincide(layout_of(array), layout_of(out))
-
-
-def unaliased(array: Any, outs: Sequence[Any]) -> Any:
-    return array.copy(order="K") if any(clobbered(array, out) for out in outs) else array

@@ -108,7 +108,7 @@ class Recorder(ABC, Generic[A]):
             if array is not main:
                 self.arrays.trace.release(array.reference)
 
-        stages.run(scheduled, inputs, run_stage, release)
+        stages.run(scheduled, zip(program.inputs, inputs), run_stage, release)
 
     def temporary(self, shape: Shape, like: Sequence[Array], itemsize: int) -> Array:
         """Its axes lie in memory as those of the largest array in `like` do, or in C order if that is empty."""
@@ -133,7 +133,7 @@ class Recorder(ABC, Generic[A]):
 
     def _overlap(self, a: Array, b: Array) -> bool:
         """Views whose extents meet may only interleave, as the two halves of each row do. NumPy can tell."""
-        if layout.lie_apart(a.layout, b.layout):
+        if layout.extents_are_disjoint(a.layout, b.layout):
             return False
         test = self.arrays.may_overlap
         return self.arrays.trace.predicate(test, a.reference, b.reference, example=test(a.example, b.example))
@@ -170,13 +170,13 @@ class Recorder(ABC, Generic[A]):
 
         row_values = stages.costly_row_values(program, shapes) if self.stores_row_values else ()
         scheduled = stages.schedule(program, placements, finals, self.price_of_storing, row_values)
-        if not (stored := [stage.makes[0] for stage in scheduled if stage.stores]):
+        if not (stored := [stage.writes[0] for stage in scheduled if stage.stores]):
             return scheduled, False
         all_fit = results[main].example is None and all(
             node.type == program.outputs[main].type and stages.same_shape(shapes[node], targets[main])
             for node in stored
         )
-        if all_fit and stages.store_one_at_a_time(scheduled, len(inputs)):
+        if all_fit and stages.store_one_at_a_time(scheduled):
             return scheduled, True
         sizes = (math.prod(shapes[node.args[0]]) for node in program.reductions)
         is_long = len(stored) > _MOST_VALUES_RECOMPUTED or max(map(depths.__getitem__, placements)) >= self.most_nested

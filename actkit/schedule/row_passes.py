@@ -12,8 +12,8 @@ A cheap value is computed again by each pass that needs it, but by no more than 
 grow with the square of its length.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
+from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from actkit.ir import ops
@@ -46,43 +46,32 @@ def in_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[RowPass
     """All that must come before the roots can be computed. Each needs only `known` and those before it."""
     nodes, order = walk(roots, known, _always_needed), list[RowPass | RowBranch]()
     position = {node: at for at, node in enumerate(nodes)}
-    # This is Kahn's topological sort. A node waits for its operands, and then a per-row one for its pass or branch.
-    waits_for = {node: {arg for arg in _always_needed(node) if arg in position} for node in nodes}
-    users = defaultdict[Node, list[Node]](list)
-    for node, args in waits_for.items():
-        for arg in args:
-            users[arg].append(node)
+    sorter = TopologicalSorter({node: [arg for arg in _always_needed(node) if arg in position] for node in nodes})
+    sorter.prepare()
     reductions, paths, done = list[Node](), list[Node](), set[Node]()
-
-    def finish(finished: list[Node]) -> None:
-        while finished:
-            done.add(node := finished.pop())
-            for user in users[node]:
-                waits_for[user].remove(node)
-                if not waits_for[user]:
-                    (reductions if user.op in REDUCTIONS else paths if user.op in PER_ROW else finished).append(user)
 
     def pending_in_general_side(path: Node) -> int:
         return sum(node.op in PER_ROW and node in position for node in walk(path.args[2:], Either(done, known)))
 
-    first = [node for node in nodes if not waits_for[node]]
-    reductions += [node for node in first if node.op in REDUCTIONS]
-    paths += [node for node in first if node.op is ops.fast_path]
-    finish([node for node in first if node.op not in PER_ROW])
-    while reductions or paths:
-        if reductions:
+    while sorter.is_active():
+        # An element-wise node is finished as soon as it is ready. A per-row one waits for its pass or branch.
+        finished = list[Node]()
+        for node in sorter.get_ready():
+            (reductions if node.op in REDUCTIONS else paths if node.op in PER_ROW else finished).append(node)
+        if not finished and reductions:
             reductions.sort(key=position.__getitem__)
-            order.append(RowPass(reductions[:_MOST_IN_A_PASS]))
-            del reductions[:_MOST_IN_A_PASS]
-        else:
+            finished, reductions = reductions[:_MOST_IN_A_PASS], reductions[_MOST_IN_A_PASS:]
+            order.append(RowPass(finished))
+        elif not finished:
             # A fast path whose general side needs another goes after it, or the other's passes would be written twice.
             paths.sort(key=position.__getitem__)
             free = next((path for path in paths if not pending_in_general_side(path)), None)
             ok = (free or min(paths, key=pending_in_general_side)).args[0]
-            taken = [path for path in paths if path.args[0] is ok]
-            order.append(RowBranch(taken, ok, [path.args[1] for path in taken], [path.args[2] for path in taken]))
-            paths[:] = [path for path in paths if path.args[0] is not ok]
-        finish(list(order[-1].results))
+            finished = [path for path in paths if path.args[0] is ok]
+            paths = [path for path in paths if path.args[0] is not ok]
+            order.append(RowBranch(finished, ok, [x.args[1] for x in finished], [x.args[2] for x in finished]))
+        sorter.done(*finished)
+        done.update(finished)
     return order
 
 

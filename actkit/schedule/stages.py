@@ -13,7 +13,8 @@ results: there is one, unless those differ in shape.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from actkit.ir.node import Axes, Either, Node, walk
@@ -33,12 +34,12 @@ class Placement(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Values are numbered: first the whole program's inputs, then the outputs of each stage in turn."""
+    """A part of a program. `reads`, `writes` and `last_reads` hold nodes of the whole program."""
 
     program: Program
-    reads: list[int]
-    makes: list[Node]  # its outputs, as nodes of the whole program
-    last_reads: list[int]  # the earlier stages' outputs that no later stage reads
+    reads: Sequence[Node]  # its inputs
+    writes: Sequence[Node]  # its outputs
+    last_reads: list[Node]  # the earlier stages' outputs that no later stage reads
     results: Sequence[int] = ()  # in a final stage, which of the whole program's outputs those are
     is_per_row: bool = False  # whether it stores a value that has one element for each row
 
@@ -50,7 +51,7 @@ class Stage(NamedTuple):
     @property
     def reduces(self) -> bool:
         """Whether it comes before the final ones, and its outputs are reductions, all over the same axes."""
-        return not self.results and self.makes[0].op in REDUCTIONS
+        return not self.results and self.writes[0].op in REDUCTIONS
 
 
 Finals = tuple[tuple[int, ...], ...]  # the outputs of each final stage
@@ -114,8 +115,7 @@ def schedule(
     if (key := ("stages", *placements.items(), finals, price, row_values)) not in program.cache:
         groups = grouped(program, placements, finals)
         if not groups and len(finals) == 1:  # in the cache, this stage would make the program refer to itself
-            everything = range(len(program.outputs))
-            return [Stage(program, list(range(len(program.inputs))), list(program.outputs), [], everything)]
+            return [Stage(program, program.inputs, program.outputs, [], range(len(program.outputs)))]
         program.cache[key] = _stages(program, groups, finals, price, set(row_values))
     stages: list[Stage] = program.cache[key]
     return stages
@@ -134,18 +134,17 @@ def costly_row_values(program: Program, shapes: Mapping[Node, Shape]) -> tuple[N
 
 def run(
     stages: Sequence[Stage],
-    inputs: Sequence[T],
+    inputs: Iterable[tuple[Node, T]],
     run_stage: Callable[[Stage, list[T]], Sequence[T]],
     release: Callable[[T], None] = lambda value: None,
 ) -> None:
     """`run_stage` gives a stage's outputs, unless it is final. `release` is told of each that is no longer needed."""
-    values = dict(enumerate(inputs))
-    count = len(values)
+    values = dict(inputs)
     for stage in stages:
-        values.update(enumerate(run_stage(stage, [values[index] for index in stage.reads]), count))
-        count += len(stage.makes)
-        for index in stage.last_reads:
-            release(values.pop(index))
+        outputs = run_stage(stage, [values[node] for node in stage.reads])
+        values.update(() if stage.results else zip(stage.writes, outputs))
+        for node in stage.last_reads:
+            release(values.pop(node))
 
 
 def grouped(program: Program, placements: Mapping[Node, Placement], finals: Finals) -> list[list[Node]]:
@@ -188,8 +187,7 @@ def _stages(
 
     def add(outputs: list[Node], results: Sequence[int] = ()) -> None:
         read = sorted(frontier(outputs, known), key=known.__getitem__)
-        part, numbers = extract(outputs, read)[0], [known[node] for node in read]
-        stages.append(Stage(part, numbers, outputs, [], results, outputs[0] in row_values))
+        stages.append(Stage(extract(outputs, read)[0], read, outputs, [], results, outputs[0] in row_values))
         known.update({} if results else {node: number for number, node in enumerate(outputs, len(known))})
 
     def store_row_values(outputs: list[Node]) -> None:
@@ -206,9 +204,9 @@ def _stages(
     store_row_values([program.outputs[at] for at in finals[-1]])
     for results in finals:
         add([program.outputs[at] for at in results], results)
-    last_reader = {index: stage for stage in stages for index in stage.reads if index >= len(program.inputs)}
-    for index, stage in last_reader.items():
-        stage.last_reads.append(index)
+    last_reader = {node: stage for stage in stages for node in stage.reads if node.args}  # an input has no operands
+    for node, stage in last_reader.items():
+        stage.last_reads.append(node)
     return stages
 
 
@@ -241,14 +239,8 @@ def _worth_storing(
     return list(stored)
 
 
-def store_one_at_a_time(stages: Sequence[Stage], inputs: int) -> bool:
+def store_one_at_a_time(stages: Sequence[Stage]) -> bool:
     """Whether each stored value is read for the last time no later than by the stage that stores the next."""
-    held, count = None, inputs
-    for stage in stages:
-        held = None if held in stage.last_reads else held
-        if stage.stores:
-            if held is not None:
-                return False
-            held = count
-        count += len(stage.makes)
-    return True
+    storing = [at for at, stage in enumerate(stages) if stage.stores]
+    last_read = {node: at for at, stage in enumerate(stages) for node in stage.last_reads}
+    return all(last_read.get(stages[at].writes[0], 0) <= following for at, following in pairwise(storing))

@@ -119,6 +119,10 @@ def _key(op: str, operands: Sequence[Any]) -> tuple[Any, ...]:
     return op, *((operand.number,) if isinstance(operand, Symbol) else operand for operand in operands)
 
 
+def _operator(op: str, is_reflected: bool = False) -> Callable[[Any, Any], Any]:
+    return lambda self, other: _arithmetic(op, other, self) if is_reflected else _arithmetic(op, self, other)
+
+
 class Symbol:
     """`value` is the example's. In every call that passes the guards so far, it lies from `low` to `high`."""
 
@@ -130,28 +134,11 @@ class Symbol:
         self.is_late = is_late  # whether it is known only after an effect
         self.equal_to: Symbol | int | None = None  # what a guard has shown it to equal, which is used from then on
 
-    def __add__(self, other: Any) -> Any:
-        return _arithmetic("add", self, other)
-
-    def __sub__(self, other: Any) -> Any:
-        return _arithmetic("subtract", self, other)
-
-    def __rsub__(self, other: Any) -> Any:
-        return _arithmetic("subtract", other, self)
-
-    def __mul__(self, other: Any) -> Any:
-        return _arithmetic("multiply", self, other)
-
-    def __floordiv__(self, other: Any) -> Any:
-        return _arithmetic("divide", self, other)
-
-    def __rfloordiv__(self, other: Any) -> Any:
-        return _arithmetic("divide", other, self)
-
-    def __and__(self, other: Any) -> Any:
-        return _arithmetic("and", self, other)
-
-    __radd__, __rmul__ = __add__, __mul__
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", is_reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("divide"), _operator("divide", is_reflected=True)
+    __and__ = _operator("and")
 
     def __mod__(self, divisor: int) -> Any:
         assert divisor.bit_count() == 1, "only powers of two are needed"

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import cache
 from itertools import product
 
-alone = ContextVar("alone", default=False)  # set where a scheduler already has a task on every core
+is_single_threaded = ContextVar("is_single_threaded", default=False)  # in a task of Dask, which fills every core
 _chosen: int | None = None
 _limit: int | None = None  # threadpoolctl's
 
@@ -30,7 +30,7 @@ def get_num_threads() -> int:
     In a process that `multiprocessing` started, the last is 1, as its siblings want the other cores. It is never
     more than `threadpoolctl.threadpool_limits` allows.
     """
-    return 1 if alone.get() else get_limit()
+    return 1 if is_single_threaded.get() else get_limit()
 
 
 def get_limit() -> int:

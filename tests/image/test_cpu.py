@@ -135,7 +135,7 @@ def test_views_are_read_in_place_and_scratch_memory_is_bounded(threads):
 def test_pillow_lends_its_pixels_for_as_long_as_they_are_needed():
     values = pixels(np.random.default_rng(4), (300, 400, 3))
     image = pytest.importorskip("PIL.Image", "11.2").fromarray(values)
-    view = pillow.lent(image)
+    view = pillow.as_view(image)
     image.putpixel((0, 0), (1, 2, 3))
     values[0, 0] = 1, 2, 3
     image.close()

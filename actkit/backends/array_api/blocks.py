@@ -19,7 +19,7 @@ _BLOCK = 1 << 15  # elements; the temporaries then stay in cache
 
 def run(task: Task) -> Any:
     """No axis that is reduced or counted is ever cut."""
-    arrays = [memory.unaliased(array, task.outs) for array in task.arrays]
+    arrays = [x.copy(order="K") if any(_clobbers(out, x) for out in task.outs) else x for x in task.arrays]
     axes, whole = layout.axis_order(task.domain, task.order, task.arrays), task.whole_axes
     outs = task.outs or [_new(shape, axes, type) for shape, type in zip(task.shapes, task.dtypes)]
     for block in _blocks(task.domain, [axis for axis in axes if axis not in whole]):
@@ -28,6 +28,11 @@ def run(task: Task) -> Any:
         for out, value in zip(outs, values):
             out[(*block, ...)] = value
     return task.packed(outs)
+
+
+def _clobbers(out: Any, array: Any) -> bool:
+    """Whether writing to `out` could change an element of an input before that is read."""
+    return memory.may_overlap(array, out) and not layout.coincide(memory.layout_of(array), memory.layout_of(out))
 
 
 def _new(shape: Shape, axes: list[int], type: DType) -> Any:

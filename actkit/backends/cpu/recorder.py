@@ -77,7 +77,7 @@ class CpuRecorder(Recorder[NumPyArrays]):
         if stage.results and (at := tables.byte_input(stage.program, inputs)) is not None:
             tables.run(self, stage.program, inputs, outputs, at)
             return outputs
-        outputs = outputs or [self.temporary(broadcast(shapes_of(inputs)), inputs, stage.makes[0].type.bits // 8)]
+        outputs = outputs or [self.temporary(broadcast(shapes_of(inputs)), inputs, stage.writes[0].type.bits // 8)]
         self.run_loop(stage.program, inputs, outputs)
         return outputs
 
