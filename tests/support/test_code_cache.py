@@ -80,12 +80,12 @@ def test_a_warm_start_loads_neither_llvm_nor_the_decompositions(tmp_path):
     assert compiled_in(tmp_path, source) == 0
 
 
-MISSES = {
-    "kernel": "assert actkit.relu(y := x.copy(), inplace=True) is y and (y == np.maximum(x, 0)).all()",
-    "guards": "assert all((actkit.kernel(lambda x: actkit.abs(x) if np.pi else x)(x) == abs(x)).all() for _ in 'ab')",
-    "fuse": "assert all((a == b).all() for a, b in zip(actkit.fuse(chain)(x.copy()), chain(x.copy())))",
-    "image": "assert (actkit.image.batch(iter([np.full((9, 9), 51, np.uint8)]), (4, 4)) == np.float32(0.2)).all()",
-}
+MISSES = [
+    "assert actkit.relu(y := x.copy(), inplace=True) is y and (y == np.maximum(x, 0)).all()",
+    "assert (actkit.kernel(lambda x: actkit.abs(x) if np.pi else x)(x) == abs(x)).all()",  # its guards are compiled
+    "assert all((a == b).all() for a, b in zip(actkit.fuse(chain)(x.copy()), chain(x.copy())))",
+    "assert (actkit.image.batch(iter([np.full((9, 9), 51, np.uint8)]), (4, 4)) == np.float32(0.2)).all()",
+]
 
 
 @pytest.mark.skipif(not _identity(), reason="only on x86-64 Linux is code linked without LLVM")
@@ -105,7 +105,7 @@ print(actkit.backend_for(x).name)
 """
     run_python(tmp_path, warm, ACTKIT_CACHE=tmp_path / "cache")
     broken = "import sys; sys.modules['llvmlite.binding'] = None\n" + warm + cold
-    for miss in MISSES.values():
+    for miss in MISSES:
         assert run_python(tmp_path, broken, miss, ACTKIT_CACHE=tmp_path / "cache") == "array-api"
 
 
