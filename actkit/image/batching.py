@@ -81,6 +81,9 @@ def batch(
         parameters = {name: _copy(value) for name, value in parameters.items()}  # they may be views of `out`
     normalize = late_import("actkit.functions.preprocessing").normalize
     normalize = partial(normalize, **parameters, axis=order.index(3), dtype=dtype, precision=precision)
+    is_identity = all(type(x) in (int, float) for x in (mean, std, divisor)) and (mean, std, divisor) == (0, 1, 1)
+    if is_identity and pixel.is_integer and types.name_of(dtype) == pixel:  # a float could not hold every 64-bit label
+        normalize = partial(late_import("actkit.functions.arithmetic").clamp_min, min=pixel.range[0], dtype=dtype)
 
     xp, trained = library.xp, [value for value in parameters.values() if getattr(value, "requires_grad", False)]
     route = routes.choose(library, filter, [*stacks, *trained, *([] if out is None else [out])]) if count else None

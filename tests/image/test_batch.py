@@ -211,3 +211,10 @@ def test_a_bad_argument_is_an_error_and_nothing_is_written(images, keywords, err
     with pytest.raises(error, match=message):
         batch([GOOD, GOOD] if images is None else images, **{"size": (2, 2), "out": out} | keywords)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_wide_labels_are_kept_whole(dtype):
+    labels = np.full((4, 6), 2**62 + 1, dtype)
+    found = batch([labels], (2, 2), resized="fit", fill=2**62 + 3, method="nearest", divisor=1, dtype=dtype)
+    assert found.dtype == dtype and found[0, 0].tolist() == [[2**62 + 1] * 2, [2**62 + 3] * 2]
