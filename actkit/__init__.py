@@ -152,12 +152,14 @@ if not _TYPE_CHECKING:  # a type checker would take every misspelt name for one 
 
     def __getattr__(name: str) -> object:
         """These wait for their first use, as they are slow to import."""
-        if name not in ("torch", "onnx", "image"):
+        late = {"torch": "actkit.torch", "onnx": "actkit.onnx", "image": "actkit.image", "sklearn": "actkit.sklearn"}
+        if name not in late:
             raise AttributeError(f"module 'actkit' has no attribute {name!r}")
-        return _import_module({"torch": "actkit.torch", "onnx": "actkit.onnx", "image": "actkit.image"}[name])
+        return _import_module(late[name])
 
 else:
     from actkit import image, onnx
+    from actkit import sklearn as sklearn
     from actkit import torch as torch
 
 

@@ -31,6 +31,7 @@ def test_the_public_names():
     assert actkit.onnx.__all__ == ["OPERATORS", "lookup"]
     assert actkit.image.__all__ == ["batch", "resize"]
     assert "torch" not in actkit.__all__  # `from actkit import *` must neither import torch nor hide it
+    assert "sklearn" not in actkit.__all__
     assert members(actkit.Call) == {
         "apply",
         "dtypes",

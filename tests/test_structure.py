@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["support", "ir", "lower", "trace", "autodiff", "schedule", "backends", "call", "interop", "functions"]
-LAYERS += ["fusion", "onnx", "image"]
+LAYERS += ["fusion", "onnx", "image", "sklearn"]
 FUSION_LAYERS = ["actkit.fusion.lazy", "actkit.fusion.numpy_ops", "actkit.fusion.capture"]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -89,7 +89,7 @@ def test_a_numpy_user_loads_no_other_array_library():
     script = """
 import sys, actkit
 late = {"llvmlite", "actkit.lower.pipeline", "actkit.fusion.capture.hooks", "actkit.onnx", "actkit.autodiff"}
-late.add("actkit.image")
+late |= {"actkit.image", "sklearn"}
 assert not late & set(sys.modules)
 actkit.gelu([1.0, 2.0])
 print(*{name.partition(".")[0] for name in sys.modules})

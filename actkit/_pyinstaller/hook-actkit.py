@@ -10,4 +10,4 @@ hiddenimports = [
 ]
 datas = [(str(path), str(path.parent.relative_to(_package.parent))) for path in _package.rglob("*.cuh")]
 # actkit uses these only on their own arrays. An application that has those imports them itself.
-excludedimports = ["cupy", "dask", "jax", "torch"]
+excludedimports = ["cupy", "dask", "jax", "sklearn", "torch"]

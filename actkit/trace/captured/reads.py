@@ -253,6 +253,7 @@ class Reads(GuardBuilder):
         if callee.owner is _NAMESPACE:
             return self._pure(callee.name, args, keywords)
         if callee.name in _WRITING_METHODS:
+            self.library_calls.add("append")  # it stands for every such side effect
             return self.escape(*args)
         is_look_up = callee.name == "get" and args and type(callee.owner.value) in MAPPINGS
         if is_look_up and (key := self._immutable(args[0])) is not NOTHING:
