@@ -19,6 +19,7 @@ from benchmarks.overheads.arguments import ARGUMENTS, ATTRIBUTES, TENSORS
 from benchmarks.overheads.changing import CHANGING
 from benchmarks.overheads.containers import CONTAINERS
 from benchmarks.starting import JOBS
+from benchmarks.tables import PIPELINES
 from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
 from reference.catalog import BY_NAME
 
@@ -34,7 +35,7 @@ FIXED = CLIFFS | WRAPPED | RECORDING | TRAINING | SMALL_TRAINING | ON_JAX | ON_T
 FIXED |= ARGUMENTS | TENSORS | ATTRIBUTES | {name: variant.build for name, variant in WORKLOADS.items()}
 FIXED |= FLOAT8
 FIXED |= IMAGES | SHARED_IMAGES
-FIXED |= SLIM | ONE_CHAIN | WHOLE_JOBS
+FIXED |= SLIM | ONE_CHAIN | WHOLE_JOBS | PIPELINES
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 
@@ -91,6 +92,7 @@ SUITES = {
     "slim": Suite("Where `fuse` has little to gain: new shapes, loops, one cheap step", ("plain", "repeated"), SLIM),
     "one_chain": Suite("One chain under `fuse`, beside the same function as a kernel", ("plain", "kernel"), ONE_CHAIN),
     "jobs": Suite("Whole jobs under `fuse`, wrapped at their entry points", ("plain",), WHOLE_JOBS),
+    "pipelines": Suite("Fitted scikit-learn steps under `Fused`, on 200,000 × 40 and one row", ("plain",), PIPELINES),
     "recording": Suite("What `fuse` takes for an operation, and for a small call", ("np.add",), RECORDING),
     "first": Suite("A fused function's first call, for each of its passes", (), WRAPPED),
     "calls": Suite("The cost of a call", ("torch", "np.exp"), Grid(TUNED, sizes=(16,))),

@@ -136,6 +136,10 @@ def targets(cores):
         Target(
             "Time of a recorded op, or a small fused call, over `np.add`", cases("recording"), cost("np.add"), 6, max
         ),
+        Target("A fitted pipeline under `Fused`, on a table", cases("pipelines", "table"), against("plain"), 7),
+        Target("The same on one row of an array", cases("pipelines", "row/array"), against("plain"), 100),
+        Target("The same on one row of a DataFrame", cases("pipelines", "row/p*"), against("plain"), 5),
+        Target("A lone `StandardScaler` under `Fused`", cases("pipelines", "scaler"), against("plain"), 2),
         Target("Where plain NumPy is hard to beat", cases("cliffs"), against("plain"), 0.9),
         Target("A uint8 gamma curve against `cv2.LUT`", cases("cliffs", "gamma"), against("opencv"), 1),
         Target("A fused function's first call, for each pass", cases("first"), value, 100, max, " ms"),
