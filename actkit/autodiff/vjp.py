@@ -37,7 +37,7 @@ def gradients(
     returned = function([value.but() if isinstance(value, Tracer) else value for value in given])
     active.requested = outer
     results = results_of(returned)
-    domain = _domain(results, [given[at] for at in operands if isinstance(given[at], Tracer)])
+    domain = _domain(results, [given[at].real for at in operands if isinstance(given[at], Tracer)])
     results = results if domain is None or isinstance(returned, tuple) else [domain]
     seeds = [_seed(result, each, reverse) for result, each in zip(results, _cotangents(cotangent, returned))]
     active.matched += [seed.like for seed in seeds if seed] + [result.node for result in results]
@@ -80,7 +80,7 @@ def _float_type(name: str, value: Any) -> DType:
 def _variable(at: int, values: Sequence[Any], reverse: Differentiator) -> Tracer:
     """The argument as a leaf that no other argument depends on. In another kernel's formula it may not be one yet."""
     value: Tracer = values[at]
-    others = walk(other.node for place, other in enumerate(values) if place != at and isinstance(other, Tracer))
+    others = walk(other.real.node for place, other in enumerate(values) if place != at and isinstance(other, Tracer))
     is_leaf = value.node.op is ops.number or (value.node.op is ops.argument and value.node.view.axes == value.axes)
     if is_leaf and not any(_is_view(node, value.node) for node in others):
         return value

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from actkit.backends.task import Task
+from actkit.ir import types
 from actkit.support.libraries import NUMPY, is_masked
 
 CANNOT_REDUCE = (
-    "missing values would enter the kernel's reduction; drop them, or make them NaN and leave those out with "
-    "skipna=True or the likes of np.nanmean. For NaN, pass x.astype(float) from pandas, or from floats "
-    "x.filled(np.nan), x.fill_null(np.nan) or dask.array.ma.filled(x, np.nan)"
+    "missing values would enter the kernel's reduction; drop them, or pass skipna=True to a built-in. Within another "
+    "kernel and on Dask, make them NaN first, which np.nanmean and the like skip too: pass x.astype(float) from "
+    "pandas, or from floats x.filled(np.nan), x.fill_null(np.nan) or dask.array.ma.filled(x, np.nan)"
 )
 
 
@@ -24,15 +25,24 @@ def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:
         raise TypeError("out cannot hold the mask of missing values; pass one that can, or take a new result")
     if any(np.ma.getmask(out).ndim and not out.mask.flags.writeable for out in task.outs):
         raise ValueError("the mask of out is read-only; pass a writable copy, or take a new result")
-    masks = [array.mask for array in masked if array.mask is not np.ma.nomask]
-    reduces = task.program.reductions or task.formula.returns_reductions
-    if reduces and any(mask.any() for mask in masks):
+    arrays, reduces = [*map(np.asarray, task.arrays)], bool(task.program.reductions or task.formula.returns_reductions)
+    is_clear = reduces and not any(map(np.ma.is_masked, masked))
+    unions = [_union(task, at, is_clear) for at in range(len(task.shapes))]
+    if reduces and not is_clear and not task.skips_missing:
         raise ValueError(CANNOT_REDUCE)
-    unions = [_union(task, at, bool(reduces)) for at in range(len(task.shapes))]
+    if task.skips_missing and np.ma.is_masked(x := task.arrays[0]):
+        # The formula skips NaN. Only `minmax` has integers here, which a copy of the row's greatest does not change.
+        axes = task.whole_axes
+        filler = np.nan if types.of(x.dtype).is_float else np.ma.filled(x.max(axes, keepdims=True), 0)
+        arrays[0] = np.where(x.mask, filler, x.data).astype(x.dtype, copy=False)
+        if task.formula.returns_reductions:
+            unions = [x.mask.all(axes).reshape(shape) for shape in task.shapes]
 
-    result = run_plain(replace(task, arrays=[*map(np.asarray, task.arrays)], outs=(*map(np.asarray, task.outs),)))
+    result = run_plain(replace(task, arrays=arrays, outs=(*map(np.asarray, task.outs),)))
     for out, mask in zip(task.outs, unions):
-        if is_masked(out):
+        if np.ma.getmask(out).ndim and not out.hardmask:
+            out.mask[...] = mask  # the setter would copy it an element at a time
+        elif is_masked(out):
             out.mask = mask
     if task.outs:
         return task.packed(task.outs)

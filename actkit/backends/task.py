@@ -32,6 +32,7 @@ class Task:
     outs: tuple[Any, ...] = ()
     order: str = "K"
     may_overflow: tuple[int, ...] = ()  # the results that overflow.py must check
+    skips_missing: bool = False  # it is a built-in's under `skipna=True`, which leaves out what its first array masks
     domain: Shape = field(init=False)  # the shape of the first result that is not reduced
     shapes: list[Shape] = field(init=False)  # each result's
 

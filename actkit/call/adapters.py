@@ -19,6 +19,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from actkit.backends import registry
 from actkit.call.arguments import Argument, Definition
 from actkit.call.cache import Cache, Entry, Source
@@ -27,6 +29,8 @@ from actkit.call.options import Options
 from actkit.call.outputs import outs_of
 from actkit.call.prepare import Prepared, prepare
 from actkit.call.variants import OpenTraces
+from actkit.ir import types
+from actkit.ir.node import Axes
 from actkit.ir.program import Shape, last_axes
 from actkit.schedule.launches import Launch
 from actkit.support.dynamo import opaque
@@ -68,8 +72,8 @@ class Adapter(ABC):
         """The same, as its own memory, which no other container shares."""
         raise NoView
 
-    def can_reduce(self, x: Any) -> bool:
-        """False if the view may hold values that are missing."""
+    def can_reduce(self, x: Any, axes: Axes) -> bool:
+        """False if a reduction along these axes of the view might take in values that are missing."""
         return True
 
     def wrap(self, x: Any, values: Any) -> Any:
@@ -89,6 +93,8 @@ class Request:
         self.definition, self.cache, self.arguments, self.options = definition, cache, arguments, options
         self.values = [None if argument.name in definition.static else argument.given for argument in arguments]
         self.outs = outs_of(arguments, options)
+        flags = [each.given for each in arguments if definition.built_in and each.name == "skipna"]
+        self.skips_missing = any(isinstance(flag, int | float | np.generic) and flag for flag in flags)
         self._open_traces: OpenTraces = {}
 
     def select(self, wanted: Callable[[Any], Any]) -> dict[int, Any]:
@@ -104,11 +110,19 @@ class Request:
             raise TypeError(f"out must be of {library} too, to hold the whole result; {remedy}")
         return self.select(lambda value: container_of(value) == library)
 
+    def masked_arrays(self) -> dict[int, Any]:
+        return {at: x.astype(self.type_to_read(x.dtype), copy=False) for at, x in self.select(is_masked).items()}
+
     def checks_read(self, position: int, shape: Shape) -> bool:
         """Whether a stand-in must hold its values: they may be constrained, and a trace may ask for their range."""
         argument = self.arguments[position]
         is_measured = not argument.operand and math.prod(shape) <= MOST_ELEMENTS_MEASURED
         return is_measured or argument.name in self.definition.requires
+
+    def type_to_read(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """For values that may be missing. Statistics skip those as NaN, so integers become their working type."""
+        type = types.BY_NAME.get(types.name_of(dtype)) if self.skips_missing and not self.definition.integer else None
+        return dtype if type is None or type.is_float else np.dtype(np.float32 if type.bits <= 16 else np.float64)
 
     def prepare(self, stand_ins: Mapping[int, Any], outs: Sequence[Any]) -> Prepared:
         """Check the call, with plain arrays in place of some arguments and of the outs.
@@ -119,6 +133,7 @@ class Request:
         out = tuple(outs) if isinstance(self.options.out, tuple) else next(iter(outs), None)
         options = self.options._replace(out=out) if outs else self.options._replace(out=None, inplace=False)
         prepared = prepare(self.definition, self.cache, arguments, options, self._open_traces)
+        prepared.task.skips_missing = self.skips_missing
         for at, checked in enumerate(arguments):
             if checked.kind == "array" and is_array_source(checked.given):
                 self.arguments[at] = replace(checked, given=checked.value)
@@ -158,7 +173,11 @@ def _on_view(adapter: Adapter, request: Request) -> CheckedCall | None:
     uses = [(index, axes) for index, (source, axes) in enumerate(prepared.positions()) if source == at]
     is_read_as_it_is = [axes for _, axes in uses] == [last_axes(values.ndim)] and task.arrays[uses[0][0]] is values
     results_fit = task.formula.fills_domain and task.domain == values.shape and task.library is NUMPY
-    if not is_read_as_it_is or not results_fit or (task.program.reductions and not adapter.can_reduce(x)):
+    if (
+        not is_read_as_it_is
+        or not results_fit
+        or not all(adapter.can_reduce(x, y.axes) for y in task.program.reductions)
+    ):
         return None
 
     def run() -> Any:

@@ -18,6 +18,7 @@ from actkit.support.libraries import (
     foreign_item,
     has_own_arithmetic,
     is_masked,
+    is_stack,
     library_of,
 )
 from actkit.trace.tracer import Tracer
@@ -67,7 +68,8 @@ class Argument:
     value: Any = None  # `given`, or the plain NumPy array made from it
     kind: str = "static"
     type: DType | None = None  # None for a Python number or a static value
-    library: Library | None = None  # None for a number or a list, which go with any library and never widen a type
+    is_complex: bool = False  # `type` is then that of its real and imaginary parts
+    library: Library | None = None  # None for a number or a list of them, which suit any library and widen no type
     unwrapped_from: Any = None  # the class of the container or image whose values `given` is
 
     def unwrapped(self, values: Any) -> "Argument":
@@ -193,18 +195,21 @@ def _classify_array(argument: Argument) -> None:
         )
     if not isinstance(value, list | tuple | range) and library_of(value) is None:
         value = adapter_module("array-like").read(name, value)
-    if isinstance(value, list | tuple | range):
+    if isinstance(items := value, list | tuple | range):
         if held := foreign_item(value):
             raise TypeError(f"{name} holds a {held}, which a list would reduce to its values; stack the items first")
         try:
             value = np.asarray(value)
         except ValueError:
             raise ValueError(f"{name} is a ragged list; give its rows one length") from None
+        argument.library = NUMPY if is_stack(items) else None
     elif not isinstance(value, np.generic):
         argument.library = library_of(value)
         value = np.asarray(value) if argument.library is NUMPY else value
     argument.kind = "number" if isinstance(value, np.generic) else "array"
-    if (held := types.name_of(value.dtype)) not in types.BY_NAME:
+    if (held := types.name_of(value.dtype)) in types.PARTS_OF_COMPLEX and argument.kind == "array":
+        held, argument.is_complex, argument.library = types.PARTS_OF_COMPLEX[held], True, argument.library or NUMPY
+    elif held not in types.BY_NAME:
         remedy = "x.real or abs(x)" if held.startswith("complex") else "np.asarray(x, float)"
         raise TypeError(f"{name} holds {held} data; convert it to a float, integer or bool type, as {remedy}")
     argument.value, argument.type = value, types.BY_NAME[held]

@@ -130,6 +130,8 @@ def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
     kind = (argument.unwrapped_from or type(argument.given)) if call_types.is_users else np.ndarray
     assert argument.type, "an array has one"
     as_given = Slot("array", operand, argument.type, argument.value.ndim, origin, kind)
+    if argument.is_complex:
+        return Conversion(as_given._replace(complex_name=name))
     as_work = as_given._replace(type=work)
     if work.is_integer and not types.holds(work, *as_given.type.range):
         # The library lacks 64-bit integers, or this is one of JAX's traced Python numbers.

@@ -1,7 +1,7 @@
 """Make the dispatch cache entry of a call that has passed its checks, and run later calls by it."""
 
 from collections.abc import Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def key_for(
     if described is None:
         return None
     for at, argument in lists.items():
-        described[at] = keys.describe_list(argument.value)
+        described[at] = keys.describe_list(argument.given, argument.value)
     if args and is_self(arguments[0]):
         roles.setdefault(type(args[0]), keys.SELF)
     return keys.key_of(context, keywords, described)
@@ -73,14 +73,14 @@ def entry_for(
     """None if the call writes to a default argument."""
     arguments, task, variant = prepared.arguments, prepared.task, prepared.variant
 
-    def source(origin: Any, operand: Any, axes: Axes = ()) -> Source:
+    def source(origin: Any, operand: Any, axes: Axes = (), part: str = "") -> Source:
         laying_out = itemgetter(index) if (index := layout_index(axes)) else None
         if isinstance(origin, Fetched):
             is_numpy_scalar = type(operand) is float and type(prepared.known[origin.position]) is not float
             return Source(origin.position, None, float if is_numpy_scalar else laying_out)
         if not isinstance(origin, int) or _is_constant(argument := arguments[origin]):
             return Source(None, operand, None)
-        convert = then(prepared.conversions[origin].convert, laying_out)
+        convert = then(then(prepared.conversions[origin].convert, attrgetter(part) if part else None), laying_out)
         if argument.name in definition.requires and argument.library in (None, NUMPY):
             convert = then(_requirement_check(definition, argument, task.library is NUMPY), convert)
         if argument.position is None:
@@ -90,7 +90,8 @@ def entry_for(
     numbers = [at for at in prepared.number_positions() if at >= 0]
     captured = [each if isinstance(each, Fetched) else None for each in variant.numbers]
     sources = [*map(source, [*numbers, *captured], task.numbers)]
-    sources += [source(origin, array, axes) for (origin, axes), array in zip(prepared.traced.arrays, task.arrays)]
+    inputs = zip(prepared.traced.arrays, prepared.traced.parts, task.arrays)
+    sources += [source(origin, array, axes, part) for (origin, axes), part, array in inputs]
     if task.outs:
         out = keywords.get("out")
         position = first_argument(arguments).position if out is None else len(args) + [*keywords].index("out")
@@ -122,7 +123,8 @@ def _is_constant(argument: Argument) -> bool:
 
 def _rereading(default: Argument) -> Convert:
     """A default that is a list or an array may have changed, and is no part of the key."""
-    traced_for = keys.describe_list(default.value) if _is_list(default) else keys.describe(default.given, None)
+    given = default.given
+    traced_for = keys.describe_list(given, default.value) if _is_list(default) else keys.describe(given, None)
 
     def reread(value: Any) -> Any:
         if not traced_for or not (found := keys.describe(value, None)) or found[:2] != traced_for[:2]:

@@ -33,7 +33,7 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
             if options.dtype == types.float64 and value.is_surely_float:
                 value = convert(value, types.float64).but(typed=False)
         values.append(value)
-    active, given = current(), [value.node for value in values if isinstance(value, Tracer)]
+    active, given = current(), [value.real.node for value in values if isinstance(value, Tracer)]
     outer = active.stored, active.requested
     active.stored = (*active.stored, options.dtype, options.rounds_to)
     active.requested = options.dtype or (types.of(options.out.dtype) if isinstance(options.out, Tracer) else None)

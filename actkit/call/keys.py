@@ -16,7 +16,7 @@ from actkit.call.adapters import adapter_for
 from actkit.call.arguments import STATIC_TYPES, Definition, Unwrapped, is_instance
 from actkit.call.options import OPTION_NAMES
 from actkit.support.dynamo import opaque
-from actkit.support.libraries import DISPATCH_DETAILS, container_of, foreign_item, library_seen_for
+from actkit.support.libraries import DISPATCH_DETAILS, container_of, foreign_item, is_stack, library_seen_for
 
 MOST_VALUES = 256  # a call with more has no key, and is checked in full each time
 STATIC, OUT, SELF = "static", "out", "self"
@@ -74,7 +74,7 @@ def describe(value: Any, role: str | None) -> Description | None:
         return kind, None, value
     if role is None and kind in (list, tuple, range) and not foreign_item(value):
         try:
-            return describe_list(np.asarray(value))
+            return describe_list(value, np.asarray(value))
         except ValueError:  # it is ragged
             return None
     if library := library_seen_for(kind):
@@ -87,7 +87,9 @@ def describe(value: Any, role: str | None) -> Description | None:
     return details and (kind, details(value), value)
 
 
-def describe_list(array: Any) -> Description:
+def describe_list(items: Any, array: Any) -> Description:
+    if is_stack(items):
+        return list, (array.dtype, array.ndim, np.ndarray), array
     return list, array.dtype if array.ndim == 1 else (array.dtype, array.ndim), array
 
 

@@ -57,8 +57,13 @@ class Prepared(NamedTuple):
 
     def arrays_with(self, others: dict[int, Any]) -> list[Any]:
         """The task's arrays, with `others` in place of the arguments at those positions."""
-        pairs = zip(self.positions(), self.task.arrays)
-        return [laid_out(others[at], axes) if at in others else array for (at, axes), array in pairs]
+        inputs = zip(self.positions(), self.traced.parts, self.task.arrays)
+        return [laid_out(part_of(others[at], part), axes) if at in others else x for (at, axes), part, x in inputs]
+
+
+def part_of(array: Any, part: str) -> Any:
+    """A view of the "real" or "imag" part of any library's array. With no part, it is the array itself."""
+    return getattr(library.xp, part)(array) if part and (library := library_of(array)) else array
 
 
 @contextmanager
@@ -98,13 +103,13 @@ def prepare(
     values = [each.convert(value) if each.convert else value for value, each in zip(given, conversions)]
 
     arrays, names = [], []
-    for source, axes in traced.arrays:
+    for (source, axes), part in zip(traced.arrays, traced.parts):
         array = values[source] if isinstance(source, int) else source
         array = known[source.position] if isinstance(source, Fetched) else array
         array = np.asarray(array) if type(array) is np.memmap else array
         if not isinstance(source, int) and library_of(array) not in (NUMPY, library):
             raise TypeError(f"the formula captured an array that is not of {library.name}; capture a NumPy array")
-        arrays.append(laid_out(array, axes))
+        arrays.append(laid_out(part_of(array, part), axes))
         names.append(arguments[source].name if isinstance(source, int) else "a captured array")
     numbers = [value for value, each in zip(values, conversions) if each.slot.kind == "number"]
     numbers += [float(known[each.position]) if isinstance(each, Fetched) else each for each in variant.numbers]

@@ -112,6 +112,7 @@ FLOATS = tuple(type for type in DType if type.is_float and not type.is_small)
 HALVES = tuple(type for type in DType if type.is_half)
 INTEGERS = tuple(type for type in DType if type.is_integer and not type.is_small)
 OF_ML_DTYPES = (bfloat16, *SMALL_TYPES)
+PARTS_OF_COMPLEX = {"complex64": float32, "complex128": float64}
 
 
 def signed(bits: int) -> DType:

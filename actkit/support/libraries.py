@@ -107,6 +107,15 @@ def is_array_source(value: Any) -> bool:
     return not container_of(value) and library_of(value) is None and is_array_like(value)
 
 
+def is_stack(items: Any) -> bool:
+    """Whether a nested list holds nothing but arrays or images. It then has a type of its own, as `np.stack` gives."""
+    for item in items:
+        is_number = isinstance(item, int | float | np.generic)
+        if is_number or not (is_stack(item) if isinstance(item, list | tuple) else is_array_like(item)):
+            return False
+    return bool(items)
+
+
 def is_table(kind: type) -> bool:
     tables = {"pandas": ("DataFrame",), "polars": ("DataFrame",), "pyarrow": ("RecordBatch", "Table")}
     return any(base.__name__ in tables.get(base.__module__.partition(".")[0], ()) for base in kind.__mro__)

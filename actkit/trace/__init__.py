@@ -5,7 +5,7 @@ Conversions and roundings become nodes too, which leaves a backend only to load,
 number's class, range or value only if it must, and then has a specialization guard on that fact.
 
 trace, context          one run of a formula, and its state
-tracer                  the class of the values that a formula sees
+tracer                  the class of the values that a formula sees; `complex_arrays` has that of complex arguments
 namespace, reductions   the functions that work on them; `indexing` and `axes` add masks and new axes
 promotion, integers     the type that each operation is computed in, and exact integer arithmetic
 array_classes           what methods mean in each library; `type_tests` finds the tests of an argument's class

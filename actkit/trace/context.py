@@ -51,6 +51,7 @@ class Slot(NamedTuple):
     # Of an array: "list", "number", or "parameter" for one of NumPy's that is no operand. Of a number: "captured".
     origin: str = ""
     array_class: Any = np.ndarray  # what a user's kernel was given, which its type tests and methods go by
+    complex_name: str = ""  # the argument's name, if it is a complex array; `type` is then that of its parts
 
 
 class CallTypes(NamedTuple):
@@ -115,6 +116,7 @@ class TraceContext:
     values: Sequence[Any]
     stored: tuple[DType | None, ...]  # the types that the result passes through
     arrays: list[Any] = field(default_factory=list)  # an argument's position, or a captured array
+    parts: list[str] = field(default_factory=list)  # for each of `arrays`, "real" or "imag" if that is complex
     copies: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)  # by id: an array, its copy and its input
     specializations: dict[SpecializationGuard, Any] = field(default_factory=dict)
     operations: int = 0
@@ -123,9 +125,10 @@ class TraceContext:
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
     captured: Captured = field(default_factory=Captured)
 
-    def array(self, source: Any, type: DType, ndim: int) -> Node:
+    def array(self, source: Any, type: DType, ndim: int, part: str = "") -> Node:
         if len(self.arrays) == MAX_ARRAYS:
             raise ValueError(f"a kernel takes at most {MAX_ARRAYS} arrays; split it{users_line()}")
+        self.parts.append(part)
         self.arrays.append(source)
         return make(ops.argument, type, attr=View(len(self.arrays) - 1, last_axes(ndim)))
 

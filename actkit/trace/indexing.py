@@ -9,6 +9,7 @@ import numpy as np
 
 from actkit.ir import ops, types
 from actkit.trace.axes import aligned, with_new_axis
+from actkit.trace.complex_arrays import ComplexTracer
 from actkit.trace.errors import untraceable, users_line
 from actkit.trace.promotion import combine, convert, dropping
 from actkit.trace.tracer import Selection, Tracer, lift, xp
@@ -56,6 +57,8 @@ def with_new_axes(x: Tracer, count: int) -> Tracer:
 
 def view(base: Tracer, new_axes: Sequence[int] = (), value: Tracer | None = None) -> Tracer:
     """`base`, or its equal `value`, with new axes that get these numbers. Assigning to one changes the other."""
+    if type(base) is ComplexTracer:
+        return ComplexTracer(base.name, *(view(part, new_axes) for part in base.parts))
     expanded = partial(reduce, with_new_axis, new_axes)
     result: Tracer = expanded(base.but() if value is None else value)
     if not base.is_immutable:

@@ -14,6 +14,7 @@ from actkit.ir.ops import ELEMENTWISE, REDUCTIONS
 from actkit.ir.types import DType
 from actkit.trace import indexing, promotion
 from actkit.trace.axes import aligned
+from actkit.trace.complex_arrays import ComplexTracer
 from actkit.trace.context import current
 from actkit.trace.errors import untraceable
 from actkit.trace.promotion import combine
@@ -81,6 +82,42 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     return y if copy else x.become(y)
 
 
+@define("abs")
+def _abs(x: Any) -> Any:
+    return xp.hypot(x.real, x.imag) if iscomplexobj(x) else combine(ops.abs, x)
+
+
+@define()
+def real(x: Any) -> Any:
+    return indexing.view(x.real) if iscomplexobj(x) else xp.positive(x)
+
+
+@define()
+def imag(x: Any) -> Any:
+    return indexing.view(x.imag) if iscomplexobj(x) else full_like(x, 0)
+
+
+@define()
+def angle(z: Any, deg: bool = False) -> Any:
+    radians = xp.atan2(imag(z), real(z))
+    return xp.degrees(radians) if deg else radians
+
+
+@define()
+def iscomplexobj(x: Any) -> bool:
+    return type(x) is ComplexTracer
+
+
+@define()
+def square(x: Any) -> Any:
+    """That of a magnitude, as in a power spectrum, needs no root. Its terms leave the range only where it does."""
+    x = lift(x)
+    if x.node.op is not ops.hypot or x.typed:
+        return x * x
+    a, b = (x.like(leg, x.width) for leg in x.node.args)
+    return where(xp.isinf(a) | xp.isinf(b), math.inf, xp.fma(a, a, b * b))
+
+
 @define("pow", "float_power")
 def _pow(x: Any, y: Any) -> Any:
     x, y = lift(x), lift(y)
@@ -88,7 +125,7 @@ def _pow(x: Any, y: Any) -> Any:
         case 1:
             return +x
         case 2:
-            return x * x
+            return square(x)
         case 3:
             return x * x * x
         case -1:
@@ -249,9 +286,7 @@ def _elementwise(op: Op) -> Callable[..., Tracer]:
 _SPELLED_OUT: dict[str, Any] = {
     "greater": lambda a, b: xp.less(b, a),
     "greater_equal": lambda a, b: xp.less_equal(b, a),
-    "square": lambda x: xp.multiply(x, x),
     "reciprocal": lambda x: xp.divide(1, x),
-    "imag": lambda x: full_like(x, 0),
     "zeros_like": lambda x, dtype=None, device=None: full_like(x, 0, dtype),
     "ones_like": lambda x, dtype=None, device=None: full_like(x, 1, dtype),
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
@@ -260,7 +295,6 @@ _SPELLED_OUT: dict[str, Any] = {
     "ndim": lambda x: lift(x).ndim,
     "size": lambda x, axis=None: lift(x).size if axis is None else lift(x).shape[axis],
     "result_type": lambda *args: np.result_type(*map(_for_promotion, args)),
-    "iscomplexobj": lambda x: False,
     "fmax": lambda a, b: where(xp.isnan(a) | xp.less(a, b), b, a),
     "fmin": lambda a, b: where(xp.isnan(a) | xp.less(b, a), b, a),
     "heaviside": lambda x, at_zero: where(xp.equal(x, 0), at_zero, xp.maximum(xp.sign(x), 0)),
@@ -279,7 +313,7 @@ _SPELLED_OUT: dict[str, Any] = {
 }
 _ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
-    **dict.fromkeys(("real", "conj", "conjugate"), "positive"),
+    **dict.fromkeys(("conj", "conjugate"), "positive"),
     **dict.fromkeys(("absolute", "fabs"), "abs"),
     **{"invert": "bitwise_invert", "amax": "max", "amin": "min", "fix": "trunc", "empty_like": "zeros_like"},
     **{"deg2rad": "radians", "rad2deg": "degrees"},

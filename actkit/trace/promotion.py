@@ -17,6 +17,7 @@ from actkit.ir.ops import ARG_REDUCTIONS
 from actkit.ir.types import DType
 from actkit.trace import array_classes
 from actkit.trace.axes import aligned
+from actkit.trace.complex_arrays import ComplexTracer
 from actkit.trace.context import Width, current
 from actkit.trace.errors import untraceable
 from actkit.trace.integers import Arithmetic, Integer
@@ -154,6 +155,8 @@ def rounded_to(node: Node, type: DType) -> Node:
 
 
 def with_precision(x: Tracer, precision: DType | None) -> Tracer:
+    if type(x) is ComplexTracer:
+        return ComplexTracer(x.name, *(with_precision(part, precision) for part in x.parts))
     if precision is None or x.node.type == types.bool_ or current().types.work.is_integer:
         return x
     half = astype(x.node, precision) if x.exact is None else x.exact.converted(precision)

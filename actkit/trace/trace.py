@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from actkit.ir import ops, types
 from actkit.ir.formula import Formula, Result
-from actkit.ir.node import Axes, Node, astype, input_node, make, walk
+from actkit.ir.node import Axes, Node, View, astype, input_node, make, walk
 from actkit.ir.program import last_axes
 from actkit.ir.rewrite import substitute
 from actkit.ir.types import DType
 from actkit.lower.partition import Graph, partition
+from actkit.trace.complex_arrays import ComplexTracer
 from actkit.trace.context import CallTypes, Slot, SpecializationGuard, TraceContext, Width, active_context
 from actkit.trace.errors import misuse, untraceable
 from actkit.trace.namespace import xp
@@ -21,6 +22,7 @@ from actkit.trace.tracer import Tracer, lift
 class Trace(NamedTuple):
     formula: Formula
     arrays: list[tuple[Any, Axes]]  # (an argument's position or a captured array, where its axes lie in the graph)
+    parts: list[str]  # for each of those, "real" or "imag" if it is complex, and the formula takes that view of it
     results: list[DType]  # each result's type before `dtype` and `outs`
     specializations: dict[SpecializationGuard, Any]  # what it depends on, beyond the slots and the static values
     lists_in_work: frozenset[int]  # the positions of the lists that it takes in the working type
@@ -40,7 +42,11 @@ def trace(
     try:
         arguments, operands = [], list[Node]()
         for position, (slot, value) in enumerate(zip(slots, values)):
-            if slot.kind == "array":
+            if slot.complex_name:
+                nodes = [active.array(position, slot.type, slot.ndim, part) for part in ("real", "imag")]
+                value = ComplexTracer(slot.complex_name, *map(Tracer.of_array, nodes))
+                operands += nodes[: slot.operand]
+            elif slot.kind == "array":
                 value = Tracer.of_array(active.array(position, slot.type, slot.ndim))
                 # A NumPy scalar comes as a float64, even if it is of a narrower type.
                 if slot.origin == "number" and work == types.float32:
@@ -64,9 +70,10 @@ def trace(
     not_data = {*lists, *(position for position, fact in active.specializations if fact == "value")}
     layouts = result_layouts(results, operands)
     operands = [node for node in operands if active.position_of(node) not in not_data]
-    graph, arrays = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
+    graph, views = _numbered(outputs, layouts, operands, active, isinstance(returned, tuple))
     formula = partition(graph, call_types.reduced_precision, call_types.is_fast)
-    return Trace(formula, arrays, own_types, active.specializations, lists, may_overflow)
+    arrays, parts = [(active.arrays[at], axes) for at, axes in views], [active.parts[at] for at, _ in views]
+    return Trace(formula, arrays, parts, own_types, active.specializations, lists, may_overflow)
 
 
 def _with_lists_in_work(outputs: list[Node], active: TraceContext) -> tuple[list[Node], frozenset[int]]:
@@ -141,7 +148,7 @@ def result_layouts(values: list[Tracer], operands: list[Node]) -> list[Result]:
 
 def _numbered(
     outputs: list[Node], results: list[Result], operands: list[Node], active: TraceContext, is_tuple: bool
-) -> tuple[Graph, list[tuple[Any, Axes]]]:
+) -> tuple[Graph, list[View]]:
     """The graph with its leaves numbered, and where each of its arrays comes from."""
     nodes = walk([*outputs, *active.needing_elements, *active.matched])
     # An operand that the formula ignores still shapes a lone result that is not reduced.
@@ -167,4 +174,4 @@ def _numbered(
         active.needing_elements,
         active.matched,
     )
-    return graph, [(active.arrays[node.view.array], node.view.axes) for node in inputs]
+    return graph, [node.view for node in inputs]

@@ -259,7 +259,7 @@ class Tracer:
         frame = sys._getframe(1)
         if errors.package_of(frame) in _KNOW_TRACERS:
             return Tracer
-        is_number = self.scalar or self.owner.origin_of(self.node) == "number"
+        is_number = self.scalar or self.owner.origin_of(self.real.node) == "number"
         if not is_number and not is_testing_a_type(frame):
             return Tracer
         kind: type[Any] = array_classes.as_tested(self.true_class())

@@ -72,7 +72,8 @@ def _wrong_answers(frame: FrameType, event: str, tracer_class: Any) -> Iterator[
     if package_of(frame) == "array_api_compat" and may_see_stand_in(name := frame.f_code.co_name):
         caller, library = frame.f_back, name.split("_")[-2]
         x: Any = frame.f_locals.get("x")
-        if caller and is_users(caller) and type(x) is tracer_class and array_classes.is_from(x.true_class(), library):
+        is_traced = issubclass(type(x), tracer_class)
+        if caller and is_users(caller) and is_traced and array_classes.is_from(x.true_class(), library):
             yield _error(f"{name} would not recognise a stand-in", "x", caller, caller.f_lineno)
     if not is_users(frame):
         return
@@ -125,7 +126,7 @@ def _tracers_in(frame: FrameType, event: str, indices: Sequence[int], tracer_cla
 
 def _tracers_under(value: Any, tracer_class: Any, depth: int) -> Iterator[Any]:
     kind = type(value)
-    if kind is tracer_class:
+    if issubclass(kind, tracer_class):
         yield value
     elif depth and not issubclass(kind, type | ModuleType) and not (kind is dict and "__builtins__" in value):
         for part in filter(gc.is_tracked, gc.get_referents(value)):

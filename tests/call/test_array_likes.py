@@ -226,3 +226,27 @@ def test_a_refusal_names_a_conversion_that_works(make, advice, convert):
 def test_what_holds_no_data_is_refused(value):
     with pytest.raises(TypeError, match=r"relu: x is of type .*pass a real number"):
         actkit.relu(value)
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float64", "int64"])
+def test_a_list_of_arrays_acts_as_their_stack(dtype):
+    values = abs(VALUES).astype(dtype)
+    for items in (values.tolist(), [*values], tuple(values), [Readable(row) for row in values]):
+        if isinstance(items[0], list):  # which leaves a dispatch cache entry that the others must not take
+            assert actkit.add(np.ones((2, 3), np.float32), items).dtype == np.float32
+        else:
+            assert_acts_as(items, values)
+    assert_acts_as([[*values]] * 2, np.stack([values] * 2))
+
+
+def test_a_list_of_images_gives_float32_and_is_checked_once(counts):
+    image = pytest.importorskip("PIL.Image")
+    for size in range(20, 30):
+        photos = [image.new("RGB", (size, 9), (10, 20, 30))] * 2
+        for items in (photos, [*map(np.asarray, photos)]):
+            y = actkit.normalize(items, mean=[10, 10, 10], std=10)
+            assert_same(y, np.broadcast_to(np.float32([0, 1, 2]), (2, 9, size, 3)))
+    assert counts["checks"] <= 3
+    with pytest.raises(ValueError, match="ragged"):
+        actkit.relu([VALUES, VALUES[:1]])

@@ -6,22 +6,45 @@ from typing import Any
 import numpy as np
 
 from actkit.call.adapters import NoView
-from actkit.interop.containers.columnar import Chunks, Columnar, Names
+from actkit.interop.containers.columnar import Columnar, Names
+from actkit.interop.containers.tables import SHORTEST_RUN, with_null_rows
+from actkit.ir.program import Shape
 from actkit.support.imports import late_import
 
 pa = late_import("pyarrow")  # An import statement would make PyInstaller bundle it with every application.
 
+_TABLES, _LIST = (pa.RecordBatch, pa.Table), pa.list_(pa.int8(), 1).id
+_DTYPES = {pa.from_numpy_dtype(code).id: np.dtype(np.dtype(code).name) for code in "?bBhHiIqQefd"}
+_NUMBERS = _DTYPES.keys() - {pa.bool_().id}
+
 
 class Arrow(Columnar):
-    library, viewed_classes = "pyarrow", (pa.FloatArray, pa.DoubleArray)
+    library = "pyarrow"
+    viewed_classes = pa.FloatArray, pa.DoubleArray, pa.FixedSizeListArray, pa.ChunkedArray, pa.RecordBatch, pa.Table
 
-    def describe(self, x: Any) -> None:
-        """The class tells the type."""
+    def describe(self, x: Any) -> Any:
+        """A table has a view only if all its columns are like the first. A type itself may not be hashable."""
+        if type(x) in _TABLES:
+            return x.num_columns and x.schema.field(0).type.id
+        return str(held) if (held := x.type).id == _LIST else held.id
 
     def view(self, x: Any) -> Any:
-        if x.null_count:
+        if type(x) in _TABLES:
+            held = x.schema.types if 0 < len(x) < SHORTEST_RUN else []
+            if not held or held.count(held[0]) < len(held) or held[0].id not in _NUMBERS:
+                raise NoView
+            batch = x.combine_chunks().to_batches()[0] if type(x) is pa.Table else x
+            try:
+                return batch.to_tensor(row_major=False).to_numpy()
+            except pa.ArrowTypeError:  # it has nulls
+                raise NoView from None
+        if type(x) is pa.ChunkedArray and x.num_chunks != 1:
             raise NoView
-        return x.to_numpy()
+        if (kind := x.type.id) == _LIST and not (items := self.items(x)).null_count:
+            return self.view(items).reshape(len(x), *self.row_shape(x))
+        if x.null_count or kind not in _NUMBERS:
+            raise NoView
+        return _joined(x).to_numpy()
 
     def names(self, x: Any) -> Names:
         return getattr(x, "column_names", None)
@@ -30,45 +53,87 @@ class Arrow(Columnar):
         return list(table.columns)
 
     def dtype(self, column: Any, name: str) -> np.dtype[Any]:
-        if pa.types.is_boolean(held := column.type):
-            return np.dtype(bool)
-        if not (pa.types.is_floating(held) or pa.types.is_integer(held)):
-            raise TypeError(f"{name} holds {held} data; {_remedy(held)}")
-        kind = "f" if pa.types.is_floating(held) else "i" if pa.types.is_signed_integer(held) else "u"
-        return np.dtype(f"{kind}{held.byte_width}")
+        held = column.type
+        while held.id == _LIST:
+            held = held.value_type
+        if held.id not in _DTYPES:
+            raise TypeError(f"{name} holds {column.type} data; {_remedy(held)}")
+        return _DTYPES[held.id]
+
+    def row_shape(self, column: Any) -> Shape:
+        return _row_shape(column.type)
+
+    def items(self, column: Any) -> Any:
+        lists, size = _joined(column), column.type.list_size
+        return lists.values.slice(lists.offset * size, len(lists) * size)
+
+    def nulls(self, column: Any) -> Any:
+        if not column.null_count:
+            return None
+        valid = _joined(column.is_valid())  # NumPy unpacks its bits twenty times as fast as Arrow does
+        bits = np.unpackbits(np.frombuffer(valid.buffers()[1], np.uint8), bitorder="little")
+        return bits[valid.offset :][: len(valid)] == 0
 
     def chunk_lengths(self, column: Any) -> list[int]:
         return [*map(len, getattr(column, "chunks", [column]))]
 
-    def column_values(self, column: Any) -> Any:
-        if hasattr(column, "chunks"):
-            filled = [chunk for chunk in column.chunks if len(chunk)]
-            column = filled[0] if len(filled) == 1 else column.combine_chunks()
-        if not column.null_count:
-            return column.to_numpy(zero_copy_only=False)  # only bools are copied, as Arrow packs them into bits
-        whole = pa.Array.from_buffers(column.type, len(column), [None, column.buffers()[1]], offset=column.offset)
-        return np.ma.MaskedArray(*(each.to_numpy(zero_copy_only=False) for each in (whole, column.is_null())))
+    def numbers(self, column: Any) -> Any:
+        if (array := _joined(column)).null_count:
+            array = pa.Array.from_buffers(array.type, len(array), [None, array.buffers()[1]], offset=array.offset)
+        return array.to_numpy(zero_copy_only=False)  # only bools are copied, as Arrow packs them into bits
 
-    def new_column(self, chunks: Chunks, inputs: Sequence[Any]) -> Any:
-        parts = [pa.array(data, mask=mask) for data, mask in map(self.data_and_mask, chunks)]
-        return pa.chunked_array(parts) if any(isinstance(x, pa.ChunkedArray | pa.Table) for x in inputs) else parts[0]
+    def new_column(self, values: Any, inputs: Sequence[Any], null_rows: Any = None) -> Any:
+        like = next((x.type for x in inputs if type(x) not in _TABLES and x.type.id == _LIST), None)
+        array = self._array(values, null_rows, like)
+        return pa.chunked_array([array]) if any(isinstance(x, pa.ChunkedArray | pa.Table) for x in inputs) else array
 
-    def new_table(self, names: Sequence[str], columns: Sequence[Chunks], inputs: Sequence[Any]) -> Any:
-        tables = [x for x in inputs if self.names(x) is not None]
-        like, made = tables[0], [self.new_column(chunks, tables) for chunks in columns]
+    def _array(self, values: Any, null_rows: Any = None, like: Any = None) -> Any:
+        """Lists take the name of their field, and whether it is nullable, from the type `like` if that is a list."""
+        if values.ndim == 1:
+            data, mask = self.data_and_mask(with_null_rows(values, null_rows))
+            return pa.array(data, mask=mask)
+        length, size, *rest = values.shape
+        field = getattr(like, "value_field", pa.field("item", pa.null()))
+        items = self._array(values.reshape(length * size, *rest), None, field.type)
+        validity = None if null_rows is None else pa.array(~null_rows).buffers()[1]
+        return pa.Array.from_buffers(pa.list_(_field_for(items, field), size), length, [validity], children=[items])
+
+    def new_table(self, names: Sequence[str], columns: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        tables = [x for x in inputs if isinstance(x, _TABLES)]
+        like, kind = tables[0], pa.Table if any(isinstance(x, pa.Table) for x in tables) else pa.RecordBatch
+        made = [*map(self._array, columns)]
         fields = [*like.schema] if like.column_names == [*names] else [pa.field(name, pa.null()) for name in names]
-        fields = [
-            field.with_type(column.type).with_nullable(field.nullable or column.null_count > 0)
-            for field, column in zip(fields, made)
-        ]
+        fields = [*map(_field_for, made, fields)]
         metadata = dict(like.schema.metadata or {})
         if [field.type for field in fields] != like.schema.types or len(made[0]) != len(like):
             metadata.pop(b"pandas", None)  # `to_pandas` would restore the types and the index that it describes
-        kind = pa.Table if isinstance(made[0], pa.ChunkedArray) else pa.RecordBatch
         return kind.from_arrays(made, schema=pa.schema(fields, metadata or None))
 
+    def wrap(self, x: Any, values: Any) -> Any:
+        """A table of one type that is unchanged keeps its schema, which takes longer to build than its columns."""
+        if type(x) not in _TABLES or values.dtype != _DTYPES[self.describe(x)]:
+            return super().wrap(x, values)
+        whole, length = pa.array(values.ravel("F")), len(x)
+        return type(x).from_arrays([whole.slice(at, length) for at in range(0, values.size, length)], schema=x.schema)
+
     def new_scalar(self, value: Any) -> Any:
-        return self.new_column([value.reshape(1)], ())[0]
+        return self._array(value.reshape(1))[0]
+
+
+def _joined(column: Any) -> Any:
+    """A column as one array, which is a copy only if several chunks have rows."""
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    filled = [chunk for chunk in column.chunks if len(chunk)]
+    return filled[0] if len(filled) == 1 else column.combine_chunks()
+
+
+def _row_shape(held: Any) -> Shape:
+    return (held.list_size, *_row_shape(held.value_type)) if held.id == _LIST else ()
+
+
+def _field_for(column: Any, like: Any) -> Any:
+    return like.with_type(column.type).with_nullable(like.nullable or column.null_count > 0)
 
 
 def _remedy(held: Any) -> str:

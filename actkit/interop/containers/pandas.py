@@ -8,7 +8,7 @@ import numpy as np
 
 from actkit.call.adapters import CheckedCall, NoView, Request
 from actkit.call.prepare import Prepared
-from actkit.interop.containers.tables import ALL, Block, Columns, Table, TableAdapter
+from actkit.interop.containers.tables import ALL, Block, Columns, Table, TableAdapter, by_type, column_order
 from actkit.ir import types
 from actkit.ir.node import Axes
 from actkit.schedule import memory
@@ -53,15 +53,12 @@ class Pandas(TableAdapter):
         dtypes = _dtypes(x)
         plain = {dtype: getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes}
         for dtype, own in plain.items():
-            if not isinstance(own, np.dtype) or own.kind not in "biufV":
+            if not isinstance(own, np.dtype) or own.kind not in "biufcV":
                 raise TypeError(f"{name} holds {dtype} data; convert it to numbers, or use select_dtypes")
-        return Table(x, x.shape, [plain[dtype] for dtype in dtypes])
+        return Table(x, x.shape, [plain[dtype] for dtype in dtypes], x.ndim == 2)
 
     def groups(self, tables: list[Table]) -> list[Columns]:
-        groups: dict[Any, list[int]] = {}
-        for column, dtypes in enumerate(zip(*(_dtypes(table.x) for table in tables))):
-            groups.setdefault(dtypes, []).append(column)
-        return [*groups.values()]
+        return by_type([_dtypes(table.x) for table in tables])
 
     def values(self, table: Table, columns: Columns, rows: slice) -> Any:
         return _values(table.x if table.ndim == 1 or columns is ALL else table.x.iloc[:, columns], table.dtype(columns))
@@ -144,17 +141,17 @@ def _values(x: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def _assembled(blocks: list[Block], axes: list[Any], in_arrow: Any) -> Any:
-    parts = [chunks[0] for _, chunks in blocks]
+    parts = [values for _, values in blocks]
     if not axes:
-        return np.asarray(parts[0])[()]
-    order = np.argsort(np.r_[tuple(columns for columns, _ in blocks)]) if len(parts) > 1 else ALL
+        return pd.NA if np.ma.is_masked(parts[0]) else np.asarray(parts[0])[()]
+    order = column_order(blocks)
     if len(axes) == 1:
         values = parts[0] if len(parts) == 1 else (np.ma if any(map(is_masked, parts)) else np).concatenate(parts)
         return pd.Series(_column(values[order], in_arrow.any()), axes[0], copy=False)
     backed = in_arrow if len(in_arrow) == len(axes[1]) else np.full(len(axes[1]), in_arrow.any())
     frames = [
         pd.DataFrame(dict(enumerate(map(_column, part.T, backed[columns]))) if is_masked(part) else part, copy=False)
-        for columns, (part,) in blocks
+        for columns, part in blocks
     ]
     frame = frames[0] if len(frames) == 1 else pd.concat(frames, axis=1).iloc[:, order]
     frame.index, frame.columns = axes
@@ -164,7 +161,7 @@ def _assembled(blocks: list[Block], axes: list[Any], in_arrow: Any) -> Any:
 def _column(values: Any, in_arrow: bool) -> Any:
     """`pd.array` and `astype` would make each NaN a missing value."""
     if in_arrow:
-        return pd.arrays.ArrowExtensionArray(adapter_module("pyarrow").ADAPTER.new_column([values], ()))
+        return pd.arrays.ArrowExtensionArray(adapter_module("pyarrow").ADAPTER.new_column(values, ()))
     if not is_masked(values):
         return values
     if types.of(values.dtype).is_storage:
@@ -179,7 +176,7 @@ def _column(values: Any, in_arrow: bool) -> Any:
 def _writes(out: Any, blocks: list[Block]) -> Iterator[tuple[Any, Any, Any]]:
     """The out, each place in it, and the values for that place in its own type."""
     dtypes = _dtypes(out)
-    for columns, (part,) in blocks:
+    for columns, part in blocks:
         if out.ndim == 1:
             yield out, columns, _converted(part, out.dtype)
         else:

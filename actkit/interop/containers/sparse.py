@@ -8,7 +8,7 @@ import numpy as np
 
 from actkit.backends import registry
 from actkit.call.adapters import Adapter, CheckedCall, Request
-from actkit.call.prepare import Prepared
+from actkit.call.prepare import Prepared, part_of
 from actkit.ir import types
 from actkit.support.libraries import NUMPY
 
@@ -43,8 +43,8 @@ def _run(prepared: Prepared, inputs: dict[int, Any], zeros: dict[int, Any], in_p
     if any(map(np.any, task.unpacked(registry.run(replace(task, arrays=prepared.arrays_with(zeros)))))):
         raise ValueError("the result is not 0 where the sparse array is, so it would be dense; pass x.toarray()")
     pattern, values = _stored(list(inputs.values()), copy=not in_place)
-    stored, placed = dict(zip(inputs, values)), zip(prepared.positions(), task.arrays)
-    arrays = [stored[at] if at in stored else _gathered(array, pattern) for (at, _), array in placed]
+    stored, placed = dict(zip(inputs, values)), zip(prepared.positions(), prepared.traced.parts, task.arrays)
+    arrays = [part_of(stored[at], part) if at in stored else _gathered(x, pattern) for (at, _), part, x in placed]
     results = task.unpacked(registry.run(replace(task, arrays=arrays, outs=(first.data,) if in_place else ())))
     if in_place:
         return first

@@ -9,6 +9,7 @@ import numpy as np
 from actkit.backends import registry
 from actkit.call.adapters import Adapter, CheckedCall, NoView, Request
 from actkit.ir.formula import Result
+from actkit.ir.node import Axes
 from actkit.support.libraries import container_of, is_masked
 
 
@@ -27,7 +28,7 @@ class Subclasses(Adapter):
             raise NoView
         return np.asarray(x)
 
-    def can_reduce(self, x: Any) -> bool:
+    def can_reduce(self, x: Any, axes: Axes) -> bool:
         return x._mask is np.ma.nomask
 
     def wrap(self, x: Any, values: Any) -> Any:
@@ -40,7 +41,7 @@ class Subclasses(Adapter):
         return result
 
     def prepare(self, request: Request) -> CheckedCall:
-        masked = request.select(is_masked)
+        masked = request.masked_arrays()
         outs = [np.asarray(out) if is_masked(out) else out for out in request.outs]
         prepared = request.prepare({at: np.asarray(array) for at, array in masked.items()}, outs)
         task = replace(prepared.task, arrays=prepared.arrays_with(masked), outs=request.outs)

@@ -1,12 +1,15 @@
 """How a kernel runs on the tables and columns of pandas, Polars and Arrow.
 
 Each column follows the type rules by itself. So the kernel runs on one group of columns at a time, unless it mixes
-them; then it runs on all of them, in their common type. An element-wise kernel also runs on one chunk of rows at a
-time, so that no chunks need joining. Missing values run as masks. The call is checked for each group before any runs.
+them; then it runs on all of them, in their common type. A kernel that keeps the rows apart also runs on one chunk of
+them at a time, so that no chunks need joining. Missing values run as masks. The call is checked for each group before
+any runs.
 """
 
+import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -14,34 +17,38 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends import registry
+from actkit.backends.task import Task
 from actkit.call.adapters import Adapter, CheckedCall, Request
 from actkit.call.prepare import Prepared
 from actkit.ir.node import Axes
-from actkit.ir.program import Shape, length_at
+from actkit.ir.program import Shape, last_axes, length_at
+from actkit.ir.types import numpy_dtype
 from actkit.support.libraries import NUMPY, is_masked
 
-# Running a chunk by itself costs about as much as copying this many elements, so shorter ones are joined first.
-_SHORTEST_MEAN_CHUNK = 1 << 15
+# Running a chunk or a column by itself costs about as much as copying this many elements, so shorter ones are joined.
+SHORTEST_RUN = 1 << 15
 ALL = slice(None)
 
 Columns = slice | list[int]  # It selects among the columns of a table, and is ignored for a lone column.
-Block = tuple[Columns, Sequence[Any]]  # some columns of a result, and their values as an array for each chunk of rows
+Block = tuple[Columns, Any]  # some columns of a result, and their values
 
 
 class Table(NamedTuple):
-    """An argument that is a table, or a lone column."""
+    """An argument that is a table, or a lone column. A column of fixed-size lists has more axes than one."""
 
     x: Any
     shape: Shape
     dtypes: list[np.dtype[Any]]  # of each column
+    has_columns: bool  # False for a lone column
     columns: Sequence[Any] = ()  # the library's own, if the adapter reads them one by one
+    null_rows: Any = None  # a bool array, if it is a column of lists and some of those are null
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     def select(self, of_each_column: Sequence[Any], columns: Columns) -> Sequence[Any]:
-        if self.ndim == 1:
+        if not self.has_columns:
             return of_each_column
         return of_each_column[columns] if isinstance(columns, slice) else [of_each_column[at] for at in columns]
 
@@ -62,31 +69,33 @@ class TableAdapter(Adapter):
 
     @abstractmethod
     def values(self, table: Table, columns: Columns, rows: slice) -> Any:
-        """An array that is masked if values may be missing. It is a view where the columns' memory allows."""
+        """An array that is masked if values may be missing, but for null rows. It is a view where it can be."""
 
     def chunk_ends(self, table: Table, columns: Columns) -> set[int]:
         return set()
 
     @abstractmethod
-    def labels(self, request: Request, placed: list[tuple[int, Table, Axes]], prepared: Prepared) -> list[list[Any]]:
+    def labels(self, request: Request, placed: list[tuple[int, Table, Axes]], prepared: Prepared) -> list[Any]:
         """Those of each result's axes. `placed` has each input's position, and where its axes lie in the graph."""
 
     @abstractmethod
-    def results(self, request: Request, blocks: list[list[Block]], labels: list[list[Any]]) -> Sequence[Any]:
+    def results(self, request: Request, blocks: list[list[Block]], labels: list[Any]) -> Sequence[Any]:
         """Make a container of each result, or write it to its out."""
 
     def prepare(self, request: Request) -> CheckedCall:
-        given, masked = request.containers_of(self.library, holds_masks=True), request.select(is_masked)
+        given, masked = request.containers_of(self.library, holds_masks=True), request.masked_arrays()
         inputs = {at: self.table(x, request.arguments[at].name) for at, x in given.items()}
+        if request.skips_missing:
+            inputs = {at: x._replace(dtypes=[*map(request.type_to_read, x.dtypes)]) for at, x in inputs.items()}
         outs = [self.table(out, "out") for out in request.outs]
-        tables = [table for table in (*inputs.values(), *outs) if table.ndim == 2]
+        tables = [table for table in (*inputs.values(), *outs) if table.has_columns]
         groups = self.groups(tables)
         read_by_checks = {at for at, table in inputs.items() if request.checks_read(at, table.shape)}
         checked: dict[Any, Prepared] = {}
 
         def check(columns: Columns, out_types: Sequence[Any]) -> Prepared:
             key = *(table.dtype(columns) for table in inputs.values()), *out_types
-            key += tuple(repr(columns) for at in read_by_checks if inputs[at].ndim == 2)
+            key += tuple(repr(columns) for at in read_by_checks if inputs[at].has_columns)
             if key not in checked:
                 stand_ins = {at: self._stand_in(table, columns, at in read_by_checks) for at, table in inputs.items()}
                 stand_ins |= {at: np.asarray(x) for at, x in masked.items()}
@@ -119,8 +128,8 @@ class TableAdapter(Adapter):
         def run() -> Any:
             blocks: list[list[Block]] = [[] for _ in task.shapes]
             for prepared, (read, written) in zip(calls, steps):
-                for own, chunks in zip(blocks, self._computed(prepared, inputs, masked, read)):
-                    own.append((written, chunks if read is written else [chunk[..., written] for chunk in chunks]))
+                for own, values in zip(blocks, self._computed(prepared, inputs, masked, read)):
+                    own.append((written, values if read is written else values[..., written]))
             return task.packed(self.results(request, blocks, labels))
 
         return CheckedCall(calls[0], run)
@@ -130,28 +139,80 @@ class TableAdapter(Adapter):
         dtype = table.dtype(columns)
         if not is_read:  # one element, broadcast; `np.broadcast_to` is ten times slower
             return np.ndarray(table.shape, dtype, bytes(dtype.itemsize), strides=(0,) * table.ndim)
-        filled = np.ones(table.shape, dtype)
-        filled[..., columns if table.ndim == 2 else ALL] = np.ma.filled(self.values(table, columns, ALL), 1)
+        filled, values = np.ones(table.shape, dtype), with_null_rows(self.values(table, columns, ALL), table.null_rows)
+        filled[..., columns if table.has_columns else ALL] = np.ma.filled(values, 1)
         return filled
 
     def _computed(
         self, prepared: Prepared, inputs: Mapping[int, Table], masked: Mapping[int, Any], columns: Columns
-    ) -> list[Sequence[Any]]:
-        """Each result for these columns, as an array for each chunk of rows."""
+    ) -> Sequence[Any]:
+        """Each result for these columns."""
         task, rank = prepared.task, max((table.ndim for table in inputs.values()), default=0)
-        tall = {at for at, table in inputs.items() if table.ndim == rank and table.shape[:1] == task.domain[:1]}
-        ends = sorted({0}.union(*(self.chunk_ends(inputs[at], columns) for at in tall)))
-        is_cut = task.formula.is_elementwise and len(ends) > 2 and ends[-1] >= _SHORTEST_MEAN_CHUNK * (len(ends) - 1)
-        is_cut &= all(shape[:1] == task.domain[:1] for shape in task.shapes)
-        chunks = []
-        for rows in [slice(*each) for each in pairwise(ends)] if is_cut else [ALL]:
+        heights, placed = {shape[:1] for shape in task.shapes}, prepared.positions()
+        tall = {at for at, table in inputs.items() if table.ndim == rank and {table.shape[:1]} == heights}
+        are_apart = {at: all(keeps_rows(task, axes[0]) for own, axes in placed if own == at) for at in inputs}
+        is_cut = keeps_rows(task, -rank) and all(axes == last_axes(rank) for at, axes in placed if at in tall)
+        chunks = self._chunks([inputs[at] for at in tall], columns) if is_cut else [ALL]
+        parts = []
+        for rows in chunks:
             own = {at: self.values(table, columns, rows if at in tall else ALL) for at, table in inputs.items()}
+            # Null rows that stay apart pass the kernel by, on their way to the results. Any others must be masked.
+            for at, table in inputs.items():
+                if not are_apart[at]:
+                    own[at] = with_null_rows(own[at], table.null_rows)
             arrays = []
-            for (at, _), array in zip(prepared.positions(), prepared.arrays_with({**own, **masked})):
+            for (at, _), array in zip(placed, prepared.arrays_with({**own, **masked})):
                 array = array if at in tall else _cut(array, -rank, rows)
-                arrays.append(array if at in inputs and inputs[at].ndim == 2 else _cut(array, -1, columns))
-            chunks.append(task.unpacked(registry.run(replace(task, arrays=arrays, outs=()))))
-        return [*zip(*chunks)]
+                arrays.append(array if at in inputs and inputs[at].has_columns else _cut(array, -1, columns))
+            parts.append(arrays)
+        first = replace(task, arrays=parts[0], outs=())
+        return task.unpacked(registry.run(first)) if len(parts) == 1 else _concatenated(first, chunks, parts)
+
+    def _chunks(self, tables: list[Table], columns: Columns) -> list[slice]:
+        """The ranges of rows within which no column changes its chunk, if they are long enough to run one by one."""
+        size = max((x.shape[0] if x.has_columns else math.prod(x.shape) for x in tables), default=0)
+        if size < 2 * SHORTEST_RUN:
+            return [ALL]
+        ends = sorted({0}.union(*(self.chunk_ends(table, columns) for table in tables)))
+        return [slice(*each) for each in pairwise(ends)] if 1 < len(ends) - 1 <= size / SHORTEST_RUN else [ALL]
+
+
+def _concatenated(first: Task, chunks: list[slice], parts: list[list[Any]]) -> list[Any]:
+    """Run each chunk's arrays into its rows of new results. One allocation has far cheaper page faults than many."""
+    shapes = [(chunks[-1].stop, *shape[1:]) for shape in first.shapes]
+    results = [np.empty_like(parts[0][0], numpy_dtype(type), shape=shape) for type, shape in zip(first.dtypes, shapes)]
+    if any(is_masked(array) for arrays in parts for array in arrays):
+        results = [np.ma.MaskedArray(result, False) for result in results]
+    for rows, arrays in zip(chunks, parts):
+        task = copy(first)  # `replace` would work out the shapes again, from the whole graph
+        task.arrays, task.outs = arrays, tuple(result[rows] for result in results)
+        task.shapes = [out.shape for out in task.outs]
+        task.domain = first.domain and (rows.stop - rows.start, *first.domain[1:])
+        registry.run(task)
+    return results
+
+
+def column_order(blocks: list[Block]) -> Any:
+    """The index that puts the columns of these blocks, side by side, in the order of their table."""
+    return np.argsort(np.r_[tuple(columns for columns, _ in blocks)]) if len(blocks) > 1 else ALL
+
+
+def by_type(tables: Iterable[Sequence[Any]]) -> list[Columns]:
+    """The groups of columns that have one type in each table. A table is given as the types of its columns."""
+    groups: dict[Any, list[int]] = {}
+    for column, dtypes in enumerate(zip(*tables)):
+        groups.setdefault(dtypes, []).append(column)
+    return [*groups.values()]
+
+
+def keeps_rows(task: Task, axis: int) -> bool:
+    """Whether this axis of the graph is the first of every result, and no row along it depends on another."""
+    is_spanned = any(axis in axes for axes in task.formula.spanned_axes)
+    return not is_spanned and all(result.axes[:1] == (axis,) for result in task.formula.results)
+
+
+def with_null_rows(values: Any, null_rows: Any) -> Any:
+    return values if null_rows is None else np.ma.MaskedArray(values, (np.ma.getmaskarray(values).T | null_rows).T)
 
 
 def _cut(array: Any, axis: int, part: Columns) -> Any:
@@ -163,6 +224,6 @@ def _mixes_columns(prepared: Prepared, placed: list[tuple[int, Table, Axes]], wi
     """Whether the kernel needs all the columns at once, and so in one type."""
     formula, shapes = prepared.task.formula, prepared.task.shapes
     is_open = prepared.variant.guards is None  # a trace for each type of column would draw its own random numbers
-    is_moved = any(table.ndim == 2 and axes != (-2, -1) for _, table, axes in placed)
+    is_moved = any(table.has_columns and axes != (-2, -1) for _, table, axes in placed)
     is_kept = all(-1 in result.axes and shape[-1] == width for result, shape in zip(formula.results, shapes))
     return is_open or is_moved or not is_kept or any(-1 in axes for axes in formula.spanned_axes)

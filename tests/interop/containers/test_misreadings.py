@@ -48,8 +48,9 @@ def test_a_palette_image_is_refused_wherever_it_stands(mode):
     ids=["polars", "arrow", "pandas", "masked"],
 )
 def test_the_advice_on_missing_values_keeps_the_statistics(x, advice):
-    assert advice in message(lambda: actkit.standardize(x, skipna=True))
-    assert_allclose(np.asarray(actkit.standardize(eval(advice), skipna=True)), [-1, np.nan, 1])
+    centred = actkit.kernel(lambda x: x - np.nanmean(x))
+    assert advice in message(lambda: centred(x))
+    assert_allclose(np.asarray(centred(eval(advice))), [-1, np.nan, 1])
 
 
 @pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch])
@@ -71,14 +72,12 @@ ROWS = [[3.0, 4.0], [0.0, 2.0]]
     "x",
     [
         pa.array(ROWS),
-        pa.array(ROWS, pa.list_(pa.float32(), 2)),
         pa.chunked_array([ROWS[:1], ROWS[1:]]),
         pl.Series(ROWS),
-        pl.Series(np.array(ROWS)),
     ],
     ids=lambda x: str(x.dtype if isinstance(x, pl.Series) else x.type),
 )
-def test_the_advice_on_an_embedding_column_keeps_its_rows(x):
+def test_the_advice_on_a_column_of_ragged_lists_keeps_its_rows(x):
     advice = re.search(r"pass (\S*\))", message(lambda: actkit.l2_normalize(x)))[1]
     assert_allclose(actkit.l2_normalize(eval(advice)), [[0.6, 0.8], [0, 1]], rtol=1e-6)
 

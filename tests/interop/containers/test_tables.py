@@ -219,13 +219,14 @@ def test_the_loop_reads_the_inputs_own_memory_and_writes_the_results(make, monke
 
         def run(self, call):
             read.add(call.inputs[0].ctypes.data)
-            results.append(call.evaluate(np))
+            results.append(call.evaluate(np) if call.out is None else call.out)
             return results[-1]
 
     x, read, results = make(np.linspace(0, 1, LONG)), set(), []
     monkeypatch.setattr(actkit.backends.registry, "choose", lambda *_: Spy())
     y = actkit.kernel(lambda x: x + 1)(x)
-    assert read == addresses(x) and {result.ctypes.data for result in results} == addresses(y)
+    written = {result.ctypes.data for result in results}
+    assert read == addresses(x) and addresses(y) <= written and sum(result.size for result in results) == LONG
 
 
 def test_nothing_is_written(kind):
@@ -265,7 +266,6 @@ def test_a_column_that_is_not_real_numbers_is_refused(kind, column):
         pl.Series(["c"], dtype=pl.Enum(["a", "b", "c"])),
         pl.Series([[2]]),
         pl.Series([{"a": 2}]),
-        pl.Series(np.array([[2]])),
     ],
     ids=lambda x: str(x.dtype if isinstance(x, pl.Series) else x.type),
 )
@@ -375,3 +375,35 @@ def test_each_library_needs_no_other(tmp_path):
     """
     for name in ("polars", "pyarrow"):
         assert run_python(tmp_path, program, name) == "[{'a': 1}, {'a': None}]"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "uint8", "int64", "bool"])
+def test_a_slice_of_a_short_table(kind, dtype):
+    values = np.arange(36).reshape(12, 3).astype(dtype)
+    x = matrix(kind, values)
+    x = x if kind is Contiguous else (pl.concat if kind is Polars else pa.concat_tables)([x[:5], x[:0], x[5:]])
+    for kernel in 2 * [actkit.abs, actkit.sigmoid, actkit.softmax]:
+        assert listed(kind, kernel(x[3:9])) == listed(kind, matrix(kind, kernel(np.asfortranarray(values[3:9]))))
+
+
+def test_a_column_of_an_extension_type_is_refused():
+    periods = pa.table(pytest.importorskip("pandas").period_range("2020", periods=2, name="a").to_frame(index=False))
+    for x in (periods, periods["a"]):
+        with pytest.raises(TypeError, match="holds extension"):
+            actkit.kernel(lambda x: x + 1)(x)
+
+
+def test_a_short_table_of_one_type_is_checked_once(counts, kind):
+    kernel = actkit.kernel(lambda x: x + 1)
+    for rows in range(1, 6):
+        values = np.arange(rows * 3.0).reshape(rows, 3)
+        y = kernel(x := matrix(kind, values))
+        assert type(y) is type(x)
+        assert listed(kind, y) == listed(kind, matrix(kind, values + 1))
+    assert counts["checks"] <= 2  # one row has a layout of its own
+    others = {"a": [1.0, 2], "b": [None, 3.0]}, {"a": [1.0], "b": [-(2**60) - 1], "c": [2.0]}, {"a": [1.0], "b": [True]}
+    for columns in others:  # each has the dispatch key of the tables above
+        actkit.abs(x)
+        wanted = {name: listed(Chunked, actkit.abs(pa.array(values))) for name, values in columns.items()}
+        assert [*listed(kind, actkit.abs(kind.table(columns))).items()] == [*wanted.items()]
+    assert listed(kind, actkit.isnan(x[:1])) == {name: ("bool", [False]) for name in "abc"}
