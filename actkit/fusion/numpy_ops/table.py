@@ -10,7 +10,7 @@ import numpy as np
 
 from actkit.backends import registry
 from actkit.fusion.lazy.metadata import LARGE_FOR, LARGE_ON_GPU, LIBRARIES, NUMPY_SCALARS
-from actkit.fusion.numpy_ops import assembly, elementwise, graphs, indexing, reductions
+from actkit.fusion.numpy_ops import assembly, complex_parts, elementwise, graphs, indexing, reductions
 from actkit.ir import ops
 from actkit.support.lock import LOCK
 
@@ -68,7 +68,7 @@ HANDLERS: dict[int, Handler] = {
     id(operator.setitem): indexing.set_item,
 }
 # Of the inexact functions, whose handlers must see small operands too.
-INEXACT_IDS = {id(operator.pow), id(operator.ipow)}
+INEXACT_IDS = {id(operator.pow), id(operator.ipow), id(abs), id(np.abs), id(np.angle)}
 
 
 def _add_ufunc(ufunc: Any, function: Any) -> None:
@@ -99,6 +99,8 @@ def _add_scipy(special: Any) -> None:
 
 
 _add_library(np)
+HANDLERS |= {id(each): partial(complex_parts.absolute, HANDLERS[id(each)]) for each in (abs, np.abs)}
+HANDLERS |= {id(np.angle): complex_parts.angle, id(np.imag): complex_parts.imag}
 _awaited = {"cupy": _add_cupy, "scipy.special": _add_scipy}
 
 
