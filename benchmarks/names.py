@@ -8,7 +8,7 @@ PEERS = ("numpy", "plain", "torch", "onnxruntime", "jax", "numexpr", "numba", "o
 PEERS += ("openvino", "litert", "pillow", "cykooz", "transformers")
 # Yardsticks that do another job than the one being checked, or repeat a job that is checked elsewhere.
 BASELINES = ("copy", "np.exp", "np.add", "one-thread", "tenth", "ordinary", "repeated", "small", "np.asarray")
-BASELINES += ("kernel", "arguments")
+BASELINES += ("kernel", "arguments", "array")
 
 MODULES = {name: [name] for name in ("torch", "jax", "numexpr", "numba", "bottleneck")}
 MODULES |= {"onnxruntime": ["onnxruntime", "onnx"], "opencv": ["cv2"], "torch.compile": ["torch"]}

@@ -18,6 +18,8 @@ from benchmarks.names import CORES, PEERS
 from benchmarks.overheads.arguments import ARGUMENTS, ATTRIBUTES, TENSORS
 from benchmarks.overheads.changing import CHANGING
 from benchmarks.overheads.containers import CONTAINERS
+from benchmarks.overheads.tables import TABLES
+from benchmarks.spectra import SPECTRA
 from benchmarks.starting import JOBS
 from benchmarks.tables import PIPELINES
 from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
@@ -36,6 +38,7 @@ FIXED |= ARGUMENTS | TENSORS | ATTRIBUTES | {name: variant.build for name, varia
 FIXED |= FLOAT8
 FIXED |= IMAGES | SHARED_IMAGES
 FIXED |= SLIM | ONE_CHAIN | WHOLE_JOBS | PIPELINES
+FIXED |= TABLES | SPECTRA
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 
@@ -107,6 +110,8 @@ SUITES = {
     ),
     "compiles": Suite("Loops compiled for a captured number that is new at every call", (), FACTORS),
     "containers": Suite("`tanh` of pandas, xarray and masked arrays", ("plain",), CONTAINERS),
+    "columnar": Suite("Polars and Arrow: a table of one row, and an embedding column", ("plain", "array"), TABLES),
+    "spectra": Suite("The power of complex64 data, as a kernel and under `fuse`", ("plain",), SPECTRA),
     "jax": Suite("JAX arrays of (256, 4096), eagerly and under `jit(grad(...))`", ("jax",), ON_JAX),
     "portable": Suite("Tensors of (256, 4096) on the array API path", ("torch",), ON_TORCH),
     "threads": Suite(

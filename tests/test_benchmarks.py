@@ -356,6 +356,13 @@ def test_a_container_must_come_back_as_one_with_the_right_values(name):
             problem.error(spoiled)
 
 
+@pytest.mark.parametrize("case", suites.select(["columnar", "spectra"]), ids=lambda case: case.name)
+def test_each_table_and_spectrum_is_right(case):
+    problem = short(case.name)
+    figures, reasons = timing.measure(problem, suites.contestants(case, ()), rounds=1)
+    assert reasons == {} and len(figures) == 2
+
+
 def test_a_container_must_keep_its_labels_and_mask():
     masked = short("masked_array/new")
     with pytest.raises(timing.WrongResult):

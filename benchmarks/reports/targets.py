@@ -90,7 +90,7 @@ def targets(cores):
     special = [case for case in cases("inputs") if case not in underflow]
     short = [case for case in cases("changing") if case.name != "photos"]
     unpadded = cases("images", "batch/stretched", "batch/cropped")  # transformers has no letterbox
-    fusing = [case for suite in ("existing", "slim", "one_chain", "jobs") for case in cases(suite)]
+    fusing = [case for suite in ("existing", "slim", "one_chain", "jobs", "spectra") for case in cases(suite)]
     odd, startup, memory = cases("arguments", *ARGUMENTS), cases("startup"), cases("memory")
     return [
         *leads("Six core functions, float32, 64K", functions(CORE), 1.3, 0.95),
@@ -152,6 +152,10 @@ def targets(cores):
         Target("Compiling for a captured number that keeps changing", cases("compiles"), value, 2, max, " loops"),
         Target("Time on a tensor of 100 over torch's", cases("arguments", "tensor"), cost("torch"), 2, max),
         Target("Time on a container over `np.tanh` of it", cases("containers"), cost("plain"), 1.5, max),
+        Target("Time on a one-row table over a round trip", cases("columnar", "one_row"), cost("plain"), 2, max),
+        Target("Time on embeddings over their plain array", cases("columnar", "*/whole"), cost("array"), 1.1, max),
+        Target("The same in chunks, or with nulls", cases("columnar", "*/chunked", "*/nulls"), cost("array"), 1.1, max),
+        Target("Power spectra against NumPy", cases("spectra", "kernel", "fuse/log_power"), against("plain"), 3),
         Target("Eager JAX against `jax.nn`", cases("jax", "eager"), against("jax"), 0.8),
         Target("`jit(grad(...))` against `jax.nn`", cases("jax", "grad"), against("jax"), 0.8),
         Target("torch on the array API path", cases("portable"), lead, 0.5, geometric_mean),
