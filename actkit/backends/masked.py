@@ -32,9 +32,9 @@ def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:
         raise ValueError(CANNOT_REDUCE)
     if task.skips_missing and np.ma.is_masked(x := task.arrays[0]):
         # The formula skips NaN. Only `minmax` has integers here, which a copy of the row's greatest does not change.
-        axes = task.whole_axes
-        filler = np.nan if types.of(x.dtype).is_float else np.ma.filled(x.max(axes, keepdims=True), 0)
-        arrays[0] = np.where(x.mask, filler, x.data).astype(x.dtype, copy=False)
+        axes, type = task.whole_axes, types.of(x.dtype)
+        filled = np.where(x.mask, np.array(np.nan if type.is_float else type.range[0], x.dtype), x.data)
+        arrays[0] = filled if type.is_float else np.where(x.mask, filled.max(axes, keepdims=True), filled)
         if task.formula.returns_reductions:
             unions = [x.mask.all(axes).reshape(shape) for shape in task.shapes]
 
