@@ -89,7 +89,7 @@ def _abs(x: Any) -> Any:
 
 @define()
 def real(x: Any) -> Any:
-    return indexing.view(x.real) if iscomplexobj(x) else xp.positive(x)
+    return indexing.view(lift(x).real)
 
 
 @define()

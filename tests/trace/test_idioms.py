@@ -264,6 +264,7 @@ VIEWS = {
     "expand_dims": lambda y: np.expand_dims(y, (0, 2)),
     "asarray": lambda y: y.__array_namespace__().asarray(y),
     "astype without a copy": lambda y: y.astype(np.float32, copy=False),
+    "real": np.real,
     "a copy by astype": lambda y: y.astype(np.float32),
     "a copy by another type": lambda y: y.astype(np.float16, copy=False),
     "a copy of a view": lambda y: y[None].copy(),
