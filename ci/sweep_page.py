@@ -32,7 +32,7 @@ def fast_cell(record):
 def sweep_row(function, records):
     record, fast = records.get(function.name), fast_cell(records.get(f"{function.name}/fast"))
     if record is None:
-        return [f"`{function.name}`", str(function.bound), "not swept", "", "", fast, function.method]
+        return [f"`{function.name}`", str(function.bound), "not swept", "", fast, function.method]
     worst = f"{record['error']:.2f}" if record["error"] else "0"
     if function.bound.argument:
         worst += f" of {record['allowed']:.1f}"
@@ -40,9 +40,14 @@ def sweep_row(function, records):
         worst = f"**{worst}, broken**"
     if record["stride"] > 1:
         worst += f" (1 input in {record['stride']})"
-    at = str(np.float32(record["input"])) if record["error"] else ""
     step = f"{record['step']:.3g}" if function.monotone else ""
-    return [f"`{function.name}`", str(function.bound), worst, at, step, fast, function.method]
+    return [f"`{function.name}`", str(function.bound), worst, step, fast, function.method]
+
+
+def is_exact(function, records):
+    """Whether it has been swept at both levels with no error, so that its row would say nothing more."""
+    default, fast = records.get(function.name), records.get(f"{function.name}/fast")
+    return all(each and each["holds"] for each in (default, fast)) and not (default["error"] or fast["share"])
 
 
 def verdict(records):
@@ -54,7 +59,7 @@ def verdict(records):
     (complete, cpus), (fast_complete, fast_cpus) = measured(""), measured("/fast")
     outside = sum(record.get("outside", 0) for record in records.values())
     return (
-        f"{complete} of these {len(UNARY)} rows were measured on all 2³² inputs, with code compiled for {cpus}, and "
+        f"{complete} of the {len(UNARY)} unary functions were measured on all 2³² inputs, with code compiled for {cpus}, and "
         f"{fast_complete} at the fast level, for {fast_cpus}. "
         f"Results outside a function's range: {outside or 'none'}."
     )
@@ -112,10 +117,12 @@ def draw(found, path):
 
 def write(records, folder):
     found = libraries()
-    header = ["function", "bound", "worst", "at x", "step", "fast", "method"]
+    header = ["function", "bound", "worst", "step", "fast", "method"]
+    exact = [function for function in UNARY if is_exact(function, records)]
     page = Template(TEMPLATE.read_text("utf-8")).substitute(
         verdict=verdict(records),
-        sweep=table(header, [sweep_row(function, records) for function in UNARY]),
+        exact=", ".join(f"`{function.name}`" for function in exact),
+        sweep=table(header, [sweep_row(function, records) for function in UNARY if function not in exact]),
         rows=rows.bounds_table(),
         typical=rows.TYPICAL_ULP,
         peers=table(["function", *found], peer_rows(found)),

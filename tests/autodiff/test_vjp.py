@@ -70,18 +70,48 @@ def test_a_constant_row(backend):
     assert_allclose(backend.numpy(vjp(scores)(*map(backend.array, np.float32([[1, 0], [2, 2]])))), [500, -500], 1e-6)
 
 
-def documented_kinks():
-    table = (Path(__file__).parents[2] / "docs" / "gradients.md").read_text("utf-8").partition("## Kinks")[2]
-    return re.findall(r"^\| `([^`]+)` \| (\S+) \| (\S+) \|", table.partition("\n## ")[0].replace("−", "-"), re.M)
+KINKS = [
+    ("abs(x)", 0, 1),
+    ("maximum(x, 2)", 2, 1),
+    ("maximum(2, x)", 2, 0),
+    ("minimum(x, 2)", 2, 0),
+    ("minimum(2, x)", 2, 1),
+    ("clamp_min(x, 2)", 2, 1),
+    ("clamp_max(x, 2)", 2, 0),
+    ("clip(x, 2, 5)", 2, 1),
+    ("clip(x, 2, 5)", 5, 0),
+    ("hardtanh(x)", -1, 1),
+    ("hardtanh(x)", 1, 0),
+    ("relu(x)", 0, 0),
+    ("relu6(x)", 0, 0),
+    ("relu6(x)", 6, 0),
+    ("leaky_relu(x, 0.1)", 0, 0.1),
+    ("prelu(x, 0.1)", 0, 0.1),
+    ("elu(x, 3)", 0, 1),
+    ("selu(x)", 0, 1.0507),
+    ("threshold(x, 2, 7)", 2, 0),
+    ("hardshrink(x, 2)", -2, 0),
+    ("hardshrink(x, 2)", 2, 0),
+    ("hardshrink(x, 0)", 0, 1),
+    ("softshrink(x, 2)", -2, 0),
+    ("softshrink(x, 2)", 2, 1),
+    ("hardsigmoid(x)", -3, 1/6),
+    ("hardsigmoid(x)", 3, 0),
+    ("hardswish(x)", -3, -0.5),
+    ("hardswish(x)", 3, 1),
+    ("sign(x)", 0, 0),
+    ("np.linalg.norm(x)", 0, 0),
+    ("np.hypot(x, 0)", 0, 0),
+    ("x.std()", 0, 0),
+    ("standardize(x)", 0, 0),
+]
 
 
-def test_the_documented_kinks():
-    kinks = documented_kinks()
-    assert len(kinks) > 25
-    for call, point, slope in kinks:
+def test_the_derivative_at_each_kink():
+    for call, point, slope in KINKS:
         function = kernel(eval(f"lambda x: {call}", {"np": np, **vars(actkit)}))
         for dtype in (np.float32, np.float64):
-            assert vjp(function)(1, dtype([point])) == pytest.approx([eval(slope)], rel=1e-4), (call, point)
+            assert vjp(function)(1, dtype([point])) == pytest.approx([slope], rel=1e-4), (call, point)
 
 
 @pytest.mark.no_cupy
