@@ -448,6 +448,10 @@ def test_a_target_is_not_met_with_a_case_or_a_peer_left_out():
     assert all("partial" in core_verdicts(made)[0].status for made in (fewer_cases, fewer_peers))
 
 
+def line_of_the_twelve(table):
+    return next(line for line in table.splitlines() if "twelve" in line)
+
+
 def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
     made = core_results()
     text = page.text(made)
@@ -455,11 +459,11 @@ def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
     assert "1 of 6" in losses
     assert "tanh: 0.50 of jax" in losses
     assert "numba (numba is not installed)" in text
-    assert "not run" in page.results_table(made).splitlines()[2]
+    assert "not run" in line_of_the_twelve(page.results_table(made))
     rest = suites.select(["functions"], suites.TUNED[len(suites.CORE) :], ["float32"])
     results.update(made, [race_row(case, torch=2.0) for case in rest])
-    cells = page.results_table(made, made).splitlines()[2].split("|")
-    assert [cell.strip() for cell in cells[3:6]] == ["1.78", "0.50 (tanh)", "1.78; 0.50"]
+    cells = line_of_the_twelve(page.results_table(made, made)).split("|")
+    assert [cell.strip() for cell in cells[3:6]] == ["1.78", "0.50", "1.78; 0.50"]
 
 
 @pytest.mark.slow

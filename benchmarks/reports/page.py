@@ -11,8 +11,21 @@ from benchmarks.reports.results import fast_lead, fastest, key, lead
 from benchmarks.suites import TUNED
 
 PICTURES = {"throughput.png": "Throughput against size", "speed-and-error.png": "Speed against error"}
-LOSSES_NAMED = 3  # for each suite
 CLEAR_LOSS = 0.95  # nearer to 1, the order of two contestants changes from run to run
+# For each line of that table: its name, its suite, and the cases of which it gives the greatest.
+COSTS = [
+    ("`import actkit`, after NumPy", "startup", ["import"]),
+    ("a function's first call, which compiles", "startup", TUNED),
+    ("a fused function's first call, for each pass", "first", ["*"]),
+    ("a first call from the code cache, over one that compiles", "fresh", ["further_kernel"]),
+    ("a process that calls five cached kernels, over one that only imports NumPy", "fresh", ["five_kernels"]),
+    ("a script that normalises one image, over plain NumPy's", "fresh", ["one_image"]),
+    ("a `DataLoader` worker's first 256 images, over plain NumPy's", "fresh", ["loader"]),
+    ("compiling a chain, over one of a tenth of the length", "growth", ["time"]),
+    ("the wait after Ctrl-C, while compiling", "growth", ["interrupt"]),
+    ("peak memory beyond the result", "memory", ["*"]),
+    ("memory for each live kernel", "kernels", ["*"]),
+]
 
 
 def kinds_of_work(cores):
@@ -21,45 +34,53 @@ def kinds_of_work(cores):
     def select(*filters):
         return suites.select(*filters, cores=cores)
 
+    def twelve(dtype):
+        return select(["functions"], TUNED, [dtype])
+
     return [
-        *(
-            (f"twelve common functions, {dtype}, 64K elements", select(["functions"], TUNED, [dtype]), None)
-            for dtype in ("float32", "float16", "bfloat16", "float64")
-        ),
-        ("the same in float32, 16M elements, all cores", select(["large"]), None),
-        ("every function, float32, 64K elements", select(["functions"], (), ["float32"]), None),
+        ("a fitted scikit-learn pipeline, 200,000 × 40", select(["pipelines"], ["table"]), "plain"),
+        ("the same on one row", select(["pipelines"], ["row"]), "plain"),
+        ("32 images of mixed sizes to a model's input", select(["images"], ["batch", "new_sizes"]), None),
+        ("the same", select(["images"], ["*/stretched", "*/cropped"]), "transformers"),
+        ("resizing with Pillow's bytes", select(["images"], ["exact"]), "pillow"),
+        ("resizing without antialiasing", select(["images"], ["aliased"]), "opencv"),
+        ("libraries' whole jobs under `fuse`", select(["jobs"]), "plain"),
+        ("libraries' functions under `fuse`", select(["existing"]), "plain"),
+        ("one chain under `fuse`", select(["one_chain"]), "kernel"),
+        ("twelve functions, 64K float32 elements", twelve("float32"), None),
+        *((f"the same in {dtype}", twelve(dtype), None) for dtype in ("float16", "bfloat16", "float64")),
+        ("the same on 16M float32 elements, all cores", select(["large"]), None),
+        ("every function, 64K float32 elements", select(["functions"], (), ["float32"]), None),
         ("preprocessing and inference chains", select(["workloads"]), None),
         ("the same", select(["workloads"]), "plain"),
         ("softmax, norms and log-mel", select(["rows"]), None),
         ("reductions", select(["reductions"]), None),
-        ("small calls whose shapes or numbers never repeat", select(["changing"]), "plain"),
-        ("other libraries' functions, unchanged, under `fuse`", select(["existing"]), "plain"),
+        ("small calls with ever new shapes or numbers", select(["changing"]), "plain"),
         ("forward and backward on (256, 4096) tensors", select(["training"], ["backward"]), "torch"),
         ("the same", select(["training"], ["backward"]), "torch.compile"),
         ("the same on 1,000 elements", select(["backward"]), "torch"),
         ("formulas and layouts that suit NumPy", select(["cliffs"]), "plain"),
         ("pandas, xarray and masked arrays", select(["containers"]), "plain"),
-        ("JAX arrays, eagerly and under `jit(grad(...))`", select(["jax"]), "jax"),
+        ("JAX arrays", select(["jax"]), "jax"),
         ("tensors on the array API path", select(["portable"]), "torch"),
     ]
 
 
 def _leads(results, cases, rival, lead=lead):
-    """Each case's lead, by its name. Empty unless all were run, as a mean of some would mislead."""
+    """Each case's lead. Empty unless all were run, as a mean of some would mislead."""
     rows = {key(row): row for row in results["rows"]}
-    leads = {case.name: lead(rows.get(case, {}), [rival] if rival else PEERS) for case in cases}
-    return leads if all(leads.values()) else {}
+    leads = [lead(rows.get(case, {}), [rival] if rival else PEERS) for case in cases]
+    return leads if all(leads) else []
 
 
 def results_table(results, on_avx2=None):
     lines = []
     for name, cases, rival in kinds_of_work(results["machine"]["cores"]):
-        cells = [name, rival or "the fastest peer", "not run", ""]
+        cells = [name, rival or "fastest peer", "not run", ""]
         if leads := _leads(results, cases, rival):
-            worst = min(leads, key=leads.get)
-            cells[2:4] = tables.number(geometric_mean(leads.values())), f"{tables.number(leads[worst])} ({worst})"
+            cells[2:4] = tables.number(geometric_mean(leads)), tables.number(min(leads))
         for run, figure in ((results, fast_lead), (on_avx2, lead), (on_avx2, fast_lead)):
-            leads = _leads(run, cases, rival, figure).values() if run else ()
+            leads = _leads(run, cases, rival, figure) if run else ()
             cells.append(f"{tables.number(geometric_mean(leads))}; {tables.number(min(leads))}" if leads else "")
         lines.append(cells)
     header = ["work", "against", "mean", "worst", "fast: mean; worst", "AVX2: mean; worst", "AVX2, fast"]
@@ -71,36 +92,21 @@ def losses_table(results):
     for suite in suites.SUITES:
         raced = [row for row in results["rows"] if row["suite"] == suite and lead(row)]
         if lost := sorted((row for row in raced if lead(row) < CLEAR_LOSS), key=lead):
-            worst = [
-                f"{tables.describe_case(row, raced)}: {tables.number(lead(row))} of {fastest(row)}"
-                for row in lost[:LOSSES_NAMED]
-            ]
-            lines.append([f"`{suite}`", f"{len(lost)} of {len(raced)}", "; ".join(worst)])
+            worst = f"{tables.describe_case(lost[0], raced)}: {tables.number(lead(lost[0]))} of {fastest(lost[0])}"
+            lines.append([f"`{suite}`", f"{len(lost)} of {len(raced)}", worst])
     return tables.table(["suite", "cases lost", "the worst"], lines) if lines else "No peer was faster in any case."
 
 
 def costs_table(results):
-    rows = results["rows"]
-    figures = {
-        "`import actkit`, after NumPy": [row for row in rows if (row["suite"], row["name"]) == ("startup", "import")],
-        "a function's first call": [row for row in rows if row["suite"] == "startup" and row["name"] != "import"],
-        "a fused function's first call, for each pass": [row for row in rows if row["suite"] == "first"],
-        "peak memory beyond the result": [row for row in rows if row["suite"] == "memory"],
-        "memory for each live kernel": [row for row in rows if row["suite"] == "kernels"],
-    }
     lines = []
-    for name, found in figures.items():
-        if values := [row["value"] for row in found if "value" in row]:
-            lines.append([name, f"{tables.number(max(values))} {found[0]['unit']}"])
-    if calls := [row["results"]["actkit"]["seconds"] for row in rows if row["suite"] == "calls" and row["results"]]:
-        lines.append(["a call on 16 elements", tables.duration(max(calls))])
+    for name, suite, only in COSTS:
+        rows = [row for row in results["rows"] if row["suite"] == suite and suites.matches(row["name"], only)]
+        if values := [row["value"] for row in rows if "value" in row]:
+            lines.append([name, f"{tables.number(max(values))} {rows[0]['unit']}".replace(" ×", "×")])
+    calls = [row["results"] for row in results["rows"] if row["suite"] == "calls" and row["results"]]
+    if calls:
+        lines.append(["a call on 16 elements", tables.duration(max(each["actkit"]["seconds"] for each in calls))])
     return tables.table(["cost", "at most"], lines) if lines else "Not run."
-
-
-def _preferring(first, second):
-    """The suites of the first run, and any others from the second."""
-    own = {row["suite"] for row in first["rows"]}
-    return {"rows": [*first["rows"], *(row for row in second["rows"] if row["suite"] not in own)]}
 
 
 def _machine(results):
@@ -115,11 +121,10 @@ def text(results, pictures=(), on_avx2=None):
     return Template((Path(__file__).parent / "performance.md.in").read_text(encoding="utf-8")).substitute(
         machine=_machine(results),
         version=results["versions"].get("actkit", ""),
-        avx2_machine=_machine(on_avx2) if on_avx2 else "no machine yet",
-        versions=", ".join(f"{name} {version}" for name, version in results["versions"].items()),
+        avx2_run=f" The AVX2 columns and the picture of errors are from {_machine(on_avx2)}." if on_avx2 else "",
         absent=absentees(results),
         results=results_table(results, on_avx2),
         costs=costs_table(results),
         pictures=paragraphs(*(f"![{PICTURES[name]}]({name})" for name in pictures)),
-        losses=losses_table(_preferring(on_avx2, results) if on_avx2 else results),
+        losses=losses_table(results),
     )
