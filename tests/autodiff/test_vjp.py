@@ -1,8 +1,6 @@
 """What `vjp` takes and gives, its values at kinks and in unselected branches, and what it refuses."""
 
 import inspect
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,7 +93,7 @@ KINKS = [
     ("hardshrink(x, 0)", 0, 1),
     ("softshrink(x, 2)", -2, 0),
     ("softshrink(x, 2)", 2, 1),
-    ("hardsigmoid(x)", -3, 1/6),
+    ("hardsigmoid(x)", -3, 1 / 6),
     ("hardsigmoid(x)", 3, 0),
     ("hardswish(x)", -3, -0.5),
     ("hardswish(x)", 3, 1),
