@@ -86,9 +86,8 @@ def logsumexp(
     shifted = x - xp.where(xp.isinf(greatest), 0, greatest)
     terms = xp.sum(xp.exp(shifted), axis, keepdims=True)
     weights = xp.exp(shifted) * xp.where(terms == 0, 0, 1 / terms)
-    total = xp.with_differential(
-        greatest + _log_of_sum(shifted, axis), lambda dx: xp.sum(dx * weights, axis, keepdims=True), x
-    )
+    total = greatest + _log_of_sum(xp.minimum(shifted, 0), axis)  # the clamp spares exp its care for overflow
+    total = xp.with_differential(total, lambda dx: xp.sum(dx * weights, axis, keepdims=True), x)
     return total if keepdims else xp.dropping(total, axis)
 
 
