@@ -30,6 +30,7 @@ from actkit.lower.target import Reciprocals, Target
 # room in float32's exponent for a few products and sums of them.
 _SAFE_EXPONENT = 24
 _SAFE_SIZE = 2.0**_SAFE_EXPONENT
+_OPS_THAT_HIDE_A_DIVISION = 3  # as in pixel/255 - mean, which keeps a Zen's multipliers as busy as its divider
 _Exponents = tuple[int, int]  # a value is 0, or its size lies between these powers of two
 
 
@@ -63,6 +64,8 @@ def by_reciprocals(
             return None
         divides = old.op is ops.divide and old.precision is not Precision.APPROXIMATE and old.args[1] in invariant
         divides = divides and (old.args[0] in exponents or when is Reciprocals.ALWAYS)
+        if divides and when is Reciprocals.IF_SHORT and old.type.bits == 32 and old.args[1].op is not ops.constant:
+            divides = sum(bool(node.args) for node in walk(old.args[:1], invariant)) < _OPS_THAT_HIDE_A_DIVISION
         inherited = [guards[arg] for arg in old.args if arg in guards]
         if divides:
             a, b = new.args

@@ -12,6 +12,7 @@ class Reciprocals(Enum):
     """When a loop is to divide by a reciprocal, as division.py does."""
 
     NEVER = auto()
+    IF_SHORT = auto()  # The divider takes a dividend that needs a test, or that keeps the multipliers busy.
     IF_UNTESTED = auto()  # A dividend that would need a test is left to the divider.
     ALWAYS = auto()
 

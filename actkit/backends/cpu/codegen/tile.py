@@ -109,7 +109,7 @@ class Tile(ABC):
     def lowered(self, roots: Sequence[Node], branching_on_size: bool = False) -> tuple[Node, ...]:
         """The same values in primitives."""
         target = self.vectors.target_for(self.program)
-        reciprocals = Reciprocals.IF_UNTESTED if self.machine.divides_quickly else Reciprocals.ALWAYS
+        reciprocals = Reciprocals.IF_SHORT if self.machine.divides_quickly else Reciprocals.ALWAYS
         if ops.fma not in target.native or self.unroll * self.loop.channels == 1:
             reciprocals = Reciprocals.NEVER
         pipeline = late_import("actkit.lower.pipeline")
