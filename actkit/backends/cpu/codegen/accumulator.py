@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from actkit.backends.cpu.codegen.access import Span
 from actkit.backends.cpu.codegen.builder import Operand, Variable, integers
+from actkit.backends.cpu.codegen.unrolling import is_narrow_sum
 from actkit.backends.cpu.codegen.vector import Parts, Vectors, assign, spread, values_of
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op
@@ -44,9 +45,7 @@ def accumulator_for(vectors: Vectors, reduction: Node, arrangement: Arrangement)
     kind: type[Accumulator] = _ArgAccumulator if op in ARG_REDUCTIONS else _PlainAccumulator
     if op in (ops.max, ops.min) and term.type.is_float and vectors.machine.register_bytes < 64:
         kind = kind if _is_greatest_magnitude(reduction) else _FloatExtremeAccumulator
-    elif op is ops.sum and term.op is ops.convert and term.type.bits == 64 and term.type.is_integer:
-        kind = _NarrowSumAccumulator if term.args[0].type.bits <= 16 and not term.args[0].type.is_float else kind
-    return kind(vectors, reduction, arrangement)
+    return (_NarrowSumAccumulator if is_narrow_sum(reduction) else kind)(vectors, reduction, arrangement)
 
 
 class Accumulator(ABC):
@@ -162,7 +161,7 @@ class _PlainAccumulator(Accumulator):
 
 
 class _NarrowSumAccumulator(_PlainAccumulator):
-    """A sum of 8-bit or 16-bit integers in 64 bits. That of a block fits in 32, which take half the registers."""
+    """A sum of bools or of narrow integers in 64 bits. That of a block fits in 32, which take half the registers."""
 
     def __init__(self, vectors: Vectors, reduction: Node, arrangement: Arrangement) -> None:
         super().__init__(vectors, reduction, arrangement)

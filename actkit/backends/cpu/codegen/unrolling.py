@@ -32,12 +32,22 @@ def is_light(program: Program, machine: Machine) -> bool:
     return all(node in dividing or node.op.cost == 1 for node in work) and len(work) <= most
 
 
+def is_narrow_sum(node: Node) -> bool:
+    """Whether it sums bools or integers of up to 16 bits in 64. A block of those is added up in 32."""
+    if node.op is not ops.sum or node.type.is_float or node.type.bits < 64:
+        return False
+    (term,) = node.args
+    if term.op is ops.where:  # a bool, once it is lowered
+        return all(side.op is ops.constant and side.value in (0, 1) for side in term.args[1:])
+    return term.op in (ops.astype, ops.convert) and term.args[0].type.bits <= 16 and not term.args[0].type.is_float
+
+
 def lanes_for(program: Program, machine: Machine, *, light: bool = False) -> int:
     """A register's worth of the type that most of the arithmetic is in. Wider values take several registers."""
     costs = Counter[int]()
     for node in program.nodes:
         if node.args and node.op not in (ops.astype, ops.convert) and node.args[-1].type is not types.bool_:
-            costs[node.args[-1].type.bits] += node.op.cost
+            costs[32 if is_narrow_sum(node) else node.args[-1].type.bits] += node.op.cost
     register = min(machine.register_bytes, _LIGHT_REGISTER_BYTES) if light else machine.register_bytes
     return register * 8 // max(sorted(costs), key=costs.__getitem__, default=32)
 
