@@ -14,20 +14,20 @@ from actkit.ir.rewrite import Nodes, expand, rewrite
 _LANE_TYPES = (types.uint8, types.int16, types.int32)
 
 
-def narrowed(program: Program) -> Program:
+def narrowed(program: Program, has_long_rows: bool = False) -> Program:
     """A program with the same inputs and results."""
     if not any(node.type.is_integer for node in program.nodes):
         return program
-    if "narrowed" not in program.cache:
-        found = program.part(expand(_in_narrow_lanes(program), _divided_by_constant))
-        program.cache["narrowed"] = None if found is program else found  # a cycle would delay freeing its code
-    return program.cache["narrowed"] or program
+    if (key := ("narrowed", has_long_rows)) not in program.cache:
+        found = program.part(expand(_in_narrow_lanes(program, has_long_rows), _divided_by_constant))
+        program.cache[key] = None if found is program else found  # a cycle would delay freeing its code
+    return program.cache[key] or program
 
 
-def _in_narrow_lanes(program: Program) -> Nodes:
+def _in_narrow_lanes(program: Program, has_long_rows: bool) -> Nodes:
     ranges: dict[Node, Range] = {}
     for node in program.nodes:
-        if _is_arg_reduction_of_bytes(node, program):
+        if _is_narrow_arg_reduction(node, program, 16 if has_long_rows else 8):
             continue  # the index keeps its own type
         if (found := _range(node, ranges)) is None:
             return program.outputs
@@ -46,11 +46,11 @@ def _in_narrow_lanes(program: Program) -> Nodes:
     return tuple(wrapped(new, old.type) for new, old in zip(rewrite(program.outputs, rule), program.outputs))
 
 
-def _is_arg_reduction_of_bytes(node: Node, program: Program) -> bool:
-    """Other arg-reductions are slower in narrow lanes, as their 32-bit indices then no longer fit in the registers."""
+def _is_narrow_arg_reduction(node: Node, program: Program, most_bits: int) -> bool:
+    """Beside narrow lanes, the 32-bit indices no longer fit in the registers. But a long row seldom changes them."""
     if node.op not in ARG_REDUCTIONS or node.axes != (-1,) or any(node in user.args for user in program.nodes):
         return False
-    return all(each.type.bits == 8 for each in program.inputs)
+    return all(each.type.bits <= most_bits for each in program.inputs)
 
 
 def _range(node: Node, known: dict[Node, Range]) -> Range | None:

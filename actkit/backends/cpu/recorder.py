@@ -61,8 +61,10 @@ class CpuRecorder(Recorder[NumPyArrays]):
         return Placement(operand, nests=fuses, joins_last=joins_last)
 
     def run_program(self, program: Program, inputs: list[Array], results: list[Array]) -> None:
-        program, arrays = split_reductions.with_axes_merged(narrowed(program), [*inputs, *results])
+        program, arrays = split_reductions.with_axes_merged(program, [*inputs, *results])
         inputs, results = arrays[: len(inputs)], arrays[len(inputs) :]
+        searches = any(node.op in ARG_REDUCTIONS and node.args[0].type.is_integer for node in program.reductions)
+        program = narrowed(program, searches and split_reductions.has_long_rows(inputs))
         if program.reductions and columns.run_in_two_parts(self, program, inputs, results):
             return
         # An arg-reduction over several axes becomes an extreme, and then the least position that has that value.

@@ -48,6 +48,10 @@ def is_better_swept(inputs: Sequence[Array], axis: int) -> bool:
     return is_spread and has_batch_inside(largest, axis)
 
 
+def has_long_rows(inputs: Sequence[Array]) -> bool:
+    return length_at(_largest(inputs).shape, -1) >= _CONTIGUOUS_PIECE and not _is_strided(inputs, -1)
+
+
 def _is_strided(inputs: Sequence[Array], axis: int) -> bool:
     """Whether the planner would run the vectors along another axis."""
     if length_at(_largest(inputs).shape, axis) <= _LONGEST_STRIDED:  # then it makes no difference, and needs no guards
