@@ -33,12 +33,14 @@ from actkit.backends.cpu.codegen.rows import (
     MOST_CHEAP_COST,
     BatchAxisTile,
     InterleavedReducedAxisTile,
+    LongInterleavedTile,
     LongReducedAxisTile,
     ReducedAxisTile,
     SweepingBatchAxisTile,
 )
 from actkit.backends.cpu.codegen.tile import ElementwiseTile, Loop, Tile
 from actkit.backends.cpu.codegen.unrolling import UNROLL, is_light, lanes_for
+from actkit.ir import ops
 from actkit.ir.program import Program, Shape
 from actkit.schedule.layout import Axis, Layout, axes_of, merged, pace
 from actkit.schedule.row_passes import costs_per_element, has_one_pass
@@ -65,8 +67,9 @@ _TINY_SIDE = 8  # a tile this small would fill a quarter of a square of 16 lanes
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
 _CROSSING_COLUMNS_OF_FEW_ROWS = 8192  # as many pixels stay in the first-level cache, while each channel is taken out
-_FEWEST_STREAMED_BYTES = 1 << 25  # a Zen core's last-level cache: a smaller result may be found there again
+_LAST_CACHE_BYTES = 1 << 25  # a Zen core's last-level cache: a smaller array may be found there again
 _FEWEST_STREAMED_COLUMNS = 4096  # a row's unaligned ends are stored as usual, and must be a small share
+_EXTREMES = ops.max, ops.min, ops.max_of_numbers
 
 
 class Cut(NamedTuple):
@@ -209,7 +212,7 @@ class _Planner:
             and simple
             and not any(access.transposed for access in loop.accesses)
             and columns.length >= _FEWEST_STREAMED_COLUMNS
-            and out.size >= _FEWEST_STREAMED_BYTES // out.itemsize
+            and out.size >= _LAST_CACHE_BYTES // out.itemsize
             and out.address % out.itemsize == 0
         )
 
@@ -237,8 +240,10 @@ class _Planner:
         height = rows.length if self.is_small else maximum(1, self._tile_elements() // elements)
         # With 16 registers, four rows of a costly formula spill, which outweighs their overlap at a quarter the length.
         spills = self.machine.register_bytes == 32 and self.cost > MOST_CHEAP_COST
-        if channels == 1 and reduced.length <= _LONGEST_INTERLEAVED // (4 if spills else 1):
-            loop = loop._replace(strategy=InterleavedReducedAxisTile, accesses=self._marking_repeated(loop, rows))
+        is_short = channels == 1 and reduced.length <= _LONGEST_INTERLEAVED // (4 if spills else 1)
+        if is_short or (channels == 1 and self._gains_from_streams(loop, rows)):
+            strategy = InterleavedReducedAxisTile if is_short else LongInterleavedTile
+            loop = loop._replace(strategy=strategy, accesses=self._marking_repeated(loop, rows))
             # Bands of an odd number of rows seldom lie 2**n bytes apart, where they would share a set of the cache.
             height = height if self.is_small else _rounded_up(height, 2 * UNROLL) - UNROLL
         elif self._reads_once(loop) or elements > _LONGEST_PREFETCHED * (2 if all(is_reduced) else 1):
@@ -246,6 +251,14 @@ class _Planner:
         if self._scratch_bytes(loop, 1, reduced.length) > _MOST_SAVED_BYTES:
             loop = loop._replace(saves=False)
         return self._finished(loop, channel, reduced, rows, reduced.length, height)
+
+    def _gains_from_streams(self, loop: Loop, rows: Axis) -> bool:
+        """Whether it waits for memory. Sums of floats are left out, as their bits must not depend on the other rows."""
+        rounds = any(x.type.is_float and x.op not in _EXTREMES for x in self.program.reductions)
+        if rounds or self.cost > MOST_CHEAP_COST or not self._reads_once(loop):
+            return False
+        read = sum(array.size * array.itemsize for array in self.inputs)
+        return read >= _LAST_CACHE_BYTES and rows.length >= _TILES_WANTED * UNROLL
 
     def _marking_repeated(self, loop: Loop, rows: Axis) -> tuple[VectorAccess, ...]:
         """An input such as a bias, whose one row serves all the rows of a larger input, is loaded once for several."""

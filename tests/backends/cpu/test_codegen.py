@@ -113,7 +113,7 @@ def test_the_checks_see_a_call():
 @pytest.mark.parametrize("offset", [0, 4, 20, 1])
 def test_stores_past_the_cache_at_any_alignment(monkeypatch, offset):
     monkeypatch.setattr(machine.Machine, "streams", True)
-    monkeypatch.setattr(plan, "_FEWEST_STREAMED_BYTES", 0)
+    monkeypatch.setattr(plan, "_LAST_CACHE_BYTES", 0)
     doubled, x = actkit.kernel(lambda x: x + x), np.arange(5003, dtype=np.float32)
     assert "nontemporal" in doubled.explain(x, out=np.empty_like(x))
     doubled(x, out=np.empty_like(x))  # the next call reuses this one's launch

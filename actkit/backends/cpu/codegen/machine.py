@@ -1,6 +1,7 @@
 """The processor that code is compiled for: the host, or the level that ACTKIT_CPU names."""
 
 import os
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
@@ -22,6 +23,14 @@ LEVELS = {"x86-64": ("sse2",), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": 
 _IDENTIFYING = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags")  # in /proc/cpuinfo
 
 
+class Prefetch(IntEnum):
+    """How much help a processor's own prefetcher needs. Each value is the furthest to ask ahead, in bytes."""
+
+    NEAR = 256  # From Zen 4 on, a light loop needs none, and asking further costs others up to a third of their speed.
+    SPARING = 1024  # Up to Zen 3, a cheap loop gains only on the pages that it writes, or if it reads several rows.
+    FAR = 4096  # Intel's stops at the end of a page; 1,024 and 16,384 were slower in long rows.
+
+
 class Machine(NamedTuple):
     triple: str
     cpu: str
@@ -40,9 +49,10 @@ class Machine(NamedTuple):
         return self.cpu.startswith("znver")
 
     @property
-    def prefetches_well(self) -> bool:
-        """Whether its own prefetcher needs little help. On Zen 4, asking far ahead costs up to a third of the speed."""
-        return self.cpu.startswith("znver")
+    def prefetch(self) -> Prefetch:
+        if not self.cpu.startswith("znver"):
+            return Prefetch.FAR
+        return Prefetch.NEAR if self.register_bytes == 64 else Prefetch.SPARING
 
     @property
     def divides_quickly(self) -> bool:

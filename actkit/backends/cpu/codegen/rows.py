@@ -5,10 +5,11 @@
 | `ReducedAxisTile`            | neighbours in one row    | long rows: contiguous, or 2 to 4 interleaved  |
 | `LongReducedAxisTile`        | the same                 | rows that leave the cache, or need one pass   |
 | `InterleavedReducedAxisTile` | the same, four at once   | contiguous rows of up to 768                  |
+| `LongInterleavedTile`        | the same                 | extremes of long rows that come from memory   |
 | `BatchAxisTile`              | one element each of rows | rows of up to 16, and those that are strided  |
 | `SweepingBatchAxisTile`      | the same                 | strided rows that need only one pass          |
 
-A *row* of a reduction is all the elements that give one result. In the first three it is also a row of the tile. In
+A *row* of a reduction is all the elements that give one result. In the first four it is also a row of the tile. In
 the last two it is a column of the tile, since vectors always run along the columns.
 """
 
@@ -18,14 +19,13 @@ from functools import cached_property
 from actkit.backends.cpu.codegen.access import Span, VectorAccess
 from actkit.backends.cpu.codegen.accumulator import MOST_BYTES_A_LANE, Accumulator, Arrangement
 from actkit.backends.cpu.codegen.builder import Operand, Value, Variable
-from actkit.backends.cpu.codegen.machine import Machine
+from actkit.backends.cpu.codegen.machine import Machine, Prefetch
 from actkit.backends.cpu.codegen.passes import Iteration, RowTile
 from actkit.backends.cpu.codegen.tile import COLUMNS, ROWS, Loop
 from actkit.ir.program import Program
 from actkit.schedule.row_passes import costs_per_element
 
 MOST_CHEAP_COST = 10  # for each element; a norm costs less, and its gradient or a softmax more
-_LONG_PREFETCH_BYTES = 4096  # a page, where the processor's own prefetcher stops; 1,024 and 16,384 were slower
 _SWEPT_PREFETCH_BYTES = 512  # two iterations on; 256 and 1,024 were slower, and with one input none helped
 
 
@@ -57,8 +57,10 @@ class ReducedAxisTile(RowTile):
 
     def iterations(self, number: int | None, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         head = None
-        if number == self.storing_pass and self.saved_in is not None and self.rows_at_once == 1:
-            head = self.columns_until_aligned(self._row, self.saved_in)  # a sum's order must not depend on addresses
+        # A sum's order must not depend on addresses, and scratch memory is read as it was written.
+        may_align = self.saved_in is not None or (self.rows_at_once > 1 and not self._saving.slots)
+        if number == self.storing_pass and may_align:
+            head = self.columns_until_aligned(self._row, self.saved_in or min(self.full_outputs))
         for span in self.spans(start, stop, *changed, head=head):
             self.prefetch_in_pass(number, span)
             yield Iteration(self._row, span, span.column, self.writer.binary("mul", span.column, self.rows_at_once))
@@ -69,13 +71,13 @@ class ReducedAxisTile(RowTile):
 
     def prefetch_in_pass(self, number: int | None, span: Span) -> None:
         """The first pass waits for memory, so the second, if there is one, asks for the next row's inputs."""
-        if self.machine.prefetches_well and self.machine.register_bytes < 64 and self._is_cheap:
+        if self.machine.prefetch is Prefetch.SPARING and self._is_cheap:
             # No pass has time to spare, and on Zen 3 the next row would only push this one out of the cache.
             # Its own prefetcher keeps up with one row's loads, but not with those of several.
             if self.rows_at_once > 1 and number == 0:
-                self.prefetch(range(self.first_output), self._row, span, _LONG_PREFETCH_BYTES)
+                self.prefetch(range(self.first_output), self._row, span, self.machine.prefetch.value)
             elif self.rows_at_once == 1 and number == self.storing_pass:
-                self.prefetch(self.full_outputs, self._row, span, _LONG_PREFETCH_BYTES)
+                self.prefetch(self.full_outputs, self._row, span, self.machine.prefetch.value)
             return
         last = self.storing_pass if self.full_outputs else self.storing_pass - 1
         if number == min(1, last):
@@ -94,7 +96,7 @@ class LongReducedAxisTile(ReducedAxisTile):
         stores, saves = number == self.storing_pass, self.saved_in is not None
         inputs = () if stores and saves else range(self.first_output)
         outputs = self.full_outputs if stores or (saves and number == self.storing_pass - 1) else ()
-        self.prefetch([*inputs, *outputs], self._row, span, _LONG_PREFETCH_BYTES)
+        self.prefetch([*inputs, *outputs], self._row, span, self.machine.prefetch.value)
 
 
 class InterleavedReducedAxisTile(ReducedAxisTile):
@@ -109,6 +111,12 @@ class InterleavedReducedAxisTile(ReducedAxisTile):
     def __init__(self, program: Program, loop: Loop, machine: Machine) -> None:
         super().__init__(program, loop, machine)
         self.rows_at_once = self.unroll
+
+
+class LongInterleavedTile(InterleavedReducedAxisTile, LongReducedAxisTile):
+    """Memory delivers four streams about a third faster than one."""
+
+    description = "vectors along the reduced axis, several long rows at once"
 
 
 class BatchAxisTile(RowTile):

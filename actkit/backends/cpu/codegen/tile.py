@@ -15,7 +15,7 @@ from typing import ClassVar, NamedTuple
 from actkit.backends.cpu.codegen import transpose, unrolling
 from actkit.backends.cpu.codegen.access import Accessor, Span, VectorAccess
 from actkit.backends.cpu.codegen.builder import I64, POINTER, Operand, Value, Variable, Writer
-from actkit.backends.cpu.codegen.machine import Machine
+from actkit.backends.cpu.codegen.machine import Machine, Prefetch
 from actkit.backends.cpu.codegen.vector import Values, Vectors, scope
 from actkit.ir import ops
 from actkit.ir.node import Node, walk
@@ -28,7 +28,6 @@ ROWS, COLUMNS = Value(I64, "%rows"), Value(I64, "%columns")
 Row = list[Value] | dict[int, Value]  # for each array, where a row begins
 
 _PREFETCH_BYTES = 1024  # 16 cache lines, about as many misses as a core can have under way
-_NEAR_PREFETCH_BYTES = 256  # four lines, for a processor that prefetches well; further ahead was slower on Zen 4
 _FEWEST_VECTORS_TO_ALIGN = 32  # in a shorter row, the extra masked iteration costs more than split stores do
 _MOST_NODES_WRITTEN_TWICE = 1000  # beside a longer formula a mask costs nothing, so the masked loop takes every column
 
@@ -139,14 +138,9 @@ class Tile(ABC):
                 self.arrays[at].store(row[at], span, values[node])
 
     def prefetch(self, arrays: Iterable[int], row: list[Value], span: Span, ahead: int = 0) -> None:
-        if self.machine.prefetches_well and self.machine.register_bytes == 64:
-            arrays, ahead = () if self.loop.light else arrays, min(ahead, _NEAR_PREFETCH_BYTES)
-        elif self.machine.prefetches_well:  # Zen 3 gains from asking further ahead, above all for the pages it writes
-            arrays = [at for at in arrays if at >= self.first_output or not self.loop.light]
-            ahead = min(ahead, _PREFETCH_BYTES)
         if span.limit is None:
             for at in arrays:
-                self.arrays[at].prefetch(row[at], span, ahead)
+                self.arrays[at].prefetch(row[at], span, min(ahead, self.machine.prefetch.value))
 
     def spans(self, start: Operand, stop: Operand, *changed: Variable, head: Value | None = None) -> Iterator[Span]:
         """Write the loops over some columns. It yields for the caller to write each loop's body.
@@ -210,12 +204,19 @@ class ElementwiseTile(Tile):
             self.vectors.hoist([*masked, *unrolled], values)
             for span in self.spans(0, COLUMNS, head=self.columns_until_aligned(row, self.first_output)):
                 outputs = unrolled if span.limit is None else masked
-                if self.loop.stored_together:  # the outputs share their cache lines, so one is prefetched for all
-                    self.prefetch(range(self.first_output + 1), row, span, _PREFETCH_BYTES)
+                self.prefetch(self._prefetched(), row, span, _PREFETCH_BYTES)
+                if self.loop.stored_together:
                     self._store_together(outputs, values, row, span)
                 else:
-                    self.prefetch(range(len(row)), row, span, _PREFETCH_BYTES)
                     self.store(dict(enumerate(outputs, self.first_output)), values, row, span)
+
+    def _prefetched(self) -> range:
+        """Outputs that are stored together share their cache lines, so one of them stands for all."""
+        if self.machine.prefetch is Prefetch.NEAR and self.loop.light:
+            return range(0)
+        skips_inputs = self.machine.prefetch is Prefetch.SPARING and unrolling.is_light(self.program, self.machine)
+        stop = self.first_output + 1 if self.loop.stored_together else len(self.arrays)
+        return range(self.first_output if skips_inputs else 0, stop)
 
     def _store_together(self, outputs: Sequence[Node], values: Values, row: list[Value], span: Span) -> None:
         """Each output alone has gaps, but together they fill whole vectors."""
