@@ -89,7 +89,7 @@ def _unconverted(node: Node) -> Node:
 
 
 def _scaled(node: Node, at: int, inner: _Product | None) -> _Product | None:
-    """A product or a quotient as one product. None if it is one already, or if constants would leave the range."""
+    """A product or a quotient as one product. None if that gains nothing, or if constants would leave the range."""
     operand, by, divides = node.args[at], node.args[1 - at], node.op is ops.divide
     if not inner and not divides:
         return None
@@ -101,6 +101,8 @@ def _scaled(node: Node, at: int, inner: _Product | None) -> _Product | None:
         number = by.value and rounded(inner.factor.value * (1 / by.value if divides else by.value), node.type)
         is_normal = smallest <= abs(number) <= largest
         return _Product(inner.value, constant(number, node.type), plain, None, is_quotient) if is_normal else None
+    if by.op in ops.PER_ROW and not is_quotient:  # a test of each row's factor costs more than a multiplication
+        return None
     factor = node.op(inner.factor, by)
     out_of_range = (abs(factor) < smallest) | (abs(factor) > largest)
     out_of_range = inner.out_of_range | out_of_range if inner.out_of_range else out_of_range

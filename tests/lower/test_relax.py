@@ -48,6 +48,7 @@ def operations(function, *args):
         (lambda x, a, b: 2 - a * x * b, (3.0, 7.0), ["fma"]),
         (lambda x, y: x / y, (MEAN,), ["divide"]),
         (lambda x: 3 / x, (), ["divide"]),
+        (lambda x, a: x * a * x.max(), (3.0,), ["multiply", "multiply"]),
         (lambda x: x * 1e30 * 1e30, (), ["multiply", "multiply"]),
         (lambda x: (x * 3 + 1, x * 3), (), ["multiply", "add"]),
     ],
