@@ -215,15 +215,20 @@ def curve_if(value, k):
         "top = k and curve(top) or top",
         "top = curve_if(top, k)",
         "top = choice(top)",
+        "top = [np.sqrt, np.log1p][k](top)",
+        "chosen = [np.sqrt, curve][k]\n    top = chosen(top)",
+        "holder = type('Own', (), dict(f=[np.sqrt, np.log1p][k]))\n    top = holder.f(top)",
+        "top = gradient(top) if k else top",
+        "top = self.clip(top) if k else top",
+        "top = {at: np.log1p(top) for at in range(k)}.get(0, top)",
         "for _ in range(k): top = np.log1p(top)",
         "for at in range(2):\n        at += 1\n        if at * k == 2: top = curve(top)",
     ],
 )
 def test_a_branch_that_is_first_taken_late_has_the_same_bits(statement, is_stored_first, tmp_path):
     large = "y = [np.log1p(x)]\n    " * is_stored_first
-    source = (
-        f"from {__name__} import curve, curve_if\ndef f(x, k, choice):\n    {large}top = x.max()\n    {statement}\n"
-    )
+    source = f"from {__name__} import curve, curve_if\ngradient, self = curve, type('Own', (), dict(clip=curve))\n"
+    source += f"def f(x, k, choice):\n    {large}top = x.max()\n    {statement}\n"
     fused = actkit.fuse(compiled(source + "    return np.log1p(x) / top\n", tmp_path / "late.py"))
     for _ in range(8):
         fused(np.ones(20_000), 0, np.abs)

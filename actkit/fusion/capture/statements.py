@@ -8,7 +8,7 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
-from actkit.fusion.capture.branches import is_installed, may_skip_inexact
+from actkit.fusion.capture.branches import may_skip_inexact
 from actkit.fusion.capture.expressions import (
     HOOKS,
     SCOPES,
@@ -115,7 +115,7 @@ class _Rewriter(ExpressionRewriter):
     def __init__(self, args: ast.arguments, body: Any, plain: Any, code: CodeType, is_outermost: bool) -> None:
         nodes = [*own_nodes(body)]
         self._args, self._body, self._is_outermost, self._count = args, body, is_outermost, 0
-        self._is_installed = is_installed(code)
+        self._original = code
         self._plain: dict[Any, Any] = dict(zip((body, *nodes), (plain, *own_nodes(plain))))
         # These go to the top, as one may not follow a use of its names in another copy.
         self._declarations = [copy.copy(node) for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
@@ -143,7 +143,7 @@ class _Rewriter(ExpressionRewriter):
             keywords = args.kwarg.arg if args.kwarg else ast.Dict([], [])
             forms = {"plain": self._plain[self._body].body, "hooked": self.block(self._body.body)}
             return [*entry, *_code(_OUTERMOST, arguments=arguments, gathered=gathered, keywords=keywords, **forms)]
-        if may_skip_inexact(self._body.body, self._is_installed):
+        if may_skip_inexact(self._body.body, self._original):
             entry += _code("hooks.keep_callers_hooked()")
         for each in (*args.posonlyargs, *args.args):
             entry += _code("if hooks.type_(x) is hooks.Moved: x = x.pop()", x=each.arg)
@@ -173,7 +173,7 @@ class _Rewriter(ExpressionRewriter):
         return self._choice([plain], self._statement(node)) if is_site else self._statement(node)
 
     def _choice(self, plain: list[Any], hooked: list[ast.stmt]) -> list[ast.stmt]:
-        if may_skip_inexact(plain, self._is_installed):
+        if may_skip_inexact(plain, self._original):
             return hooked
         trial, entry = self._temporary(), self._undeferring(plain)
         return _code(_SITE, trial=trial, number=ast.Constant(self._count), entry=entry, plain=plain, hooked=hooked)
