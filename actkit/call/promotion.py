@@ -25,6 +25,9 @@ def promote(
     )
     if definition.integer and not _has_float(asked) and (work := _integer_type(arguments)):
         work = _widened(work, options.dtype)
+        is_uint4 = work == types.uint8 and work not in {argument.type for argument in arguments}
+        if is_uint4 and options.dtype not in (None, work):
+            work = types.int16  # in uint8, 3 - 5 would wrap, and then saturate to the wrong end
         work = types.at_most(work, widest_integer.bits)
         return CallTypes(work, work, options.dtype, outs, None, False, widest_integer, widest_float)
     operands = [argument for argument in arguments if argument.operand and argument.kind != "static"]

@@ -123,6 +123,14 @@ def test_4_bit_integers_are_exact_in_a_formula(backend):
         np.testing.assert_array_equal(backend.numpy(result).astype(np.int64), expected)
 
 
+@pytest.mark.parametrize("dtype", ["int8", *INT4])
+def test_uint4_does_not_wrap_on_its_way_to_a_narrow_result(dtype):
+    a, b, info = np.arange(16)[:, None], np.arange(16), ml_dtypes.iinfo(dtype)
+    for function, true in (actkit.subtract, a - b), (actkit.multiply, a * b):
+        result = function(a.astype("uint4"), b.astype("uint4"), dtype=dtype)
+        assert_same(result, np.clip(true, info.min, info.max).astype(dtype))
+
+
 @everywhere
 def test_rows_of_float8(backend):
     x = noise((6, 50)).astype(E4M3)
