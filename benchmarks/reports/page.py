@@ -61,6 +61,9 @@ def kinds_of_work(cores):
         ("the same on 1,000 elements", select(["backward"]), "torch"),
         ("formulas and layouts that suit NumPy", select(["cliffs"]), "plain"),
         ("pandas, xarray and masked arrays", select(["containers"]), "plain"),
+        ("a Polars or Arrow table of one row", select(["columnar"], ["one_row"]), "plain"),
+        ("float32 to float8, and back", select(["float8"]), None),
+        ("power spectra of complex64", select(["spectra"]), "plain"),
         ("JAX arrays", select(["jax"]), "jax"),
         ("tensors on the array API path", select(["portable"]), "torch"),
     ]
