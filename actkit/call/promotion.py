@@ -24,10 +24,7 @@ def promote(
         for type in (types.int64, types.float64)
     )
     if definition.integer and not _has_float(asked) and (work := _integer_type(arguments)):
-        work = _widened(work, options.dtype)
-        is_uint4 = work == types.uint8 and work not in {argument.type for argument in arguments}
-        if is_uint4 and options.dtype not in (None, work):
-            work = types.int16  # in uint8, 3 - 5 would wrap, and then saturate to the wrong end
+        work = _widened(work, options.dtype) if work.bits < widest_integer.bits else work
         work = types.at_most(work, widest_integer.bits)
         return CallTypes(work, work, options.dtype, outs, None, False, widest_integer, widest_float)
     operands = [argument for argument in arguments if argument.operand and argument.kind != "static"]
@@ -46,8 +43,11 @@ def _has_float(given: Iterable[DType | None]) -> bool:
 
 
 def _widened(work: DType, dtype: DType | None) -> DType:
-    """The type that an *int* function computes in. A wider `dtype` is that, unless it lacks the operands' sign."""
-    if dtype is None or not dtype.is_integer or dtype.bits <= work.bits:
+    """The type that an *int* function computes in. A `dtype` that is no narrower is that, if it holds the operands.
+
+    Otherwise 3 - 5 would wrap in uint8, and then saturate to the wrong end of int8.
+    """
+    if dtype is None or not dtype.is_integer or dtype.bits < work.bits:
         return work
     return dtype if types.holds(dtype, *work.range) else types.int64
 

@@ -179,3 +179,10 @@ class TestIntFunctions:
         x = backend.array(extremes("int64"))
         assert_same(backend.numpy(actkit.isnan(x)), np.zeros(9, bool))
         assert_same(backend.numpy(actkit.isinf(x)), np.zeros(9, bool))
+
+
+@pytest.mark.parametrize(("source", "target"), [("uint8", "int8"), ("int16", "uint16"), ("uint32", "int32")])
+def test_nothing_wraps_on_the_way_to_the_other_sign(source, target):
+    a, b = np.array([3, np.iinfo(source).max], source), np.array([5, 1], source)
+    for function, true in (actkit.subtract, a.astype(int) - b), (actkit.add, a.astype(int) + b):
+        assert function(a, b, dtype=target).tolist() == true.clip(np.iinfo(target).min, np.iinfo(target).max).tolist()
