@@ -45,6 +45,8 @@ class Fused(TransformerMixin, MetaEstimatorMixin, BaseEstimator, auto_wrap_outpu
     [[0.0], [1.0]]
     """
 
+    _is_exact = False  # whether `transform` must give scikit-learn's very bits
+
     def __init__(self, transformer: Any) -> None:
         self.transformer = transformer
 
@@ -58,28 +60,31 @@ class Fused(TransformerMixin, MetaEstimatorMixin, BaseEstimator, auto_wrap_outpu
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         fitted = clone(self.transformer)
         fitted.fit(X, y, **params)
-        self.transformer_ = fitted
+        self._is_exact, self.transformer_ = False, fitted
         return self
 
     def fit_transform(self, X: Any, y: Any = None, **params: Any) -> Any:
-        """The clone's own, which for a step such as TargetEncoder is not `fit` and then `transform`."""
+        """The clone's own, which for a step such as TargetEncoder is not `fit` and then `transform`.
+
+        A model may learn its bins or categories from the very bits of this result, so `transform` then keeps to them.
+        """
         fitted = clone(self.transformer)
         if not hasattr(fitted, "fit_transform"):
             return self.fit(X, y, **params).transform(X)
         result = fitted.fit_transform(X, y, **params)
-        self.transformer_ = fitted
+        self._is_exact, self.transformer_ = True, fitted
         return result
 
     def transform(self, X: Any, **params: Any) -> Any:
         wrapped, runner = self._wrapped, _runners.get(self)
         if runner is None or runner.transformer is not wrapped:
-            runner = _runners[self] = Runner(wrapped)
+            runner = _runners[self] = Runner(wrapped, self._is_exact)
         return wrapped.transform(X, **params) if params else runner.transform(X)
 
     def explain(self, X: Any) -> str:
         """Transform X, and describe the passes and why any step ran as it is. The text may change between releases."""
         notes: list[str] = []
-        Runner(self._wrapped, notes=notes).transform(X)
+        Runner(self._wrapped, self._is_exact, notes).transform(X)
         return "\n".join(notes)
 
     @_if_wrapped_has("inverse_transform")
@@ -101,6 +106,7 @@ class Fused(TransformerMixin, MetaEstimatorMixin, BaseEstimator, auto_wrap_outpu
         super().set_params(**params)
         if hasattr(self, "transformer_") and "transformer" in params:
             del self.transformer_
+            self._is_exact = False
         elif hasattr(self, "transformer_"):
             self.transformer_.set_params(**{name.partition("__")[2]: value for name, value in params.items()})
         return self

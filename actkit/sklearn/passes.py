@@ -17,7 +17,7 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, PolynomialFeatures
 from actkit.call.arguments import Definition
 from actkit.call.kernel import Kernel
 from actkit.sklearn import tables
-from actkit.sklearn.formulas import FORMULAS
+from actkit.sklearn.formulas import FORMULAS, magnifies
 from actkit.sklearn.functions import Formula, Unfused
 
 _MOST_STEPS = 12  # in a pass; a transformer has up to four arrays, and a kernel up to 64
@@ -35,9 +35,9 @@ class Pass(NamedTuple):
     guards: tuple[Callable[[], bool], ...] = ()
 
 
-def needs_bits(steps: list[Any]) -> bool:
-    """Whether these steps might turn a last bit of their input into another bin or category."""
-    return not _CONTINUOUS.issuperset(map(type, steps))
+def needs_bits(steps: list[Any], dtype: Any = np.float32) -> bool:
+    """Whether these steps might turn a last bit of their input into another bin or category, or magnify it."""
+    return any(type(step) not in _CONTINUOUS or magnifies(step, dtype) for step in steps)
 
 
 def plan(steps: list[Any], X: Any, values: Any, is_exact: bool) -> Pass:
@@ -47,7 +47,7 @@ def plan(steps: list[Any], X: Any, values: Any, is_exact: bool) -> Pass:
     if values is None or values.dtype.char not in _NUMBERS:
         return Pass(reason="its input is not a table of numbers" if type(steps[0]) in FORMULAS else "it is not known")
     formulas, results, reason = list[Formula](), list[Any](), ""
-    sample = tables.sample(X, values, tables.SAMPLE_INDEX)
+    sample, dtype = tables.sample(X, values, tables.SAMPLE_INDEX), tables.FLOATS[0]
     for step in steps[:_MOST_STEPS]:
         try:
             with np.errstate(all="ignore"):
@@ -58,21 +58,23 @@ def plan(steps: list[Any], X: Any, values: Any, is_exact: bool) -> Pass:
             if not formulas and (formula.is_in_place or not getattr(step, "copy", True)):
                 raise Unfused("it overwrites or returns its input")
             if not formulas and formula.nan == "unchecked" and not tables.is_uniform(X):
-                raise Unfused("its columns differ in type, or have attrs")
+                raise Unfused("its columns differ in type, or it has attrs or flags")
         except Exception as error:  # if this is scikit-learn's own, the step raises it again when it runs
             reason = str(error).partition("\n")[0]
             break
-        if formulas and made.dtype != np.asarray(sample).dtype:  # a kernel has one working type
+        if formulas and made.dtype != dtype:  # a kernel has one working type
             break
-        formulas.append(formula)
-        results.append(result)
+        dtype = made.dtype
+        formulas.append(formula._replace(is_smooth=False) if magnifies(step, dtype) else formula)
+        # Polars hides the order of the step's array, but shares an F one, and then `to_numpy` is read-only.
+        results.append((result, tables.order_of(np.asarray(sample) if tables.is_frame(result, "polars") else made)))
         sample = tables.sample(result, made, getattr(result, "index", None))
 
     first = next((at for at, each in enumerate(formulas) if not each.is_exact), len(formulas))
-    is_smooth = all(each.is_smooth for each in formulas[first + 1 :]) and not needs_bits(steps[len(formulas) :])
-    if first < len(formulas) and (is_exact or not is_smooth):
+    is_smooth = all(each.is_smooth for each in formulas[first + 1 :])
+    if first < len(formulas) and (is_exact or not is_smooth or needs_bits(steps[len(formulas) :], dtype)):
         formulas, reason = formulas[:first], "a later step could turn a last bit of its result into more"
-    return _pass(formulas, values, results[len(formulas) - 1]) if formulas else Pass(reason=reason)
+    return _pass(formulas, values, *results[len(formulas) - 1]) if formulas else Pass(reason=reason)
 
 
 def _formula(step: Any, sample: Any) -> Formula:
@@ -91,8 +93,8 @@ def _formula(step: Any, sample: Any) -> Formula:
     return make(step, sample)
 
 
-def _pass(formulas: list[Formula], values: Any, result: Any) -> Pass:
-    dtype, order = np.asarray(result).dtype, tables.order_of(np.asarray(result))
+def _pass(formulas: list[Formula], values: Any, result: Any, order: str) -> Pass:
+    dtype = np.asarray(result).dtype
 
     def steps(x: Any, widest: Any = None) -> Any:
         """A sum is finite only if all its terms are. A NaN that came with the data, and may stay, is left out."""

@@ -50,7 +50,7 @@ class Runner:
                 names = ", ".join([type(step).__name__ for step in steps[at : at + length]])
                 self._notes.append(f"one pass: {names}" if kernel else f"scikit-learn runs {names}: {reason}")
             if kernel:
-                X = result if frame is None else tables.wrap(result, frame, X.index if keeps_index else None)
+                X = result if frame is None else tables.wrap(result, frame, X.index.view() if keeps_index else None)
             else:
                 for step in steps[at : at + length]:
                     X = step.transform(X)

@@ -16,13 +16,16 @@ class Snapshot:
     def __init__(self, estimator: Any, opened: Container[type]) -> None:
         self._opened, self._attributes = opened, list[dict[str, Any]]()
         self._copy(estimator)
-        self._copies = [self._copy(each) for each in self._attributes]  # the list grows as more objects are found
+        self._copies = [
+            {name: value if name in _UNREAD else self._copy(value) for name, value in [*each.items()]}
+            for each in self._attributes  # the list grows as more objects are found
+        ]
 
     def _copy(self, value: Any) -> Any:
         if type(value) in self._opened:
             self._attributes.append(vars(value))
         elif isinstance(value, dict):
-            return {key: item if key in _UNREAD else self._copy(item) for key, item in [*value.items()]}
+            return {key: self._copy(item) for key, item in [*value.items()]}
         elif type(value) in (list, tuple):
             return type(value)(map(self._copy, value))
         elif isinstance(value, np.ndarray) or (type(value) is not bool and isinstance(value, Real) and value == value):

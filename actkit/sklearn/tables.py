@@ -21,11 +21,12 @@ def is_frame(X: Any, library: str) -> bool:
 
 def unwrap(X: Any) -> tuple[Any, Hashable]:
     """A dense table as an array, or else None; and a key that holds all else that a step may look at."""
-    labels: Hashable = None
+    labels: Any = None
     if type(X) is np.ndarray:
         values = X
     elif is_frame(X, "pandas") and all(isinstance(x, np.dtype) and x.kind in "iuf" for x in set(X.dtypes.tolist())):
-        values, labels = X.to_numpy(), ((*X.columns.tolist(),), X.columns.dtype, (*X.columns.names,), is_uniform(X))
+        values, names = X.to_numpy(), X.columns
+        labels = (*names.tolist(),), type(names), names.dtype, (*names.names,), is_uniform(X)
     elif is_frame(X, "polars") and all(type(x).__name__ in _POLARS_NUMBERS for x in X.dtypes):
         values, labels = X.to_numpy(), ((*X.columns,), is_uniform(X))
     else:
@@ -37,7 +38,9 @@ def unwrap(X: Any) -> tuple[Any, Hashable]:
 
 def is_uniform(X: Any) -> bool:
     """Whether a function would see no more in a table than in its sample, whose columns have one type."""
-    return type(X) is np.ndarray or (len({*X.dtypes}) == 1 and not getattr(X, "attrs", None))
+    if is_frame(X, "pandas") and (X.attrs or not X.flags.allows_duplicate_labels):
+        return False
+    return type(X) is np.ndarray or len({*X.dtypes}) == 1
 
 
 def is_large_copy(values: Any, X: Any) -> bool:

@@ -60,7 +60,7 @@ def assert_same(plain, X, fused=None, exact=False):
     if isinstance(true, pd.DataFrame):
         pd.testing.assert_index_equal(got.index, true.index, exact=True)
         pd.testing.assert_index_equal(got.columns, true.columns, exact=True)
-        assert (list(got.dtypes), got.attrs) == (list(true.dtypes), true.attrs)
+        assert (list(got.dtypes), got.attrs, got.flags) == (list(true.dtypes), true.attrs, true.flags)
     elif isinstance(true, pl.DataFrame):
         assert got.schema == true.schema and got.null_count().equals(true.null_count())
     elif isinstance(true, np.ndarray):

@@ -24,11 +24,20 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Binarizer, FunctionTransformer, MinMaxScaler, StandardScaler, TargetEncoder
+from sklearn.preprocessing import (
+    Binarizer,
+    FunctionTransformer,
+    MaxAbsScaler,
+    MinMaxScaler,
+    OneHotEncoder,
+    StandardScaler,
+    TargetEncoder,
+)
 from sklearn.utils.estimator_checks import check_estimator, check_set_output_transform_pandas
 
 import actkit
 from actkit.sklearn import Fused
+from actkit.sklearn.snapshot import _UNREAD
 from tests.sklearn.common import CONTAINERS, NAMES, assert_same, passes, table
 
 pytestmark = pytest.mark.slow  # scikit-learn takes seconds to load
@@ -79,6 +88,14 @@ def test_fit_transform_is_the_transformers_own():
     assert np.array_equal(Fused(plain).fit_transform(kinds, y), plain.fit_transform(kinds, y))
 
 
+def test_a_later_step_meets_the_bits_that_it_was_fitted_on():
+    counts, plain = np.arange(600.0).reshape(-1, 2), make_pipeline(FunctionTransformer(np.log1p), StandardScaler())
+    model = make_pipeline(fused := Fused(plain), OneHotEncoder()).fit(counts)  # it rejects a value that is new
+    assert pickle.loads(pickle.dumps(model)).transform(counts).sum() == counts.size
+    assert_same(plain.fit(counts), counts, fused, exact=True)
+    assert fused.fit(counts).explain(counts) == "one pass: FunctionTransformer, StandardScaler"
+
+
 def test_it_has_only_the_methods_of_what_it_wraps():
     assert not hasattr(Fused(Binarizer()), "inverse_transform")
     assert not hasattr(Fused(FunctionTransformer()), "get_feature_names_out")
@@ -126,6 +143,25 @@ def test_it_follows_a_change(change):
     CHANGES[change](plain)
     after = assert_same(plain, data, fused, exact=True)
     assert change == "names" or type(after) is not np.ndarray or not np.array_equal(before, after)
+
+
+def test_no_result_depends_on_the_attributes_whose_contents_are_not_watched():
+    plain = make_pipeline(StandardScaler(), MinMaxScaler(clip=True), MaxAbsScaler()).fit(X)
+    before = assert_same(plain, X, fused := Fused(plain), exact=True)
+    for step in plain:
+        for name in _UNREAD & {*vars(step)}:
+            if isinstance(value := getattr(step, name), np.ndarray):
+                value.fill(-7)
+            else:
+                setattr(step, name, float(value))
+    assert np.array_equal(assert_same(plain, X, fused, exact=True), before, equal_nan=True)
+
+
+def test_a_keyword_is_watched_whatever_its_name():
+    plain, data = FunctionTransformer(lambda x, var_: x / var_, kw_args={"var_": 3.0}), X.astype(np.float32)
+    assert_same(plain, data, fused := Fused(plain), exact=True)
+    plain.kw_args["var_"] = np.float64(3)
+    assert_same(plain, data, fused, exact=True)
 
 
 def test_set_params_reaches_the_fitted_clone():

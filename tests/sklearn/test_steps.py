@@ -185,9 +185,21 @@ def test_a_function_keeps_a_frames_labels():
     plain, frame = FunctionTransformer(np.log1p), CONTAINERS["pandas"](table())
     fused, noted = Fused(plain), frame.copy()
     noted.attrs["unit"] = "m"
-    for X in (frame, frame.rename_axis(index="row", columns="feature"), noted, frame.add_prefix("x")):
+    others = [frame.rename_axis(index="row", columns="feature"), frame.set_flags(allows_duplicate_labels=False)]
+    others += [frame.add_prefix("x"), frame.set_axis(pd.RangeIndex(5), axis=1), frame.set_axis([*range(5)], axis=1)]
+    fused.transform(frame).index.name = "changed"
+    assert frame.index.name is None
+    for X in (frame, noted, *others):
         assert_same(plain, X, fused).columns.name = "changed"
         assert_same(plain, X, fused)
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_the_array_of_a_polars_result_is_as_writeable(container):
+    X = CONTAINERS[container](table())
+    plain = fitted(SimpleImputer(), StandardScaler().set_output(transform="polars"), on=X)
+    assert passes(plain, X) == [2]
+    assert Fused(plain).transform(X).to_numpy().flags.writeable == plain.transform(X).to_numpy().flags.writeable
 
 
 @pytest.mark.parametrize("bad", [1, np.inf])
@@ -252,6 +264,17 @@ def test_a_last_bit_does_not_cross_a_threshold(dtype):
     for first in (LOG, PowerTransformer(), make_column_transformer((LOG, [0, 1]))):
         assert_same(fitted(first, bins, on=X), X, exact=True)
     assert passes(fitted(LOG, StandardScaler(), PCA(), on=X), X) == [2, 0]
+
+
+def test_a_scaler_does_not_magnify_a_last_bit():
+    spreads = np.random.default_rng(0).gamma([1, 3, 9, 9, 3], [0.1, 0.1, 0.02, 0.1, 0.3], (400, 5))
+    X = np.float32([20, 100, 100, 1000, 1000] * (1 + spreads))
+    for method in ("box-cox", "yeo-johnson"):
+        assert_same(fitted(PowerTransformer(method), on=X), X)
+    narrow, columns = np.float32(40 + spreads / 100), make_column_transformer((LOG, [0, 1]))
+    for first, last in itertools.product([LOG, columns], [StandardScaler(), MinMaxScaler(), RobustScaler()]):
+        assert_same(fitted(first, last, on=narrow), narrow)
+    assert passes(fitted(LOG, StandardScaler(), on=narrow), narrow.astype(float)) == [2]
 
 
 def test_a_row_at_the_median_is_not_normalised_from_noise():
