@@ -17,10 +17,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Precision, constant, make, walk
-from actkit.ir.ops import fma, where
+from actkit.ir.ops import fma, maximum, minimum, where
 from actkit.ir.rewrite import expand, substitute
 from actkit.lower.math.exponential import LN2, exp_in_parts, expit, lacks_only_scale, lowest_exponent, scale
-from actkit.lower.math.tools import at_least, at_most, bits, bits_of, bounded, from_bits, nudged, with_sign_of
+from actkit.lower.math.tools import bits, bits_of, bounded, from_bits, nudged, with_sign_of
 from actkit.lower.target import Target
 
 _LIMITS = {types.float32: 80.0, types.float64: 700.0}  # round numbers, up to which exp(±x) is normal with room to spare
@@ -33,11 +33,9 @@ def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: T
     """The roots with a branch for their first exponential that may underflow. More would take long to compile."""
 
     def opened(node: Node) -> Node | None:
-        return (
-            expit(target._replace(reduced=node.precision is Precision.REDUCED), *node.args)
-            if node.op is ops.expit and node.precision is not Precision.FAST
-            else None
-        )
+        if node.op is not ops.expit or node.precision is Precision.FAST:
+            return None
+        return expit(target.for_node(node), *node.args)
 
     roots = expand(roots, opened)
     nodes = walk(roots)
@@ -47,7 +45,7 @@ def by_size(roots: Iterable[Node], invariant_inputs: Collection[Node], target: T
         may_underflow &= e.precision is not Precision.FAST
         may_underflow &= not (e.precision is Precision.SOFTMAX and lacks_only_scale(target, e))  # it has another form
         if may_underflow and any(node.op is ops.input and node not in invariant_inputs for node in walk([e])):
-            return _branched(roots, nodes, e, target._replace(reduced=e.precision is Precision.REDUCED))
+            return _branched(roots, nodes, e, target.for_node(e))
     return roots
 
 
@@ -108,8 +106,8 @@ def _last_use(roots: Sequence[Node], nodes: Sequence[Node], e: Node, has_fma: bo
 def _without_subnormals(target: Target, x: Node) -> tuple[Node, Node, Node]:
     """exp(x), with 0 for a subnormal result; where it is subnormal; and there, exp(x) over the least normal number."""
     format, lowest = x.type.finfo, lowest_exponent(x.type)
-    held = at_most(x, (format.bias + 2) * LN2)
-    p, n = exp_in_parts(target, nudged(target, held if ops.scale in target.native else at_least(held, lowest * LN2)))
+    held = minimum(x, (format.bias + 2) * LN2)
+    p, n = exp_in_parts(target, nudged(target, held if ops.scale in target.native else maximum(held, lowest * LN2)))
     is_tiny = x < math.log(format.smallest)
     normal = scale(target, where(is_tiny, 0, p), n, lowest, held.high / LN2 + 1)
     # The integer operations that make a subnormal result would ignore a flush mode, so then none counts as one.

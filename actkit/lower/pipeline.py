@@ -90,8 +90,5 @@ def decomposed(node: Node, target: Target) -> Node | None:
     if op in target.native or op is ops.fast_path:
         return None
     if op in DECOMPOSITIONS:
-        digits = node.attr if op in (ops.floor_divide, ops.quotient) else None
-        return DECOMPOSITIONS[op](
-            target._replace(reduced=node.precision is Precision.REDUCED, digits=digits), *node.args
-        )
+        return DECOMPOSITIONS[op](target.for_node(node), *node.args)
     return op.portable(*node.args) if isinstance(op, ops.Elementwise) and callable(op.portable) else None

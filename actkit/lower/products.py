@@ -32,10 +32,8 @@ def with_safe_products(roots: Iterable[Node]) -> tuple[Node, ...]:
 
 
 def _is_widened_product(node: Node) -> bool:
-    return (node.op, node.type) == (ops.prod, types.float64) and node.args[0].stored_type in (
-        types.float32,
-        *types.HALVES,
-    )
+    narrower = types.float32, *types.HALVES
+    return (node.op, node.type) == (ops.prod, types.float64) and node.args[0].stored_type in narrower
 
 
 def _float32_product(x: Node, axes: tuple[int, ...]) -> Node:

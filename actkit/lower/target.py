@@ -4,7 +4,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from actkit.ir import ops, types
-from actkit.ir.node import Node, Op
+from actkit.ir.node import Node, Op, Precision
 from actkit.ir.types import DType
 
 
@@ -30,6 +30,10 @@ class Target(NamedTuple):
     # A decomposition also learns these two of the node that it replaces.
     reduced: bool = False  # it needs only the precision of a 16-bit result
     digits: int | None = None  # the magnitudes in its integer division have at most this many bits
+
+    def for_node(self, node: Node) -> "Target":
+        digits = node.attr if node.op in (ops.floor_divide, ops.quotient) else None
+        return self._replace(reduced=node.precision is Precision.REDUCED, digits=digits)
 
     def flushes(self, x: Node) -> bool:
         return ops.flush in self.native and x.type == types.float32

@@ -4,9 +4,9 @@ import math
 
 from actkit.ir import node, ops, types
 from actkit.ir.node import Node, constant, make
-from actkit.ir.ops import where
+from actkit.ir.ops import maximum, minimum, where
 from actkit.ir.types import DType
-from actkit.lower.math.tools import at_least, at_most, bits, convert, from_bits
+from actkit.lower.math.tools import bits, convert, from_bits
 from actkit.lower.target import Target
 
 _HALF, _BFLOAT, _SINGLE = types.float16.finfo, types.bfloat16.finfo, types.float32.finfo
@@ -51,8 +51,8 @@ def astype(target: Target, x: Node, type: DType) -> Node:
 def _saturate(x: Node, type: DType) -> Node:
     """An integer, clamped to the range of another integer type."""
     low, high = type.range
-    x = at_least(x, low) if x.low < low else x
-    return at_most(x, high) if x.high > high else x
+    x = maximum(x, low) if x.low < low else x
+    return minimum(x, high) if x.high > high else x
 
 
 def rounds_to_byte(target: Target, x: Node, type: DType) -> bool:
@@ -63,7 +63,7 @@ def rounds_to_byte(target: Target, x: Node, type: DType) -> bool:
 
 def for_round_to_byte(x: Node, type: DType) -> Node:
     """x with the two things done that `round_to_byte` does not do: NaN is to give 0, and a huge x must saturate."""
-    return at_most(x if type.is_unsigned else where(ops.isnan(x), 0, x), type.range[1])
+    return minimum(x if type.is_unsigned else where(ops.isnan(x), 0, x), type.range[1])
 
 
 def _truncate(x: Node, type: DType) -> Node:
@@ -74,7 +74,7 @@ def _truncate(x: Node, type: DType) -> Node:
     last = high + 1 - spacing
     rounds = x.op is ops.round and type.bits < 32
     x = x.args[0] if rounds else x
-    inside = at_most(where(x > 0, x, 0) if low == 0 else at_least(where(ops.isnan(x), 0, x), low), last)
+    inside = minimum(where(x > 0, x, 0) if low == 0 else maximum(where(ops.isnan(x), 0, x), low), last)
     if rounds:  # one addition both rounds and converts
         return convert(bits(inside + x.type.finfo.magic), type)
     whole = convert(convert(inside, types.int32) if type.bits < 32 else inside, type)

@@ -4,14 +4,13 @@ import math
 
 from actkit.ir import ops
 from actkit.ir.node import Node, Precision, make
-from actkit.ir.ops import equal, fma, where
+from actkit.ir.ops import equal, fma, maximum, minimum, where
 from actkit.ir.types import DType
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.tools import (
-    at_least,
-    at_most,
     bits,
     bits_of,
+    clip,
     decomposition,
     from_bits,
     may_be_subnormal,
@@ -85,7 +84,7 @@ def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
         return ops.scale(p, n)
     bias = p.type.finfo.bias
     if target.flushes(p) and high < bias - 1:  # 2**-bias comes out as 0, and the product would be flushed anyway
-        return p * power_of_two(at_least(n, -bias) if low < -bias else n)
+        return p * power_of_two(maximum(n, -bias) if low < -bias else n)
     if low > 1 - bias and high < bias - 1:
         return p * power_of_two(n)
     if high + _LIFT < bias - 2:  # the lifted product stays clear of overflow
@@ -97,14 +96,15 @@ def scale(target: Target, p: Node, n: Node, low: float, high: float) -> Node:
 def exp_in_parts(target: Target, x: Node, base_two: bool = False) -> tuple[Node, Node]:
     """p near 1 and a whole n, such that exp(x), or 2**x, is p * 2**n. x must not be far past underflow or overflow."""
     n = nearest_exponent(target, x, 1 if base_two else 1 / LN2)
-    if base_two:
-        r = (x - n) * LN2
-    elif target.reduced and ops.fma in target.native:
-        r = fma(n, -LN2, x)
-    else:
-        ln2_high, ln2_low = ln2_parts(x.type)
-        r = fma(n, -ln2_low, fma(n, -ln2_high, x))
-    return exp_reduced(target, r), n
+    return exp_reduced(target, (x - n) * LN2 if base_two else _reduced_argument(target, x, n)), n
+
+
+def _reduced_argument(target: Target, x: Node, n: Node) -> Node:
+    """x - n ln 2."""
+    if target.reduced and ops.fma in target.native:
+        return fma(n, -LN2, x)
+    ln2_high, ln2_low = ln2_parts(x.type)
+    return fma(n, -ln2_low, fma(n, -ln2_high, x))
 
 
 def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flushed: bool = False) -> Node:
@@ -120,9 +120,9 @@ def _exp(target: Target, x: Node, *, base_two: bool = False, shift: int = 0, flu
         low, high = low + unit, high - 0.75 * unit
     if x.high <= 0 and x.low < low and lacks_only_scale(target, x) and not (base_two or shift or flushed):
         return _exp_to_underflow(target, x, low)
-    y = at_most(x, high)
+    y = minimum(x, high)
     if ops.scale not in target.native:
-        y = at_least(y, low)
+        y = maximum(y, low)
     exponents = max(y.low, low) / unit - 1 + shift, y.high / unit + 1
     if target.flushes(x) and not shift:
         exponents = -x.type.finfo.bias, exponents[1]
@@ -143,11 +143,11 @@ def lacks_only_scale(target: Target, x: Node) -> bool:
 
 def _exp_to_underflow(target: Target, x: Node, low: float) -> Node:
     """The bits of `_exp` for an x up to 0, in fewer multiplications: the polynomial's constants undo the lift."""
-    format, (ln2_high, ln2_low) = x.type.finfo, ln2_parts(x.type)
+    format = x.type.finfo
     magic, y = format.magic + format.bias + _LIFT, where(x < low, 0, x)
     y = y if x.op is ops.subtract else nudged(target, y)  # x - max(x) is subnormal only in a row of such numbers
-    n = (shifted := fma(y, 1 / LN2, magic)) - magic
-    r = fma(n, -LN2, y) if target.reduced else fma(n, -ln2_low, fma(n, -ln2_high, y))
+    shifted = fma(y, 1 / LN2, magic)
+    r = _reduced_argument(target, y, shifted - magic)
     return exp_reduced(target, r, factor=2.0**-_LIFT) * where(x < low, 0, from_bits(bits(shifted) << format.fraction))
 
 
@@ -164,7 +164,7 @@ def softmax_exp(target: Target, x: Node) -> Node | None:
     """
     if not lacks_only_scale(target, x):
         return None
-    x = at_least(x, -x.type.finfo.bias * LN2)  # built from bits, 2**-bias comes out as 0
+    x = maximum(x, -x.type.finfo.bias * LN2)  # built from bits, 2**-bias comes out as 0
     power, r = power_and_rest(target, x)
     return fma(r * power, polynomial(r, (1, *COEFFICIENTS["exp", x.type])), power)
 
@@ -173,14 +173,14 @@ def softmax_exp(target: Target, x: Node) -> Node | None:
 def flush(target: Target, x: Node) -> Node:
     """Floats, any x. It adds no error, except that a subnormal becomes 0."""
     if x.op is ops.exp:  # make exp itself return 0, which avoids the slow multiplication that gives a subnormal
-        return _exp(target._replace(reduced=x.precision is Precision.REDUCED), x.args[0], flushed=True)
+        return _exp(target.for_node(x), x.args[0], flushed=True)
     return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x) if may_be_subnormal(x) else x
 
 
 @decomposition
 def expit(target: Target, x: Node) -> Node:
     """Floats, any x. Within 3 ULP, and never outside [0, 1]. Has a reduced-precision form."""
-    e = make(ops.exp, x.type, at_most(x, _EXP_DWARFS_ONE), attr=Precision.REDUCED if target.reduced else None)
+    e = make(ops.exp, x.type, minimum(x, _EXP_DWARFS_ONE), attr=Precision.REDUCED if target.reduced else None)
     return ops.divide_in_range(e, 1 + e)
 
 
@@ -218,7 +218,7 @@ def expm1(target: Target, x: Node) -> Node:
     """Floats, any x. Within 2 ULP. Has a reduced-precision form."""
     # `high` is past the overflow at (bias + 1) ln 2, but short of (bias + 1.5) ln 2, where n would round up again.
     high = (x.type.finfo.bias + 1.25) * LN2
-    y = nudged(target, at_most(at_least(x, -_EXP_DWARFS_ONE), high), -1)
+    y = nudged(target, clip(x, -_EXP_DWARFS_ONE, high), -1)
     overflows = x.high > high - 1  # n reaches bias + 1 at 0.75 ln 2 below `high`
     result = _expm1(target, y, levels_off=x.high <= 0, overflows=overflows)
     return with_nudge_undone(target, x, result, "lower")
@@ -236,9 +236,9 @@ def _saturation(type: DType) -> float:
 def tanh(target: Target, x: Node) -> Node:
     """Floats, any x. Within 3 ULP, and never outside [-1, 1]. Has a reduced-precision form."""
     if target.reduced:
-        held = at_most(at_least(x, -_REDUCED_TANH_END), _REDUCED_TANH_END)
+        held = clip(x, -_REDUCED_TANH_END, _REDUCED_TANH_END)
         return held * rational(held * held, "tanh_reduced")
-    a = at_most(abs(x), _saturation(x.type))
+    a = minimum(abs(x), _saturation(x.type))
     q = _expm1(target, nudged(target, a), 2, levels_off=True)
     result = ops.divide_in_range(q, q + 1)
     return with_sign_of(x, where(a < result, a, result))  # tanh(a) is never above a, so this undoes the nudge
@@ -248,7 +248,7 @@ def tanh(target: Target, x: Node) -> Node:
 def sinh(target: Target, x: Node) -> Node:
     """Floats, any x. Within 4 ULP."""
     a = abs(x)
-    q = ops.expm1(at_most(a, _SINH_BY_EXP))
+    q = ops.expm1(minimum(a, _SINH_BY_EXP))
     return with_sign_of(x, ops.unlikely(a > _SINH_BY_EXP, _exp(target, a, shift=-1), (q + q / (q + 1)) * 0.5))
 
 

@@ -8,19 +8,17 @@ import math
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, constant
-from actkit.ir.ops import fma, where
+from actkit.ir.ops import fma, maximum, minimum, where
 from actkit.ir.types import DType
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, exp_reduced, ln2_parts, lowest_exponent, nearest_exponent, scale
 from actkit.lower.math.tools import (
-    at_least,
-    at_most,
     bits,
     decomposition,
-    halves,
     permute,
     polynomial,
     rational,
+    veltkamp_split,
     with_sign_of,
 )
 from actkit.lower.target import Target
@@ -34,7 +32,7 @@ _EXPONENT_MARGIN = 8
 
 
 def _tail(target: Target, x: Node, fit: str, c: float) -> Node:
-    a = at_most(abs(x), tail_end(x.type, c))
+    a = minimum(abs(x), tail_end(x.type, c))
     return _bell(target, a, c, rational(a, fit))
 
 
@@ -52,7 +50,7 @@ def _bell(target: Target, a: Node, c: float, factor: Node) -> Node:
     n = nearest_exponent(target, a * a, -c / LN2)
     ln2_high, ln2_low = ln2_parts(a.type)
     if ops.fma not in target.native:
-        high, low = halves(a)
+        high, low = veltkamp_split(a)
         r = high * high + n * (ln2_high / c) + (low * (a + high) + n * (ln2_low / c))
     elif target.reduced:  # the square of a 16-bit float is exact
         r = fma(n, LN2 / c, a * a)
@@ -65,14 +63,14 @@ def _bell(target: Target, a: Node, c: float, factor: Node) -> Node:
 
 def minus_log_erfc(x: Node) -> Node:
     """Of |x| in float32, up to where erf rounds to 1."""
-    a = at_most(abs(x), _ERF_FIT_END[x.type])
+    a = minimum(abs(x), _ERF_FIT_END[x.type])
     return fma(a, polynomial(a, COEFFICIENTS["erf", x.type]), a)
 
 
 def _erf_in_pieces(x: Node) -> Node:
     """A short polynomial around the nearest of 32 points. Its coefficients come from tables that stay in registers."""
     (spacing,), magic = COEFFICIENTS["erf_spacing", x.type], x.type.finfo.magic
-    a = at_most(abs(x), spacing * (_ERF_PIECES - 1))
+    a = minimum(abs(x), spacing * (_ERF_PIECES - 1))
     shifted = fma(a, 1 / spacing, magic)  # its lowest bits are the point's number
     distance = fma(shifted - magic, -spacing, a)
     value, *lower = (permute(bits(shifted), f"erf_power_{power}") for power in reversed(range(_ERF_PIECE_TERMS)))
@@ -91,7 +89,7 @@ def ndtr(target: Target, x: Node) -> Node:
 @decomposition
 def bell(target: Target, x: Node) -> Node:
     """Floats, any x. Within 2 ULP. It repeats most of `ndtr`, so a gradient of `gelu` shares the work."""
-    return _bell(target, at_most(abs(x), tail_end(x.type, 0.5)), 0.5, constant(1, x.type))
+    return _bell(target, minimum(abs(x), tail_end(x.type, 0.5)), 0.5, constant(1, x.type))
 
 
 @decomposition
@@ -107,10 +105,10 @@ def erf(target: Target, x: Node) -> Node:
     if x.type == types.float32 and ops.permute in target.native:
         return _erf_in_pieces(x)
     if x.type == types.float32:  # the clamp tells expm1 the sign of its argument, for a shorter decomposition
-        value = -ops.expm1(-at_least(minus_log_erfc(x), 0))
+        value = -ops.expm1(-maximum(minus_log_erfc(x), 0))
     else:
         end, fit = _ERF_FIT_END[x.type], COEFFICIENTS["erf", x.type]
-        a = at_most(abs(x), end)
+        a = minimum(abs(x), end)
         value = where(a < end, fma(a, polynomial(a * a, fit), a), 1 - _tail(target, x, "erfc", 1))
     return where(x < 0, -value, value)
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, Precision, make, walk
-from actkit.ir.ops import fma, where
+from actkit.ir.ops import fma, minimum, where
 from actkit.ir.rewrite import Nodes, rewrite
 from actkit.lower.math import gaussian
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2
-from actkit.lower.math.tools import at_most, polynomial, rational_parts, with_sign_of
+from actkit.lower.math.tools import polynomial, rational_parts, with_sign_of
 
 _LOG_FIT_END = 0.25  # "log1p_reduced" starts at minus this; from there on the absolute error of lg2 is small enough
 _TANH_IS_ONE = 10  # in float32 from 9.02 on; the clamp keeps exp(2x) finite
@@ -59,12 +59,12 @@ def _log1p(x: Node) -> Node:
 
 
 def _tanh(x: Node) -> Node:
-    q = _expm1(at_most(abs(x), _TANH_IS_ONE) * 2)
+    q = _expm1(minimum(abs(x), _TANH_IS_ONE) * 2)
     return with_sign_of(x, q * ops.rcp(q + 2))
 
 
 def _ndtr(x: Node) -> Node:
-    a = at_most(abs(x), gaussian.tail_end(x.type, 0.5))
+    a = minimum(abs(x), gaussian.tail_end(x.type, 0.5))
     above, below = rational_parts(a, "ndtr_reduced")
     tail = _exp(a * a, -0.5) * (above * ops.rcp(below))
     return where(x < 0, tail, 1 - tail)

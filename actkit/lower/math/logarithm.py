@@ -5,12 +5,11 @@ from collections.abc import Callable
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, constant
-from actkit.ir.ops import equal, fma, where
+from actkit.ir.ops import equal, fma, maximum, minimum, where
 from actkit.lower.math import pairs
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, ln2_parts
 from actkit.lower.math.tools import (
-    at_most,
     bits,
     bits_of,
     convert,
@@ -187,12 +186,12 @@ def logaddexp(target: Target, a: Node, b: Node) -> Node:
     """Floats, any values. Within 4 ULP, also where the result is near 0."""
     if a.type == types.float32:  # high + rise can cancel, so it needs more digits
         return convert(ops.logaddexp(convert(a, types.float64), convert(b, types.float64)), a.type)
-    high, low = ops.maximum(a, b), ops.minimum(a, b)
-    gap, lost = pairs.exact_sum(low, -high)
-    e = ops.exp(at_most(where(equal(a, b), 0, gap), 0))
+    high, low = maximum(a, b), minimum(a, b)
+    gap, lost = pairs.two_sum(low, -high)
+    e = ops.exp(minimum(where(equal(a, b), 0, gap), 0))
     # e * (1 + lost) makes up for the rounding of the gap. Where the gap is huge or infinite, e is 0 and `lost` may be
     # large or NaN. The clamps here and above tell exp and log1p their ranges, for shorter decompositions.
-    rise = ops.log1p(at_most(abs(where(abs(lost) < 1, fma(e, lost, e), e)), 1))
+    rise = ops.log1p(minimum(abs(where(abs(lost) < 1, fma(e, lost, e), e)), 1))
     # Where the sum cancels, take log1p of exp(a) + exp(b) - 1, computed at twice the precision.
     excess, _ = pairs.add(pairs.exp(target, high, minus_one=True), pairs.exp(target, low))
     return ops.unlikely(abs(high + rise) < rise * _CANCELLATION, ops.log1p(excess), high + rise)

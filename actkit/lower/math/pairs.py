@@ -5,10 +5,10 @@ from fractions import Fraction
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, constant
-from actkit.ir.ops import equal, fma, where
+from actkit.ir.ops import equal, fma, maximum, where
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, nearest_whole, scale
-from actkit.lower.math.tools import at_least, halves, polynomial
+from actkit.lower.math.tools import polynomial, veltkamp_split
 from actkit.lower.target import Target
 
 Pair = tuple[Node, Node]
@@ -20,16 +20,16 @@ _EXP_IS_ZERO = -750  # a round number below -1075 ln 2 = -745.1, where exp round
 _LOWEST_N = math.floor(_EXP_IS_ZERO / LN2) - 1  # a bound on n for such an x, with room to spare
 
 
-def exact_sum(a: Node, b: Node) -> Pair:
-    """The rounded a + b, and its rounding error (Knuth's two-sum)."""
+def two_sum(a: Node, b: Node) -> Pair:
+    """The rounded a + b, and its rounding error, by Knuth's method."""
     total = a + b
     taken = total - a
     return total, (a - (total - taken)) + (b - taken)
 
 
 def add(a: Pair, b: Pair) -> Pair:
-    high, low = exact_sum(a[0], b[0])
-    return exact_sum(high, low + (a[1] + b[1]))
+    high, low = two_sum(a[0], b[0])
+    return two_sum(high, low + (a[1] + b[1]))
 
 
 def _multiply(target: Target, a: Pair, b: Pair) -> Pair:
@@ -37,7 +37,7 @@ def _multiply(target: Target, a: Pair, b: Pair) -> Pair:
     if ops.fma in target.native:
         lost = fma(a[0], b[0], -high)
     else:
-        (a1, a2), (b1, b2) = halves(a[0]), halves(b[0])
+        (a1, a2), (b1, b2) = veltkamp_split(a[0]), veltkamp_split(b[0])
         lost = a1 * b1 - high + a1 * b2 + a2 * b1 + a2 * b2
     return high, fma(a[0], b[1], fma(a[1], b[0], lost))
 
@@ -48,11 +48,11 @@ def _pair(value: Fraction) -> Pair:
 
 def exp(target: Target, x: Node, *, minus_one: bool = False) -> Pair:
     """exp(x), or exp(x) - 1, for x at most 0."""
-    x = at_least(x, _EXP_IS_ZERO)
+    x = maximum(x, _EXP_IS_ZERO)
     n = nearest_whole(x, 1 / LN2)
     first, second, third = COEFFICIENTS["ln2_long", x.type]
-    high, low = exact_sum(x - n * first, n * -second)
-    r = exact_sum(high, low - n * third)
+    high, low = two_sum(x - n * first, n * -second)
+    r = two_sum(high, low - n * third)
     p = polynomial(r[0], [1 / math.factorial(k) for k in range(_PAIRED_TERMS + 1, _TERMS)]), constant(0, x.type)
     for k in range(_PAIRED_TERMS, 0, -1):
         p = add(_multiply(target, p, r), _pair(Fraction(1, math.factorial(k))))

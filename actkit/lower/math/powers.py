@@ -4,13 +4,11 @@ import math
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, constant
-from actkit.ir.ops import equal, fma, where
+from actkit.ir.ops import equal, fma, maximum, minimum, where
 from actkit.lower.math.coefficients import COEFFICIENTS
 from actkit.lower.math.exponential import LN2, ln2_parts, lowest_exponent, nearest_whole, scale
 from actkit.lower.math.logarithm import reduced
 from actkit.lower.math.tools import (
-    at_least,
-    at_most,
     bits,
     convert,
     decomposition,
@@ -85,7 +83,7 @@ def _exp_of_pair(target: Target, x: Node, x_low: Node) -> Node:
     """exp(x + x_low). Before its one rounding it is within a quarter of an ULP, so a result that fits is exact."""
     lowest, highest = lowest_exponent(x.type) - 1, x.type.finfo.bias + 2  # powers of two that are 0 and infinite
     x_low = where(abs(x) < -lowest * LN2, x_low, 0)  # beyond that it may be large or NaN
-    x = at_least(at_most(x, highest * LN2), lowest * LN2)
+    x = maximum(minimum(x, highest * LN2), lowest * LN2)
     n, (ln2_high, ln2_low) = nearest_whole(x, 1 / LN2), ln2_parts(x.type)
     r_high, r_low = fma(n, -ln2_high, x), fma(n, -ln2_low, x_low)
     r, first = r_high + r_low, 1 + r_high
@@ -101,7 +99,7 @@ def _power_in_float64(target: Target, x: Node, y: Node) -> Node:
     s = f / (f + 2)
     product = y * fma(s, polynomial(s * s, COEFFICIENTS["pow_log2", s.type]), k)
     lowest, highest = lowest_exponent(x.type) - 1, x.type.finfo.bias + 2
-    product = at_least(at_most(product, highest), lowest)
+    product = maximum(minimum(product, highest), lowest)
     n = nearest_whole(product, 1)
     p = polynomial(product - n, (1, *COEFFICIENTS["pow_exp2", n.type]))
     return convert(scale(target, p, n, lowest, highest), x.type)

@@ -31,12 +31,8 @@ def skippable(target: Target, condition: Node, a: Node, b: Node, often: bool = F
     return make(ops.unlikely, a.type, condition, a, b, attr=often or None)
 
 
-def at_most(x: Node, limit: float) -> Node:
-    return ops.minimum(x, limit)
-
-
-def at_least(x: Node, limit: float) -> Node:
-    return ops.maximum(x, limit)
+def clip(x: Node, low: float, high: float) -> Node:
+    return ops.minimum(ops.maximum(x, low), high)
 
 
 def bounded(x: Node, low: float, high: float) -> Node:
@@ -125,8 +121,8 @@ def over_smallest(x: Node) -> Node:
     return from_bits(bits(x) | bits_of(1, x)) - 1
 
 
-def halves(x: Node) -> tuple[Node, Node]:
-    """x as the sum of a high and a low part, each with half its digits (Veltkamp's split). Their products are exact."""
+def veltkamp_split(x: Node) -> tuple[Node, Node]:
+    """x as the sum of a high and a low part, each with half its digits. Their products are exact."""
     scaled = x * (2.0 ** (x.type.finfo.fraction // 2 + 1) + 1)
     high = scaled - (scaled - x)
     return high, x - high

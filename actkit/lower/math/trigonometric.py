@@ -1,7 +1,7 @@
 """Sine, cosine, tangent and their inverses."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, constant
@@ -31,27 +31,23 @@ def _periodic(target: Target, op: Op, x: Node, choose: Callable[[Node, Node, Nod
     """Split |x| into n pi/2 + r, and return choose(quadrant, sin r, cos r). The quadrant's low bits are those of n."""
     if x.type == types.float32 and ops.fma not in target.native:
         return convert(op(convert(x, types.float64)), x.type)
-    r = a = abs(x)
-    n = nearest_whole(a, 2 / math.pi)
-    for part in COEFFICIENTS["half_pi", x.type]:
-        r = fma(n, -part, r)
-    quadrant, limit = bits(n + x.type.finfo.magic), _LARGE_ANGLE
-    if ops.fma in target.native:
-        wide = _reduced_in_float64(a)
-        r, quadrant = (ops.unlikely(a > _LARGE_ANGLE, *pair) for pair in zip(wide, (r, quadrant)))
+    a, limit = abs(x), _LARGE_ANGLE
+    r, quadrant = _reduced(a, COEFFICIENTS["half_pi", x.type])
+    if ops.fma in target.native:  # The first step is then exact, as its result is under 1 and a multiple of 2**-52.
+        pairs = zip(_reduced(convert(a, types.float64), _HALF_PI_PARTS), (r, quadrant))
+        r, quadrant = (ops.unlikely(a > _LARGE_ANGLE, convert(wide, own.type), own) for wide, own in pairs)
         limit = _HUGE_ANGLE
     cosine = polynomial(r * r, (1, *COEFFICIENTS["cos", x.type]))
     result = choose(quadrant, _odd(r, r * r, "sin"), cosine)
     return ops.unlikely(a > limit, libm(op.name, x), result)
 
 
-def _reduced_in_float64(a: Node) -> tuple[Node, Node]:
-    """r and the quadrant. The first step is exact, as its result is under 1 and a multiple of 2**-52."""
-    r = convert(a, types.float64)
-    n = nearest_whole(r, 2 / math.pi)
-    for part in _HALF_PI_PARTS:
+def _reduced(a: Node, half_pi_parts: Sequence[float]) -> tuple[Node, Node]:
+    """r and the quadrant."""
+    r, n = a, nearest_whole(a, 2 / math.pi)
+    for part in half_pi_parts:
         r = fma(n, -part, r)
-    return convert(r, a.type), convert(bits(n + types.float64.finfo.magic), bits(a).type)
+    return r, bits(n + a.type.finfo.magic)
 
 
 def _sine(n: Node, sine: Node, cosine: Node) -> Node:

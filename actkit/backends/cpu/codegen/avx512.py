@@ -8,8 +8,8 @@ import numpy as np
 from actkit.backends.cpu.codegen.builder import Type, Value, Writer, i32, integers, poison
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, Precision
-from actkit.ir.ops import equal, fma, where
-from actkit.lower.math.tools import at_most, over_smallest, with_sign_of
+from actkit.ir.ops import equal, fma, minimum, where
+from actkit.lower.math.tools import over_smallest, with_sign_of
 
 _CURRENT_ROUNDING, _SUBNORMAL_CLASS = i32(4), i32(32)
 _ROOT_MANTISSA = Op("root_mantissa", "f->f")  # x over an even power of two, from 1/2 to 2
@@ -66,7 +66,7 @@ def _sqrt_by_iteration(x: Node) -> Node:
     """Goldschmidt's iteration brings the root g and h = 1/(2g) to full precision, and the exact residual rounds g."""
     m = _ROOT_MANTISSA(x)
     g, h = _roots(m, _INVERSE_ROOT(m), 2)
-    exponent = at_most(ops.exponent(x), 4096)  # scaling by infinity would turn the NaN of -inf into a number
+    exponent = minimum(ops.exponent(x), 4096)  # scaling by infinity would turn the NaN of -inf into a number
     return with_sign_of(x, ops.scale(fma(fma(-g, g, m), h, g), fma(exponent, 0.5, 0.5)))  # it floors the power
 
 
