@@ -98,11 +98,11 @@ def _quantized(quotient: Node, type: DType) -> Node:
     )
 
 
-def _with_range_of(twin: Node, x: Node) -> Node:
-    """x, with the range of `twin` if that is narrower. A conversion looks past a rounding, so the range goes inside."""
+def _with_range_of(ranged: Node, x: Node) -> Node:
+    """x, with the range of `ranged` if that is narrower. It goes inside a rounding, which a conversion looks past."""
     if x.op is ops.round:
-        return make(ops.round, x.type, _with_range_of(twin.args[0], x.args[0]), attr=x.attr)
-    return bounded(x, twin.low, twin.high) if twin.low > x.low or twin.high < x.high else x
+        return make(ops.round, x.type, _with_range_of(ranged.args[0], x.args[0]), attr=x.attr)
+    return bounded(x, ranged.low, ranged.high) if ranged.low > x.low or ranged.high < x.high else x
 
 
 def _quotient(a: Node, b: Node, exponents: _Exponents | None) -> Node:

@@ -55,7 +55,8 @@ def merged(axes: Sequence[Axis], lead: int) -> list[Axis]:
     Those of length 1 are left out, and none may be empty. Arrays that are contiguous in one order have a single axis.
     """
     found: list[Axis] = []
-    for axis in sorted((axis for axis in axes[::-1] if axis.length > 1), key=lambda axis: pace(axis.strides[lead])):
+    moving = (axis for axis in axes[::-1] if axis.length > 1)
+    for axis in sorted(moving, key=lambda axis: stride_key(axis.strides[lead])):
         if found and all(outer == inner * found[-1].length for outer, inner in zip(axis.strides, found[-1].strides)):
             found[-1] = Axis(found[-1].length * axis.length, found[-1].strides)
         else:
@@ -63,7 +64,7 @@ def merged(axes: Sequence[Axis], lead: int) -> list[Axis]:
     return found
 
 
-def pace(stride: int) -> float:
+def stride_key(stride: int) -> float:
     """A key that sorts axes from the fastest in memory to the slowest, with the broadcast ones last."""
     return abs(stride) or math.inf
 

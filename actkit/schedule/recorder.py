@@ -30,7 +30,7 @@ _MOST_VALUES_RECOMPUTED = 16
 
 
 class Recorder(ABC, Generic[A]):
-    price_of_storing: int  # how many operations take as long as storing an element and loading it again
+    store_cost: int  # how many operations take as long as storing an element and loading it again
     stores_row_values = False  # whether a costly value that has one element for each row gets a stage of its own
     most_nested = math.inf  # reductions in one stage, each of which needs the one before
 
@@ -169,7 +169,7 @@ class Recorder(ABC, Generic[A]):
             return stages.schedule(program, placements, finals), False
 
         row_values = stages.costly_row_values(program, shapes) if self.stores_row_values else ()
-        scheduled = stages.schedule(program, placements, finals, self.price_of_storing, row_values)
+        scheduled = stages.schedule(program, placements, finals, self.store_cost, row_values)
         if not (stored := [stage.writes[0] for stage in scheduled if stage.stores]):
             return scheduled, False
         all_fit = results[main].example is None and all(

@@ -6,7 +6,7 @@ The CPU, for one, fuses only reductions over one axis. So it runs softmax(x - x.
     last       d = x - s/n;  e = exp(d - max(d, axis=-1));  e / sum(e, axis=-1)
 
 A later stage computes again whatever full-size values it needs, as memory is slower than a few operations. Only when
-those operations have added up to a backend's `price` is the value stored, by a stage of its own. That keeps the
+those operations have added up to a backend's `store_cost` is the value stored, by a stage of its own. That keeps the
 time of a long chain linear. A costly value with one element for each row, such as a standard deviation, can be
 stored too, or a loop over another axis would compute it again for every element. The *final* stages give the
 results: there is one, unless those differ in shape.
@@ -108,15 +108,15 @@ def schedule(
     program: Program,
     placements: Mapping[Node, Placement],
     finals: Finals,
-    price: float = math.inf,
+    store_cost: float = math.inf,
     row_values: tuple[Node, ...] = (),
 ) -> list[Stage]:
     """Each of the `row_values` is stored by a stage of its own, if an earlier stage has computed its reductions."""
-    if (key := ("stages", *placements.items(), finals, price, row_values)) not in program.cache:
+    if (key := ("stages", *placements.items(), finals, store_cost, row_values)) not in program.cache:
         groups = grouped(program, placements, finals)
         if not groups and len(finals) == 1:  # in the cache, this stage would make the program refer to itself
             return [Stage(program, program.inputs, program.outputs, [], range(len(program.outputs)))]
-        program.cache[key] = _stages(program, groups, finals, price, set(row_values))
+        program.cache[key] = _stages(program, groups, finals, store_cost, set(row_values))
     stages: list[Stage] = program.cache[key]
     return stages
 
@@ -180,7 +180,7 @@ def _in_last_stage(program: Program, placements: Mapping[Node, Placement], final
 
 
 def _stages(
-    program: Program, groups: list[list[Node]], finals: Finals, price: float, row_values: Collection[Node]
+    program: Program, groups: list[list[Node]], finals: Finals, store_cost: float, row_values: Collection[Node]
 ) -> list[Stage]:
     final_use = _final_uses([*groups, list(program.outputs)])
     known, stages = {node: number for number, node in enumerate(program.inputs)}, list[Stage]()
@@ -198,7 +198,7 @@ def _stages(
     for at, reductions in enumerate(groups):
         store_row_values(reductions)
         needed_later = {node for node in walk(reductions, known) if final_use[node] > at}
-        for node in _worth_storing(reductions, known, needed_later, price):
+        for node in _worth_storing(reductions, known, needed_later, store_cost):
             add([node])
         add(reductions)
     store_row_values([program.outputs[at] for at in finals[-1]])
@@ -221,10 +221,10 @@ def _final_uses(stage_outputs: list[list[Node]]) -> dict[Node, int]:
 
 
 def _worth_storing(
-    reductions: list[Node], known: Collection[Node], needed_later: Collection[Node], price: float
+    reductions: list[Node], known: Collection[Node], needed_later: Collection[Node], store_cost: float
 ) -> list[Node]:
-    """The values that can be computed before these reductions, and whose cost has reached the price."""
-    nodes, too_late = walk(reductions, known) if price < math.inf else [], set(reductions)
+    """The values that can be computed before these reductions, and whose cost has reached that of storing them."""
+    nodes, too_late = walk(reductions, known) if store_cost < math.inf else [], set(reductions)
     for node in nodes:
         if any(arg in too_late for arg in node.args):
             too_late.add(node)
@@ -234,7 +234,7 @@ def _worth_storing(
     for node in nodes:
         if node in candidates and node.op not in REDUCTIONS:
             operations = [each for each in walk([node], Either(known, stored)) if each.args]
-            if sum(each.op.cost for each in operations) >= price:
+            if sum(each.op.cost for each in operations) >= store_cost:
                 stored[node] = None
     return list(stored)
 

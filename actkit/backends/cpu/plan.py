@@ -42,7 +42,7 @@ from actkit.backends.cpu.codegen.tile import ElementwiseTile, Loop, Tile
 from actkit.backends.cpu.codegen.unrolling import UNROLL, is_light, lanes_for
 from actkit.ir import ops
 from actkit.ir.program import Program, Shape
-from actkit.schedule.layout import Axis, Layout, axes_of, merged, pace
+from actkit.schedule.layout import Axis, Layout, axes_of, merged, stride_key
 from actkit.schedule.row_passes import costs_per_element, has_one_pass
 from actkit.schedule.symbolic import always_equal, ceil_divide, maximum, minimum
 
@@ -176,7 +176,7 @@ class _Planner:
             return self.absent, False
         strided = [at for at, array in enumerate(self.arrays) if abs(columns.strides[at]) > array.itemsize]
         for at in sorted(strided, key=lambda at: self.arrays[at].size, reverse=True):
-            densest = min(range(len(self.outer)), key=lambda index: pace(self.outer[index].strides[at]))
+            densest = min(range(len(self.outer)), key=lambda index: stride_key(self.outer[index].strides[at]))
             if 0 < abs(self.outer[densest].strides[at]) < abs(columns.strides[at]):
                 return self.outer.pop(densest), True
         too_few = len(self.outer) > 1 and columns.length * self.outer[0].length < _LONG_RUN

@@ -34,7 +34,7 @@ from actkit.support.lock import LOCK
 
 
 class CpuRecorder(Recorder[NumPyArrays]):
-    price_of_storing = 16  # about one exp
+    store_cost = 16  # about one exp
     stores_row_values = True
 
     def __init__(self, arrays: NumPyArrays, compiles: bool = True) -> None:

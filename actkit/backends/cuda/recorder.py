@@ -21,7 +21,7 @@ from actkit.schedule.stages import Placement, Stage, is_per_row
 
 
 class CudaRecorder(Recorder[CuPyArrays]):
-    price_of_storing = 64
+    store_cost = 64
     # A pass may compute all the earlier ones' values again, so a kernel's code grows with the square of this.
     most_nested = 16
 

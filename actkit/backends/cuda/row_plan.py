@@ -18,7 +18,7 @@ from actkit.backends.cuda.codegen.rows import RESIDENT_THREADS, RowLoop, ThreadG
 from actkit.backends.cuda.plan import MOST_SHARED_BYTES, MOST_UNROLLED, Layouts
 from actkit.ir.ops import ARG_REDUCTIONS
 from actkit.ir.program import Program, Shape, length_at, reduced_shape
-from actkit.schedule.layout import Axis, Layout, axes_of, dense_strides, merged, pace
+from actkit.schedule.layout import Axis, Layout, axes_of, dense_strides, merged, stride_key
 from actkit.schedule.row_passes import costs_per_element
 from actkit.schedule.symbolic import ceil_divide, example_of, maximum, minimum
 
@@ -82,7 +82,7 @@ def plan(program: Program, arrays: Mapping[int, Layout], multiprocessors: int) -
         groups = alone
     elif staged := _staged(rows, elements):
         groups = alone._replace(lanes=int(rows.length), holds=True)
-    elif pace(rows.batch[0].strides[rows.lead]) < pace(rows.along[0].strides[rows.lead]):
+    elif stride_key(rows.batch[0].strides[rows.lead]) < stride_key(rows.along[0].strides[rows.lead]):
         columns = minimum(rows.batch[0].length, WARP)
         groups = _thread_groups(rows.length, _capacity(columns), 1, 1, elements, itemsize)
     else:

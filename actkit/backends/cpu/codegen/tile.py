@@ -105,14 +105,14 @@ class Tile(ABC):
         self.arrays.append(array)
         return buffer
 
-    def lowered(self, roots: Sequence[Node], branching_on_size: bool = False) -> tuple[Node, ...]:
+    def lowered(self, roots: Sequence[Node], branches_on_size: bool = False) -> tuple[Node, ...]:
         """The same values in primitives."""
         target = self.vectors.target_for(self.program)
         reciprocals = Reciprocals.IF_SHORT if self.machine.divides_quickly else Reciprocals.ALWAYS
         if ops.fma not in target.native or self.unroll * self.loop.channels == 1:
             reciprocals = Reciprocals.NEVER
         pipeline = late_import("actkit.lower.pipeline")
-        return tuple(pipeline.for_loop(roots, target, self.invariant, reciprocals, branching_on_size))
+        return tuple(pipeline.for_loop(roots, target, self.invariant, reciprocals, branches_on_size))
 
     @staticmethod
     def is_invariant(access: VectorAccess) -> bool:
@@ -195,7 +195,7 @@ class ElementwiseTile(Tile):
         masked = self.lowered(self.program.outputs)
         # Branches add code, so only the unrolled loop of a short formula has them. The bits are the same either way.
         is_short = self.program.cost <= unrolling.MOST_COST_FOR_FULL_UNROLL
-        unrolled = self.lowered(self.program.outputs, branching_on_size=True) if is_short else masked
+        unrolled = self.lowered(self.program.outputs, branches_on_size=True) if is_short else masked
         mode: Values = {}
         self.vectors.hoist([node for node in walk(unrolled) if node.op is ops.is_flushing], mode)
         with self.writer.range(0, ROWS, 1) as index:
