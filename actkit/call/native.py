@@ -25,15 +25,8 @@ import numpy as np
 from actkit.backends import registry
 from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, Value, i32, module_of
 from actkit.backends.cpu.codegen.machine import host
-from actkit.backends.cpu.runtime.abi import (
-    ARRAY_DTYPE,
-    ARRAY_NDIM,
-    POSITIONAL_AND_KEYWORDS,
-    ApiWriter,
-    NativeFunction,
-    immortal,
-    symbols_for,
-)
+from actkit.backends.cpu.runtime import abi
+from actkit.backends.cpu.runtime.abi import ApiWriter, NativeFunction, immortal, symbols_for
 from actkit.backends.cpu.runtime.jit import Code
 from actkit.call.cache import Cache, Entry, Source
 from actkit.call.keys import DETAILS_BY_TYPE, MOST_VALUES, SELF, Roles, describe
@@ -73,7 +66,7 @@ def entry_point(cache: Cache, roles: Roles, on_miss: Callable[..., Any]) -> Call
 @cache
 def _compiled() -> NativeFunction:
     code = Code("dispatcher", lambda: module_of(ApiWriter, _describe, _look_up, _run_entry, _call), host(), _SYMBOLS)
-    return NativeFunction(code, "call", POSITIONAL_AND_KEYWORDS)
+    return NativeFunction(code, "call", abi.POSITIONAL_AND_KEYWORDS)
 
 
 @cache
@@ -87,7 +80,7 @@ def _call(writer: ApiWriter) -> str:
     state, args, keywords = _pointers("state", "args", "keywords")  # keywords may be null
     pair = writer.stack_words(2)
     positional, named = writer.size_of(args), writer.variable(0)
-    with writer.if_(writer.compare("icmp ne", keywords, NULL), named):
+    with writer.if_(writer.is_not_null(keywords), named):
         named.set(writer.api("PyDict_Size", keywords))
     count = writer.binary("add", positional, named.value)
 
@@ -97,27 +90,27 @@ def _call(writer: ApiWriter) -> str:
             writer.store_word(NULL, owned, at)
         entry = writer.call(POINTER, _function("look_up"), state, args, keywords, positional, count, values, owned)
         result = writer.variable(NULL)
-        with writer.if_(writer.compare("icmp ne", entry, NULL), result):
+        with writer.if_(writer.is_not_null(entry), result):
             guards = writer.item(entry, Entry._fields.index("guards"))
             fetched = writer.stack_words(writer.size_of(guards))
             passed = writer.variable(writer.compare("icmp eq", writer.size_of(guards), 0))
             fetch_all = writer.load(POINTER, writer.symbol("fetch_all_at"))
             has_guards = writer.compare("icmp ne", writer.size_of(guards), 0)
-            with writer.if_(writer.binary("and", has_guards, writer.compare("icmp ne", fetch_all, NULL)), passed):
+            with writer.if_(writer.binary("and", has_guards, writer.is_not_null(fetch_all)), passed):
                 passed.set(writer.compare("icmp ne", writer.call(I64, fetch_all, guards, values, fetched), 0))
             with writer.if_(passed.value, result):
                 result.set(writer.call(POINTER, _function("run_entry"), entry, values, fetched))
                 writer.release_all(fetched, writer.size_of(guards))
             writer.api("Py_DecRef", entry)
         writer.release_all(owned, count)
-        with writer.if_(writer.compare("icmp ne", result.value, NULL)):
+        with writer.if_(writer.is_not_null(result.value)):
             writer.return_(result.value)
-        with writer.if_(writer.compare("icmp ne", writer.api("PyErr_Occurred"), NULL)):
+        with writer.if_(writer.is_not_null(writer.api("PyErr_Occurred"))):
             writer.return_(NULL)
 
     writer.store_word(args, pair, 0)
     writer.store_word(writer.select(writer.is_null(keywords), writer.symbol("no_keywords"), keywords), pair, 1)
-    checked = writer.api("PyObject_Vectorcall", writer.item(state, _State.ON_MISS.value), pair, 2, NULL)
+    checked = writer.call_python(writer.item(state, _State.ON_MISS.value), pair, 2)
     return writer.function("call", [state, args, keywords], checked)
 
 
@@ -155,7 +148,7 @@ def _look_up(writer: ApiWriter) -> str:
             writer.return_(NULL)
 
     writer.store(key, key_at)
-    entry = writer.api("PyObject_Vectorcall", writer.item(state, _State.GET_ENTRY.value), key_at, 1, NULL)
+    entry = writer.call_python(writer.item(state, _State.GET_ENTRY.value), key_at)
     writer.api("Py_DecRef", key)
     with writer.if_(writer.binary("or", writer.is_null(entry), writer.is_one_of(entry, "None")), unlikely=True):
         writer.api("Py_DecRef", entry)
@@ -182,17 +175,17 @@ def _describe(writer: ApiWriter) -> str:
             writer.return_(0)
 
     with writer.if_(writer.is_one_of(kind, "ndarray", "memmap")):
-        ndim = writer.cast("sext", writer.load(I32, writer.offset(value, ARRAY_NDIM)), I64)
+        ndim = _ndim(writer, value)
         described(_dtype(writer, value), writer.item(writer.symbol("small_ints"), ndim))
     with writer.if_(writer.is_one_of(kind, "str", "bool", "NoneType")):
         described(kind, value)
     role = writer.api("PyDict_GetItem", writer.item(state, _State.ROLES.value), name)
-    has_role = writer.compare("icmp ne", role, NULL)
+    has_role = writer.is_not_null(role)
     with writer.if_(writer.binary("and", has_role, writer.is_one_of(kind, "int", "type"))):
         described(kind, value)
     with writer.if_(writer.is_one_of(role, "SELF")):
         is_instance = writer.api("PyDict_GetItem", writer.item(state, _State.ROLES.value), kind)
-        with writer.if_(writer.compare("icmp ne", is_instance, NULL)):
+        with writer.if_(writer.is_not_null(is_instance)):
             keep(number := writer.api("PyLong_FromVoidPtr", value))
             described(kind, number)
     with writer.if_(writer.is_null(role)):
@@ -201,7 +194,7 @@ def _describe(writer: ApiWriter) -> str:
         with writer.if_(writer.is_one_of(kind, "list", "tuple")):
             keep(items := writer.api("PySequence_Tuple", value))  # a copy, which no other thread can change
             with writer.if_(_holds_only_numbers(writer, items)):
-                array = writer.api("PyObject_Vectorcall", writer.symbol("asarray"), owned_at, 1, NULL)
+                array = writer.call_python(writer.symbol("asarray"), owned_at)
                 writer.api("Py_DecRef", items)
                 keep(array)
                 writer.store(array, value_at)
@@ -211,13 +204,13 @@ def _describe(writer: ApiWriter) -> str:
         details = writer.api("PyDict_GetItem", writer.symbol("DETAILS_BY_TYPE"), kind)
         with writer.if_(writer.compare("icmp eq", details, none)):
             writer.return_(0)
-        with writer.if_(writer.compare("icmp ne", details, NULL)):
-            keep(found := writer.api("PyObject_Vectorcall", details, value_at, 1, NULL))
+        with writer.if_(writer.is_not_null(details)):
+            keep(found := writer.call_python(details, value_at))
             described(kind, found)
 
     writer.store_word(value, pair, 0)
     writer.store_word(writer.select(has_role, role, none), pair, 1)
-    keep(description := writer.api("PyObject_Vectorcall", writer.symbol("describe"), pair, 2, NULL))
+    keep(description := writer.call_python(writer.symbol("describe"), pair, 2))
     with writer.if_(writer.compare("icmp ne", description, none)):
         writer.store(writer.item(description, 2), value_at)
         described(writer.item(description, 0), writer.item(description, 1))
@@ -241,24 +234,22 @@ def _fetch_all(writer: ApiWriter) -> str:
         writer.store_word(_at_position(writer, position, constant, values, fetched), pair, 0)
         other = writer.select(writer.is_one_of(fetch, "is_"), key, none)
         writer.store_word(_at_position(writer, other, key, values, fetched), pair, 1)
-        writer.store_word(found := writer.api("PyObject_Vectorcall", fetch, pair, 2, NULL), fetched, at)
+        writer.store_word(found := writer.call_python(fetch, pair, 2), fetched, at)
 
         with writer.if_(writer.compare("icmp ne", found, same)):
-            fail_unless(writer.compare("icmp ne", found, NULL))
+            fail_unless(writer.is_not_null(found))
             holds = writer.variable(writer.compare("icmp eq", writer.type_of(found), kind))
             has_test = writer.binary("and", holds.value, writer.compare("icmp ne", test, none))
             with writer.if_(has_test, holds):
                 sides = partial(_passes, writer, found, test, pair), partial(_has_metadata, writer, found, test)
-                holds.set(
-                    *writer.if_else(writer.compare("icmp ne", writer.type_of(test), writer.symbol("tuple")), *sides)
-                )
+                is_function = writer.compare("icmp ne", writer.type_of(test), writer.symbol("tuple"))
+                holds.set(*writer.if_else(is_function, *sides))
             fail_unless(holds.value)
     return writer.function("fetch_all", [guards, values, fetched], Value(I64, "1"))
 
 
 def _has_metadata(writer: ApiWriter, array: Value, pair: Value) -> list[Value]:
-    ndim = writer.cast("sext", writer.load(I32, writer.offset(array, ARRAY_NDIM)), I64)
-    dtype = writer.new_reference(_dtype(writer, array))
+    ndim, dtype = _ndim(writer, array), writer.new_reference(_dtype(writer, array))
     answer = writer.api("PyObject_RichCompareBool", dtype, writer.item(pair, 0), i32(_EQUAL))
     is_equal = writer.compare("icmp eq", answer, i32(1))
     writer.api("Py_DecRef", dtype)
@@ -268,7 +259,7 @@ def _has_metadata(writer: ApiWriter, array: Value, pair: Value) -> list[Value]:
 
 def _passes(writer: ApiWriter, value: Value, test: Value, argument_at: Value) -> list[Value]:
     writer.store(value, argument_at)
-    answer = writer.api("PyObject_Vectorcall", test, argument_at, 1, NULL)
+    answer = writer.call_python(test, argument_at)
     writer.api("Py_DecRef", answer)  # which ignores null; only its address is needed
     return [writer.is_one_of(answer, "True")]
 
@@ -299,7 +290,7 @@ def _run_entry(writer: ApiWriter) -> str:
         writer.store(_at_position(writer, position, constant, values, fetched), operand_at)
         writer.store_word(NULL, converted, at)
         with writer.if_(writer.compare("icmp ne", convert, none)):
-            operand = writer.api("PyObject_Vectorcall", convert, operand_at, 1, NULL)
+            operand = writer.call_python(convert, operand_at)
             with writer.if_(writer.is_null(operand), unlikely=True):
                 writer.release_all(converted, at)
                 _forget_exception(writer)
@@ -308,13 +299,13 @@ def _run_entry(writer: ApiWriter) -> str:
             writer.store_word(operand, converted, at)
 
     with writer.range(0, writer.size_of(launches), 1) as at:
-        result = writer.api("PyObject_Vectorcall", writer.item(launches, at), operands, count, NULL)
+        result = writer.call_python(writer.item(launches, at), operands, count)
         with writer.if_(writer.compare("icmp ne", result, writer.symbol("NotImplemented"))):
             writer.release_all(converted, count)
             with writer.if_(writer.binary("or", writer.is_null(result), writer.compare("icmp eq", wrap, none))):
                 writer.return_(result)
             writer.store(result, argument)
-            wrapped = writer.api("PyObject_Vectorcall", wrap, argument, 1, NULL)
+            wrapped = writer.call_python(wrap, argument)
             writer.api("Py_DecRef", result)
             writer.return_(wrapped)
         writer.api("Py_DecRef", result)
@@ -332,14 +323,17 @@ def _holds_only_numbers(writer: ApiWriter, items: Value) -> Value:
 
 def _forget_exception(writer: ApiWriter) -> None:
     """The checks will raise it again if it matters. A KeyboardInterrupt or the like stays. There may be none."""
-    with writer.if_(
-        writer.compare("icmp ne", writer.api("PyErr_ExceptionMatches", writer.symbol("Exception")), i32(0))
-    ):
+    matches = writer.api("PyErr_ExceptionMatches", writer.symbol("Exception"))
+    with writer.if_(writer.compare("icmp ne", matches, i32(0))):
         writer.api("PyErr_Clear")
 
 
+def _ndim(writer: ApiWriter, array: Value) -> Value:
+    return writer.cast("sext", writer.load(I32, writer.offset(array, abi.ARRAY_NDIM)), I64)
+
+
 def _dtype(writer: ApiWriter, array: Value) -> Value:
-    return writer.load(POINTER, writer.offset(array, ARRAY_DTYPE))
+    return writer.load(POINTER, writer.offset(array, abi.ARRAY_DTYPE))
 
 
 def _function(name: str) -> Value:

@@ -47,7 +47,7 @@ def run(filter: Filter, jobs: Sequence[Job], threads: int) -> None:
         items, scratch, picoseconds = np.concatenate(lists), max(scratches), sum(times)
         items[:, :2] += np.subtract(bases, bases[0], dtype=np.int64).repeat([*map(len, lists)], axis=0)
     words = job.list_words(_compiled(filter.arithmetic)[0], address(items), len(items), 3 * 8, bases[0])
-    pool.run(bytearray(array("q", words)), scratch, picoseconds, lambda: threads)
+    pool.run(bytearray(array("q", words)), scratch, picoseconds, threads)
 
 
 @cache

@@ -40,7 +40,7 @@ def run_in_two_parts(
         or any(node.axes in row_axes for node in down_columns)
         or not all(same_shape(shapes[node], main.shape) for node in (*early, *(n.args[0] for n in down_columns)))
         or not (row_axes or all(_is_slow_to_walk(main, node.axes[0]) for node in down_columns))
-        or any(_is_overwritten(array, results[at]) for at in full for array in inputs)
+        or any(is_overwritten(array, results[at]) for at in full for array in inputs)
     ):
         return False
     row_shape = reduced_shape(main.shape, next(iter(row_axes), ()))
@@ -63,7 +63,7 @@ def _is_slow_to_walk(array: layout.Layout, axis: int) -> bool:
     return length_at(array.shape, axis) > SHORT_AXIS and has_batch_inside(array, axis)
 
 
-def _is_overwritten(array: Array, result: Array) -> bool:
+def is_overwritten(array: Array, result: Array) -> bool:
     return array.example is not None and result.example is not None and layout.coincide(array.layout, result.layout)
 
 

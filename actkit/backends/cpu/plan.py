@@ -248,7 +248,7 @@ class _Planner:
             height = height if self.is_small else _rounded_up(height, 2 * UNROLL) - UNROLL
         elif self._reads_once(loop) or elements > _LONGEST_PREFETCHED * (2 if all(is_reduced) else 1):
             loop = loop._replace(strategy=LongReducedAxisTile)
-        if self._scratch_bytes(loop, 1, reduced.length) > _MOST_SAVED_BYTES:
+        if self._tile(loop).scratch_bytes(1, reduced.length) > _MOST_SAVED_BYTES:
             loop = loop._replace(saves=False)
         return self._finished(loop, channel, reduced, rows, reduced.length, height)
 
@@ -356,11 +356,8 @@ class _Planner:
             width, height = transpose.tile_shape(loop.few_rows)
         cuts = [self._cut(columns.length, width), self._cut(rows.length, height)]
         cuts += [Cut(1, axis.length) for axis in self.outer]
-        scratch = self._scratch_bytes(loop, cuts[1].length, cuts[0].length)
+        scratch = self._tile(loop).scratch_bytes(cuts[1].length, cuts[0].length)
         return Plan(loop, channel, [columns, rows, *self.outer], cuts, scratch, self.picoseconds)
-
-    def _scratch_bytes(self, loop: Loop, rows: int, columns: int) -> int:
-        return self._tile(loop).scratch_bytes(rows, columns)
 
     def _cut(self, length: int, most: int) -> Cut:
         if always_equal(length, most) or (self.is_small and length <= most):  # a small call is spared the division

@@ -27,7 +27,7 @@ from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shap
 from actkit.lower.narrowing import narrowed
 from actkit.lower.simplify import simplified
 from actkit.schedule.arrays import Array, layouts_of, shapes_of
-from actkit.schedule.layout import Layout, coincide
+from actkit.schedule.layout import Layout
 from actkit.schedule.recorder import Recorder
 from actkit.schedule.stages import Placement, Stage, same_shape
 from actkit.support.lock import LOCK
@@ -86,9 +86,7 @@ class CpuRecorder(Recorder[NumPyArrays]):
     def run_loop(self, program: Program, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if 0 in (domain := broadcast(shapes_of([*outputs, *inputs]))):
             return
-        may_stream = outputs[0].example is not None and not any(
-            array.example is not None and coincide(array.layout, outputs[0].layout) for array in inputs
-        )
+        may_stream = outputs[0].example is not None and not any(columns.is_overwritten(x, outputs[0]) for x in inputs)
         layouts = layouts_of([*inputs, *outputs])
         chosen = plan(program, domain, layouts, host(), may_stream)
         self.plans.append((program, chosen))

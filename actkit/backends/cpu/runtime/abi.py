@@ -11,7 +11,6 @@ import numpy as np
 
 from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, VOID, Operand, Value, Writer
 from actkit.backends.cpu.runtime.jit import Code
-from actkit.backends.cpu.runtime.jit import address as address
 
 _HEADER = object.__basicsize__  # larger in a free-threaded build
 TYPE = _HEADER - 8
@@ -66,6 +65,10 @@ class ApiWriter(Writer):
         """One of the pointers that `symbols_for` has named."""
         return self.api_object(_PREFIX + name)
 
+    def call_python(self, function: Value, arguments: Value, count: Operand = 1) -> Value:
+        """Gives a new reference, or null. `arguments` points to an array of objects."""
+        return self.api("PyObject_Vectorcall", function, arguments, count, NULL)
+
     def new_reference(self, value: Value) -> Value:
         self.api("Py_IncRef", value)
         return value
@@ -88,6 +91,9 @@ class ApiWriter(Writer):
     def is_null(self, pointer: Value) -> Value:
         return self.compare("icmp eq", pointer, NULL)
 
+    def is_not_null(self, pointer: Value) -> Value:
+        return self.compare("icmp ne", pointer, NULL)
+
     def is_one_of(self, pointer: Value, *symbols: str) -> Value:
         found = self.compare("icmp eq", pointer, self.symbol(symbols[0]))
         return self.binary("or", found, self.is_one_of(pointer, *symbols[1:])) if symbols[1:] else found
@@ -96,7 +102,7 @@ class ApiWriter(Writer):
         """Drop an array of references, any of which may be null."""
         with self.range(0, count, 1) as at:
             reference = self.load_word(references, at, POINTER)
-            with self.if_(self.compare("icmp ne", reference, NULL)):
+            with self.if_(self.is_not_null(reference)):
                 self.api("Py_DecRef", reference)
 
 

@@ -17,7 +17,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from actkit.backends.cpu.runtime import abi, interpreter
+from actkit.backends.cpu.runtime import interpreter, jit
 from actkit.schedule.launches import Launch
 from actkit.schedule.symbolic import NOT_NEGATIVE, Instruction, LaunchTrace, Symbol
 from actkit.support import dynamo
@@ -80,7 +80,7 @@ class CpuLaunchTrace(LaunchTrace):
 
     def _call(self, op: str, function: str | int, args: Sequence[int], example: int, effect: bool) -> int:
         assert len(args) <= interpreter.MOST_ARGUMENTS
-        address = abi.address(function) if isinstance(function, str) else function
+        address = jit.address(function) if isinstance(function, str) else function
         return self.emit(op, example, address, *args, pure=False, effect=effect)
 
 

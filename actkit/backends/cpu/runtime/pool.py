@@ -58,12 +58,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
-def run(table: bytearray, scratch_bytes: int, picoseconds: int, most_threads: Callable[[], int]) -> None:
+def run(table: bytearray, scratch_bytes: int, picoseconds: int, most_threads: int) -> None:
     """Compute a job. On any exit, no thread is still writing."""
     lead, close, calls = runner().lead, runner().close, _pool.calls
     job, tiles = ctypes.addressof(ctypes.c_char.from_buffer(table)), memoryview(table).cast("q")[Header.TILES]
     worthwhile = min(picoseconds // PICOSECONDS_PER_THREAD, tiles)
-    helpers = _pool.grow(min(most_threads(), worthwhile) - 1) if worthwhile > 1 else 0
+    helpers = _pool.grow(min(most_threads, worthwhile) - 1) if worthwhile > 1 else 0
     scratch = pitch = 0
     if scratch_bytes:
         pitch = scratch_bytes + -scratch_bytes % CACHE_LINE_BYTES

@@ -42,7 +42,7 @@ def _run_job(table: bytearray, scratch_bytes: int, picoseconds: int, threads: Ca
     if (most := threads()) == 1 and picoseconds <= pool.PICOSECONDS_BETWEEN_SIGNALS:
         _run_alone()(table, scratch_bytes)
     else:
-        pool.run(table, scratch_bytes, picoseconds, lambda: most)
+        pool.run(table, scratch_bytes, picoseconds, most)
 
 
 @cache
