@@ -64,20 +64,30 @@ def _translated(keywords: dict[str, Any]) -> dict[str, Any]:
     return keywords
 
 
+# An attribute of one name has the same constraint in every operator.
+_REQUIREMENTS = {
+    "approximate": Requirement(lambda value: value in ("none", "tanh", b"none", b"tanh"), "pass 'none' or 'tanh'"),
+    "epsilon": NOT_NEGATIVE,
+    "outputs": Requirement(lambda value: isinstance(value, Integral) and value in (1, 2, 3), "pass 1, 2 or 3"),
+    "p": Requirement(lambda value: value in (1, 2), "pass 1 or 2"),
+    "training_mode": Requirement(lambda value: value == 0, "training is not implemented, so pass 0"),
+}
+
+
 def _operator(name: str, opsets: str, formula: Callable[..., Any], **traits: Any) -> Kernel[...]:
+    """The formula's keyword-only parameters are the operator's attributes. All but the floats are static."""
     formula.__name__ = formula.__qualname__ = name
     formula.__doc__ = f"ONNX's {name}, {opsets}. {formula.__doc__ or ''}".rstrip()
-    return built_in(**{"made_by": _Operator, **traits})(formula)
+    attributes = formula.__kwdefaults__ or {}
+    static = tuple(each for each, default in attributes.items() if not isinstance(default, float))
+    traits |= {each: _REQUIREMENTS[each] for each in attributes if each in _REQUIREMENTS}
+    kind = _TranslatingOperator if "axes" in attributes or "_precision" in attributes else _Operator
+    return built_in(static=static, takes_blocks="block_size" in attributes, made_by=kind, **traits)(formula)
 
 
 def _define(name: str, opset: int, formula: Callable[..., Any], **traits: Any) -> None:
     _operators[name], _first_opset[name] = _operator(name, f"from opset {opset} on", formula, **traits), opset
 
-
-_GELU_FORM = Requirement(lambda value: value in ("none", "tanh", b"none", b"tanh"), "pass 'none' or 'tanh'")
-_INFERENCE = Requirement(lambda value: value == 0, "training is not implemented, so pass 0")
-_ORDER = Requirement(lambda value: value in (1, 2), "pass 1 or 2")
-_OUTPUTS = Requirement(lambda value: isinstance(value, Integral) and value in (1, 2, 3), "pass 1, 2 or 3")
 
 _define("Abs", 6, lambda x, /: arithmetic.abs(x), integer=True)
 _define("Add", 7, lambda a, b, /: a + b, integer=True)
@@ -89,14 +99,14 @@ _define("Elu", 6, lambda x, /, *, alpha=1.0: smooth.elu(x, alpha))
 _define("Erf", 9, lambda x, /: curves.erf(x))
 _define("Exp", 6, lambda x, /: curves.exp(x))
 _define("Floor", 6, lambda x, /: xp.floor(x))
-_define("Gelu", 20, elementwise.gelu, static=("approximate",), approximate=_GELU_FORM)
+_define("Gelu", 20, elementwise.gelu)
 _define("HardSigmoid", 6, lambda x, /, *, alpha=0.2, beta=0.5: piecewise.hardsigmoid(x, alpha=alpha, beta=beta))
 _define("HardSwish", 14, lambda x, /: piecewise.hardswish(x))
-_define("IsInf", 10, elementwise.isinf, static=("detect_negative", "detect_positive"))
+_define("IsInf", 10, elementwise.isinf)
 _define("IsNaN", 9, lambda x, /: arithmetic.isnan(x))
 _define("LeakyRelu", 6, lambda x, /, *, alpha=0.01: piecewise.leaky_relu(x, alpha))
 _define("Log", 6, lambda x, /: curves.log(x))
-_define("LogSoftmax", 13, lambda x, /, *, axis=-1: rows.log_softmax(x, axis), static=("axis",))
+_define("LogSoftmax", 13, lambda x, /, *, axis=-1: rows.log_softmax(x, axis))
 _define("Max", 6, lambda first, *rest: functools.reduce(xp.maximum, rest, +first), integer=True)
 _define("Mean", 6, elementwise.mean)
 _define("Min", 6, lambda first, *rest: functools.reduce(xp.minimum, rest, +first), integer=True)
@@ -112,7 +122,7 @@ _define("Selu", 6, elementwise.selu)
 _define("Shrink", 9, elementwise.shrink)
 _define("Sigmoid", 6, lambda x, /: curves.sigmoid(x))
 _define("Sign", 9, lambda x, /: arithmetic.sign(x), integer=True)
-_define("Softmax", 13, lambda x, /, *, axis=-1: rows.softmax(x, axis), static=("axis",))
+_define("Softmax", 13, lambda x, /, *, axis=-1: rows.softmax(x, axis))
 _define("Softplus", 1, lambda x, /: smooth.softplus(x))
 _define("Softsign", 1, lambda x, /: curves.softsign(x))
 _define("Sqrt", 6, lambda x, /: arithmetic.sqrt(x))
@@ -123,50 +133,16 @@ _define("Tanh", 6, lambda x, /: curves.tanh(x))
 _define("ThresholdedRelu", 10, lambda x, /, *, alpha=1.0: xp.where(x > alpha, x, 0))
 _define("Where", 9, lambda condition, x, y, /: xp.where(condition, x, y), integer=True)
 
-_define(
-    "BatchNormalization",
-    9,
-    normalization.batch_normalization,
-    static=("training_mode",),
-    epsilon=NOT_NEGATIVE,
-    training_mode=_INFERENCE,
-)
-_define("InstanceNormalization", 6, normalization.instance_normalization, epsilon=NOT_NEGATIVE)
-_define(
-    "LayerNormalization",
-    17,
-    normalization.layer_normalization,
-    static=("axis", "stash_type", "outputs"),
-    epsilon=NOT_NEGATIVE,
-    outputs=_OUTPUTS,
-)
-_define("LpNormalization", 1, normalization.lp_normalization, static=("axis", "p"), p=_ORDER)
-_define(
-    "MeanVarianceNormalization",
-    9,
-    normalization.mean_variance_normalization,
-    static=("axes",),
-    made_by=_TranslatingOperator,
-    epsilon=NOT_NEGATIVE,
-)
-_define("RMSNormalization", 23, normalization.rms_normalization, static=("axis", "stash_type"), epsilon=NOT_NEGATIVE)
+_define("BatchNormalization", 9, normalization.batch_normalization)
+_define("InstanceNormalization", 6, normalization.instance_normalization)
+_define("LayerNormalization", 17, normalization.layer_normalization)
+_define("LpNormalization", 1, normalization.lp_normalization)
+_define("MeanVarianceNormalization", 9, normalization.mean_variance_normalization)
+_define("RMSNormalization", 23, normalization.rms_normalization)
 
-_define(
-    "DequantizeLinear",
-    10,
-    quantization.dequantize_linear,
-    static=("axis", "block_size", "output_dtype"),
-    takes_blocks=True,
-)
+_define("DequantizeLinear", 10, quantization.dequantize_linear)
 _define("DynamicQuantizeLinear", 11, quantization.dynamic_quantize_linear)
-_define(
-    "QuantizeLinear",
-    10,
-    quantization.quantize_linear,
-    static=("axis", "block_size", "output_dtype", "saturate", "_precision"),
-    made_by=_TranslatingOperator,
-    takes_blocks=True,
-)
+_define("QuantizeLinear", 10, quantization.quantize_linear)
 
 _ERF_9 = _operator("Erf", "in opsets 9 to 12, which allow integers", elementwise.erf_9)
 
