@@ -48,9 +48,10 @@ def run(task: Task, run_plain: Callable[[Task], Any]) -> Any:
         return task.packed(task.outs)
     # NumPy works out a default fill value when that is first read, and fails to for bfloat16.
     fills = {array.dtype: array._fill_value for array in masked[::-1]}
+    is_hard = bool(masked) and masked[0].hardmask
     return task.packed(
         [
-            np.ma.MaskedArray(data, mask, fill_value=fills.get(data.dtype))
+            np.ma.MaskedArray(data, mask, fill_value=fills.get(data.dtype), hard_mask=is_hard)
             for data, mask in zip(task.unpacked(result), unions)
         ]
     )

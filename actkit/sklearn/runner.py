@@ -63,9 +63,9 @@ class Runner:
         for at, step in enumerate(steps):
             if type(step) is ColumnTransformer and is_fitted(step):
                 runner = partial(Runner, is_exact=self._is_exact or needs_bits(steps[at + 1 :]), notes=self._notes)
-                steps[at] = twin = copy.copy(step)
-                twin.n_jobs = step.n_jobs if self._notes is None else None  # another process would keep its notes
-                twin.transformers_ = [
+                steps[at] = copied = copy.copy(step)
+                copied.n_jobs = step.n_jobs if self._notes is None else None  # another process would keep its notes
+                copied.transformers_ = [
                     (name, part if isinstance(part, str) else runner(part), columns)
                     for name, part, columns in step.transformers_
                 ]

@@ -162,3 +162,10 @@ def test_a_matrix_does_not_turn_the_sums_of_its_rows_into_a_row(x):
     kernel = actkit.kernel(lambda x: (actkit.minmax(x, 1)[1], x.sum(1), x.sum()))
     dropped, kept, total = kernel(np.matrix(x.data))
     assert (dropped.tolist(), kept.tolist(), total.tolist()) == ([3, 6], [[4], [5]], 9) and type(kept) is np.matrix
+
+
+def test_a_hard_mask_stays_hard():
+    x = np.ma.array([1.0, -2.0], mask=[True, False], hard_mask=True)
+    for y in actkit.relu(x), actkit.add(x, x):
+        y[:] = 5
+        assert y.tolist() == [None, 5]

@@ -95,10 +95,10 @@ def array_meta(array: Any) -> ArrayMeta:
         raise Unfused("an array is on another device than the current one")
     own, dense = [0] * len(shape), dtype.itemsize
     next_own = dense
-    for pace, axis in sorted(zip(map(abs, strides), range(0, -len(shape), -1))):
-        if pace and shape[-axis] > 1:
+    for step, axis in sorted(zip(map(abs, strides), range(0, -len(shape), -1))):
+        if step and shape[-axis] > 1:
             own[-axis] = next_own if strides[-axis] == dense else 2 * next_own
-            dense, next_own = pace * shape[-axis], 2 * own[-axis]
+            dense, next_own = step * shape[-axis], 2 * own[-axis]
     meta = _interned(library, dtype, (*[2 if length > 1 else length for length in shape],), (*own,))
     if is_usual and meta.dtype is dtype:
         _usual_metas[id(dtype), len(shape)] = meta

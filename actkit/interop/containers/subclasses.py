@@ -34,6 +34,7 @@ class Subclasses(Adapter):
     def wrap(self, x: Any, values: Any) -> Any:
         """NumPy's own ufuncs set these private fields too. The constructor alone takes longer than `np.tanh(x)`."""
         result = values.view(np.ma.MaskedArray)
+        result._hardmask = x._hardmask
         if x._mask is not np.ma.nomask:
             result._mask, result._sharedmask = np.array(x._mask, order="K"), True
         if x._fill_value is not None and values.dtype == x.dtype:
