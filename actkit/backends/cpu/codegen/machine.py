@@ -1,6 +1,7 @@
 """The processor that code is compiled for: the host, or the level that ACTKIT_CPU names."""
 
 import os
+import sys
 from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
@@ -107,5 +108,5 @@ def _identity() -> str | None:
     facts = [value for name, _, value in lines if name.strip() in _IDENTIFYING]
     # An emulator such as Valgrind shows the real processor's file, but NumPy has asked the emulated one.
     extensions = np.show_config("dicts").get("SIMD Extensions")
-    is_x86 = len(facts) == len(_IDENTIFYING) and os.uname().machine == "x86_64"
+    is_x86 = len(facts) == len(_IDENTIFYING) and sys.platform == "linux" and os.uname().machine == "x86_64"
     return f"{facts} {extensions} {llvmlite.__version__} {llvmlite.__file__!a}" if is_x86 else None
