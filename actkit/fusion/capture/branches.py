@@ -11,11 +11,10 @@ from types import CodeType
 
 import numpy as np
 
-from actkit.fusion.capture.expressions import own_nodes
+from actkit.fusion.capture.expressions import COMPREHENSIONS, own_nodes
 from actkit.fusion.numpy_ops.table import INEXACT_IDS, SCIPY_NAMES
 
-_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Try, ast.TryStar, ast.Match)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
+_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Try, ast.TryStar, ast.Match, *COMPREHENSIONS)
 _JUMPS = (ast.Return, ast.Break, ast.Continue)
 _INEXACT = {name for name, each in vars(np).items() if id(each) in INEXACT_IDS} | ({*SCIPY_NAMES} - {*dir(np)})
 _BUILT_INS, _IN_NUMPY = {*dir(builtins)} - _INEXACT, {*dir(np)} - _INEXACT
@@ -30,7 +29,7 @@ def is_installed(code: CodeType) -> bool:
 def may_skip_inexact(statements: list[ast.stmt], code: CodeType) -> bool:
     """`code` is that of the function which holds these statements."""
     nodes, is_library = [*own_nodes(ast.Module(statements, []))], is_installed(code)
-    skipped = [each for node in nodes if isinstance(node, _BRANCHES + _COMPREHENSIONS) for each in own_nodes(node)]
+    skipped = [each for node in nodes if isinstance(node, _BRANCHES) for each in own_nodes(node)]
     if any(isinstance(node, _JUMPS) for node in skipped):
         skipped = nodes
     elif not is_library:

@@ -20,6 +20,7 @@ _OPERATORS = {
     **{"Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge", "Eq": "eq", "NotEq": "ne"},
     **{"USub": "neg", "UAdd": "pos", "Invert": "invert"},
 }
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 SCOPES: tuple[type, ...] = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 SCOPES += (getattr(ast, "TypeAlias", ast.Lambda),)  # new in Python 3.12
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from actkit.fusion.capture.branches import may_skip_inexact
 from actkit.fusion.capture.expressions import (
+    COMPREHENSIONS,
     HOOKS,
     SCOPES,
     ExpressionRewriter,
@@ -25,7 +26,6 @@ from actkit.fusion.lazy.profile import SITES
 
 Function = ast.FunctionDef | ast.Lambda
 
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 # These read the calling frame's variables. The built-in ones need them concrete; the methods, such as numexpr's, can
 # make do with deferred arrays, but not with cleared variables.
 _FRAME_FUNCTIONS = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint"})
@@ -293,7 +293,7 @@ def _last_reads(body: ast.AST) -> set[ast.Name]:
 def _final_mentions(value: ast.expr, targets: list[ast.expr]) -> list[ast.Name]:
     """The last read of each name in a statement, where Python's order of evaluation is that of the fields."""
     nodes = [value, *own_nodes(value)]
-    unordered = [node for node in nodes if isinstance(node, (ast.Dict, ast.NamedExpr, *_COMPREHENSIONS))]
+    unordered = [node for node in nodes if isinstance(node, (ast.Dict, ast.NamedExpr, *COMPREHENSIONS))]
     excluded = {name.id for node in (*unordered, *targets) if not isinstance(node, ast.Name) for name in names_in(node)}
     last = {node.id: node for node in nodes if isinstance(node, ast.Name)}
     return [node for name, node in last.items() if name not in excluded]

@@ -32,7 +32,7 @@ _KEYWORDS = frozenset({"axis", "dtype", "keepdims", "ddof", "initial", "ord"})
 _FAST_IN_LIBRARY = ("sum", "mean", "min", "max", "amin", "amax", *_COMPARING)
 _QUICK_ON_FLOATS = ("sum", "mean", "var", "std", "min", "max", "amin", "amax", "nanmin", "nanmax")
 _SHORT_ROW = 32  # NumPy starts a loop for each row, which takes longer than summing this many
-_FEWEST_SUMMED = 1 << 16  # times 4 for each hooked function on the stack
+_FEWEST_REDUCED = 1 << 16  # times 4 for each hooked function on the stack
 
 
 class _Reduction(NamedTuple):
@@ -91,7 +91,7 @@ def _is_worth_its_bits(x: Any, meta: ArrayMeta, axes: tuple[int, ...]) -> bool:
     if type(x) is Deferred and x.value and any([each.op.function for each in walk([x.value]) if each.op]):
         return True
     depth = sum([SITES in frame.f_code.co_varnames for frame, _ in walk_stack(sys._getframe())])
-    return prod(shape) >= _FEWEST_SUMMED << 2 * (depth + (inner not in axes))  # NumPy adds whole rows faster
+    return prod(shape) >= _FEWEST_REDUCED << 2 * (depth + (inner not in axes))  # NumPy adds whole rows faster
 
 
 def _is_flat(meta: ArrayMeta, keywords: dict[str, Any]) -> bool:
