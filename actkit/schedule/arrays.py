@@ -22,7 +22,7 @@ class Array(NamedTuple):
     # A GPU's planner guards on alignment, but a new array has no address when the guards are checked. So its layout
     # has the address 0, and the real one is here.
     base: int = 0
-    by_value: bool = False  # whether the object is a NumPy scalar, which a GPU kernel takes as an argument
+    by_value: bool = False  # whether `base` instead holds the bits of its one element, for a GPU kernel's argument
 
 
 class Arrays(ABC):

@@ -19,6 +19,7 @@ from actkit.backends.cpu.plan import Plan, plan
 from actkit.backends.cpu.runtime import running
 from actkit.backends.cpu.runtime.arrays import NumPyArrays
 from actkit.backends.cpu.runtime.jit import Code
+from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.ir import ops
 from actkit.ir.formula import Formula
 from actkit.ir.node import Node
@@ -45,12 +46,9 @@ class CpuRecorder(Recorder[NumPyArrays]):
 
     def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
         """They lie in the launch's frame."""
-        program, trace, known = formula.scalars, self.arrays.trace, [*counts, *numbers]
-        counted = sum(index < len(counts) for index in formula.scalar_inputs)
-        function = self._function(program, "scalars", counted, lambda: scalars.source(program, counted, host()))
-        words = trace.words([0] * len(program.outputs))
-        trace.call(function, trace.words([known[index] for index in formula.scalar_inputs]), words)
-        return [Array(Layout((), (), node.type.bits // 8, words + 8 * at)) for at, node in enumerate(program.outputs)]
+        words = scalars_in_frame(self.arrays.trace, formula, counts, numbers) if self._compiles else 0
+        sizes = (node.type.bits // 8 for node in formula.scalars.outputs)
+        return [Array(Layout((), (), size, words + 8 * at)) for at, size in enumerate(sizes)]
 
     def place(self, program: Program, reduction: Node, operand: Shape, inputs: list[Array], main: Shape) -> Placement:
         axis, *others = reduction.axes
@@ -90,16 +88,27 @@ class CpuRecorder(Recorder[NumPyArrays]):
         layouts = layouts_of([*inputs, *outputs])
         chosen = plan(program, domain, layouts, host(), may_stream)
         self.plans.append((program, chosen))
-        function = self._function(program, "tile", chosen.loop, lambda: chosen.loop.source(program, host()))
-        running.run(self.arrays.trace, chosen, function, [each.address for each in layouts], self.arrays.most_threads)
+        if self._compiles:
+            trace = self.arrays.trace
+            function = _compiled(trace, program, "tile", chosen.loop, lambda: chosen.loop.source(program, host()))
+            running.run(trace, chosen, function, [each.address for each in layouts], self.arrays.most_threads)
 
-    def _function(self, program: Program, name: str, variant: Hashable, source: Callable[[], str]) -> int:
-        """The address of a function that is compiled once for the program, and lives as long as any launch of it."""
-        if not self._compiles:
-            return 0
-        with LOCK:
-            if (name, variant) not in program.cache:
-                program.cache[name, variant] = Code(f"{name} {variant!r}\n{program}", source, host())
-        code: Code = program.cache[name, variant]
-        self.arrays.trace.constant(code)
-        return code.address(name)
+
+def scalars_in_frame(trace: CpuLaunchTrace, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> int:
+    """Compute the outputs of `formula.scalars` into a word each, and give the address of the first."""
+    program, known = formula.scalars, [*counts, *numbers]
+    counted = sum(index < len(counts) for index in formula.scalar_inputs)
+    function = _compiled(trace, program, "scalars", counted, lambda: scalars.source(program, counted, host()))
+    words = trace.words([0] * len(program.outputs))
+    trace.call(function, trace.words([known[index] for index in formula.scalar_inputs]), words)
+    return words
+
+
+def _compiled(trace: CpuLaunchTrace, program: Program, name: str, variant: Hashable, source: Callable[[], str]) -> int:
+    """The address of a function that is compiled once for the program, and lives as long as any launch of it."""
+    with LOCK:
+        if (name, variant) not in program.cache:
+            program.cache[name, variant] = Code(f"{name} {variant!r}\n{program}", source, host())
+    code: Code = program.cache[name, variant]
+    trace.constant(code)
+    return code.address(name)

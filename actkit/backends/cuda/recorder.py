@@ -5,12 +5,10 @@ long chain. Kernels get addresses and do their own indexing, so one serves many 
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
 
+from actkit.backends.cpu.recorder import scalars_in_frame
 from actkit.backends.cuda.runtime import kernels
-from actkit.backends.cuda.runtime.arrays import CuPyArrays, as_scalar
-from actkit.backends.task import evaluate_scalars
+from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.ir.formula import Formula
 from actkit.ir.node import Node
 from actkit.ir.program import Program, Shape, broadcast, length_at
@@ -25,24 +23,18 @@ class CudaRecorder(Recorder[CuPyArrays]):
     # A pass may compute all the earlier ones' values again, so a kernel's code grows with the square of this.
     most_nested = 16
 
-    def __init__(self, arrays: CuPyArrays, name: str) -> None:
+    def __init__(self, arrays: CuPyArrays, name: str, compiles: bool = True) -> None:
+        """If it does not compile, only its `kernels` are of use."""
         super().__init__(arrays)
-        self.kernels: list[kernels.CachedKernel] = []
-        self._name = name
+        self.kernels: list[kernels.Kernel] = []
+        self._name, self._compiles = name, compiles
 
     def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
         """They are computed on the host, and passed by value."""
-
-        @lru_cache(maxsize=256)
-        def cached(counts: Shape, numbers: tuple[Any, ...], _text: str) -> list[Any]:
-            return [*map(as_scalar, evaluate_scalars(formula, counts, numbers))]
-
-        def evaluate(counts: Shape, numbers: tuple[Any, ...]) -> list[Any]:
-            return cached(counts, numbers, repr(numbers))  # unlike ==, repr tells -0.0 from 0.0
-
-        values = self.arrays.trace.call_python(evaluate, tuple(counts), tuple(numbers))
-        items = self.arrays.trace.items(values, [0] * len(formula.scalars.outputs))
-        return [Array(Layout((), (), 1, 0), item, by_value=True) for item in items]
+        trace = self.arrays.trace
+        words, outputs = scalars_in_frame(trace, formula, counts, numbers), range(len(formula.scalars.outputs))
+        values = (trace.emit("load", 0, words, 8 * at, effect=True) for at in outputs)  # only after they are computed
+        return [Array(Layout((), (), 1, 0), base=value, by_value=True) for value in values]
 
     def place(self, program: Program, reduction: Node, operand: Shape, inputs: list[Array], main: Shape) -> Placement:
         """The last stage can also take the reduction of a smaller array, which each of its rows then repeats."""
@@ -67,4 +59,7 @@ class CudaRecorder(Recorder[CuPyArrays]):
     def run_loop(self, program: Program, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if not all(0 in shape for shape in shapes_of(outputs)):
             name = "copy" if program in COPIES.values() else self._name
-            self.kernels.append(kernels.record(self.arrays, name, program, [*inputs, *outputs]))
+            kernel, grid = kernels.planned(name, program, [*inputs, *outputs], self.arrays.device)
+            self.kernels.append(kernel)
+            if self._compiles:
+                kernels.start(self.arrays, kernel, grid, [*inputs, *outputs])

@@ -1,23 +1,27 @@
 """The CuPy backend, on the memory of torch's CUDA tensors. It uses torch's current stream and torch's memory pool."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 import cupy
 import numpy as np
 import torch
+from cupy.cuda.compiler import CompileException
 
+from actkit.backends import registry
 from actkit.backends.cuda.backend import CudaBackend
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
+from actkit.backends.task import Task
 from actkit.interop.torch import internals
 from actkit.interop.torch.arrays import Tensors
 from actkit.interop.torch.plain_tensors import is_plain
 from actkit.ir.program import Shape
 from actkit.ir.types import DType
-from actkit.schedule.arrays import Array, require
-from actkit.schedule.layout import Layout, dense_strides
+from actkit.schedule.arrays import CHANGED_MEANWHILE, Array, require
+from actkit.schedule.launches import Launch
+from actkit.schedule.layout import Layout
 
 
 @lru_cache(maxsize=256)
@@ -26,22 +30,20 @@ def _as_stream(handle: int) -> Any:
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
-def _is_plain(x: Any, despite_gradient: bool = False) -> bool:
-    return is_plain(x, despite_gradient, "is_cuda")
-
-
 class CudaTensors(Tensors, CuPyArrays):
-    address_attribute = "data_ptr()"
+    on, uses_cupys_stream = "is_cuda", False
+    address_of = staticmethod(torch.Tensor.data_ptr)
 
-    def __init__(self, argument_count: int, example: Any) -> None:
-        super().__init__(argument_count, example)
-        handle = self.trace.call_on_device(internals.cuda_stream, self.trace.device)
-        self.stream = self.trace.call_on_device(_as_stream, handle)
+    @cached_property
+    def stream(self) -> int:
+        return self.trace.call_python(_as_stream, self.stream_handle)
+
+    @cached_property
+    def stream_handle(self) -> int:
+        return self.trace.call_python(internals.cuda_stream, self.trace.new_int(self.device))
 
     def new_result(self, shape: Shape, axes: list[int], type: DType) -> Array:
-        dtype, steps = getattr(torch, type), dense_strides(shape, axes, 1)
-        reference = self.trace.call_python(internals.empty_strided_cuda, shape, steps, dtype)
-        return self._dense(reference, shape, axes, dtype.itemsize)
+        return self._dense(self._empty(internals.empty_strided_cuda, shape, axes, type), shape, axes, type.bits // 8)
 
     @staticmethod
     def allocate(size: int, stream: Any) -> Any:
@@ -52,31 +54,39 @@ class CudaTensors(Tensors, CuPyArrays):
     def upload(data: Any) -> Any:
         return CudaTensors.allocate(data.size, None).copy_(torch.from_numpy(data).pin_memory(), non_blocking=True)
 
-    address_of = staticmethod(torch.Tensor.data_ptr)
-
-    def _device_of(self, example: Any) -> int:
-        device: int = example.get_device()
-        return device
+    @staticmethod
+    def device_of(tensor: Any) -> Any:
+        return tensor.get_device()
 
     def _layout(self, reference: int, example: Any) -> Layout:
-        trace = self.trace
-        require(trace.predicate(_is_plain, reference, example=_is_plain(example)))
-        require(trace.attribute(reference, "get_device()", example.get_device()) == trace.device)
-        shape = trace.lengths(reference, example.shape)
-        steps = trace.items(trace.attribute(reference, "stride()"), example.stride())
-        for length, step, known in zip(example.shape, steps, example.stride()):
-            if length > 1 and known == 1:  # as `layout.fix_unit_strides` does for bytes
-                int(step)
-        address = trace.attribute(reference, "data_ptr()", example.data_ptr())
-        return Layout(shape, tuple(step * example.itemsize for step in steps), example.itemsize, address)
+        found = self._layout_of_tensor(reference, example)
+        device = self.trace.call_python(torch.Tensor.get_device, reference, effect=False)
+        require(self.trace.integer(device, example.get_device()) == self.device)
+        return found
 
 
 class CudaTensorBackend(CudaBackend):
-    arrays = CudaTensors
-    is_plain = staticmethod(_is_plain)
+    arrays, works = CudaTensors, True
+
+    def prepare(self, task: Task) -> Launch:
+        """torch brings its own CUDA, so it runs on many a machine where CuPy lacks a compiler, a header or a driver."""
+        try:
+            return super().prepare(task)
+        except (RuntimeError, OSError, CompileException) as error:
+            if registry.forced.get() or str(error) == CHANGED_MEANWHILE:
+                raise
+            if self.works:  # a backward pass may still come here afterwards
+                self.works = False
+                registry.generation.value += 1
+                registry.warn_of_slower_path("CuPy", error, "CUDA tensors")
+            raise registry.CannotCompile(error) from error
+
+    @staticmethod
+    def is_plain(x: Any, despite_gradient: bool = False) -> bool:
+        return is_plain(x, despite_gradient, "is_cuda")
 
     def takes(self, arrays: Sequence[Any], despite_gradient: bool = False) -> bool:
-        return all([isinstance(x, np.ndarray) or _is_plain(x, despite_gradient) for x in arrays])
+        return all([isinstance(x, np.ndarray) or self.is_plain(x, despite_gradient) for x in arrays])
 
 
 BACKEND = CudaTensorBackend()

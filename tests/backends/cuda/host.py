@@ -39,7 +39,7 @@ class Log:
 
 
 class _Thread(threading.local):
-    device = 0
+    device = context = 0  # a new thread has no context
     logs = ()
     dry = False
     order = "by turns"
@@ -88,7 +88,7 @@ def _ignore():
 
 
 def _set_device(device):
-    _thread.device = device
+    _thread.device, _thread.context = device, device + 1
 
 
 def _allocate(size):
@@ -177,6 +177,7 @@ _RUNTIME = {
     "eventDestroy": (py_object, (), _ignore),
 }
 _DRIVER = {
+    "ctxGetCurrent": (_ADDRESS, (), lambda: _thread.context),
     "moduleLoadData": (_ADDRESS, (py_object,), int),
     "moduleGetFunction": (_ADDRESS, (_ADDRESS,), int),
     "moduleUnload": (py_object, (), _ignore),
@@ -191,6 +192,7 @@ def replace_cuda_calls(empty=False):
     """
     from cupy_backends.cuda.api import driver, runtime
 
+    real_launch = driver.launchKernel
     for module, table in ((runtime, _RUNTIME), (driver, _DRIVER)):
         for name, (result, arguments, function) in table.items():
             callback = ctypes.PYFUNCTYPE(result, *arguments)(function)
@@ -202,7 +204,7 @@ def replace_cuda_calls(empty=False):
     if empty:
         for capsule, function in zip((runtime.__pyx_capi__["getDevice"], driver.__pyx_capi__["launchKernel"]), stubs()):
             ctypes.pythonapi.PyCapsule_SetPointer(py_object(capsule), function)
-        runtime.getDevice = int
+        runtime.getDevice, driver.ctxGetCurrent, driver.launchKernel = int, (1).__int__, real_launch
 
 
 def _call_with_leading(function, count, *arguments):

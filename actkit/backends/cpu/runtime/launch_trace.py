@@ -1,4 +1,4 @@
-"""The CPU's launch trace, which compiled code replays: see interpreter.py.
+"""The launch trace that compiled code replays: see interpreter.py. It starts a GPU's kernels too.
 
 Python is too slow to look at a call's arrays: reading one's shape and strides takes longer than a small kernel runs.
 A NumPy ufunc would avoid that too, but could not serve row functions, tensors or this backend's loops. For `exp(x)` on
@@ -17,7 +17,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from actkit.backends.cpu.runtime import interpreter, jit
+from actkit.backends.cpu.runtime import abi, interpreter, jit
 from actkit.schedule.launches import Launch
 from actkit.schedule.symbolic import NOT_NEGATIVE, Instruction, LaunchTrace, Symbol
 from actkit.support import dynamo
@@ -51,14 +51,31 @@ class CpuLaunchTrace(LaunchTrace):
         """The same for one that gives a new reference, which is dropped when the launch ends."""
         return self._call("call_for_object", function, args, example, effect)
 
-    def call_python(self, function: Callable[..., Any], *objects: int, example: int = 0, effect: bool = True) -> int:
-        args = self.constant(dynamo.opaque(function)), self.words(objects), len(objects), 0
+    def call_python(
+        self, function: Callable[..., Any], *objects: int, example: int = 0, effect: bool = True, **keywords: int
+    ) -> int:
+        words, names = self.words([*objects, *keywords.values()]), self.constant((*keywords,)) if keywords else 0
+        args = self.constant(dynamo.opaque(function)), words, len(objects), names
         return self.call_for_object("PyObject_Vectorcall", *args, example=example, effect=effect)
 
     def predicate(self, function: Callable[..., bool], *objects: int, example: bool) -> bool:
         return self.call_python(function, *objects, example=id(example), effect=False) == id(True)
 
+    def attribute(self, owner: int, name: str) -> int:
+        return self.call_for_object("PyObject_GetAttr", owner, self.constant(name), effect=False)
+
+    def integer(self, reference: int, example: int = 0) -> int:
+        """The value of a Python int."""
+        return self.call("PyLong_AsSsize_t", reference, example=example, effect=False)
+
+    def integers(self, items: int, examples: Sequence[int]) -> tuple[int, ...]:
+        """The values in a tuple of ints."""
+        references = (self.load(items, abi.TUPLE_ITEMS + 8 * at) for at in range(len(examples)))
+        return tuple(map(self.integer, references, examples))
+
     def new_int(self, number: int) -> int:
+        if not isinstance(number, Symbol):
+            return self.constant(number)
         return self.call_for_object("PyLong_FromSsize_t", number)
 
     def new_tuple(self, objects: Sequence[int]) -> int:

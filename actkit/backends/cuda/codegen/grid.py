@@ -20,7 +20,7 @@ from actkit.schedule.symbolic import ceil_divide, maximum
 _INDEX_MARGIN = 1 << 20  # a thread's position may run past the last element by up to a block's share
 
 Geometry = dict[str, int]
-Parameters = dict[str, DType]  # a kernel's, in order: the operands, and then the geometry
+Parameters = dict[str, DType]  # a kernel's, in order: the operands, as addresses or bits, and then the geometry
 
 
 class CudaC(NamedTuple):
@@ -57,7 +57,7 @@ class KernelLoop(ABC):
             Operand(at, f"in{at}" if at < first else f"out{at - first}", node.type, self.accesses[at], at < first)
             for at, node in enumerate((*program.inputs, *program.outputs))
         ]
-        parameters = {each.name: each.type if each.access is Access.VALUE else types.int64 for each in operands}
+        parameters = {each.name: types.int64 for each in operands}
         parameters |= {name: types.int64 if "inverse" in name else self.index_type for name in geometry}
         return self.write(program, operands[:first], operands[first:], parameters)
 

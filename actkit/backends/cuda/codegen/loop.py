@@ -103,7 +103,7 @@ class ThreadLoop(KernelLoop):
             Access.CYCLIC: f"[(chunk * {self._chunk_distance} + lane) % {self.channels}]",
             Access.REPEATED: "[chunk]",
         }.get(operand.access, "[chunk].at[lane]")
-        return operand.name if operand.access is Access.VALUE else f"{operand.name}_values{index}"
+        return operand.load() if operand.access is Access.VALUE else f"{operand.name}_values{index}"
 
     def _move(self, operand: Operand) -> list[str]:
         """Load all of a thread's elements of an input, or store those of an output."""

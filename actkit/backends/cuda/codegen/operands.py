@@ -42,9 +42,9 @@ class Operand(NamedTuple):
     def lanes_type(self, lanes: int) -> str:
         return f"Lanes<{self.c_type}, {lanes}>"
 
-    def load(self, address: str) -> str:
+    def load(self, address: str = "") -> str:
         if self.access is Access.VALUE:
-            return self.name
+            return f"bit_cast<{self.c_type}>({self.name})"
         return f"{'load_bytes' if self.access is Access.UNALIGNED else 'global'}<{self.c_type}>({address})"
 
     def store(self, address: str, value: str) -> str:

@@ -193,7 +193,8 @@ def literal(value: float, type: DType) -> str:
         return f"({C_TYPES[type]}){value % 2**64}ull" if abs(value) >= 2**31 else f"({C_TYPES[type]}){value}"
     if type.is_half or not math.isfinite(value):  # NVRTC has no INFINITY or NAN
         bits = types.unsigned(type.bits)
-        word = int(np.array(value, types.numpy_dtype(type)).view(bits))
+        wide = types.float32 if type is types.bfloat16 else type  # NumPy has no bfloat16 without ml_dtypes
+        word = int(np.array(value, wide).view(types.unsigned(wide.bits))) >> wide.bits - type.bits
         return f"bit_cast<{C_TYPES[type]}>(({C_TYPES[bits]}){word:#x})"
     text = f"{value:.8e}f" if type is types.float32 else repr(value)
     return f"({text})" if text.startswith("-") else text

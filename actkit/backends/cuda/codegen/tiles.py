@@ -80,8 +80,9 @@ class TileLoop(KernelLoop):
     def _compute(self, inputs: list[Operand], outputs: list[Operand]) -> list[str]:
         direct = [each for each in inputs + outputs if each.access not in (Access.VALUE, Access.TRANSPOSED)]
         moves = {each: each.move_lanes(f"{each.name}_chunk", self.lanes, *self._addresses(each)) for each in direct}
-        suffixes = {Access.VALUE: "", Access.TRANSPOSED: "_tile[x + lane][y]"}
-        arguments = (each.name + suffixes.get(each.access, "_chunk.at[lane]") for each in inputs + outputs)
+        elements = {each: f"{each.name}_chunk.at[lane]" for each in direct}
+        elements |= {each: f"{each.name}_tile[x + lane][y]" for each in inputs if each.access is Access.TRANSPOSED}
+        arguments = (elements.get(each) or each.load() for each in inputs + outputs)
         return [
             *(f"{each.lanes_type(self.lanes)} {each.name}_chunk;" for each in direct),
             *(line for each in inputs for line in moves.get(each, ())),

@@ -2,81 +2,94 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import cupy
+from cupy.cuda import driver
 
 from actkit.backends.cuda import plan, row_plan
-from actkit.backends.cuda.codegen.grid import CudaC, KernelLoop
+from actkit.backends.cuda.codegen.grid import CudaC, Grid, KernelLoop
 from actkit.backends.cuda.codegen.printer import C_TYPES, OPTIONS, block
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
-from actkit.ir import types
 from actkit.ir.program import Program
 from actkit.schedule.arrays import Array
+from actkit.schedule.symbolic import ceil_divide
 from actkit.support.lock import LOCK
 
-_BLOCK_SIZE = 256  # of an ElementwiseKernel: eight warps, which divides any GPU's limit for a multiprocessor
+_BLOCK_SIZE = 256  # of independent threads: eight warps, which divides any GPU's limit for a multiprocessor
 
 
-class CachedKernel(NamedTuple):
+@dataclass
+class Kernel:
+    name: str
     loop: KernelLoop
     source: CudaC
-    start: Any  # CuPy's kernel, which is compiled when it is first called
+
+    @property
+    def text(self) -> str:
+        """The CUDA C of the whole kernel. If its threads are independent, their number is its last parameter."""
+        source, size = self.source, self.loop.block_size
+        parameters, body = [f"const {C_TYPES[type]} {name}" for name, type in source.parameters.items()], source.body
+        if size is None:
+            parameters.append("const long long size")
+            body = [f"const long long i = blockIdx.x * {_BLOCK_SIZE}ll + threadIdx.x;", "if (i >= size) return;", *body]
+        bounds = f"{size}, {source.resident_blocks}" if source.resident_blocks else size or _BLOCK_SIZE
+        opening = f'extern "C" __global__ void __launch_bounds__({bounds}) {self.name}({", ".join(parameters)})'
+        return "\n".join([source.preamble, *block(opening, body)])
+
+    @cached_property
+    def raw(self) -> Any:
+        return cupy.RawKernel(self.text, self.name, OPTIONS)
+
+    @cached_property
+    def elementwise(self) -> Any:
+        declared = ", ".join(f"{type} {name}" for name, type in self.source.parameters.items())
+        keywords = {"preamble": self.source.preamble, "options": OPTIONS, "no_return": True}
+        return cupy.ElementwiseKernel(declared, "", "\n".join(self.source.body), self.name, **keywords)
 
 
-def record(arrays: CuPyArrays, name: str, program: Program, operands: Sequence[Array]) -> CachedKernel:
+def planned(name: str, program: Program, operands: Sequence[Array], device: int) -> tuple[Kernel, Grid]:
     """`operands` are the inputs and then the outputs, which are not empty."""
     layouts = {at: each.layout for at, each in enumerate(operands) if not each.by_value}
     if program.reductions:
-        grid = row_plan.plan(program, layouts, _multiprocessors(arrays.trace.device))
+        multiprocessors = cupy.cuda.runtime.deviceGetAttribute(cupy.cuda.runtime.cudaDevAttrMultiProcessorCount, device)
+        grid = row_plan.plan(program, layouts, multiprocessors)
     else:
         grid = plan.plan(program, layouts)
     with LOCK:
         if (key := (grid.loop, *grid.geometry)) not in program.cache:
-            source = grid.loop.source(program, grid.geometry)
-            program.cache[key] = CachedKernel(grid.loop, source, _cupy_kernel(name, grid.loop.block_size, source))
-        kernel: CachedKernel = program.cache[key]
+            # Profilers show the name. Without the prefix, `tanh` and the like would collide with CUDA's own.
+            name = "actkit_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+            program.cache[key] = Kernel(name, grid.loop, grid.loop.source(program, grid.geometry))
+    return program.cache[key], grid
 
-    addresses = (each.reference if each.by_value else each.base + start for each, start in zip(operands, grid.starts))
-    arguments = (*addresses, *grid.geometry.values())
-    start = partial(arrays.trace.call_python, kernel.start, stream=arrays.stream)
-    if grid.loop.block_size is None:
-        start(*arguments, size=grid.size, block_size=_BLOCK_SIZE)
-    elif kernel.source.phases == 1:
-        start((grid.size,), (grid.loop.block_size,), arguments)
+
+def start(arrays: CuPyArrays, kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> None:
+    trace, phases = arrays.trace, kernel.source.phases
+    arguments = [*(each.base + first for each, first in zip(operands, grid.starts)), *grid.geometry.values()]
+    if grid.loop.block_size is None and arrays.uses_cupys_stream:
+        size, block_size = trace.new_int(grid.size), trace.new_int(_BLOCK_SIZE)
+        trace.call_python(kernel.elementwise, *map(trace.new_int, arguments), size=size, block_size=block_size)
+    elif grid.loop.block_size is None:
+        _launch(arrays, kernel, ceil_divide(grid.size, _BLOCK_SIZE), [*arguments, grid.size])
+    elif phases == 1:
+        _launch(arrays, kernel, grid.size, arguments)
     else:
         partials = arrays.new_temporary((grid.partials,), [0], kernel.source.partial_bytes)
-        for phase, blocks in enumerate([*[grid.size] * (kernel.source.phases - 1), grid.last_size]):
-            start((blocks,), (grid.loop.block_size,), (*arguments, phase, partials.base))
-    return kernel
+        for phase, blocks in enumerate([*[grid.size] * (phases - 1), grid.last_size]):
+            _launch(arrays, kernel, blocks, [*arguments, phase, partials.base])
 
 
-def _multiprocessors(device: int) -> int:
-    count: int = cupy.cuda.runtime.deviceGetAttribute(cupy.cuda.runtime.cudaDevAttrMultiProcessorCount, device)
-    return count
+def _launch(arrays: CuPyArrays, kernel: Kernel, blocks: int, arguments: Sequence[int]) -> None:
+    """A call of the `RawKernel` would convert each argument, which takes longer than the driver's own work.
 
-
-def text_of(name: str, block_size: int | None, source: CudaC) -> str:
-    """The CUDA C of a whole kernel; or with no block size, the same without what `ElementwiseKernel` adds."""
-    parameters = ", ".join(f"const {C_TYPES[type]} {parameter}" for parameter, type in source.parameters.items())
-    if block_size is None:
-        opening = f"// For each thread i:\nvoid {_prefixed(name)}({parameters})"
-    else:
-        bounds = f"{block_size}, {source.resident_blocks}" if source.resident_blocks else block_size
-        opening = f'extern "C" __global__ void __launch_bounds__({bounds}) {_prefixed(name)}({parameters})'
-    return "\n".join([source.preamble, *block(opening, source.body)])
-
-
-def _prefixed(name: str) -> str:
-    """For profilers. Without the prefix, `tanh` and the like would collide with CUDA's own."""
-    return "actkit_" + re.sub(r"\W", "_", name, flags=re.ASCII)
-
-
-def _cupy_kernel(name: str, block_size: int | None, source: CudaC) -> Any:
-    if block_size is not None:
-        # CuPy passes a Python int as 8 bytes. A 32-bit parameter gets the low ones, which are first on every CUDA host.
-        return cupy.RawKernel(text_of(name, block_size, source), _prefixed(name), OPTIONS)
-    declared = (f"{types.unsigned(t.bits) if t.is_storage else t} {each}" for each, t in source.parameters.items())
-    keywords = {"preamble": source.preamble, "options": OPTIONS, "no_return": True}
-    return cupy.ElementwiseKernel(", ".join(declared), "", "\n".join(source.body), _prefixed(name), **keywords)
+    Every argument is a word. A 32-bit parameter gets its low bytes, which are the first on every CUDA host.
+    """
+    trace, function = arrays.trace, kernel.raw.kernel  # which compiles it for the current device
+    trace.constant(function)
+    words, shape = trace.words(arguments), (blocks, 1, 1, kernel.loop.block_size or _BLOCK_SIZE, 1, 1)
+    pointers = trace.words([words + 8 * at for at in range(len(arguments))])
+    leading, trailing = ([*map(trace.new_int, each)] for each in [(function.ptr, *shape, 0), (pointers, 0)])
+    trace.call_python(driver.launchKernel, *leading, arrays.stream_handle, *trailing)
