@@ -10,6 +10,7 @@ from actkit.ir.types import DType
 from actkit.onnx.tensor_types import float_result, type_of
 
 _ALL_EVEN = 2.0**53  # every float64 from here on is even, but int64 would saturate at an odd number
+_INT64_LIMIT = 2.0**63
 
 
 def _is_integer(x: Any) -> bool:
@@ -22,8 +23,29 @@ def erf_9(x: Any, /) -> Any:
 
 
 def shrink(input: Any, /, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
-    shrunk = xp.where(input < -lambd, input + bias, xp.where(input > lambd, input - bias, 0))
-    return shrunk.astype(input.dtype) if _is_integer(input) else shrunk
+    if not _is_integer(input):
+        return xp.where(input < -lambd, input + bias, xp.where(input > lambd, input - bias, 0))
+    below, above = _truncated_sum(input, bias), _truncated_sum(input, -bias)
+    return xp.where(_exceeds(-input, lambd), below, xp.where(_exceeds(input, lambd), above, 0)).astype(input.dtype)
+
+
+def _floor(number: Any) -> tuple[Any, Any]:
+    """Whether int64 holds the floor of an attribute, and that floor."""
+    return xp.abs(number) < _INT64_LIMIT, xp.floor(number).astype(types.int64)
+
+
+def _exceeds(x: Any, number: Any) -> Any:
+    """x > number, without rounding the integer x to a float."""
+    fits, whole = _floor(number)
+    return xp.where(fits, x > whole, x > number)
+
+
+def _truncated_sum(x: Any, number: Any) -> Any:
+    """x + number in the integer type of x, without rounding x to a float. It saturates."""
+    fits, whole = _floor(number)
+    total = x + whole
+    total = total + ((total < 0) & (number != xp.floor(number)))
+    return xp.where(fits, total.astype(x.dtype), (x + number).astype(x.dtype))
 
 
 def selu(x: Any, /, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875) -> Any:
@@ -43,11 +65,21 @@ def isinf(x: Any, /, *, detect_negative: int = 1, detect_positive: int = 1) -> A
 
 
 def sum(first: Any, *rest: Any) -> Any:
-    return functools.reduce(xp.add, rest, first * 1.0)
+    return _sum_over(1, first, *rest) if rest[1:] else _total(1.0, first, *rest)
 
 
 def mean(first: Any, *rest: Any) -> Any:
-    return sum(first, *rest) / (1 + len(rest))
+    return _sum_over(1 + len(rest), first, *rest)
+
+
+def _total(scale: float, *terms: Any) -> Any:
+    return functools.reduce(xp.add, [term * scale for term in terms])
+
+
+def _sum_over(divisor: int, *terms: Any) -> Any:
+    """If the sum overflows on the way, it is taken again of terms that are scaled down by a power of 2."""
+    total, scale = _total(1.0, *terms), 2.0 ** -len(terms).bit_length()
+    return xp.where(xp.isfinite(total), total / divisor, _total(scale, *terms) / (divisor * scale))
 
 
 def pow(x: Any, y: Any, /) -> Any:

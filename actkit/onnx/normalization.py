@@ -9,6 +9,7 @@ from actkit.trace.reductions import axis_number
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32, which is what an attribute holds
 _MEAN_VARIANCE_EPSILON = 9.999999717180685e-10  # likewise 1e-9
 _SHRINK = 2.0**-64  # no row is long enough for a sum of such multiples of finite numbers to overflow
+_HUGE_MEAN = 2.0**100  # x - mean cannot overflow for a smaller one
 
 
 def _axes_from(axis: int, x: Array) -> tuple[int, ...]:
@@ -85,7 +86,8 @@ def batch_normalization(
 ) -> Array:
     """For inference only, in which `momentum` has no effect."""
     scale, bias, mean, variance = _per_channel(x, scale, bias, mean, variance)
-    return rows.affine(x - mean, scale / xp.sqrt(variance + epsilon), bias)
+    shrink = xp.where(xp.abs(mean) > _HUGE_MEAN, 0.5, 1.0)
+    return rows.affine(xp.fma(x, shrink, -mean * shrink), scale / xp.sqrt(variance + epsilon) / shrink, bias)
 
 
 def mean_variance_normalization(

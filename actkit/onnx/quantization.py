@@ -92,6 +92,8 @@ def dequantize_linear(
 def dynamic_quantize_linear(x: Array, /) -> tuple[Array, Array, Array]:
     """It gives (y, y_scale, y_zero_point)."""
     low, high = xp.min(x, initial=0.0), xp.max(x, initial=0.0)
-    scale = xp.where(high == low, 1, (high - low) / _UINT8_MAX).astype(types.float32)
+    span = high - low
+    scale = xp.where(xp.isinf(span), (high / 2 - low / 2) / (_UINT8_MAX / 2), span / _UINT8_MAX).astype(types.float32)
+    scale = xp.where(scale == 0, 1, scale).astype(types.float32)
     zero_point = preprocessing.quantize(-low, scale, dtype=types.uint8)
     return preprocessing.quantize(x, scale, zero_point, dtype=types.uint8), scale, zero_point

@@ -1,6 +1,7 @@
 """`actkit.onnx` beside ONNX Runtime and ONNX's reference evaluator."""
 
 import pickle
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -144,7 +145,7 @@ def test_integers_stay_integers(backend, op_type, dtype):
     if op_type in BINARY:
         inputs.append(np.array([3, 2, -3, 5, 4, -1, 3, -2, 9]).astype(dtype))
     if op_type == "Shrink" and dtype == "uint64":
-        inputs[0] %= 128  # the attributes are floats, so ONNX leaves the last bits of a huge integer open
+        inputs[0] %= 128  # ONNX Runtime rounds a huge integer to a float
     if op_type == "Clip":
         inputs += [np.array(1, dtype), np.array(6, dtype)]
     attributes = {"lambd": 1.5, "bias": 1.0} if op_type == "Shrink" else {}
@@ -156,6 +157,39 @@ def test_integers_stay_integers(backend, op_type, dtype):
 def test_integer_division_truncates_and_keeps_every_bit(backend):
     inputs = [np.int64([-7, 7, -7, 2**62 + 1, -(2**62) - 3]), np.int64([2, -2, -2, 1, 2])]
     assert by_actkit(backend, "Div", inputs, {}).tolist() == [-3, -3, 3, 2**62 + 1, -(2**61) - 1]
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "int64", "uint64"])
+def test_shrink_keeps_every_bit_of_an_integer(backend, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    xs = [low, low + 1, low // 2 - 1, -2, -1, 0, 1, 2, 3, high // 2 + 2, high // 4 + 1, high // 4 + 2, high - 1, high]
+    xs = [x for x in xs if x >= low]
+    for bias in (0.0, 1.0, 2.5, -2.5, 2.0**-14, 2.0**70):
+        for lambd in (0.5, 2.0, -1.5, float(high // 4 + 1), 2.0**70):
+            true = [x + Fraction(bias) if x < -lambd else x - Fraction(bias) if x > lambd else 0 for x in xs]
+            result = by_actkit(backend, "Shrink", [np.array(xs, dtype)], {"bias": bias, "lambd": lambd})
+            assert_agrees(result, np.array([min(max(int(y), low), high) for y in true], dtype))
+
+
+@pytest.mark.no_cupy
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nothing_overflows_on_the_way_to_a_result_that_is_in_range(backend, dtype):
+    huge = 1.5 * 2.0 ** (np.finfo(dtype).maxexp - 1)
+    x, one = dtype([huge, -huge, 3]), dtype([1])
+    assert_agrees(by_actkit(backend, "Mean", [x, x], {}), x)
+    assert_agrees(by_actkit(backend, "Mean", [x, x, -x], {}), x / 3)
+    assert_agrees(by_actkit(backend, "Sum", [x, x, -x], {}), x)
+    assert_agrees(by_actkit(backend, "Sum", [x, x, one * -np.inf], {}), dtype([-np.inf] * 3))
+    normalized = by_actkit(backend, "BatchNormalization", [x, one, one, one * -huge, one * 16], {"epsilon": 0.0})
+    assert_agrees(normalized, dtype([huge / 2, 1, huge / 4]))
+
+
+def test_dynamic_quantization_has_a_finite_scale_that_is_not_0():
+    y, scale, zero_point = actkit.onnx.lookup("DynamicQuantizeLinear")(np.float32([155, -100, 7]) * 2.0**120 * 1.5)
+    assert (y.tolist(), scale, zero_point) == ([255, 0, 107], 1.5 * 2.0**120, 100)
+    y, scale, zero_point = actkit.onnx.lookup("DynamicQuantizeLinear")(np.float32([1e-45, 0]))
+    assert (y.tolist(), scale, zero_point) == ([0, 0], 1, 0)
 
 
 @pytest.mark.parametrize("divisor", [0, -1])
