@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends.cpu.codegen.machine import host
-from actkit.backends.cpu.runtime import abi, float_register, jit, job, pool
+from actkit.backends.cpu.runtime import abi, jit, job, pool
 from actkit.image import loops, tables, tiles, weights
 from actkit.image.tables import address
 from actkit.image.weights import Arithmetic, Axis, Filter, Job
@@ -33,8 +33,7 @@ def load(filter: Filter) -> None:
     """Compile all that `run` may need, so that a failure comes before anything is written."""
     _compiled(filter.arithmetic)
     tables.compiled(filter)
-    job.runner()
-    float_register.control()
+    pool.load()
 
 
 def run(filter: Filter, jobs: Sequence[Job], threads: int) -> None:

@@ -109,6 +109,20 @@ print(actkit.backend_for(x).name)
         assert run_python(tmp_path, broken, miss, ACTKIT_CACHE=tmp_path / "cache") == "array-api"
 
 
+@pytest.mark.skipif(not _identity(), reason="only on x86-64 Linux is code linked without LLVM")
+def test_a_repeated_call_that_first_needs_threads_works_if_llvm_no_longer_loads(tmp_path):
+    source = """
+import sys, numpy as np, actkit
+x = np.linspace(-4, 4, 1 << 21)
+for threads in sys.argv[1:]:
+    actkit.set_num_threads(int(threads))
+    assert (actkit.abs(x) == abs(x)).all()
+"""
+    run_python(tmp_path, source, 1, 1, ACTKIT_CACHE=tmp_path / "cache")
+    broken = "import sys; sys.modules['llvmlite.binding'] = None" + source
+    run_python(tmp_path, broken, 1, 1, 2, ACTKIT_CACHE=tmp_path / "cache")
+
+
 def test_the_tests_keep_out_of_the_users_cache():
     assert os.environ["ACTKIT_CACHE"] and code_cache.folder() != platformdirs.user_cache_path("actkit")
 

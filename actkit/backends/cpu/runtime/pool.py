@@ -58,6 +58,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
+def load() -> None:
+    """Compile all that `run` may need, so that a failure comes while the caller can still do without threads."""
+    runner()
+    float_register.control()
+
+
 def run(table: bytearray, scratch_bytes: int, picoseconds: int, most_threads: int) -> None:
     """Compute a job. On any exit, no thread is still writing."""
     lead, close, calls = runner().lead, runner().close, _pool.calls

@@ -19,6 +19,7 @@ def run(trace: CpuLaunchTrace, plan: Plan, function: int, addresses: list[int], 
     """`function` is the address of the loop's tile function. `threads` is asked at each call how many it may use."""
     releases_gil = plan.picoseconds >= _LONGEST_HOLDING_GIL
     if releases_gil and plan.picoseconds >= 2 * pool.PICOSECONDS_PER_THREAD:
+        pool.load()
         words = job.job_words(plan, function, addresses)
         table = trace.call_for_object("PyByteArray_FromStringAndSize", trace.words(words), 8 * len(words))
         sizes = trace.new_int(plan.scratch), trace.new_int(plan.picoseconds)
