@@ -765,7 +765,10 @@ def test_guards_are_not_skipped_before_their_checks_are_compiled(counts):
 
 
 def test_guards_leak_no_references():
-    scaler, items = Scaler(np.float32([1, 2, 3])), [1.0, 2.0, 3.0]
+    class Own(Scaler):
+        """What other tests leave behind refers to `Scaler`, and may be freed at any time."""
+
+    scaler, items = Own(np.float32([1, 2, 3])), [1.0, 2.0, 3.0]
     kernel = K(lambda x: scaler.transform(x) + items + scaler.mean.sum())
 
     def after_calls():
@@ -773,7 +776,7 @@ def test_guards_leak_no_references():
             items[0] = float(step // 100)  # a failing guard must release what was fetched before it
             kernel(X)
         gc.collect()
-        return [*map(sys.getrefcount, (scaler, scaler.mean, items, Scaler))]
+        return [*map(sys.getrefcount, (scaler, scaler.mean, items, Own))]
 
     assert after_calls() == after_calls()
 
