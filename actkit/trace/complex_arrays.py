@@ -1,11 +1,13 @@
 """Complex arguments. Each enters the graph as two real views, so the IR and the backends have no complex type."""
 
+import sys
 from typing import Any, NoReturn
 
 import numpy as np
 
 from actkit.trace.errors import untraceable
 from actkit.trace.tracer import Tracer
+from actkit.trace.type_tests import shown_dtype
 
 
 class ComplexTracer(Tracer):
@@ -37,7 +39,8 @@ class ComplexTracer(Tracer):
 
     @property
     def dtype(self) -> Any:
-        return np.result_type(self.real.dtype, np.complex64)
+        name = np.result_type(self.real.dtype, np.complex64).name
+        return shown_dtype(name, self.array_class, self.ndim, sys._getframe(1))
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} array>"

@@ -19,7 +19,7 @@ from actkit.trace import array_classes, errors
 from actkit.trace.context import SMALL, TraceContext, Width, current
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
 from actkit.trace.integers import Arithmetic, Integer
-from actkit.trace.type_tests import is_testing_a_type, is_users
+from actkit.trace.type_tests import is_testing_a_type, is_users, shown_dtype
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
@@ -291,7 +291,7 @@ class Tracer:
             name = self.node.type if is_input and call_types.work.is_integer else name
             if not is_input and call_types.is_users and self.integer_type in (types.int64, types.uint64):
                 name = self.integer_type
-        return str(name) if name in types.OF_ML_DTYPES and "ml_dtypes" not in sys.modules else types.numpy_dtype(name)
+        return shown_dtype(name, self.array_class, self.ndim, sys._getframe(1))
 
     @property
     def shape(self) -> tuple[Tracer, ...]:

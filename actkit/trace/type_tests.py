@@ -15,6 +15,7 @@ from itertools import takewhile
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from actkit.ir import types
 from actkit.trace import array_classes
 from actkit.trace.errors import NOT_THE_USER, Place, TraceError, misuse, package_of
 
@@ -38,6 +39,40 @@ def is_testing_a_type(frame: FrameType) -> bool:
     tests = [each for each in code if each.opname == "MATCH_CLASS" or each.argval == "__class__"]
     tests += [code[end] for _, end in _calls(frame, isinstance)]
     return [*frame.f_code.co_positions()][frame.f_lasti // 2] in [each.positions for each in tests]
+
+
+def shown_dtype(name: str, kind: type, ndim: int, frame: FrameType) -> Any:
+    """The `dtype` that this frame sees on an array of this class. In an operand of `is`, it is the library's own."""
+    is_in_numpy = name not in types.OF_ML_DTYPES or "ml_dtypes" in sys.modules
+    if not is_users(frame) or (own := array_classes.own_dtype(kind, ndim, name)) is None:
+        return types.numpy_dtype(name) if is_in_numpy else str(name)
+    code = _instructions(frame.f_code)
+    running = [each for each in code if each.offset <= frame.f_lasti][-1]
+    needs_identity = any(each.opname == "IS_OP" and _is_within(running, each) for each in code)
+    return _EitherDType(types.numpy_dtype(name), own) if is_in_numpy and not needs_identity else own
+
+
+class _EitherDType:
+    """NumPy's dtype, which also equals that of the array's own library, so `x.dtype == torch.float16` can be true."""
+
+    def __init__(self, dtype: Any, own: Any) -> None:
+        self.dtype, self._own = dtype, own  # NumPy takes any object that has a `dtype` for that type
+
+    __class__ = property(lambda self: type(self.dtype))  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        is_numpys = name.startswith("_") or hasattr(self.dtype, name)
+        return getattr(self.dtype if is_numpys else self._own, name)
+
+    def __eq__(self, other: object) -> bool:
+        is_own = array_classes.is_from(type(other), "torch", "polars")
+        return bool(self._own == other if is_own else self.dtype == other)
+
+    def __hash__(self) -> int:
+        return hash(self._own)
+
+    def __repr__(self) -> str:
+        return str(self.dtype)
 
 
 def may_see_stand_in(function: str) -> bool:

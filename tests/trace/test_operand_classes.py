@@ -242,6 +242,30 @@ def test_tensors_answer_as_tensors_but_never_to_c_code():
         assert run(jax.numpy.ones(2)).tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e5m2", "int16", "complex64"])
+def test_a_tensors_dtype_equals_both_torchs_and_numpys(name):
+    torch = pytest.importorskip("torch")
+    own, other = getattr(torch, name), torch.float16
+
+    def formula(x):
+        xp, kept = x.__array_namespace__(), x.dtype
+        assert x.dtype == own and own == x.dtype and x.dtype != other and x.dtype is own and x.dtype is not other
+        assert kept in (other, own) and kept in {own} and kept == x.dtype and kept.is_complex == own.is_complex
+        assert kept == name and kept != np.float16 and np.dtype(name) == kept and str(kept) == name
+        assert np.issubdtype(kept, np.integer) == (kept.kind == "i") and np.result_type(kept) == name
+        assert name != "float32" or (xp.isdtype(kept, "real floating") and np.finfo(kept).bits == 32)
+        return (abs(x) + 0.5).astype(x.real.dtype).astype(np.float32)
+
+    assert actkit.kernel(formula)(torch.ones(1).to(own)).tolist() == [1 if name == "int16" else 1.5]
+
+
+def test_a_columns_dtype_equals_that_of_polars():
+    pl = pytest.importorskip("polars")
+    scaled = actkit.kernel(lambda x: x / 2 if x.dtype == pl.UInt8 and x.dtype == np.uint8 else x)
+    with pytest.warns(actkit.TraceWarning, match="UInt8"):
+        assert [scaled(pl.Series([4], dtype=each)).item() for each in (pl.UInt8, pl.Int8)] == [2, 4]
+
+
 def test_a_gradient_takes_the_same_branch():
     assert_same(actkit.vjp(actkit.kernel(lambda x: x * 2 if isinstance(x, np.ndarray) else x))(1.0, X), X * 0 + 2)
 
