@@ -12,8 +12,8 @@ from actkit.support.libraries import NUMPY, is_masked
 
 CANNOT_REDUCE = (
     "missing values would enter the kernel's reduction; drop them, or pass skipna=True to a built-in. Within another "
-    "kernel and on Dask, make them NaN first, which np.nanmean and the like skip too: pass x.astype(float) from "
-    "pandas, or from floats x.filled(np.nan), x.fill_null(np.nan) or dask.array.ma.filled(x, np.nan)"
+    "kernel, with vjp and on Dask, make them NaN first, which np.nanmean and the like skip too: pass x.astype(float) "
+    "from pandas, or from floats x.filled(np.nan), x.fill_null(np.nan) or dask.array.ma.filled(x, np.nan)"
 )
 
 

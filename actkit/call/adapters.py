@@ -93,7 +93,8 @@ class Request:
         self.definition, self.cache, self.arguments, self.options = definition, cache, arguments, options
         self.values = [None if argument.name in definition.static else argument.given for argument in arguments]
         self.outs = outs_of(arguments, options)
-        flags = [each.given for each in arguments if definition.built_in and each.name == "skipna"]
+        # Only the first argument's missing values can be skipped, and in a backward kernel that is the cotangent.
+        flags = [x.given for x in arguments if x.name == "skipna" and definition.built_in and arguments[0].name == "x"]
         self.skips_missing = any(isinstance(flag, int | float | np.generic) and flag for flag in flags)
         self._open_traces: OpenTraces = {}
 

@@ -211,7 +211,9 @@ def _classify_array(argument: Argument) -> None:
         held, argument.is_complex, argument.library = types.PARTS_OF_COMPLEX[held], True, argument.library or NUMPY
     elif held not in types.BY_NAME:
         remedy = "x.real or abs(x)" if held.startswith("complex") else "np.asarray(x, float)"
-        raise TypeError(f"{name} holds {held} data; convert it to a float, integer or bool type, as {remedy}")
+        raise TypeError(
+            f"{name} holds {held} data; convert it to a float, integer or bool type, as {remedy}{types.hint(held)}"
+        )
     argument.value, argument.type = value, types.BY_NAME[held]
 
 

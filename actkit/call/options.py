@@ -46,9 +46,8 @@ def options_in(keywords: Mapping[str, Any]) -> Options:
     if precision is not None and not is_fast and types.name_of(precision) not in types.HALVES:
         raise ValueError(f"precision is {precision!r}; pass 'fast', 'float16', 'bfloat16' or None")
     if dtype is not None and types.name_of(dtype) not in types.BY_NAME:
-        raise (ValueError if _unknown_name(dtype) else TypeError)(
-            f"dtype is {dtype!r}; pass a float, integer or bool type, or its name"
-        )
+        error = ValueError if _unknown_name(dtype) else TypeError
+        raise error(f"dtype is {dtype!r}; pass a float, integer or bool type, or its name{types.hint(dtype)}")
     dtype, half = (None if type is None else types.of(type) for type in (dtype, None if is_fast else precision))
     return Options(out, bool(inplace), dtype, order, "fast" if is_fast else half)
 

@@ -173,6 +173,12 @@ def name_of(dtype: Any) -> str:
     return str(dtype).rpartition(".")[2]  # as in "torch.float32"
 
 
+def hint(dtype: Any) -> str:
+    """For an error about a type that is not one of ours, but may be taken for one."""
+    is_small = re.match(r"(float[468]|u?int[12])(?!\d)", name_of(dtype))
+    return f". The only small types are {', '.join(SMALL_TYPES)}" if is_small else ""
+
+
 @cache
 def _numpy_name(dtype: np.dtype[Any]) -> str:
     return dtype.name

@@ -242,3 +242,10 @@ def test_ml_dtypes_is_imported_only_for_a_numpy_array_of_its_types():
         assert actkit.relu(np.float32([17]), dtype="int4").dtype.name == "int4"
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float4_e2m1fn", "int2"])
+def test_another_small_type_is_refused_with_a_list_of_ours(name):
+    for x, dtype in [(np.ones(1, name), None), (np.ones(1), name)]:
+        with pytest.raises(TypeError, match="small types are float8_e4m3fn, float8_e5m2, int4, uint4"):
+            actkit.relu(x, dtype=dtype)
