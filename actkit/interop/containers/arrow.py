@@ -57,7 +57,7 @@ class Arrow(Columnar):
         while held.id == _LIST:
             held = held.value_type
         if held.id not in _DTYPES:
-            raise TypeError(f"{name} holds {column.type} data; {_remedy(held)}")
+            raise TypeError(f"{name} holds {column.type} data; {_remedy(column, held)}")
         return _DTYPES[held.id]
 
     def row_shape(self, column: Any) -> Shape:
@@ -136,19 +136,23 @@ def _field_for(column: Any, like: Any) -> Any:
     return like.with_type(column.type).with_nullable(like.nullable or column.null_count > 0)
 
 
-def _remedy(held: Any) -> str:
+def _remedy(column: Any, held: Any) -> str:
+    """`held` is the type within its fixed-size lists, if it has any."""
     if isinstance(held, pa.FixedShapeTensorType):
-        return "pass x.to_numpy_ndarray()"
+        return f"pass x{'.combine_chunks()' * isinstance(column, pa.ChunkedArray)}.to_numpy_ndarray()"
     if pa.types.is_run_end_encoded(held):
         return "pass pyarrow.compute.run_end_decode(x)"
     if pa.types.is_struct(held):
         return "pass pa.Table.from_struct_array(x)"
     if held.num_fields:
-        return "pass np.stack(x.to_numpy(zero_copy_only=False)), which has a row for each list"
+        fixed = "x.cast(pa.list_(x.type.value_type, n)), where n is the lists' length"
+        return f"pass np.stack(x.to_numpy(zero_copy_only=False)), or to keep nulls {fixed}"
     # Arrow casts a date or a time only to the integer that stores it.
     is_stored_as_integer = pa.types.is_temporal(held) and not pa.types.is_interval(held)
-    target = f"int{held.bit_width}" if is_stored_as_integer else "float64"
-    return f"convert it with cast(pa.{target}()), or select others"
+    target = f"pa.int{held.bit_width}()" if is_stored_as_integer else "pa.float64()"
+    for size in reversed(_row_shape(column.type)):
+        target = f"pa.list_({target}, {size})"
+    return f"convert it with cast({target}), or select others"
 
 
 ADAPTER = Arrow()

@@ -54,7 +54,8 @@ class Pandas(TableAdapter):
         plain = {dtype: getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes}
         for dtype, own in plain.items():
             if not isinstance(own, np.dtype) or own.kind not in "biufcV":
-                raise TypeError(f"{name} holds {dtype} data; convert it to numbers, or use select_dtypes")
+                vectors = ". For a column of vectors, pass np.stack(x.to_numpy())" * (x.ndim == 1 and own == "O")
+                raise TypeError(f"{name} holds {dtype} data; convert it to numbers, or use select_dtypes{vectors}")
         return Table(x, x.shape, [plain[dtype] for dtype in dtypes], x.ndim == 2)
 
     def groups(self, tables: list[Table]) -> list[Columns]:

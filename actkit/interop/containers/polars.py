@@ -21,7 +21,7 @@ _DTYPES = {
     if isinstance(kind, type) and (name := kind.__name__.lower().replace("boolean", "bool")) in types.BY_NAME
 }
 _REMEDIES = {
-    "List": "pass np.stack(x.to_numpy()), which has a row for each list",
+    "List": "pass np.stack(x.to_numpy()), or to keep nulls x.list.to_array(n), where n is the lists' length",
     "Struct": "pass x.struct.unnest()",
     **dict.fromkeys(("Categorical", "Enum"), "pass its codes, x.to_physical(), or select others"),
 }
@@ -57,7 +57,9 @@ class Polars(Columnar):
         while type(held) is pl.Array:
             held = held.inner
         if type(held) not in _DTYPES:
-            remedy = _REMEDIES.get(type(held).__name__, "convert it with cast(pl.Float64), or select others")
+            target = f"pl.Array(pl.Float64, {shape})" if (shape := self.row_shape(column)) else "pl.Float64"
+            remedy = f"convert it with cast({target}), or select others"
+            remedy = remedy if shape else _REMEDIES.get(type(held).__name__, remedy)
             raise TypeError(f"{name} holds {column.dtype} data; {remedy}")
         return _DTYPES[type(held)]
 

@@ -8,7 +8,7 @@ any runs.
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import pairwise, product
@@ -42,6 +42,7 @@ class Table(NamedTuple):
     has_columns: bool  # False for a lone column
     columns: Sequence[Any] = ()  # the library's own, if the adapter reads them one by one
     null_rows: Any = None  # a bool array, if it is a column of lists and some of those are null
+    read_as: Callable[[np.dtype[Any]], np.dtype[Any]] = np.dtype  # from the columns' common type
 
     @property
     def ndim(self) -> int:
@@ -53,7 +54,10 @@ class Table(NamedTuple):
         return of_each_column[columns] if isinstance(columns, slice) else [of_each_column[at] for at in columns]
 
     def dtype(self, columns: Columns) -> np.dtype[Any]:
-        return np.result_type(*set(self.select(self.dtypes, columns)) or [float])
+        dtypes = set(self.select(self.dtypes, columns))
+        if len(dtypes) > 1:  # ml_dtypes would round int8 to a float8
+            dtypes = {np.dtype(np.float32) if each.name.startswith("float8") else each for each in dtypes}
+        return self.read_as(np.result_type(*dtypes or [float]))
 
 
 class TableAdapter(Adapter):
@@ -86,7 +90,7 @@ class TableAdapter(Adapter):
         given, masked = request.containers_of(self.library, holds_masks=True), request.masked_arrays()
         inputs = {at: self.table(x, request.arguments[at].name) for at, x in given.items()}
         if request.skips_missing:
-            inputs = {at: x._replace(dtypes=[*map(request.type_to_read, x.dtypes)]) for at, x in inputs.items()}
+            inputs = {at: x._replace(read_as=request.type_to_read) for at, x in inputs.items()}
         outs = [self.table(out, "out") for out in request.outs]
         tables = [table for table in (*inputs.values(), *outs) if table.has_columns]
         groups = self.groups(tables)

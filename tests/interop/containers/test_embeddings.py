@@ -1,5 +1,7 @@
 """Columns of fixed-size lists. The truth is the same call on the plain array, or is written out."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -152,6 +154,27 @@ def test_what_is_unclear_is_refused(make):
         actkit.l2_normalize(x, inplace=True)
     with pytest.raises(TypeError, match="x holds"):
         actkit.relu(make(pa.array([["a"]], pa.list_(pa.string(), 1))))
+
+
+def test_each_remedy_gives_the_vectors():
+    rows, pd = [[0, 4], None], pytest.importorskip("pandas")
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.float32(rows[:1]))
+    decimals = pa.array(rows, pa.list_(pa.decimal128(5, 1), 2))
+    remedies = [
+        (pa.array(rows), "x.cast(pa.list_(x.type.value_type, n))"),
+        (pl.Series(rows), "x.list.to_array(n)"),
+        (decimals, "cast(pa.list_(pa.float64(), 2))"),
+        (pl.from_arrow(decimals), "cast(pl.Array(pl.Float64, (2,)))"),
+        (tensors, "x.to_numpy_ndarray()"),
+        (pa.chunked_array([tensors]), "x.combine_chunks().to_numpy_ndarray()"),
+        (pd.Series([np.float32(rows[0])]), "np.stack(x.to_numpy())"),
+        (pd.Series(pd.arrays.ArrowExtensionArray(lists(np.float32(rows[:1])))), "np.stack(x.to_numpy())"),
+    ]
+    for x, remedy in remedies:
+        with pytest.raises(TypeError, match=re.escape(remedy)):
+            actkit.l2_normalize(x)
+        y = actkit.l2_normalize(eval("x." * remedy.startswith("cast") + remedy, globals() | {"x": x, "n": 2}))
+        assert (y.tolist() if isinstance(y, np.ndarray) else listed(y)) == [[0, 1], None][: len(x)]
 
 
 def test_a_lazy_query():

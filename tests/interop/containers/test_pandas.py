@@ -303,3 +303,9 @@ def test_each_column_of_an_out_must_hold_a_result_that_mixes_the_columns(frame):
     with pytest.raises(TypeError, match="cannot hold"):
         kernel(frame + 1, out=outs)
     assert not outs[0].any(axis=None) and not outs[1].any()
+
+
+def test_a_float8_column_does_not_round_the_integers_beside_it():
+    float8 = pytest.importorskip("ml_dtypes").float8_e4m3fn
+    x = pd.DataFrame({"a": np.array([1], float8), "b": np.int8([101])})
+    assert actkit.kernel(lambda x: x.sum(1))(x).tolist() == [102]

@@ -113,3 +113,20 @@ def test_masked_arrays_of_any_type_are_left_as_they_are(dtype):
 def test_in_place():
     for x in (np.ma.masked_equal([1.0, 9, 3], 9), pd.Series([1, None, 3], dtype="Float32")):
         assert actkit.standardize(x, skipna=True, inplace=True) is x and flat(x) == [-1, None, 1]
+
+
+def test_a_gradient_never_reads_what_is_missing():
+    x, cotangent = np.ma.masked_equal([1.0, 9, 3, 4], 9), np.array([1.0, 2, 4, 8])
+    for function, seed in [(actkit.standardize, cotangent), (actkit.moments, (1, 1)), (actkit.minmax, (1, 1))]:
+        for make in COLUMNS.values():
+            with pytest.raises(ValueError, match="with vjp and on Dask, make them NaN first"):
+                actkit.vjp(function)(seed, make(x), skipna=True)
+    true = np.insert(actkit.vjp(actkit.standardize)(cotangent[~x.mask], x.compressed()), 1, 0)
+    assert_allclose(actkit.vjp(actkit.standardize)(cotangent, x.filled(np.nan), skipna=True), true)
+
+
+@pytest.mark.parametrize(("dtypes", "result"), [(("int16", "uint16"), "float64"), (("int8", "float16"), "float16")])
+def test_skipping_does_not_change_the_common_type_of_columns(dtypes, result):
+    x = pd.DataFrame({"a": np.array([1], dtypes[0]), "b": np.array([3], dtypes[1])})
+    for skipna in (False, True):
+        assert actkit.standardize(x, 1, skipna=skipna).equals(pd.DataFrame({"a": [-1], "b": [1]}, dtype=result))
