@@ -58,7 +58,7 @@ class _EitherDType:
     def __init__(self, dtype: Any, own: Any) -> None:
         self.dtype, self._own = dtype, own  # NumPy takes any object that has a `dtype` for that type
 
-    __class__ = property(lambda self: type(self.dtype))  # type: ignore[assignment]
+    __class__ = property(lambda self: type(self.dtype))
 
     def __getattr__(self, name: str) -> Any:
         is_numpys = name.startswith("_") or hasattr(self.dtype, name)
