@@ -6,7 +6,7 @@ import numpy as np
 
 import actkit
 from benchmarks import data, peers
-from benchmarks.problem import Problem, scaled_error
+from benchmarks.problem import Problem
 from benchmarks.timing import Form
 
 SIZE = 1 << 18
@@ -25,16 +25,8 @@ class Plain(Problem):
         self.dtype = plain.dtype
         self.traffic = plain.nbytes + sum(np.asarray(each).nbytes for each in arguments)
         self.true = formula(*(each.astype(float) if _is_float_array(each) else each for each in arguments))
-
-    def enter_actkit(self):
-        # Without `dtype`, a kernel would give floats for integers.
-        return Form(partial(actkit.kernel(self.formula), *self.arguments, dtype=self.dtype))
-
-    def enter_plain(self):
-        return Form(partial(self.formula, *self.arguments))
-
-    def error(self, result):
-        return scaled_error(result, self.true, self.dtype)
+        self.enter("actkit", actkit.kernel(formula), *arguments, dtype=self.dtype)  # or integers would give floats
+        self.enter("plain", formula, *arguments)
 
 
 class Shifted(Plain):
@@ -43,17 +35,13 @@ class Shifted(Plain):
     def __init__(self, step):
         self.start = data.uniform(SIZE + 1, -4, 4)
         self.memory = self.start.copy()
-        self.x, self.out = (self.memory[:-1], self.memory[1:])[::step]
-        super().__init__(np.negative, self.x)
+        x, out = (self.memory[:-1], self.memory[1:])[::step]
+        super().__init__(np.negative, x)
+        self.enter("actkit", actkit.negative, x, out=out)
+        self.enter("plain", np.negative, x, out=out)
 
     def reset(self):
         self.memory[:] = self.start
-
-    def enter_actkit(self):
-        return Form(partial(actkit.negative, self.x, out=self.out))
-
-    def enter_plain(self):
-        return Form(partial(np.negative, self.x, out=self.out))
 
 
 class Gamma(Plain):

@@ -77,9 +77,6 @@ class FunctionProblem(ModelProblem):
             return Form(functools.partial(self.kernel_call(self.operands, out), precision="fast"))
         return Form(lambda: kernel(x, out=out, precision="fast"))
 
-    def enter_one_thread(self):
-        return Form(self.kernel_call(self.operands, self.out), context=peers.one_thread)
-
     def enter_ordinary(self):
         return Form(self.kernel_call(self.ordinary, self.out))
 

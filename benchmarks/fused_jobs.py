@@ -11,6 +11,7 @@ from benchmarks import data
 from benchmarks.fused import quietly
 from benchmarks.overheads.changing import start_of
 from benchmarks.problem import Problem, greatest_error, require_library
+from benchmarks.tables import gappy_table, whole_pipeline
 from benchmarks.timing import Form
 
 CALLS = 40  # in a loop of short calls
@@ -44,6 +45,9 @@ class Fusing(Problem):
     def enter_plain(self):
         return self.form(self.function)
 
+    def enter_kernel(self):
+        return self.form(actkit.kernel(self.function))
+
     def error(self, results):
         true = self.enter_plain().read(None)
         return greatest_error(results, true, np.float32 if true[0].dtype.kind == "f" else true[0].dtype)
@@ -72,11 +76,6 @@ class NewShapes(Fusing):
 
     def enter_repeated(self):
         return self.form(actkit.fuse(self.function), [self.typical])
-
-
-class Chain(Fusing):
-    def enter_kernel(self):
-        return self.form(actkit.kernel(self.function))
 
 
 def affine(x):
@@ -114,8 +113,8 @@ def clip_boxes(boxes, height, width):
     return boxes
 
 
-def repeated(function, *shape, others=(), kind=Fusing):
-    return kind(function, (data.uniform(shape, -4, 4), *others))
+def repeated(function, *shape, others=()):
+    return Fusing(function, (data.uniform(shape, -4, 4), *others))
 
 
 def inverted():
@@ -139,7 +138,7 @@ SLIM = {
     "clip_boxes": partial(repeated, clip_boxes, 25_200, 4, others=(3, 2)),
 }
 ONE_CHAIN = {
-    f"one_chain/{function.__name__}/{rows * 1000}": partial(repeated, function, rows, 1000, kind=Chain)
+    f"one_chain/{function.__name__}/{rows * 1000}": partial(repeated, function, rows, 1000)
     for function in (affine, gelu, softmax)
     for rows in (400, 1000, 4000)
 }
@@ -165,14 +164,8 @@ def whisper():
 
 
 def pipeline(rows):
-    require_library("sklearn")
-    from sklearn import impute, preprocessing
-    from sklearn.pipeline import make_pipeline
-
-    table = data.scatter(data.uniform((max(rows, 1000), 40), 0, 100, np.float64), np.nan, 0.05)
-    clip = preprocessing.FunctionTransformer(np.clip, kw_args={"a_min": 0, "a_max": 4})
-    steps = impute.SimpleImputer(), preprocessing.FunctionTransformer(np.log1p), clip, preprocessing.StandardScaler()
-    return Fusing(make_pipeline(*steps).fit(table[:1000]).transform, (table[:rows],))
+    table = gappy_table(rows)
+    return Fusing(whole_pipeline().fit(table[:1000]).transform, (table[:rows],))
 
 
 def enhanced(image):

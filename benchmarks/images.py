@@ -10,7 +10,7 @@ import numpy as np
 
 import actkit
 from benchmarks import data, peers
-from benchmarks.problem import Problem, require_library, require_shape, scaled_error
+from benchmarks.problem import Problem, require_library, require_shape
 from benchmarks.timing import Form, Unsupported, WrongResult
 
 MEAN_LEVELS = 2  # of error. OpenCV antialiases with a box only, so it is further from Pillow at the edges of things.
@@ -96,20 +96,13 @@ def levels_of_error(result, true):
     return float(distance.max())
 
 
-class Threaded(Problem):
-    def enter_one_thread(self):
-        return Form(self.enter_actkit().call, context=peers.one_thread)
-
-
-class Resize(Threaded):
+class Resize(Problem):
     def __init__(self, old, side, method, antialias=True, precision=None):
-        self.image, self.new, self.precision = photograph(*old), (side, side), precision
+        self.image, self.new = photograph(*old), (side, side)
         self.keywords = {"method": method, "antialias": antialias}
         self.true = np.asarray(self.peer(with_pillow if antialias else with_opencv).call())
         self.traffic = self.image.nbytes + self.true.nbytes
-
-    def enter_actkit(self):
-        return Form(partial(actkit.image.resize, self.image, self.new, precision=self.precision, **self.keywords))
+        self.enter("actkit", actkit.image.resize, self.image, self.new, precision=precision, **self.keywords)
 
     def builders(self, contestant):
         return [partial(self.peer, RESIZERS[contestant])] if contestant in RESIZERS else super().builders(contestant)
@@ -129,9 +122,7 @@ class Logits(Problem):
         self.interpolate = require_library("torch").nn.functional.interpolate
         self.true = self.interpolate(peers.to_torch(self.x[None]).double(), (512, 512), mode="bilinear").numpy()[0]
         self.traffic = 17 * self.x.nbytes
-
-    def enter_actkit(self):
-        return Form(partial(actkit.image.resize, self.x, (512, 512), axis=(1, 2), antialias=False))
+        self.enter("actkit", actkit.image.resize, self.x, (512, 512), axis=(1, 2), antialias=False)
 
     def forms_of_torch(self):
         def form(layout):
@@ -139,9 +130,6 @@ class Logits(Problem):
             return Form(partial(self.interpolate, x, (512, 512), mode="bilinear"), lambda y: y.numpy()[0])
 
         return [partial(form, layout) for layout in ("contiguous_format", "channels_last")]
-
-    def error(self, result):
-        return scaled_error(result, self.true, np.float32)
 
 
 def by_tables(scale, offset):
@@ -158,18 +146,14 @@ def by_numpy(scale, offset):
     return finish
 
 
-class Batch(Threaded):
+class Batch(Problem):
     """32 images of different sizes. A peer's pipeline normalises each straight into the result, in two ways."""
 
     def __init__(self, side, resized, method, antialias=True, fill=0, count=32):
         shapes = np.random.default_rng(0).integers(*SIDES, (count, 2))
         self.images = [photograph(SIDES[1], SIDES[1])[:height, :width].copy() for height, width in shapes]
-        self.side, self.resized, self.fill, self.filter = (
-            side,
-            resized,
-            fill,
-            {"method": method, "antialias": antialias},
-        )
+        self.side, self.resized, self.fill = side, resized, fill
+        self.filter = {"method": method, "antialias": antialias}
         self.mean, self.std = (np.float32(each)[:, None, None] for each in (data.IMAGENET_MEAN, data.IMAGENET_STD))
         self.true = self.levels(self.pipeline(whole_with_pillow if antialias else with_opencv, by_numpy).call())
         self.traffic = sum(image.nbytes for image in self.images) + self.true.nbytes

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.peers import compilers
-from benchmarks.timing import Unsupported, WrongResult
+from benchmarks.timing import Form, Unsupported, WrongResult
 
 # Wide enough for a peer that rounds at every step or is only accurate in absolute terms, too narrow for a mistake.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
@@ -20,6 +20,15 @@ class Problem:
     consumes_input = False  # if so, `reset` runs before every call, outside the time
     calls = 1  # kernel calls in one call of a form; times are reported for one of them
     traffic: int  # bytes that a kernel call must read and write
+    dtype = np.dtype(np.float32)  # of the result
+
+    def enter(self, contestant, function, /, *args, **keywords):
+        """Adds a contestant that is one call, and needs no library of its own."""
+        setattr(self, f"enter_{contestant}", lambda: Form(functools.partial(function, *args, **keywords), self.read))
+
+    def read(self, result):
+        """Puts a contestant's result in the form of the true one."""
+        return np.asarray(result)
 
     def builders(self, contestant):
         name = contestant.replace("-", "_").replace(".", "_")
@@ -30,12 +39,15 @@ class Problem:
     def enter_copy(self):
         return peers.copy_form(self.traffic)
 
+    def enter_one_thread(self):
+        return Form(self.enter_actkit().call, context=peers.one_thread)
+
     def reset(self):
         """Restores what a call changes, so that no contestant is judged on another's result."""
 
     def error(self, result):
         """The greatest error in ULP. Raises WrongResult for one that rounding cannot explain."""
-        raise NotImplementedError
+        return scaled_error(result, self.true, self.dtype)
 
 
 class ModelProblem(Problem):

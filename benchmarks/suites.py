@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benchmarks.cliffs import CLIFFS
 from benchmarks.compiling import CASES
-from benchmarks.float8 import FLOAT8
+from benchmarks.dtypes import FLOAT8, SPECTRA
 from benchmarks.footprint import FACTORS
 from benchmarks.functions import FunctionProblem
 from benchmarks.fused import RECORDING, WRAPPED
@@ -19,7 +19,6 @@ from benchmarks.overheads.arguments import ARGUMENTS, ATTRIBUTES, TENSORS
 from benchmarks.overheads.changing import CHANGING
 from benchmarks.overheads.containers import CONTAINERS
 from benchmarks.overheads.tables import TABLES
-from benchmarks.spectra import SPECTRA
 from benchmarks.starting import JOBS
 from benchmarks.tables import PIPELINES
 from benchmarks.workloads import CHAINS, REDUCTIONS, ROWS, WORKLOADS
@@ -35,10 +34,7 @@ WITH_FAST = ("fast", *EVERYONE)  # "fast" is actkit under `precision="fast"`
 # What builds each case that has a type and size of its own. Any other case is a function of the catalog.
 FIXED = CLIFFS | WRAPPED | RECORDING | TRAINING | SMALL_TRAINING | ON_JAX | ON_TORCH | CHANGING | CONTAINERS
 FIXED |= ARGUMENTS | TENSORS | ATTRIBUTES | {name: variant.build for name, variant in WORKLOADS.items()}
-FIXED |= FLOAT8
-FIXED |= IMAGES | SHARED_IMAGES
-FIXED |= SLIM | ONE_CHAIN | WHOLE_JOBS | PIPELINES
-FIXED |= TABLES | SPECTRA
+FIXED |= FLOAT8 | IMAGES | SHARED_IMAGES | SLIM | ONE_CHAIN | WHOLE_JOBS | PIPELINES | TABLES | SPECTRA
 QUICK_LIMIT = M
 QUICK_NAMES = (*CORE, "gelu", "import", "image/224*/chw", "bias_gelu", "softmax/plain", "norms/layer")
 

@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
+import actkit
 from benchmarks import data
-from benchmarks.problem import Problem, require_library, require_type, scaled_error
-from benchmarks.timing import Form
+from benchmarks.problem import Problem, require_library, require_type
 
 COLUMNS = [f"c{number}" for number in range(40)]
 TABLES = {
@@ -21,6 +21,7 @@ TABLES = {
 
 
 def whole_pipeline():
+    require_library("sklearn")
     from sklearn import impute, preprocessing
     from sklearn.pipeline import make_pipeline
 
@@ -33,27 +34,27 @@ def scaler():
     return require_library("sklearn.preprocessing").StandardScaler()
 
 
+def gappy_table(rows):
+    """Of float64, with one value in twenty missing. It has at least the thousand rows to fit on."""
+    return data.scatter(data.uniform((max(rows, 1000), len(COLUMNS)), 0, 100, np.float64), np.nan, 0.05)
+
+
 class Transforming(Problem):
-    """A table of float64 in which one value in twenty is missing. scikit-learn's result is the true one."""
+    """scikit-learn's result is the true one."""
+
+    dtype = np.dtype(np.float64)
 
     def __init__(self, make, library, rows):
-        require_library("sklearn")
-        values = data.scatter(data.uniform((max(rows, 1000), len(COLUMNS)), 0, 100, np.float64), np.nan, 0.05)
-        self.transformer, self.table = make().fit(TABLES[library](values[:1000])), TABLES[library](values[:rows])
-        self.true = self.transformer.transform(self.table)
+        values = gappy_table(rows)
+        transformer, table = make().fit(TABLES[library](values[:1000])), TABLES[library](values[:rows])
+        self.true = transformer.transform(table)
         self.traffic = 2 * self.true.nbytes
+        self.enter("actkit", actkit.sklearn.Fused(transformer).transform, table)
+        self.enter("plain", transformer.transform, table)
 
-    def enter_actkit(self):
-        from actkit.sklearn import Fused
-
-        return Form(partial(Fused(self.transformer).transform, self.table), lambda result: result)
-
-    def enter_plain(self):
-        return Form(partial(self.transformer.transform, self.table), lambda result: result)
-
-    def error(self, result):
+    def read(self, result):
         require_type(result, np.ndarray)
-        return scaled_error(result, self.true, np.float64)
+        return result
 
 
 PIPELINES = {

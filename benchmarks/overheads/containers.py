@@ -27,7 +27,8 @@ class Container(Problem):
         return np.asarray(container)
 
     def labels(self, container):
-        return []
+        """Those of pandas; a masked array has none."""
+        return [getattr(container, "name", None), *(axis.tolist() for axis in getattr(container, "axes", ()))]
 
     def reset(self):
         """A new object shares its memory with nothing, so pandas has no cause to copy it before a write."""
@@ -80,16 +81,10 @@ class Series(Container):
     def wrap(self, values):
         return require_library("pandas").Series(values, name="signal")
 
-    def labels(self, container):
-        return [container.name, container.index.tolist()]
-
 
 class DataFrame(Container):
     def wrap(self, values):
         return require_library("pandas").DataFrame(values, columns=[f"c{i}" for i in range(values.shape[1])])
-
-    def labels(self, container):
-        return [axis.tolist() for axis in container.axes]
 
 
 class DataArray(Container):

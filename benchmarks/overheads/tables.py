@@ -7,7 +7,7 @@ import numpy as np
 import actkit
 from benchmarks import data
 from benchmarks.problem import Problem, require_library, require_type, scaled_error
-from benchmarks.timing import Form, WrongResult
+from benchmarks.timing import WrongResult
 
 NAMES = [f"c{at}" for at in range(40)]
 
@@ -16,33 +16,21 @@ class OneRow(Problem):
     """`tanh` of 40 float32 columns. Each round trip is the quickest spelling that its library has."""
 
     def __init__(self, library):
-        self.values, self.library = data.uniform((1, len(NAMES)), -4, 4), require_library(library)
-        self.traffic = 2 * self.values.nbytes
-        self.x = (self.library.DataFrame if library == "polars" else self.library.table)(
-            dict(zip(NAMES, self.values.T))
-        )
-
-    def enter_actkit(self):
-        return Form(partial(actkit.tanh, self.x), self.read)
-
-    def enter_plain(self):
-        x = self.x
-        if self.library.__name__ == "polars":
-            return Form(lambda: type(x)(np.tanh(x.to_numpy()), x.columns, orient="row"), self.read)
-
-        def round_trip():
-            return x.from_arrays([*np.tanh(x.to_batches()[0].to_tensor().to_numpy()).T], schema=x.schema)
-
-        return Form(round_trip, self.read)
+        values, module = data.uniform((1, len(NAMES)), -4, 4), require_library(library)
+        self.true, self.traffic = np.tanh(values.astype(float)), 2 * values.nbytes
+        self.x = x = (module.DataFrame if library == "polars" else module.table)(dict(zip(NAMES, values.T)))
+        round_trips = {
+            "polars": lambda: type(x)(np.tanh(x.to_numpy()), x.columns, orient="row"),
+            "pyarrow": lambda: x.from_arrays([*np.tanh(x.to_batches()[0].to_tensor().to_numpy()).T], schema=x.schema),
+        }
+        self.enter("actkit", actkit.tanh, x)
+        self.enter("plain", round_trips[library])
 
     def read(self, result):
         require_type(result, type(self.x))
         if result.schema != self.x.schema:
             raise WrongResult("other columns than the input's")
         return np.asarray(result)
-
-    def error(self, result):
-        return scaled_error(result, np.tanh(self.values.astype(float)), np.float32)
 
 
 class Embeddings(Problem):
@@ -56,12 +44,8 @@ class Embeddings(Problem):
         self.x = pa.chunked_array([whole.slice(at, length) for at in range(0, len(whole), length)])
         if library == "polars":
             self.x = require_library(library).from_arrow(self.x, rechunk=False)
-
-    def enter_actkit(self):
-        return Form(partial(actkit.l2_normalize, self.x), self.read)
-
-    def enter_array(self):
-        return Form(partial(actkit.l2_normalize, self.values))
+        self.enter("actkit", actkit.l2_normalize, self.x)
+        self.enter("array", actkit.l2_normalize, self.values)
 
     def read(self, result):
         require_type(result, type(self.x))

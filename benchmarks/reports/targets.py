@@ -36,12 +36,8 @@ def leads(subject, cases, mean, worst, figure=lead):
     return [Target(subject, cases, figure, mean, geometric_mean), Target(subject, cases, figure, worst)]
 
 
-def against(*rivals):
-    return lambda row: lead(row, rivals)
-
-
-def fast_against(*rivals):
-    return lambda row: fast_lead(row, rivals)
+def against(*rivals, figure=lead):
+    return lambda row: figure(row, rivals)
 
 
 def against_as_accurate(row):
@@ -127,7 +123,7 @@ def targets(cores):
         Target("Resizing float32 logits, against torch", cases("images", "logits"), against("torch"), 1),
         Target("Images on two threads against one", cases("image_threads"), against("one-thread"), 1.8),
         *leads("Forward and backward against eager torch", cases("training", "backward"), 1.8, 0.9, against("torch")),
-        *leads("The same, fast", cases("training", "backward"), 2.1, 0.9, fast_against("torch")),
+        *leads("The same, fast", cases("training", "backward"), 2.1, 0.9, against("torch", figure=fast_lead)),
         Target("Time of both passes on 1,000 elements over torch's", cases("backward"), cost("torch"), 2, max),
         *leads("Existing functions over 200 µs, fused against plain", cases("existing"), 2.5, 0.9, against_slow_plain),
         Target("Any fused call against plain, or within 10 µs", fusing, against_plain_unless_slight, 0.9),

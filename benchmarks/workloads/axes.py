@@ -102,6 +102,9 @@ class AlongAxis(Reduction):
     def torch_to_compile(self, torch, x):
         return self.torch_spellings[0](torch, *((x.ravel(), 0) if self.axis is None else (x, self.axis)))
 
+    def jax(self, jax, x):
+        return self.formula(x)
+
     def enter_numba(self):
         x = self.arrays[0].reshape(self.split)
         jit = functools.partial(peers.numba_function, **(FLOAT_KEYS if x.dtype == f32 else INTEGER_KEYS))
@@ -221,9 +224,6 @@ class MinMax(AlongAxis):
         x = self.numpy_layout(x)
         return self.shaped((reduce_middle(np.minimum, x), reduce_middle(np.maximum, x)))
 
-    def jax(self, jax, x):
-        return self.formula(x)
-
     @staticmethod
     def contiguous(x):
         lows, highs = np.empty(len(x), x.dtype), np.empty(len(x), x.dtype)
@@ -275,9 +275,6 @@ class ArgMax(AlongAxis):
         x = x.reshape(self.split)
         top = reduce_middle(np.maximum, x)
         return self.shaped((x if np.isnan(top).any() else x == top[:, None]).argmax(1))
-
-    def jax(self, jax, x):
-        return x.argmax(self.axis)
 
     @staticmethod
     def contiguous(x):

@@ -28,12 +28,14 @@ class Workload(ModelProblem):
 
     arrays: tuple
     formula: staticmethod  # plain NumPy, which actkit also runs unchanged
-    dtype = np.dtype(np.float32)
     order = "K"
     integer_slack = 1.001  # how far an integer result may lie from the reference
     builtin = None  # where actkit has this very function
     numexpr = ""
     onnx = ""  # for ONNX Runtime, OpenVINO and LiteRT
+
+    def __init__(self, shape):
+        self.arrays = (data.uniform(shape, -8, 8),)
 
     def views(self, *arrays):
         return arrays
@@ -45,10 +47,6 @@ class Workload(ModelProblem):
     def constants(self):
         """What the peers may work out beforehand, by the name it has in their formulas."""
         return {}
-
-    def read(self, result):
-        """Puts a peer's result in the shape of the true one."""
-        return result
 
     @functools.cached_property
     def operands(self):

@@ -130,9 +130,6 @@ class Sigmoid(Workload):
     numexpr = "1 / (1 + exp(-x))"
     onnx = "Sigmoid(x)"
 
-    def __init__(self, shape):
-        self.arrays = (data.uniform(shape, -8, 8),)
-
     @staticmethod
     def formula(x):
         return 1 / (1 + np.exp(-x))

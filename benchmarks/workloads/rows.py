@@ -11,12 +11,7 @@ from benchmarks.workloads.base import Reducing, prange
 f32 = np.float32
 
 
-class Rows(Reducing):
-    def __init__(self, shape):
-        self.arrays = (data.uniform(shape, -8, 8),)
-
-
-class LogMel(Rows):
+class LogMel(Reducing):
     LOGS = "log(maximum(Slice(m, [0], [-1], [1]), 1e-10)) * 0.4342944819032518"
     onnx = f"(maximum({LOGS}, ReduceMax({LOGS}) - 8) + 4) * 0.25"
 
@@ -64,7 +59,7 @@ class LogMel(Rows):
         return y
 
 
-class Softmax(Rows):
+class Softmax(Reducing):
     builtin = staticmethod(actkit.softmax)
     onnx = "Softmax(x)"
 
@@ -145,7 +140,7 @@ class MaskedSoftmax(Softmax):
         return y
 
 
-class LayerNorm(Rows):
+class LayerNorm(Reducing):
     onnx = "LayerNormalization(x, weight, bias)"
 
     def __init__(self, shape):
@@ -189,7 +184,7 @@ class LayerNorm(Rows):
         return y
 
 
-class RmsNorm(Rows):
+class RmsNorm(Reducing):
     onnx = "RMSNormalization(x, weight, epsilon=1e-6)"
 
     def __init__(self, shape):
@@ -227,7 +222,7 @@ class RmsNorm(Rows):
         return y
 
 
-class L2Norm(Rows):
+class L2Norm(Reducing):
     builtin = staticmethod(actkit.l2_normalize)
     onnx = "LpNormalization(x)"
 

@@ -87,7 +87,7 @@ def case(seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.search", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m ci.search", description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed (default: %(default)s)")
     parser.add_argument("--count", type=int, default=300, help="how many cases (default: %(default)s)")
     parser.add_argument("--under", type=float, default=0.9, help="list speeds under this (default: %(default)s)")
