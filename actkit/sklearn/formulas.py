@@ -13,7 +13,7 @@ from sklearn import preprocessing
 from sklearn.impute import SimpleImputer
 
 from actkit.sklearn import tables
-from actkit.sklearn.functions import Formula, Unfused, function_transformer
+from actkit.sklearn.functions import CannotJoin, Formula, function_transformer
 
 
 def _promoted(ufunc: Any, x: Any, parameter: Any) -> Any:
@@ -81,7 +81,7 @@ def _binarizer(step: Any, _: Any) -> Formula:
 def _power(step: Any, sample: Any) -> Formula:
     # No public attribute has the mean and scale of the transformed columns.
     if step.standardize and magnifies(step._scaler, np.result_type(np.asarray(sample), 1.0)):
-        raise Unfused("a column that it makes varies only in its last digits")
+        raise CannotJoin("a column that it makes varies only in its last digits")
 
     def box_cox(logarithm: Any, power: Any) -> Any:
         return np.where(abs(power) < 1e-19, logarithm, np.expm1(power * logarithm) / power)
@@ -101,9 +101,9 @@ def _power(step: Any, sample: Any) -> Formula:
 def _imputer(step: Any, sample: Any) -> Formula:
     missing = step.missing_values
     if step.add_indicator or (step.statistics_ != step.statistics_).any():
-        raise Unfused("it adds or drops columns")
+        raise CannotJoin("it adds or drops columns")
     if not isinstance(missing, Real):
-        raise Unfused("its missing value is not a number")
+        raise CannotJoin("its missing value is not a number")
     # What it fills in is rounded to the type that it was fitted on, which is not public. So it is asked.
     values = np.asarray(sample)
     gaps = tables.sample(sample, values, None, missing, values.dtype if values.dtype.kind == "f" else float)

@@ -24,8 +24,8 @@ _EXACT = {*_BOUNDED_SLOPE, ops.divide, ops.sqrt, ops.where, ops.astype, ops.sign
 _EXACT |= {ops.round, ops.floor, ops.ceil, ops.trunc}
 
 
-class Unfused(Exception):
-    """Says why a step must run as it is."""
+class CannotJoin(Exception):
+    """Says why a step cannot join a pass, and must run as it is."""
 
 
 class Formula(NamedTuple):
@@ -43,18 +43,18 @@ def function_transformer(step: Any, sample: Any) -> Formula:
     dtype = np.asarray(sample).dtype
     if dtype not in tables.FLOATS or (tables.is_frame(sample, "polars") and not step.validate):
         if not isinstance(function, np.ufunc):  # a ufunc converts such data first, but other code follows its rules
-            raise Unfused("its function is given other data than floats of NumPy or pandas")
+            raise CannotJoin("its function is given other data than floats of NumPy or pandas")
         dtype = np.dtype(float)
 
     read = reads_of(function, [(None, TRACED), *keywords.items()])
     read.arrays_in_place(None)  # so the guards cover the contents of captured arrays
     called, checks, arguments = read.library_calls | read.names, tuple(read.guards), [None, *keywords.values()]
     if read.cause:
-        raise Unfused(f"its function {read.cause[0]}")
+        raise CannotJoin(f"its function {read.cause[0]}")
     if called & _SIDE_EFFECTS or callable(step.feature_names_out):
-        raise Unfused("its function may have a side effect")
+        raise CannotJoin("its function may have a side effect")
     if read.catches_errors or any(map(may_see_stand_in, called)):
-        raise Unfused("its function catches errors, or inspects its argument")
+        raise CannotJoin("its function catches errors, or inspects its argument")
 
     def apply(x: Any) -> Any:
         """Only the function may see a frame. In what follows, pandas' `sum` would skip NaN."""
@@ -63,12 +63,12 @@ def function_transformer(step: Any, sample: Any) -> Formula:
     nodes, is_in_place, returned = _graph(lambda x: function(x, **keywords), dtype, kind)
     output = getattr(step, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
     if step.feature_names_out is None and output != "default" and (output != "pandas" or returned is np.ndarray):
-        raise Unfused("it warns that its function does not follow set_output")
+        raise CannotJoin("it warns that its function does not follow set_output")
     if output == "polars" and returned is not np.ndarray:
-        raise Unfused("Polars makes nulls of the NaN in a pandas frame")
+        raise CannotJoin("Polars makes nulls of the NaN in a pandas frame")
     inexact = {node for node in nodes if not _is_exact(node, called)}
     if not _is_smooth(nodes, inexact):
-        raise Unfused("a last bit within its function could change the result by more")
+        raise CannotJoin("a last bit within its function could change the result by more")
     holds = (lambda: guards.fetch_all(checks, arguments) is not None) if checks else None
     is_smooth = _is_smooth(nodes, {arg for node in nodes for arg in node.args if _is_table(arg)})
     return Formula(apply, "rejects" if step.validate else "unchecked", not inexact, is_smooth, is_in_place, holds)
@@ -91,12 +91,12 @@ def _graph(function: Callable[[Any], Any], dtype: Any, kind: type) -> tuple[list
     every_node, is_in_place, returned, numbers = seen
     arrays = [array for array, _ in traced.arrays if not isinstance(array, int)]
     if not traced.formula.is_elementwise or any(array.ndim > 1 or type(array) is not np.ndarray for array in arrays):
-        raise Unfused("its function is not element-wise")
+        raise CannotJoin("its function is not element-wise")
     nodes = [node for node in every_node if node.args and any(map(_is_table, walk([node])))]
     # In a kernel, integers do not wrap and bools add up, and a wide number or array does not widen the data.
     is_mixed = any(node.type not in (work, types.bool_) and node.op is not ops.where for node in nodes)
     if is_mixed or np.result_type(dtype, *numbers, *arrays) != dtype:
-        raise Unfused("its function computes in another type")
+        raise CannotJoin("its function computes in another type")
     return nodes, is_in_place, returned
 
 

@@ -18,7 +18,7 @@ from actkit.call.arguments import Definition
 from actkit.call.kernel import Kernel
 from actkit.sklearn import tables
 from actkit.sklearn.formulas import FORMULAS, magnifies
-from actkit.sklearn.functions import Formula, Unfused
+from actkit.sklearn.functions import CannotJoin, Formula
 
 _MOST_STEPS = 12  # in a pass; a transformer has up to four arrays, and a kernel up to 64
 _NUMBERS = np.typecodes["AllInteger"] + "?efd"
@@ -54,11 +54,11 @@ def plan(steps: list[Any], X: Any, values: Any, is_exact: bool) -> Pass:
                 formula, result = _formula(step, sample), step.transform(sample)
             made, _ = tables.unwrap(result)
             if made is None or made.shape != (2, values.shape[1]) or made.dtype not in tables.FLOATS:
-                raise Unfused("its result is not a table of float32 or float64")
+                raise CannotJoin("its result is not a table of float32 or float64")
             if not formulas and (formula.is_in_place or not getattr(step, "copy", True)):
-                raise Unfused("it overwrites or returns its input")
+                raise CannotJoin("it overwrites or returns its input")
             if not formulas and formula.nan == "unchecked" and not tables.is_uniform(X):
-                raise Unfused("its columns differ in type, or it has attrs or flags")
+                raise CannotJoin("its columns differ in type, or it has attrs or flags")
         except Exception as error:  # if this is scikit-learn's own, the step raises it again when it runs
             reason = str(error).partition("\n")[0]
             break
@@ -79,17 +79,17 @@ def plan(steps: list[Any], X: Any, values: Any, is_exact: bool) -> Pass:
 
 def _formula(step: Any, sample: Any) -> Formula:
     if type(step) not in FORMULAS:
-        raise Unfused("it is not known")
+        raise CannotJoin("it is not known")
     make, options = FORMULAS[type(step)]
     for name, value in [*vars(step).items()]:
         is_fitted = name.startswith("_") or name.endswith("_")
         if not is_fitted and name not in ("copy", *options.split()):
-            raise Unfused(f"its option {name} is not known")
+            raise CannotJoin(f"its option {name} is not known")
         if name.endswith("_") and not (type(value) is np.ndarray or np.ndim(value) == 0):
-            raise Unfused(f"its {name} is not an array")
+            raise CannotJoin(f"its {name} is not an array")
     has_names = {*map(type, getattr(sample, "columns", ()))} == {str}
     if getattr(step, "validate", True) and has_names != hasattr(step, "feature_names_in_"):
-        raise Unfused("it warns of feature names")
+        raise CannotJoin("it warns of feature names")
     return make(step, sample)
 
 
