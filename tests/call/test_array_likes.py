@@ -5,7 +5,6 @@ import collections
 import ctypes
 import decimal
 import fractions
-import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import actkit
+from tests import memory
 from tests.arrays import assert_same
 from tests.interop.common import summary
 
@@ -118,10 +118,9 @@ def test_buffers_and_numpys_protocols(x, values):
 def test_a_buffer_is_neither_copied_nor_held():
     x, out = array.array("f", [-1]) * (1 << 20), np.empty(1 << 20, np.float32)
     actkit.abs(out, out=np.empty_like(out))
-    tracemalloc.start()
-    actkit.abs(x, out=out)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with memory.tracing():
+        actkit.abs(x, out=out)
+        peak = memory.peak()
     assert peak < out.nbytes / 8 and (out == 1).all()
     x.append(0)  # raises while a view of it lives
     with pytest.raises(TypeError, match=r"np\.asarray\(x\)"):

@@ -1,13 +1,12 @@
 """The call keywords, the kinds of argument, and the five families of core functions."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import actkit
 import actkit.onnx
 from reference.catalog import BY_NAME, ulp_error
+from tests import memory
 from tests.arrays import BFLOAT16, FLOATS, assert_same, compiled_only, noise, rounded, sample
 
 nan, inf = np.nan, np.inf
@@ -115,10 +114,9 @@ class TestInPlace:
     def test_allocates_no_array(self, index):
         x = noise((1024, 1024))[index]
         actkit.sigmoid(x, inplace=True)
-        tracemalloc.start()
-        actkit.sigmoid(x, inplace=True)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        with memory.tracing():
+            actkit.sigmoid(x, inplace=True)
+            peak = memory.peak()
         assert peak < x.nbytes / 16
 
 

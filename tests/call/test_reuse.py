@@ -3,7 +3,6 @@
 import gc
 import itertools
 import sys
-import tracemalloc
 import weakref
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import actkit
 from actkit.call import cache
 from actkit.schedule import launches
+from tests import memory
 from tests.arrays import assert_same, noise, sample
 
 _salts = itertools.count(12345)
@@ -175,14 +175,11 @@ def test_a_repeated_call_leaks_nothing(name):
         for _ in range(300):
             CALLS[name](*values)
         gc.collect()
-        return [*map(sys.getrefcount, watched)], tracemalloc.get_traced_memory()[0]
+        return [*map(sys.getrefcount, watched)], memory.held()
 
-    tracemalloc.start()
-    try:
-        (references, memory), (later_references, later_memory) = after_calls(), after_calls()
-    finally:
-        tracemalloc.stop()
-    assert later_references == references and later_memory - memory < 300 * 16
+    with memory.tracing():
+        (references, held), (later_references, later_held) = after_calls(), after_calls()
+    assert later_references == references and later_held - held < 300 * 16
 
 
 def test_a_bad_value_is_refused_however_often_a_good_one_passed():

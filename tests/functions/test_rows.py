@@ -1,6 +1,5 @@
 """Softmax, the norms, and reductions inside user kernels, against float64."""
 
-import tracemalloc
 from contextlib import contextmanager
 
 import ml_dtypes
@@ -9,6 +8,7 @@ import pytest
 from array_api_compat import array_namespace
 
 import actkit
+from tests import memory
 from tests.arrays import FLOATS, assert_same, assert_same_bits, noise, sample
 
 no_cupy = pytest.mark.no_cupy
@@ -417,36 +417,27 @@ def test_a_whole_array_sum_does_not_depend_on_threads():
 def test_scratch_memory_is_about_a_row_for_each_thread(shape, axis):
     x = noise(shape)
     actkit.softmax(x, axis, inplace=True)
-    tracemalloc.start()
-    try:
+    with memory.tracing():
         with threads(2):
             actkit.softmax(x, axis, inplace=True)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+        peak = memory.peak()
     assert peak < 2 * (shape[axis] * x.itemsize + (1 << 18))
 
 
 def test_softmax_of_one_long_row_in_place_makes_no_full_size_temporary():
     x = actkit.softmax(np.zeros(8_000_000, np.float32), inplace=True)
-    tracemalloc.start()
-    try:
+    with memory.tracing():
         actkit.softmax(x, inplace=True)
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 16
-    finally:
-        tracemalloc.stop()
+        assert memory.peak() < x.nbytes / 16
     np.testing.assert_allclose(x[[0, -1]], 1 / x.size, rtol=1e-6)
 
 
 def test_a_whole_array_reduction_of_a_large_array_makes_no_full_size_temporary():
     kernel, x = actkit.kernel(log_mel), np.full((800, 5000), 10, np.float32)
     kernel(x, inplace=True)
-    tracemalloc.start()
-    try:
+    with memory.tracing():
         kernel(x, inplace=True)
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 16
-    finally:
-        tracemalloc.stop()
+        assert memory.peak() < x.nbytes / 16
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import re
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from actkit.backends.cpu.codegen import machine
 from actkit.backends.cpu.runtime import jit, pool
 from actkit.image import batch, loops, pillow, portable, resize, tables, tiles, weights
 from actkit.ir import types
+from tests import memory
 from tests.arrays import assert_same
 from tests.image.common import METHODS, pixels, size
 from tests.image.test_resize import assert_alike
@@ -185,13 +185,10 @@ def test_compiled_tables_are_numpys(method, antialias, type):
 
 def test_what_is_kept_for_sizes_seen_before_is_bounded():
     signal = np.zeros(500_000, np.float32)
-    tracemalloc.start()
-    try:
+    with memory.tracing():
         for length in range(1000, 1012):  # each table takes 8 MB
             resize(signal, length, axis=0)
-        assert tracemalloc.get_traced_memory()[0] < 35e6
-    finally:
-        tracemalloc.stop()
+        assert memory.held() < 35e6
 
 
 @pytest.mark.slow

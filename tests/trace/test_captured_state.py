@@ -17,7 +17,6 @@ import random
 import sys
 import threading
 import time
-import tracemalloc
 import types
 import warnings
 import weakref
@@ -31,6 +30,7 @@ from numpy.testing import assert_allclose
 
 import actkit
 from actkit.call import cache, native, prepare
+from tests import memory
 from tests.arrays import assert_same, sample
 
 pytestmark = pytest.mark.filterwarnings("error::actkit.TraceWarning")
@@ -560,14 +560,11 @@ def test_a_captured_array_is_read_in_place(counts):
     x = np.ones(1 << 20, np.float32)
     scaler, out = Scaler(x.copy()), x.copy()
     K(lambda x, y: x - y)(x, x, out=out)  # compiles
-    tracemalloc.start()
-    try:
+    with memory.tracing():
         for step in range(3):
             scaler.mean[:] = step
             assert scaler.transform(x, out=out)[-1] == 1 - step
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
-    finally:
-        tracemalloc.stop()
+        assert memory.peak() < x.nbytes / 2
     scaler.mean = x * 5
     assert scaler.transform(x)[0] == -4 and counts["traces"] == 3  # one with `out` and one without
 
@@ -743,14 +740,11 @@ def test_a_dead_objects_data_is_freed(kind):
         return weakref.ref(made.mean)
 
     use()
-    tracemalloc.start()
-    try:
+    with memory.tracing():
         references = [use() for _ in range(8)]
         gc.collect()
         assert not any(each() is not None for each in references)
-        assert tracemalloc.get_traced_memory()[0] < x.nbytes
-    finally:
-        tracemalloc.stop()
+        assert memory.held() < x.nbytes
 
 
 def test_guards_are_not_skipped_before_their_checks_are_compiled(counts):

@@ -1,7 +1,6 @@
 """Reductions as results and over any axes, against NumPy running the same function in a wider type."""
 
 import itertools
-import tracemalloc
 import warnings
 
 import numpy as np
@@ -10,6 +9,7 @@ from array_api_compat import array_namespace
 
 import actkit
 from actkit.backends.cpu import split_reductions as levels
+from tests import memory
 from tests.arrays import assert_same, assert_same_bits, compiled_only, noise, sample
 from tests.functions.test_rows import threads
 from tests.trace.test_random_formulas import in_random_layout, seeds
@@ -350,13 +350,10 @@ def test_long_slices_are_shared_among_threads_in_bounded_memory_with_the_same_bi
     grow, outs = pool._pool.grow, (x, *map(np.array, alone[1:]))
     monkeypatch.setattr(pool._pool, "grow", lambda wanted: helpers.append(wanted) or grow(wanted))
     kernel(copy := x.copy(), out=(copy, *outs[1:]))  # compiles what the next call needs
-    tracemalloc.start()
-    try:
+    with memory.tracing():
         with threads(3):
             kernel(x, out=outs)
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 20
-    finally:
-        tracemalloc.stop()
+        assert memory.peak() < x.nbytes / 20
     assert helpers.count(2) >= 2
     for out, result in zip(outs, alone):
         assert_same_bits(out, np.asarray(result))

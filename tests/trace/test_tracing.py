@@ -3,7 +3,6 @@
 import gc
 import math
 import sys
-import tracemalloc
 import weakref
 
 import numpy as np
@@ -13,6 +12,7 @@ from array_api_compat import array_namespace
 import actkit
 from actkit.backends.cpu.runtime import jit
 from actkit.trace.context import MAX_ARRAYS, MAX_OPERATIONS
+from tests import memory
 from tests.arrays import assert_same, assert_same_bits, compiled_only, noise, sample
 
 TABLE = np.float32([1, 2, 3])
@@ -283,14 +283,11 @@ def test_dropped_kernels_free_their_code_and_memory(backend, compiled):
             actkit.kernel(lambda x: (x + step).max() - x)(x)  # noqa: B023
         while gc.collect():
             pass
-        return tracemalloc.get_traced_memory()[0]
+        return memory.held()
 
     make_and_drop(0)
-    tracemalloc.start()
-    try:
+    with memory.tracing():
         before, after = make_and_drop(100), make_and_drop(200)
-    finally:
-        tracemalloc.stop()
     assert after - before < 8 * 2000
     assert not any(code() for code in compiled)
 

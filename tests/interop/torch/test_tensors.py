@@ -1,5 +1,3 @@
-import tracemalloc
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import actkit
 from reference.catalog import FUNCTIONS
+from tests import memory
 from tests.interop.common import both, centred, run_python, softmax, summary
 
 torch = pytest.importorskip("torch")
@@ -57,11 +56,9 @@ def test_a_write_in_place_needs_no_memory_and_leaves_the_tensor_resizable():
     x = torch.full((1 << 20,), -1.0)
     address = x.data_ptr()
     actkit.abs(-x, inplace=True)
-    with torch.profiler.profile() as profile:
-        tracemalloc.start()
+    with torch.profiler.profile() as profile, memory.tracing():
         assert actkit.abs(x, inplace=True) is x
-        grown = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        grown = memory.peak()
     assert not profile.events() and grown < x.nbytes / 8
     assert x.data_ptr() == address and bool((x == 1).all())
     assert actkit.relu(x).resize_(1 << 21).shape == x.resize_(1 << 21).shape
