@@ -285,7 +285,8 @@ def test_dropped_kernels_free_their_code_and_memory(backend, compiled):
             pass
         return memory.held()
 
-    make_and_drop(0)
+    with memory.tracing():
+        make_and_drop(0)  # what is compiled once is not counted
     with memory.tracing():
         before, after = make_and_drop(100), make_and_drop(200)
     assert after - before < 8 * 2000
