@@ -42,13 +42,14 @@ def is_testing_a_type(frame: FrameType) -> bool:
 
 
 def shown_dtype(name: str, kind: type, ndim: int, frame: FrameType) -> Any:
-    """The `dtype` that this frame sees on an array of this class. In an operand of `is`, it is the library's own."""
+    """The `dtype` that this frame sees on an array of this class. As an operand of `is`, it is the library's own."""
     is_in_numpy = name not in types.OF_ML_DTYPES or "ml_dtypes" in sys.modules
     if not is_users(frame) or (own := array_classes.own_dtype(kind, ndim, name)) is None:
         return types.numpy_dtype(name) if is_in_numpy else str(name)
     code = _instructions(frame.f_code)
-    running = [each for each in code if each.offset <= frame.f_lasti][-1]
-    needs_identity = any(each.opname == "IS_OP" and _is_within(running, each) for each in code)
+    at = sum(each.offset <= frame.f_lasti for each in code) - 1
+    is_whole = code[at + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD")  # and not as in `x.dtype.type is np.float32`
+    needs_identity = is_whole and any(each.opname == "IS_OP" and _is_within(code[at], each) for each in code)
     return _EitherDType(types.numpy_dtype(name), own) if is_in_numpy and not needs_identity else own
 
 

@@ -251,6 +251,8 @@ def test_a_tensors_dtype_equals_both_torchs_and_numpys(name):
         xp, kept = x.__array_namespace__(), x.dtype
         assert x.dtype == own and own == x.dtype and x.dtype != other and x.dtype is own and x.dtype is not other
         assert kept in (other, own) and kept in {own} and kept == x.dtype and kept.is_complex == own.is_complex
+        is_numpys = x.dtype.type is np.dtype(name).type  # pytest would take this apart within an assertion
+        assert is_numpys
         assert kept == name and kept != np.float16 and np.dtype(name) == kept and str(kept) == name
         assert np.issubdtype(kept, np.integer) == (kept.kind == "i") and np.result_type(kept) == name
         assert name != "float32" or (xp.isdtype(kept, "real floating") and np.finfo(kept).bits == 32)
