@@ -36,7 +36,7 @@ class Shifted(Plain):
         self.start = data.uniform(SIZE + 1, -4, 4)
         self.memory = self.start.copy()
         x, out = (self.memory[:-1], self.memory[1:])[::step]
-        super().__init__(np.negative, x)
+        super().__init__(lambda x: -x, x)
         self.enter("actkit", actkit.negative, x, out=out)
         self.enter("plain", np.negative, x, out=out)
 

@@ -363,6 +363,12 @@ def test_each_table_and_spectrum_is_right(case):
     assert reasons == {} and len(figures) == 2
 
 
+@pytest.mark.parametrize("name", ["shifted/later", "cbrt/float32", "to_float8/e5m2", "row/array"])
+def test_a_case_of_single_calls_is_right(name):
+    figures, reasons = timing.measure(short(name), ["actkit", "plain"], rounds=1)
+    assert reasons == {} and len(figures) == 2
+
+
 def test_a_container_must_keep_its_labels_and_mask():
     masked = short("masked_array/new")
     with pytest.raises(timing.WrongResult):
