@@ -95,4 +95,5 @@ def mark() -> bool:
                 frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
             except AttributeError:
                 _lacks_marks = True
-    return not _lacks_marks or _is_exposed()
+    # Until Dynamo is imported, which takes a second, no compiled function can be running.
+    return "torch._dynamo" in sys.modules and (not _lacks_marks or _is_exposed())

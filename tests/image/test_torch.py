@@ -6,6 +6,7 @@ import pytest
 from actkit.image import batch, portable, resize
 from tests.arrays import assert_same
 from tests.image.common import MEAN, STD, by_pillow, pixels
+from tests.interop.common import run_python
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
@@ -69,3 +70,12 @@ def test_a_traced_function_reads_its_new_input():
 
     image = torch.tensor(IMAGE)
     torch.testing.assert_close(torch.jit.trace(prepare, torch.zeros_like(image))(image), prepare(image))
+
+
+def test_importing_torch_later_does_not_make_a_call_import_its_compiler(tmp_path):
+    source = """
+        import sys, numpy as np, actkit.image, torch
+        actkit.image.resize(np.zeros((4, 4), np.uint8), (2, 2))
+        print("torch._dynamo" in sys.modules)
+    """
+    assert run_python(tmp_path, source) == "False"
