@@ -113,6 +113,7 @@ HALVES = tuple(type for type in DType if type.is_half)
 INTEGERS = tuple(type for type in DType if type.is_integer and not type.is_small)
 OF_ML_DTYPES = (bfloat16, *SMALL_TYPES)
 PARTS_OF_COMPLEX = {"complex64": float32, "complex128": float64}
+EVERY_BYTE = np.arange(256, dtype=np.uint8)  # a formula of 8-bit data becomes a table of its values at these
 
 
 def signed(bits: int) -> DType:

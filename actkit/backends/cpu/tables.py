@@ -7,8 +7,6 @@ The same program computes those into a table, so the bits do not change, and a s
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.runtime.arrays import NumPyArrays
 from actkit.ir import ops, types
@@ -22,7 +20,6 @@ _ENTRIES = 256
 _LEAST_COST = 48  # operations, for each result; a cheaper formula takes no longer than a gather
 _LEAST_USES = 16  # of each entry, on average; this also pays for starting the further loops
 _MOST_TABLES = 64  # as many of float32 about fill a first-level cache
-_EVERY_BYTE = np.arange(_ENTRIES, dtype=np.uint8)
 
 
 def byte_input(program: Program, inputs: Sequence[Array]) -> int | None:
@@ -45,7 +42,7 @@ def run(recorder: Recorder[NumPyArrays], program: Program, inputs: list[Array], 
     """`at` is what `byte_input` gave. The results all have one shape."""
     layouts, channels = layouts_of(inputs), _channels(inputs, at)
     sources = [Array(x._replace(shape=(*x.shape, 1), strides=(*x.strides, 0)) if x.shape else x) for x in layouts]
-    sources[at] = Array(Layout((_ENTRIES,), (1,), 1, _EVERY_BYTE.ctypes.data))
+    sources[at] = Array(Layout((_ENTRIES,), (1,), 1, types.EVERY_BYTE.ctypes.data))
     in_bytes = all(node.type in (types.uint8, types.int8) for node in program.outputs)
     shuffles = in_bytes and math.prod(channels) == 1 and host().register_bytes > 16  # AVX2 or AVX-512
     widened = program if shuffles else program.part(map(_widened, program.outputs))

@@ -17,7 +17,6 @@ from actkit.fusion.lazy.values import LazyValue, leaf, leaves, look_up_op, table
 from actkit.ir import types
 
 PRODUCT = "a matrix product"  # the `function` of every one
-_EVERY_BYTE = np.arange(256, dtype=np.uint8)
 _BLOCK = 1 << 17  # elements; the library's results all wait for one pass, so a larger value is computed in parts
 
 
@@ -32,7 +31,7 @@ def lower(value: LazyValue, of_library: Container[Any], computed: Callable[[Lazy
     arrays, is_elementwise = [each for each in leaves([value]) if each.shape], all(x.is_elementwise for x in ops)
     if is_elementwise and arrays and _is_of_bytes(arrays[0]) and all(is_same_view(arrays[0], x) for x in arrays):
         index = types.of(dtype := arrays[0].dtype)
-        table = table_address(computed(viewed(value, lambda _: _EVERY_BYTE.view(dtype))), index)
+        table = table_address(computed(viewed(value, lambda _: types.EVERY_BYTE.view(dtype))), index)
         value.op, value.args = look_up_op(value.type, index), (leaf(table), leaf(arrays[0]))
     elif is_elementwise and (size := prod(value.shape)) > 2 * _BLOCK and type(arrays[0]) is np.ndarray:
         result, axis = np.empty(value.shape, value.type), value.shape.index(length := max(value.shape))
