@@ -18,6 +18,7 @@ TUPLE_SIZE, TUPLE_ITEMS = _HEADER, tuple.__basicsize__
 BYTES_DATA = bytes.__basicsize__ - 1  # the size counts a closing zero
 ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS = range(_HEADER, _HEADER + 56, 8)
 WRITEABLE = 0x400  # among the flags
+NB_POWER, NB_ABSOLUTE = (5, 33), (8, 6)  # the position among a type's number methods, and the number in typeslots.h
 
 POSITIONAL, POSITIONAL_AND_KEYWORDS = 0x80, 0x03  # METH_FASTCALL, and METH_VARARGS | METH_KEYWORDS
 _PREFIX = "actkit."  # LLVM has one table of symbols for the whole process, which numba shares
@@ -112,6 +113,15 @@ def symbols_for(objects: dict[str, Any], variables: dict[str, Any]) -> dict[str,
     addresses = {name: id(each) for name, each in objects.items()}
     addresses |= {name: ctypes.addressof(each) for name, each in variables.items()}
     return {_PREFIX + name: at for name, at in addresses.items()}
+
+
+def number_method(kind: type, which: tuple[int, int]) -> ctypes.c_void_p:
+    """The type's own pointer to that method, to read or to replace. If it is not in its usual place, a copy of it."""
+    position, number = which
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
+    methods = ctypes.c_int64.from_address(id(kind) + _HEADER + 80).value  # tp_as_number
+    method = ctypes.c_void_p.from_address(methods + 8 * position)
+    return method if method.value == get(kind, number) else ctypes.c_void_p(get(kind, number))
 
 
 def immortal(value: Any) -> None:

@@ -1,7 +1,8 @@
 """Read and set the register that holds a thread's rounding and flush modes."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -44,6 +45,24 @@ def is_flushing(writer: Writer, triple: str) -> Value:
     """Whether the thread's mode turns subnormal numbers into 0. It takes stack space, so keep it out of loops."""
     flags = _X86_FLUSH_BITS if triple.startswith("x86_64") else _ARM_FLUSH_BIT
     return writer.compare("icmp ne", writer.binary("and", _read(writer, triple), flags), 0)
+
+
+@contextmanager
+def keeping_flags(writer: Writer, triple: str, word: Value) -> Iterator[None]:
+    """The code that is written meanwhile leaves the flags of floating-point exceptions as they were.
+
+    `word` points to stack space that it may use.
+    """
+    if triple.startswith("x86_64"):
+        writer.call(VOID, "llvm.x86.sse.stmxcsr", word)
+        yield
+        writer.call(VOID, "llvm.x86.sse.ldmxcsr", word)
+    elif triple.startswith(("aarch64", "arm64")):
+        flags = writer.call(I64, "llvm.aarch64.get.fpsr")
+        yield
+        writer.call(VOID, "llvm.aarch64.set.fpsr", flags)
+    else:
+        yield
 
 
 def _read(writer: Writer, triple: str) -> Value:

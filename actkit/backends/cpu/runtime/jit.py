@@ -28,7 +28,7 @@ from actkit.backends.cpu.runtime import elf
 from actkit.support import code_cache, own_source
 from actkit.support.imports import late_import
 
-_NUMPY_API_INDEX = {"PyArray_NewFromDescr": 94}
+_NUMPY_API_INDEX = {"PyArray_NewFromDescr": ("_ARRAY_API", 94), "PyUFunc_ReplaceLoopBySignature": ("_UFUNC_API", 30)}
 _FORMAT = 1  # Raise it when an entry's layout or LLVM's options change, since a frozen application has no digest.
 _VERSIONS = f"{_FORMAT} {sys.version} {object.__basicsize__} {np.__version__} {llvmlite.__version__}"
 
@@ -90,9 +90,10 @@ def address(name: str) -> int:
     if name not in _NUMPY_API_INDEX:
         return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]  # where every C extension finds it
+    api, index = _NUMPY_API_INDEX[name]
+    capsule = getattr(np._core._multiarray_umath, api)  # type: ignore[attr-defined]  # where every C extension finds it
     table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-    return ctypes.c_int64.from_address(table + 8 * _NUMPY_API_INDEX[name]).value
+    return ctypes.c_int64.from_address(table + 8 * index).value
 
 
 def _in_c_library(name: str) -> int | None:
