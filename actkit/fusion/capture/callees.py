@@ -1,5 +1,6 @@
 """Which Python functions are called with hooks, and how."""
 
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,10 +11,9 @@ from typing import Any
 from actkit.call.kernel import BoundMethod
 from actkit.fusion.capture import source
 from actkit.fusion.capture.attributes import class_attribute
-from actkit.fusion.capture.branches import is_installed
 from actkit.fusion.capture.sites import Site, described
 from actkit.fusion.lazy.deferred import STAND_INS, Deferred, held, pending
-from actkit.fusion.lazy.metadata import LIBRARIES, NUMPY_SCALARS, Unfused
+from actkit.fusion.lazy.metadata import LIBRARIES, Unfused
 
 _NEVER_HOOKED = frozenset({*sys.stdlib_module_names, "numpy", "cupy", "actkit"}) - {"__main__"}
 _SHORT_CODE = 800  # in bytes of bytecode; about twenty lines
@@ -56,13 +56,10 @@ def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: Module
         return None
     args, keywords, code = [*first, *args], more | keywords, function.__code__
     values = (*args, *keywords.values())
-    # A function may make a large array from a path or from ids, or call an inexact function on a small one. Compiling
-    # takes time, so of the installed libraries, only that of the fused function is searched for such code.
-    call = pending.calls[-1][0]
-    may_make_large = package == call.package and (
-        not call.has_arrays or any(type(x) in LIBRARIES or type(x) in NUMPY_SCALARS for x in values)
-    )
-    is_wanted = has_large or is_fused or may_make_large or not is_installed(code)
+    # A function may make a large array from a path or from ids. Compiling takes time, so an installed library is
+    # searched for such code only if the fused function is its own, and was given no large array.
+    call, is_installed = pending.calls[-1][0], f"-packages{os.sep}" in code.co_filename
+    is_wanted = has_large or is_fused or not is_installed or (package == call.package and not call.has_large)
     # Otherwise it is hooked only to spare what is pending from being flushed.
     if not (is_wanted or (len(code.co_code) < _SHORT_CODE and pending.is_busy())):
         return None

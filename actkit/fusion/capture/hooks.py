@@ -14,13 +14,15 @@ warnings and `sys._getframe` see nothing in between. There are three cases:
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import BuiltinFunctionType, MethodType
 from typing import Any
 
-from numpy import errstate, generic, ndarray, ufunc
+from numpy import errstate, ndarray, ufunc
 
+from actkit.backends.float_mode import numpys_own_loops
 from actkit.call.kernel import Kernel
 from actkit.fusion.capture.attributes import IGNORING_DATA, method_owner, owner, without_data
 from actkit.fusion.capture.callees import Moved, hooked
@@ -31,7 +33,7 @@ from actkit.fusion.numpy_ops.fast_path import record as record_fast
 from actkit.fusion.numpy_ops.indexing import BASIC_INDICES, rows_of
 from actkit.fusion.numpy_ops.kernels import call_kernel
 from actkit.fusion.numpy_ops.operands import ATOMS, CONTAINERS, arrays_in, has_large, is_array
-from actkit.fusion.numpy_ops.table import HANDLERS, INEXACT_IDS, METHODS, add_loaded_libraries
+from actkit.fusion.numpy_ops.table import HANDLERS, METHODS, add_loaded_libraries
 
 __all__ = ["Deferred", "Moved", "concrete", "held", "method_owner", "owner"]  # the rewritten code uses these too
 # The function's own module may give these names other meanings.
@@ -48,8 +50,7 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Thunk:
         if (type(a) is ndarray and is_basic and not pending.writes) or (type(a) in CONTAINERS and type(b) in ATOMS):
             return partial(function, a, b)
     elif type(a) in ATOMS and type(b) in ATOMS:
-        if id(function) not in INEXACT_IDS or not (isinstance(a, generic) or isinstance(b, generic)):
-            return partial(function, a, b)
+        return partial(function, a, b)
     elif (result := record_fast(function, a, b)) is not None:
         return [result].pop
     return call(function, a, b)
@@ -74,7 +75,7 @@ def call(function: Any, /, *args: Any, **keywords: Any) -> Thunk:
         if handler is None:
             if thunk := without_data(function, args, keywords) or hooked(function, args, keywords, is_large, _HOOKS):
                 return thunk
-        elif is_large or id(function) in INEXACT_IDS:
+        elif is_large:
             return [handler(recorded, *args, **keywords)].pop
     except Unfused as refusal:
         reason = str(refusal)
@@ -105,10 +106,13 @@ def _roots_in(value: Any) -> list[Deferred]:
     return [value if value.root is None else value.root] if type(value) is Deferred else []
 
 
-def keep_callers_hooked() -> None:
-    """See branches.py."""
-    if pending.profile:
-        pending.profile.branches += 1
+@contextmanager
+def importing() -> Iterator[None]:
+    """A module's code runs once and its results stay, so they have NumPy's bits, and choose none for this call."""
+    pending.flush()
+    with numpys_own_loops():
+        yield
+        add_loaded_libraries()
 
 
 def store(value: Any, target: Any, key: Any) -> Thunk:

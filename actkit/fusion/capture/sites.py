@@ -4,12 +4,12 @@ Hooks make plain Python several times slower, and a pass has a fixed cost. So ea
 loop's body or the whole fused function, is compiled both with hooks and as it was written. It starts on trial:
 
     it has nothing to do, a few times over                it runs plainly from then on
-    it records an op whose bits may not be NumPy's,       it is pinned to its hooks
-      or might on another path (see branches.py)
+    it records an op whose bits may not be NumPy's        it is pinned to its hooks
     it is the whole function, or runs many passes         its two forms take turns, and the quicker one stays
 
 Racing needs no model of NumPy's speed, which varies tenfold between ops, layouts and processors. It changes no bit: a
 site is tried or run plainly only when nothing is pending, and once it is in a race, its hooks defer only exact ops.
+An inexact function that is not deferred has the call's bits in either form (see lazy/choices.py).
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,6 @@ _OPTIONS = frozenset({bool, type, ufunc, *DTYPES})  # with words, the arguments 
 
 class Site:
     is_plain = is_pinned = has_won = False  # the verdict
-    by_library: frozenset[Any] | None = None  # the inexact functions that it leaves to the library
     notes: Sequence[Note] = ()  # for `explain` to give when it runs plainly
 
     def __init__(self, is_whole: bool = False) -> None:
@@ -50,8 +49,7 @@ class Site:
             if count < _MOST_IDLE_STATEMENTS and (self.is_pinned or pending.is_busy()):
                 return False
             pending.flush()
-        may_be_plain = self.is_plain or self.times[0]
-        if self.is_pinned or (may_be_plain and self.by_library and self._has_other_bits(self.by_library)):
+        if self.is_pinned:
             return False
         if not self.is_plain:
             return Trial(self)
@@ -59,35 +57,21 @@ class Site:
             profile.notes += self.notes
         return None
 
-    def _has_other_bits(self, functions: frozenset[Any]) -> bool:
-        """Whether this call has already given one of them actkit's bits. If not, it now gives them the library's."""
-        if pending.profile:
-            pending.profile.by_library |= dict.fromkeys(functions, pending.profile.trials)
-        return any([pending.is_ours.setdefault(function, False) for function in functions])
-
 
 class Trial:
     is_complete = False  # one that is cut short, as by an exception, may not have come to its work
 
     def __init__(self, site: Site) -> None:
         (hooked, plain), profile = site.times, pending.profile
-        self.site, self.outer = site, (pending.is_exact_only, pending.is_ours, pending.passes)
+        self.site, self.outer = site, (pending.is_exact_only, pending.passes)
         self.is_timed = not site.has_won and not (profile and profile.is_explaining)
         self.is_plain = self.is_timed and len(hooked) > len(plain) + 1  # the first turn with hooks has to compile
         if hooked:
-            pending.is_exact_only, pending.is_ours, self.profile = True, {}, None
+            pending.is_exact_only, self.profile = True, None
         else:
             pending.profile = self.profile = profile = profile or Profile()
-            profile.trials += 1
             site.running.add(self)
-            self.before = (
-                profile.trials,
-                pending.passes_run,
-                profile.ops,
-                profile.pins,
-                profile.branches,
-                len(profile.notes),
-            )
+            self.before = pending.passes_run, profile.ops, profile.pins, len(profile.notes)
         self.start = perf_counter()
 
     def complete(self) -> None:
@@ -100,7 +84,7 @@ class Trial:
         try:
             pending.flush()
         finally:
-            pending.is_exact_only, pending.is_ours, pending.passes = self.outer
+            pending.is_exact_only, pending.passes = self.outer
         if self.is_timed and (self.is_complete or self.profile):
             hooked, plain = (site := self.site).times
             site.times[self.is_plain].append((perf_counter() - self.start) / pending.scale)
@@ -111,19 +95,15 @@ class Trial:
 
     def _is_in_race(self, site: Site, profile: Profile) -> bool:
         """If not, this gives it another verdict, or a step towards one."""
-        trials, passes_run, ops, pins, branches, notes = self.before
+        passes_run, ops, pins, notes = self.before
         passes = pending.passes_run - passes_run
-        functions = frozenset(each for each, when in profile.by_library.items() if when >= trials)
         site.running.remove(self)
         is_idle = profile.ops == ops and not (passes or pending.is_busy())
         is_free = not (site.running or site.is_pinned)
         can_race = is_free and (site.is_whole or passes >= _MANY_PASSES) and pending.scale < _SURE_SIZE
-        # The whole function's plain form has NumPy's bits throughout, whichever branches it takes.
-        needs_hooks = profile.pins != pins or (profile.branches != branches and not site.is_whole)
-        if needs_hooks or site.by_library not in (None, functions) or not (is_idle or can_race):
+        if profile.pins != pins or not (is_idle or can_race):
             site.is_pinned = True
             return False
-        site.by_library = None if site.is_whole else functions
         if is_idle and is_free and self.is_complete:
             site.idle_trials, site.notes = site.idle_trials + 1, [*dict.fromkeys(profile.notes[notes:])]
             site.is_plain = site.idle_trials >= _IDLE_TRIALS

@@ -8,7 +8,6 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
-from actkit.fusion.capture.branches import may_skip_inexact
 from actkit.fusion.capture.expressions import (
     COMPREHENSIONS,
     HOOKS,
@@ -38,9 +37,13 @@ _SITES = (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Assert, ast.Fo
 _WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Attribute, ast.For, ast.While, ast.Lt, ast.Gt, ast.Eq)
 
 # In the fused function itself, `sites` starts as a function of the arguments that gives the call: see running.py.
+# A plain call is listed too, so that the fused functions which it calls have the same bits as it.
 _OUTERMOST = """
 if (sites := sites(*arguments, *gathered, *keywords.values())) is None:
-    plain
+    try:
+        hooks.pending.calls.append(None)
+        plain
+    finally: hooks.pending.calls.pop()
 else:
     with sites as sites:
         if sites is None: plain
@@ -115,7 +118,6 @@ class _Rewriter(ExpressionRewriter):
     def __init__(self, args: ast.arguments, body: Any, plain: Any, code: CodeType, is_outermost: bool) -> None:
         nodes = [*own_nodes(body)]
         self._args, self._body, self._is_outermost, self._count = args, body, is_outermost, 0
-        self._original = code
         self._plain: dict[Any, Any] = dict(zip((body, *nodes), (plain, *own_nodes(plain))))
         # These go to the top, as one may not follow a use of its names in another copy.
         self._declarations = [copy.copy(node) for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
@@ -143,8 +145,6 @@ class _Rewriter(ExpressionRewriter):
             keywords = args.kwarg.arg if args.kwarg else ast.Dict([], [])
             forms = {"plain": self._plain[self._body].body, "hooked": self.block(self._body.body)}
             return [*entry, *_code(_OUTERMOST, arguments=arguments, gathered=gathered, keywords=keywords, **forms)]
-        if may_skip_inexact(self._body.body, self._original):
-            entry += _code("hooks.keep_callers_hooked()")
         for each in (*args.posonlyargs, *args.args):
             entry += _code("if hooks.type_(x) is hooks.Moved: x = x.pop()", x=each.arg)
         for name in self._parameters:  # those that are not lazy places are materialized
@@ -173,8 +173,6 @@ class _Rewriter(ExpressionRewriter):
         return self._choice([plain], self._statement(node)) if is_site else self._statement(node)
 
     def _choice(self, plain: list[Any], hooked: list[ast.stmt]) -> list[ast.stmt]:
-        if may_skip_inexact(plain, self._original):
-            return hooked
         trial, entry = self._temporary(), self._undeferring(plain)
         return _code(_SITE, trial=trial, number=ast.Constant(self._count), entry=entry, plain=plain, hooked=hooked)
 
@@ -202,7 +200,9 @@ class _Rewriter(ExpressionRewriter):
                 node.body = self._choice(self._plain[node].body, node.body)
             case ast.With():
                 return self._with(node)
-            case _ if isinstance(node, (*SCOPES, ast.Import, ast.ImportFrom)):
+            case ast.Import() | ast.ImportFrom():
+                return _code("with hooks.importing(): statement", statement=[node])
+            case _ if isinstance(node, SCOPES):
                 return [*_code("hooks.flushed()"), node]
             case _:
                 self._children(node)
