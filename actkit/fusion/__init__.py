@@ -11,7 +11,7 @@ assumed or frozen. Each of the three folders imports only those after it in this
     capture/
         hooks                what happens at each call, operator and other use of a value
         callees              which Python functions are called with hooks
-        sites, branches      which of their statements run with them
+        sites                which of their statements run with them
         attributes, effects  what needs no array's data; what must be flushed before a call that is not fused
         source, statements, expressions      compile a function again, with the hooks in it
     numpy_ops/
@@ -23,7 +23,8 @@ assumed or frozen. Each of the three folders imports only those after it in this
     lazy/
         recording            reads an op's operands, and gives its result to a new or an existing array
         deferred             deferred arrays and pending writes, and when each must be materialized
-        inexact, profile     whose last bits a function has; what a call has done
+        choices, loops       whose last bits a function has; the guards in NumPy that hold all code to that
+        inexact, profile     leave a recorded function to the library; what a call has done
         passes, values       launch recorded ops as one program; the graph of those ops
         metadata             an array's library, dtype, rank and class of layout
 """

@@ -91,22 +91,27 @@ class Call:
         self.is_fast = is_fast
         self.known, self.package, self.size = known, package, _size(values)
         self.site, self.sites = Site(is_whole=True), defaultdict[int, Site](Site)  # the function's; its statements'
-        self.has_arrays = self.size > 1 or has_large(values)
+        self.has_large = has_large(values)
+        self.first_choices: dict[str, bool] = {}
 
     def __enter__(self) -> Any:
         """Gives the sites, or None for a plain turn in a race."""
         if pending.ready:  # as when a signal handler makes this call
             pending.flush()
-        outer = pending.profile, pending.is_exact_only, pending.is_fast, pending.is_ours, pending.passes
+        outer = pending.profile, pending.is_exact_only, pending.is_fast, pending.passes
         # Its bits must not depend on the form in which a fused caller is running.
-        pending.is_exact_only, pending.is_ours, pending.passes = self.site.has_won, {}, frozenset()
+        pending.is_exact_only, pending.passes = self.site.has_won, frozenset()
         trial = None if self.site.is_pinned or self.site.has_won else Trial(self.site)
-        pending.calls.append((self, trial, outer))
+        # It shares a fused caller's choices, unless only it is at the fast level. If it may also run plainly, then even
+        # the fused functions that it calls must have the library's bits.
+        has_own = not pending.calls or self.is_fast > pending.is_fast
+        choices = has_own and pending.choices.begin(self.first_choices, is_open=not pending.is_exact_only)
+        pending.calls.append((self, trial, outer, choices))
         pending.is_fast |= self.is_fast
         return None if trial and trial.is_plain else self.sites
 
     def __exit__(self, kind: Any, *_: Any) -> None:
-        _, trial, outer = (calls := pending.calls)[-1]
+        _, trial, outer, choices = (calls := pending.calls)[-1]
         try:
             if pending.ready:
                 pending.flush(None if kind else [])
@@ -117,5 +122,7 @@ class Call:
             pending.reset()  # a later call must not do the rest, as the arrays may have other uses by then
             raise
         finally:
-            pending.profile, pending.is_exact_only, pending.is_fast, pending.is_ours, pending.passes = outer
+            if choices:
+                pending.choices.end(choices)
+            pending.profile, pending.is_exact_only, pending.is_fast, pending.passes = outer
             del calls[-1]

@@ -38,7 +38,7 @@ def assert_alike(found, expected, tolerance=0, unit=None):
     elif isinstance(expected, np.ndarray | np.generic | float):
         found, expected = np.asarray(found), np.asarray(expected)
         assert (found.dtype, found.shape, _layout(found)) == (expected.dtype, expected.shape, _layout(expected))
-        if tolerance and expected.dtype.kind == "f":
+        if tolerance and expected.dtype.kind in "fc":
             largest = float(abs(expected[np.isfinite(expected)]).max(initial=0))
             np.testing.assert_allclose(
                 found, expected, 0, tolerance * float(np.finfo(unit or expected.dtype).eps) * largest

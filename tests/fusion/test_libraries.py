@@ -148,13 +148,19 @@ def test_a_gpu_array_is_fused_only_if_it_is_far_larger(cupy, watch):
         assert "pass 1" in fused.explain(cupy.empty(1 << 25, np.float32))
 
 
+def test_a_function_over_itself_is_one_on_cupy(cupy, fusing_on_gpu):
+    fused = actkit.fuse(lambda x: [cupy.log1p(x)][0] / next(cupy.log1p(each) for each in [x[:1]]))
+    assert all((fused(cupy.full(20_000, value)).get() == 1).all() for value in np.linspace(0.3, 13, 8))
+
+
 def test_cupys_own_functions_and_reductions(cupy, fusing_on_gpu):
     def function(x, xp):
         e = xp.exp(x - x.max(axis=-1, keepdims=True))
         return e / xp.sum(e, axis=-1, keepdims=True), xp.any(x > 100), (x * 2).max(0)
 
     x = data(shape=(64, 500))
-    assert "unfused" not in actkit.fuse(function).explain(cupy.asarray(x), cupy)
+    account = actkit.fuse(function).explain(cupy.asarray(x), cupy)
+    assert account.count("unfused") == account.count("cupy's exp of float32 must have the library's own") == 1
     found = [*map(CuPy().numpy, actkit.fuse(function)(cupy.asarray(x), cupy))]
     assert_alike(found, [*map(np.asarray, function(x, np))], tolerance=8)
     with pytest.raises(TypeError):

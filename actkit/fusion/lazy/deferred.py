@@ -27,6 +27,7 @@ from weakref import getweakrefcount, ref
 import numpy as np
 
 from actkit.fusion.lazy import inexact, metadata, passes
+from actkit.fusion.lazy.choices import PRODUCT, Choices
 from actkit.fusion.lazy.metadata import (
     LIBRARIES,
     ArrayMeta,
@@ -143,12 +144,12 @@ class Pending(threading.local):
     """All that the current thread has deferred."""
 
     def __init__(self) -> None:
-        self.calls: list[Any] = []  # of fused functions, from the outermost on
+        self.calls: list[Any] = []  # of fused functions, from the outermost on; None for one that runs plainly
         self.scale = 1  # the size of the last one's largest argument
         self.is_exact_only = False  # whether only the ops that have NumPy's bits may be deferred
         self.is_fast = False  # whether one of the calls has `precision="fast"`
         self.profile: Profile | None = None
-        self.is_ours: dict[Any, bool] = {}  # whose bits each inexact function has in this call
+        self.choices = Choices()  # whose bits each inexact function has in this call
         self.passes = frozenset[passes.Pass]()  # those that this call has run
         self.passes_run = 0
         self.reset()
@@ -341,7 +342,7 @@ class Pending(threading.local):
         """A view commutes only with element-wise ops, so the value's others are computed first."""
         for each in walk([value]):
             if each.op and each.op.expand:  # what comes after the view may round it
-                inexact.lower(each, {inexact.PRODUCT}, partial(self.computed, library))
+                inexact.lower(each, {PRODUCT}, partial(self.computed, library))
             elif each.op and not each.op.is_elementwise:
                 self.computed(library, each)
         return viewed(value, view)
@@ -372,14 +373,12 @@ class Pending(threading.local):
     def before_rounding(self, value: LazyValue) -> None:
         for each in () if self.is_fast else walk([value]):
             if each.op and each.op.function:
-                self.is_ours.setdefault(each.op.function, False)
+                self.choices.before_rounding(each.op.function)
 
     def _choose_bits(self, found: passes.Pass, values: Sequence[LazyValue], outs: Sequence[Any]) -> bool:
-        """See inexact.py. Returns whether the values have changed."""
-        of_library = {each for each in found.functions if not self.is_ours.setdefault(each, True)}
-        if inexact.PRODUCT in found.functions - of_library:
-            del self.is_ours[inexact.PRODUCT]
-        elif not of_library:
+        """See choices.py. Returns whether the values have changed."""
+        of_library = {each for each in found.functions if not self.choices.before_pass(each, self.is_fast)}
+        if not (of_library or PRODUCT in found.functions):
             return False
         if of_library and self.profile:
             self.profile.unfused(f"{' and '.join(sorted(of_library))} must have the library's own last bits")

@@ -1,9 +1,4 @@
-"""Whose bits an inexact function has: actkit's or the library's, which may differ in the last place.
-
-Each function of each type has one set of bits in a call, so that `f(x) / f(x.max())` is 1 at the maximum. The choice is
-made once. It falls to the library if an operand is small, or if an op that rounds is recorded on a result, where a last
-bit could become a whole level. It falls to actkit if a pass comes first. Products need not agree among themselves.
-"""
+"""Have the library compute the inexact functions that were recorded before they became its own (see choices.py)."""
 
 from collections.abc import Callable, Container
 from math import prod
@@ -16,7 +11,6 @@ from actkit.fusion.lazy.metadata import LARGE, is_same_view
 from actkit.fusion.lazy.values import LazyValue, leaf, leaves, look_up_op, table_address, viewed, walk
 from actkit.ir import types
 
-PRODUCT = "a matrix product"  # the `function` of every one
 _BLOCK = 1 << 17  # elements; the library's results all wait for one pass, so a larger value is computed in parts
 
 

@@ -18,9 +18,6 @@ class Profile:
     def __init__(self, is_explaining: bool = False) -> None:
         self.is_explaining = is_explaining
         self.ops = self.pins = 0  # how many were recorded; how many of them the plain code could not stand in for
-        self.trials = 0  # how many have begun
-        self.branches = 0  # how many callees might call an inexact function on another path
-        self.by_library: dict[Any, int] = {}  # for each inexact function, that count when it was last left to NumPy
         self.notes: list[Note] = []
 
     def op(self, value: LazyValue, is_exact: bool) -> None:

@@ -19,7 +19,7 @@ ViewFunction = Callable[[Any], Any]
 
 
 class LazyOp:
-    """A program with one output, whose inputs are a value's arguments. inexact.py explains the other attributes."""
+    """A program with one output, whose inputs are a value's arguments. choices.py explains the other attributes."""
 
     function: Any = None  # names the function and its type, if its bits may differ from the library's
     by_library: Callable[..., Any]  # for such an op, gives the library's result for a value's arguments

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-from actkit.fusion.lazy import inexact
+from actkit.fusion.lazy.choices import PRODUCT
 from actkit.fusion.lazy.deferred import concrete, pending
 from actkit.fusion.lazy.metadata import ArrayMeta, Unfused, dense_meta
 from actkit.fusion.lazy.recording import check_ready, deferred, values_of
@@ -107,5 +107,5 @@ def _product(function: Any, is_on_left: bool, count: int, x: ArrayMeta, matrix: 
         return function(*(arrays[::-1] if is_on_left else arrays))
 
     op = LazyOp(column.program.outputs[0])
-    op.function, op.is_elementwise, op.expand, op.by_library = inexact.PRODUCT, False, expand, by_library
+    op.function, op.is_elementwise, op.expand, op.by_library = PRODUCT, False, expand, by_library
     return op, result

@@ -9,7 +9,6 @@ import numpy as np
 
 from actkit.fusion.lazy.metadata import Unfused, address_of
 from actkit.fusion.numpy_ops.elementwise import call_ufunc, operate
-from actkit.fusion.numpy_ops.operands import has_large, is_large
 
 
 def _is_complex(x: Any) -> bool:
@@ -17,11 +16,9 @@ def _is_complex(x: Any) -> bool:
 
 
 def absolute(of_real: Callable[..., Any], function: Any, /, *args: Any, **keywords: Any) -> Any:
-    """`of_real` is the handler for other arrays. Their `abs` is exact, so it need not see small ones."""
+    """`of_real` is the handler for other arrays."""
     if len(args) == 1 and not keywords and _is_complex(z := args[0]):
         return call_ufunc(np.hypot, _magnitude, z.real, z.imag)
-    if not has_large((*args, *keywords.values())):
-        raise Unfused("its operands are small")
     return of_real(function, *args, **keywords)
 
 
@@ -36,11 +33,14 @@ def _magnitude(real: Any, imag: Any) -> Any:
     return abs(z)
 
 
+vars(_magnitude)["ufunc"] = np.absolute  # whose loop it runs
+
+
 def angle(function: Any, z: Any, deg: Any = False) -> Any:
     if not _is_complex(z) or type(deg) is not bool:
         raise Unfused("only the angle of a complex array is fused")
     radians = call_ufunc(np.arctan2, np.arctan2, z.imag, z.real)
-    return radians if not deg else operate(mul, radians, 180 / pi) if is_large(radians) else radians * (180 / pi)
+    return radians if not deg else operate(mul, radians, 180 / pi)
 
 
 def imag(function: Any, z: Any, /) -> Any:

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from actkit.fusion.lazy.choices import EXACT_EXPONENTS, name_of
 from actkit.fusion.lazy.deferred import Deferred, pending
 from actkit.fusion.lazy.metadata import NUMBER_METAS, ArrayMeta, Unfused, dense_meta
 from actkit.fusion.lazy.recording import assign, deferred, writable
 from actkit.fusion.lazy.values import LazyOp, LazyValue, are_equal
 from actkit.fusion.numpy_ops import fast_path, graphs
-from actkit.fusion.numpy_ops.operands import as_operand, has_large, items_of, meta_of, shape_of, unmasked
+from actkit.fusion.numpy_ops.operands import as_operand, items_of, meta_of, shape_of, unmasked
 from actkit.fusion.numpy_ops.templates import OpTemplate, StaticArgs, cached, result_meta, template_of, tried
 from actkit.ir import types
 from actkit.ir.node import Node
@@ -30,8 +31,7 @@ OPERATORS = {getattr(operator, f"__{name}__"): getattr(np, ufunc) for name, ufun
 IN_PLACE = {getattr(operator, f"__i{name}__", None): getattr(np, ufunc) for name, ufunc in _NAMES.items()}
 del IN_PLACE[None]
 
-_EXACT_EXPONENTS = (-1, 0.5, 1, 2)
-_SPECIAL_EXPONENTS = (*_EXACT_EXPONENTS, 3)
+_SPECIAL_EXPONENTS = (*EXACT_EXPONENTS, 3)
 _FEWEST_BYTES_REUSED = 1 << 18  # from this size on, NumPy's operators write into an operand that is a temporary
 _NO_ARGS = StaticArgs()
 
@@ -86,24 +86,13 @@ def _to_new_array(ufunc: Any, function: Any, operands: Sequence[Any], static: St
         is_large = prod(shape) * template.meta.dtype.itemsize >= _FEWEST_BYTES_REUSED
         if is_large and shape == shape_of(operands[1 - at]) and (type(own) is Deferred or own.base is None):
             raise Unfused("its result's memory order depends on whether NumPy can reuse a temporary")
-    if ufunc in graphs.INEXACT and _is_small_but_ours(template, operands):
-        result = template.defer(operands).materialize()
-        return result if result.ndim or template.meta.library is not np else result[()]
+    _check_bits(template)
     return deferred(template.record(operands), template.meta, mask)
 
 
-def _is_small_but_ours(template: OpTemplate, operands: Sequence[Any]) -> bool:
-    """An inexact function comes here whatever its operands' size, so that it keeps one set of bits in the call."""
-    function, is_small = template.op.function, not has_large(operands)
-    if function and is_small:
-        pending.is_ours.setdefault(function, False)
-    if not pending.is_ours.get(function, True):
-        if pending.profile:
-            pending.profile.by_library[function] = pending.profile.trials
-        raise Unfused(f"{function} has had the library's own last bits in this call")
-    if is_small and not function:
-        raise Unfused("its operands are small")
-    return is_small
+def _check_bits(template: OpTemplate) -> None:
+    if (function := template.op.function) and not pending.choices.may_record(function):
+        raise Unfused(f"{function} must have the library's own last bits")
 
 
 def _to_out(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticArgs, out: Any, where: Any) -> Any:
@@ -113,9 +102,8 @@ def _to_out(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticAr
     metas = [*map(meta_of, operands)]
     key = ufunc, ufunc if function in IN_PLACE else function, exponent, static, *metas
     template: OpTemplate = cached(_out_template, meta_of(target), condition, *key)
-    if ufunc in graphs.INEXACT:
-        _is_small_but_ours(template, [*operands, target])
-    elif function in IN_PLACE and template.is_exact and not template.op.rounds:
+    _check_bits(template)
+    if function in IN_PLACE and template.is_exact and not (template.op.rounds or ufunc is np.power):
         fast_path.known.add((function, *metas), (template, True))
     target = writable(out)
     value = template.record(operands, shape_of(target))
@@ -163,8 +151,8 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
         return result.library.asarray(function(*arrays, *constants, **static.keywords))
 
     template = template_of(build, metas, loop_types, result)
-    if ufunc in graphs.INEXACT and type.is_float and exponent not in _EXACT_EXPONENTS:
-        template.op.function = f"{result.library.__name__}'s {ufunc.__name__} of {type}"
+    if ufunc in graphs.INEXACT and type.is_float and exponent not in EXACT_EXPONENTS:
+        template.op.function = name_of(result.library, getattr(function, "ufunc", ufunc), type)
         template.op.by_library = by_library
     template.op.rounds |= ufunc.__name__ in graphs.ROUNDING
     template.is_exact &= order != 0

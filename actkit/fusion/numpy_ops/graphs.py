@@ -159,6 +159,8 @@ _SAME_ON_INTEGERS = frozenset(
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "floor_divide": lambda a, b: xp.where(xp.isinf(a) & (b != 0), math.nan, a // b),
     "sign": lambda x: xp.sign(x) + 0.0,  # NumPy's sign of -0 is +0
+    # An exponent that is a Python number has code of its own for these, and any other must have the same bits.
+    "power": lambda x, y: xp.where(y == 3, x * x * x, xp.where(y == -1, 1 / x, xp.power(x, y))),
     "logit": logit.__wrapped__,
     "log_expit": log_sigmoid.__wrapped__,
     "entr": lambda x: xp.where(x < 0, -math.inf, xp.where(x == 0, 0, -x * xp.log(x))),

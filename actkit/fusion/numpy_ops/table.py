@@ -3,15 +3,18 @@
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from actkit.backends import registry
+from actkit.fusion.lazy.deferred import pending
 from actkit.fusion.lazy.metadata import LARGE_FOR, LARGE_ON_GPU, LIBRARIES, NUMPY_SCALARS
 from actkit.fusion.numpy_ops import assembly, complex_parts, elementwise, graphs, indexing, reductions
 from actkit.ir import ops
+from actkit.support.imports import late_import
 from actkit.support.lock import LOCK
 
 Handler = Callable[..., Any]
@@ -41,7 +44,7 @@ _FUNCTIONS: dict[str, Handler] = {
     "average": reductions.average,
     "copyto": elementwise.copyto,
 }
-SCIPY_NAMES = (*ops.ELEMENTWISE, "log_expit", "logit", "xlogy", "entr")
+_SCIPY_NAMES = (*ops.ELEMENTWISE, "log_expit", "logit", "xlogy", "entr")
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -67,15 +70,12 @@ HANDLERS: dict[int, Handler] = {
     id(operator.getitem): indexing.get_item,
     id(operator.setitem): indexing.set_item,
 }
-# Of the inexact functions, whose handlers must see small operands too.
-INEXACT_IDS = {id(operator.pow), id(operator.ipow), id(abs), id(np.abs), id(np.angle)}
 
 
 def _add_ufunc(ufunc: Any, function: Any) -> None:
     HANDLERS[id(function)] = partial(elementwise.call_ufunc, ufunc)
     if ufunc.__name__ not in graphs.EXACT:
         graphs.INEXACT.add(ufunc)
-        INEXACT_IDS.add(id(function))
 
 
 def _add_library(library: Any) -> None:
@@ -86,6 +86,13 @@ def _add_library(library: Any) -> None:
     HANDLERS[id(library.linalg.norm)] = partial(reductions.reduce, "norm")
 
 
+def _guard(ufuncs: set[Any]) -> None:
+    """Without LLVM there are no guards, and no passes on NumPy arrays either."""
+    with suppress(registry.CannotCompile):
+        if registry.has_llvm():
+            late_import("actkit.fusion.lazy.loops").install(ufuncs, graphs.ufunc, pending.choices)
+
+
 def _add_cupy(cupy: Any) -> None:
     with registry.use_backend("cupy"):  # which loads that backend
         _add_library(cupy)
@@ -93,19 +100,21 @@ def _add_cupy(cupy: Any) -> None:
 
 
 def _add_scipy(special: Any) -> None:
-    for ufunc in (getattr(special, name, None) for name in SCIPY_NAMES):
+    for ufunc in (getattr(special, name, None) for name in _SCIPY_NAMES):
         if type(ufunc) is np.ufunc and graphs.is_known(ufunc.__name__):
             _add_ufunc(ufunc, ufunc)
+    _guard(graphs.INEXACT - _OF_NUMPY)
 
 
 _add_library(np)
 HANDLERS |= {id(each): partial(complex_parts.absolute, HANDLERS[id(each)]) for each in (abs, np.abs)}
 HANDLERS |= {id(np.angle): complex_parts.angle, id(np.imag): complex_parts.imag}
-_awaited = {"cupy": _add_cupy, "scipy.special": _add_scipy}
+_OF_NUMPY = {*graphs.INEXACT, np.absolute}
+_awaited = {"numpy": lambda _: _guard(_OF_NUMPY), "cupy": _add_cupy, "scipy.special": _add_scipy}
 
 
 def add_loaded_libraries() -> None:
-    """Add the handlers of CuPy and SciPy. Neither is imported here: a function can call only what is loaded."""
+    """Add guards and handlers. CuPy and SciPy are not imported here: a function can call only what is loaded."""
     for name in (*_awaited,):
         if (module := sys.modules.get(name)) and not getattr(module.__spec__, "_initializing", False):
             with LOCK:

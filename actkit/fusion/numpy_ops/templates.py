@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy import array
 
+from actkit.backends.float_mode import numpys_own_loops
 from actkit.fusion.lazy.deferred import Deferred, pending
 from actkit.fusion.lazy.metadata import CACHE_SIZE, LIBRARIES, NUMBER_METAS, ArrayMeta, Unfused, cuda_arrays, dense_meta
 from actkit.fusion.lazy.recording import check_ready, deferred, prepare_reads, value_of
@@ -144,7 +145,8 @@ def cached(make: Callable[..., Any], *key: Any, **implied: Any) -> Any:
 def or_refusal(make: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """The call's result, or else the reason that it gives for not fusing."""
     try:
-        return make(*args, **keywords)
+        with numpys_own_loops():  # or the samples would choose a function's bits, in the first call only
+            return make(*args, **keywords)
     except Unfused as refusal:
         return str(refusal)
 
