@@ -8,7 +8,6 @@ time. So the variables that they mention are never lazy.
 """
 
 import ast
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -23,18 +22,26 @@ _OPERATORS = {
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 SCOPES: tuple[type, ...] = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 SCOPES += (getattr(ast, "TypeAlias", ast.Lambda),)  # new in Python 3.12
+_LEAVES = frozenset({ast.Name, ast.Constant, ast.Load})
 
 
-def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes under a node, in the order of their fields, without entering nested scopes."""
-    for child in ast.iter_child_nodes(node):
-        yield child
-        if not isinstance(child, SCOPES):
-            yield from own_nodes(child)
+def own_nodes(node: ast.AST, closed: tuple[type, ...] = SCOPES, found: Any = None) -> list[ast.AST]:
+    """The nodes under a node, in the order of their fields, without entering those that are `closed`.
+
+    Walking trees is most of a first call's time, and this is several times as quick as `ast.walk`.
+    """
+    nodes: list[ast.AST] = [] if found is None else found
+    for field in node._fields:
+        for child in value if type(value := getattr(node, field, None)) is list else (value,):
+            if isinstance(child, ast.AST):
+                nodes.append(child)
+                if type(child) not in _LEAVES and not isinstance(child, closed):
+                    own_nodes(child, closed, nodes)
+    return nodes
 
 
 def names_in(node: ast.AST) -> list[ast.Name]:
-    return [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+    return [each for each in own_nodes(node, (), [node]) if type(each) is ast.Name]
 
 
 def _hook_attribute(name: str) -> ast.expr:

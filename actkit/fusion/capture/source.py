@@ -12,9 +12,10 @@ import inspect
 import linecache
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache, reduce
-from itertools import pairwise
+from itertools import pairwise, product
 from operator import or_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -67,25 +68,42 @@ def _compiled_again(function: FunctionType, is_outermost: bool) -> CodeType:
         raise Unfused("it is a generator or a coroutine")
     linecache.checkcache(code.co_filename)  # the module may have been edited and reloaded
     try:
-        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-        statements, imports = _parsed(text, code.co_filename, "@pytest_ar" in function.__globals__)
-        for definition in _definitions(statements, code):
-            # A notebook compiles each statement alone, where a module has its imports in view.
-            for before in ([imports], []):
-                if _compiled(before, definition, code).replace(co_flags=code.co_flags) == code:
-                    clone = rewritten(definition, code, is_outermost)
-                    if (new := _compiled(before, clone, code)).co_freevars == code.co_freevars:
-                        return new
+        for before, definition in _candidates(function):
+            if _compiled(before, definition, code).replace(co_flags=code.co_flags) == code:
+                clone = rewritten(definition, code, is_outermost)
+                if (new := _compiled(before, clone, code)).co_freevars == code.co_freevars:
+                    return new
     except (SyntaxError, ValueError, RecursionError, Warning) as error:
         if isinstance(error, RecursionError) or "nested blocks" in str(error):
             raise Unfused("it is nested too deeply to be compiled with hooks") from None
     raise Unfused("its source is not at hand, or has changed since it was compiled")
 
 
+def _candidates(function: FunctionType) -> Iterator[tuple[list[ast.stmt], Function]]:
+    """Definitions that may be the function's, each with its imports: Python compiles calls on imported names apart.
+
+    Parsing a module takes far longer than compiling one function, so the first guess reads only the code's own lines.
+    """
+    code, variables = function.__code__, function.__globals__
+    lines, first = linecache.getlines(code.co_filename, variables), code.co_firstlineno
+    own = "".join(lines[first - 1 : max(last or 0 for _, last, _, _ in code.co_positions())])
+    with suppress(SyntaxError):
+        statements = ast.parse("\n" * (first - 2) + ("if 1:\n" if own[:1].isspace() else "\n" * (first > 1)) + own).body
+        imports = _importing(name for name in code.co_names if type(variables.get(name)) is ModuleType)
+        yield from (([imports], each) for each in _definitions(statements, code))
+    statements, imports = _parsed("".join(lines), code.co_filename, "@pytest_ar" in variables)
+    # A notebook compiles each statement alone, where a module has its imports in view.
+    yield from product(([imports], []), _definitions(statements, code))
+
+
+def _importing(names: Iterable[str]) -> ast.stmt:
+    return ast.fix_missing_locations(ast.Import([ast.alias(name) for name in ("__main__", *names) if name != "*"]))
+
+
 @lru_cache(maxsize=12)
 def _parsed(text: str, path: str, is_from_pytest: bool) -> tuple[list[ast.stmt], ast.stmt]:
-    """A module's statements, and one that imports the names which it imports: Python compiles calls on those apart."""
-    module, names = ast.parse(text), ["__main__"]
+    """A module's statements, and one that imports the names which it imports."""
+    module, names = ast.parse(text), []
     if is_from_pytest:  # which compiles a test file with its own code for each `assert`
         sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, text.encode(), path)
     waiting: list[ast.AST] = [module]
@@ -94,7 +112,7 @@ def _parsed(text: str, path: str, is_from_pytest: bool) -> tuple[list[ast.stmt],
             names.append((node.asname or node.name).partition(".")[0])
         elif not isinstance(node, ast.expr | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             waiting += ast.iter_child_nodes(node)
-    return module.body, ast.fix_missing_locations(ast.Import([ast.alias(name) for name in names if name != "*"]))
+    return module.body, _importing(names)
 
 
 def _definitions(nodes: Any, code: CodeType) -> Iterator[Function]:

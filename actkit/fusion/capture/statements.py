@@ -177,7 +177,7 @@ class _Rewriter(ExpressionRewriter):
         return _code(_SITE, trial=trial, number=ast.Constant(self._count), entry=entry, plain=plain, hooked=hooked)
 
     def _undeferring(self, plain: list[Any]) -> list[Any]:
-        nodes = [*ast.walk(ast.Module(plain, []))]
+        nodes = own_nodes(ast.Module(plain, []), ())
         read = {name.id for name in nodes if isinstance(name, ast.Name) and type(name.ctx) is ast.Load}
         read |= {name.id for node in nodes if isinstance(node, ast.AugAssign) for name in names_in(node.target)}
         names = sorted(read & self._lazy_names)
@@ -254,7 +254,7 @@ def _load(name: str) -> ast.Name:
 
 def _has_work(node: ast.AST) -> bool:
     """Whether its hooks are likely to take longer than asking if they are needed."""
-    return any(isinstance(each, _WORK) for each in ast.walk(node))
+    return any(isinstance(each, _WORK) for each in own_nodes(node, (), [node]))
 
 
 def _is_only_passed_on(name: str, function: ast.Module) -> bool:
