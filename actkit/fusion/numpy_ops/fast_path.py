@@ -14,12 +14,12 @@ from actkit.fusion.lazy.deferred import Deferred, pending
 from actkit.fusion.lazy.metadata import CACHE_SIZE, LARGE, NUMBER_METAS, Unfused, array_meta, kept_bytes
 from actkit.fusion.lazy.recording import HEAVIEST, MOST_REFERENCES, check_ready
 from actkit.fusion.lazy.values import LazyValue
-from actkit.fusion.numpy_ops.templates import OpTemplate, broadcast_shape
+from actkit.fusion.numpy_ops.templates import OpTemplate, broadcast_shape, number_array
 from actkit.support.caches import BoundedDict
 
 # By the function and two operands' metadata: the template, and whether its result replaces the first operand.
 known = BoundedDict[tuple[Any, ...], tuple[OpTemplate, bool]](CACHE_SIZE)
-ABSENT, _new = object(), object.__new__  # this is twice as fast as calling a class
+ABSENT = object()
 _number_meta, _find = {**NUMBER_METAS, object: ABSENT}.get, known.__getitem__
 
 
@@ -27,7 +27,7 @@ def record(function: Any, a: Any, b: Any = ABSENT) -> Any:
     """The result, or None to decline."""
     x = a.value if type(a) is Deferred and a.mask is None else None
     y = b.value if type(b) is Deferred and b.mask is None else None
-    if not (x or y or (type(a) is ndarray and a.size >= LARGE) or (type(b) is ndarray and b.size >= LARGE)):
+    if x is None is y and not ((type(a) is ndarray and a.size >= LARGE) or (type(b) is ndarray and b.size >= LARGE)):
         return None
     try:
         first = a.meta if x else array_meta(a) if type(a) is ndarray else _number_meta(type(a))
@@ -40,35 +40,30 @@ def record(function: Any, a: Any, b: Any = ABSENT) -> Any:
             return None
         if state["ready"] is not np:
             check_ready(np)
-        value, x = _new(LazyValue), x or _leaf(a, template.number_types[0])
-        value.op, value.args, value.shape, value.weight, value.array = op, (x,), x.shape, op.cost + x.weight, None
-        if b is not ABSENT:
-            value.args = x, (y := y or _leaf(b, template.number_types[1]))
-            value.weight += y.weight
-            if y.shape and y.shape != x.shape:
-                value.shape = broadcast_shape(x.shape, y.shape) if x.shape else y.shape
+        x = x or _leaf(a, template.number_types[0], state)
+        shape = x.shape
+        if b is ABSENT:
+            value = LazyValue(op, (x,), shape, None, op.cost + x.weight)
+        else:
+            y = y or _leaf(b, template.number_types[1], state)
+            if y.shape and y.shape != shape:
+                shape = broadcast_shape(shape, y.shape) if shape else y.shape
+            value = LazyValue(op, (x, y), shape, None, op.cost + x.weight + y.weight)
     except (KeyError, Unfused, OverflowError, ValueError):
         return None
     references = state["arrays"]
-    if value.weight > HEAVIEST or len(references) >= MOST_REFERENCES or (in_place and value.shape != x.shape):
+    if value.weight > HEAVIEST or len(references) >= MOST_REFERENCES or (in_place and shape != x.shape):
         return None
     state["idle_statements"] = 0
     if in_place:
         a.value = value
         return a
-    result = _new(Deferred)
-    result.meta, result.lengths, result.value = template.meta, value.shape, value
-    references.append(ref(result))
+    references.append(ref(result := Deferred(template.meta, shape, value)))
     return result
 
 
-def _leaf(x: Any, number_type: Any) -> LazyValue:
-    leaf = _new(LazyValue)
-    if type(x) is ndarray:
-        pending.leaf_bytes += x.nbytes if x.base is None else kept_bytes(x)
-    elif type(x) is int and abs(x) >> 53:  # see `OpTemplate.record`
-        raise OverflowError
-    else:
-        x = array(x, number_type)
-    leaf.op, leaf.args, leaf.shape, leaf.weight, leaf.array = None, (), x.shape, 0, x
-    return leaf
+def _leaf(x: Any, number_type: Any, state: dict[str, Any]) -> LazyValue:
+    if type(x) is not ndarray:
+        return LazyValue(None, (), (), array(x, number_type) if type(x) is float else number_array(x, number_type), 0)
+    state["leaf_bytes"] += x.nbytes if x.base is None else kept_bytes(x)
+    return LazyValue(None, (), x.shape, x, 0)

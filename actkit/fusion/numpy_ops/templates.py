@@ -50,12 +50,7 @@ class OpTemplate:
         shape: Shape = ()
         for operand, number_type in zip(operands, self.number_types):
             if (kind := type(operand)) in NUMBER_METAS:
-                if kind is int and abs(operand) > _LARGEST_EXACT_FLOAT and number_type.kind not in "iu":
-                    raise Unfused(f"NumPy's functions differ in how they convert so large an integer to {number_type}")
-                try:
-                    args.append(LazyValue(None, (), (), array(operand, number_type), 0))
-                except (OverflowError, ValueError):
-                    raise Unfused(f"the number {operand!r} does not fit {number_type}") from None
+                args.append(LazyValue(None, (), (), number_array(operand, number_type), 0))
                 continue
             args.append(arg := (operand.value or value_of(operand)) if kind is Deferred else pending.read(operand))
             weight += arg.weight
@@ -75,6 +70,15 @@ class OpTemplate:
 
     def defer(self, operands: Sequence[Any], mask: LazyValue | None = None) -> Deferred:
         return deferred(self.record(operands), self.meta, mask)
+
+
+def number_array(number: Any, dtype: Any) -> Any:
+    if type(number) is int and abs(number) > _LARGEST_EXACT_FLOAT and dtype.kind not in "iu":
+        raise Unfused(f"NumPy's functions differ in how they convert so large an integer to {dtype}")
+    try:
+        return array(number, dtype)
+    except (OverflowError, ValueError):
+        raise Unfused(f"the number {number!r} does not fit {dtype}") from None
 
 
 @lru_cache(maxsize=256)
