@@ -4,10 +4,11 @@
     y -= mean                                a third
     return cv2.resize(y, size)               OpenCV needs the data, so one pass materializes y first
 
-This is a second front end to the IR and backends of kernels. The function runs on every call, so nothing about it is
-assumed or frozen. Each of the three folders imports only those after it in this list.
+This is a second front end to the IR and backends of kernels. The function runs on every call, unless guards show that
+it would only repeat one pass. Each of the three folders imports only those after it in this list.
 
     decorator, running       the object that users call; one call of it, and `explain`
+    replay                   a call that is one pass, without running the function
     capture/
         hooks                what happens at each call, operator and other use of a value
         callees              which Python functions are called with hooks

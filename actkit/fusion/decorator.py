@@ -90,9 +90,9 @@ def fuse(*, precision: Literal["fast"] | None) -> Callable[[Callable[P, R]], Fus
 def fuse(function: Any = _ABSENT, /, *, precision: Literal["fast"] | None = None) -> Any:
     """Make an existing NumPy or CuPy function faster, with no change to what it does.
 
-    The function runs on every call. Its operations on large arrays are deferred until their values are needed, and then
-    run as one pass, in NumPy's own types. What cannot be fused runs as it always did. With `precision="fast"`,
-    float32 functions such as `exp` give up their last digits.
+    The function's operations on large arrays are deferred until their values are needed, and then run as one pass, in
+    NumPy's own types. What cannot be fused runs as it always did. With `precision="fast"`, float32 functions such as
+    `exp` give up their last digits.
 
     >>> @actkit.fuse
     ... def brighten(image, gain):

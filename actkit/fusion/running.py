@@ -7,21 +7,28 @@ The caller calls the function's clone directly, so no frame of actkit's lies bet
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
+
+import numpy as np
 
 from actkit.fusion.capture import callees, hooks, source
 from actkit.fusion.capture.sites import Site, Trial, described
 from actkit.fusion.lazy.deferred import pending
-from actkit.fusion.lazy.metadata import CACHE_SIZE, LIBRARIES
+from actkit.fusion.lazy.metadata import CACHE_SIZE, LIBRARIES, Unfused
+from actkit.fusion.lazy.passes import compiles
 from actkit.fusion.lazy.profile import Profile, note
-from actkit.fusion.lazy.recording import float_errors
+from actkit.fusion.lazy.recording import float_errors, raises_warnings
 from actkit.fusion.numpy_ops.operands import has_large
 from actkit.fusion.numpy_ops.table import add_loaded_libraries
+from actkit.fusion.replay import Interpreter, Replay
 from actkit.support import dynamo
 from actkit.support.caches import BoundedDict
 
 _IS_OFF = os.environ.get("ACTKIT_FUSE") == "off"
+_MOST_REPLAYS = 8  # for one kind of arguments; an attempt that fails counts too
 
 
 class Entry:
@@ -47,7 +54,7 @@ class Entry:
             if pending.profile:
                 pending.profile.unfused(found)
             return self.wrapped
-        clone = found.like(function, partial(_start, self.known, found, callees.package_of(function), self.is_fast))
+        clone = found.like(function, partial(_start, self.known, found, function, self.is_fast))
         if function is self.wrapped:
             self.last = clone, function.__code__, function.__defaults__
         return partial(clone, *args, **keywords) if args or keywords else clone
@@ -65,15 +72,17 @@ class Entry:
 
 
 def _start(
-    known: BoundedDict[Any, Any], clone: source.Clone, package: str, is_fast: bool, /, *values: Any
-) -> "Call | None":
-    """None if the function is to run plainly."""
-    call: Call = known.get(key := described(clone, values)) or known.add(key, Call(known, package, is_fast, values))
+    known: BoundedDict[Any, Any], clone: source.Clone, function: FunctionType, is_fast: bool, /, *values: Any
+) -> "Call | callees.Moved | None":
+    """The call to enter, or its result if it has been replayed, or None if the function is to run plainly."""
+    key = described(clone, values)
+    call: Call = known.get(key) or known.add(key, Call(known, clone, function, is_fast, values))
     if (profile := pending.profile) and pending.calls:  # this call's choices may depend on the hooks around it
         profile.pins += 1
     if (site := call.site).is_pinned or site.has_won or not (site.is_plain or (reason := float_errors())):
         pending.scale = call.size if site.is_pinned or site.has_won else _size(values)
-        return call
+        result = call.replayed(function, values) if call.may_replay and not (profile or pending.calls) else None
+        return call if result is None else callees.Moved([result])
     if profile and profile.is_explaining:
         profile.notes += site.notes if site.is_plain else [note(str(reason))]
     return None
@@ -86,13 +95,40 @@ def _size(values: tuple[Any, ...]) -> int:
 class Call:
     """All the calls on one kind of arguments. One leaves nothing pending, even if it ends in an exception."""
 
-    def __init__(self, known: BoundedDict[Any, Any], package: str, is_fast: bool, values: tuple[Any, ...]) -> None:
+    def __init__(self, known: Any, clone: source.Clone, function: Any, is_fast: bool, values: tuple[Any, ...]) -> None:
         add_loaded_libraries()
-        self.is_fast = is_fast
-        self.known, self.package, self.size = known, package, _size(values)
+        self.clone, self.function, self.is_fast = clone, function, is_fast
+        self.known, self.package, self.size = known, callees.package_of(function), _size(values)
+        self.may_replay, self.replays, self.attempts_left = False, list[Replay](), _MOST_REPLAYS
         self.site, self.sites = Site(is_whole=True), defaultdict[int, Site](Site)  # the function's; its statements'
         self.has_large = has_large(values)
         self.first_choices: dict[str, bool] = {}
+
+    def replayed(self, function: FunctionType, values: tuple[Any, ...]) -> Any:
+        """The result, or None if the function must run. In a race, a replay takes the turns of the form with hooks."""
+        if function is not self.function or float_errors() or raises_warnings() or not compiles(np):
+            return None
+        has_verdict = self.site.is_pinned or self.site.has_won
+        if has_verdict and ((result := self._by_known_replay(values)) is not None or not self.attempts_left):
+            return result
+        passes_run = pending.passes_run
+        with suppress(Exception), self as sites:  # the function itself then runs, and raises whatever it would
+            if sites is not None and (result := self._by_known_replay(values)) is not None:
+                return result
+            # The interpreter has no sites, so it might not give the bits of a statement that runs plainly.
+            if sites is None or not self.attempts_left or any(each.is_plain for each in sites.values()):
+                raise Unfused("it is not replayed")  # so that this is not timed as a turn
+            self.attempts_left -= 1
+            return Interpreter(function, self.replays).call(self.clone.definition, values)
+        if pending.passes_run != passes_run:  # that pass was wasted
+            self.attempts_left = 0
+        return None
+
+    def _by_known_replay(self, values: tuple[Any, ...]) -> Any:
+        for replay in self.replays:
+            if (result := replay(*values)) is not None:
+                return result
+        return None
 
     def __enter__(self) -> Any:
         """Gives the sites, or None for a plain turn in a race."""
@@ -115,6 +151,7 @@ class Call:
         try:
             if pending.ready:
                 pending.flush(None if kind else [])
+            self.may_replay = bool(self.replays or (self.attempts_left and len(pending.passes) == 1))
             if trial:
                 trial.is_complete = not kind
                 trial.leave()

@@ -7,7 +7,7 @@ import pytest
 
 import actkit
 from actkit.fusion.capture import hooks, sites
-from actkit.fusion.lazy.deferred import pending
+from actkit.fusion.lazy.passes import Pass
 from actkit.fusion.numpy_ops import templates
 from tests.fusion.common import agree, assert_alike, compiled, data
 
@@ -24,8 +24,9 @@ def hooked(monkeypatch):
 
 def set_clock(monkeypatch, pass_seconds):
     """Time passes by a second for each reading, and by so much for each pass."""
-    readings = iter(range(10**9))
-    monkeypatch.setattr(sites, "perf_counter", lambda: next(readings) + pending.passes_run * pass_seconds)
+    readings, launches, launch = iter(range(10**9)), [], Pass.launch
+    monkeypatch.setattr(Pass, "launch", lambda *args: launches.append(launch(*args)))
+    monkeypatch.setattr(sites, "perf_counter", lambda: next(readings) + len(launches) * pass_seconds)
 
 
 def test_a_loop_over_small_slices_leaves_the_hooks(hooked):

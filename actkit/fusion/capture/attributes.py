@@ -38,7 +38,7 @@ def owner(value: Any, name: str) -> Any:
         return value
     if kind is Parts:
         return concrete(value)
-    if pending.ready and not (kind in LIBRARIES or kind in ATOMS or kind in CONTAINERS or _is_passive(value, name)):
+    if pending.ready and not (kind in LIBRARIES or kind in ATOMS or kind in CONTAINERS or is_passive(value, name)):
         pending.flush()
     return value
 
@@ -56,7 +56,7 @@ def method_owner(value: Any, name: str) -> Any:
     return owner(value, name)
 
 
-def _is_passive(value: Any, name: str) -> bool:
+def is_passive(value: Any, name: str) -> bool:
     """Whether getting an attribute runs none of the object's own code, as a property would."""
     kind = type(value)
     if kind is super:

@@ -13,7 +13,7 @@ from typing import Any
 
 HOOKS = "\0actkit's hooks"  # a constant that stands for their module until the code is compiled
 
-_OPERATORS = {
+OPERATOR_NAMES = {
     **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow"},
     **{"LShift": "lshift", "RShift": "rshift", "BitAnd": "and", "BitOr": "or", "BitXor": "xor", "MatMult": "matmul"},
     **{"Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge", "Eq": "eq", "NotEq": "ne"},
@@ -92,16 +92,16 @@ class ExpressionRewriter:
                 return node
             case ast.Name(name):
                 return self._giving_up(node) if node in self._last_reads and name in self._lazy_names else node
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op).__name__ in _OPERATORS:
-                function = _operator("i" * isinstance(node, InPlace) + _OPERATORS[type(op).__name__])
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op).__name__ in OPERATOR_NAMES:
+                function = _operator("i" * isinstance(node, InPlace) + OPERATOR_NAMES[type(op).__name__])
                 return thunk("binary", node, function, self.lazy(left), self.lazy(right))
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant()]):
                 node.left = self.lazy(left)
             case ast.Compare(left, [ast.Is() | ast.IsNot() as test], [right]):
                 same = hook_call("are_same", node, self.lazy(left), self.lazy(right))
                 return same if isinstance(test, ast.Is) else ast.copy_location(ast.UnaryOp(ast.Not(), same), node)
-            case ast.UnaryOp(op, operand) if type(op).__name__ in _OPERATORS:
-                return thunk("call", node, _operator(_OPERATORS[type(op).__name__]), self.lazy(operand))
+            case ast.UnaryOp(op, operand) if type(op).__name__ in OPERATOR_NAMES:
+                return thunk("call", node, _operator(OPERATOR_NAMES[type(op).__name__]), self.lazy(operand))
             case ast.Subscript(value, index):
                 return thunk("binary", node, _operator("getitem"), self.lazy(value), self._index(index))
             case ast.Attribute():

@@ -33,8 +33,8 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 class Clone:
-    def __init__(self, code: CodeType) -> None:
-        self.code = code
+    def __init__(self, code: CodeType, definition: Any) -> None:
+        self.code, self.definition = code, definition  # only a fused function's own is kept, for replay.py
 
     def like(self, function: FunctionType, sites: Any) -> FunctionType:
         """It shares the function's globals, closure and defaults. `sites` is a further keyword's default."""
@@ -52,7 +52,8 @@ def clone_of(function: FunctionType, hooks: ModuleType, is_outermost: bool) -> A
     if (found := _clones.get(key := (id(function.__code__), is_outermost))) is None:
         with LOCK:
             try:
-                found = Clone(_with_constant(_compiled_again(function, is_outermost), hooks))
+                code, definition = _compiled_again(function, is_outermost)
+                found = Clone(_with_constant(code, hooks), definition if is_outermost else None)
                 if is_outermost:
                     dynamo.opaque(found.like(function, None))
             except Unfused as refusal:
@@ -62,7 +63,7 @@ def clone_of(function: FunctionType, hooks: ModuleType, is_outermost: bool) -> A
     return found
 
 
-def _compiled_again(function: FunctionType, is_outermost: bool) -> CodeType:
+def _compiled_again(function: FunctionType, is_outermost: bool) -> tuple[CodeType, Function]:
     code = function.__code__
     if code.co_flags & _SUSPENDS:
         raise Unfused("it is a generator or a coroutine")
@@ -72,7 +73,7 @@ def _compiled_again(function: FunctionType, is_outermost: bool) -> CodeType:
             if _compiled(before, definition, code).replace(co_flags=code.co_flags) == code:
                 clone = rewritten(definition, code, is_outermost)
                 if (new := _compiled(before, clone, code)).co_freevars == code.co_freevars:
-                    return new
+                    return new, definition
     except (SyntaxError, ValueError, RecursionError, Warning) as error:
         if isinstance(error, RecursionError) or "nested blocks" in str(error):
             raise Unfused("it is nested too deeply to be compiled with hooks") from None

@@ -36,14 +36,16 @@ Attribute Subscript Starred Name List Tuple Slice""".split()  # noqa: SIM905
 _SITES = (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Assert, ast.For, ast.While)
 _WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Attribute, ast.For, ast.While, ast.Lt, ast.Gt, ast.Eq)
 
-# In the fused function itself, `sites` starts as a function of the arguments that gives the call: see running.py.
-# A plain call is listed too, so that the fused functions which it calls have the same bits as it.
+# In the fused function itself, `sites` starts as a function of the arguments that gives the call, or the result of
+# its replay: see running.py. A plain call is listed too, so that the fused functions which it calls have its bits.
 _OUTERMOST = """
 if (sites := sites(*arguments, *gathered, *keywords.values())) is None:
     try:
         hooks.pending.calls.append(None)
         plain
     finally: hooks.pending.calls.pop()
+elif hooks.type_(sites) is hooks.Moved:
+    return sites.pop()
 else:
     with sites as sites:
         if sites is None: plain

@@ -31,7 +31,7 @@ OPERATORS = {getattr(operator, f"__{name}__"): getattr(np, ufunc) for name, ufun
 IN_PLACE = {getattr(operator, f"__i{name}__", None): getattr(np, ufunc) for name, ufunc in _NAMES.items()}
 del IN_PLACE[None]
 
-_SPECIAL_EXPONENTS = (*EXACT_EXPONENTS, 3)
+SPECIAL_EXPONENTS = (*EXACT_EXPONENTS, 3)
 _FEWEST_BYTES_REUSED = 1 << 18  # from this size on, NumPy's operators write into an operand that is a temporary
 _NO_ARGS = StaticArgs()
 
@@ -119,7 +119,7 @@ def _exponent(operands: Sequence[Any]) -> float | None:
     if type(exponent := operands[-1]) not in (int, float) or type(operands[0]) in (int, float):
         return None
     is_of_integers = type(exponent) is int and meta_of(operands[0]).dtype.kind != "f"
-    return exponent if is_of_integers or exponent in _SPECIAL_EXPONENTS else None
+    return exponent if is_of_integers or exponent in SPECIAL_EXPONENTS else None
 
 
 def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs, *metas: ArrayMeta) -> OpTemplate:

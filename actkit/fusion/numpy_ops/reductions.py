@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from math import copysign, prod
 from operator import methodcaller
-from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +30,8 @@ _KEYWORDS = frozenset({"axis", "dtype", "keepdims", "ddof", "initial", "ord"})
 # On contiguous data that is already in memory, the library's own are as fast, and may stop early.
 _FAST_IN_LIBRARY = ("sum", "mean", "min", "max", "amin", "amax", *_COMPARING)
 _QUICK_ON_FLOATS = ("sum", "mean", "var", "std", "min", "max", "amin", "amax", "nanmin", "nanmax")
-_SHORT_ROW = 32  # NumPy starts a loop for each row, which takes longer than summing this many
-_FEWEST_REDUCED = 1 << 16  # times 4 for each hooked function on the stack
+SHORT_ROW = 32  # NumPy starts a loop for each row, which takes longer than summing this many
+_FEWEST_REDUCED = 1 << 16  # times 4 for the fused function, and for each hooked callee on the stack
 
 
 class _Reduction(NamedTuple):
@@ -86,11 +85,14 @@ def _is_worth_its_bits(x: Any, meta: ArrayMeta, axes: tuple[int, ...]) -> bool:
     """
     shape = shape_of(x)
     inner = [axis for axis in meta.axes if shape[axis] > 1][-1]
-    if meta.library is not np or meta.dtype.char not in "fd" or shape[inner] < _SHORT_ROW:
+    if meta.library is not np or meta.dtype.char not in "fd" or shape[inner] < SHORT_ROW:
         return True
     if type(x) is Deferred and x.value and any([each.op.function for each in walk([x.value]) if each.op]):
         return True
-    depth = sum([SITES in frame.f_code.co_varnames for frame, _ in walk_stack(sys._getframe())])
+    frame: Any = sys._getframe()
+    depth, outermost = 1, pending.calls[-1][0].clone.code
+    while frame and frame.f_code is not outermost:
+        depth, frame = depth + (SITES in frame.f_code.co_varnames), frame.f_back
     return prod(shape) >= _FEWEST_REDUCED << 2 * (depth + (inner not in axes))  # NumPy adds whole rows faster
 
 
