@@ -60,6 +60,16 @@ class Entry(NamedTuple):
     wrap: Callable[[Any], Any] | None  # is applied to a launch's result
     guards: tuple[Guard, ...]
     variant: Variant
+    key: tuple[Any, ...] = ()
+
+
+class State(NamedTuple):
+    """What compiled code is given of a kernel."""
+
+    get_entry: Callable[[Any], Any]  # a method, as indexing a subclass of dict would add a tenth to a small call
+    latest: list[Entry | None]
+    roles: dict[Any, str]
+    on_miss: Callable[..., Any]
 
 
 @dataclass(eq=False, repr=False)
@@ -87,10 +97,15 @@ class Cache:
     def __init__(self) -> None:
         self.traces = BoundedDict[tuple[Any, ...], Variant](MOST_TRACES)
         self.entries = BoundedDict[tuple[Any, ...], Entry](MOST_ENTRIES)
+        self.latest: list[Entry | None] = [None]  # the entry that compiled code last looked up
         self.histories = BoundedDict[Any, TraceHistory](MOST_TRACES)
         self.fused = BoundedDict[tuple[Any, ...], Any](MOST_ENTRIES)  # how `fuse` records each kind of call
         self.has_warned = False
         self.returns_reductions = False  # a call on a container's view has, so later ones do not try the view
+
+    def add_entry(self, key: tuple[Any, ...], entry: Entry) -> None:
+        self.entries.add(key, entry._replace(key=key))
+        self.latest[0] = None
 
     def variants(self, key: Any) -> list[Variant]:
         """The newest first."""
@@ -119,6 +134,7 @@ class Cache:
         for key, entry in self.entries.copy().items():
             if id(entry.variant) not in kept:
                 self.entries.pop(key, None)
+                self.latest[0] = None
 
 
 def _full_key(key: Any, traced: Trace) -> tuple[Any, ...]:

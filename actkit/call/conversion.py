@@ -123,8 +123,11 @@ def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
     if argument.kind == "number" and work.is_integer:
         return Conversion(Slot("number", operand, work), _integer_conversion(name, work))
     if argument.kind == "number":
-        convert = None if type(argument.value) is float else partial(_to_float, name)
-        return Conversion(Slot("number", operand, types.float64), convert)
+        try:
+            float(argument.value)
+        except OverflowError:
+            raise ValueError(f"{name} is too large for a float; pass a smaller number") from None
+        return Conversion(Slot("number", operand, types.float64), None if type(argument.value) is float else float)
 
     origin = "list" if not argument.library else "parameter" if argument.library is NUMPY and not operand else ""
     kind = (argument.unwrapped_from or type(argument.given)) if call_types.is_users else np.ndarray
@@ -140,13 +143,6 @@ def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
     elif origin and (holder := types.holder_of(argument.value, call_types.widest_integer)) != argument.type:
         return Conversion(as_given._replace(type=holder), lambda array: array.astype(holder))
     return Conversion(as_given)
-
-
-def _to_float(name: str, number: Any) -> float:
-    try:
-        return float(number)
-    except OverflowError:
-        raise ValueError(f"{name} is too large for a float; pass a smaller number") from None
 
 
 def _integer_conversion(name: str, type: DType) -> Convert:

@@ -20,7 +20,7 @@ from actkit.backends import overflow, registry
 from actkit.backends.protocol import BuiltInBackend
 from actkit.call import adapters, entries, keys
 from actkit.call.arguments import Argument, Definition, Unwrapped, bind
-from actkit.call.cache import Cache
+from actkit.call.cache import Cache, State
 from actkit.call.inline import inline
 from actkit.call.options import Options, options_in
 from actkit.call.prepare import errors_naming, prepare
@@ -43,19 +43,22 @@ class Dispatcher:
 
     def call(self, args: Arguments, keywords: Keywords) -> Any:
         result = self._run_cached(*args, **keywords)
-        return self._on_miss(args, keywords) if result is NotImplemented else result
+        return self._on_miss(*args, **keywords) if result is NotImplemented else result
 
-    def native_entry_point(self) -> Callable[..., Any]:
-        """A compiled function of (*args, **keywords) that does what `call` does."""
-        compiled = partial(late_import("actkit.call.native").entry_point, self.cache, self._roles)
+    def state(self) -> State:
+        return State(self.cache.entries.get, self.cache.latest, self._roles, self._on_miss)
+
+    def compiled(self) -> tuple[Callable[..., Any], int]:
+        """A compiled function of (*args, **keywords) that does what `call` does, and the address of its vectorcall."""
+        native, state = late_import("actkit.call.native"), self.state()
         try:
-            self._run_cached = compiled(lambda args, keywords: NotImplemented)
+            self._run_cached = native.entry_point(state._replace(on_miss=lambda *args, **keywords: NotImplemented))
         except registry.CannotCompile:
-            return dynamo.opaque(lambda *args, **keywords: self.call(args, keywords))
-        return compiled(self._on_miss)  # type: ignore[no-any-return]
+            return dynamo.opaque(lambda *args, **keywords: self.call(args, keywords)), 0
+        return native.entry_point(state), native.vectorcall_address()
 
     @dynamo.opaque
-    def _on_miss(self, args: Arguments, keywords: Keywords) -> Any:
+    def _on_miss(self, /, *args: Any, **keywords: Any) -> Any:
         dynamo.mark()  # torch.compile may have taken over this frame already, but it will leave the next one alone
         return dynamo.unseen(self._read_and_run)(args, keywords)
 
@@ -113,7 +116,7 @@ class Dispatcher:
             if entry.guards and self.uses_llvm:
                 with suppress(registry.CannotCompile):  # then compiled code declines the entry's calls
                     late_import("actkit.call.native").compile_guard_checks()
-            self.cache.entries.add(key, checked.adapt_entry(entry))
+            self.cache.add_entry(key, checked.adapt_entry(entry))
 
     def explain(self, args: Arguments, keywords: Keywords) -> str:
         with errors_naming(self.definition.name):

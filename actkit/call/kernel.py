@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, cast, overlo
 from actkit.call.arguments import Definition
 from actkit.call.dispatcher import Dispatcher
 from actkit.call.options import Options, is_fast_option
+from actkit.call.vectorcall import Vectorcallable, set_function, with_vectorcall
 from actkit.support import dynamo
 from actkit.support.libraries import adapter_module
 
@@ -47,7 +48,8 @@ class MethodOfEachInstance(property):
         return getattr(_as_dynamo_reads_it, name)
 
 
-class Kernel(Generic[P]):
+@with_vectorcall
+class Kernel(Vectorcallable, Generic[P]):
     """A formula that runs as one fused pass on any array library. `actkit.kernel` makes one."""
 
     __name__: str
@@ -60,6 +62,7 @@ class Kernel(Generic[P]):
             raise TypeError("Kernel is for annotations and isinstance; make a kernel with actkit.kernel(function)")
         dynamo.mark()
         self._definition, self._dispatcher = definition, Dispatcher(definition)
+        self._state = self._dispatcher.state()
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = definition.name
         self.__qualname__ = getattr(self, "__qualname__", definition.name).removesuffix(".__wrapped__")
@@ -76,7 +79,8 @@ class Kernel(Generic[P]):
         """Once LLVM is in use, an attribute of the same name replaces this method with the code of native.py."""
         result = self._dispatcher.call(args, keywords)
         if self._dispatcher.uses_llvm:
-            vars(self)["_call"] = dynamo.unseen(self._dispatcher.native_entry_point)()
+            vars(self)["_call"], address = dynamo.unseen(self._dispatcher.compiled)()
+            set_function(self, address)
         return result
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:
@@ -112,6 +116,7 @@ def reduced(wrapper: Any, decorator: Callable[..., Any]) -> str | tuple[Any, ...
     return decorator, (wrapper.__wrapped__,)
 
 
+@with_vectorcall
 class _Method(Kernel[P]):
     """A kernel whose first parameter is `self`."""
 

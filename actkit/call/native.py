@@ -1,11 +1,11 @@
 """A kernel's `__call__` as compiled code. Merely entering a Python method would take most of the time of `np.exp`.
 
     key = ...                                   as keys.py makes it
-    entry = entries.get(key)
+    entry = entries.get(key)                    or the latest entry, if the call plainly has its key
     values += fetch_all(entry.guards, values)   as guards.py does
     result = run_entry(entry, values)           as entries.py does
 
-If there is no entry, or it declines the call, `on_miss(args, keywords)` is called instead. The commonest kinds of
+If there is no entry, or it declines the call, `on_miss` is given the call instead. The commonest kinds of
 value are described here, and all others by `keys.describe`. A call on NumPy arrays and floats thus runs no Python
 before its launch.
 
@@ -16,7 +16,6 @@ the call's arguments, to tuples that are so held, or to two dicts that never los
 import ctypes
 import operator
 from collections.abc import Callable
-from enum import IntEnum
 from functools import cache, partial
 from typing import Any
 
@@ -25,24 +24,30 @@ import numpy as np
 from actkit.backends import registry
 from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, Value, i32, module_of
 from actkit.backends.cpu.codegen.machine import host
+from actkit.backends.cpu.codegen.vector import assign
 from actkit.backends.cpu.runtime import abi
 from actkit.backends.cpu.runtime.abi import ApiWriter, NativeFunction, immortal, symbols_for
 from actkit.backends.cpu.runtime.jit import Code
-from actkit.call.cache import Cache, Entry, Source
-from actkit.call.keys import DETAILS_BY_TYPE, MOST_VALUES, SELF, Roles, describe
+from actkit.call import vectorcall
+from actkit.call.cache import Entry, Source, State
+from actkit.call.keys import DETAILS_BY_TYPE, MOST_VALUES, SELF, describe
 from actkit.support.lock import LOCK
 from actkit.trace.captured.guards import Guard
 
 _EQUAL = 2  # Py_EQ
 _fetch_all_at = ctypes.c_void_p()  # null until `compile_guard_checks` has run
 _TYPES = bool, float, int, list, str, tuple, type, type(None), Exception, np.float32, np.float64, np.memmap, np.ndarray
+_NUMBERS = "float", "int", "float64", "float32"
+# The parameters by which `_latest` and `_look_up` are given a call.
+_CALL = [Value(POINTER, name) for name in ("%state", "%context", "%names", "%values")]
+_CALL += [Value(I64, "%positional"), Value(I64, "%count")]
 _SYMBOLS = symbols_for(
     {
         **{str(each): each for each in (None, True, NotImplemented)},
         **{each.__name__: each for each in (*_TYPES, operator.is_, describe)},
         "asarray": np.asarray,
         "small_ints": tuple(range(MOST_VALUES)),
-        "no_keywords": {},
+        "no_names": (),
         "forced": registry.forced,
         "DETAILS_BY_TYPE": DETAILS_BY_TYPE,
         "SELF": SELF,
@@ -51,21 +56,22 @@ _SYMBOLS = symbols_for(
 )
 
 
-class _State(IntEnum):
-    GET_ENTRY = 0  # a method, as indexing a subclass of dict would add a tenth to a small call
-    ROLES = 1
-    ON_MISS = 2
-
-
-def entry_point(cache: Cache, roles: Roles, on_miss: Callable[..., Any]) -> Callable[..., Any]:
+def entry_point(state: State) -> Callable[..., Any]:
     with LOCK:
-        function: Callable[..., Any] = _compiled().bound_to((cache.entries.get, roles, on_miss))
+        function: Callable[..., Any] = _compiled().bound_to(state)
     return function
+
+
+def vectorcall_address() -> int:
+    """Of the same function, for an object whose `_state` is a `State`."""
+    with LOCK:
+        return _compiled().code.address("vectorcall")
 
 
 @cache
 def _compiled() -> NativeFunction:
-    code = Code("dispatcher", lambda: module_of(ApiWriter, _describe, _look_up, _run_entry, _call), host(), _SYMBOLS)
+    functions = _describe, _look_up, _latest, _run_entry, _call, _vectorcall
+    code = Code("dispatcher", lambda: module_of(ApiWriter, *functions), host(), _SYMBOLS)
     return NativeFunction(code, "call", abi.POSITIONAL_AND_KEYWORDS)
 
 
@@ -76,28 +82,44 @@ def compile_guard_checks() -> None:
     _fetch_all_at.value = code.address("fetch_all")
 
 
+def _vectorcall(writer: ApiWriter) -> str:
+    kernel, args, names = _pointers("kernel", "args", "names")
+    state, flagged = writer.load(POINTER, writer.offset(kernel, vectorcall.STATE)), Value(I64, "%flagged")
+    positional = writer.binary("and", flagged, (1 << 63) - 1)  # the top bit is a flag
+    result = writer.call(POINTER, _function("call"), state, args, positional, names)
+    return writer.function("vectorcall", [kernel, args, flagged, names], result)
+
+
 def _call(writer: ApiWriter) -> str:
-    state, args, keywords = _pointers("state", "args", "keywords")  # keywords may be null
-    pair = writer.stack_words(2)
-    positional, named = writer.size_of(args), writer.variable(0)
-    with writer.if_(writer.is_not_null(keywords), named):
-        named.set(writer.api("PyDict_Size", keywords))
-    count = writer.binary("add", positional, named.value)
+    """The keywords' values follow the positional ones in `args`. `names` is a tuple of their names, or null."""
+    state, args, names = _pointers("state", "args", "names")
+    positional, context_at = Value(I64, "%positional"), writer.stack_words(1)
+    named = writer.size_of(writer.select(writer.is_null(names), writer.symbol("no_names"), names))
+    count = writer.binary("add", positional, named)
 
     with writer.if_(writer.compare("icmp sle", count, MOST_VALUES)):
         values, owned = writer.stack_words(count), writer.stack_words(count)
         with writer.range(0, count, 1) as at:
+            writer.store_word(writer.load_word(args, at), values, at)
             writer.store_word(NULL, owned, at)
-        entry = writer.call(POINTER, _function("look_up"), state, args, keywords, positional, count, values, owned)
-        result = writer.variable(NULL)
-        with writer.if_(writer.is_not_null(entry), result):
+        writer.api("PyContextVar_Get", writer.symbol("forced"), NULL, context_at)
+        with writer.if_(writer.is_one_of(writer.load(POINTER, context_at), "None")):
+            writer.api("Py_DecRef", writer.symbol("None"))
+            generation = writer.load(I64, writer.symbol("generation"))
+            writer.store(writer.api("PyLong_FromSsize_t", generation), context_at)
+        call = state, (context := writer.load(POINTER, context_at)), names, values, positional, count
+        found, result = writer.variable(writer.call(POINTER, _function("latest"), *call)), writer.variable(NULL)
+        with writer.if_(writer.is_null(found.value), found, unlikely=True):
+            found.set(writer.call(POINTER, _function("look_up"), *call, owned))
+        writer.api("Py_DecRef", context)
+        with writer.if_(writer.is_not_null(entry := found.value), result):
             guards = writer.item(entry, Entry._fields.index("guards"))
             fetched = writer.stack_words(writer.size_of(guards))
             passed = writer.variable(writer.compare("icmp eq", writer.size_of(guards), 0))
-            fetch_all = writer.load(POINTER, writer.symbol("fetch_all_at"))
-            has_guards = writer.compare("icmp ne", writer.size_of(guards), 0)
-            with writer.if_(writer.binary("and", has_guards, writer.is_not_null(fetch_all)), passed):
-                passed.set(writer.compare("icmp ne", writer.call(I64, fetch_all, guards, values, fetched), 0))
+            with writer.if_(writer.compare("icmp ne", writer.size_of(guards), 0), passed):
+                fetch_all = writer.load(POINTER, writer.symbol("fetch_all_at"))
+                with writer.if_(writer.is_not_null(fetch_all), passed):
+                    passed.set(writer.compare("icmp ne", writer.call(I64, fetch_all, guards, values, fetched), 0))
             with writer.if_(passed.value, result):
                 result.set(writer.call(POINTER, _function("run_entry"), entry, values, fetched))
                 writer.release_all(fetched, writer.size_of(guards))
@@ -108,53 +130,77 @@ def _call(writer: ApiWriter) -> str:
         with writer.if_(writer.is_not_null(writer.api("PyErr_Occurred"))):
             writer.return_(NULL)
 
-    writer.store_word(args, pair, 0)
-    writer.store_word(writer.select(writer.is_null(keywords), writer.symbol("no_keywords"), keywords), pair, 1)
-    checked = writer.call_python(writer.item(state, _State.ON_MISS.value), pair, 2)
-    return writer.function("call", [state, args, keywords], checked)
+    checked = writer.api("PyObject_Vectorcall", _field(writer, state, "on_miss"), args, positional, names)
+    return writer.function("call", [state, args, positional, names], checked)
+
+
+def _latest(writer: ApiWriter) -> str:
+    """Gives a new reference to the latest entry if the call's key would hold the very objects that its does, or null.
+
+    Making a key, hashing it and comparing it would take a third of a small call.
+    """
+    state, context, names, values, positional, count = _CALL
+    entry = writer.api("PySequence_GetItem", _field(writer, state, "latest"), 0)
+    with writer.if_(writer.is_one_of(entry, "None"), unlikely=True):
+        writer.api("Py_DecRef", entry)
+        writer.return_(NULL)
+    key, named = writer.item(entry, Entry._fields.index("key")), writer.binary("sub", count, positional)
+    first_pair = writer.binary("add", named, 1)
+
+    def require(a: Value, b: Value) -> None:
+        with writer.if_(writer.compare("icmp ne", a, b), unlikely=True):
+            writer.api("Py_DecRef", entry)
+            writer.return_(NULL)
+
+    require(writer.size_of(key), writer.binary("add", first_pair, writer.binary("mul", count, 2)))
+    require(writer.item(key, 0), context)
+    with writer.range(0, named, 1) as at:
+        require(writer.item(key, writer.binary("add", at, 1)), writer.item(names, at))
+    with writer.range(0, count, 1) as at:
+        place, value = (
+            writer.binary("add", first_pair, writer.binary("mul", at, 2)),
+            writer.load_word(values, at, POINTER),
+        )
+        kind, second = writer.type_of(value), writer.item(key, writer.binary("add", place, 1))
+        is_any_number = writer.binary("and", writer.is_one_of(kind, *_NUMBERS), writer.is_one_of(second, "None"))
+        items = writer.variables([kind, writer.select(is_any_number, second, value)])
+        with writer.if_(writer.is_one_of(kind, "ndarray", "memmap"), *items):
+            assign(items, _dtype_and_rank(writer, value))
+        require(items[0].value, writer.item(key, place))
+        require(items[1].value, second)
+    return writer.function("latest", _CALL, entry, "internal")
 
 
 def _look_up(writer: ApiWriter) -> str:
-    """Gives a new reference to the entry, or null. Fills in `values`, and in `owned` whatever keeps each alive."""
-    state, args, keywords, values, owned = _pointers("state", "args", "keywords", "values", "owned")
-    positional, count = Value(I64, "%positional"), Value(I64, "%count")
-    cursor, name_at, forced_at, key_at = (writer.stack_words(1) for _ in range(4))
-    first_pair = writer.binary("add", writer.binary("sub", count, positional), 1)
+    """Gives a new reference to the entry, or null. It may replace `values`, and keeps those alive in `owned`."""
+    (state, context, names, values, positional, count), (owned,) = _CALL, _pointers("owned")
+    first_pair, key_at = writer.binary("add", writer.binary("sub", count, positional), 1), writer.stack_words(1)
     key = writer.api("PyTuple_New", writer.binary("add", first_pair, writer.binary("mul", count, 2)))
     with writer.if_(writer.is_null(key), unlikely=True):
         writer.return_(NULL)
-    writer.api("PyContextVar_Get", writer.symbol("forced"), NULL, forced_at)
-    with writer.if_(writer.is_one_of(writer.load(POINTER, forced_at), "None")):
-        writer.api("Py_DecRef", writer.symbol("None"))
-        generation = writer.load(I64, writer.symbol("generation"))
-        writer.store(writer.api("PyLong_FromSsize_t", generation), forced_at)
-    writer.fill(key, 0, writer.load(POINTER, forced_at))
+    writer.fill(key, 0, writer.new_reference(context))
 
-    writer.store(0, cursor)
     with writer.range(0, count, 1) as at:
-        value_at, is_named = writer.offset(values, at, 8), writer.compare("icmp sge", at, positional)
-        with writer.if_(is_named):
-            writer.api("PyDict_Next", keywords, cursor, name_at, value_at)
-            place = writer.binary("add", writer.binary("sub", at, positional), 1)
-            writer.fill(key, place, writer.new_reference(writer.load(POINTER, name_at)))
-        with writer.if_(writer.compare("icmp slt", at, positional)):
-            writer.store(writer.item(args, at), value_at)
-            writer.store(writer.item(writer.symbol("small_ints"), at), name_at)
+        name = writer.variable(writer.item(writer.symbol("small_ints"), at))
+        with writer.if_(writer.compare("icmp sge", at, positional), name):
+            name.set(writer.item(names, place := writer.binary("sub", at, positional)))
+            writer.fill(key, writer.binary("add", place, 1), writer.new_reference(name.value))
         place = writer.binary("add", first_pair, writer.binary("mul", at, 2))
-        where = writer.load(POINTER, name_at), key, place, value_at, writer.offset(owned, at, 8)
+        where = name.value, key, place, writer.offset(values, at, 8), writer.offset(owned, at, 8)
         with writer.if_(writer.compare("icmp eq", writer.call(I64, _function("describe"), state, *where), 0)):
             writer.api("Py_DecRef", key)
             _forget_exception(writer)
             writer.return_(NULL)
 
     writer.store(key, key_at)
-    entry = writer.call_python(writer.item(state, _State.GET_ENTRY.value), key_at)
+    entry = writer.call_python(_field(writer, state, "get_entry"), key_at)
     writer.api("Py_DecRef", key)
     with writer.if_(writer.binary("or", writer.is_null(entry), writer.is_one_of(entry, "None")), unlikely=True):
         writer.api("Py_DecRef", entry)
         _forget_exception(writer)
         writer.return_(NULL)
-    return writer.function("look_up", [state, args, keywords, positional, count, values, owned], entry, "internal")
+    writer.api("PyList_SetItem", _field(writer, state, "latest"), 0, writer.new_reference(entry))
+    return writer.function("look_up", [*_CALL, owned], entry, "internal")
 
 
 def _describe(writer: ApiWriter) -> str:
@@ -175,21 +221,20 @@ def _describe(writer: ApiWriter) -> str:
             writer.return_(0)
 
     with writer.if_(writer.is_one_of(kind, "ndarray", "memmap")):
-        ndim = _ndim(writer, value)
-        described(_dtype(writer, value), writer.item(writer.symbol("small_ints"), ndim))
+        described(*_dtype_and_rank(writer, value))
     with writer.if_(writer.is_one_of(kind, "str", "bool", "NoneType")):
         described(kind, value)
-    role = writer.api("PyDict_GetItem", writer.item(state, _State.ROLES.value), name)
+    role = writer.api("PyDict_GetItem", roles := _field(writer, state, "roles"), name)
     has_role = writer.is_not_null(role)
     with writer.if_(writer.binary("and", has_role, writer.is_one_of(kind, "int", "type"))):
         described(kind, value)
     with writer.if_(writer.is_one_of(role, "SELF")):
-        is_instance = writer.api("PyDict_GetItem", writer.item(state, _State.ROLES.value), kind)
+        is_instance = writer.api("PyDict_GetItem", roles, kind)
         with writer.if_(writer.is_not_null(is_instance)):
             keep(number := writer.api("PyLong_FromVoidPtr", value))
             described(kind, number)
     with writer.if_(writer.is_null(role)):
-        with writer.if_(writer.is_one_of(kind, "float", "int", "float64", "float32")):
+        with writer.if_(writer.is_one_of(kind, *_NUMBERS)):
             described(kind, none)
         with writer.if_(writer.is_one_of(kind, "list", "tuple")):
             keep(items := writer.api("PySequence_Tuple", value))  # a copy, which no other thread can change
@@ -334,6 +379,14 @@ def _ndim(writer: ApiWriter, array: Value) -> Value:
 
 def _dtype(writer: ApiWriter, array: Value) -> Value:
     return writer.load(POINTER, writer.offset(array, abi.ARRAY_DTYPE))
+
+
+def _dtype_and_rank(writer: ApiWriter, array: Value) -> list[Value]:
+    return [_dtype(writer, array), writer.item(writer.symbol("small_ints"), _ndim(writer, array))]
+
+
+def _field(writer: ApiWriter, state: Value, name: str) -> Value:
+    return writer.item(state, State._fields.index(name))
 
 
 def _function(name: str) -> Value:

@@ -20,12 +20,12 @@ ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS 
 WRITEABLE = 0x400  # among the flags
 NB_POWER, NB_ABSOLUTE = (5, 33), (8, 6)  # the position among a type's number methods, and the number in typeslots.h
 
-POSITIONAL, POSITIONAL_AND_KEYWORDS = 0x80, 0x03  # METH_FASTCALL, and METH_VARARGS | METH_KEYWORDS
+POSITIONAL, POSITIONAL_AND_KEYWORDS = 0x80, 0x82  # METH_FASTCALL, alone and with METH_KEYWORDS
 _PREFIX = "actkit."  # LLVM has one table of symbols for the whole process, which numba shares
 _RESULT_TYPES = {
     **dict.fromkeys(("Py_IncRef", "Py_DecRef", "PyErr_Clear", "PyMem_RawFree"), VOID),
-    **dict.fromkeys(("PyContextVar_Get", "PyDict_Next", "PyErr_ExceptionMatches", "PyObject_RichCompareBool"), I32),
-    **dict.fromkeys(("PyDict_Size", "PyLong_AsSsize_t", "PyLong_AsUnsignedLongLongMask"), I64),
+    **dict.fromkeys(("PyContextVar_Get", "PyList_SetItem", "PyErr_ExceptionMatches", "PyObject_RichCompareBool"), I32),
+    **dict.fromkeys(("PyLong_AsSsize_t", "PyLong_AsUnsignedLongLongMask"), I64),
 }
 
 
@@ -142,7 +142,7 @@ class NativeFunction:
     """Compiled code that Python calls as it does a built-in function. ctypes would cost more than a small kernel."""
 
     def __init__(self, code: Code, name: str, convention: int) -> None:
-        self._code, self._definition = code, _PyMethodDef(name.encode(), code.address(name), convention, None)
+        self.code, self._definition = code, _PyMethodDef(name.encode(), code.address(name), convention, None)
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         self._new = new(("PyCFunction_NewEx", ctypes.pythonapi))
         immortal(self)
