@@ -49,6 +49,9 @@ from actkit.schedule.symbolic import always_equal, ceil_divide, maximum, minimum
 # A rough model of time, fitted on a Skylake Xeon. It only sizes tiles and decides on threads.
 _PICOSECONDS_PER_INSTRUCTION, _PICOSECONDS_PER_BYTE = 250, 40
 MICROSECOND = 10**6  # in picoseconds
+_QUICK_DIVISION = 4  # instructions that take as long as a division, where `Machine.divides_quickly`
+# The least work, by this model, that pays for waking a worker. Lower figures were timed, and lost.
+PICOSECONDS_PER_THREAD = 100 * MICROSECOND
 # Many tiles balance the threads and let Ctrl-C in; large ones keep threads out of each other's pages.
 _TILES_WANTED = 16
 _SHORTEST_TILE, _LONGEST_TILE = 20 * MICROSECOND, 500 * MICROSECOND
@@ -66,7 +69,7 @@ _SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that s
 _TINY_SIDE = 8  # a tile this small would fill a quarter of a square of 16 lanes, yet pay for all its shuffles
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
-_CROSSING_COLUMNS_OF_FEW_ROWS = 8192  # as many pixels stay in the first-level cache, while each channel is taken out
+_CROSSING_COLUMNS_OF_FEW_ROWS = 8192  # of floats: as many pixels stay in cache, while each channel is taken out
 _LAST_CACHE_BYTES = 1 << 25  # a Zen core's last-level cache: a smaller array may be found there again
 _FEWEST_STREAMED_COLUMNS = 4096  # a row's unaligned ends are stored as usual, and must be a small share
 _EXTREMES = ops.max, ops.min, ops.max_of_numbers
@@ -108,6 +111,11 @@ class Plan(NamedTuple):
         )
 
 
+def is_shared(picoseconds: int) -> bool:
+    """Whether a loop of this length is offered to other threads."""
+    return picoseconds >= 2 * PICOSECONDS_PER_THREAD
+
+
 def plan(program: Program, domain: Shape, arrays: Sequence[Layout], machine: Machine, may_stream: bool = False) -> Plan:
     """`arrays` are the inputs and then the outputs. The program's reductions, if it has any, share one axis. An output
     then either spans that axis, or has a length of 1 on it.
@@ -126,8 +134,10 @@ class _Planner:
         self.absent = Axis(1, (0,) * len(arrays))  # stands for a role that no axis has
         self.size = math.prod(domain)
         numbers = {node for node, array in zip(program.inputs, arrays) if not array.shape}
-        self.cost = sum(costs_per_element(program, numbers).values())
-        self.picoseconds = self.size * (self.cost * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
+        costs = costs_per_element(program, numbers)
+        self.cost, quick = sum(costs.values()), {ops.divide: _QUICK_DIVISION} if machine.divides_quickly else {}
+        instructions = sum(quick.get(node.op, cost) for node, cost in costs.items())
+        self.picoseconds = self.size * (instructions * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
         self.picoseconds += sum(each.size * (each.itemsize * _PICOSECONDS_PER_BYTE) for each in arrays if each.shape)
         self._tile: Callable[[Loop], Tile] = cache(lambda loop: loop.strategy(program, loop, machine))
         self.is_small = self.picoseconds < _SHORTEST_TILE  # then its tiles are as large as they can be
@@ -159,10 +169,11 @@ class _Planner:
 
     def _tile_shape(self, loop: Loop, columns: Axis, rows: Axis, crossing: bool) -> tuple[int, int]:
         """The most columns and rows."""
-        if self.is_small:
+        if self.is_small or not (crossing or is_shared(self.picoseconds)):
             return columns.length, rows.length
         if crossing and rows.length <= SHORT_AXIS:
-            return _CROSSING_COLUMNS_OF_FEW_ROWS, rows.length
+            has_bytes = any(x.itemsize == 1 and abs(step) > 1 for x, step in zip(self.arrays, columns.strides))
+            return _CROSSING_COLUMNS_OF_FEW_ROWS * (4 if has_bytes else 1), rows.length
         elements = self._tile_elements() // loop.channels
         if crossing:
             return _CROSSING_COLUMNS, minimum(elements // _CROSSING_COLUMNS, _MOST_CROSSING_ROWS)

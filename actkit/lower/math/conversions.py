@@ -1,9 +1,11 @@
 """`astype`: conversions that round once and saturate, with the storage types in integer operations."""
 
 import math
+from collections.abc import Callable
+from operator import add, mul, sub, truediv
 
 from actkit.ir import node, ops, types
-from actkit.ir.node import Node, constant, make
+from actkit.ir.node import Node, Op, constant, make
 from actkit.ir.ops import maximum, minimum, where
 from actkit.ir.types import DType
 from actkit.lower.math.tools import bits, convert, from_bits
@@ -16,6 +18,8 @@ _REBIAS = (_SINGLE.bias - _HALF.bias) << _SINGLE.fraction  # added to a float16'
 _SIGN_SHIFT = types.float32.bits - types.float16.bits
 _HALF_SIGN = 1 << (types.float16.bits - 1)
 _HALF_TINIEST = 2.0 ** (_HALF.min_exponent - _HALF.fraction)  # the spacing of float16's subnormals
+_RISING: dict[Op, Callable[[float, float], float]] = {ops.add: add, ops.subtract: sub, ops.multiply: mul}
+_RISING |= {ops.divide: truediv, ops.maximum: max, ops.minimum: min}
 
 
 def astype(target: Target, x: Node, type: DType) -> Node:
@@ -63,7 +67,28 @@ def rounds_to_byte(target: Target, x: Node, type: DType) -> bool:
 
 def for_round_to_byte(x: Node, type: DType) -> Node:
     """x with the two things done that `round_to_byte` does not do: NaN is to give 0, and a huge x must saturate."""
-    return minimum(x if type.is_unsigned else where(ops.isnan(x), 0, x), type.range[1])
+    x = x if type.is_unsigned else where(ops.isnan(x), 0, x)
+    return x if x.high < 2**31 else minimum(x, type.range[1])
+
+
+def without_idle_clamps(target: Target, root: Node) -> Node:
+    """Rounding to a byte saturates, so it does the work of a `clip` whose bounds are then scaled to the byte's own."""
+    if root.op is not ops.astype or not rounds_to_byte(target, root.args[0], root.type):
+        return root
+    (x,), (low, high) = root.args[0].args, root.type.range
+    steps: list[tuple[Op, float]] = []  # from the last one back; none of them ever falls as its operand rises
+    while x.op in _RISING and x.args[1].op is ops.constant and math.isfinite(x.args[1].value):
+        end = number = x.args[1].value
+        if number <= 0 and x.op in (ops.multiply, ops.divide):
+            break
+        for op, operand in reversed(steps if x.op in (ops.maximum, ops.minimum) else []):
+            end = node.rounded(_RISING[op](end, operand), x.type)
+        if not (end <= low if x.op is ops.maximum else end >= high and x.op is ops.minimum):
+            steps.append((x.op, number))
+        x = x.args[0]
+    for op, operand in reversed(steps):
+        x = op(x, operand)
+    return root.with_args([root.args[0].with_args([x])])
 
 
 def _truncate(x: Node, type: DType) -> Node:

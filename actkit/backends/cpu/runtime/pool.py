@@ -15,12 +15,10 @@ from typing import Any
 import numpy as np
 
 from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
-from actkit.backends.cpu.plan import MICROSECOND
+from actkit.backends.cpu.plan import MICROSECOND, PICOSECONDS_PER_THREAD
 from actkit.backends.cpu.runtime import float_register
 from actkit.backends.cpu.runtime.job import UNLIMITED, Header, runner
 
-# The least work, by a plan's rough guess, that pays for waking a worker. Lower figures were timed, and lost.
-PICOSECONDS_PER_THREAD = 100 * MICROSECOND
 PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for switching threads
 # About 0.3 ms. A core that has gone idle, above all a virtual one, can take longer to wake than the next call lasts.
 _WATCHING_SPINS = 10_000

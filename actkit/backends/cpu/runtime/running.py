@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
-from actkit.backends.cpu.plan import MICROSECOND, Plan
+from actkit.backends.cpu.plan import MICROSECOND, Plan, is_shared
 from actkit.backends.cpu.runtime import abi, job, pool
 from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.schedule.launches import Launch
@@ -18,7 +18,7 @@ _LONGEST_HOLDING_GIL = 10 * MICROSECOND
 def run(trace: CpuLaunchTrace, plan: Plan, function: int, addresses: list[int], threads: Callable[[], int]) -> None:
     """`function` is the address of the loop's tile function. `threads` is asked at each call how many it may use."""
     releases_gil = plan.picoseconds >= _LONGEST_HOLDING_GIL
-    if releases_gil and plan.picoseconds >= 2 * pool.PICOSECONDS_PER_THREAD:
+    if is_shared(plan.picoseconds):
         pool.load()
         words = job.job_words(plan, function, addresses)
         table = trace.call_for_object("PyByteArray_FromStringAndSize", trace.words(words), 8 * len(words))
