@@ -471,6 +471,8 @@ is_subnormal = Op("is_subnormal", "f->b")
 normal_to_bfloat16 = Op("normal_to_bfloat16", "f->?")  # the int16 bits of the rounded value, unless x is subnormal
 # A float32 under 2**31, rounded and saturated to an 8-bit integer. NaN gives the type's lowest value.
 round_to_byte = Op("round_to_byte", "f->?")
+# An int32 where a second one, which is not negative, is not 0; and else 0.
+unless_zero = Op("unless_zero", "ii->i")
 ex2, lg2, rcp = (Op(name, "f->f") for name in ("ex2", "lg2", "rcp"))  # a GPU's approximate 2**x, log2(x) and 1/x
 look_up_byte = Op("look_up_byte", "??->?")  # `look_up` in a table of 256 bytes
 # by_size(general, ordinary, x, ...) is `ordinary` if no |x| in a loop's iteration is above the attribute, and else

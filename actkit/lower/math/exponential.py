@@ -174,7 +174,10 @@ def flush(target: Target, x: Node) -> Node:
     """Floats, any x. It adds no error, except that a subnormal becomes 0."""
     if x.op is ops.exp:  # make exp itself return 0, which avoids the slow multiplication that gives a subnormal
         return _exp(target.for_node(x), x.args[0], flushed=True)
-    return where(equal(bits(x) & bits_of(math.inf, x), 0), 0, x) if may_be_subnormal(x) else x
+    if not may_be_subnormal(x):
+        return x
+    exponent, in_one_step = bits(x) & bits_of(math.inf, x), ops.unless_zero in target.native and x.type.bits == 32
+    return from_bits(ops.unless_zero(bits(x), exponent)) if in_one_step else where(equal(exponent, 0), 0, x)
 
 
 @decomposition

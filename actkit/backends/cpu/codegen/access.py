@@ -90,7 +90,7 @@ class Accessor:
     def store(self, row: Value, span: Span, parts: Parts) -> None:
         writer, channels = self.writer, self.channels
         if self.type is types.bool_:
-            parts = [writer.cast("zext", part, self.vectors.type(types.uint8)) for part in parts]
+            parts = self.vectors.as_bytes(parts)
         parts = spread([self._swap(part) for part in parts], span.groups * channels)
         for group, pointer in enumerate(self._groups(row, span)):
             whole = writer.join(parts[group * channels :][:channels])

@@ -68,7 +68,7 @@ def describe(triple: str, cpu: str, present: set[str], features: str = "") -> Ma
     native |= {ops.fma} if arm or "fma" in present else set()
     native |= {ops.scale, ops.exponent, ops.mantissa, ops.mantissa_from_one, ops.permute} if avx512 else set()
     native |= {ops.normal_to_bfloat16, ops.is_subnormal} if avx512 and "avx512bf16" in present else set()
-    native |= {ops.round_to_byte} if "avx2" in present and not avx512 else set()
+    native |= {ops.round_to_byte, ops.unless_zero} if "avx2" in present and not avx512 else set()
     target = Target(frozenset(native), halves=frozenset([types.float16] if arm or "f16c" in present else []))
     return Machine(triple, cpu, features, 64 if avx512 else 32 if "avx2" in present else 16, target)
 

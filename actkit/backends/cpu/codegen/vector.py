@@ -200,11 +200,23 @@ class Vectors:
         return [writer.shuffle(whole, range(at, at + self.lanes)) for at in range(0, count, self.lanes)]
 
     def _rounded_to_bytes(self, parts: Parts, type: DType) -> Parts:
-        """x86 converts NaN and whatever is out of range to the lowest int32, and saturates as it narrows."""
-        writer, count, found = self.writer, len(parts) * self.lanes, []
+        """x86 converts NaN and whatever is out of range to the lowest int32."""
+        writer, count = self.writer, len(parts) * self.lanes
         whole = writer.join(parts)
         eights = [writer.shuffle(whole, [at % count for at in range(first, first + 8)]) for first in range(0, count, 8)]
         words = [writer.call(Type("i32", 8), "llvm.x86.avx.cvt.ps2dq.256", each) for each in eights]
+        return self._saturated_to_bytes(words, type, count)
+
+    def as_bytes(self, flags: Parts) -> Parts:
+        """Bools as memory holds them. LLVM would narrow each of AVX2's masks by itself, in twice the instructions."""
+        if self.machine.register_bytes != 32 or self.lanes != 8 or len(flags) != 4:
+            return [self.writer.cast("zext", part, self.type(types.uint8)) for part in flags]
+        words = [self.writer.cast("zext", part, self.type(types.int32)) for part in flags]
+        return self._saturated_to_bytes(words, types.int8, len(flags) * self.lanes)
+
+    def _saturated_to_bytes(self, words: list[Value], type: DType, count: int) -> Parts:
+        """The first `count` int32 numbers in these AVX2 registers."""
+        writer, found = self.writer, []
         narrow = "llvm.x86.avx2.packuswb" if type.is_unsigned else "llvm.x86.avx2.packsswb"
         for first in range(0, len(words), 4):
             a, b, c, d = spread(words[first : first + 4], 4)
@@ -274,6 +286,11 @@ class Vectors:
                 return args[0]
             case ops.is_flushing:
                 return writer.splat(float_register.is_flushing(writer, self.machine.triple), self.lanes)
+            case ops.unless_zero if self.lanes == 8:
+                return writer.call(type, "llvm.x86.avx2.psign.d", *args)
+            case ops.unless_zero:
+                zero = self.constant(0, node.type)
+                return writer.select(writer.compare("icmp eq", args[1], zero), zero, args[0])
             case ops.where:
                 return writer.select(*args)
             case ops.negative if node.type.is_float:
