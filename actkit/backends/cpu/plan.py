@@ -89,6 +89,7 @@ class Plan(NamedTuple):
     cuts: list[Cut]  # one for each of those
     scratch: int  # bytes for each thread
     picoseconds: int  # a rough guess at the time on one thread
+    picoseconds_per_instruction: int  # what one instruction for each element adds to that
 
     @property
     def tiles(self) -> int:
@@ -139,6 +140,7 @@ class _Planner:
         instructions = sum(quick.get(node.op, cost) for node, cost in costs.items())
         self.picoseconds = self.size * (instructions * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
         self.picoseconds += sum(each.size * (each.itemsize * _PICOSECONDS_PER_BYTE) for each in arrays if each.shape)
+        self.per_instruction = self.size * (_PICOSECONDS_PER_INSTRUCTION // self.lanes)
         self._tile: Callable[[Loop], Tile] = cache(lambda loop: loop.strategy(program, loop, machine))
         self.is_small = self.picoseconds < _SHORTEST_TILE  # then its tiles are as large as they can be
 
@@ -368,7 +370,7 @@ class _Planner:
         cuts = [self._cut(columns.length, width), self._cut(rows.length, height)]
         cuts += [Cut(1, axis.length) for axis in self.outer]
         scratch = self._tile(loop).scratch_bytes(cuts[1].length, cuts[0].length)
-        return Plan(loop, channel, [columns, rows, *self.outer], cuts, scratch, self.picoseconds)
+        return Plan(loop, channel, [columns, rows, *self.outer], cuts, scratch, self.picoseconds, self.per_instruction)
 
     def _cut(self, length: int, most: int) -> Cut:
         if always_equal(length, most) or (self.is_small and length <= most):  # a small call is spared the division

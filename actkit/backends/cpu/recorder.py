@@ -31,6 +31,7 @@ from actkit.schedule.arrays import Array, layouts_of, shapes_of
 from actkit.schedule.layout import Layout
 from actkit.schedule.recorder import Recorder
 from actkit.schedule.stages import Placement, Stage, same_shape
+from actkit.schedule.symbolic import maximum, minimum
 from actkit.support.lock import LOCK
 
 
@@ -42,13 +43,15 @@ class CpuRecorder(Recorder[NumPyArrays]):
         """If it does not compile, only its `plans` are of use."""
         super().__init__(arrays)
         self.plans: list[tuple[Program, Plan]] = []
-        self._compiles = compiles
+        self._compiles, self._numbers = compiles, dict[int, Array]()  # what `scalars` has given, by identity
 
     def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
         """They lie in the launch's frame."""
         words = scalars_in_frame(self.arrays.trace, formula, counts, numbers) if self._compiles else 0
         sizes = (node.type.bits // 8 for node in formula.scalars.outputs)
-        return [Array(Layout((), (), size, words + 8 * at)) for at, size in enumerate(sizes)]
+        found = [Array(Layout((), (), size, words + 8 * at)) for at, size in enumerate(sizes)]
+        self._numbers = {id(array): array for array in found}
+        return found
 
     def place(self, program: Program, reduction: Node, operand: Shape, inputs: list[Array], main: Shape) -> Placement:
         axis, *others = reduction.axes
@@ -91,7 +94,19 @@ class CpuRecorder(Recorder[NumPyArrays]):
         if self._compiles:
             trace = self.arrays.trace
             function = _compiled(trace, program, "tile", chosen.loop, lambda: chosen.loop.source(program, host()))
-            running.run(trace, chosen, function, [each.address for each in layouts], self.arrays.most_threads)
+            addresses, skipped = [each.address for each in layouts], self._skipped_by_squares(program, inputs)
+            running.run(trace, chosen, function, addresses, self.arrays.most_threads, skipped)
+
+    def _skipped_by_squares(self, program: Program, inputs: Sequence[Array]) -> int:
+        """A power is one multiplication when its exponent is 2, and then threads would often only slow the call."""
+        skipped = 0
+        for y in (node.args[1] for node in program.nodes if node.op is ops.pow and not program.reductions):
+            if y.op is ops.input and id(inputs[y.index]) in self._numbers:
+                word = self.arrays.trace.emit("load", 0, inputs[y.index].layout.address, 0, effect=True)
+                two = 1 << (y.type.bits - 2)  # its bits, with zeros above them as in the frame
+                side = minimum(maximum(word, two - 1), two + 1) - two  # no guard can test what is known this late
+                skipped += (1 - side * side) * (ops.pow.cost - 1)
+        return skipped
 
 
 def scalars_in_frame(trace: CpuLaunchTrace, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> int:

@@ -66,6 +66,8 @@ class Tile(ABC):
         count = unrolling.vectors_per_iteration(program, self.invariant, any(x.is_gathered for x in loop.accesses))
         channels = len(loop.stored_together) or loop.channels
         self.unroll = unrolling.LIGHT_UNROLL if loop.light else max(1, count // channels)  # groups in an iteration
+        if channels == 3 and count == unrolling.UNROLL and machine.register_bytes == 32 and not program.reductions:
+            self.unroll = 2  # three vectors hide too little latency, and six are faster although they spill
         self.rows_at_once = 1  # if more, the unrolled groups lie on that many rows instead of end to end
         self.scratch = SCRATCH  # what is left of it after the transposition buffers
         self.origins: list[Value] = []

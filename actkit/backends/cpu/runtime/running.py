@@ -15,14 +15,22 @@ from actkit.schedule.symbolic import always_equal
 _LONGEST_HOLDING_GIL = 10 * MICROSECOND
 
 
-def run(trace: CpuLaunchTrace, plan: Plan, function: int, addresses: list[int], threads: Callable[[], int]) -> None:
-    """`function` is the address of the loop's tile function. `threads` is asked at each call how many it may use."""
+def run(
+    trace: CpuLaunchTrace, plan: Plan, function: int, addresses: list[int], threads: Callable[[], int], skipped: int = 0
+) -> None:
+    """`function` is the address of the loop's tile function. `threads` is asked at each call how many it may use.
+
+    `skipped` is how many of the planned instructions the call's numbers spare each element.
+    """
     releases_gil = plan.picoseconds >= _LONGEST_HOLDING_GIL
     if is_shared(plan.picoseconds):
         pool.load()
         words = job.job_words(plan, function, addresses)
         table = trace.call_for_object("PyByteArray_FromStringAndSize", trace.words(words), 8 * len(words))
-        sizes = trace.new_int(plan.scratch), trace.new_int(plan.picoseconds)
+        sizes = (
+            trace.new_int(plan.scratch),
+            trace.new_int(plan.picoseconds - skipped * plan.picoseconds_per_instruction),
+        )
         trace.call_python(_run_job, table, *sizes, trace.constant(threads))
         return
 
@@ -40,7 +48,8 @@ def _run_job(table: bytearray, scratch_bytes: int, picoseconds: int, threads: Ca
 
     A long job needs it all the same, to notice Ctrl-C.
     """
-    if (most := threads()) == 1 and picoseconds <= pool.PICOSECONDS_BETWEEN_SIGNALS:
+    most = threads() if is_shared(picoseconds) else 1
+    if most == 1 and picoseconds <= pool.PICOSECONDS_BETWEEN_SIGNALS:
         _run_alone()(table, scratch_bytes)
     else:
         pool.run(table, scratch_bytes, picoseconds, most)
