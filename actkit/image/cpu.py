@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actkit.backends.cpu.codegen.machine import host
+from actkit.backends.cpu.plan import PICOSECONDS_PER_THREAD
 from actkit.backends.cpu.runtime import abi, jit, job, pool
 from actkit.image import loops, tables, tiles, weights
 from actkit.image.tables import address
@@ -76,7 +77,7 @@ def _plan(
     # Each axis is measured in the source or in the result, whichever is longer.
     height, width = [(axis.stop - axis.start) * max(axis.old / axis.new, 1) for axis in (down, across)]
     picoseconds = int(planes * group * height * width * _PICOSECONDS_PER_ELEMENT)
-    shares = -(-min(threads, picoseconds // pool.PICOSECONDS_PER_THREAD + 1) // planes)
+    shares = -(-min(threads, picoseconds // PICOSECONDS_PER_THREAD + 1) // planes)
     pixel_bytes, kept = group * filter.arithmetic.middle.bits // 8, list[Any]()
 
     def bands(axis: Axis, count: int, multiple: int) -> list[tuple[int, tuple[int, ...]]]:

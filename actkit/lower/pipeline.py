@@ -49,7 +49,7 @@ def for_loop(
     if ops.ex2 in target.native:
         roots = verify.after("marking approximations", hardware.marked(roots))
     if len(roots) == 1:  # another might need the clamped values too
-        roots = verify.after("dropping clamps", [conversions.without_idle_clamps(target, *roots)])
+        roots = verify.after("dropping clamps", (conversions.without_idle_clamps(target, roots[0]),))
     if reciprocals is not Reciprocals.NEVER:
         roots = verify.after("replacing divisions", division.by_reciprocals(roots, invariant, reciprocals, target))
     if branches_on_size:

@@ -136,8 +136,8 @@ class _Planner:
         self.size = math.prod(domain)
         numbers = {node for node, array in zip(program.inputs, arrays) if not array.shape}
         costs = costs_per_element(program, numbers)
-        self.cost, quick = sum(costs.values()), {ops.divide: _QUICK_DIVISION} if machine.divides_quickly else {}
-        instructions = sum(quick.get(node.op, cost) for node, cost in costs.items())
+        self.cost, quick = sum(costs.values()), sum(node.op is ops.divide for node in costs) * machine.divides_quickly
+        instructions = self.cost - quick * (ops.divide.cost - _QUICK_DIVISION)
         self.picoseconds = self.size * (instructions * _PICOSECONDS_PER_INSTRUCTION // self.lanes + 1)
         self.picoseconds += sum(each.size * (each.itemsize * _PICOSECONDS_PER_BYTE) for each in arrays if each.shape)
         self.per_instruction = self.size * (_PICOSECONDS_PER_INSTRUCTION // self.lanes)
