@@ -76,7 +76,10 @@ class Kernel(Vectorcallable, Generic[P]):
 
     @dynamo.opaque
     def _call(self, /, *args: Any, **keywords: Any) -> Any:
-        """Once LLVM is in use, an attribute of the same name replaces this method with the code of native.py."""
+        """Once LLVM is in use, an attribute of the same name replaces this method with the code of native.py.
+
+        Most calls then reach that code by vectorcall instead.
+        """
         result = self._dispatcher.call(args, keywords)
         if self._dispatcher.uses_llvm:
             vars(self)["_call"], address = dynamo.unseen(self._dispatcher.compiled)()

@@ -192,9 +192,31 @@ def test_a_bad_value_is_refused_however_often_a_good_one_passed():
         (lambda: actkit.softplus(x, beta), "other than 0"),
         (lambda: actkit.softplus(x, beta[:2] + 1), "do not broadcast"),
         (lambda: actkit.add(x.astype(np.uint8), 256), "cannot hold"),
+        (lambda: [actkit.add(x, number) for number in (1, 1, 1, 10**400)], "too large"),
         (lambda: actkit.exp(x, out=np.zeros(9, np.float32)), "has shape"),
         (lambda: actkit.exp(x, out=np.broadcast_to(x, 8)), "read-only"),
         (lambda: actkit.exp(x, out=np.lib.stride_tricks.as_strided(x, (8,), (0,))), "overlap"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_call_that_nearly_matches_the_latest_one_has_its_own_result():
+    def formula(x, /, a=1.0, b=0.0, k=1):
+        return (x * a - b) * k
+
+    kernel, x = actkit.kernel(formula, static=["k"]), np.float32([1, 2, 3])
+    calls = [((x, 2.0), {}), ((x, 2), {}), ((x, True), {}), ((x[None], 2.0), {}), ((np.float64(x), 2.0), {})]
+    calls += [((x, [2.0] * 3), {}), ((x, 2.0, 3.0), {}), ((x,), {"a": 2.0, "b": 3.0}), ((x,), {"b": 2.0, "a": 3.0})]
+    calls += [((x,), {name: value}) for name in "bk" for value in (2, 3, 2.0, 3.0)]
+    for pair in itertools.product(calls, repeat=2):
+        for args, keywords in (pair[0], *pair):
+            result = kernel(*args, **keywords)
+            assert result.tolist() == formula(*args, **keywords).tolist() and result.dtype == args[0].dtype
+
+
+def test_a_repeated_call_does_not_look_up_a_method():
+    kernel, x = affine(), sample(8)
+    expected = kernel(x, a=2.0)
+    vars(kernel)["_call"] = None
+    assert_same(kernel(x, a=2.0), expected)

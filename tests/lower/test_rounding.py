@@ -130,3 +130,19 @@ def test_a_rounded_quotient_becomes_the_byte_that_numpy_gives_or_saturates(dtype
         expected = np.nan_to_num(np.rint(quotient(x, scales))).clip(info.min, info.max).astype(dtype)
         kernel = actkit.kernel(lambda x, scale: np.rint(quotient(x, scale)).astype(dtype))  # noqa: B023
         assert np.array_equal(kernel(x, scales), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(
+    ("low", "high", "gain"), [(-160, 240, 255), (-100, 240, 255), (-160, 200, 255), (-900, 900, -255)]
+)
+@np.errstate(all="ignore")
+def test_a_clip_before_rounding_to_a_byte_is_dropped_only_where_saturating_does_its_work(dtype, low, high, gain):
+    def window(x):
+        return (np.clip(x * 1.5 - 1024, low, high) + 160) / 400 * gain + info.min
+
+    info, whole = np.iinfo(dtype), np.arange(-(2**15), 2**15, dtype=np.int16)
+    ends = np.float32([0, 1e-45, 2.0**31, 2.0**33, 1e30, 3.4e38, np.inf, np.nan])
+    for x in (whole, np.hstack([whole, *[ends, -ends] * 5])):
+        expected = np.nan_to_num(np.rint(window(np.float32(x)))).clip(info.min, info.max)
+        assert np.array_equal(actkit.kernel(window)(x, dtype=dtype), expected)

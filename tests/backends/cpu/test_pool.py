@@ -1,0 +1,18 @@
+"""Which loops are offered to other threads."""
+
+import numpy as np
+import pytest
+
+import actkit
+from actkit.backends.cpu.runtime import pool
+from actkit.support import threads
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_square_is_too_quick_for_threads_where_another_power_is_not(monkeypatch, dtype):
+    jobs, run = [], pool.run
+    monkeypatch.setattr(pool, "run", lambda *job: (jobs.append(job), run(*job)))
+    monkeypatch.setattr(threads, "_chosen", 2)
+    power, x = actkit.kernel(lambda x, y: x**y), np.full((1 << 20) // np.dtype(dtype).itemsize, 4, dtype)
+    for y, count in [(2, 0), (2.0, 0), (-2, 1), (2.5, 2), (2, 2)]:
+        assert (power(x, y) == 4.0**y).all() and len(jobs) == count
