@@ -1,7 +1,6 @@
 """A call of a kernel: unwrap its arguments, check them, trace the formula, launch it and wrap the result.
 
 kernel, backward         the kernel object, and the backward kernels that `vjp` makes
-vectorcall               lets Python call it without packing the arguments
 dispatcher               the path of a call; start here
 arguments, options       bind and classify the formula's arguments, and the five call keywords
 adapters                 the protocol by which containers are unwrapped and wrapped

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, cast, overlo
 from actkit.call.arguments import Definition
 from actkit.call.dispatcher import Dispatcher
 from actkit.call.options import Options, is_fast_option
-from actkit.call.vectorcall import Vectorcallable, set_function, with_vectorcall
 from actkit.support import dynamo
 from actkit.support.libraries import adapter_module
+from actkit.support.vectorcall import Vectorcallable, set_function, with_vectorcall
 
 P = ParamSpec("P")
 

@@ -28,9 +28,9 @@ from actkit.backends.cpu.codegen.vector import assign
 from actkit.backends.cpu.runtime import abi
 from actkit.backends.cpu.runtime.abi import ApiWriter, NativeFunction, immortal, symbols_for
 from actkit.backends.cpu.runtime.jit import Code
-from actkit.call import vectorcall
 from actkit.call.cache import Entry, Source, State
 from actkit.call.keys import DETAILS_BY_TYPE, MOST_VALUES, SELF, describe
+from actkit.support import vectorcall
 from actkit.support.lock import LOCK
 from actkit.trace.captured.guards import Guard
 
