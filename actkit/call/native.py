@@ -135,7 +135,7 @@ def _call(writer: ApiWriter) -> str:
 
 
 def _latest(writer: ApiWriter) -> str:
-    """Gives a new reference to the latest entry if the call's key would hold the very objects that its does, or null.
+    """Gives a new reference to the latest entry if its key holds the very objects that this call's would; or null.
 
     Making a key, hashing it and comparing it would take a third of a small call.
     """
@@ -157,10 +157,8 @@ def _latest(writer: ApiWriter) -> str:
     with writer.range(0, named, 1) as at:
         require(writer.item(key, writer.binary("add", at, 1)), writer.item(names, at))
     with writer.range(0, count, 1) as at:
-        place, value = (
-            writer.binary("add", first_pair, writer.binary("mul", at, 2)),
-            writer.load_word(values, at, POINTER),
-        )
+        place = writer.binary("add", first_pair, writer.binary("mul", at, 2))
+        value = writer.load_word(values, at, POINTER)
         kind, second = writer.type_of(value), writer.item(key, writer.binary("add", place, 1))
         is_any_number = writer.binary("and", writer.is_one_of(kind, *_NUMBERS), writer.is_one_of(second, "None"))
         items = writer.variables([kind, writer.select(is_any_number, second, value)])

@@ -20,6 +20,7 @@ _HALF_SIGN = 1 << (types.float16.bits - 1)
 _HALF_TINIEST = 2.0 ** (_HALF.min_exponent - _HALF.fraction)  # the spacing of float16's subnormals
 _RISING: dict[Op, Callable[[float, float], float]] = {ops.add: add, ops.subtract: sub, ops.multiply: mul}
 _RISING |= {ops.divide: truediv, ops.maximum: max, ops.minimum: min}
+_MOST_STEPS = 8  # after a clamp; each clamp is followed through them all, so a long chain would compile slowly
 
 
 def astype(target: Target, x: Node, type: DType) -> Node:
@@ -79,7 +80,7 @@ def without_idle_clamps(target: Target, root: Node) -> Node:
     steps: list[tuple[Op, float]] = []  # from the last one back; none of them ever falls as its operand rises
     while x.op in _RISING and x.args[1].op is ops.constant and math.isfinite(x.args[1].value):
         end = number = x.args[1].value
-        if number <= 0 and x.op in (ops.multiply, ops.divide):
+        if len(steps) > _MOST_STEPS or (number <= 0 and x.op in (ops.multiply, ops.divide)):
             break
         for op, operand in reversed(steps if x.op in (ops.maximum, ops.minimum) else []):
             end = node.rounded(_RISING[op](end, operand), x.type)

@@ -27,11 +27,8 @@ def run(
         pool.load()
         words = job.job_words(plan, function, addresses)
         table = trace.call_for_object("PyByteArray_FromStringAndSize", trace.words(words), 8 * len(words))
-        sizes = (
-            trace.new_int(plan.scratch),
-            trace.new_int(plan.picoseconds - skipped * plan.picoseconds_per_instruction),
-        )
-        trace.call_python(_run_job, table, *sizes, trace.constant(threads))
+        picoseconds = plan.picoseconds - skipped * plan.picoseconds_per_instruction
+        trace.call_python(_run_job, table, *map(trace.new_int, (plan.scratch, picoseconds)), trace.constant(threads))
         return
 
     with _on_this_thread(trace, plan.scratch, releases_gil) as scratch:
