@@ -57,11 +57,11 @@ class Kernel(Vectorcallable, Generic[P]):
     __wrapped__: Callable[..., Any]
     _is_method = False
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, dispatcher: type[Dispatcher] = Dispatcher, /) -> None:
         if not isinstance(definition, Definition):
             raise TypeError("Kernel is for annotations and isinstance; make a kernel with actkit.kernel(function)")
         dynamo.mark()
-        self._definition, self._dispatcher = definition, Dispatcher(definition)
+        self._definition, self._dispatcher = definition, dispatcher(definition)
         self._state = self._dispatcher.state()
         functools.update_wrapper(self, definition.function, updated=())
         self.__name__ = definition.name

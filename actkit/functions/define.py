@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
 from actkit.call.arguments import Definition, Requirement
+from actkit.call.dispatcher import Dispatcher
 from actkit.call.kernel import Kernel, kernel
 from actkit.call.options import CallKeywords, Options
 from actkit.functions.blocks import BlockDispatcher
@@ -68,9 +69,7 @@ def built_in(
             requires,
             tables_need_axis=tables_need_axis,
         )
-        made: Kernel[P] = made_by(definition)
-        if takes_blocks:
-            made._dispatcher = BlockDispatcher(definition)
+        made: Kernel[P] = made_by(definition, BlockDispatcher if takes_blocks else Dispatcher)
         made.__module__ = "actkit"
         made.__signature__ = inspect.Signature(own + _KEYWORDS)  # type: ignore[attr-defined]
         return made
