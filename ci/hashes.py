@@ -58,12 +58,9 @@ def cpu_code():
 def cuda_code():
     """The kernels are caught on their way to CuPy, so none is compiled."""
     cupy, texts = cuda.load(), []
+    from actkit.backends.cuda.runtime import kernels
 
-    def caught(*args, **keywords):
-        texts.append(repr((args, keywords)).replace("\\n", "\n"))
-        return lambda *args, **keywords: None
-
-    cupy.ElementwiseKernel = cupy.RawKernel = caught
+    kernels.start = lambda _, kernel, *__: texts.append(kernel.text)
     for name, case in gpu_cases.BY_NAME.items():
         if case.kind not in ("fuse", "resize"):
             case.call(*(cupy.empty(each.shape(1 << 20), each.dtype or case.dtype) for each in case.inputs))
