@@ -147,7 +147,7 @@ def main():
     torch = f"torch {torch.__version__}" if (torch := gpu_race.load_torch()) else "no torch with CUDA"
     print(f"\n{device}, CuPy {cupy.__version__}, {torch}; large arrays have {gpu_race.ELEMENTS:,} elements")
     # On host memory the kernels would run within the host's time.
-    host_ratios = {} if REHEARSAL else gpu_host.ratios(with_torch=bool(gpu_race.load_torch()))
+    host_ratios = {} if REHEARSAL else gpu_host.ratios(with_torch=bool(gpu_race.load_torch()), rounds=20)
     bandwidth = gpu_race.copy_bandwidth()
     gpu_race.free_memory()
     print(f"A copy moves {bandwidth / 1e9:.0f} GB/s. Under each peer is its time over actkit's.\n")

@@ -1,6 +1,11 @@
-"""Time the host's part of a call on the GPU, beside a CuPy ufunc's."""
+"""Time the host's part of a call on the GPU, beside a CuPy ufunc's. It needs no GPU.
+
+Without one, the driver's calls are made empty. They would add the same time to both sides, so the ratios are upper
+bounds. `benchmarks.gpu` prints the same rows.
+"""
 
 import itertools
+import os
 import statistics
 import timeit
 from functools import partial
@@ -44,13 +49,21 @@ def measure(cupy, name, pair, rounds):
     return ratio
 
 
-def ratios(with_torch, rounds=20):
+def ratios(with_torch, rounds=100):
     """actkit's time over CuPy's, for each way of calling."""
     cupy = cuda.load()
     found = {name: measure(cupy, name, pair, rounds) for name, pair in pairs_on_arrays(cupy).items()}
     if with_torch:
         import torch
 
-        pair = partial(actkit.exp, torch.empty(16, device="cuda")), partial(cupy.exp, cupy.empty(16, np.float32))
-        found["a tensor"] = measure(cupy, "a tensor", pair, rounds)
+        with cuda.cuda_tensors() as device:
+            tensor, array = torch.empty(16, device=device), cupy.empty(16, np.float32)
+            found["a tensor"] = measure(
+                cupy, "a tensor", (partial(actkit.exp, tensor), partial(cupy.exp, array)), rounds
+            )
     return found
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("ACTKIT_TEST_CUPY", "gpu" if cuda.has_gpu() else "empty")
+    ratios(with_torch=True)

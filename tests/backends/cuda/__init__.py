@@ -22,10 +22,11 @@ def prepare():
     """Choose where CuPy runs: "gpu", "host", or None if it is not installed. This must precede `import cupy`.
 
     ACTKIT_TEST_CUPY=host chooses host memory although there is a GPU; ACTKIT_TEST_CUPY=gpu insists on a GPU.
+    ACTKIT_TEST_CUPY=empty is as `host`, but runs no kernel.
     """
     wanted = os.environ.get("ACTKIT_TEST_CUPY", "")
-    if wanted not in ("", "host", "gpu"):
-        raise pytest.UsageError(f"ACTKIT_TEST_CUPY is {wanted!r}; it must be 'host', 'gpu' or unset")
+    if wanted not in ("", "host", "empty", "gpu"):
+        raise pytest.UsageError(f"ACTKIT_TEST_CUPY is {wanted!r}; it must be 'host', 'empty', 'gpu' or unset")
     installed = importlib.util.find_spec("cupy") is not None
     if installed and wanted in ("", "gpu") and has_gpu():
         return "gpu"
@@ -34,7 +35,7 @@ def prepare():
     if not installed:
         return None
     if sys.platform == "linux" and "cupy" not in sys.modules:
-        host.replace_cuda_calls()
+        host.replace_cuda_calls(empty=wanted == "empty")
     return "host"
 
 

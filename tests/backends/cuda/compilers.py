@@ -115,6 +115,22 @@ def _scheduler():
     return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
+def stubs():
+    """Two C functions that do nothing. One returns 0, and the other a new reference to None."""
+    text = """extern "C" {
+      extern long _Py_NoneStruct;
+      void* Py_NewRef(void*);
+      int zero() { return 0; }
+      void* none() { return Py_NewRef(&_Py_NoneStruct); }
+    }"""
+    command = ["g++", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o"]
+    path = _cached(
+        _digest(text) + ".so", lambda path: subprocess.run([*command, path], input=text.encode(), check=True)
+    )
+    library = ctypes.CDLL(str(path))
+    return library.zero, library.none
+
+
 def _gxx(*arguments, text=""):
     from cupy._core import core
 

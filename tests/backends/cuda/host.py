@@ -14,7 +14,7 @@ import time
 from ctypes import c_float, c_int, c_ssize_t, c_uint, c_void_p, py_object
 from dataclasses import dataclass, field
 
-from tests.backends.cuda.compilers import Kernel
+from tests.backends.cuda.compilers import Kernel, stubs
 
 DEVICES, MULTIPROCESSORS = 2, 132  # an H100 has so many
 MULTIPROCESSOR_COUNT = 16  # cudaDeviceAttr
@@ -185,8 +185,11 @@ _DRIVER = {
 }
 
 
-def replace_cuda_calls():
-    """Cython modules copy each other's function pointers out of capsules on import, so this must come first."""
+def replace_cuda_calls(empty=False):
+    """Cython modules copy each other's function pointers out of capsules on import, so this must come first.
+
+    With `empty`, the two calls that every launch makes return at once, so that the rest of a launch can be timed.
+    """
     from cupy_backends.cuda.api import driver, runtime
 
     for module, table in ((runtime, _RUNTIME), (driver, _DRIVER)):
@@ -197,6 +200,11 @@ def replace_cuda_calls():
             ctypes.pythonapi.PyCapsule_SetPointer(py_object(module.__pyx_capi__[name]), ctypes.cast(callback, c_void_p))
             if hasattr(module, name):  # CuPy's Python code does not go through the capsules
                 setattr(module, name, functools.partial(_call_with_leading, function, len(arguments)))
+    if empty:
+        for capsule, function in zip((runtime.__pyx_capi__["getDevice"], driver.__pyx_capi__["launchKernel"]), stubs()):
+            ctypes.pythonapi.PyCapsule_SetPointer(py_object(capsule), function)
+        # These built-ins take the same arguments as CuPy's wrappers, and about as long to read them.
+        runtime.getDevice, driver.ctxGetCurrent, driver.launchKernel = int, (1).__int__, max
 
 
 def _call_with_leading(function, count, *arguments):

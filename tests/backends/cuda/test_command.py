@@ -39,6 +39,13 @@ def test_the_first_cases_exist_and_are_of_every_kind():
     assert {gpu_cases.BY_NAME[name].kind for name in gpu_cases.FIRST} == set(gpu_cases.KINDS)
 
 
+@pytest.mark.usefixtures("watch")
+def test_the_hosts_time_can_be_measured_without_a_gpu():
+    environment = os.environ | {"ACTKIT_TEST_CUPY": "empty"}
+    program = "from benchmarks import gpu_host as it; assert it.ratios(True, rounds=1).keys() >= it.TARGETS.keys()"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)
+
+
 def with_dependencies(names):
     """Those of the packages that are installed, and all that they need."""
     found = set()
