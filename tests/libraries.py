@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import actkit
+from actkit.backends import registry
 from actkit.ir import types
 from tests.backends import cuda
 
@@ -160,8 +161,14 @@ class CudaTensors(Torch):
 
     @contextmanager
     def context(self):
-        with cuda.cuda_tensors() as self.device:
+        """The tests call on NumPy's arrays too, so the backend is chosen for tensors rather than forced."""
+        from actkit.interop.torch import backend
+
+        compiled = backend.compiled_backend
+        with cuda.cuda_tensors(forced=False) as self.device, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(backend, "compiled_backend", lambda forced: compiled(forced or "cupy"))
             yield
+        registry.generation.value += 1  # which outdates the bindings that were made meanwhile
 
     def array(self, values):
         return super().array(values).to(self.device)

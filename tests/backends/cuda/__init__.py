@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from actkit.backends import registry
+import actkit
 from tests.backends.cuda import host
 
 HOST_VERSION = "14.2"  # running on the host leans on CuPy's private names
@@ -70,18 +70,20 @@ torch_stream = SimpleNamespace(handle=0)  # what torch's current stream seems to
 
 
 @contextlib.contextmanager
-def cuda_tensors():
+def cuda_tensors(forced=True):
     """Gives torch's name for the GPU. On host memory that is "cpu", whose tensors pass for CUDA ones meanwhile."""
     torch = pytest.importorskip("torch")
     load()
+    forcing = actkit.use_backend("cupy") if forced else contextlib.nullcontext()
     if prepare() == "gpu":
         if not torch.cuda.is_available():
             pytest.skip("this torch has no CUDA")
-        yield "cuda"
+        with forcing:
+            yield "cuda"
         return
     from actkit.interop.torch import internals as torch_internals
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, forcing:
         for name, value in [
             ("is_cuda", True),
             ("is_cpu", False),
@@ -92,11 +94,7 @@ def cuda_tensors():
         patch.setattr(torch_internals, "cuda_stream", lambda _: torch_stream.handle)
         patch.setattr(torch_internals, "empty_strided_cuda", torch_internals.empty_strided)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-        registry.generation.value += 1  # A tensor's dispatch key does not change as it comes to pass for a CUDA one.
-        try:
-            yield "cpu"
-        finally:
-            registry.generation.value += 1
+        yield "cpu"
 
 
 def has_gpu():
