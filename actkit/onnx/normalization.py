@@ -87,7 +87,14 @@ def batch_normalization(
     """For inference only, in which `momentum` has no effect."""
     scale, bias, mean, variance = _per_channel(x, scale, bias, mean, variance)
     shrink = xp.where(xp.abs(mean) > _HUGE_MEAN, 0.5, 1.0)
-    return rows.affine(xp.fma(x, shrink, -mean * shrink), scale / xp.sqrt(variance + epsilon) / shrink, bias)
+    deviation = xp.sqrt(variance + epsilon)
+    # If scale/deviation is out of range, x - mean takes a power of two from it. Then neither leaves the range unless
+    # their product does.
+    exponent = deviation.node.type.finfo.bias
+    size, limit, step = xp.abs(scale), 2.0 ** (exponent - 1), 2.0 ** round(0.7 * exponent)
+    is_huge, is_tiny = (size > deviation * limit) & (deviation > 0), size * limit < deviation
+    power, inverse = (xp.where(is_huge, each, xp.where(is_tiny, 1 / each, 1.0)) for each in (step, 1 / step))
+    return rows.affine(xp.fma(x, shrink, -mean * shrink) * power, scale * inverse / deviation / shrink, bias)
 
 
 def mean_variance_normalization(

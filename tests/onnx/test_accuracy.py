@@ -89,3 +89,22 @@ def test_arithmetic_is_within_its_bound(dtype, op_type, count, definition, bound
     if count == 1:
         inputs = np.hstack([inputs, -inputs, inputs * 2**20])
     assert ulp_error(lookup(op_type)(*inputs), exactly(definition, *inputs)).max() <= bound
+
+
+def test_batch_normalization_is_accurate_where_its_factor_is_out_of_range(dtype):
+    info = np.finfo(dtype)
+    top, least = info.max, info.smallest_subnormal
+    channels = [  # x, scale, bias, mean and variance
+        (info.tiny * 3, top, 0, 0, info.eps),
+        (least * 5, -top, 0, least * 2, least),
+        (top, top, 1, top, info.tiny),
+        (top / 3, info.tiny * 3, 0, 0, top),
+        (top, least, 0, -top, 7),
+        (top / 2, 3, 0, top / 4, 4),
+        (3, 0, 2, 1, top),
+    ]
+    x, *parameters = columns = dtype(channels).T
+    true = exactly(lambda x, scale, bias, mean, variance: (x - mean) / mp.sqrt(variance) * scale + bias, *columns)
+    for data in (x[None], np.repeat(x[None, :, None], 50, 2)):
+        result = lookup("BatchNormalization")(data, *parameters, epsilon=0.0)
+        assert ulp_error(result.reshape(len(x), -1)[:, -1], true).max() <= 3
