@@ -177,6 +177,7 @@ def _on_view(adapter: Adapter, request: Request) -> CheckedCall | None:
     if (
         not is_read_as_it_is
         or not results_fit
+        or task.may_overflow  # the check must leave out any rows that are null
         or not all(adapter.can_reduce(x, y.axes) for y in task.program.reductions)
     ):
         return None

@@ -5,13 +5,15 @@ masked. They go to the results as pandas' labels would, so the kernel may reduce
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from actkit.backends import overflow
 from actkit.call.adapters import CheckedCall, Request
 from actkit.call.prepare import Prepared
 from actkit.interop.containers.tables import (
@@ -144,6 +146,19 @@ class Columnar(TableAdapter):
         else:
             values = (np.ma if any(map(is_masked, parts)) else np).stack(parts).T if parts else np.empty(table.shape)
         return values.astype(table.dtype(columns), copy=False)
+
+    def _computed(
+        self, prepared: Prepared, inputs: Mapping[int, Table], masked: Mapping[int, Any], columns: Columns
+    ) -> Sequence[Any]:
+        """The numbers under a null row may be any, so only the other rows are checked for overflow."""
+        if not (task := prepared.task).may_overflow:
+            return super()._computed(prepared, inputs, masked, columns)
+        results = super()._computed(prepared._replace(task=replace(task, may_overflow=())), inputs, masked, columns)
+        placed = [(at, inputs[at], axes) for at, axes in prepared.positions() if at in inputs]
+        for at in task.may_overflow:
+            rows = _null_rows(placed, prepared, at)
+            overflow.check_values(task.name, np.ma.compressed(with_null_rows(results[at], rows)))
+        return results
 
     def labels(self, request: Request, placed: list[tuple[int, Table, Axes]], prepared: Prepared) -> list[Labels]:
         """A lone column lies where a 1-D array would: usually across a table."""

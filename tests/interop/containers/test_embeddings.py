@@ -180,3 +180,16 @@ def test_each_remedy_gives_the_vectors():
 def test_a_lazy_query():
     frame = pl.LazyFrame({"v": pl.Series([[0, 2], None], dtype=pl.Array(pl.Float32, 2))})
     assert frame.select(pl.col("v").map_batches(actkit.l2_normalize)).collect()["v"].to_list() == [[0, 1], None]
+
+
+def test_a_total_under_a_null_row_cannot_overflow(make):
+    values, nulls = np.array([[1, 2], [2**62, 2**62], [-3, 4]]), [False, True, False]
+    total = actkit.kernel(lambda x: x.sum(-1))
+    spread = actkit.kernel(lambda x: np.where(x > 0, x.sum(-1, keepdims=True), x))
+    both = actkit.kernel(lambda x, y: (x.sum(-1), y.sum(-1)))
+    x, whole = make(lists(values, nulls)), make(lists(values))
+    for _ in range(2):
+        assert listed(total(x)) == [3, None, 1] and listed(spread(x)) == [[3, 3], None, [-3, 1]]
+        for call in (lambda: total(whole), lambda: spread(whole), lambda: both(x, whole)):
+            with pytest.raises(ValueError, match="no int64 value"):
+                call()
