@@ -17,6 +17,7 @@ from actkit.trace.errors import misuse, untraceable
 from actkit.trace.namespace import xp
 from actkit.trace.promotion import convert, rounded_to, with_precision
 from actkit.trace.tracer import Tracer, lift
+from actkit.trace.type_tests import explaining_dtype
 
 
 class Trace(NamedTuple):
@@ -57,7 +58,8 @@ def trace(
             value = with_precision(value, precision) if slot.operand and slot.kind != "static" else value
             is_array = slot.kind == "array" and slot.origin != "number"
             arguments.append(value.but(array_class=slot.array_class) if is_array else value)
-        returned = function(arguments)
+        with explaining_dtype():
+            returned = function(arguments)
         results = results_of(returned)
         own_types = [_own_type(value, call_types) for value in results]
         out_types = outs if len(outs) == len(results) else [None] * len(results)

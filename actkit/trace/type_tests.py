@@ -42,7 +42,7 @@ def is_testing_a_type(frame: FrameType) -> bool:
 
 
 def shown_dtype(name: str, kind: type, ndim: int, frame: FrameType) -> Any:
-    """The `dtype` that this frame sees on an array of this class. As an operand of `is`, it is the library's own."""
+    """The `dtype` that this frame sees on an array of this class. It is the library's own where no other would do."""
     is_in_numpy = name not in types.OF_ML_DTYPES or "ml_dtypes" in sys.modules
     if not is_users(frame) or (own := array_classes.own_dtype(kind, ndim, name)) is None:
         return types.numpy_dtype(name) if is_in_numpy else str(name)
@@ -50,7 +50,22 @@ def shown_dtype(name: str, kind: type, ndim: int, frame: FrameType) -> Any:
     at = sum(each.offset <= frame.f_lasti for each in code) - 1
     is_whole = code[at + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD")  # and not as in `x.dtype.type is np.float32`
     needs_identity = is_whole and any(each.opname == "IS_OP" and _is_within(code[at], each) for each in code)
+    if array_classes.is_from(kind, "torch"):  # whose compiled code takes nothing in place of its own class
+        calls = [call for each in ("finfo", "iinfo") for call in _calls(frame, getattr(sys.modules["torch"], each))]
+        needs_identity |= is_whole and any(start < at < end for start, end in calls)
     return _EitherDType(types.numpy_dtype(name), own) if is_in_numpy and not needs_identity else own
+
+
+@contextmanager
+def explaining_dtype() -> Iterator[None]:
+    """Say what to write if compiled code refuses a traced value's `dtype`. Its own message names only the class."""
+    try:
+        yield
+    except TypeError as error:
+        if isinstance(error, TraceError) or _EitherDType.__name__ not in str(error):
+            raise
+        remedy = "write torch.finfo(x.dtype) in one expression; np.finfo and .astype take it from a variable too"
+        raise misuse("this function does not take the .dtype of a traced value", remedy) from error
 
 
 class _EitherDType:
@@ -175,10 +190,10 @@ def _error(what: str, variable: str, frame: FrameType, line: int) -> TraceError:
 
 
 def _calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:
-    """Where a built-in is loaded, under any name, and called: by the first call whose text starts no later."""
+    """Where a function is loaded, under any name, and called: by the first call whose text starts no later."""
     code, loads = _instructions(frame.f_code), list[int]()
     for at, each in enumerate(code):
-        is_of_module = each.argval == function.__name__ and code[at - 1].argval == "builtins"
+        is_of_module = each.argval == function.__name__ and code[at - 1].argval == function.__module__
         if is_of_module or any(value is function for _, value in _loaded(frame, each)):
             loads.append(at)
         elif each.opname.startswith("CALL") and loads and _start(each) <= _start(code[loads[-1]]):

@@ -242,6 +242,24 @@ def test_tensors_answer_as_tensors_but_never_to_c_code():
         assert run(jax.numpy.ones(2)).tolist() == [2, 2]
 
 
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
+def test_torch_gives_the_limits_of_a_tensors_dtype(name):
+    torch = pytest.importorskip("torch")
+    x, finfo = torch.zeros(2, dtype=getattr(torch, name)), torch.finfo
+
+    def formula(x, n):
+        return x + torch.finfo(x.dtype).eps * torch.iinfo(n.dtype).max * (finfo((x + 1).dtype).bits // 16)
+
+    def through_variable(x):
+        dtype = x.dtype
+        return x + torch.finfo(dtype).eps
+
+    n = torch.zeros(2, dtype=torch.int8)
+    assert torch.equal(actkit.kernel(formula)(x, n), formula(x, n))
+    with pytest.raises(actkit.TraceError, match=r"write torch.finfo\(x.dtype\) in one expression"):
+        actkit.kernel(through_variable)(x)
+
+
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e5m2", "int16", "complex64"])
 def test_a_tensors_dtype_equals_both_torchs_and_numpys(name):
     torch = pytest.importorskip("torch")
