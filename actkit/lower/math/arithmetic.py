@@ -5,8 +5,12 @@ import math
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, constant, make
 from actkit.ir.ops import equal, fma, where
-from actkit.lower.math.tools import bits, convert, decomposition, from_bits, libm, with_sign_of
+from actkit.ir.types import DType
+from actkit.lower.math.tools import bits, convert, decomposition, from_bits, libm, skippable, with_sign_of
 from actkit.lower.target import Target
+
+# Added to this, a whole number under 2**51 in size is in the sum's low bits. AVX2 converts no 64-bit integers.
+_SHIFTER = constant(1.5 * 2**52, types.float64)
 
 
 def _never_nan(x: Node) -> bool:
@@ -73,25 +77,45 @@ def divide_in_range(target: Target, a: Node, b: Node) -> Node:
 def quotient(target: Target, a: Node, b: Node) -> Node:
     """Integers, where b is not 0 and the result fits. Exact and truncated. No processor has it on vectors.
 
-    If a float holds the operands exactly, rounding their quotient cannot carry it past a whole number.
+    It multiplies by a reciprocal, which a loop computes only once if b does not change. That is a little large, so a
+    whole quotient is reached, and any other is too far below the next whole number to reach it.
     """
-    digits = target.digits or a.type.bits
-    for real in (types.float32, types.float64):
-        if digits <= real.finfo.fraction + 1:
-            whole = types.int32 if digits < 32 else types.int64
-            return convert(convert(convert(a, real) / convert(b, real), whole), a.type)
+
+    def by_floats(x: Node, y: Node) -> Node:
+        return _as_integer(ops.trunc, x * ((1 + 2.0 ** (2 - x.type.finfo.fraction)) / y), a.type)
+
+    if real := _float_for_quotients(target, a):
+        return by_floats(convert(a, real), convert(b, real))
     if a.type == types.uint64:
-        return _unsigned_quotient(a, b)
-    magnitude = convert(_unsigned_quotient(convert(abs(a), types.uint64), convert(abs(b), types.uint64)), a.type)
-    return where((a ^ b) < 0, -magnitude, magnitude)
+        general, sizes = _unsigned_quotient(a, b), a | b
+    else:
+        magnitude = convert(_unsigned_quotient(convert(abs(a), types.uint64), convert(abs(b), types.uint64)), a.type)
+        general, sizes = where((a ^ b) < 0, -magnitude, magnitude), (a + (1 << 48)) | (b + (1 << 48))
+    # Most 64-bit integers are small enough for floats too.
+    is_large = ops.not_equal(convert(sizes, types.int64) & -(1 << 49), 0)
+    small = (from_bits(convert(x, types.int64) + bits(_SHIFTER)) - _SHIFTER for x in (a, b))
+    return skippable(target, is_large, general, by_floats(*small), often=True)
+
+
+def _float_for_quotients(target: Target, a: Node) -> DType | None:
+    """The narrowest that holds the operands with four bits to spare, which cover the error of a reciprocal."""
+    digits = target.digits or a.type.bits
+    return next((real for real in (types.float32, types.float64) if digits + 4 <= real.finfo.fraction + 1), None)
+
+
+def _as_integer(rounding: Op, x: Node, type: DType) -> Node:
+    """x is under 2**51 in size."""
+    if x.type == types.float32 or type == types.int32:
+        return convert(convert(x if rounding is ops.trunc else rounding(x), types.int32), type)
+    return convert(bits(rounding(x) + _SHIFTER) - bits(_SHIFTER), type)
 
 
 def _unsigned_quotient(a: Node, b: Node) -> Node:
-    """Two estimates, each a little low, take 48 bits apiece off what is left. Then at most 1 is missing."""
+    """Two estimates, each a little low, give the upper and the lower 32 bits. Then at most 1 is missing."""
     reciprocal = (1 - 2.0**-50) / convert(b, types.float64)  # the margin covers the four roundings in an estimate
-    first = convert(convert(a, types.float64) * reciprocal, types.uint64)
+    first = _as_integer(ops.trunc, convert(a, types.float64) * (reciprocal * 2.0**-32), types.uint64) << 32
     rest = a - first * b
-    second = convert(convert(rest, types.float64) * reciprocal, types.uint64)
+    second = _as_integer(ops.trunc, convert(rest, types.float64) * reciprocal, types.uint64)
     return where(rest - second * b < b, first + second, first + second + 1)
 
 
@@ -225,6 +249,10 @@ def floor_divide(target: Target, a: Node, b: Node) -> Node:
 
     As in Python and NumPy, it agrees with `remainder`, where floor(a / b) may not.
     """
+    if a.type.is_integer and ops.quotient not in target.native and (real := _float_for_quotients(target, a)):
+        # Half of 1/|b| more is as far as can be from both whole numbers, so the reciprocal's error cannot pass either.
+        reciprocal = 1 / convert(b, real)
+        return _as_integer(ops.floor, fma(convert(a, real), reciprocal, abs(reciprocal) * 0.5), a.type)
     if a.type.is_integer:
         truncated = make(ops.quotient, a.type, a, b, attr=target.digits)
         return where(_opposite_signs(a - truncated * b, b), truncated - 1, truncated)
