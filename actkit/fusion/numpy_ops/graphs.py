@@ -118,12 +118,11 @@ def _conversion_of(library: Any, source: DType, type: DType) -> Callable[[Node, 
 
 
 def _floor_divide(a: Node, b: Node) -> Node:
-    quotient = a / b
-    return ops.where(_is_rounded_up(a - quotient * b, b), quotient - 1, quotient) if b.low < 0 else quotient
-
-
-def _is_rounded_up(rest: Node, b: Node) -> Node:
-    return ops.not_equal(rest, 0) & ops.not_equal(b, 0) & ((rest ^ b) < 0)
+    """The IR's own takes no divisor of 0, nor one of -1, by which the lowest integer overflows."""
+    if a.type.is_unsigned:
+        return a / b
+    is_special = ops.equal(b, 0) | ops.equal(b, -1)
+    return ops.where(is_special, a * b, ops.floor_divide(a, ops.where(is_special, 1, b)))
 
 
 def _fmod(a: Node, b: Node) -> Node:
@@ -131,8 +130,7 @@ def _fmod(a: Node, b: Node) -> Node:
 
 
 def _remainder(a: Node, b: Node) -> Node:
-    rest = _fmod(a, b)
-    return ops.where(_is_rounded_up(rest, b), rest + b, rest) if b.low < 0 else rest
+    return ops.where(ops.equal(b, 0), 0, a - _floor_divide(a, b) * b)
 
 
 def _shift(a: Node, count: Node, op: Op) -> Node:
