@@ -29,7 +29,6 @@ _IDLE_TRIALS = 4  # one would be too few, as a loop may give a statement a small
 _MOST_IDLE_STATEMENTS = 48  # after this many with no op, the hooks have cost what a longer pass might save
 _MANY_PASSES = 8  # a site that runs these can afford one more, to leave nothing pending
 _ROUNDS = 4  # of a race that is close
-_SURE_SIZE = 1 << 21  # from this many elements on, the time of recording is too small to lose a race
 _OPTIONS = frozenset({bool, type, ufunc, *DTYPES})  # with words, the arguments that usually choose what a function does
 
 
@@ -100,7 +99,7 @@ class Trial:
         site.running.remove(self)
         is_idle = profile.ops == ops and not (passes or pending.is_busy())
         is_free = not (site.running or site.is_pinned)
-        can_race = is_free and (site.is_whole or passes >= _MANY_PASSES) and pending.scale < _SURE_SIZE
+        can_race = is_free and (site.is_whole or passes >= _MANY_PASSES)
         if profile.pins != pins or not (is_idle or can_race):
             site.is_pinned = True
             return False
