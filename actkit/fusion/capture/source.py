@@ -8,12 +8,13 @@ have been edited since.
 import __future__
 
 import ast
+import gc
 import inspect
 import linecache
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache, reduce
 from itertools import pairwise, product
 from operator import or_
@@ -50,7 +51,7 @@ _clones: dict[tuple[int, bool], Clone | str] = {}  # by identity: code from two 
 def clone_of(function: FunctionType, hooks: ModuleType, is_outermost: bool) -> Any:
     """The clone, or else the reason why the function must run as it is."""
     if (found := _clones.get(key := (id(function.__code__), is_outermost))) is None:
-        with LOCK:
+        with LOCK, _without_collections():
             try:
                 code, definition = _compiled_again(function, is_outermost)
                 found = Clone(_with_constant(code, hooks), definition if is_outermost else None)
@@ -61,6 +62,18 @@ def clone_of(function: FunctionType, hooks: ModuleType, is_outermost: bool) -> A
             _clones[key] = found
             weakref.finalize(function.__code__, _clones.pop, key, None)
     return found
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The trees have so many nodes that they would start a full collection, and they are freed without one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _compiled_again(function: FunctionType, is_outermost: bool) -> tuple[CodeType, Function]:

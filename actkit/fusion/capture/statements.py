@@ -78,25 +78,54 @@ finally:
     hooks.entered(manager)
     del manager
 """
-_parse = cache(ast.parse)
+_CONTEXTS = ast.Load, ast.Store
 
 
-def _code(text: str, **parts: Any) -> list[Any]:
+def _code(text: str, **parts: Any) -> Any:
     """The statements in the text. A name in it is replaced by its part: a name, an expression or some statements."""
+    return _template(text)(hooks=ast.Constant(HOOKS), sites=SITES, **parts)
 
-    def filled(node: Any) -> Any:
+
+@cache
+def _template(text: str) -> Any:
+    """A function that builds the text's tree from the parts. It is three times as quick as copying a parsed one."""
+    names = dict[str, None]()
+
+    def source(node: Any) -> str:
         if type(node) is list:
-            return [x for each in map(filled, node) for x in (each if type(each) is list else [each])]
+            return f"[{', '.join(map(source, node))}]"
         if type(node) is ast.Name:
-            return ast.Name(part, node.ctx) if type(part := parts[node.id]) is str else part
+            names[node.id] = None
+            return f"(Name({node.id}, {source(node.ctx)}) if type({node.id}) is str else {node.id})"
         if type(node) is ast.Expr and type(node.value) is ast.Name:
-            return parts[node.value.id]
-        return type(node)(*[filled(getattr(node, x)) for x in node._fields]) if isinstance(node, ast.AST) else node
+            names[node.value.id] = None
+            return f"*{node.value.id}"
+        if type(node) in _CONTEXTS:
+            return type(node).__name__.upper()
+        if isinstance(node, ast.AST):
+            return f"{type(node).__name__}({', '.join(source(getattr(node, field)) for field in node._fields)})"
+        return repr(node)
 
-    parts |= {"hooks": ast.Constant(HOOKS), "sites": SITES}
-    return [*filled(_parse(text).body)]
+    body = source(ast.parse(text).body)
+    return eval(f"lambda {''.join(f'{name}, ' for name in names)}**_: {body}", vars(ast) | {"LOAD": ast.Load(), "STORE": ast.Store(), "DEL": ast.Del()})
 
 
+def _locate(node: ast.AST, place: dict[str, int]) -> None:
+    """Do as `ast.fix_missing_locations` does, in a third of the time."""
+    fields = node.__dict__
+    if "lineno" in fields:
+        place = {name: getattr(node, name) for name in place}
+    for value in fields.values():
+        for child in value if type(value) is list else (value,):
+            if type(child) in _LEAVES:
+                if "lineno" not in child.__dict__:
+                    child.__dict__.update(place)
+            elif isinstance(child, ast.AST) and (child._fields or child._attributes):
+                _locate(child, place)
+    fields.update(place)
+
+
+_LEAVES = {ast.Name, ast.Constant}
 def rewritten(function: Function, code: CodeType, is_outermost: bool) -> ast.FunctionDef:
     """A new definition. It has no decorators or defaults, as only its code is used."""
     value = function.body
@@ -113,7 +142,9 @@ def rewritten(function: Function, code: CodeType, is_outermost: bool) -> ast.Fun
     (clone,) = _code("def _(): body", body=rewriter.body())
     clone.name, clone.args = code.co_name, args
     clone.lineno = clone.end_lineno = code.co_firstlineno
-    return ast.fix_missing_locations(clone)  # type: ignore[no-any-return]
+    clone.col_offset = clone.end_col_offset = 0
+    _locate(clone, dict.fromkeys(ast.stmt._attributes, 0))
+    return clone  # type: ignore[no-any-return]
 
 
 class _Rewriter(ExpressionRewriter):
