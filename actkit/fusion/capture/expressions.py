@@ -9,7 +9,7 @@ time. So the variables that they mention are never lazy.
 
 import ast
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 HOOKS = "\0actkit's hooks"  # a constant that stands for their module until the code is compiled
 
@@ -23,6 +23,7 @@ COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 SCOPES: tuple[type, ...] = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 SCOPES += (getattr(ast, "TypeAlias", ast.Lambda),)  # new in Python 3.12
 _LEAVES = frozenset({ast.Name, ast.Constant, ast.Load})
+_Node = TypeVar("_Node", bound=ast.AST)
 
 
 def own_nodes(node: ast.AST, closed: tuple[type, ...] = SCOPES, found: Any = None) -> list[ast.AST]:
@@ -44,16 +45,30 @@ def names_in(node: ast.AST) -> list[ast.Name]:
     return [each for each in own_nodes(node, (), [node]) if type(each) is ast.Name]
 
 
-def _hook_attribute(name: str) -> ast.expr:
-    return ast.Attribute(ast.Constant(HOOKS), name, ast.Load())
+def location_of(node: Any) -> dict[str, Any]:
+    return {name: getattr(node, name) for name in ast.expr._attributes}
+
+
+def located(node: _Node, place: ast.AST) -> _Node:
+    """Give the place's location to a new node and the new ones under it. A walk of the finished tree would be slow."""
+    if not hasattr(node, "lineno"):
+        vars(node).update(location_of(place) if node._attributes else {})
+        for child in ast.iter_child_nodes(node):
+            located(child, place)
+    return node
+
+
+def _hook_attribute(name: str, **location: Any) -> ast.expr:
+    return ast.Attribute(ast.Constant(HOOKS, **location), name, ast.Load(), **location)
 
 
 def hook_call(name: str, place: ast.AST, *args: ast.expr, keywords: list[ast.keyword] | None = None) -> ast.expr:
-    return ast.copy_location(ast.Call(_hook_attribute(name), list(args), keywords or []), place)
+    at = location_of(place)
+    return ast.Call(_hook_attribute(name, **at), [located(arg, place) for arg in args], keywords or [], **at)
 
 
 def thunk(name: str, place: ast.AST, *args: ast.expr, keywords: list[ast.keyword] | None = None) -> ast.expr:
-    return ast.copy_location(ast.Call(hook_call(name, place, *args, keywords=keywords), [], []), place)
+    return ast.Call(hook_call(name, place, *args, keywords=keywords), [], [], **location_of(place))
 
 
 def _operator(name: str) -> ast.expr:
@@ -79,7 +94,7 @@ class ExpressionRewriter:
     def through(self, hook: str, node: ast.expr) -> ast.expr:
         """Rewrite an expression for a place that is not lazy, by passing it through a hook."""
         if isinstance(node, ast.Starred):
-            return ast.copy_location(ast.Starred(self.through("used", node.value), node.ctx), node)
+            return located(ast.Starred(self.through("used", node.value), node.ctx), node)
         if hook == "used" and isinstance(node, ast.BoolOp):  # with a hook around it, an operand would be tested twice
             node.values = [self.through("used", value) for value in node.values]
             return node
@@ -99,7 +114,7 @@ class ExpressionRewriter:
                 node.left = self.lazy(left)
             case ast.Compare(left, [ast.Is() | ast.IsNot() as test], [right]):
                 same = hook_call("are_same", node, self.lazy(left), self.lazy(right))
-                return same if isinstance(test, ast.Is) else ast.copy_location(ast.UnaryOp(ast.Not(), same), node)
+                return same if isinstance(test, ast.Is) else located(ast.UnaryOp(ast.Not(), same), node)
             case ast.UnaryOp(op, operand) if type(op).__name__ in OPERATOR_NAMES:
                 return thunk("call", node, _operator(OPERATOR_NAMES[type(op).__name__]), self.lazy(operand))
             case ast.Subscript(value, index):
@@ -129,7 +144,7 @@ class ExpressionRewriter:
         """`given_up(x, x := None) if type(x) is Deferred else x`"""
         is_deferred = ast.Compare(hook_call("type_", name, name), [ast.Is()], [_hook_attribute("Deferred")])
         clearing = ast.NamedExpr(ast.Name(name.id, ast.Store()), ast.Constant(None))
-        return ast.copy_location(ast.IfExp(is_deferred, hook_call("given_up", name, name, clearing), name), name)
+        return located(ast.IfExp(is_deferred, hook_call("given_up", name, name, clearing), name), name)
 
     def _attribute(self, hook: str, node: ast.Attribute) -> ast.expr:
         is_private = node.attr.startswith("__") and not node.attr.endswith("__")

@@ -16,6 +16,8 @@ from actkit.fusion.capture.expressions import (
     InPlace,
     hook_call,
     is_flat,
+    located,
+    location_of,
     names_in,
     own_nodes,
     thunk,
@@ -34,6 +36,7 @@ With Match Raise Try TryStar Assert Import ImportFrom Global Nonlocal Expr Pass 
 UnaryOp Lambda IfExp Dict Set ListComp SetComp DictComp GeneratorExp Compare Call FormattedValue JoinedStr Constant
 Attribute Subscript Starred Name List Tuple Slice""".split()  # noqa: SIM905
 _SITES = (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Assert, ast.For, ast.While)
+_PREPARING = (ast.Expr, ast.Assign, ast.AugAssign)
 _WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Attribute, ast.For, ast.While, ast.Lt, ast.Gt, ast.Eq)
 
 # In the fused function itself, `sites` starts as a function of the arguments that gives the call, or the result of
@@ -78,72 +81,53 @@ finally:
     hooks.entered(manager)
     del manager
 """
-_CONTEXTS = ast.Load, ast.Store
 
 
-def _code(text: str, **parts: Any) -> Any:
+def _code(text: str, place: ast.AST, **parts: Any) -> list[Any]:
     """The statements in the text. A name in it is replaced by its part: a name, an expression or some statements."""
-    return _template(text)(hooks=ast.Constant(HOOKS), sites=SITES, **parts)
+    at = location_of(place)
+    for part in parts.values():
+        for node in () if type(part) is str else part if type(part) is list else [part]:
+            located(node, place)
+    return [*_builder(text)(at, {"hooks": ast.Constant(HOOKS, **at), "sites": SITES, **parts})]
 
 
 @cache
-def _template(text: str) -> Any:
-    """A function that builds the text's tree from the parts. It is three times as quick as copying a parsed one."""
-    names = dict[str, None]()
+def _builder(text: str) -> Any:
+    """A function of a location and the parts that builds the text's tree. Copying a parsed one takes thrice as long."""
 
     def source(node: Any) -> str:
         if type(node) is list:
             return f"[{', '.join(map(source, node))}]"
         if type(node) is ast.Name:
-            names[node.id] = None
-            return f"(Name({node.id}, {source(node.ctx)}) if type({node.id}) is str else {node.id})"
+            return f"(Name(x, {source(node.ctx)}, **at) if type(x := parts[{node.id!r}]) is str else x)"
         if type(node) is ast.Expr and type(node.value) is ast.Name:
-            names[node.value.id] = None
-            return f"*{node.value.id}"
-        if type(node) in _CONTEXTS:
-            return type(node).__name__.upper()
+            return f"*parts[{node.value.id!r}]"
         if isinstance(node, ast.AST):
-            return f"{type(node).__name__}({', '.join(source(getattr(node, field)) for field in node._fields)})"
+            fields = [source(getattr(node, field)) for field in node._fields] + ["**at"] * bool(node._attributes)
+            return f"{type(node).__name__}({', '.join(fields)})"
         return repr(node)
 
-    body = source(ast.parse(text).body)
-    return eval(f"lambda {''.join(f'{name}, ' for name in names)}**_: {body}", vars(ast) | {"LOAD": ast.Load(), "STORE": ast.Store(), "DEL": ast.Del()})
+    return eval(f"lambda at, parts: {source(ast.parse(text).body)}", {**vars(ast)})
 
 
-def _locate(node: ast.AST, place: dict[str, int]) -> None:
-    """Do as `ast.fix_missing_locations` does, in a third of the time."""
-    fields = node.__dict__
-    if "lineno" in fields:
-        place = {name: getattr(node, name) for name in place}
-    for value in fields.values():
-        for child in value if type(value) is list else (value,):
-            if type(child) in _LEAVES:
-                if "lineno" not in child.__dict__:
-                    child.__dict__.update(place)
-            elif isinstance(child, ast.AST) and (child._fields or child._attributes):
-                _locate(child, place)
-    fields.update(place)
-
-
-_LEAVES = {ast.Name, ast.Constant}
 def rewritten(function: Function, code: CodeType, is_outermost: bool) -> ast.FunctionDef:
     """A new definition. It has no decorators or defaults, as only its code is used."""
     value = function.body
-    body: Any = value if isinstance(value, list) else [ast.copy_location(ast.Return(value), value)]
-    plain, hooked = (pickle.loads(pickle.dumps(ast.Module(body, []))) for _ in "ab")  # quicker than deepcopy
+    body: Any = value if isinstance(value, list) else [located(ast.Return(value), value)]
+    plain = ast.Module(body, [])
+    hooked = _copied(plain)
     for node in own_nodes(hooked):
         if isinstance(node, ast.expr | ast.stmt) and type(node).__name__ not in _KNOWN_SYNTAX:
             raise Unfused(f"it has syntax that actkit does not know ({type(node).__name__})")
     if frame_functions := {name.id for name in names_in(hooked)} & _FRAME_FUNCTIONS:
         raise Unfused(f"it uses {min(frame_functions)}, which may read its variables")
     args, rewriter = copy.copy(function.args), _Rewriter(function.args, hooked, plain, code, is_outermost)
-    args.kwonlyargs, args.defaults = [*args.kwonlyargs, ast.arg(SITES)], []
+    head = ast.Pass(lineno=code.co_firstlineno, col_offset=0, end_lineno=code.co_firstlineno, end_col_offset=0)
+    args.kwonlyargs, args.defaults = [*args.kwonlyargs, located(ast.arg(SITES), head)], []
     args.kw_defaults = [None] * len(args.kwonlyargs)
-    (clone,) = _code("def _(): body", body=rewriter.body())
+    (clone,) = _code("def _(): body", head, body=rewriter.body(head))
     clone.name, clone.args = code.co_name, args
-    clone.lineno = clone.end_lineno = code.co_firstlineno
-    clone.col_offset = clone.end_col_offset = 0
-    _locate(clone, dict.fromkeys(ast.stmt._attributes, 0))
     return clone  # type: ignore[no-any-return]
 
 
@@ -151,9 +135,10 @@ class _Rewriter(ExpressionRewriter):
     def __init__(self, args: ast.arguments, body: Any, plain: Any, code: CodeType, is_outermost: bool) -> None:
         nodes = [*own_nodes(body)]
         self._args, self._body, self._is_outermost, self._count = args, body, is_outermost, 0
-        self._plain: dict[Any, Any] = dict(zip((body, *nodes), (plain, *own_nodes(plain))))
         # These go to the top, as one may not follow a use of its names in another copy.
         self._declarations = [copy.copy(node) for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
+        plain = _copied(plain) if self._declarations else plain  # nothing else changes it
+        self._plain: dict[Any, Any] = dict(zip((body, *nodes), (plain, *own_nodes(plain))))
         for node in (node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)):
             node.__class__ = self._plain[node].__class__ = ast.Pass  # type: ignore[assignment]
         shared = {name.id for node in nodes if isinstance(node, (*SCOPES, ast.pattern)) for name in names_in(node)}
@@ -170,56 +155,61 @@ class _Rewriter(ExpressionRewriter):
         guards = (node for node in nodes if isinstance(node, ast.Try | ast.TryStar | ast.With))
         self._not_final = {node for guard in guards for node in own_nodes(guard)}  # more may run after such a return
 
-    def body(self) -> list[ast.stmt]:
+    def body(self, head: ast.AST) -> list[ast.stmt]:
         args, entry = self._args, [*self._declarations]
         if self._is_outermost:
             arguments = ast.Tuple([_load(x) for x in self._parameters if x not in self._gathering], ast.Load())
             gathered = args.vararg.arg if args.vararg else ast.Tuple([], ast.Load())
             keywords = args.kwarg.arg if args.kwarg else ast.Dict([], [])
             forms = {"plain": self._plain[self._body].body, "hooked": self.block(self._body.body)}
-            return [*entry, *_code(_OUTERMOST, arguments=arguments, gathered=gathered, keywords=keywords, **forms)]
+            return entry + _code(_OUTERMOST, head, arguments=arguments, gathered=gathered, keywords=keywords, **forms)
         for each in (*args.posonlyargs, *args.args):
-            entry += _code("if hooks.type_(x) is hooks.Moved: x = x.pop()", x=each.arg)
+            entry += _code("if hooks.type_(x) is hooks.Moved: x = x.pop()", head, x=each.arg)
         for name in self._parameters:  # those that are not lazy places are materialized
             if name in self._gathering and name not in self._passed_on:
-                entry += _code(_UNDEFER_ITEMS, x=name)
+                entry += _code(_UNDEFER_ITEMS, head, x=name)
             elif name not in self._lazy_names:
-                entry += _code(_UNDEFER, x=name)
+                entry += _code(_UNDEFER, head, x=name)
         return [*entry, *self.block(self._body.body)]
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        return [ast.copy_location(new, old) for old in statements for new in self._site(old)]
+        if _only_raises(statements) and statements is not self._body.body:  # hooks would only take time to compile
+            return self._without_hooks(statements)
+        return [located(new, old) for old in statements for new in self._site(old)]
+
+    def _without_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        return [*_code("hooks.flushed()", statements[0]), *self._undeferring(statements[0], statements), *statements]
 
     def _site(self, node: ast.stmt) -> list[ast.stmt]:
         """The site of an `if` is only its test, so that each branch has verdicts of its own."""
         plain, name = self._plain.get(node, node), self._temporary()
         if isinstance(node, ast.If) and _has_work(node.test):
             tests = plain.test, self.through("used", node.test)
-            choice = self._choice(*(_code("x = True if test else False", x=name, test=test) for test in tests))
+            choice = self._choice(node, *(_code("x = True if test else False", node, x=name, test=test) for test in tests))
             return [*choice, ast.If(_load(name), self.block(node.body), self.block(node.orelse))]
         if isinstance(node, ast.Return) and node.value:
             value = self._argument(node.value) if isinstance(node.value, ast.Tuple) else self.lazy(node.value)
-            choice = self._choice(*(_code("x = value", x=name, value=each) for each in (plain.value, value)))
+            choice = self._choice(node, *(_code("x = value", node, x=name, value=each) for each in (plain.value, value)))
             hook = "hooks.concrete" if node in self._not_final else "hooks.finished"
-            return [*choice, *_code(f"return {hook}(x)" if self._is_outermost else "return x", x=name)]
+            return [*choice, *_code(f"return {hook}(x)" if self._is_outermost else "return x", node, x=name)]
         is_site = isinstance(node, _SITES) and _has_work(node)
-        return self._choice([plain], self._statement(node)) if is_site else self._statement(node)
+        return self._choice(node, [plain], self._statement(node)) if is_site else self._statement(node)
 
-    def _choice(self, plain: list[Any], hooked: list[ast.stmt]) -> list[ast.stmt]:
-        trial, entry = self._temporary(), self._undeferring(plain)
-        return _code(_SITE, trial=trial, number=ast.Constant(self._count), entry=entry, plain=plain, hooked=hooked)
+    def _choice(self, place: ast.AST, plain: list[Any], hooked: list[ast.stmt]) -> list[ast.stmt]:
+        trial, number, entry = self._temporary(), ast.Constant(self._count), self._undeferring(place, plain)
+        return _code(_SITE, place, trial=trial, number=number, entry=entry, plain=plain, hooked=hooked)
 
-    def _undeferring(self, plain: list[Any]) -> list[Any]:
+    def _undeferring(self, place: ast.AST, plain: list[Any]) -> list[Any]:
         nodes = own_nodes(ast.Module(plain, []), ())
         read = {name.id for name in nodes if isinstance(name, ast.Name) and type(name.ctx) is ast.Load}
         read |= {name.id for node in nodes if isinstance(node, ast.AugAssign) for name in names_in(node.target)}
-        names = sorted(read & self._lazy_names)
-        return [each for x in names for each in _code(_UNDEFER_ITEMS if x in self._passed_on else _UNDEFER, x=x)]
+        texts = {x: _UNDEFER_ITEMS if x in self._passed_on else _UNDEFER for x in sorted(read & self._lazy_names)}
+        return [each for x, text in texts.items() for each in _code(text, place, x=x)]
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "resize"))):  # which counts the references to its array
-                return [*_code("hooks.flushed()"), *self._undeferring([node]), node]
+                return self._without_hooks([node])
             case ast.Expr(value):
                 node.value = self.lazy(value)
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
@@ -230,13 +220,13 @@ class _Rewriter(ExpressionRewriter):
                 return self._augmented(node)
             case ast.For() | ast.While() if len(node.body) > 1:  # its body is a site too, judged after a few rounds
                 self._children(node)
-                node.body = self._choice(self._plain[node].body, node.body)
+                node.body = self._choice(node, self._plain[node].body, node.body)
             case ast.With():
                 return self._with(node)
             case ast.Import() | ast.ImportFrom():
-                return _code("with hooks.importing(): statement", statement=[node])
+                return _code("with hooks.importing(): statement", node, statement=[node])
             case _ if isinstance(node, SCOPES):
-                return [*_code("hooks.flushed()"), node]
+                return [*_code("hooks.flushed()", node), node]
             case _:
                 self._children(node)
         return [node]
@@ -260,25 +250,34 @@ class _Rewriter(ExpressionRewriter):
         target, before, after = node.target, [], []
         for field, rewritten in [("value", self.lazy), ("slice", self._index)]:
             if part := getattr(target, field, None):
-                before += _code("x = part", x=(name := self._temporary()), part=rewritten(part))
-                after += _code("del x", x=name)
-                setattr(target, field, ast.copy_location(_load(name), part))
+                before += _code("x = part", node, x=(name := self._temporary()), part=rewritten(part))
+                after += _code("del x", node, x=name)
+                setattr(target, field, located(_load(name), part))
         read = copy.copy(target)
         read.ctx = ast.Load()
-        return [*before, self._assignment(target, ast.copy_location(InPlace(read, node.op, node.value), node)), *after]
+        return [*before, self._assignment(target, located(InPlace(read, node.op, node.value), node)), *after]
 
     def _with(self, node: ast.With) -> list[ast.stmt]:
         (item, *others), name = node.items, self._temporary()
-        keeping = _code("x = manager", x=name, manager=self.through("entered", item.context_expr))
-        body = self.block([ast.copy_location(ast.With(others, node.body), node)] if others else node.body)
-        manager = ast.copy_location(_load(name), item.context_expr)
+        keeping = _code("x = manager", node, x=name, manager=self.through("entered", item.context_expr))
+        body = self.block([located(ast.With(others, node.body), node)] if others else node.body)
+        manager = located(_load(name), item.context_expr)
         node.items = [ast.withitem(manager, item.optional_vars and self._target(item.optional_vars))]
-        node.body = _code(_LEAVING, body=body, manager=name)
+        node.body = _code(_LEAVING, node, body=body, manager=name)
         return [*keeping, node]
 
     def _temporary(self) -> str:
         self._count += 1
         return f".actkit{self._count}"
+
+
+def _copied(tree: ast.AST) -> Any:
+    return pickle.loads(pickle.dumps(tree))  # quicker than deepcopy
+
+
+def _only_raises(block: list[ast.stmt]) -> bool:
+    """Whether it at most puts a message together, and raises. Much of a library's validation is such blocks."""
+    return bool(block) and type(block[-1]) is ast.Raise and all(type(each) in _PREPARING for each in block[:-1])
 
 
 def _load(name: str) -> ast.Name:
