@@ -5,12 +5,15 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from actkit.call.kernel import BoundMethod
 from actkit.fusion.capture import source
 from actkit.fusion.capture.attributes import class_attribute
+from actkit.fusion.capture.effects import unfused_call
 from actkit.fusion.capture.sites import Site, described
 from actkit.fusion.lazy.deferred import STAND_INS, Deferred, held, pending
 from actkit.fusion.lazy.metadata import LIBRARIES, Unfused
@@ -47,6 +50,11 @@ def package_of(function: FunctionType) -> str:
     return "polynomial" if module.startswith("numpy.polynomial") else module.partition(".")[0]
 
 
+def _is_type_test(code: CodeType) -> bool:
+    """Validation calls dozens like `issparse`, which have nothing to fuse. One that names an array function may."""
+    return code.co_name.lstrip("_").startswith("is") and vars(np).keys().isdisjoint(code.co_names)
+
+
 def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: ModuleType) -> Callable[[], Any] | None:
     """A thunk of the call with hooks, or None. It raises `Unfused` if the function cannot be given any."""
     function, first, more, is_fused = resolved(callee)
@@ -63,6 +71,8 @@ def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: Module
     # Otherwise it is hooked only to spare what is pending from being flushed.
     if not (is_wanted or (len(code.co_code) < _SHORT_CODE and pending.is_busy())):
         return None
+    if is_installed and not is_fused and _is_type_test(code) and not pending.is_busy():
+        return unfused_call(function, (*args,), keywords)
     if type(clone := source.clone_of(function, hooks, False)) is str:
         raise Unfused(clone)
     # All the functions that a decorator wraps share its wrapper's code, so the name is needed to tell them apart.
