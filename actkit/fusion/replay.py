@@ -12,14 +12,14 @@ instead, through the usual handlers, and whatever that call relies on becomes a 
         return y
 
 No length is fixed. Recording compares a size only with powers of two from `LARGE` on, and a row's length only with
-`SHORT_ROW`, so it does the same for all the shapes that pass. A call that fails a guard is recorded as usual.
+`SHORT_ROW` and `LONG_ROW`, so it does the same for all the shapes that pass. A call that fails a guard is recorded.
 """
 
 import ast
 import math
 import operator
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, product
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -96,8 +96,8 @@ class Interpreter:
                 kept, count = self._spelled(value.shape), value.args[-1].array
                 reduced = [each for each in self._spelled(value.args[0].shape) if each not in kept]
                 self.inputs[id(count)] = count, f"{self._constant(np.array)}({' * '.join(['1.0', *reduced])})"
-                for axis, length in self.lengths.items():
-                    self._guard(f"(n{axis} < {reductions.SHORT_ROW}) is {length < reductions.SHORT_ROW}")
+                for (axis, length), limit in product(self.lengths.items(), (reductions.SHORT_ROW, reductions.LONG_ROW)):
+                    self._guard(f"(n{axis} < {limit}) is {length < limit}")
         _require(all(id(each) in self.inputs or not each.ndim for each in arrays))
         inputs = [self.inputs[id(each)][1] if id(each) in self.inputs else self._constant(each) for each in arrays]
 

@@ -122,6 +122,7 @@ class Private:
 
 # A function, the arguments that it is warmed up with, and then others of the same kind.
 LATER_CALLS = {
+    "long_rows": (lambda x: x.sum(0), [table(2400, 500)], [table(2200, 512)]),
     "short_rows": (lambda x: x / x.sum(-1, keepdims=True), [table(8200, 20)], [table(5000, 33)]),
     "small_sum": (lambda x, y: (x + y).sum(0), [table(20_000, 1), table(60)], [table(20_000, 1), table(40)]),
     "small_attribute": (lambda y: np.tanh(y.x) + 1, [types.SimpleNamespace(x=X)], [types.SimpleNamespace(x=X[:9])]),

@@ -28,9 +28,12 @@ _COMPARING = ("any", "all", "count_nonzero", "argmin", "argmax")  # their terms 
 NAMES = (*_WITH_NAN_VARIANT, *(f"nan{name}" for name in _WITH_NAN_VARIANT), "amin", "amax", "ptp", *_COMPARING)
 _KEYWORDS = frozenset({"axis", "dtype", "keepdims", "ddof", "initial", "ord"})
 # On contiguous data that is already in memory, the library's own are as fast, and may stop early.
-_FAST_IN_LIBRARY = ("sum", "mean", "min", "max", "amin", "amax", *_COMPARING)
-_QUICK_ON_FLOATS = ("sum", "mean", "var", "std", "min", "max", "amin", "amax", "nanmin", "nanmax")
+_ONE_LOOP = ("sum", "mean", "min", "max", "amin", "amax", "nanmin", "nanmax")
+_FAST_IN_LIBRARY = (*_ONE_LOOP, "norm", *_COMPARING)
+_PRODUCTS = ("prod", "nanprod")
+_QUICK_ON_FLOATS = (*_ONE_LOOP, *_PRODUCTS, "var", "std")
 SHORT_ROW = 32  # NumPy starts a loop for each row, which takes longer than summing this many
+LONG_ROW = 512  # from this length on, it combines whole rows at the speed of memory
 _FEWEST_REDUCED = 1 << 16  # times 4 for the fused function, and for each hooked callee on the stack
 
 
@@ -53,13 +56,13 @@ def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where
     if prod(shape) < LARGE:
         raise Unfused("it reduces a small array")
     is_in_memory = not (type(x) is Deferred and x.is_pending) and not pending.writes
-    if is_in_memory and name in _FAST_IN_LIBRARY and where is True and _is_flat(meta, keywords):
+    if is_in_memory and name in _FAST_IN_LIBRARY and where is True and _is_flat(name, concrete(x), keywords):
         raise Unfused("there is nothing to fuse it with")
     if name.startswith("nan") and raises_warnings():
         raise Unfused("the warnings filter makes a RuntimeWarning an error")
     template, axes, result, scalar = cached(_reduction, name, function, StaticArgs(**keywords), *map(meta_of, operands))
     is_quick = name in _QUICK_ON_FLOATS and where is True and template.meta.dtype is meta.dtype
-    if is_quick and not _is_worth_its_bits(x, meta, axes):
+    if is_quick and not _is_worth_its_bits(name, x, axes, is_in_memory):
         raise Unfused("NumPy is quick to reduce an array of this size")
     if where is not True and broadcast_shape(shape, shape_of(operands[1])) != shape:
         raise Unfused("its shapes do not broadcast")
@@ -78,15 +81,19 @@ def reduce(name: str, function: Callable[..., Any], x: Any, /, *args: Any, where
     return scalar(array[()]) if scalar else array
 
 
-def _is_worth_its_bits(x: Any, meta: ArrayMeta, axes: tuple[int, ...]) -> bool:
+def _is_worth_its_bits(name: str, x: Any, axes: tuple[int, ...], is_in_memory: bool) -> bool:
     """A fused float reduction has bits of its own, so it pins its function and all the callers to their hooks.
 
     So it must save more, the deeper it is called. No race can decide that, or equal calls would give unequal bits.
     """
-    shape = shape_of(x)
+    meta, shape = meta_of(x), shape_of(x)
     inner = [axis for axis in meta.axes if shape[axis] > 1][-1]
     if meta.library is not np or meta.dtype.char not in "fd" or shape[inner] < SHORT_ROW:
         return True
+    if name in _PRODUCTS:  # so many factors often leave the range, and a pass then takes the logarithm of each
+        return False
+    if is_in_memory and name in _ONE_LOOP and inner not in axes and shape[inner] >= LONG_ROW:
+        return False
     if type(x) is Deferred and x.value and any([each.op.function for each in walk([x.value]) if each.op]):
         return True
     frame: Any = sys._getframe()
@@ -96,10 +103,16 @@ def _is_worth_its_bits(x: Any, meta: ArrayMeta, axes: tuple[int, ...]) -> bool:
     return prod(shape) >= _FEWEST_REDUCED << 2 * (depth + (inner not in axes))  # NumPy adds whole rows faster
 
 
-def _is_flat(meta: ArrayMeta, keywords: dict[str, Any]) -> bool:
+def _is_flat(name: str, x: Any, keywords: dict[str, Any]) -> bool:
     """Whether the library would reduce the array in one contiguous loop, with no conversion."""
-    is_whole = keywords.get("axis") is None or len(meta.shape) == 1
-    return is_whole and meta.is_c_contiguous and meta.type != types.float16 and keywords.get("dtype") is None
+    is_whole = keywords.get("axis") is None or x.ndim == 1
+    if not is_whole or x.dtype == np.float16 or keywords.get("dtype") is not None:
+        return False
+    if type(x) is not np.ndarray:  # CuPy has quick code for fewer of them
+        return bool(x.flags.c_contiguous and not name.startswith(("nan", "norm")))
+    if name == "norm" and (x.dtype.kind != "f" or keywords.get("ord") is not None):  # only the default is a `dot`
+        return False
+    return bool(x.flags.c_contiguous or (x.flags.f_contiguous and not name.startswith("arg")))
 
 
 def average(function: Any, x: Any, /, axis: Any = None, weights: Any = None, **keywords: Any) -> Any:
