@@ -121,6 +121,25 @@ def inverted():
     return Fusing(require_library("skimage").util.invert, (data.uniform((384, 512, 3), 0, 256, np.uint8),))
 
 
+def large(function, dtype, order="C"):
+    x = data.uniform((2048, 2048), 0, 1)
+    return Fusing(
+        function, ((x > 0.5 if dtype == "bool" else x if "float" in dtype else x * 100).astype(dtype, order),)
+    )
+
+
+# NumPy is at its best in these: it divides by multiplying, stops early, fills memory, or combines whole rows.
+ONE_STEP = {
+    **{f"floor_divide/{dtype}": (lambda x: x // 3, dtype) for dtype in ("uint8", "int32", "int64")},
+    "remainder/int64": (lambda x: x % 3, "int64"),
+    "argmax/bool": (lambda x: np.argmax(~x), "bool"),
+    "any/bool": (lambda x: x.any(), "bool", "F"),
+    "isnan/int32": (lambda x: np.isnan(x), "int32"),
+    "ones_like/uint8": (lambda x: np.ones_like(x), "uint8"),
+    "prod/float64": (lambda x: x.prod(0), "float64"),
+    "sum/float32": (lambda x: x.sum(0), "float32"),
+    "nanmax/float32": (lambda x: np.nanmax(x), "float32"),
+}
 NEW_SHAPES = {
     f"new_shapes/{function.__name__}/{size}": partial(NewShapes, function, size, math.isqrt(size))
     for function in (affine, centred, gelu)
@@ -133,6 +152,7 @@ SLIM = {
         f"seen/standardized/{size}": partial(repeated, standardized, size, others=(0.5, 1.5))
         for size in (16_384, 65_536, 400_000)
     },
+    **{f"large/{name}": partial(large, *row) for name, row in ONE_STEP.items()},
     "smoothed": partial(repeated, smoothed, 20_000),
     "inverted": inverted,
     "clip_boxes": partial(repeated, clip_boxes, 25_200, 4, others=(3, 2)),
