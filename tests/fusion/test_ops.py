@@ -61,6 +61,19 @@ def test_each_ufunc_on_awkward_values(dtype):
         assert np.all(is_near | (found == expected)), (ufunc, found[~is_near][:3], [x[~is_near][:3] for x in operands])
 
 
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integer_division_is_exact_beside_each_multiple(dtype):
+    rng, bits = np.random.default_rng(0), np.iinfo(dtype).bits
+    a, b = (data(dtype, 1 << 16, seed) >> rng.integers(0, bits, 1 << 16).astype(dtype) for seed in (0, 1))
+    if bits == 8:
+        a, b = (each.ravel().astype(dtype) for each in np.mgrid[:256, :256])
+    with np.errstate(all="ignore"):
+        a = np.stack([a, *(a // b * b + np.array(step).astype(dtype) for step in (-1, 0, 1))])
+    fuses(lambda a, b: (a // b, a % b, np.fmod(a, b)), a, b)
+    for divisor in b[:: 1 << 12]:
+        agree(lambda a, b: (a // b, a % b), a, divisor)
+
+
 @each_type
 def test_each_conversion_has_numpys_bits(dtype):
     x = edge_pairs(dtype)[0]

@@ -1,15 +1,16 @@
 """Code leaves its hooks where they gain nothing. No speed is tested: the races here run on a clock of their own."""
 
+import gc
 from collections import Counter
 
 import numpy as np
 import pytest
 
 import actkit
-from actkit.fusion.capture import hooks, sites
+from actkit.fusion.capture import hooks, sites, source
 from actkit.fusion.lazy.passes import Pass
 from actkit.fusion.numpy_ops import templates
-from tests.fusion.common import agree, assert_alike, compiled, data
+from tests.fusion.common import agree, assert_alike, compiled, data, fuses
 
 STORED = 0
 
@@ -66,12 +67,64 @@ def test_a_function_on_small_arrays_leaves_the_hooks_only_for_those(hooked):
 
 
 @pytest.mark.parametrize(("pass_seconds", "verdict"), [(100, "quicker without fusing"), (-0.5, "pass 1:")])
-def test_the_quicker_form_stays(monkeypatch, pass_seconds, verdict):
+@pytest.mark.parametrize("size", [60_000, 1 << 22])
+def test_the_quicker_form_stays(monkeypatch, pass_seconds, verdict, size):
     set_clock(monkeypatch, pass_seconds)
-    fused, x = actkit.fuse(lambda x: x * 2 + 1), data()
+    fused, x = actkit.fuse(lambda x: x * 2 + 1), data("uint8", size)
     for _ in range(12):
         assert_alike(fused(x), x * 2 + 1)
     assert verdict in fused.explain(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum(0),
+        lambda x: x.max(0),
+        lambda x: (x / 4).prod(1),
+        lambda x: np.nanmax(x),
+        lambda x: x.T.mean(),
+        lambda x: np.linalg.norm(x),
+    ],
+)
+def test_a_float_reduction_that_cannot_be_raced_is_left_to_numpy_where_that_is_quick(function):
+    x = data(shape=(2048, 1024))
+    agree(function, x)
+    assert "unfused" in actkit.fuse(function).explain(x)
+
+
+def test_a_block_that_only_raises_sees_concrete_arrays_and_earlier_writes():
+    def function(x):
+        y = x * 2
+        x += 1
+        if y.ndim:
+            message = f"{type(y).__name__} {y.max()}"
+            raise ValueError(message, x.max())
+
+    assert agree(function, data())[0] == "ValueError"
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_was(tmp_path, is_enabled):
+    function = compiled("def f(x): return x * 2 + 1", tmp_path / "collected.py")
+    gc.enable() if is_enabled else gc.disable()
+    try:
+        agree(function, data())
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
+
+
+def test_a_librarys_type_tests_are_not_compiled_again(tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    text = """
+def is_list(x): return isinstance(x, list)
+def is_finite(x): return np.isfinite(x * 2).all()
+def f(x): return not is_list(x) and is_finite(x)
+"""
+    function = compiled(text, folder / "library.py")
+    fuses(function, data())
+    assert (id(function.__globals__["is_list"].__code__), False) not in source._clones
 
 
 def test_a_slow_loop_runs_plainly_in_a_function_that_is_fused(monkeypatch):

@@ -29,6 +29,7 @@ _IDLE_TRIALS = 4  # one would be too few, as a loop may give a statement a small
 _MOST_IDLE_STATEMENTS = 48  # after this many with no op, the hooks have cost what a longer pass might save
 _MANY_PASSES = 8  # a site that runs these can afford one more, to leave nothing pending
 _ROUNDS = 4  # of a race that is close
+_MARGIN = 0.95  # a near tie goes to the plain form, which cannot lose if the timing was wrong
 _OPTIONS = frozenset({bool, type, ufunc, *DTYPES})  # with words, the arguments that usually choose what a function does
 
 
@@ -90,7 +91,8 @@ class Trial:
             # One round is too few: a turn may be interrupted, or be the first to allocate its temporaries.
             if len(plain) >= _ROUNDS or (len(plain) > 1 and not min(hooked) / 2 < min(plain) < min(hooked) * 2):
                 site.notes = [note("it has been quicker without fusing")]
-                site.is_plain, site.has_won = min(plain) < min(hooked), min(plain) >= min(hooked)
+                site.has_won = min(hooked) <= min(plain) * _MARGIN
+                site.is_plain = not site.has_won
 
     def _is_in_race(self, site: Site, profile: Profile) -> bool:
         """If not, this gives it another verdict, or a step towards one."""
