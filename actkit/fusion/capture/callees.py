@@ -72,7 +72,7 @@ def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: Module
     if not (is_wanted or (len(code.co_code) < _SHORT_CODE and pending.is_busy())):
         return None
     if is_installed and not is_fused and _is_type_test(code) and not pending.is_busy():
-        return unfused_call(function, (*args,), keywords)
+        return unfused_call(function, (*args,), keywords)  # with None, `explain` would list it
     if type(clone := source.clone_of(function, hooks, False)) is str:
         raise Unfused(clone)
     # All the functions that a decorator wraps share its wrapper's code, so the name is needed to tell them apart.

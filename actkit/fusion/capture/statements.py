@@ -94,7 +94,7 @@ def _code(text: str, place: ast.AST, **parts: Any) -> list[Any]:
 
 @cache
 def _builder(text: str) -> Any:
-    """A function of a location and the parts that builds the text's tree. Copying a parsed one takes thrice as long."""
+    """A function of a location and the parts that builds the text's tree. Copying a parsed one is much slower."""
 
     def source(node: Any) -> str:
         if type(node) is list:
@@ -185,15 +185,13 @@ class _Rewriter(ExpressionRewriter):
         plain, name = self._plain.get(node, node), self._temporary()
         if isinstance(node, ast.If) and _has_work(node.test):
             tests = plain.test, self.through("used", node.test)
-            choice = self._choice(
-                node, *(_code("x = True if test else False", node, x=name, test=test) for test in tests)
-            )
+            forms = [_code("x = True if test else False", node, x=name, test=test) for test in tests]
+            choice = self._choice(node, *forms)
             return [*choice, ast.If(_load(name), self.block(node.body), self.block(node.orelse))]
         if isinstance(node, ast.Return) and node.value:
             value = self._argument(node.value) if isinstance(node.value, ast.Tuple) else self.lazy(node.value)
-            choice = self._choice(
-                node, *(_code("x = value", node, x=name, value=each) for each in (plain.value, value))
-            )
+            forms = [_code("x = value", node, x=name, value=each) for each in (plain.value, value)]
+            choice = self._choice(node, *forms)
             hook = "hooks.concrete" if node in self._not_final else "hooks.finished"
             return [*choice, *_code(f"return {hook}(x)" if self._is_outermost else "return x", node, x=name)]
         is_site = isinstance(node, _SITES) and _has_work(node)
