@@ -1,5 +1,6 @@
 """How many threads a call may use."""
 
+import ctypes
 import math
 import operator
 import os
@@ -12,6 +13,7 @@ from itertools import product
 is_single_threaded = ContextVar("is_single_threaded", default=False)  # in a task of Dask, which fills every core
 _chosen: int | None = None
 _limit: int | None = None  # threadpoolctl's
+was_one = ctypes.c_int64()  # whether the limit was 1 when it was last asked for; compiled code then does not ask again
 
 
 def set_num_threads(n: int) -> None:
@@ -21,7 +23,7 @@ def set_num_threads(n: int) -> None:
         raise TypeError(f"set_num_threads: n is {n!r}; pass an integer")
     if n < 1:
         raise ValueError(f"set_num_threads: n is {n}; pass 1 or more")
-    _chosen, _limit = operator.index(n), None
+    _chosen, _limit, was_one.value = operator.index(n), None, False
 
 
 def get_num_threads() -> int:
@@ -34,13 +36,15 @@ def get_num_threads() -> int:
 
 
 def get_limit() -> int:
-    return min(_limit or sys.maxsize, _wanted())
+    limit = min(_limit or sys.maxsize, _wanted())
+    was_one.value = limit == 1
+    return limit
 
 
 def set_limit(n: int | None) -> None:
     """threadpoolctl ends a limit by setting the number that it read before. That must not pin the default."""
     global _limit
-    _limit = None if n is None or n == _wanted() else max(n, 1)
+    _limit, was_one.value = None if n is None or n == _wanted() else max(n, 1), False
 
 
 def _wanted() -> int:

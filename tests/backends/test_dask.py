@@ -169,7 +169,8 @@ def test_blocks_start_no_threads_of_their_own(monkeypatch):
     from actkit.backends.cpu.runtime import pool
     from actkit.support import threads
 
-    monkeypatch.setattr(threads, "_chosen", 4)
+    monkeypatch.setattr(threads, "_chosen", None)
+    actkit.set_num_threads(4)
     asked, grow = [], pool._pool.grow
     monkeypatch.setattr(pool._pool, "grow", lambda n: asked.append((threading.get_ident(), n)) or grow(n))
     actkit.tanh(da.ones(1 << 22, chunks=1 << 21)).compute()

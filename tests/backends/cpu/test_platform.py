@@ -63,7 +63,8 @@ def test_rows(shape, axis):
 
 
 def test_threads(monkeypatch):
-    monkeypatch.setattr(threads, "_chosen", 3)
+    monkeypatch.setattr(threads, "_chosen", None)
+    actkit.set_num_threads(3)
     x = RANDOM.normal(size=1000).astype(np.float32)
     many = np.tile(x, 1000)
     assert_array_equal(actkit.gelu(many, inplace=True), np.tile(actkit.gelu(x), 1000))

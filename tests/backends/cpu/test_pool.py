@@ -1,10 +1,12 @@
 """Which loops are offered to other threads."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import actkit
-from actkit.backends.cpu.runtime import pool
+from actkit.backends.cpu.runtime import pool, running
 from actkit.support import threads
 
 
@@ -12,7 +14,28 @@ from actkit.support import threads
 def test_a_square_is_too_quick_for_threads_where_another_power_is_not(monkeypatch, dtype):
     jobs, run = [], pool.run
     monkeypatch.setattr(pool, "run", lambda *job: (jobs.append(job), run(*job)))
-    monkeypatch.setattr(threads, "_chosen", 2)
+    monkeypatch.setattr(threads, "_chosen", None)
+    actkit.set_num_threads(2)
     power, x = actkit.kernel(lambda x, y: x**y), np.full((1 << 20) // np.dtype(dtype).itemsize, 4, dtype)
     for y, count in [(2, 0), (2.0, 0), (-2, 1), (2.5, 2), (2, 2)]:
         assert (power(x, y) == 4.0**y).all() and len(jobs) == count
+
+
+def test_one_thread_runs_no_python_until_the_count_is_raised(monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", None)
+    x, asked = np.ones(1 << 20, np.float32), list[bool]()
+
+    def asks():
+        actkit.relu(x), asked.clear()
+        sys.setprofile(lambda frame, *_: asked.append(frame.f_code is running._run_job.__code__))
+        try:
+            assert actkit.relu(x).all()
+        finally:
+            sys.setprofile(None)
+        return any(asked)
+
+    for change, number in [(actkit.set_num_threads, 2), (threads.set_limit, None)]:
+        actkit.set_num_threads(2), change(1)
+        assert not asks()
+        change(number)
+        assert asks()

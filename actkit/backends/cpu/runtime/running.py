@@ -1,15 +1,18 @@
 """How a launch calls a planned loop: directly, as a job on the calling thread, or as a job for the pool."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
-from actkit.backends.cpu.plan import MICROSECOND, Plan, is_shared
+from actkit.backends.cpu.plan import MICROSECOND, PICOSECONDS_PER_THREAD, Plan, is_shared
 from actkit.backends.cpu.runtime import abi, job, pool
 from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.schedule.launches import Launch
-from actkit.schedule.symbolic import always_equal
+from actkit.schedule.symbolic import always_equal, maximum, minimum
+from actkit.support import dynamo
+from actkit.support.threads import was_one
 
 # Another thread that takes the GIL may keep it for 5 ms, so a call shorter than this does not let go.
 _LONGEST_HOLDING_GIL = 10 * MICROSECOND
@@ -18,7 +21,7 @@ _LONGEST_HOLDING_GIL = 10 * MICROSECOND
 def run(
     trace: CpuLaunchTrace, plan: Plan, function: int, addresses: list[int], threads: Callable[[], int], skipped: int = 0
 ) -> None:
-    """`function` is the address of the loop's tile function. `threads` is asked at each call how many it may use.
+    """`function` is the address of the loop's tile function. `threads` is asked how many a long call may use.
 
     `skipped` is how many of the planned instructions the call's numbers spare each element.
     """
@@ -28,7 +31,8 @@ def run(
         words = job.job_words(plan, function, addresses)
         table = trace.call_for_object("PyByteArray_FromStringAndSize", trace.words(words), 8 * len(words))
         picoseconds = plan.picoseconds - skipped * plan.picoseconds_per_instruction
-        trace.call_python(_run_job, table, *map(trace.new_int, (plan.scratch, picoseconds)), trace.constant(threads))
+        args = table, *map(trace.new_int, (plan.scratch, picoseconds)), trace.constant(threads)
+        trace.call_for_object("PyObject_Vectorcall", _runner_of(trace, picoseconds), trace.words(args), len(args), 0)
         return
 
     with _on_this_thread(trace, plan.scratch, releases_gil) as scratch:
@@ -40,13 +44,25 @@ def run(
             trace.call(job.runner().work_address, table, scratch, job.ALONE)
 
 
+def _runner_of(trace: CpuLaunchTrace, picoseconds: int) -> int:
+    """`_run_job`, or `_run_alone` if that is plainly what it would call. Python takes 4 µs to find that out.
+
+    It is chosen by arithmetic and not by a guard, as another thread may change the limit at any moment.
+    """
+    longest = maximum(
+        2 * PICOSECONDS_PER_THREAD, trace.load(ctypes.addressof(was_one), 0) * pool.PICOSECONDS_BETWEEN_SIGNALS
+    )
+    alone, asking = trace.constant(_run_alone()), trace.constant(_run_job)
+    return asking + (alone - asking) * minimum(maximum(longest - picoseconds, 0), 1)
+
+
+@dynamo.opaque
 def _run_job(table: bytearray, scratch_bytes: int, picoseconds: int, threads: Callable[[], int]) -> None:
     """The pool's Python code takes 15 µs once the arrays have pushed it out of the cache, so one thread skips it.
 
     A long job needs it all the same, to notice Ctrl-C.
     """
-    most = threads() if is_shared(picoseconds) else 1
-    if most == 1 and picoseconds <= pool.PICOSECONDS_BETWEEN_SIGNALS:
+    if (most := threads()) == 1 and picoseconds <= pool.PICOSECONDS_BETWEEN_SIGNALS:
         _run_alone()(table, scratch_bytes)
     else:
         pool.run(table, scratch_bytes, picoseconds, most)
@@ -54,7 +70,7 @@ def _run_job(table: bytearray, scratch_bytes: int, picoseconds: int, threads: Ca
 
 @cache
 def _run_alone() -> Launch:
-    """A compiled function of a job's table and its bytes of scratch memory."""
+    """A compiled function of a job's table and its bytes of scratch memory. It ignores any further arguments."""
     trace = CpuLaunchTrace(2)
     table, scratch_bytes = map(trace.call, ("PyByteArray_AsString", "PyLong_AsSsize_t"), trace.arguments)
     with _on_this_thread(trace, scratch_bytes, releases_gil=True) as scratch:
