@@ -12,7 +12,7 @@ from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.schedule.launches import Launch
 from actkit.schedule.symbolic import always_equal, maximum, minimum
 from actkit.support import dynamo
-from actkit.support.threads import was_one
+from actkit.support.threads import get_limit, was_one
 
 # Another thread that takes the GIL may keep it for 5 ms, so a call shorter than this does not let go.
 _LONGEST_HOLDING_GIL = 10 * MICROSECOND
@@ -49,9 +49,9 @@ def _runner_of(trace: CpuLaunchTrace, picoseconds: int) -> int:
 
     It is chosen by arithmetic and not by a guard, as another thread may change the limit at any moment.
     """
-    longest = maximum(
-        2 * PICOSECONDS_PER_THREAD, trace.load(ctypes.addressof(was_one), 0) * pool.PICOSECONDS_BETWEEN_SIGNALS
-    )
+    get_limit()  # for `was_one`, as a call on tensors may never ask
+    is_one = trace.load(ctypes.addressof(was_one), 0)
+    longest = maximum(2 * PICOSECONDS_PER_THREAD, is_one * pool.PICOSECONDS_BETWEEN_SIGNALS)
     alone, asking = trace.constant(_run_alone()), trace.constant(_run_job)
     return asking + (alone - asking) * minimum(maximum(longest - picoseconds, 0), 1)
 
