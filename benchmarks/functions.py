@@ -62,20 +62,17 @@ class FunctionProblem(ModelProblem):
         errors = ulp_error(result[: len(self.precise)], self.precise, floor=floor, absolute=bound.absolute)
         return min(float(errors.max()), INFINITE_ERROR)
 
-    def kernel_call(self, operands, out):
-        kernel, (x, *others) = self.function.kernel, operands
-        if others or self.function.keywords:
-            return functools.partial(kernel, x, *others, out=out, **self.function.keywords)
-        return lambda: kernel(x, out=out)  # cheaper than a partial, which would blur the cost of a small call
+    def kernel_call(self, operands, out, **call):
+        """The call written out, as a program has it. A partial would add 0.12 µs to unpack its dict of keywords."""
+        arrays, keywords = dict(zip("xyz", operands)), {"out": out, **self.function.keywords, **call}
+        arguments = ", ".join([*arrays, *(f"{name}={name}" for name in keywords)])
+        return eval(f"lambda: kernel({arguments})", {"kernel": self.function.kernel, **arrays, **keywords})
 
     def enter_actkit(self):
         return Form(self.kernel_call(self.operands, self.out))
 
     def enter_fast(self):
-        kernel, (x, *others), out = self.function.kernel, self.operands, self.out
-        if others or self.function.keywords:
-            return Form(functools.partial(self.kernel_call(self.operands, out), precision="fast"))
-        return Form(lambda: kernel(x, out=out, precision="fast"))
+        return Form(self.kernel_call(self.operands, self.out, precision="fast"))
 
     def enter_ordinary(self):
         return Form(self.kernel_call(self.ordinary, self.out))
