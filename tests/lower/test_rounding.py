@@ -146,3 +146,14 @@ def test_a_clip_before_rounding_to_a_byte_is_dropped_only_where_saturating_does_
     for x in (whole, np.hstack([whole, *[ends, -ends] * 5])):
         expected = np.nan_to_num(np.rint(window(np.float32(x)))).clip(info.min, info.max)
         assert np.array_equal(actkit.kernel(window)(x, dtype=dtype), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("size", [np.inf, 1.0, 0.0, -1.0])
+def test_a_flag_and_a_test_of_size_give_numpy_s_answer(dtype, size):
+    def formula(x, flag):
+        return np.where(flag & (np.abs(x) == size), 7, x)
+
+    x, kernel = np.array([0, -0.0, 1, -1, 2, np.inf, -np.inf, np.nan] * 9, dtype), actkit.kernel(formula)
+    for flag in (np.array(True), np.array(False), np.arange(72) % 3 == 0):
+        assert np.array_equal(kernel(x, flag), formula(x, flag), equal_nan=True)

@@ -165,6 +165,9 @@ def logical_not(target: Target, a: Node) -> Node:
 @decomposition
 def logical_and(target: Target, a: Node, b: Node) -> Node:
     """Bools. Exact."""
+    if a.op is ops.input and b.op is equal and b.args[0].op is ops.abs and b.args[0].type.is_float:
+        size, other = b.args  # a flag is seldom an array, so the selection is made outside the loop
+        return equal(size, where(a, other, -1)) if other.op is ops.constant else a & b
     return a & b
 
 
