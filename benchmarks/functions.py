@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import data, peers
 from benchmarks.peers import compilers, expressions
-from benchmarks.problem import ModelProblem, each, require_shape, scaled_error
+from benchmarks.problem import ModelProblem, each, require_shape, scaled_error, written_out
 from benchmarks.timing import Form
 from reference.catalog import BY_NAME, ulp_error
 from reference.spellings import SPELLINGS, Spelling
@@ -63,10 +63,7 @@ class FunctionProblem(ModelProblem):
         return min(float(errors.max()), INFINITE_ERROR)
 
     def kernel_call(self, operands, out, **call):
-        """The call written out, as a program has it. A partial would add 0.12 µs to unpack its dict of keywords."""
-        arrays, keywords = dict(zip("xyz", operands)), {"out": out, **self.function.keywords, **call}
-        arguments = ", ".join([*arrays, *(f"{name}={name}" for name in keywords)])
-        return eval(f"lambda: kernel({arguments})", {"kernel": self.function.kernel, **arrays, **keywords})
+        return written_out(self.function.kernel, *operands, out=out, **self.function.keywords, **call)
 
     def enter_actkit(self):
         return Form(self.kernel_call(self.operands, self.out))

@@ -118,3 +118,10 @@ def require_library(name):
     if not importlib.util.find_spec(name.partition(".")[0]):
         raise Unsupported(f"{name} is not installed")
     return importlib.import_module(name)
+
+
+def written_out(function, /, *args, **keywords):
+    """A call as a program has it. A partial would add 0.12 µs to unpack its dict of keywords."""
+    named = {f"_{at}": value for at, value in enumerate(args)}
+    arguments = ", ".join([*named, *(f"{name}={name}" for name in keywords)])
+    return eval(f"lambda: _function({arguments})", {"_function": function, **named, **keywords})

@@ -9,7 +9,7 @@ import numpy as np
 import actkit
 from benchmarks import data, peers
 from benchmarks.peers import compilers
-from benchmarks.problem import ModelProblem, each, require_count, require_shape, scaled_error
+from benchmarks.problem import ModelProblem, each, require_count, require_shape, scaled_error, written_out
 from benchmarks.timing import Form
 
 prange = range  # numba's own takes its place when a loop is compiled
@@ -98,7 +98,8 @@ class Workload(ModelProblem):
         return Form(self.kernel_call(self.operands))
 
     def enter_fast(self):
-        return Form(functools.partial(self.kernel_call(self.operands), precision="fast"))
+        call = self.kernel_call(self.operands)
+        return Form(written_out(call.func, *call.args, **call.keywords, precision="fast"))
 
     def plain(self, *views):
         return self.formula(*views).astype(self.dtype, self.order, copy=False)
