@@ -36,8 +36,8 @@ def get_num_threads() -> int:
 
 
 def get_limit() -> int:
-    limit = min(_limit or sys.maxsize, _wanted())
-    was_one.value = limit == 1
+    settings, limit = (_chosen, _limit), min(_limit or sys.maxsize, _wanted())
+    was_one.value = limit == 1 and settings == (_chosen, _limit)  # another thread may just have raised it
     return limit
 
 
