@@ -7,7 +7,7 @@ from importlib.util import source_hash
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # These folders print no CPU code. They only make graphs, which are in the cache's keys.
-_LEFT_OUT = {"__pycache__", "array_api", "autodiff", "cuda", "functions", "fusion", "interop", "onnx"}
+_LEFT_OUT = {"__pycache__", "array_api", "autodiff", "cuda", "functions", "interop", "onnx"}
 
 
 @cache

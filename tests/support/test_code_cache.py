@@ -13,7 +13,7 @@ import pytest
 
 from actkit.backends.cpu.codegen.machine import _identity, detected, host
 from actkit.backends.cpu.runtime import jit
-from actkit.support import code_cache
+from actkit.support import code_cache, own_source
 from tests.interop.common import ROOT, environment, run_python
 
 on_posix = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX permissions")
@@ -312,6 +312,12 @@ def test_code_that_was_compiled_while_subnormals_were_flushed_is_the_same(tmp_pa
     )
     assert compiled_in(tmp_path, source, "flush") > 0
     assert compiled_in(tmp_path, source, "keep") == 0
+
+
+def test_all_source_that_prints_code_is_in_the_digest():
+    paths = (ROOT / "actkit").rglob("*.py")
+    printers = {str(path) for path in paths if "backends.cpu.codegen" in path.read_text(encoding="utf-8")}
+    assert len(printers) > 10 and printers <= own_source._AT_IMPORT.keys()
 
 
 @pytest.mark.slow
