@@ -30,6 +30,9 @@ def numpys_own_loops() -> Iterator[None]:
     saved, loops[:] = bytes(loops), bytes(len(loops))
     try:
         yield
+    except GeneratorExit:  # Ctrl-C kept the block from being left, and its fused call may be long over
+        saved = bytes(loops)
+        raise
     finally:
         loops[:] = saved
 

@@ -19,7 +19,7 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Sequence
-from itertools import combinations, product
+from itertools import product
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -54,19 +54,18 @@ class _Term(NamedTuple):
 
 
 class Interpreter:
-    """It raises an exception for whatever it cannot replay, having changed nothing."""
+    """It raises an exception for whatever it cannot replay, having written to no array but its own."""
 
-    def __init__(self, function: FunctionType, replays: list[Replay]) -> None:
-        self.function, self.replays, self.variables = function, replays, dict[str, _Term]()
+    def __init__(self, function: FunctionType) -> None:
+        self.function, self.variables = function, dict[str, _Term]()
         self.guards, self.constants = list[str](), dict[str, Any]()  # the replay's first lines, and its globals
         self.inputs: dict[int, tuple[Any, str]] = {}  # by an array's identity, that array and its expression
         self.views: dict[int, tuple[Any, _Term]] = {}  # likewise, each of the caller's arrays and its stand-in
         self.lengths: dict[int, int] = {}  # by axis, from the last
-        self.passes_run = pending.passes_run
 
-    def call(self, definition: ast.FunctionDef | ast.Lambda, values: Sequence[Any]) -> Any:
-        """Make the call. If that takes one pass, its replay joins the others."""
-        args, body = definition.args, definition.body
+    def call(self, definition: ast.FunctionDef | ast.Lambda, values: Sequence[Any]) -> tuple[Any, Replay]:
+        """The call's result, and its replay."""
+        args, body, passes_run = definition.args, definition.body, pending.passes_run
         names = [each.arg for each in (*args.posonlyargs, *args.args, *args.kwonlyargs)]
         _require(not (args.vararg or args.kwarg))
         self.variables = {name: self._read(f"a{at}", values[at]) for at, name in enumerate(names)}
@@ -75,21 +74,17 @@ class Interpreter:
         results = [self._term(each).value for each in items or [returned]]
         _require(len({id(each) for each in results if type(each) is Deferred}) == len(results))
 
-        roots = [each if each.root is None else each.root for each in results]
-        found, ending = self._pass(results, roots)
-        for (_, a), (_, b) in combinations(self.views.values(), 2):
-            self._guard(f"{a.name} is not {b.name}")
-
+        found, ending = self._pass(results, roots := [*map(_root, results)])
         pending.flush(roots)
-        if pending.passes == {found} and pending.passes_run == self.passes_run + 1:
-            head = f"def replay({', '.join(f'a{at}' for at in range(len(names)))}):"
-            lines = ["try:", *(f" {line}" for line in self.guards), "except Exception: return", *ending]
-            exec("\n ".join([head, *lines, "return results" if items else "return results[0]"]), self.constants)
-            self.replays.append(self.constants.pop("replay"))
-        return tuple(each.array for each in results) if items else results[0].array
+        _require(pending.passes == {found} and pending.passes_run == passes_run + 1)
+
+        head = f"def replay({', '.join(f'a{at}' for at in range(len(names)))}):"
+        lines = ["try:", *(f" {line}" for line in self.guards), "except Exception: return", *ending]
+        exec("\n ".join([head, *lines, "return results" if items else "return results[0]"]), self.constants)
+        return tuple(each.array for each in results) if items else results[0].array, self.constants.pop("replay")
 
     def _pass(self, results: list[Deferred], roots: list[Any]) -> tuple[passes.Pass, list[str]]:
-        """The pass, and the lines that run it. The result of a reduction may lack axes that its root keeps."""
+        """The pass, and the lines that run it."""
         found, arrays = passes.find(values := [root.value for root in roots], np.ndarray, pending.is_fast)
         for value in walk(values):
             if value.op and value.op.program.reductions:
@@ -167,8 +162,7 @@ class Interpreter:
         return self._read(f"{self._constant(namespace)}[{name!r}]", namespace[name])
 
     def _attribute(self, owner: _Term, name: str) -> _Term:
-        if is_array(value := owner.value):
-            _require(name == "dtype")
+        if is_array(value := owner.value) and name == "dtype":
             return _Term(meta_of(value).dtype)
         _require(owner.name and is_passive(value, name) and not (name.startswith("__") or isinstance(value, type)))
         return self._read(f"{owner.name}.{name}", getattr(value, name))
@@ -186,8 +180,8 @@ class Interpreter:
         _require(len(orders) == len(dict(orders)) and has_large(arrays))
 
         result = handler(function, *values, **named)
-        _require(pending.passes_run == self.passes_run)  # as when an operand is a view, whose axes would have moved
-        self._guard_size(shape_of(result))
+        self._guard_size(shape_of(_root(result)))
+        # A number becomes an input of the pass if it is known which leaf it has become. Any other must not change.
         takes_any = kind in _TAKING_ANY_NUMBER and not named and len(leaves := result.value.args) == len(terms)
         if function in _POWERS and type(exponent := values[-1]) in (int, float):
             takes_any &= type(exponent) is float and exponent not in elementwise.SPECIAL_EXPONENTS
@@ -213,9 +207,7 @@ class Interpreter:
             return self._read(f"{self._constant(function)}({', '.join(operands)})", value)
         _require(id(function) in _OF_PYTHON or id(function) in HANDLERS)
         with np.errstate(all="raise"):
-            value = function(*map(self._fixed, args))
-        _require(type(value) in NUMBER_METAS)
-        return _Term(value)
+            return _Term(function(*map(self._fixed, args)))
 
     # Guards
 
@@ -228,8 +220,7 @@ class Interpreter:
         if id(value) in self.views:
             self._guard(f"{name} is {self.views[id(value)][1].name}")
             return self.views[id(value)][1]
-        _require(type(value) is np.ndarray)
-        (view := value.view()).flags.writeable = False
+        (view := np.ndarray.view(value)).flags.writeable = False  # this refuses CuPy's arrays
         self.inputs[id(view)], self.views[id(value)] = (view, name), (value, _Term(view, name))
         self._guard(f"{self._constant(array_meta)}({name}) is {self._constant(array_meta(value))}")
         for axis, length in enumerate(value.shape[::-1], 1):
@@ -274,6 +265,11 @@ class Interpreter:
 def _require(condition: Any) -> None:
     if not condition:
         raise Unfused("it is not replayed")
+
+
+def _root(array: Any) -> Any:
+    """A reduction's root keeps the reduced axes, so its others are where the operands have them."""
+    return array.root if type(array) is Deferred and array.root is not None else array
 
 
 def _operator(op: ast.AST, prefix: str = "") -> Any:

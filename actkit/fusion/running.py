@@ -7,7 +7,6 @@ The caller calls the function's clone directly, so no frame of actkit's lies bet
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -38,7 +37,7 @@ class Entry:
         self.is_fast = is_fast
         self.wrapped = wrapped
         self.last: tuple[Any, Any, Any] = None, None, None  # the last clone, with its code and defaults
-        self.known = BoundedDict[Any, Any](CACHE_SIZE)  # for each kind of arguments, a `Call`, or a callee's sites
+        self.known = BoundedDict[Any, Any](CACHE_SIZE)  # by kind of arguments: specializations, and callees' sites
 
     @dynamo.opaque
     def callable(self) -> Any:
@@ -76,13 +75,13 @@ def _start(
 ) -> "Call | callees.Moved | None":
     """The call to enter, or its result if it has been replayed, or None if the function is to run plainly."""
     key = described(clone, values)
-    call: Call = known.get(key) or known.add(key, Call(known, clone, function, is_fast, values))
+    own: Specialization = known.get(key) or known.add(key, Specialization(known, clone, function, is_fast, values))
     if (profile := pending.profile) and pending.calls:  # this call's choices may depend on the hooks around it
         profile.pins += 1
-    if (site := call.site).is_pinned or site.has_won or not (site.is_plain or (reason := float_errors())):
-        pending.scale = call.size if site.is_pinned or site.has_won else _size(values)
-        result = call.replayed(function, values) if call.may_replay and not (profile or pending.calls) else None
-        return call if result is None else callees.Moved([result])
+    if (site := own.site).is_pinned or site.has_won or not (site.is_plain or (reason := float_errors())):
+        pending.scale = own.size if site.is_pinned or site.has_won else _size(values)
+        result = own.replayed(function, values) if own.may_replay and not (profile or pending.calls) else None
+        return Call(own) if result is None else callees.Moved([result])
     if profile and profile.is_explaining:
         profile.notes += site.notes if site.is_plain else [note(str(reason))]
     return None
@@ -92,8 +91,8 @@ def _size(values: tuple[Any, ...]) -> int:
     return max([1, *(each.size for each in values if type(each) in LIBRARIES)])
 
 
-class Call:
-    """All the calls on one kind of arguments. One leaves nothing pending, even if it ends in an exception."""
+class Specialization:
+    """What has been learned from the calls on one kind of arguments."""
 
     def __init__(self, known: Any, clone: source.Clone, function: Any, is_fast: bool, values: tuple[Any, ...]) -> None:
         add_loaded_libraries()
@@ -109,20 +108,29 @@ class Call:
         if function is not self.function or float_errors() or raises_warnings() or not compiles(np):
             return None
         has_verdict = self.site.is_pinned or self.site.has_won
-        if has_verdict and ((result := self._by_known_replay(values)) is not None or not self.attempts_left):
+        if has_verdict and ((result := self._by_known_replay(values)) is not None or self.attempts_left < 1):
             return result
-        passes_run = pending.passes_run
-        with suppress(Exception), self as sites:  # the function itself then runs, and raises whatever it would
-            if sites is not None and (result := self._by_known_replay(values)) is not None:
+        call, passes_run = Call(self), pending.passes_run
+        try:
+            with call as sites:
+                if sites is not None and (result := self._by_known_replay(values)) is not None:
+                    return result
+                # The interpreter has no sites, so it might not give the bits of a statement that runs plainly.
+                if sites is None or self.attempts_left < 1 or any(each.is_plain for each in sites.values()):
+                    raise Unfused("it is not replayed")  # so that this is not timed as a turn
+                self.attempts_left -= 1
+                try:
+                    result, replay = Interpreter(function).call(self.clone.definition, values)
+                finally:
+                    pending.reset()  # what it has given up on need not be computed
+                self.replays.append(replay)
                 return result
-            # The interpreter has no sites, so it might not give the bits of a statement that runs plainly.
-            if sites is None or not self.attempts_left or any(each.is_plain for each in sites.values()):
-                raise Unfused("it is not replayed")  # so that this is not timed as a turn
-            self.attempts_left -= 1
-            return Interpreter(function, self.replays).call(self.clone.definition, values)
-        if pending.passes_run != passes_run:  # that pass was wasted
-            self.attempts_left = 0
-        return None
+        except Exception:  # the function itself then runs, and raises whatever it would
+            if pending.passes_run != passes_run:  # that pass was wasted
+                self.attempts_left = 0
+            return None
+        finally:
+            call.close()
 
     def _by_known_replay(self, values: tuple[Any, ...]) -> Any:
         for replay in self.replays:
@@ -130,36 +138,52 @@ class Call:
                 return result
         return None
 
+
+class Call:
+    """One call, which leaves nothing pending and the thread's settings as they were, however it ends."""
+
+    _is_open = False
+
+    def __init__(self, own: Specialization) -> None:
+        self._own, self._calls = own, pending.calls
+
     def __enter__(self) -> Any:
         """Gives the sites, or None for a plain turn in a race."""
         if pending.ready:  # as when a signal handler makes this call
             pending.flush()
-        outer = pending.profile, pending.is_exact_only, pending.is_fast, pending.passes
+        own, site = self._own, self._own.site
+        # It shares a fused caller's choices, unless only it is at the fast level.
+        has_choices = not self._calls or own.is_fast > pending.is_fast
+        choices = has_choices and pending.choices.saved()
+        outer = pending.specialization, pending.profile, pending.is_exact_only, pending.is_fast, pending.passes
+        self._is_open = True
+        self._calls.append((outer, choices))
         # Its bits must not depend on the form in which a fused caller is running.
-        pending.is_exact_only, pending.passes = self.site.has_won, frozenset()
-        trial = None if self.site.is_pinned or self.site.has_won else Trial(self.site)
-        # It shares a fused caller's choices, unless only it is at the fast level. If it may also run plainly, then even
-        # the fused functions that it calls must have the library's bits.
-        has_own = not pending.calls or self.is_fast > pending.is_fast
-        choices = has_own and pending.choices.begin(self.first_choices, is_open=not pending.is_exact_only)
-        pending.calls.append((self, trial, outer, choices))
-        pending.is_fast |= self.is_fast
-        return None if trial and trial.is_plain else self.sites
+        pending.specialization, pending.is_exact_only, pending.passes = own, site.has_won, frozenset()
+        pending.is_fast |= own.is_fast
+        self._trial = None if site.is_pinned or site.has_won else Trial(site)
+        if has_choices:  # if it may also run plainly, even the fused functions that it calls have the library's bits
+            pending.choices.begin(own.first_choices, is_open=not pending.is_exact_only)
+        return None if self._trial and self._trial.is_plain else own.sites
 
     def __exit__(self, kind: Any, *_: Any) -> None:
-        _, trial, outer, choices = (calls := pending.calls)[-1]
-        try:
-            if pending.ready:
-                pending.flush(None if kind else [])
-            self.may_replay = bool(self.replays or (self.attempts_left and len(pending.passes) == 1))
-            if trial:
-                trial.is_complete = not kind
-                trial.leave()
-        except BaseException:  # such as MemoryError or KeyboardInterrupt
-            pending.reset()  # a later call must not do the rest, as the arrays may have other uses by then
-            raise
-        finally:
+        own = self._own
+        if pending.ready:
+            pending.flush(None if kind else [])
+        own.may_replay = bool(own.replays or (own.attempts_left > 0 and len(pending.passes) == 1))
+        if self._trial:
+            self._trial.is_complete = not kind
+            self._trial.leave()
+        self.close()
+
+    def close(self) -> None:
+        """Call this after any exception, since Ctrl-C can cut `__enter__` or `__exit__` short, even at its start."""
+        if self._is_open:
+            if pending.ready:  # a later call must not do the rest, as the arrays may have other uses by then
+                pending.reset()
+            outer, choices = self._calls[-1]
             if choices:
-                pending.choices.end(choices)
-            pending.profile, pending.is_exact_only, pending.is_fast, pending.passes = outer
-            del calls[-1]
+                pending.choices.restore(choices)
+            pending.specialization, pending.profile, pending.is_exact_only, pending.is_fast, pending.passes = outer
+            self._is_open = False
+            del self._calls[-1]

@@ -1,6 +1,8 @@
 """One function has one set of bits in a call, whatever code reaches it, and whatever calls came before."""
 
 import functools
+import itertools
+import os
 import subprocess
 import sys
 import warnings
@@ -198,6 +200,31 @@ def test_numpy_reports_its_errors_as_ever(value):
     agree(reporting, abs(data("float64", SIZE)), np.array([value, *[1.0] * 600]))
 
 
+class Counted:
+    uses = 0
+
+    def __rpow__(self, _):
+        self.uses += 1
+        return np.float64(3)
+
+    def __float__(self):
+        self.uses += 100
+        return 2.2
+
+
+def scalar_powers(x):
+    large, counted = [x**1.5], Counted()
+    with warnings.catch_warnings(record=True) as caught, np.errstate(all="warn"):
+        warnings.simplefilter("always")
+        large = np.float64(2) ** counted, np.float64(1e-200) ** 2.2, np.float64(1e200) ** 2.2
+    return large, counted.uses, [str(each.message) for each in caught]
+
+
+def test_a_scalars_power_has_its_effects_once():
+    _, uses, messages = agree(scalar_powers, abs(data("float64", SIZE)))
+    assert (uses, len(messages)) == (1, 2) and scalar_powers(1)[1] == 1
+
+
 def test_a_cache_that_the_first_call_fills_changes_no_bits():
     scale = functools.cache(lambda: np.log1p(np.float64(255)))
     fused, x = actkit.fuse(lambda x: (1 / scale()) * np.log1p(x)), abs(data("float64", SIZE))
@@ -237,6 +264,72 @@ def test_numpy_is_itself_after_a_call_and_in_other_threads():
         actkit.fuse(function)(x, pool)
     assert (raised.value.args[0] != expected).all()
     assert_alike([raised.value.args[1], np.log1p(x)], [expected] * 2)
+
+
+def interrupted(function, args, at):
+    """The Ctrl-C, if it came. Python looks for a signal when a function starts, and when a C function has returned."""
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and next(points) == at:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        function(*args)
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    finally:
+        sys.setprofile(None)
+
+
+def imports_and_writes(x, out):
+    kept = [np.log1p(x)]
+    import math
+
+    out += math.pi * len(kept)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from a generator that is being closed
+@pytest.mark.parametrize("function", [imports_and_writes, lambda x, out: np.log1p(x)[::2]], ids=["writing", "viewing"])
+def test_ctrl_c_at_any_point_leaves_nothing_behind(function):
+    x, out = np.resize(telling(np.log1p), SIZE), np.zeros(SIZE)
+    fused, other = actkit.fuse(function), actkit.fuse(stored)
+    numpys, actkits = np.log1p(x), other(np.log1p, x)[0]
+    fused(x, out)
+    for at in itertools.count():
+        was_interrupted = bool(interrupted(fused, (x, out), at))  # which frees the traceback only after the call
+        out[:] = 0
+        assert (np.log1p(x) == numpys).all() and (other(np.log1p, x)[0] == actkits).all(), at
+        assert (np.log1p(x) == numpys).all() and not out.any(), at
+        if not was_interrupted:
+            break
+    assert at > 100
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+def test_a_process_that_is_forked_in_a_call_is_outside_it(tmp_path):
+    (script := tmp_path / "forking.py").write_text("""
+import multiprocessing, os, numpy as np, actkit
+x, fused = np.linspace(0.3, 13, 20_000, dtype="f"), actkit.fuse(lambda x: np.tanh(x))
+def bits(): return np.tanh(x).tobytes(), fused(x).tobytes()
+def same(x): return x
+@actkit.fuse(precision="fast")
+def forking(x, fork):
+    kept = [np.tanh(x)]
+    return fork(), same(x * 2)
+expected = bits()
+with forking(x, lambda: multiprocessing.get_context("fork").Pool(1))[0] as pool:
+    assert pool.apply(bits) == expected
+for errors in ("warn", "raise"):  # a child that does leave the call, with hooks and without
+    with np.errstate(divide=errors):
+        child, y = forking(x, os.fork)
+    if not child:
+        os._exit(not ((y == x * 2).all() and bits() == expected))
+    assert os.waitpid(child, 0)[1] == 0
+""")
+    subprocess.run([sys.executable, script], check=True, timeout=60)
 
 
 @pytest.mark.slow

@@ -4,16 +4,16 @@ import gc
 import math
 import os
 import random
-import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace as Box
 
 import numpy as np
 import pytest
 
 import actkit
-from actkit.fusion import running
+from actkit.fusion import replay, running
 from actkit.fusion.capture import sites
 from tests.fusion.common import assert_alike, compiled, data, outcome
 
@@ -63,6 +63,7 @@ class Scaler:
         lambda x: 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
         lambda x: x - x.mean(-1, keepdims=True) / math.sqrt(GAIN),
         lambda x: np.exp(x).mean(-1),
+        lambda x: x * np.asarray(0.5),
         lambda x: (np.clip(abs(x), 1, 5).astype(np.uint8), np.where(x > 0, x, -GAIN)),
         softmax,
         Scaler(),
@@ -99,8 +100,58 @@ def test_an_exponent_that_has_code_of_its_own_gets_it(entered):
     entered.clear()
     assert_alike(fused(x, 0.7), function(x, 0.7), tolerance=4)
     assert not entered
+    x[0] = -np.inf  # whose square root is NaN, while its other powers are not
     for gamma in (0.5, 2.0, -1.0):
         assert_alike(fused(x, gamma), function(x, gamma))
+
+
+def test_a_reduction_of_many_short_rows_is_replayed(entered):
+    fused, x = warmed(lambda x: (x * x).sum(-1), data(shape=(20_000, 3))), data(shape=(20_001, 3))
+    entered.clear()
+    assert_alike(fused(x), (x * x).sum(-1), tolerance=4)
+    assert not entered
+
+
+def test_a_call_that_cannot_be_replayed_runs_no_further_pass():
+    def function(x):
+        y = np.exp(x)
+        return y[::2] + 1
+
+    fused, before = actkit.fuse(function), running.pending.passes_run
+    for _ in range(12):
+        fused(data())
+    assert running.pending.passes_run == before + 12
+
+
+def test_a_list_of_axes_may_be_changed():
+    axes, x = [0], data("uint8")
+    fused = warmed(lambda x: np.average(x, axes), x)
+    axes[0] = 1
+    assert_alike(fused(x), np.average(x, 1), tolerance=4)
+
+
+def test_another_closure_of_the_same_code_has_its_own_cells():
+    def scaling(gain):
+        return lambda self, x: x * gain + 1
+
+    kind, x = type("Scaling", (), {"__call__": scaling(2)}), data()
+    fused = warmed(kind(), x)
+    kind.__call__ = scaling(3)
+    assert_alike(fused(x), x * 3 + 1)
+
+
+def test_new_code_and_new_defaults_count():
+    def function(x, gain=2.0, *, offset=1):
+        return x * gain + offset
+
+    fused, x = warmed(function, data()), data()
+    for name, value in [
+        ("__defaults__", (-0.0,)),
+        ("__kwdefaults__", {"offset": np.float64(3)}),
+        ("__code__", (lambda x, gain, *, offset: x - gain * offset).__code__),
+    ]:
+        setattr(function, name, value)
+        assert_alike(fused(x), function(x))
 
 
 def table(*shape, seed=0):
@@ -125,7 +176,8 @@ LATER_CALLS = {
     "long_rows": (lambda x: x.sum(0), [table(2400, 500)], [table(2200, 512)]),
     "short_rows": (lambda x: x / x.sum(-1, keepdims=True), [table(8200, 20)], [table(5000, 33)]),
     "small_sum": (lambda x, y: (x + y).sum(0), [table(20_000, 1), table(60)], [table(20_000, 1), table(40)]),
-    "small_attribute": (lambda y: np.tanh(y.x) + 1, [types.SimpleNamespace(x=X)], [types.SimpleNamespace(x=X[:9])]),
+    "small_attribute": (lambda y: np.tanh(y.x) + 1, [Box(x=X)], [Box(x=X[:9])]),
+    "small_reduced": (lambda y: y.x.var(-1), [Box(x=table(600, 500))], [Box(x=table(600, 100))]),
     "small_operand": (lambda x, y: np.tanh(y) + x, [X, X[0]], [X, X[1]]),
     "other_order": (lambda x: x * 2 + 1, [X], [X.T]),
     "other_rank": (lambda x: x * 2 + 1, [X], [X[None]]),
@@ -133,21 +185,26 @@ LATER_CALLS = {
     "unread_length": (lambda x, y: x.astype((x + y).dtype) * 2, [X, table(100)], [X, table(101)]),
     "own_lengths": (lambda x, y: (x > 0).sum(-1, keepdims=True) + y, [X, table(70)], [table(200, 90), table(80)]),
     "no_longer_one": (lambda x, y: x * 2 + y, [X, X], [X, X + 1]),
+    "now_one": (lambda x, y: np.exp(x - y.max(-1, keepdims=True)), [X, X + 1], [X, X]),
+    "keyword": (lambda x: x * np.round(1.26, decimals=1) + 1, [X], [X]),
     "one_result_twice": (twice, [X], [X]),
     "broadcast_fill": (lambda x: np.add(1, 2, x * 2), [X], [table(201, 101)]),
     "dropped_axis": (lambda x: x + (x > 0).sum(0), [X], [table(201, 101)]),
     "whole_reduction": (lambda x: x * 2 - np.max(x + 1), [X], [X + 1]),
     "shape": (lambda x: x * 2 + x.size, [X], [table(201, 101)]),
-    "gathered": (lambda x, *others: x * 2 + GAIN, [X], [X, 1]),
+    "gathered": (lambda x, *others: x * 2 + GAIN, [X, 1], [X, 1]),
     "private": (Private(), [X], [X]),
     "orders": (lambda x, y: x * 2 + y, [table(400, 200), table(200, 400).T], [table(400, 200), table(200, 400).T]),
 }
 
 
 @pytest.mark.parametrize("name", LATER_CALLS)
-def test_a_later_call_gives_what_a_first_call_would(name):
-    function, first, later = LATER_CALLS[name]
-    found = outcome(warmed(function, *first), later, {})
+def test_a_later_call_gives_what_a_first_call_would(name, monkeypatch):
+    (function, first, later), made, call = LATER_CALLS[name], [], replay.Interpreter.call
+    monkeypatch.setattr(replay.Interpreter, "call", lambda *args: made.append(call(*args)) or made[-1])
+    fused = warmed(function, *first)
+    assert len(made) <= 1  # a replay serves the call that it was made from
+    found = outcome(fused, later, {})
     assert_alike(found, outcome(actkit.fuse(function), later, {}))
     assert_alike(found, outcome(function, later, {}), tolerance=64)
 
@@ -252,6 +309,12 @@ def reads_a_list(x, state):
     return x * 2 + state.weights
 
 
+def extends_a_list(x, state):
+    log = state.log
+    log += (None,)
+    return x * 2 + len(log)
+
+
 def logs(x, state):
     state.log.append(None)
     return x * 2 + len(state.log)
@@ -261,13 +324,13 @@ def logs(x, state):
     "function",
     [
         *(writes_to_its_argument, writes_to_a_small_array, has_a_dead_write, reads_a_small_array),
-        *(reads_a_table, reads_a_property, reads_a_list, draws, calls_on_numbers, logs),
+        *(reads_a_table, reads_a_property, reads_a_list, draws, calls_on_numbers, extends_a_list, logs),
     ],
 )
 def test_effects_happen_once_in_every_call(function):
     def history(function):
         x, arrays = data(), {"small": np.float32([1, 2, 3]), "large": data(), "table": np.arange(256)}
-        state = types.SimpleNamespace(**arrays, counting=Counting(), generator=np.random.default_rng(0), log=[])
+        state = Box(**arrays, counting=Counting(), generator=np.random.default_rng(0), log=[])
         state.weights, state.record = [1.0, 2.0, 3.0], lambda n: state.log.append(n) or len(state.log)
         for _ in range(6):
             yield function(x, state), x, arrays
@@ -358,7 +421,7 @@ def arguments(function, state, rng):
     shape = (*others, columns * (16 if state["large"] else 1) + rng.randrange(3))
     x, other = data(state["x"], shape, rng.randrange(9)), data("float32", shape, 9)
     y, weights = (eval(state[name], {"x": x, "other": other, "np": np, "data": data}) for name in ("y", "weights"))
-    box = types.SimpleNamespace(gain=state["box.gain"], curve=state["box.curve"], array=other)
+    box = Box(gain=state["box.gain"], curve=state["box.curve"], array=other)
     function.__globals__.update({name: state[name] for name in ("gain", "curve", "power", "dtype", "axis")})
     function.__globals__.update(box=box, weights=weights)
     for cell in function.__closure__ or ():
@@ -386,7 +449,7 @@ def test_a_random_chain_gives_what_recording_gives(seed, tmp_path, monkeypatch):
         print(turn, {name: value for name, value in state.items() if value is not first[name]})
         found = outcome(fused, args, {})
         with monkeypatch.context() as patch:
-            patch.setattr(running.Call, "replayed", lambda *_: None)
+            patch.setattr(running.Specialization, "replayed", lambda *_: None)
             expected = outcome(recorded, args, {})
         assert_alike(found, expected)
         assert bits(found[0]) == bits(expected[0])

@@ -66,8 +66,8 @@ def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: Module
     values = (*args, *keywords.values())
     # A function may make a large array from a path or from ids. Compiling takes time, so an installed library is
     # searched for such code only if the fused function is its own, and was given no large array.
-    call, is_installed = pending.calls[-1][0], f"-packages{os.sep}" in code.co_filename
-    is_wanted = has_large or is_fused or not is_installed or (package == call.package and not call.has_large)
+    own, is_installed = pending.specialization, f"-packages{os.sep}" in code.co_filename
+    is_wanted = has_large or is_fused or not is_installed or (package == own.package and not own.has_large)
     # Otherwise it is hooked only to spare what is pending from being flushed.
     if not (is_wanted or (len(code.co_code) < _SHORT_CODE and pending.is_busy())):
         return None
@@ -76,8 +76,8 @@ def hooked(callee: Any, args: Any, keywords: Any, has_large: bool, hooks: Module
     if type(clone := source.clone_of(function, hooks, False)) is str:
         raise Unfused(clone)
     # All the functions that a decorator wraps share its wrapper's code, so the name is needed to tell them apart.
-    if (sites := call.known.get(key := described((clone, function.__qualname__, *keywords), values))) is None:
-        sites = call.known.add(key, defaultdict(Site))
+    if (sites := own.known.get(key := described((clone, function.__qualname__, *keywords), values))) is None:
+        sites = own.known.add(key, defaultdict(Site))
     if is_fused and pending.profile:  # if it were called plainly, it would make choices of its own
         pending.profile.pins += 1
     if not STAND_INS.isdisjoint(map(type, values)):

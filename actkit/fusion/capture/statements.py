@@ -43,16 +43,22 @@ _WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Attribute, ast.F
 # its replay: see running.py. A plain call is listed too, so that the fused functions which it calls have its bits.
 _OUTERMOST = """
 if (sites := sites(*arguments, *gathered, *keywords.values())) is None:
+    calls = hooks.pending.calls
     try:
-        hooks.pending.calls.append(None)
+        calls.append(None)
         plain
-    finally: hooks.pending.calls.pop()
+    finally: calls.pop()
 elif hooks.type_(sites) is hooks.Moved:
     return sites.pop()
 else:
-    with sites as sites:
-        if sites is None: plain
-        else: hooked
+    call = sites
+    try:
+        with call as sites:
+            if sites is None: plain
+            else: hooked
+    except:
+        call.close()
+        raise
 """
 # A trial is left however its site ends. Its steps are expressions for the reason that `_UNDEFER` gives.
 _SITE = """
@@ -162,7 +168,8 @@ class _Rewriter(ExpressionRewriter):
             gathered = args.vararg.arg if args.vararg else ast.Tuple([], ast.Load())
             keywords = args.kwarg.arg if args.kwarg else ast.Dict([], [])
             forms = {"plain": self._plain[self._body].body, "hooked": self.block(self._body.body)}
-            return entry + _code(_OUTERMOST, head, arguments=arguments, gathered=gathered, keywords=keywords, **forms)
+            parts = {"call": self._temporary(), "calls": self._temporary(), **forms}
+            return entry + _code(_OUTERMOST, head, arguments=arguments, gathered=gathered, keywords=keywords, **parts)
         for each in (*args.posonlyargs, *args.args):
             entry += _code("if hooks.type_(x) is hooks.Moved: x = x.pop()", head, x=each.arg)
         for name in self._parameters:  # those that are not lazy places are materialized

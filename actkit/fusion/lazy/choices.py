@@ -60,18 +60,19 @@ class Choices:
         self._first: dict[str, bool] = {}
         _set_for_thread(THREAD_KEY, at)
 
-    def begin(self, first: dict[str, bool], is_open: bool) -> tuple[dict[str, bool], bytes]:
-        """Start afresh, and give what `end` needs. Unless the choices are open, they are all the library's.
+    def begin(self, first: dict[str, bool], is_open: bool) -> None:
+        """Start afresh. Unless the choices are open, they are all the library's.
 
         `first` says, for all calls of this kind, whether each function was actkit's when it first met a large array.
         If it was not, it never is: that call may have used it to fill a cache, which an equal call would not.
         """
-        outer, self._first = (self._first, bytes(self._bytes)), first
-        self._bytes[:] = _ALL_UNDECIDED if is_open else _ALL_LIBRARY
-        return outer
+        self._first, self._bytes[:] = first, _ALL_UNDECIDED if is_open else _ALL_LIBRARY
 
-    def end(self, outer: tuple[dict[str, bool], bytes]) -> None:
-        self._first, self._bytes[:] = outer
+    def saved(self) -> tuple[dict[str, bool], bytes]:
+        return self._first, bytes(self._bytes)
+
+    def restore(self, saved: tuple[dict[str, bool], bytes]) -> None:
+        self._first, self._bytes[:] = saved
 
     def may_record(self, function: str) -> bool:
         if self.by_slot[slots.get(function, 0)] != LIBRARY:

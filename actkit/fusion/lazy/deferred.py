@@ -14,6 +14,7 @@ have freed it. Before anything is allocated, dead arrays that add up to much are
 from __future__ import annotations
 
 import operator
+import os
 import sys
 import threading
 from collections import Counter
@@ -143,8 +144,10 @@ def concrete(value: Any) -> Any:
 class Pending(threading.local):
     """All that the current thread has deferred."""
 
+    specialization: Any = None  # that of the innermost fused call with hooks; see running.py
+
     def __init__(self) -> None:
-        self.calls: list[Any] = []  # of fused functions, from the outermost on; None for one that runs plainly
+        self.calls: list[Any] = []  # for each fused call, from the outermost on, the settings that it will restore
         self.scale = 1  # the size of the last one's largest argument
         self.is_exact_only = False  # whether only the ops that have NumPy's bits may be deferred
         self.is_fast = False  # whether one of the calls has `precision="fast"`
@@ -391,6 +394,8 @@ class Pending(threading.local):
 
 
 pending = Pending()
+if hasattr(os, "register_at_fork"):  # a worker process that is forked in a call never leaves that call
+    os.register_at_fork(after_in_child=partial(Pending.__init__, pending))
 
 
 def _includes(identities: Container[int], arrays: list[Any]) -> bool:

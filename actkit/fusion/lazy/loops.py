@@ -31,6 +31,7 @@ from actkit.backends.float_mode import default_float_mode
 from actkit.backends.registry import CannotCompile
 from actkit.fusion.lazy import choices
 from actkit.fusion.lazy.choices import EXACT_EXPONENTS, FIRST_LOOP, LIBRARY, MOST_SLOTS, UNDECIDED, Choices
+from actkit.fusion.lazy.metadata import NUMBER_METAS
 from actkit.ir import types
 from actkit.ir.node import Node, input_node
 from actkit.ir.program import Program
@@ -44,12 +45,12 @@ _ARGS, _LENGTH, _STEPS, _DATA = _PARAMETERS = [Value(POINTER, f"%{x}") for x in 
 _SLOT = Value(I64, "%slot")
 _BLOCK = 256  # elements, which stay in cache between the original loop and actkit's
 _OPERATORS: dict[Any, tuple[int, int]] = {np.power: abi.NB_POWER, np.absolute: abi.NB_ABSOLUTE}
-_numbers: dict[tuple[Any, str], int] = {}  # the slot of each loop, which an interrupted `install` must not lose
+_slots: dict[tuple[Any, str], int] = {}  # the slot of each loop, which an interrupted `install` must not lose
 _originals = (ctypes.c_void_p * (2 * MOST_SLOTS))()  # by slot, the loops and then the scalars' operators
-_SYMBOLS = abi.symbols_for(
-    {each.__name__: each for each in (*_OPERATORS, np.float16, np.float32, np.float64)},
-    {"originals": _originals, "thread_key": choices.THREAD_KEY.contents},
-)
+_NUMBERS = dict(sorted({f"{kind.__module__}.{kind.__name__}": kind for kind in NUMBER_METAS}.items()))
+_UFUNCS = {each.__name__: each for each in _OPERATORS}
+_UFUNCS |= {f"quiet_{each.__name__}": np.errstate(all="ignore")(each) for each in _OPERATORS}
+_SYMBOLS = abi.symbols_for(_NUMBERS | _UFUNCS, {"originals": _originals, "thread_key": choices.THREAD_KEY.contents})
 
 
 class _Loop(NamedTuple):
@@ -64,9 +65,9 @@ def install(ufuncs: Iterable[Any], graph: Graph, own: Choices) -> None:
     for ufunc in sorted(ufuncs, key=repr):
         for signature in ("Ff", "Dd") if ufunc is np.absolute else (char * ufunc.nargs for char in "efd"):
             if f"{signature[:-1]}->{signature[-1]}" in ufunc.types:
-                slot = _numbers.setdefault((ufunc, signature), FIRST_LOOP + len(_numbers))
+                slot = _slots.setdefault((ufunc, signature), FIRST_LOOP + len(_slots))
                 loops.append(_Loop(ufunc, signature, slot))
-    assert FIRST_LOOP + len(_numbers) <= MOST_SLOTS
+    assert FIRST_LOOP + len(_slots) <= MOST_SLOTS
     writers: list[Any] = [_choice, _dispatch, *(partial(_guard, loop) for loop in loops)]
     writers += [partial(_scalar_guard, loop) for loop in loops if loop.ufunc in _OPERATORS]
     abi.immortal(code := Code(f"guards of {loops}", lambda: module_of(ApiWriter, *writers), host(), _SYMBOLS))
@@ -148,30 +149,34 @@ def _guard(loop: _Loop, writer: ApiWriter) -> str:
 
 def _scalar_guard(loop: _Loop, writer: ApiWriter) -> str:
     """The original runs first, and gives NumPy's types and errors. If need be, the ufunc then gives the bits."""
-    arguments = writer.stack_words(2)
+    arguments, name, dtype = writer.stack_words(2), loop.ufunc.__name__, np.dtype(loop.signature[-1])
     operands = [Value(POINTER, f"%operand{at}") for at in range(3 if loop.ufunc is np.power else 1)]
     original = writer.load_word(writer.symbol("originals"), MOST_SLOTS + loop.slot, POINTER)
     result = writer.call(POINTER, original, *operands)
 
-    def keep_if(condition: Value) -> None:
-        with writer.if_(condition):
+    def keep_unless(condition: Value) -> None:
+        with writer.if_(writer.compare("icmp eq", condition, 0)):
             writer.return_(result)
 
-    keep_if(writer.is_null(result))
-    keep_if(writer.compare("icmp ne", writer.type_of(result), writer.symbol(np.dtype(loop.signature[-1]).name)))
+    def bits_of(number: Value) -> Value:
+        return writer.cast("bitcast", writer.call(DOUBLE, "PyFloat_AsDouble", number), I64)
+
+    keep_unless(writer.is_not_null(result))
+    keep_unless(writer.is_one_of(writer.type_of(result), f"numpy.{dtype}"))
     if loop.ufunc is np.power:
-        exponent = writer.cast("bitcast", writer.call(DOUBLE, "PyFloat_AsDouble", operands[1]), I64)
-        with writer.if_(_is_exact(writer, exponent)):
-            writer.api("PyErr_Clear")  # an exponent that is no number gives -1 too
-            writer.return_(result)
-    keep_if(writer.is_null(writer.call(POINTER, Value(POINTER, "@choice"), loop.slot)))
-    value = writer.call(DOUBLE, "PyFloat_AsDouble", result)
-    keep_if(writer.compare("fcmp uno", writer.binary("fsub", value, value), value))  # inf or NaN would warn again
+        for operand in operands[:2]:  # NumPy has given any other to the ufunc already, and it may have code of its own
+            keep_unless(writer.is_one_of(writer.type_of(operand), *_NUMBERS))
+        keep_unless(writer.binary("xor", _is_exact(writer, bits_of(operands[1])), 1))
+    keep_unless(writer.is_not_null(writer.call(POINTER, Value(POINTER, "@choice"), loop.slot)))
+    # A result that is not a normal number may have come with a warning, which must not be given again.
+    size = writer.binary("and", bits_of(result), 2**63 - 1)
+    tiny, infinity = np.array([np.finfo(dtype).tiny, np.inf], float).view(np.int64).tolist()
+    is_normal = writer.compare("icmp ult", writer.binary("sub", size, tiny), infinity - tiny)
     writer.api("Py_DecRef", result)
     for at in range(loop.ufunc.nin):
         writer.store_word(operands[at], arguments, at)
-    by_ufunc = writer.call_python(writer.symbol(loop.ufunc.__name__), arguments, loop.ufunc.nin)
-    return writer.function(f"scalar_guard{loop.slot}", operands, by_ufunc)
+    ufunc = writer.select(is_normal, writer.symbol(name), writer.symbol(f"quiet_{name}"))
+    return writer.function(f"scalar_guard{loop.slot}", operands, writer.call_python(ufunc, arguments, loop.ufunc.nin))
 
 
 @cache

@@ -97,7 +97,7 @@ def _is_worth_its_bits(name: str, x: Any, axes: tuple[int, ...], is_in_memory: b
     if type(x) is Deferred and x.value and any([each.op.function for each in walk([x.value]) if each.op]):
         return True
     frame: Any = sys._getframe()
-    depth, outermost = 1, pending.calls[-1][0].clone.code
+    depth, outermost = 1, pending.specialization.clone.code
     while frame and frame.f_code is not outermost:
         depth, frame = depth + (SITES in frame.f_code.co_varnames), frame.f_back
     return prod(shape) >= _FEWEST_REDUCED << 2 * (depth + (inner not in axes))  # NumPy adds whole rows faster
