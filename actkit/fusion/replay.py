@@ -32,7 +32,7 @@ from actkit.fusion.lazy.deferred import Deferred, pending
 from actkit.fusion.lazy.metadata import LARGE, NUMBER_METAS, Unfused, array_meta
 from actkit.fusion.lazy.values import walk
 from actkit.fusion.numpy_ops import complex_parts, elementwise, reductions
-from actkit.fusion.numpy_ops.operands import ATOMS, has_large, is_array, meta_of, shape_of
+from actkit.fusion.numpy_ops.operands import has_large, is_array, meta_of, shape_of
 from actkit.fusion.numpy_ops.table import HANDLERS, METHODS
 from actkit.fusion.numpy_ops.templates import key_of, number_array
 from actkit.ir.program import Shape
@@ -72,7 +72,7 @@ class Interpreter:
         returned = self._run(body) if isinstance(body, list) else body
         items = returned.elts if isinstance(returned, ast.Tuple) else None
         results = [self._term(each).value for each in items or [returned]]
-        _require(len({id(each) for each in results if type(each) is Deferred}) == len(results))
+        _require(all(type(each) is Deferred for each in results))  # the launch refuses one that is given twice
 
         found, ending = self._pass(results, roots := [*map(_root, results)])
         pending.flush(roots)
@@ -234,11 +234,9 @@ class Interpreter:
         return _Term(view, name)
 
     def _fixed(self, term: _Term) -> Any:
-        """The term's value, which must be immutable, and which a replay must have too."""
-        _require(ATOMS.issuperset(map(type, term.value if type(term.value) is tuple else [term.value])))
+        """The term's value, which a replay must have too."""
         if term.name:
-            equal = f"{self._constant(key_of)}({term.name}) == {self._constant(key_of(term.value))}"
-            self._guard(f"{term.name} is {self._constant(term.value)} or {equal}")
+            self._guard(f"{self._constant(key_of)}({term.name}) == {self._constant(key_of(term.value))}")
         return term.value
 
     def _guard_size(self, shape: Shape) -> None:

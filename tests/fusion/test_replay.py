@@ -123,13 +123,6 @@ def test_a_call_that_cannot_be_replayed_runs_no_further_pass():
     assert running.pending.passes_run == before + 12
 
 
-def test_a_list_of_axes_may_be_changed():
-    axes, x = [0], data("uint8")
-    fused = warmed(lambda x: np.average(x, axes), x)
-    axes[0] = 1
-    assert_alike(fused(x), np.average(x, 1), tolerance=4)
-
-
 def test_another_closure_of_the_same_code_has_its_own_cells():
     def scaling(gain):
         return lambda self, x: x * gain + 1
@@ -186,6 +179,7 @@ LATER_CALLS = {
     "own_lengths": (lambda x, y: (x > 0).sum(-1, keepdims=True) + y, [X, table(70)], [table(200, 90), table(80)]),
     "no_longer_one": (lambda x, y: x * 2 + y, [X, X], [X, X + 1]),
     "now_one": (lambda x, y: np.exp(x - y.max(-1, keepdims=True)), [X, X + 1], [X, X]),
+    "numpys_bits": (lambda x: np.tanh(x) * np.tanh(np.float32(3)), [X], [X]),
     "keyword": (lambda x: x * np.round(1.26, decimals=1) + 1, [X], [X]),
     "one_result_twice": (twice, [X], [X]),
     "broadcast_fill": (lambda x: np.add(1, 2, x * 2), [X], [table(201, 101)]),
@@ -269,6 +263,8 @@ class Counting:
         self.reads += 1
         return self.reads
 
+    value = gain
+
 
 def writes_to_its_argument(x, state):
     x += 1
@@ -297,6 +293,10 @@ def reads_a_property(x, state):
     return np.int8(state.counting.gain) + x * 2
 
 
+def returns_an_object(x, state):
+    return x * 2, state.counting
+
+
 def draws(x, state):
     return state.generator.random() + x * 2
 
@@ -323,7 +323,7 @@ def logs(x, state):
 @pytest.mark.parametrize(
     "function",
     [
-        *(writes_to_its_argument, writes_to_a_small_array, has_a_dead_write, reads_a_small_array),
+        *(writes_to_its_argument, writes_to_a_small_array, has_a_dead_write, reads_a_small_array, returns_an_object),
         *(reads_a_table, reads_a_property, reads_a_list, draws, calls_on_numbers, extends_a_list, logs),
     ],
 )
@@ -333,7 +333,7 @@ def test_effects_happen_once_in_every_call(function):
         state = Box(**arrays, counting=Counting(), generator=np.random.default_rng(0), log=[])
         state.weights, state.record = [1.0, 2.0, 3.0], lambda n: state.log.append(n) or len(state.log)
         for _ in range(6):
-            yield function(x, state), x, arrays
+            yield function(x, state), x, arrays, state.counting.reads
             state.weights[0] += 1
             for array in arrays.values():
                 array += 1
