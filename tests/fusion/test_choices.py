@@ -301,7 +301,7 @@ def test_ctrl_c_at_any_point_leaves_nothing_behind(function):
         was_interrupted = bool(interrupted(fused, (x, out), at))  # which frees the traceback only after the call
         out[:] = 0
         assert (np.log1p(x) == numpys).all() and (other(np.log1p, x)[0] == actkits).all(), at
-        assert (np.log1p(x) == numpys).all() and not out.any(), at
+        assert (np.log1p(x) == numpys).all() and not out.any() and not choices.in_calls, at
         if not was_interrupted:
             break
     assert at > 100

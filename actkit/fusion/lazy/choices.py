@@ -26,6 +26,7 @@ LIBRARY, UNDECIDED = range(2)  # any other choice is the address of actkit's loo
 
 slots = {PRODUCT: 1}  # by an op's `function`; the others share slot 0, which is always the library's
 compilers: dict[str, Callable[[bool], int]] = {}  # each gives the address of actkit's loop, at the fast level or not
+in_calls: dict["Choices", None] = {}  # while this is empty, a guard need not look for its thread's choices
 _ALL_LIBRARY = bytes(8 * MOST_SLOTS)
 _ALL_UNDECIDED = np.array([LIBRARY, *[UNDECIDED] * (MOST_SLOTS - 1)], np.uint64).tobytes()
 
@@ -66,13 +67,15 @@ class Choices:
         `first` says, for all calls of this kind, whether each function was actkit's when it first met a large array.
         If it was not, it never is: that call may have used it to fill a cache, which an equal call would not.
         """
-        self._first, self._bytes[:] = first, _ALL_UNDECIDED if is_open else _ALL_LIBRARY
+        self._first, self._bytes[:], in_calls[self] = first, _ALL_UNDECIDED if is_open else _ALL_LIBRARY, None
 
-    def saved(self) -> tuple[dict[str, bool], bytes]:
-        return self._first, bytes(self._bytes)
+    def saved(self) -> tuple[dict[str, bool], bytes, bool]:
+        return self._first, bytes(self._bytes), self in in_calls
 
-    def restore(self, saved: tuple[dict[str, bool], bytes]) -> None:
-        self._first, self._bytes[:] = saved
+    def restore(self, saved: tuple[dict[str, bool], bytes, bool]) -> None:
+        self._first, self._bytes[:], was_in_call = saved
+        if not was_in_call:
+            in_calls.pop(self, None)
 
     def may_record(self, function: str) -> bool:
         if self.by_slot[slots.get(function, 0)] != LIBRARY:

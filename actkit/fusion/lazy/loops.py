@@ -48,9 +48,9 @@ _OPERATORS: dict[Any, tuple[int, int]] = {np.power: abi.NB_POWER, np.absolute: a
 _slots: dict[tuple[Any, str], int] = {}  # the slot of each loop, which an interrupted `install` must not lose
 _originals = (ctypes.c_void_p * (2 * MOST_SLOTS))()  # by slot, the loops and then the scalars' operators
 _NUMBERS = dict(sorted({f"{kind.__module__}.{kind.__name__}": kind for kind in NUMBER_METAS}.items()))
-_UFUNCS = {each.__name__: each for each in _OPERATORS}
-_UFUNCS |= {f"quiet_{each.__name__}": np.errstate(all="ignore")(each) for each in _OPERATORS}
-_SYMBOLS = abi.symbols_for(_NUMBERS | _UFUNCS, {"originals": _originals, "thread_key": choices.THREAD_KEY.contents})
+_OBJECTS = {"in_calls": choices.in_calls, **_NUMBERS, **{each.__name__: each for each in _OPERATORS}}
+_OBJECTS |= {f"quiet_{each.__name__}": np.errstate(all="ignore")(each) for each in _OPERATORS}
+_SYMBOLS = abi.symbols_for(_OBJECTS, {"originals": _originals, "thread_key": choices.THREAD_KEY.contents})
 
 
 class _Loop(NamedTuple):
@@ -98,13 +98,21 @@ def _is_guarded(loop: _Loop, own: Choices) -> bool:
     x, marks = np.full(2, 0.75, loop.signature[0]), set()
     calls = [(loop.ufunc, x), (loop.ufunc, x[0])]
     calls += [(pow if loop.ufunc is np.power else abs, x[0])] if loop.ufunc in _OPERATORS else []
-    with np.errstate(all="ignore"):
+    outer = own.saved()
+    try:
         for function, operand in calls:
-            own.by_slot[loop.slot] = UNDECIDED
-            function(*[operand] * loop.ufunc.nin)
+            own.begin({}, is_open=True)
+            with np.errstate(all="ignore"):
+                function(*[operand] * loop.ufunc.nin)
             marks.add(own.by_slot[loop.slot])
+    finally:
+        own.restore(outer)
     own.by_slot[loop.slot] = LIBRARY
     return marks == {LIBRARY}
+
+
+def _original(writer: ApiWriter, slot: Value | int) -> Value:
+    return writer.load_word(writer.symbol("originals"), slot, POINTER)
 
 
 def _choice(writer: ApiWriter) -> str:
@@ -119,8 +127,7 @@ def _choice(writer: ApiWriter) -> str:
 
 def _dispatch(writer: ApiWriter) -> str:
     """The body that all the guards share."""
-    original = writer.load_word(writer.symbol("originals"), _SLOT, POINTER)
-    chosen = writer.call(POINTER, Value(POINTER, "@choice"), _SLOT)
+    original, chosen = _original(writer, _SLOT), writer.call(POINTER, Value(POINTER, "@choice"), _SLOT)
     with writer.if_(writer.is_not_null(chosen)):
         writer.call(VOID, chosen, *_PARAMETERS, original)
     with writer.if_(writer.is_null(chosen)):
@@ -135,14 +142,22 @@ def _is_exact(writer: ApiWriter, exponent: Value) -> Value:
     return reduce(partial(writer.binary, "or"), [writer.compare("icmp eq", exponent, each) for each in exact])
 
 
+def _is_any_call_on(writer: ApiWriter) -> Value:
+    """A loop may be called for each element, as with `where=`, and this is quicker than finding a thread's choices."""
+    return writer.compare("icmp ne", writer.size_of(writer.symbol("in_calls")), 0)
+
+
 def _guard(loop: _Loop, writer: ApiWriter) -> str:
+    def run_original_if(condition: Value) -> None:
+        with writer.if_(condition):
+            writer.return_(writer.call(I64, _original(writer, loop.slot), *_PARAMETERS))
+
+    run_original_if(writer.binary("xor", _is_any_call_on(writer), 1))
     if loop.ufunc is np.power:
         is_one_number = writer.compare("icmp eq", writer.load_word(_STEPS, 1), 0)
         with writer.if_(writer.binary("and", is_one_number, writer.compare("icmp sgt", writer.load(I64, _LENGTH), 0))):
             bits = Type(f"i{8 * np.dtype(loop.signature[1]).itemsize}")
-            with writer.if_(_is_exact(writer, writer.load(bits, writer.load_word(_ARGS, 1, POINTER)))):
-                writer.call(VOID, writer.load_word(writer.symbol("originals"), loop.slot, POINTER), *_PARAMETERS)
-                writer.return_(0)
+            run_original_if(_is_exact(writer, writer.load(bits, writer.load_word(_ARGS, 1, POINTER))))
     writer.call(VOID, Value(POINTER, "@dispatch"), *_PARAMETERS, loop.slot)
     return writer.function(f"guard{loop.slot}", _PARAMETERS, Value(I64, "0"))  # which NumPy ignores
 
@@ -151,8 +166,7 @@ def _scalar_guard(loop: _Loop, writer: ApiWriter) -> str:
     """The original runs first, and gives NumPy's types and errors. If need be, the ufunc then gives the bits."""
     arguments, name, dtype = writer.stack_words(2), loop.ufunc.__name__, np.dtype(loop.signature[-1])
     operands = [Value(POINTER, f"%operand{at}") for at in range(3 if loop.ufunc is np.power else 1)]
-    original = writer.load_word(writer.symbol("originals"), MOST_SLOTS + loop.slot, POINTER)
-    result = writer.call(POINTER, original, *operands)
+    result = writer.call(POINTER, _original(writer, MOST_SLOTS + loop.slot), *operands)
 
     def keep_unless(condition: Value) -> None:
         with writer.if_(writer.compare("icmp eq", condition, 0)):
@@ -161,7 +175,7 @@ def _scalar_guard(loop: _Loop, writer: ApiWriter) -> str:
     def bits_of(number: Value) -> Value:
         return writer.cast("bitcast", writer.call(DOUBLE, "PyFloat_AsDouble", number), I64)
 
-    keep_unless(writer.is_not_null(result))
+    keep_unless(writer.binary("and", _is_any_call_on(writer), writer.is_not_null(result)))
     keep_unless(writer.is_one_of(writer.type_of(result), f"numpy.{dtype}"))
     if loop.ufunc is np.power:
         for operand in operands[:2]:  # NumPy has given any other to the ufunc already, and it may have code of its own

@@ -14,7 +14,7 @@ from actkit.backends.cpu.runtime.jit import Code
 
 _HEADER = object.__basicsize__  # larger in a free-threaded build
 TYPE = _HEADER - 8
-TUPLE_SIZE, TUPLE_ITEMS = _HEADER, tuple.__basicsize__
+TUPLE_SIZE, TUPLE_ITEMS = _HEADER, tuple.__basicsize__  # a dict has its size in the same place
 BYTES_DATA = bytes.__basicsize__ - 1  # the size counts a closing zero
 ARRAY_DATA, ARRAY_NDIM, ARRAY_SHAPE, ARRAY_STRIDES, _, ARRAY_DTYPE, ARRAY_FLAGS = range(_HEADER, _HEADER + 56, 8)
 WRITEABLE = 0x400  # among the flags
@@ -41,6 +41,7 @@ def check() -> None:
         [word(at + TYPE), word(at + ARRAY_DATA), word(at + ARRAY_DTYPE)]
         == [id(np.ndarray), array.ctypes.data, id(array.dtype)]
         and [word(id(pair) + field) for field in (TUPLE_SIZE, TUPLE_ITEMS, TUPLE_ITEMS + 8)] == [2, at, id(frozen)]
+        and word(id(_RESULT_TYPES) + TUPLE_SIZE) == len(_RESULT_TYPES)
         and ctypes.string_at(id(text) + BYTES_DATA, len(text)) == text
         and ctypes.c_int32.from_address(at + ARRAY_NDIM).value == array.ndim
         and [word(id(each) + ARRAY_FLAGS) & WRITEABLE for each in (array, frozen)] == [WRITEABLE, 0]
@@ -78,7 +79,7 @@ class ApiWriter(Writer):
         return self.load(POINTER, self.offset(value, TYPE))
 
     def size_of(self, items: Value) -> Value:
-        """Of a tuple."""
+        """Of a tuple or a dict."""
         return self.load(I64, self.offset(items, TUPLE_SIZE))
 
     def item(self, items: Value, index: Operand) -> Value:
