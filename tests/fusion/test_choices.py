@@ -14,7 +14,9 @@ import scipy.special
 
 import actkit
 from actkit.fusion.lazy import choices
+from actkit.fusion.lazy.deferred import pending
 from actkit.fusion.numpy_ops import graphs, table
+from actkit.support.lock import LOCK
 from tests.fusion.common import agree, assert_alike, compiled, data
 
 SIZE = 20_000
@@ -267,20 +269,23 @@ def test_numpy_is_itself_after_a_call_and_in_other_threads():
 
 
 def interrupted(function, args, at):
-    """The Ctrl-C, if it came. Python looks for a signal when a function starts, and when a C function has returned."""
+    """Whether Ctrl-C came. Python looks for a signal when a function starts, and when a C function has returned."""
     points = itertools.count()
 
-    def profile(frame, event, _):
-        if event in ("call", "c_return") and next(points) == at:
+    def profile(frame, event, arg):
+        # Python 3.14 may itself lose a lock if it is interrupted just as `with` has taken it.
+        is_point = event == "call" or (event == "c_return" and arg.__name__ != "__enter__")
+        if is_point and next(points) == at:
             raise KeyboardInterrupt
 
     try:
         sys.setprofile(profile)
         function(*args)
-    except KeyboardInterrupt as interrupt:
-        return interrupt
+    except KeyboardInterrupt:  # whose traceback keeps its generators open until now, when the call is over
+        pass
     finally:
         sys.setprofile(None)
+    return next(points) > at
 
 
 def imports_and_writes(x, out):
@@ -298,10 +303,11 @@ def test_ctrl_c_at_any_point_leaves_nothing_behind(function):
     numpys, actkits = np.log1p(x), other(np.log1p, x)[0]
     fused(x, out)
     for at in itertools.count():
-        was_interrupted = bool(interrupted(fused, (x, out), at))  # which frees the traceback only after the call
+        was_interrupted = interrupted(fused, (x, out), at)
         out[:] = 0
         assert (np.log1p(x) == numpys).all() and (other(np.log1p, x)[0] == actkits).all(), at
-        assert (np.log1p(x) == numpys).all() and not out.any() and not choices.in_calls, at
+        assert (np.log1p(x) == numpys).all() and not out.any() and not any(pending.choices.by_slot), at
+        assert pending.choices not in choices.in_calls and not LOCK._is_owned(), at
         if not was_interrupted:
             break
     assert at > 100
