@@ -24,6 +24,7 @@ class CudaBackend(BuiltInBackend):
     arrays = CuPyArrays
 
     def prepare(self, task: Task) -> Launch:
+        """Only a launch that is prepared while another device is current pays for switching devices."""
         device, before = self._device_of(task), driver.ctxGetCurrent()
         with _made_current(device):
             recorder, context = CudaRecorder(self.arrays(len(task.operands), device), task.name), driver.ctxGetCurrent()

@@ -1,4 +1,4 @@
-"""Print a loop whose threads are independent, as the body of a `cupy.ElementwiseKernel`. Its `i` counts threads.
+"""Print a loop whose threads are independent, as the body of a kernel in which `i` counts threads.
 
 A thread takes a few *chunks* of neighbouring elements, its *lanes*. With 2 chunks of 4 lanes, thread 1 takes elements 4
 to 7 and 132 to 135, so that each load of a warp covers 128 elements with no gap. It loads them all, computes, and then
