@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from scipy.special import erf
 
 import actkit
 from reference import samples
@@ -252,6 +253,16 @@ def test_gated_units_are_one_ieee_product(backend, name, keywords, dtype):
 def test_the_sign_of_zero_is_kept(backend, function, dtype):
     result = machine_of(backend).run(function.kernel, np.array([0.0, -0.0], dtype))
     assert np.signbit(result).tolist() == ([True, False] if function.name == "negative" else [False, True])
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_every_function_that_is_x_near_zero_keeps_the_sign_of_zero(backend, dtype):
+    functions = np.expm1, np.log1p, np.sin, np.tan, np.sinh, np.arcsin, np.arctan, np.arcsinh, np.arctanh, np.cbrt, erf
+    for function in functions if backend.runs_on == "numpy" else (np.expm1, np.log1p, erf):
+        result = machine_of(backend).run(
+            actkit.kernel(lambda x, /, f=function: f(x), static=["f"]), np.array([0.0, -0.0] * 50, dtype)
+        )
+        assert not result.any() and np.signbit(result).tolist() == [False, True] * 50, function
 
 
 @pytest.mark.parametrize(("function", "dtype"), grid([BY_NAME["fast_tanh"]]))

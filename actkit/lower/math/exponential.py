@@ -224,7 +224,7 @@ def expm1(target: Target, x: Node) -> Node:
     y = nudged(target, clip(x, -_EXP_DWARFS_ONE, high), -1)
     overflows = x.high > high - 1  # n reaches bias + 1 at 0.75 ln 2 below `high`
     result = _expm1(target, y, levels_off=x.high <= 0, overflows=overflows)
-    return with_nudge_undone(target, x, result, "lower")
+    return with_nudge_undone(x, result, "lower")
 
 
 def _saturation(type: DType) -> float:

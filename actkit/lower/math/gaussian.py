@@ -110,7 +110,7 @@ def erf(target: Target, x: Node) -> Node:
         end, fit = _ERF_FIT_END[x.type], COEFFICIENTS["erf", x.type]
         a = minimum(abs(x), end)
         value = where(a < end, fma(a, polynomial(a * a, fit), a), 1 - _tail(target, x, "erfc", 1))
-    return where(x < 0, -value, value)
+    return ops.copysign(value, x)
 
 
 def ndtr_from_erfc(x: Node) -> Node:

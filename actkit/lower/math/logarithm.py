@@ -147,7 +147,7 @@ def log1p(target: Target, x: Node) -> Node:
         scaled, four = from_bits(bits(y) - field), from_bits(bits_of(4, x) - field)
     f = scaled + fma(four, 0.25, -1)  # 4/2**k is normal, where 1/2**k may not be
     result = _natural(k, _log1p_reduced(target, f))
-    result = with_nudge_undone(target, x, result, "upper")
+    result = with_nudge_undone(x, result, "upper")
     if native:
         return where(ops.isnan(f), k, result)
     return skippable(target, _is_unusual(y + 1), _at_the_edges(x, -1, result), result, often=True)

@@ -90,10 +90,10 @@ def nudged(target: Target, x: Node, direction: int = 1) -> Node:
     return x + direction * offset if may_be_subnormal(x) and not target.fast_subnormals else x
 
 
-def with_nudge_undone(target: Target, x: Node, result: Node, bound: str) -> Node:
+def with_nudge_undone(x: Node, result: Node, bound: str) -> Node:
     """`result`, of a function that is x for a tiny x, and has x as a "lower" or "upper" bound. 0 keeps its sign."""
     lesser, greater = (result, x) if bound == "lower" else (x, result)
-    return where(lesser <= greater if target.fast_subnormals else lesser < greater, x, result)
+    return where(greater < lesser, result, x)
 
 
 def libm(name: str, *args: Node) -> Node:
