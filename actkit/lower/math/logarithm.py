@@ -194,4 +194,5 @@ def logaddexp(target: Target, a: Node, b: Node) -> Node:
     rise = ops.log1p(minimum(abs(where(abs(lost) < 1, fma(e, lost, e), e)), 1))
     # Where the sum cancels, take log1p of exp(a) + exp(b) - 1, computed at twice the precision.
     excess, _ = pairs.add(pairs.exp(target, high, minus_one=True), pairs.exp(target, low))
-    return ops.unlikely(abs(high + rise) < rise * _CANCELLATION, ops.log1p(excess), high + rise)
+    result = ops.unlikely(abs(high + rise) < rise * _CANCELLATION, ops.log1p(excess), high + rise)
+    return skippable(target, equal(high, high), result, high, often=True)  # a run of missing values needs none of this
