@@ -166,7 +166,7 @@ class _LazyRow(dict[int, Value]):
 class SweepingBatchAxisTile(BatchAxisTile):
     """Takes a block of the tile's rows across all its columns before the next, while the totals wait in scratch memory.
 
-    A block's rows are spread evenly over the tile: of 176 rows, the first block has rows 0, 11, 22 and so on. Memory is
+    A block's rows are spread evenly over the tile: of 88 rows, the first block has rows 0, 11, 22 and so on. Memory is
     then read as a few streams that each run on in order, which is all that a processor's prefetcher can follow.
     """
 
@@ -206,8 +206,8 @@ class SweepingBatchAxisTile(BatchAxisTile):
         return [at for at, access in enumerate(accesses) if access.step != 0 and not access.one_row]
 
     def block_length(self) -> int:
-        """Each row of each input is a stream, so with several inputs a block has half as many rows."""
-        return max(1, super().block_length() // (2 if len(self._swept) > 1 else 1))
+        """Each row is a stream, and a set of the first-level cache may hold only eight lines."""
+        return max(1, super().block_length() // 2)
 
     def _resumed(self, accumulators: list[Accumulator]) -> list[Accumulator]:
         for total, pointer in self._totals_in_scratch(accumulators):
