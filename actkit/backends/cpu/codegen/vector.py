@@ -161,6 +161,10 @@ class Vectors:
         for node in walk(roots, Either(values, loaded) if loaded else values, _needed):
             if node.op not in _NEVER_HOISTED and all(arg in values for arg in node.args):
                 values[node] = self._each(node, values)
+            elif node.op is ops.unlikely and all(arg in values for arg in _needed(node)):
+                # The logarithm of a row's sum has such a branch, and all that follows it would stay in the loop too.
+                if not any(each in loaded or each.op in _NEVER_HOISTED for each in walk(node.args, values)):
+                    values[node] = self._unlikely(node, values, values.__getitem__)
 
     def call(self, formula: Callable[..., Node], type: DType, *args: Parts) -> Parts:
         """Compute a small formula over nodes on values that are already in registers."""
