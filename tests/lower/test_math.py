@@ -381,6 +381,24 @@ def test_logaddexp_where_the_result_crosses_zero(dtype):
 
 
 @both_types
+def test_logaddexp_beside_a_run_of_nans(dtype):
+    a, b = samples.uniform(dtype, 400, (-6, 6)).reshape(2, 200)
+    expected = apply_alone("logaddexp", a, b)
+    a[13:90] = b[80:171] = expected[13:171] = np.nan
+    assert_array_equal(apply_alone("logaddexp", a, b), expected)
+
+
+@both_types
+@pytest.mark.parametrize("name", ["log", "log2", "log10"])
+def test_a_floor_does_not_change_a_logarithm(name, dtype):
+    info, x = np.finfo(dtype), samples.logarithmic(dtype, 200, -37, 37)
+    x[::25] = np.nan, -np.nan, np.inf, -np.inf, 0, -1, info.max, info.smallest_subnormal
+    floor = float(info.tiny)
+    floored = actkit.kernel(lambda x: getattr(np, name)(np.maximum(x, floor)))
+    assert_array_equal(floored(x), apply_alone(name, np.maximum(x, floor)))
+
+
+@both_types
 @pytest.mark.parametrize("name", ["power", "remainder", "floor_divide", "logaddexp", "divide"])
 def test_a_rare_branch_serves_every_vector_when_one_operand_is_broadcast(name, dtype):
     kernel = actkit.kernel(lambda x, y: getattr(np, name)(x, y))

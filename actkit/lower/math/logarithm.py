@@ -89,8 +89,11 @@ def _log(target: Target, x: Node, finish: Callable[[Node, Node], Node]) -> Node:
         k, f = reduced(target, x)
         result = finish(k, _log1p_reduced(target, f))
         return result if ops.mantissa in target.native else _at_the_edges(x, 0, result)
-    # The selections for subnormal and special values take as long as the polynomial, so they lie behind one test.
     format = x.type.finfo
+    if x.low >= format.smallest:  # as after a floor; only infinity and NaN are left, and each is its own logarithm
+        field, k = _exponent(x)
+        return ops.unlikely(~(x < math.inf), x, finish(k, _log1p_reduced(target, from_bits(bits(x) - field) - 1)))
+    # The selections for subnormal and special values take as long as the polynomial, so they lie behind one test.
     is_unusual, subnormal = _is_unusual(x), x < format.smallest
     normal = skippable(target, is_unusual, where(subnormal, over_smallest(x), x), x, often=True)
     field, k = _exponent(normal)
