@@ -78,6 +78,15 @@ def test_a_chain_is_replayed_on_new_shapes(function, entered):
     assert not entered and "pass 1" in fused.explain(x)
 
 
+@pytest.mark.parametrize("shape", [(20, 20_000), (20_000, 20)])
+def test_a_reduction_is_replayed_whichever_axis_is_long(shape, entered):
+    x = data(shape=shape)
+    fused = warmed(lambda x: x.max(-1), x)
+    entered.clear()
+    assert_alike(fused(x), x.max(-1))
+    assert not entered
+
+
 def test_new_numbers_are_replayed_and_those_that_do_not_fit_raise(entered):
     def function(x, gain, offset):
         unused = x - offset  # noqa: F841
