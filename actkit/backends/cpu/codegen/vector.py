@@ -163,7 +163,8 @@ class Vectors:
                 values[node] = self._each(node, values)
             elif node.op is ops.unlikely and all(arg in values for arg in _needed(node)):
                 # The logarithm of a row's sum has such a branch, and all that follows it would stay in the loop too.
-                if not any(each in loaded or each.op in _NEVER_HOISTED for each in walk(node.args, values)):
+                in_branch = walk(node.args, values)
+                if not any(each in loaded or each.op in _NEVER_HOISTED for each in in_branch):
                     values[node] = self._unlikely(node, values, values.__getitem__)
 
     def call(self, formula: Callable[..., Node], type: DType, *args: Parts) -> Parts:
