@@ -45,7 +45,8 @@ def test_a_new_number_or_shape_is_not_traced_or_compiled_again(backend, compiled
         x = noise((length + 2, 7 * length + 1))
         assert_same(backend.numpy(affine(backend.array(x), scale)), (x * float(scale) + 0.25 * 1.375) * 0.4375)
     assert len(traces) == 1
-    assert len(compiled) == 2 * (backend.name == "numpy")  # one loop, and the function of the numbers
+    # LLVM compiles the function of the numbers, and for the CPU one loop.
+    assert len(compiled) == {"numpy": 2, "cupy": 1}.get(backend.name, 0)
 
 
 @pytest.mark.parametrize(("lengths", "loops"), [(range(1, 17), 5), (range(17, 300), 1)])
