@@ -69,7 +69,7 @@ def planned(name: str, program: Program, operands: Sequence[Array], device: int)
 def start(arrays: CuPyArrays, kernel: Kernel, grid: Grid, operands: Sequence[Array]) -> None:
     trace, phases = arrays.trace, kernel.source.phases
     arguments = [*(each.base + first for each, first in zip(operands, grid.starts)), *grid.geometry.values()]
-    # A call of an `ElementwiseKernel` takes longer than torch's whole operation, so tensors do without it.
+    # An `ElementwiseKernel` would add microseconds to a call on tensors, and need CuPy's object for their stream.
     if grid.loop.block_size is None and arrays.uses_cupys_stream:
         size, block_size = trace.new_int(grid.size), trace.new_int(_BLOCK_SIZE)
         trace.call_python(kernel.elementwise, *map(trace.new_int, arguments), size=size, block_size=block_size)
