@@ -158,7 +158,7 @@ class Interpreter:
             return self._read(f"{self._constant(cell)}.cell_contents", cell.cell_contents)
         if name not in (namespace := function.__globals__):
             self._guard(f"{name!r} not in {self._constant(namespace)}")
-            namespace = function.__builtins__  # type: ignore[attr-defined]
+            namespace = function.__builtins__
         return self._read(f"{self._constant(namespace)}[{name!r}]", namespace[name])
 
     def _attribute(self, owner: _Term, name: str) -> _Term:
