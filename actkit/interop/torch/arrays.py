@@ -1,5 +1,6 @@
 """What a launch does in the same way for torch's tensors on the CPU and on a GPU."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,11 @@ class Tensors(Arrays):
         trace, itemsize = self.trace, example.element_size()
         plain = is_plain(example, False, self.on)
         require(trace.predicate(is_plain, reference, id(False), trace.constant(self.on), example=plain))
-        shape = trace.integers(trace.attribute(reference, "shape"), example.shape)
+        # Saved tensors, cotangents and tangents come from autograd, past the dispatch cache and its test of types.
+        dtype, lengths = trace.constant(example.dtype), trace.attribute(reference, "shape")
+        require(trace.predicate(operator.is_, trace.attribute(reference, "dtype"), dtype, example=True))
+        require(trace.call("PyTuple_Size", lengths, example=example.ndim, effect=False) == example.ndim)
+        shape = trace.integers(lengths, example.shape)
         steps = trace.integers(trace.call_python(torch.Tensor.stride, reference, effect=False), example.stride())
         address = trace.integer(trace.call_python(torch.Tensor.data_ptr, reference, effect=False), example.data_ptr())
         return Layout(shape, tuple(step * itemsize for step in steps), itemsize, address)

@@ -115,7 +115,7 @@ class _AutogradOp:
         return self.compute(operands)
 
     def compute(self, operands: Sequence[Any]) -> Any:
-        numbers, arrays = operands[: self.numbers], operands[self.numbers :]
+        numbers, arrays = operands[: self.numbers], self._converted(operands[self.numbers :])
         task = Task(self.name, self.formula, numbers, arrays, self.library, (), self.order, self.may_overflow)
         if self.compiled and self.compiled.takes(arrays):
             self.plain = self.compiled.launch_cache(task)
@@ -125,6 +125,15 @@ class _AutogradOp:
         results = registry.evaluate(task, self.library.xp, arrays)
         # autograd would forbid writing to a result that is a view.
         return task.packed([y.clone() if internals.may_be_view(y) else y for y in results])
+
+    def _converted(self, arrays: Sequence[Any]) -> list[Any]:
+        """To the formula's types. A tangent need not have those, nor a tensor that a hook or a subclass has handled."""
+        formula, converted = self.formula, [*arrays]
+        for node in formula.program.inputs:
+            at = formula.program_inputs[node.index] - len(formula.scalars.outputs)
+            if at >= 0 and isinstance(x := arrays[at], torch.Tensor) and x.dtype != getattr(torch, node.type):
+                converted[at] = x.to(getattr(torch, node.type))
+        return converted
 
     def backward(
         self, operands: Sequence[Any], needs: tuple[bool, ...], seeded: tuple[int, ...], reads_all: bool

@@ -43,19 +43,19 @@ class SubclassBackend(autograd.AutogradBackend):
 
     def run_task(self, task: Task) -> Any:
         """The registry copies the result into an `out`, by the subclass's own assignment."""
-        return _as_one_function(self._op(task), _dtypes(task), *task.operands[: len(_dtypes(task))])
+        return _as_one_function(self._op(task), *task.numbers, *task.arrays)
 
     def launches(self, task: Task) -> tuple[Launch, ...]:
-        return () if task.outs else (partial(self._launch, self._op(task), _dtypes(task)),)
+        return () if task.outs else (partial(self._launch, self._op(task)),)
 
     def explain(self, task: Task) -> list[str]:
         with internals.without_subclasses():
             return super().explain(replace(task, arrays=[*map(_unwrapped, task.arrays)], outs=()))
 
     @dynamo.opaque
-    def _launch(self, op: Any, dtypes: list[Any], *operands: Any) -> Any:
+    def _launch(self, op: Any, *operands: Any) -> Any:
         try:
-            return _as_one_function(op, dtypes, *operands) if self.takes(operands[op.numbers :]) else NotImplemented
+            return _as_one_function(op, *operands) if self.takes(operands[op.numbers :]) else NotImplemented
         except ValueError:  # the shapes do not fit, and the checks will say how
             return NotImplemented
 
@@ -63,22 +63,17 @@ class SubclassBackend(autograd.AutogradBackend):
 backend = cache(SubclassBackend)
 
 
-def _dtypes(task: Task) -> list[Any]:
-    return [x.dtype if isinstance(x, torch.Tensor) else None for x in (*task.numbers, *task.arrays)]
-
-
-def _as_one_function(op: Any, dtypes: list[Any], *operands: Any) -> Any:
+def _as_one_function(op: Any, *operands: Any) -> Any:
     def kernel(*given: Any) -> Any:
         if has_torch_function(given):
             return handle_torch_function(kernel, given, *given)
-        # The code was compiled for these types, and an override may have converted an operand.
-        return op.run(*[x if dtype is None else _unwrapped(x).to(dtype) for x, dtype in zip(given, dtypes)])
+        return op.run(*map(_unwrapped, given))
 
     return kernel(*operands)
 
 
 def _unwrapped(x: Any) -> Any:
-    return x if type(x) in PLAIN_TYPES or isinstance(x, np.ndarray) else x.as_subclass(torch.Tensor)
+    return x.as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) and type(x) not in PLAIN_TYPES else x
 
 
 def _is_watched() -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import numpy as np
 import pytest
@@ -75,6 +76,35 @@ def test_a_write_after_the_call_is_noticed_or_does_no_harm():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
     assert torch.autograd.grad((total + scaled).sum(), x)[0].tolist() == [5] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_autograd_may_bring_tensors_of_other_types_than_the_call_had(dtype):
+    """Every value here is exact in each type. The first round compiles the loops for float32."""
+    cube, values = actkit.kernel(lambda x: x * x * x), torch.arange(-12.0, 12).reshape(4, 6)
+    seed, expected = values % 3, 3 * values**2 * (values % 3)
+    for given in (torch.float32, dtype):
+        convert, x = partial(torch.Tensor.to, dtype=given), values.clone().requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(convert, lambda packed: packed):
+            y = cube(x)
+        assert torch.equal(torch.autograd.grad(y, x, seed)[0], expected)
+        assert torch.equal(torch.func.jvp(cube, (values,), (convert(seed),))[1], expected)
+        with torch.autograd.forward_ad.dual_level():
+            y = cube(torch.autograd.forward_ad.make_dual(values, convert(seed)))
+            assert torch.equal(torch.autograd.forward_ad.unpack_dual(y).tangent, expected)
+        y = cube(x)
+        x.data = convert(x.data)  # as a module's `to` does
+        y.backward(seed)
+        assert torch.equal(x.grad.float(), expected)
+
+
+def test_a_saved_tensor_that_comes_back_with_another_rank_is_an_error():
+    (x,) = leaves((4, 6))
+    actkit.silu(x).backward(torch.ones_like(x))
+    with torch.autograd.graph.saved_tensors_hooks(torch.flatten, lambda packed: packed):
+        y = actkit.silu(x)
+    with pytest.raises(ValueError, match="do not broadcast"):
+        y.backward(torch.ones_like(x))
 
 
 def test_the_gradient_is_that_of_the_formula_as_it_was_traced():
