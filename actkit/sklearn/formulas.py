@@ -22,14 +22,6 @@ def _promoted(ufunc: Any, x: Any, parameter: Any) -> Any:
     return ufunc(x.astype(common), np.array(parameter, common, ndmin=1)).astype(x.dtype)
 
 
-def magnifies(step: Any, dtype: Any) -> bool:
-    """Whether a scaler's centre is so far from 0, beside its scale, that a last bit of its input would show."""
-    fitted = vars(step) if type(step) in FORMULAS else {}
-    centre, scale = fitted.get("mean_", fitted.get("center_")), fitted.get("scale_")
-    offsets = fitted.get("min_", 0) if centre is None or scale is None else np.divide(centre, scale)
-    return bool(np.any(np.abs(offsets) > np.finfo(dtype).eps ** -0.4))  # this is 600 in float32
-
-
 def _standard(step: Any, _: Any) -> Formula:
     def apply(x: Any) -> Any:
         x = x - step.mean_.astype(x.dtype) if step.with_mean else x
@@ -78,11 +70,7 @@ def _binarizer(step: Any, _: Any) -> Formula:
     return Formula(lambda x: _promoted(np.greater, x, step.threshold), nan="rejects", is_smooth=False)
 
 
-def _power(step: Any, sample: Any) -> Formula:
-    # No public attribute has the mean and scale of the transformed columns.
-    if step.standardize and magnifies(step._scaler, np.result_type(np.asarray(sample), 1.0)):
-        raise CannotJoin("a column that it makes varies only in its last digits")
-
+def _power(step: Any, _: Any) -> Formula:
     def box_cox(logarithm: Any, power: Any) -> Any:
         return np.where(abs(power) < 1e-19, logarithm, np.expm1(power * logarithm) / power)
 
@@ -93,6 +81,7 @@ def _power(step: Any, sample: Any) -> Formula:
         else:
             mirrored = (2 - step.lambdas_).astype(x.dtype)
             x = np.copysign(box_cox(np.log1p(abs(x)), np.where(x >= 0, power, mirrored)), x)
+        # No public attribute has the mean and scale of the transformed columns.
         return _standard(step._scaler, None).apply(x) if step.standardize else x
 
     return Formula(apply, is_exact=False, is_smooth=step.method == "yeo-johnson")

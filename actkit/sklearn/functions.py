@@ -17,10 +17,11 @@ from actkit.trace.trace import trace
 from actkit.trace.type_tests import may_see_stand_in
 
 _SIDE_EFFECTS = {"print", "warn", "debug", "info", "warning", "error", "critical", "append", "extend"}
-_BOUNDED_SLOPE = {ops.add, ops.subtract, ops.multiply, ops.positive, ops.negative, ops.abs, ops.maximum, ops.minimum}
-_SMOOTH: set[Op] = {*_BOUNDED_SLOPE, ops.isnan, ops.isinf, ops.isfinite, ops.where, ops.less, ops.exp, ops.expm1}
-_SMOOTH |= {ops.expit, ops.tanh, ops.sin, ops.cos, ops.atan, ops.asinh, ops.erf, ops.with_differential, ops.tangent}
-_EXACT = {*_BOUNDED_SLOPE, ops.divide, ops.sqrt, ops.where, ops.astype, ops.sign, ops.copysign}
+_EXACT_AND_SMOOTH = {ops.multiply, ops.negative, ops.abs, ops.maximum, ops.minimum, ops.where}
+# A sum is not among these: it may cancel, as exp(x) - 1 does, and leave little but the last bit.
+_SMOOTH: set[Op] = {*_EXACT_AND_SMOOTH, ops.isnan, ops.isinf, ops.isfinite, ops.less, ops.exp, ops.expm1, ops.expit}
+_SMOOTH |= {ops.tanh, ops.sin, ops.cos, ops.atan, ops.asinh, ops.erf, ops.with_differential, ops.tangent}
+_EXACT = {*_EXACT_AND_SMOOTH, ops.add, ops.subtract, ops.divide, ops.sqrt, ops.astype, ops.sign, ops.copysign}
 _EXACT |= {ops.round, ops.floor, ops.ceil, ops.trunc}
 
 

@@ -17,12 +17,12 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, PolynomialFeatures
 from actkit.call.arguments import Definition
 from actkit.call.kernel import Kernel
 from actkit.sklearn import tables
-from actkit.sklearn.formulas import FORMULAS, magnifies
+from actkit.sklearn.formulas import FORMULAS
 from actkit.sklearn.functions import CannotJoin, Formula
 
 _MOST_STEPS = 12  # in a pass; a transformer has up to four arrays, and a kernel up to 64
 _NUMBERS = np.typecodes["AllInteger"] + "?efd"
-_CONTINUOUS = {StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler, PolynomialFeatures, PCA, TruncatedSVD}
+_CONTINUOUS = {StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler, PolynomialFeatures}
 
 
 class Pass(NamedTuple):
@@ -37,7 +37,27 @@ class Pass(NamedTuple):
 
 def needs_bits(steps: list[Any], dtype: Any = np.float32) -> bool:
     """Whether these steps might turn a last bit of their input into another bin or category, or magnify it."""
-    return any(type(step) not in _CONTINUOUS or magnifies(step, dtype) for step in steps)
+    # A projection may cancel to a column of rounding errors, which is harmless only if nothing scales it up.
+    if steps and type(steps[-1]) in (PCA, TruncatedSVD) and not getattr(steps[-1], "whiten", False):
+        steps = steps[:-1]
+    return any(type(step) not in _CONTINUOUS for step in steps) or _magnifies(steps, dtype, offset=1)
+
+
+def _magnifies(steps: list[Any], dtype: Any, offset: float) -> bool:
+    """Whether a last bit would show after these steps, because what they subtract is large beside their scale.
+
+    `offset` bounds all that has been subtracted so far, in the units of the latest result.
+    """
+    for step in steps:
+        fitted = vars(getattr(step, "_scaler", step))  # a PowerTransformer ends with a StandardScaler
+        centre, scale = fitted.get("mean_", fitted.get("center_")), fitted.get("scale_")
+        if "min_" in fitted:
+            offset = np.max(offset * np.abs(scale) + np.abs(fitted["min_"]))
+        else:
+            offset = np.max((offset + np.abs(0 if centre is None else centre)) / np.abs(1 if scale is None else scale))
+        if not offset <= np.finfo(dtype).eps ** -0.4:  # this is 600 in float32
+            return True
+    return False
 
 
 def plan(steps: list[Any], X: Any, values: Any, is_exact: bool) -> Pass:
@@ -65,15 +85,16 @@ def plan(steps: list[Any], X: Any, values: Any, is_exact: bool) -> Pass:
         if formulas and made.dtype != dtype:  # a kernel has one working type
             break
         dtype = made.dtype
-        formulas.append(formula._replace(is_smooth=False) if magnifies(step, dtype) else formula)
+        formulas.append(formula)
         # Polars hides the order of the step's array, but shares an F one, and then `to_numpy` is read-only.
         results.append((result, tables.order_of(np.asarray(sample) if tables.is_frame(result, "polars") else made)))
         sample = tables.sample(result, made, getattr(result, "index", None))
 
     first = next((at for at, each in enumerate(formulas) if not each.is_exact), len(formulas))
-    is_smooth = all(each.is_smooth for each in formulas[first + 1 :])
-    if first < len(formulas) and (is_exact or not is_smooth or needs_bits(steps[len(formulas) :], dtype)):
-        formulas, reason = formulas[:first], "a later step could turn a last bit of its result into more"
+    if first < len(formulas):
+        is_smooth = all(each.is_smooth for each in formulas[first + 1 :]) and not is_exact
+        if not is_smooth or needs_bits(steps[len(formulas) :], dtype) or _magnifies(steps[first:], dtype, offset=0):
+            formulas, reason = formulas[:first], "a later step could turn a last bit of its result into more"
     return _pass(formulas, values, *results[len(formulas) - 1]) if formulas else Pass(reason=reason)
 
 
@@ -85,8 +106,8 @@ def _formula(step: Any, sample: Any) -> Formula:
         is_fitted = name.startswith("_") or name.endswith("_")
         if not is_fitted and name not in ("copy", *options.split()):
             raise CannotJoin(f"its option {name} is not known")
-        if name.endswith("_") and not (type(value) is np.ndarray or np.ndim(value) == 0):
-            raise CannotJoin(f"its {name} is not an array")
+        if name.endswith("_") and np.ndim(value) > 0 and (type(value), np.ndim(value)) != (np.ndarray, 1):
+            raise CannotJoin(f"its {name} is not a plain array of one axis")
     has_names = {*map(type, getattr(sample, "columns", ()))} == {str}
     if getattr(step, "validate", True) and has_names != hasattr(step, "feature_names_in_"):
         raise CannotJoin("it warns of feature names")

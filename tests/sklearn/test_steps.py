@@ -277,6 +277,27 @@ def test_a_scaler_does_not_magnify_a_last_bit():
     assert passes(fitted(LOG, StandardScaler(), on=narrow), narrow.astype(float)) == [2]
 
 
+def test_steps_that_cancel_and_then_scale_do_not_magnify_a_last_bit():
+    X, exp, centre = np.float32(table() * 1e-6), function(np.exp), StandardScaler(with_std=False)
+    for steps in (
+        [function(lambda x: np.exp(x) - 1), StandardScaler()],
+        [exp, function(lambda x: x - 1), MaxAbsScaler()],
+        [exp, centre, MaxAbsScaler()],
+        [exp, RobustScaler(with_scaling=False), MinMaxScaler()],
+        [make_column_transformer((make_pipeline(exp, centre), [0, 1])), StandardScaler()],
+        [exp, PCA(whiten=True, svd_solver="full")],
+        [exp, PCA(svd_solver="full"), StandardScaler()],
+    ):
+        assert_same(fitted(*steps, on=X), X)
+    assert passes(fitted(LOG, MaxAbsScaler(), on=X), X) == [2]  # a scale alone keeps the relative error
+
+
+def test_statistics_with_two_axes_are_left_to_scikit_learn():
+    plain = StandardScaler().fit(table())
+    plain.scale_ = table(rows=2)
+    assert isinstance(assert_same(plain, table(rows=1)), ValueError)
+
+
 def test_a_row_at_the_median_is_not_normalised_from_noise():
     for count in np.float32(np.arange(100_000, 100_030)):
         X = count + np.float32([[-9000], [0], [9000]])
