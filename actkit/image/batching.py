@@ -214,7 +214,7 @@ def _pixel(fill: Any, channels: int, pixel: types.DType) -> Any:
 def _check_parameter(name: str, value: Any, shape: tuple[int, ...], channels: int) -> None:
     """It must serve any part of the batch."""
     given = tuple(value.shape) if hasattr(value, "shape") else np.shape(value)
-    lengths = (channels,) if len(given) == 1 and name != "divisor" else shape
-    if len(given) > 3 or any(own not in (1, other) for own, other in zip(given[::-1], lengths[::-1])):
+    lengths = (channels,) if len(given) == 1 and name != "divisor" else (1, *shape)
+    if len(given) > 4 or any(own not in (1, other) for own, other in zip(given[::-1], lengths[::-1])):
         each = "" if name == "divisor" else f", or one for each of the {channels} channels"
         raise ValueError(f"{name} has shape {given}; pass a number{each}")

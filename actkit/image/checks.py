@@ -13,7 +13,7 @@ from actkit.image import pillow, weights
 from actkit.ir import types
 from actkit.support import dynamo
 from actkit.support.imports import late_import
-from actkit.support.libraries import NUMPY, Library, adapter_module, container_of, library_of
+from actkit.support.libraries import NUMPY, Library, adapter_module, container_of, is_array_source, library_of
 
 P = ParamSpec("P")
 
@@ -82,7 +82,7 @@ def array_of(name: str, value: Any) -> tuple[Any, Library]:
         return value, NUMPY
     if container_of(value):
         raise TypeError(f"{name} is of type {type(value).__name__}, which holds more than pixels; pass a plain array")
-    array = value if library_of(value) else adapter_module("array-like").read(name, value)
+    array = adapter_module("array-like").read(name, value) if is_array_source(value) else value
     if (library := library_of(array)) is None:
         raise TypeError(f"{name} is of type {type(value).__name__}; pass an array or a PIL image")
     return array, library

@@ -21,6 +21,8 @@ def _along(xp: Any, filter: Filter, x: Any, axis: Axis) -> Any:
     def constant(values: Any) -> Any:
         return xp.asarray(np.array(values), device=device_of(x))
 
+    if not axis.old:  # an empty axis that is only the partner of another
+        return x
     windows, (pixel, middle, _, bits, is_halved, _) = table(filter, *axis[1:]), filter.arithmetic
     if filter.method == "nearest" or axis.old == axis.new:
         pixels = xp.take(x, constant(windows["first"]), axis=axis.number)

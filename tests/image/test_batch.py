@@ -145,6 +145,12 @@ def test_a_wide_pil_image_is_never_clipped(dtype, value):
         batch([fine, wide], (2, 2))
 
 
+def test_a_parameter_may_have_the_axes_of_the_batch(backend):
+    images, mean = backend.array(pixels(np.random.default_rng(0), (2, 9, 9, 3))), np.float32(MEAN)
+    found = batch(images, (4, 4), mean=mean.reshape(1, 3, 1, 1))
+    assert_same(backend.numpy(found), backend.numpy(batch(images, (4, 4), mean=mean)))
+
+
 def test_a_parameter_may_be_a_view_of_out():
     images, out = np.full((3, 2, 2, 3), 3, np.float32), np.ones((3, 3, 900, 900), np.float32)
     assert (batch(images, (900, 900), method="nearest", divisor=1, mean=out[0, :, 0, 0], out=out) == 2).all()
@@ -181,7 +187,7 @@ GOOD = np.zeros((4, 6, 3), np.uint8)
         ([GOOD, GOOD[None]], {}, ValueError, r"images\[1\] has shape .*; pass an HWC"),
         ([GOOD, GOOD[..., 0]], {}, ValueError, r"number of channels of images\[1\] is 1, but that of images\[0\] is 3"),
         ([GOOD, GOOD / 255], {}, ValueError, r"type of images\[1\] is float64"),
-        ([GOOD, None], {}, TypeError, r"images\[1\] is of type NoneType"),
+        ([GOOD, None], {}, TypeError, r"images\[1\] is of type NoneType; pass an array or a PIL image"),
         ([GOOD.astype(int)] * 2, {}, TypeError, r"images\[0\] holds int64"),
         ([], {}, ValueError, "images is empty"),
         (GOOD, {}, ValueError, r"a list such as \[image\]"),
@@ -200,6 +206,7 @@ GOOD = np.zeros((4, 6, 3), np.uint8)
         (None, {"fill": 0.5}, ValueError, "a uint8 pixel"),
         (None, {"fill": (1, 2)}, ValueError, "each of the 3 channels"),
         (None, {"mean": (1, 2)}, ValueError, "each of the 3 channels"),
+        (None, {"mean": np.zeros((2, 3, 1, 1))}, ValueError, "each of the 3 channels"),
         (None, {"std": "1"}, TypeError, "std"),
         (None, {"dtype": "complex64"}, TypeError, "dtype is 'complex64'"),
         (None, {"out": np.zeros((2, 3, 2, 2), np.uint8)}, TypeError, "cannot hold"),

@@ -197,6 +197,9 @@ def test_a_nan_reaches_only_the_results_whose_windows_hold_it(backend, special):
 
 def test_an_empty_axis_beside_those_that_are_resized(backend):
     assert on(backend, np.zeros((0, 5, 6), np.uint8), (2, 3), axis=(1, 2)).shape == (0, 2, 3)
+    for dtype in ("uint8", "int16", "float32"):
+        assert on(backend, np.zeros((0, 5), dtype), 3, axis=1).shape == (0, 3)
+        assert on(backend, np.zeros((5, 0), dtype), 3, axis=0).shape == (3, 0)
 
 
 @pytest.mark.writes
