@@ -23,6 +23,7 @@ _SMOOTH: set[Op] = {*_EXACT_AND_SMOOTH, ops.isnan, ops.isinf, ops.isfinite, ops.
 _SMOOTH |= {ops.tanh, ops.sin, ops.cos, ops.atan, ops.asinh, ops.erf, ops.with_differential, ops.tangent}
 _EXACT = {*_EXACT_AND_SMOOTH, ops.add, ops.subtract, ops.divide, ops.sqrt, ops.astype, ops.sign, ops.copysign}
 _EXACT |= {ops.round, ops.floor, ops.ceil, ops.trunc}
+_INEXACT_PRODUCTS = {"degrees", "rad2deg", "radians", "deg2rad", "float_power"}  # NumPy rounds these otherwise
 
 
 class CannotJoin(Exception):
@@ -106,9 +107,9 @@ def _is_table(node: Node) -> bool:
 
 
 def _is_exact(node: Node, called: set[str]) -> bool:
-    if node.op is ops.multiply:  # `x**3` becomes products, and `degrees` one by a factor that NumPy rounds otherwise
+    if node.op is ops.multiply:  # `x**3` becomes products
         has_square = any(arg.op is ops.multiply and arg.args[0] is arg.args[1] for arg in node.args)
-        return not has_square and called.isdisjoint(("degrees", "rad2deg", "radians", "deg2rad"))
+        return not has_square and called.isdisjoint(_INEXACT_PRODUCTS)
     return node.op in _EXACT or node.type == types.bool_
 
 

@@ -266,6 +266,12 @@ def test_a_last_bit_does_not_cross_a_threshold(dtype):
     assert passes(fitted(LOG, StandardScaler(), PCA(), on=X), X) == [2, 0]
 
 
+@pytest.mark.parametrize("func", [np.degrees, lambda x: np.float_power(x, 2), lambda x: x**3])
+def test_a_product_that_numpy_rounds_otherwise_keeps_its_bits_after_fit_transform(func):
+    fused, X = Fused(FunctionTransformer(func)), table(rows=2000)
+    assert np.array_equal(fused.fit_transform(X), fused.transform(X))
+
+
 def test_a_scaler_does_not_magnify_a_last_bit():
     spreads = np.random.default_rng(0).gamma([1, 3, 9, 9, 3], [0.1, 0.1, 0.02, 0.1, 0.3], (400, 5))
     X = np.float32([20, 100, 100, 1000, 1000] * (1 + spreads))
