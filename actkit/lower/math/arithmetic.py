@@ -6,7 +6,16 @@ from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, constant, make
 from actkit.ir.ops import equal, fma, where
 from actkit.ir.types import DType
-from actkit.lower.math.tools import bits, convert, decomposition, from_bits, libm, skippable, with_sign_of
+from actkit.lower.math.tools import (
+    DECOMPOSITIONS,
+    bits,
+    convert,
+    decomposition,
+    from_bits,
+    libm,
+    skippable,
+    with_sign_of,
+)
 from actkit.lower.target import Target
 
 # Added to this, a whole number under 2**51 in size is in the sum's low bits. AVX2 converts no 64-bit integers.
@@ -18,6 +27,7 @@ def _never_nan(x: Node) -> bool:
 
 
 def _extreme(op: Op, a: Node, b: Node) -> Node:
+    """NaN if either is NaN."""
     if _never_nan(a):
         a, b = b, a
     # A compare and select in this order becomes one x86 instruction. It propagates a NaN in a, but not one in b.
@@ -25,22 +35,23 @@ def _extreme(op: Op, a: Node, b: Node) -> Node:
     return chosen if _never_nan(b) else where(ops.isnan(b), b, chosen)
 
 
-@decomposition
-def maximum(target: Target, a: Node, b: Node) -> Node:
-    """Floats and integers, any values. Exact; NaN if either is NaN."""
-    return _extreme(ops.maximum, a, b)
-
-
-@decomposition
-def minimum(target: Target, a: Node, b: Node) -> Node:
-    """Floats and integers, any values. Exact; NaN if either is NaN."""
-    return _extreme(ops.minimum, a, b)
-
-
-@decomposition
-def fma_(target: Target, a: Node, b: Node, c: Node) -> Node:
-    """Floats, any values. For a target without FMA: the product and the sum are each correctly rounded."""
-    return a * b + c
+# Each of these is exact for any values of its types.
+DECOMPOSITIONS.update(
+    {
+        ops.maximum: lambda target, a, b: _extreme(ops.maximum, a, b),
+        ops.minimum: lambda target, a, b: _extreme(ops.minimum, a, b),
+        ops.signbit: lambda target, x: bits(x) < 0,
+        ops.copysign: lambda target, a, b: with_sign_of(b, abs(a)),
+        ops.isnan: lambda target, x: ops.not_equal(x, x),
+        ops.isinf: lambda target, x: equal(abs(x), math.inf),
+        ops.isfinite: lambda target, x: abs(x) < math.inf,
+        ops.logical_not: lambda target, a: a ^ True,
+        ops.logical_or: lambda target, a, b: a | b,
+        ops.logical_xor: lambda target, a, b: a ^ b,
+        ops.ceil: lambda target, x: -ops.floor(-x),
+        ops.trunc: lambda target, x: with_sign_of(x, ops.floor(abs(x))),
+    }
+)
 
 
 @decomposition
@@ -127,60 +138,12 @@ def sign(target: Target, x: Node) -> Node:
 
 
 @decomposition
-def signbit(target: Target, x: Node) -> Node:
-    """Floats, any x. Exact."""
-    return bits(x) < 0
-
-
-@decomposition
-def copysign(target: Target, a: Node, b: Node) -> Node:
-    """Floats, any values. Exact."""
-    return with_sign_of(b, abs(a))
-
-
-@decomposition
-def isnan(target: Target, x: Node) -> Node:
-    """Floats, any x. Exact."""
-    return ops.not_equal(x, x)
-
-
-@decomposition
-def isinf(target: Target, x: Node) -> Node:
-    """Floats, any x. Exact."""
-    return equal(abs(x), math.inf)
-
-
-@decomposition
-def isfinite(target: Target, x: Node) -> Node:
-    """Floats, any x. Exact."""
-    return abs(x) < math.inf
-
-
-@decomposition
-def logical_not(target: Target, a: Node) -> Node:
-    """Bools. Exact."""
-    return a ^ True
-
-
-@decomposition
 def logical_and(target: Target, a: Node, b: Node) -> Node:
-    """Bools. Exact."""
+    """Bools. Exact. A flag and a test of a magnitude, as in `leaky_relu`, become one comparison."""
     if a.op is ops.input and b.op is equal and b.args[0].op is ops.abs and b.args[0].type.is_float:
         size, other = b.args  # a flag is seldom an array, so the selection is made outside the loop
         return equal(size, where(a, other, -1)) if other.op is ops.constant else a & b
     return a & b
-
-
-@decomposition
-def logical_or(target: Target, a: Node, b: Node) -> Node:
-    """Bools. Exact."""
-    return a | b
-
-
-@decomposition
-def logical_xor(target: Target, a: Node, b: Node) -> Node:
-    """Bools. Exact."""
-    return a ^ b
 
 
 @decomposition
@@ -195,18 +158,6 @@ def floor(target: Target, x: Node) -> Node:
     """Floats, any x. Exact."""
     nearest = ops.round(x)
     return where(nearest > x, nearest - 1, nearest)
-
-
-@decomposition
-def ceil(target: Target, x: Node) -> Node:
-    """Floats, any x. Exact."""
-    return -ops.floor(-x)
-
-
-@decomposition
-def trunc(target: Target, x: Node) -> Node:
-    """Floats, any x. Exact."""
-    return with_sign_of(x, ops.floor(abs(x)))
 
 
 @decomposition

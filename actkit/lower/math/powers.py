@@ -159,8 +159,6 @@ def _power(target: Target, x: Node, y: Node) -> Node:
     else:
         plain = (_power_in_pairs if x.type == types.float64 else _power_in_float64)(target, abs(x), y)
     power = where(equal(y, 0) | equal(x, 1) | (equal(x, -1) & ops.isinf(y)), 1, plain)
-    if x.low > 0:
-        return power
     whole = equal(ops.round(y), y)
     odd = whole & ops.not_equal(ops.round(y * 0.5) * 2, y)
     power = where((x < 0) & (x > -math.inf) & ~whole, math.nan, where(odd, with_sign_of(x, power), power))
