@@ -20,7 +20,9 @@ _SHIFT = 64  # a factor is first moved toward 1 by 2**64, so that the power of t
 
 def with_safe_products(roots: Iterable[Node]) -> tuple[Node, ...]:
     def rule(old: Node, new: Node) -> Node | None:
-        if old.op is ops.prod and old.type.is_float and old.args[0].stored_type.is_float:  # no integer but 0 is small
+        if old.op is ops.prod and old.type.is_float:
+            if not old.args[0].stored_type.is_float:  # no integer but 0 is small, and 0 after an overflow gives NaN
+                return ops.where(ops.isnan(new), 0, new)
             factors[old] = new.args[0]
             return _safe_product(new.args[0], old.axes)
         if (old.op, old.type) == (ops.astype, types.float32) and _is_widened_product(product := old.args[0]):

@@ -276,8 +276,6 @@ class Arithmetic:
         low, high = min(a.low, 0) * _MOST_TERMS, max(a.high, 0) * _MOST_TERMS
         if op is ops.prod:
             low, high = 4 * self._min, 4 * self._max  # `_checked` needs to know only that no type holds these
-            if a.overflowed is None:  # a product that has overflowed to infinity is NaN after a factor of 0
-                estimate = ops.where(ops.isnan(estimate), 0, estimate)
         return replace(self._checked(node, low, high, estimate, overflowed), modular=a.modular)
 
     def narrowest(self, a: Integer) -> Node:

@@ -41,6 +41,14 @@ def test_a_product_does_not_leave_the_range_on_the_way(backend, dtype):
         assert_same(backend.numpy(product(backend.array(np.array(factors, dtype)))), np.array(true, dtype))
 
 
+@pytest.mark.parametrize(
+    "formula", [lambda x: x.prod(), lambda x: (x * 1.0).prod(), lambda x: x.prod(dtype=np.float64)]
+)
+def test_a_zero_among_integers_outweighs_an_overflow(backend, formula):
+    for factors, true in [([0, *[100] * 4000], 0), ([*[100] * 4000, 0], 0), ([-1, *[100] * 4000], -np.inf)]:
+        assert backend.numpy(actkit.kernel(formula)(backend.array(np.int32(factors)))) == true
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_rows_are_accurate_and_do_not_depend_on_each_other(backend, dtype, axis):
