@@ -15,6 +15,7 @@ import numpy as np
 
 from actkit.fusion.capture import callees, hooks, source
 from actkit.fusion.capture.sites import Site, Trial, described
+from actkit.fusion.lazy import greenlets
 from actkit.fusion.lazy.deferred import pending
 from actkit.fusion.lazy.metadata import CACHE_SIZE, LIBRARIES, Unfused
 from actkit.fusion.lazy.passes import compiles
@@ -74,6 +75,7 @@ def _start(
     known: BoundedDict[Any, Any], clone: source.Clone, function: FunctionType, is_fast: bool, /, *values: Any
 ) -> "Call | callees.Moved | None":
     """The call to enter, or its result if it has been replayed, or None if the function is to run plainly."""
+    greenlets.follow()
     key = described(clone, values)
     own: Specialization = known.get(key) or known.add(key, Specialization(known, clone, function, is_fast, values))
     if (profile := pending.profile) and pending.calls:  # this call's choices may depend on the hooks around it

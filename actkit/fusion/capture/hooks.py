@@ -27,6 +27,7 @@ from actkit.call.kernel import Kernel
 from actkit.fusion.capture.attributes import IGNORING_DATA, method_owner, owner, without_data
 from actkit.fusion.capture.callees import Moved, hooked
 from actkit.fusion.capture.effects import unfused_call
+from actkit.fusion.lazy import greenlets
 from actkit.fusion.lazy.deferred import FORMER_VARIABLE, STAND_INS, Deferred, Parts, concrete, held, pending
 from actkit.fusion.lazy.metadata import LIBRARIES, Unfused
 from actkit.fusion.numpy_ops.fast_path import record as record_fast
@@ -113,6 +114,7 @@ def importing() -> Iterator[None]:
     with numpys_own_loops():
         yield
         add_loaded_libraries()
+    greenlets.follow()
 
 
 def store(value: Any, target: Any, key: Any) -> Thunk:

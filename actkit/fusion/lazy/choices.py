@@ -11,7 +11,6 @@ A function with no guard, such as CuPy's, always has the library's bits. Product
 """
 
 import ctypes
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +38,7 @@ def _api(name: str, *types: Any) -> Any:
 THREAD_KEY = _api("PyThread_tss_alloc", ctypes.POINTER(ctypes.c_char))()
 _api("PyThread_tss_create", ctypes.c_int, ctypes.c_void_p)(THREAD_KEY)
 _set_for_thread = _api("PyThread_tss_set", ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
+_thread_identifier = _api("PyThread_get_thread_ident", ctypes.c_ulong)  # gevent patches `threading.get_ident`
 _allocate = _api("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
 # A guard may run until a thread's very end, so its memory is never freed. A later thread with its identifier reuses it.
 _addresses: dict[int, int] = {}
@@ -53,7 +53,7 @@ class Choices:
     """Those of the thread that makes it. Outside a fused call, they are all the library's."""
 
     def __init__(self) -> None:
-        thread = threading.get_ident()
+        thread = _thread_identifier()
         at = _addresses[thread] = _addresses.get(thread) or _allocate(len(_ALL_LIBRARY))
         self._bytes = memoryview((ctypes.c_char * len(_ALL_LIBRARY)).from_address(at)).cast("B")
         self._bytes[:], float_mode.thread.loops = _ALL_LIBRARY, self._bytes
