@@ -135,15 +135,20 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     # CuPy floors the rounded quotient, so that its 5.5 // 0.1 is 55 where NumPy's is 54.
     floors_otherwise = result.library is not np and ufunc in (np.floor_divide, np.remainder) and type.is_float
     # Where NumPy does not take a power of 0.5 for a square root, it has other last bits, and is inf for -inf.
-    is_no_root = exponent == 0.5 and result.library is np and not _takes_root(function, loop[0])
+    is_no_root = exponent == 0.5 and result.library is np and not _takes_root(function, loop[0], 0.5)
     if type != result.type or floors_otherwise or is_no_root:
         raise Unfused("the library has a rule of its own for these types")
 
     order = _order_of_ties(ufunc, result, metas) if ufunc in (np.minimum, np.maximum, np.fmin, np.fmax) else 1
 
+    # NumPy may also take a square root for an exponent that is one of its own scalars, or an array of one element.
+    is_one_float = ufunc is np.power and not metas[1].is_weak and metas[1].size == 1 and metas[1].type.is_float
+    may_be_root = is_one_float and result.library is np and _takes_root(function, loop[0], metas[1].sample() / 2)
+
     def build(*args: Node) -> Node:
-        args = args[:: order or 1]
-        return graphs.ufunc(ufunc.__name__, args, type) if exponent is None else graphs.power(args[0], exponent)
+        if exponent is not None:
+            return graphs.power(args[0], exponent)
+        return graphs.power_or_root(*args) if may_be_root else graphs.ufunc(ufunc.__name__, args[:: order or 1], type)
 
     def by_library(*args: LazyValue) -> Any:
         arrays = [pending.computed(result.library, arg) for arg in args[:count]]
@@ -179,8 +184,8 @@ def _order_of_ties(function: Callable[..., Any], result: ArrayMeta, metas: Seque
     return (True in are_first) - (False in are_first)
 
 
-def _takes_root(function: Any, dtype: Any) -> bool:
-    return bool(np.isnan(tried(function, np.full(2, -np.inf, dtype), 0.5)).all())
+def _takes_root(function: Any, dtype: Any, half: Any) -> bool:
+    return bool(np.isnan(tried(function, np.full(2, -np.inf, dtype), half)).all())
 
 
 def _out_template(out: ArrayMeta, where: ArrayMeta | None, *key: Any) -> OpTemplate:

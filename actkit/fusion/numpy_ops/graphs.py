@@ -160,7 +160,7 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     # An exponent that is a Python number has code of its own for these, and any other must have the same bits.
     "power": lambda x, y: xp.where(y == 3, x * x * x, xp.where(y == -1, 1 / x, xp.power(x, y))),
     "logit": logit.__wrapped__,
-    "log_expit": log_sigmoid.__wrapped__,
+    "log_expit": lambda x: -xp.abs(log_sigmoid.__wrapped__(x)),  # SciPy's tends to -0
     "entr": lambda x: xp.where(x < 0, -math.inf, xp.where(x == 0, 0, -x * xp.log(x))),
     "xlogy": lambda x, y: xp.where((x == 0) & ~xp.isnan(y), 0, x * xp.log(y)),
 }
@@ -207,6 +207,12 @@ def power(x: Node, exponent: float) -> Node:
     return reduce(lambda product, _: product * x, range(int(exponent)), constant(1, x.type))
 
 
+def power_or_root(x: Node, y: Node) -> Node:
+    """A square root differs from a power of 0.5 at -0 and -inf."""
+    is_half = ops.equal(astype(y, working_type(y.type)), 0.5)
+    return where(is_half, ufunc("sqrt", [x], x.type), ufunc("power", [x, y], x.type))
+
+
 # Other functions. Their operands have been converted to the result's type, and their conditions to bool.
 
 
@@ -247,10 +253,9 @@ def nan_to_num(x: Node, nan: Node, posinf: Node, neginf: Node) -> Node:
 
 
 def dot(*args: Node) -> Node:
-    """The arguments are one vector's elements and then the other's. Like BLAS, it adds each product unrounded."""
+    """The arguments are one vector's elements and then the other's. Like BLAS, it adds each product unrounded to +0."""
     type, count = args[0].type, len(args) // 2
-    first, *others = [[astype(x, working_type(type)) for x in pair] for pair in zip(args[:count], args[count:])]
-    total = first[0] * first[1]
-    for x, y in others:
+    wide, total = [astype(x, working_type(type)) for x in args], constant(0, working_type(type))
+    for x, y in zip(wide[:count], wide[count:]):
         total = ops.fma(x, y, total) if type.is_float else total + x * y
     return astype(total, type)

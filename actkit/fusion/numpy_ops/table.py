@@ -13,7 +13,6 @@ from actkit.backends import registry
 from actkit.fusion.lazy.deferred import pending
 from actkit.fusion.lazy.metadata import LARGE_FOR, LARGE_ON_GPU, LIBRARIES, NUMPY_SCALARS
 from actkit.fusion.numpy_ops import assembly, complex_parts, elementwise, graphs, indexing, reductions
-from actkit.ir import ops
 from actkit.support.imports import late_import
 from actkit.support.lock import LOCK
 
@@ -44,7 +43,7 @@ _FUNCTIONS: dict[str, Handler] = {
     "average": reductions.average,
     "copyto": elementwise.copyto,
 }
-_SCIPY_NAMES = (*ops.ELEMENTWISE, "log_expit", "logit", "xlogy", "entr")
+_SCIPY_NAMES = "expit log_expit logit erf erfc ndtr xlogy entr cbrt exp2 expm1 log1p".split()  # noqa: SIM905
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -101,7 +100,7 @@ def _add_cupy(cupy: Any) -> None:
 
 def _add_scipy(special: Any) -> None:
     for ufunc in (getattr(special, name, None) for name in _SCIPY_NAMES):
-        if type(ufunc) is np.ufunc and graphs.is_known(ufunc.__name__):
+        if type(ufunc) is np.ufunc:
             _add_ufunc(ufunc, ufunc)
     _guard(graphs.INEXACT - _OF_NUMPY)
 
