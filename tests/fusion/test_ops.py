@@ -140,13 +140,17 @@ def test_a_write_to_an_argument_is_one_pass_into_its_memory():
         lambda x: (x * 2).reshape(-1, 3) + np.expand_dims(x, 0).squeeze().reshape((-1, 3)),
         lambda x: np.stack([x[..., 0] + x[..., 1], x[..., 2] * 2], axis=-1),
         lambda x: np.stack([x[..., at] * at for at in range(3)]),
-        lambda x: np.concatenate((x[..., 1:] * 2, x[..., :1] + 1), -1),
+        lambda x: np.concatenate((x[..., 1:] * 2, x[..., :2] + 1), -1),
         lambda x: np.dstack([x[..., 0] / 2, x[..., 1] > 0]),
         lambda x: (x + 1) - [1, 2, 3],
     ],
 )
 def test_a_function_is_one_pass(function):
     fuses(function, data())
+
+
+def test_parts_of_unequal_widths_take_a_pass_each():
+    fuses(lambda x: np.concatenate((x[..., 1:] * 2, x[..., :1] + 1), -1), data(), passes=2)
 
 
 def test_slices_are_assigned_in_one_pass():
@@ -206,6 +210,10 @@ def test_a_small_matrix(dtype):
     fuses(lambda x, m: (x + 1) @ m, x, matrix, tolerance=2)
     fuses(lambda x, m: np.dot(x * 2, m[:, 0]) + 1, x, matrix, tolerance=2)
     fuses(lambda x, m: m.T @ (x.reshape(3, -1) + 1), x, matrix, tolerance=2)
+
+
+def test_a_costly_operand_of_a_product_is_stored_first():
+    fuses(lambda x, m: np.exp(x) ** 0.3 @ m, data(), data(shape=(3, 4)), passes=2, tolerance=4)
 
 
 def test_scipys_functions():
@@ -396,4 +404,29 @@ def test_the_zeros_of_a_rectifier_have_numpys_signs(dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_power_of_a_half_is_a_root_only_if_it_is_in_numpy(dtype):
-    agree(lambda x: (np.power(x, 0.5), x**0.5), np.array([-np.inf, 0, 2, 3, -1] * 4000, dtype))
+    x = np.array([-np.inf, 0, -0.0, 4, 9, -1] * 4000, dtype)
+    for half in (0.5, x.dtype.type(0.5), np.array(0.5, dtype), [0.5], np.full_like(x, 0.5)):
+        agree(lambda x, y: (1 / np.power(x, y), 1 / x**y), x, half, tolerance=2)
+
+
+def assert_same_special_values(function, *args):
+    """Where both give a zero or an infinity, it has one sign. A NaN is one in both."""
+    expected, found = function(*args), actkit.fuse(lambda *args: function(*args))(*args)
+    assert (np.isnan(found) == np.isnan(expected)).all() and (np.isinf(found) == np.isinf(expected)).all(), function
+    assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all(), function
+
+
+@pytest.mark.parametrize("dtype", ["float32", *(pytest.param(t, marks=pytest.mark.slow) for t in FLOATS[::2])])
+def test_signs_of_zero_and_special_values(dtype):
+    table.add_loaded_libraries()
+    operands, of_scipy = edge_pairs(dtype), {x for x in vars(scipy.special).values() if id(x) in table.HANDLERS}
+    for ufunc in (UFUNCS | of_scipy) - {np.fmin, np.fmax}:  # their choice between zeros is free
+        if any(each.endswith("d->d") for each in ufunc.types):
+            assert_same_special_values(ufunc, *operands[: ufunc.nin])
+    for weights in ([-1, -1], [0, 1], [[-1, 0], [-1, 1]]):
+        assert_same_special_values(operator.matmul, np.stack(operands, -1) / 2, np.array(weights, dtype))
+
+
+@pytest.mark.parametrize("reduce", [np.nanmax, np.nanmin, np.max, np.nansum])
+def test_an_initial_value_of_nan(reduce):
+    agree(lambda x: reduce(np.sqrt(x), -1, initial=np.nan), data())

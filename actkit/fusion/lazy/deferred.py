@@ -45,7 +45,7 @@ from actkit.schedule import memory
 
 # Storing a value and loading it again takes about as long as one exp. Costlier work is not done twice, or else a
 # loop that tests for convergence would repeat all its earlier rounds for each test.
-_WORTH_STORING = 20
+WORTH_STORING = 20
 _MOST_OUTPUTS = 8  # of one pass; a core can follow only so many streams through memory
 # A call that needs more kinds of pass than this has ops that do not repeat, and compiling would dominate its time.
 MOST_PASSES = 48
@@ -249,11 +249,11 @@ class Pending(threading.local):
         """Before a value is computed, flush any write that it is made from, and find the arrays worth storing too."""
         if self.writes and not walk([value]).keys().isdisjoint(written for _, written in self.writes):
             self.flush_writes()
-        if value.weight < _WORTH_STORING:
+        if value.weight < WORTH_STORING:
             return []
         needed = walk([value]).keys()
         arrays = ((each, walk([each.value])) for each in self.alive() if each.value)
-        return [each for each, own in arrays if total_cost(needed & own) >= _WORTH_STORING]
+        return [each for each, own in arrays if total_cost(needed & own) >= WORTH_STORING]
 
     def materialize(self, arrays: Sequence[Deferred]) -> None:
         if self.leaf_bytes > _MOST_DEAD_BYTES and arrays:

@@ -5,13 +5,12 @@ from operator import itemgetter
 from typing import Any
 
 from actkit.fusion.lazy.choices import PRODUCT
-from actkit.fusion.lazy.deferred import concrete, pending
+from actkit.fusion.lazy.deferred import WORTH_STORING, concrete, pending
 from actkit.fusion.lazy.metadata import ArrayMeta, Unfused, dense_meta
 from actkit.fusion.lazy.recording import check_ready, deferred, values_of
 from actkit.fusion.lazy.values import LazyOp, LazyValue, applied, leaf
 from actkit.fusion.numpy_ops import graphs
 from actkit.fusion.numpy_ops.elementwise import convert
-from actkit.fusion.numpy_ops.indexing import get_item
 from actkit.fusion.numpy_ops.operands import is_large, items_of, meta_of, shape_of, unmasked
 from actkit.fusion.numpy_ops.templates import StaticArgs, cached, result_meta, template_of, tried
 from actkit.ir import types
@@ -37,13 +36,8 @@ def join(function: Callable[..., Any], arrays: Any, /, *args: Any, **keywords: A
     result, before = meta.new_array((*shape[:axis], sum(widths), *shape[axis:])), (slice(None),) * axis
     start, targets, sources = 0, [], []
     for part, own, width in zip(parts, metas, widths):
-        part = part if own.dtype is meta.dtype else convert(meta.library.asarray, part, meta.dtype)
-        if width > 1 and sum(widths) <= _SHORT:  # cut into columns, the parts have one shape and so share a pass
-            targets += [result[*before, start + at : start + at + 1] for at in range(width)]
-            sources += [get_item(None, part, (*before, slice(at, at + 1))) for at in range(width)]
-        else:
-            targets.append(result[*before, start if is_new_axis else slice(start, start + width)])
-            sources.append(part)
+        targets.append(result[*before, start if is_new_axis else slice(start, start + width)])
+        sources.append(part if own.dtype is meta.dtype else convert(meta.library.asarray, part, meta.dtype))
         start += width
     pending.write_parts(targets, values_of(sources))
     return result
@@ -91,6 +85,8 @@ def _product(function: Any, is_on_left: bool, count: int, x: ArrayMeta, matrix: 
     views = [itemgetter(at if is_on_left else (..., at)) for at in range(_SHORT)]
 
     def expand(value: LazyValue, out: Any) -> None:
+        if value.args[0].weight >= WORTH_STORING:  # costly work is far quicker on whole vectors than on each column
+            pending.computed(library, value.args[0], x)
         terms = [pending.view_of(value.args[0], view, library) for view in views[:count]]
         weights = pending.computed(library, value.args[1])
         rows = (weights if is_on_left else weights.T).astype(result.dtype).reshape(-1, count)
