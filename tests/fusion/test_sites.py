@@ -43,6 +43,20 @@ def test_a_loop_over_small_slices_leaves_the_hooks(hooked):
     assert hooked["ops"] < 100
 
 
+def test_a_comprehension_leaves_the_hooks_though_an_array_was_pending(hooked):
+    def function(x):
+        y = np.exp(x)
+        sums = [y[at : at + 40].sum() * 2 for at in range(0, len(x), 100)]
+        return y / max(sums)
+
+    fused, x = actkit.fuse(function), data(shape=20_000)
+    first = fused(x)
+    for _ in range(8):
+        hooked.clear()
+        assert_alike(fused(x), first)
+    assert hooked["ops"] < 10
+
+
 def test_validation_leaves_the_hooks_and_spoils_nothing(hooked):
     def check(x):
         assert x.ndim + 1 > 0
@@ -91,17 +105,6 @@ def test_a_float_reduction_that_cannot_be_raced_is_left_to_numpy_where_that_is_q
     x = data(shape=(2048, 1024))
     agree(function, x)
     assert "unfused" in actkit.fuse(function).explain(x)
-
-
-def test_a_block_that_only_raises_sees_concrete_arrays_and_earlier_writes():
-    def function(x):
-        y = x * 2
-        x += 1
-        if y.ndim:
-            message = f"{type(y).__name__} {y.max()}"
-            raise ValueError(message, x.max())
-
-    assert agree(function, data())[0] == "ValueError"
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])

@@ -36,7 +36,7 @@ With Match Raise Try TryStar Assert Import ImportFrom Global Nonlocal Expr Pass 
 UnaryOp Lambda IfExp Dict Set ListComp SetComp DictComp GeneratorExp Compare Call FormattedValue JoinedStr Constant
 Attribute Subscript Starred Name List Tuple Slice""".split()  # noqa: SIM905
 _SITES = (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Assert, ast.For, ast.While)
-_PREPARING = (ast.Expr, ast.Assign, ast.AugAssign)
+_FEW_ITEMS = 8  # such as an image's channels
 _WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Attribute, ast.For, ast.While, ast.Lt, ast.Gt, ast.Eq)
 
 # In the fused function itself, `sites` starts as a function of the arguments that gives the call, or the result of
@@ -180,12 +180,7 @@ class _Rewriter(ExpressionRewriter):
         return [*entry, *self.block(self._body.body)]
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        if _only_raises(statements) and statements is not self._body.body:  # hooks would only take time to compile
-            return self._without_hooks(statements)
         return [located(new, old) for old in statements for new in self._site(old)]
-
-    def _without_hooks(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        return [*_code("hooks.flushed()", statements[0]), *self._undeferring(statements[0], statements), *statements]
 
     def _site(self, node: ast.stmt) -> list[ast.stmt]:
         """The site of an `if` is only its test, so that each branch has verdicts of its own."""
@@ -206,7 +201,10 @@ class _Rewriter(ExpressionRewriter):
 
     def _choice(self, place: ast.AST, plain: list[Any], hooked: list[ast.stmt]) -> list[ast.stmt]:
         trial, number, entry = self._temporary(), ast.Constant(self._count), self._undeferring(place, plain)
-        return _code(_SITE, place, trial=trial, number=number, entry=entry, plain=plain, hooked=hooked)
+        site = _code(_SITE, place, trial=trial, number=number, entry=entry, plain=plain, hooked=hooked)
+        # A comprehension has no sites inside it, so it can leave its hooks only if it starts with nothing pending.
+        nodes = [] if isinstance(place, ast.For | ast.While) else own_nodes(ast.Module(plain, []))
+        return _code("hooks.flushed()", place) + site if any(map(_may_be_long_comprehension, nodes)) else site
 
     def _undeferring(self, place: ast.AST, plain: list[Any]) -> list[Any]:
         nodes = own_nodes(ast.Module(plain, []), ())
@@ -218,7 +216,7 @@ class _Rewriter(ExpressionRewriter):
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         match node:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "resize"))):  # which counts the references to its array
-                return self._without_hooks([node])
+                return [*_code("hooks.flushed()", node), *self._undeferring(node, [node]), node]
             case ast.Expr(value):
                 node.value = self.lazy(value)
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
@@ -284,9 +282,11 @@ def _copied(tree: ast.AST) -> Any:
     return pickle.loads(pickle.dumps(tree))  # quicker than deepcopy
 
 
-def _only_raises(block: list[ast.stmt]) -> bool:
-    """Whether it at most puts a message together, and raises. Much of a library's validation is such blocks."""
-    return bool(block) and type(block[-1]) is ast.Raise and all(type(each) in _PREPARING for each in block[:-1])
+def _may_be_long_comprehension(node: ast.AST) -> bool:
+    match node:
+        case ast.comprehension(_, ast.Call(ast.Name("range"), [ast.Constant(int(count))])):
+            return count > _FEW_ITEMS
+    return isinstance(node, ast.comprehension) and not isinstance(node.iter, ast.Tuple | ast.List)
 
 
 def _load(name: str) -> ast.Name:
