@@ -216,6 +216,13 @@ def test_a_costly_operand_of_a_product_is_stored_first():
     fuses(lambda x, m: np.exp(x) ** 0.3 @ m, data(), data(shape=(3, 4)), passes=2, tolerance=4)
 
 
+def test_a_costly_value_is_stored_before_it_is_broadcast():
+    x, y = data(shape=20_000), data(shape=(9, 1))
+    fuses(lambda x, y: np.arcsinh(x) * y, x, y, passes=2, tolerance=4)
+    fuses(lambda x, y: (x + 1) * y, x, y)
+    agree(lambda x, y: (np.arcsinh(x) * y * 1e7).astype(np.int64), x, y)
+
+
 def test_scipys_functions():
     special = scipy.special
 
@@ -325,6 +332,22 @@ def test_a_selection_is_converted_by_its_own_rank_and_order():
 def test_unusual_arguments():
     agree(lambda x: (np.atleast_1d(x * 2, 1), np.max(x * 2, initial=None), np.sum(a=x > 0)), data())
     fuses(lambda x: np.clip(x, a_min=0, a_max=1) + x.clip(2) + x.clip(max=1, out=None) + np.add(x, 1, None), data())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *[lambda x: np.stack([x * 2] * 9), lambda x: np.add(x, 1, where=x > -9, out=None), lambda x: x * [[1], [2, 3]]],
+        *[lambda x: np.full_like(x, x[0, 0]), lambda x: np.ones_like(x * 2, shape=3), lambda x: np.select([x > 0], [])],
+        *[lambda x: np.clip(x * 2, 0, 1, dtype="d"), lambda x: np.stack(x * 2), lambda x: (x > 0) @ np.ones(3, bool)],
+        *[lambda x: np.sum(x * 2, 0, "d"), lambda x: np.sum(x * 2, dtype="i4"), lambda x: np.sum(x * 2, dtype=bool)],
+        *[lambda x: np.var(x * 2, -1, ddof=2), lambda x: np.sum(x * 2, ()), lambda x: np.sum(x * 2, where=False)],
+        *[lambda x: np.linalg.norm(x * 2, 3, 0), lambda x: np.max(x * 2, where=np.ones((2, *SHAPE), bool), initial=0)],
+        *[lambda x: (x * 2).reshape(np.array([-1, 3])), lambda x: np.add(x, 1, out=np.empty(()))],
+    ],
+)
+def test_what_is_refused_is_left_to_numpy(function):
+    agree(function, data())
 
 
 def test_a_result_is_stored_only_where_numpy_would_store_it():

@@ -39,13 +39,19 @@ from actkit.fusion.lazy.metadata import (
     kept_bytes,
 )
 from actkit.fusion.lazy.profile import Profile
-from actkit.fusion.lazy.values import LazyValue, ViewFunction, leaves, total_cost, viewed, walk
+from actkit.fusion.lazy.values import (
+    WORTH_STORING,
+    LazyValue,
+    ViewFunction,
+    costly_broadcasts,
+    leaves,
+    total_cost,
+    viewed,
+    walk,
+)
 from actkit.ir.program import Shape
 from actkit.schedule import memory
 
-# Storing a value and loading it again takes about as long as one exp. Costlier work is not done twice, or else a
-# loop that tests for convergence would repeat all its earlier rounds for each test.
-WORTH_STORING = 20
 _MOST_OUTPUTS = 8  # of one pass; a core can follow only so many streams through memory
 # A call that needs more kinds of pass than this has ops that do not repeat, and compiling would dominate its time.
 MOST_PASSES = 48
@@ -358,6 +364,8 @@ class Pending(threading.local):
 
     def run(self, values: Sequence[LazyValue], outs: Sequence[Any]) -> None:
         """Run one pass, after which each value is a leaf of its array."""
+        for value in costly_broadcasts(values):
+            self.computed(LIBRARIES[type(outs[0])], value)
         found, arrays = passes.find(values, type(outs[0]), self.is_fast)
         if found.functions and self._choose_bits(found, values, outs):
             if values[0].array is outs[0] and len(values) == 1:

@@ -5,10 +5,10 @@ from operator import itemgetter
 from typing import Any
 
 from actkit.fusion.lazy.choices import PRODUCT
-from actkit.fusion.lazy.deferred import WORTH_STORING, concrete, pending
+from actkit.fusion.lazy.deferred import concrete, pending
 from actkit.fusion.lazy.metadata import ArrayMeta, Unfused, dense_meta
 from actkit.fusion.lazy.recording import check_ready, deferred, values_of
-from actkit.fusion.lazy.values import LazyOp, LazyValue, applied, leaf
+from actkit.fusion.lazy.values import WORTH_STORING, LazyOp, LazyValue, applied, leaf
 from actkit.fusion.numpy_ops import graphs
 from actkit.fusion.numpy_ops.elementwise import convert
 from actkit.fusion.numpy_ops.operands import is_large, items_of, meta_of, shape_of, unmasked
