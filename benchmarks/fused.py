@@ -84,8 +84,9 @@ def ufuncs(x, y, is_wanted):
 
 
 def in_place(x, y, is_wanted):
-    x = x.copy()
-    for _ in range(ROUNDS):
+    for at in range(ROUNDS):
+        if not at:  # a copy made before the loop would be computed when the loop starts
+            x = x.copy()
         x *= 0.5
         x += y
     return x if is_wanted else None

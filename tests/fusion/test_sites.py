@@ -130,8 +130,10 @@ def f(x): return not is_list(x) and is_finite(x)
     assert (id(function.__globals__["is_list"].__code__), False) not in source._clones
 
 
-def test_a_slow_loop_runs_plainly_in_a_function_that_is_fused(monkeypatch):
+@pytest.mark.parametrize("before", [np.asarray, np.copy, np.tanh])
+def test_a_slow_loop_runs_plainly_in_a_function_that_is_fused(monkeypatch, before):
     def function(y):
+        y = before(y)
         for _ in range(100):
             y = (y[1:] + y[:-1]) / 2
         return np.exp(y) + 1
@@ -142,7 +144,7 @@ def test_a_slow_loop_runs_plainly_in_a_function_that_is_fused(monkeypatch):
     for _ in range(5):
         assert_alike(fused(x), first)
     account = fused.explain(x)
-    assert "quicker without fusing" in account and account.count("\npass ") == 1
+    assert "quicker without fusing" in account and account.count("\npass ") == 1 + (before is not np.asarray)
 
 
 def test_the_plain_form_of_a_statement_sees_concrete_arrays_and_its_declarations():

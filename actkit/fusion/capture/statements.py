@@ -36,7 +36,7 @@ With Match Raise Try TryStar Assert Import ImportFrom Global Nonlocal Expr Pass 
 UnaryOp Lambda IfExp Dict Set ListComp SetComp DictComp GeneratorExp Compare Call FormattedValue JoinedStr Constant
 Attribute Subscript Starred Name List Tuple Slice""".split()  # noqa: SIM905
 _SITES = (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Assert, ast.For, ast.While)
-_FEW_ITEMS = 8  # such as an image's channels
+_FEW_ROUNDS = 8  # of a loop, as over an image's channels
 _WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.Attribute, ast.For, ast.While, ast.Lt, ast.Gt, ast.Eq)
 
 # In the fused function itself, `sites` starts as a function of the arguments that gives the call, or the result of
@@ -180,7 +180,7 @@ class _Rewriter(ExpressionRewriter):
         return [*entry, *self.block(self._body.body)]
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        return [located(new, old) for old in statements for new in self._site(old)]
+        return [located(new, old) for old in statements for new in (*_before_loops(old), *self._site(old))]
 
     def _site(self, node: ast.stmt) -> list[ast.stmt]:
         """The site of an `if` is only its test, so that each branch has verdicts of its own."""
@@ -201,10 +201,7 @@ class _Rewriter(ExpressionRewriter):
 
     def _choice(self, place: ast.AST, plain: list[Any], hooked: list[ast.stmt]) -> list[ast.stmt]:
         trial, number, entry = self._temporary(), ast.Constant(self._count), self._undeferring(place, plain)
-        site = _code(_SITE, place, trial=trial, number=number, entry=entry, plain=plain, hooked=hooked)
-        # A comprehension has no sites inside it, so it can leave its hooks only if it starts with nothing pending.
-        nodes = [] if isinstance(place, ast.For | ast.While) else own_nodes(ast.Module(plain, []))
-        return _code("hooks.flushed()", place) + site if any(map(_may_be_long_comprehension, nodes)) else site
+        return _code(_SITE, place, trial=trial, number=number, entry=entry, plain=plain, hooked=hooked)
 
     def _undeferring(self, place: ast.AST, plain: list[Any]) -> list[Any]:
         nodes = own_nodes(ast.Module(plain, []), ())
@@ -282,11 +279,20 @@ def _copied(tree: ast.AST) -> Any:
     return pickle.loads(pickle.dumps(tree))  # quicker than deepcopy
 
 
-def _may_be_long_comprehension(node: ast.AST) -> bool:
-    match node:
-        case ast.comprehension(_, ast.Call(ast.Name("range"), [ast.Constant(int(count))])):
-            return count > _FEW_ITEMS
-    return isinstance(node, ast.comprehension) and not isinstance(node.iter, ast.Tuple | ast.List)
+def _before_loops(node: ast.stmt) -> list[ast.stmt]:
+    """A site can leave its hooks only if it starts with nothing pending. For a long loop, that is worth a pass."""
+    loops = own_nodes(node, (*SCOPES, ast.stmt), [node])
+    has_loop = any(_may_be_long(each) for each in loops if each is node or type(each) is ast.comprehension)
+    return _code("hooks.flushed()", node) if has_loop else []
+
+
+def _may_be_long(loop: ast.AST) -> bool:
+    match getattr(loop, "iter", None):
+        case ast.Call(ast.Name("range"), [ast.Constant(int(count))]):
+            return count > _FEW_ROUNDS
+        case ast.Tuple() | ast.List():
+            return False
+    return isinstance(loop, ast.For | ast.While | ast.comprehension)
 
 
 def _load(name: str) -> ast.Name:
