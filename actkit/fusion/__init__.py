@@ -24,7 +24,8 @@ it would only repeat one pass. Each of the three folders imports only those afte
     lazy/
         recording            reads an op's operands, and gives its result to a new or an existing array
         deferred             deferred arrays and pending writes, and when each must be materialized
-        choices, loops       whose last bits a function has; the guards in NumPy that hold all code to that
+        choices, loops       whose last bits a function has; the wrappers in NumPy that hold all code to that
+        greenlets            puts a call's state aside while its greenlet is suspended
         inexact, profile     leave a recorded function to the library; what a call has done
         passes, values       launch recorded ops as one program; the graph of those ops
         metadata             an array's library, dtype, rank and class of layout

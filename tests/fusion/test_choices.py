@@ -339,7 +339,7 @@ for errors in ("warn", "raise"):  # a child that does leave the call, with hooks
 
 
 @pytest.mark.slow
-def test_the_guards_change_nothing_outside_a_call_up_to_the_processs_end():
+def test_the_wrappers_change_nothing_outside_a_call_up_to_the_processs_end():
     script = """
 import numpy as np, actkit
 x = np.linspace(0.1, 9, 20_000)

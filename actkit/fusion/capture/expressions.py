@@ -227,4 +227,4 @@ def _hook_for(node: ast.AST, field: str) -> str:
     if field in ("test", "ifs", "guard"):
         return "used"
     is_only_stored = isinstance(node, ast.ListComp) or (isinstance(node, ast.Dict) and field == "values")
-    return "concrete" if is_only_stored else "foreign"
+    return "concrete" if is_only_stored else "escaping"

@@ -126,10 +126,10 @@ def store(value: Any, target: Any, key: Any) -> Thunk:
 
 def used(value: Any) -> Any:
     """The value is about to be tested for truth, or unpacked."""
-    return value if type(value) in ATOMS or type(value) in CONTAINERS else foreign(value)
+    return value if type(value) in ATOMS or type(value) in CONTAINERS else escaping(value)
 
 
-def foreign(value: Any) -> Any:
+def escaping(value: Any) -> Any:
     """The value is about to be used in any other way, which may read its arrays or run its own code."""
     value = concrete(value)
     if pending.ready:

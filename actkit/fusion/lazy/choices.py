@@ -1,13 +1,13 @@
 """Whose bits an inexact function has: actkit's or the library's, which may differ in the last place.
 
 Each function of each type has one set of bits in a call, so that `f(x) / f(x.max())` is 1 at the maximum. The choice is
-made once, and a guard on the function's inner loop holds all code to it, with hooks or without (see loops.py).
+made once, and a wrapper around the function's inner loop holds all code to it, with hooks or without (see loops.py).
 
     the library's loop runs first, as for a small operand      the library's
     an op that rounds is recorded on a result                  the library's, or a last bit could become a whole level
     a pass comes first                                         actkit's
 
-A function with no guard, such as CuPy's, always has the library's bits. Products need not agree among themselves.
+A function with no wrapper, such as CuPy's, always has the library's bits. Products need not agree among themselves.
 """
 
 import ctypes
@@ -20,12 +20,12 @@ from actkit.backends import float_mode
 
 PRODUCT = "a matrix product"  # the `function` of every one
 EXACT_EXPONENTS = (-1, 0.5, 1, 2)
-FIRST_LOOP, MOST_SLOTS = 2, 192  # each guarded loop has a slot among a thread's choices
+FIRST_LOOP, MOST_SLOTS = 2, 192  # each wrapped loop has a slot among a thread's choices
 LIBRARY, UNDECIDED = range(2)  # any other choice is the address of actkit's loop
 
 slots = {PRODUCT: 1}  # by an op's `function`; the others share slot 0, which is always the library's
 compilers: dict[str, Callable[[bool], int]] = {}  # each gives the address of actkit's loop, at the fast level or not
-in_calls: dict["Choices", None] = {}  # while this is empty, a guard need not look for its thread's choices
+in_calls: dict["Choices", None] = {}  # while this is empty, a wrapper need not look for its thread's choices
 _ALL_LIBRARY = bytes(8 * MOST_SLOTS)
 _ALL_UNDECIDED = np.array([LIBRARY, *[UNDECIDED] * (MOST_SLOTS - 1)], np.uint64).tobytes()
 
@@ -34,13 +34,14 @@ def _api(name: str, *types: Any) -> Any:
     return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))
 
 
-# A guard may run without the GIL, so it finds the choices in C's thread-specific storage.
+# A wrapper may run without the GIL, so it finds the choices in C's thread-specific storage.
 THREAD_KEY = _api("PyThread_tss_alloc", ctypes.POINTER(ctypes.c_char))()
 _api("PyThread_tss_create", ctypes.c_int, ctypes.c_void_p)(THREAD_KEY)
 _set_for_thread = _api("PyThread_tss_set", ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _thread_identifier = _api("PyThread_get_thread_ident", ctypes.c_ulong)  # gevent patches `threading.get_ident`
 _allocate = _api("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
-# A guard may run until a thread's very end, so its memory is never freed. A later thread with its identifier reuses it.
+# A wrapper may run until a thread's very end, so its memory is never freed.
+# A later thread with the same identifier reuses it.
 _addresses: dict[int, int] = {}
 
 

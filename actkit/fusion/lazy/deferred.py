@@ -34,7 +34,7 @@ from actkit.fusion.lazy.metadata import (
     ArrayMeta,
     array_meta,
     dense_meta,
-    is_foreign,
+    is_external,
     is_same_view,
     kept_bytes,
 )
@@ -351,7 +351,7 @@ class Pending(threading.local):
         """A view commutes only with element-wise ops, so the value's others are computed first."""
         for each in walk([value]):
             if each.op and each.op.expand:  # what comes after the view may round it
-                inexact.lower(each, {PRODUCT}, partial(self.computed, library))
+                inexact.delegate(each, {PRODUCT}, partial(self.computed, library))
             elif each.op and not each.op.is_elementwise:
                 self.computed(library, each)
         return viewed(value, view)
@@ -397,7 +397,7 @@ class Pending(threading.local):
         if op and op.expand and len(values) == 1 and not of_library:
             op.expand(values[0], outs[0])
         for value in values:
-            inexact.lower(value, of_library, computed)
+            inexact.delegate(value, of_library, computed)
         return True
 
 
@@ -415,7 +415,7 @@ def _with_bases(arrays: list[Any]) -> list[Any]:
 
 
 def _overlap(some: Sequence[Any], others: Sequence[Any]) -> bool:
-    if any(map(is_foreign, some)) and any(map(is_foreign, others)):
+    if any(map(is_external, some)) and any(map(is_external, others)):
         return True
     return any(memory.may_overlap(a, b) for a, b in product(map(_addresses, some), map(_addresses, others)))
 

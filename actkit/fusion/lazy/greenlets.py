@@ -1,6 +1,6 @@
 """Keep each greenlet's fused calls apart from the other greenlets of its thread, such as gevent's tasks.
 
-A call's state is its thread's, because a guard may run without the GIL and so cannot read a context variable. When a
+A call's state is its thread's, because a wrapper may run without the GIL and so cannot read a context variable. When a
 greenlet is suspended in a call, a trace function puts that state aside, and it brings the state back when the greenlet
 resumes. It removes itself once no greenlet is in a call.
 """

@@ -14,7 +14,7 @@ from actkit.ir import types
 _BLOCK = 1 << 17  # elements; the library's results all wait for one pass, so a larger value is computed in parts
 
 
-def lower(value: LazyValue, of_library: Container[Any], computed: Callable[[LazyValue], Any]) -> None:
+def delegate(value: LazyValue, of_library: Container[Any], computed: Callable[[LazyValue], Any]) -> None:
     """Have the library compute these functions under the value, and expand the other products.
 
     `computed` makes a value a leaf, and gives its array.
@@ -35,7 +35,7 @@ def lower(value: LazyValue, of_library: Container[Any], computed: Callable[[Lazy
         value.become_leaf(result)
     else:
         for arg in value.args:
-            lower(arg, of_library, computed)
+            delegate(arg, of_library, computed)
         if op.function in of_library:
             with np.errstate(all="ignore"):
                 value.become_leaf(op.by_library(*value.args))

@@ -1,6 +1,6 @@
-"""Guards on the inner loops of NumPy's and SciPy's inexact ufuncs, which every use of one runs, whoever makes it.
+"""Wrappers around the inner loops of NumPy's and SciPy's inexact ufuncs, which every use of one runs, whoever makes it.
 
-NumPy's `PyUFunc_ReplaceLoopBySignature` puts each guard in its loop's place, for the life of the process:
+NumPy's `PyUFunc_ReplaceLoopBySignature` puts each wrapper in its loop's place, for the life of the process:
 
     if choices[slot] is LIBRARY or UNDECIDED:       # the calling thread's; see choices.py
         choices[slot] = LIBRARY
@@ -8,8 +8,8 @@ NumPy's `PyUFunc_ReplaceLoopBySignature` puts each guard in its loop's place, fo
     else:                                           # it is the address of a loop with the bits of a pass
         choices[slot](args, length, steps, data, original)
 
-Outside a fused call every choice is `LIBRARY`, so a guard changes nothing there. NumPy's scalars compute `**` and the
-complex `abs` without a ufunc, so those operators of theirs have guards too.
+Outside a fused call every choice is `LIBRARY`, so a wrapper changes nothing there. NumPy's scalars compute `**` and the
+complex `abs` without a ufunc, so those operators of theirs have wrappers too.
 """
 
 import ctypes
@@ -60,7 +60,7 @@ class _Loop(NamedTuple):
 
 
 def install(ufuncs: Iterable[Any], graph: Graph, own: Choices) -> None:
-    """Guard their loops on floats; for `absolute`, those on complex numbers. `own` are this thread's choices."""
+    """Wrap their loops on floats; for `absolute`, those on complex numbers. `own` are this thread's choices."""
     loops = []
     for ufunc in sorted(ufuncs, key=repr):
         for signature in ("Ff", "Dd") if ufunc is np.absolute else (char * ufunc.nargs for char in "efd"):
@@ -68,12 +68,12 @@ def install(ufuncs: Iterable[Any], graph: Graph, own: Choices) -> None:
                 slot = _slots.setdefault((ufunc, signature), FIRST_LOOP + len(_slots))
                 loops.append(_Loop(ufunc, signature, slot))
     assert FIRST_LOOP + len(_slots) <= MOST_SLOTS
-    writers: list[Any] = [_choice, _dispatch, *(partial(_guard, loop) for loop in loops)]
-    writers += [partial(_scalar_guard, loop) for loop in loops if loop.ufunc in _OPERATORS]
-    abi.immortal(code := Code(f"guards of {loops}", lambda: module_of(ApiWriter, *writers), host(), _SYMBOLS))
+    writers: list[Any] = [_choice, _dispatch, *(partial(_wrapper, loop) for loop in loops)]
+    writers += [partial(_scalar_wrapper, loop) for loop in loops if loop.ufunc in _OPERATORS]
+    abi.immortal(code := Code(f"wrappers of {loops}", lambda: module_of(ApiWriter, *writers), host(), _SYMBOLS))
     for loop in loops:
         _replace(loop, code)
-        if _is_guarded(loop, own):
+        if _is_wrapped(loop, own):
             name = choices.name_of(np, loop.ufunc, np.dtype(loop.signature[-1]).name)
             choices.compilers[name], choices.slots[name] = partial(_compiled, loop, graph), loop.slot
 
@@ -84,13 +84,13 @@ def _replace(loop: _Loop, code: Code) -> None:
         replace = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, *[ctypes.c_void_p] * 3)
         numbers = (ctypes.c_int * len(signature))(*(np.dtype(char).num for char in signature))
         original = ctypes.byref(_originals, 8 * slot)
-        replace(address("PyUFunc_ReplaceLoopBySignature"))(ufunc, code.address(f"guard{slot}"), numbers, original)
+        replace(address("PyUFunc_ReplaceLoopBySignature"))(ufunc, code.address(f"wrapper{slot}"), numbers, original)
     if ufunc in _OPERATORS and not _originals[MOST_SLOTS + slot]:
         method = abi.number_method(np.dtype(signature[0]).type, _OPERATORS[ufunc])
-        _originals[MOST_SLOTS + slot], method.value = method.value, code.address(f"scalar_guard{slot}")
+        _originals[MOST_SLOTS + slot], method.value = method.value, code.address(f"scalar_wrapper{slot}")
 
 
-def _is_guarded(loop: _Loop, own: Choices) -> bool:
+def _is_wrapped(loop: _Loop, own: Choices) -> bool:
     """A release of NumPy may have another way to the function, so each kind of call is tried.
 
     The function is then the library's in any call that is under way, since that may have used it already.
@@ -126,7 +126,7 @@ def _choice(writer: ApiWriter) -> str:
 
 
 def _dispatch(writer: ApiWriter) -> str:
-    """The body that all the guards share."""
+    """The body that all the wrappers share."""
     original, chosen = _original(writer, _SLOT), writer.call(POINTER, Value(POINTER, "@choice"), _SLOT)
     with writer.if_(writer.is_not_null(chosen)):
         writer.call(VOID, chosen, *_PARAMETERS, original)
@@ -147,7 +147,7 @@ def _is_any_call_on(writer: ApiWriter) -> Value:
     return writer.compare("icmp ne", writer.size_of(writer.symbol("in_calls")), 0)
 
 
-def _guard(loop: _Loop, writer: ApiWriter) -> str:
+def _wrapper(loop: _Loop, writer: ApiWriter) -> str:
     def run_original_if(condition: Value) -> None:
         with writer.if_(condition):
             writer.return_(writer.call(I64, _original(writer, loop.slot), *_PARAMETERS))
@@ -159,10 +159,10 @@ def _guard(loop: _Loop, writer: ApiWriter) -> str:
             bits = Type(f"i{8 * np.dtype(loop.signature[1]).itemsize}")
             run_original_if(_is_exact(writer, writer.load(bits, writer.load_word(_ARGS, 1, POINTER))))
     writer.call(VOID, Value(POINTER, "@dispatch"), *_PARAMETERS, loop.slot)
-    return writer.function(f"guard{loop.slot}", _PARAMETERS, Value(I64, "0"))  # which NumPy ignores
+    return writer.function(f"wrapper{loop.slot}", _PARAMETERS, Value(I64, "0"))  # which NumPy ignores
 
 
-def _scalar_guard(loop: _Loop, writer: ApiWriter) -> str:
+def _scalar_wrapper(loop: _Loop, writer: ApiWriter) -> str:
     """The original runs first, and gives NumPy's types and errors. If need be, the ufunc then gives the bits."""
     arguments, name, dtype = writer.stack_words(2), loop.ufunc.__name__, np.dtype(loop.signature[-1])
     operands = [Value(POINTER, f"%operand{at}") for at in range(3 if loop.ufunc is np.power else 1)]
@@ -190,7 +190,7 @@ def _scalar_guard(loop: _Loop, writer: ApiWriter) -> str:
     for at in range(loop.ufunc.nin):
         writer.store_word(operands[at], arguments, at)
     ufunc = writer.select(is_normal, writer.symbol(name), writer.symbol(f"quiet_{name}"))
-    return writer.function(f"scalar_guard{loop.slot}", operands, writer.call_python(ufunc, arguments, loop.ufunc.nin))
+    return writer.function(f"scalar_wrapper{loop.slot}", operands, writer.call_python(ufunc, arguments, loop.ufunc.nin))
 
 
 @cache

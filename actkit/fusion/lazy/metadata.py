@@ -137,7 +137,7 @@ def kept_bytes(array: Any) -> int:
     return len(base) if type(base) in (bytes, bytearray) else int(array.nbytes)
 
 
-def is_foreign(array: Any) -> bool:
+def is_external(array: Any) -> bool:
     """Whether its memory comes from outside NumPy. A mapped file may then have the same memory at other addresses."""
     owner = array if type(array) is ndarray else None
     while isinstance(owner, ndarray):

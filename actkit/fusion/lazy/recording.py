@@ -10,7 +10,7 @@ import numpy as np
 
 from actkit.fusion.lazy import passes
 from actkit.fusion.lazy.deferred import MOST_PASSES, Deferred, pending
-from actkit.fusion.lazy.metadata import LIBRARIES, ArrayMeta, Unfused, is_foreign, is_same_view
+from actkit.fusion.lazy.metadata import LIBRARIES, ArrayMeta, Unfused, is_external, is_same_view
 from actkit.fusion.lazy.values import LazyValue, expanded, total_cost, walk
 from actkit.schedule import layout
 
@@ -132,7 +132,7 @@ def writable(out: Any) -> Any:
         raise Unfused("it writes to an array that is read-only or broadcast")
     if not out.ndim:
         raise Unfused("it writes to a 0-d array")
-    if is_foreign(out):
+    if is_external(out):
         raise Unfused("it writes to memory that NumPy does not own, and that may be mapped twice")
     pending.before_op_writes(out)
     return out

@@ -85,8 +85,8 @@ def _add_library(library: Any) -> None:
     HANDLERS[id(library.linalg.norm)] = partial(reductions.reduce, "norm")
 
 
-def _guard(ufuncs: set[Any]) -> None:
-    """Without LLVM there are no guards, and no passes on NumPy arrays either."""
+def _wrap_loops(ufuncs: set[Any]) -> None:
+    """Without LLVM there are no wrappers, and no passes on NumPy arrays either."""
     with suppress(registry.CannotCompile):
         if registry.has_llvm():
             late_import("actkit.fusion.lazy.loops").install(ufuncs, graphs.ufunc, pending.choices)
@@ -102,18 +102,18 @@ def _add_scipy(special: Any) -> None:
     for ufunc in (getattr(special, name, None) for name in _SCIPY_NAMES):
         if type(ufunc) is np.ufunc:
             _add_ufunc(ufunc, ufunc)
-    _guard(graphs.INEXACT - _OF_NUMPY)
+    _wrap_loops(graphs.INEXACT - _OF_NUMPY)
 
 
 _add_library(np)
 HANDLERS |= {id(each): partial(complex_parts.absolute, HANDLERS[id(each)]) for each in (abs, np.abs)}
 HANDLERS |= {id(np.angle): complex_parts.angle, id(np.imag): complex_parts.imag}
 _OF_NUMPY = {*graphs.INEXACT, np.absolute}
-_awaited = {"numpy": lambda _: _guard(_OF_NUMPY), "cupy": _add_cupy, "scipy.special": _add_scipy}
+_awaited = {"numpy": lambda _: _wrap_loops(_OF_NUMPY), "cupy": _add_cupy, "scipy.special": _add_scipy}
 
 
 def add_loaded_libraries() -> None:
-    """Add guards and handlers. CuPy and SciPy are not imported here: a function can call only what is loaded."""
+    """Add wrappers and handlers. CuPy and SciPy are not imported here: a function can call only what is loaded."""
     for name in (*_awaited,):
         if (module := sys.modules.get(name)) and not getattr(module.__spec__, "_initializing", False):
             with LOCK:
