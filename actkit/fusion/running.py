@@ -5,6 +5,7 @@ The caller calls the function's clone directly, so no frame of actkit's lies bet
 """
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -75,7 +76,8 @@ def _start(
     known: BoundedDict[Any, Any], clone: source.Clone, function: FunctionType, is_fast: bool, /, *values: Any
 ) -> "Call | callees.Moved | None":
     """The call to enter, or its result if it has been replayed, or None if the function is to run plainly."""
-    greenlets.follow()
+    if "greenlet" in sys.modules:  # after a pass has emptied the cache, even an idle call would be felt
+        greenlets.follow()
     key = described(clone, values)
     own: Specialization = known.get(key) or known.add(key, Specialization(known, clone, function, is_fast, values))
     if (profile := pending.profile) and pending.calls:  # this call's choices may depend on the hooks around it
