@@ -4,9 +4,25 @@
 """
 
 import os
-import threading
+import sys
+from _thread import RLock as _RLock
+from typing import Any
 
-LOCK, LLVM_LOCK = threading.RLock(), threading.RLock()
+
+class _LockFor314(_RLock):  # type: ignore[misc]
+    """Python 3.14 handles signals when a built-in `__enter__` returns, before the `with` block protects the lock.
+
+    Ctrl-C there would leave it held. No signal is handled after reading a property, nor on returning to Python code.
+    """
+
+    _acquired = property(_RLock.acquire)
+
+    def __enter__(self) -> Any:  # type: ignore[override]
+        return self._acquired
+
+
+_Lock = _LockFor314 if sys.version_info >= (3, 14) else _RLock
+LOCK, LLVM_LOCK = _Lock(), _Lock()
 
 if hasattr(os, "register_at_fork"):
     for lock in (LLVM_LOCK, LOCK):  # `fork` takes the last first, and the holder of that may be waiting for the other
