@@ -25,7 +25,16 @@ else:  # A class statement cannot make a field that holds no object.
     _WithAddress = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p)(("PyType_FromSpec", ctypes.pythonapi))(_spec)
 
 
-class Vectorcallable(_WithAddress):
+class _Patchable(type):
+    def __setattr__(cls, name: str, value: Any) -> None:
+        """A new `__call__`, such as a mock, ends the protocol. From 3.12 on, Python has seen to that already."""
+        super().__setattr__(name, value)
+        for kind in list[type]([cls, *type.__subclasses__(cls)]):
+            if name == "__call__" and kind.__flags__ & _HAVE_VECTORCALL:
+                _flags_of(kind).value &= ~_HAVE_VECTORCALL
+
+
+class Vectorcallable(_WithAddress, metaclass=_Patchable):
     __slots__ = ("_state",)
     _state: Any  # for the C function, which borrows it, so it is set only once
 
@@ -33,11 +42,15 @@ class Vectorcallable(_WithAddress):
 def with_vectorcall(kind: T) -> T:
     """Turn the protocol on for a subclass. Python has no public way to do so for one that defines `__call__`."""
     if Vectorcallable.__basicsize__ == STATE + _WORD:
-        flags = ctypes.c_ulong.from_address(id(kind) + _TP_FLAGS)
+        flags = _flags_of(kind)
         if flags.value == kind.__flags__:  # or else this Python lays out its classes in another way
             ctypes.c_ssize_t.from_address(id(kind) + _TP_VECTORCALL_OFFSET).value = _FUNCTION
             flags.value |= _HAVE_VECTORCALL
     return kind
+
+
+def _flags_of(kind: type) -> ctypes.c_ulong:
+    return ctypes.c_ulong.from_address(id(kind) + _TP_FLAGS)
 
 
 def set_function(instance: Vectorcallable, address: int) -> None:
