@@ -24,7 +24,6 @@ import numpy as np
 from actkit.backends import registry
 from actkit.call.arguments import Argument, Definition
 from actkit.call.cache import Cache, Entry, Source
-from actkit.call.conversion import then
 from actkit.call.options import Options
 from actkit.call.outputs import outs_of
 from actkit.call.prepare import Prepared, prepare
@@ -210,6 +209,6 @@ def _with_view(adapter: Adapter, position: int, operand: int, is_written: bool, 
         return tuple(wrap(x, each) for each in result) if type(result) is tuple else wrap(x, result)
 
     sources = [*entry.sources]
-    sources[operand] = sources[operand]._replace(convert=then(view, sources[operand].convert))
+    sources[operand] = sources[operand]._replace(steps=(view, *sources[operand].steps))
     launches = tuple(partial(opaque(writing if is_written else wrapping), launch) for launch in entry.launches)
-    return entry._replace(sources=(Source(position, None, None), *sources), launches=launches)
+    return entry._replace(sources=(Source(position), *sources), launches=launches)

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from actkit.call.conversion import Steps
 from actkit.ir.formula import Formula
 from actkit.schedule.launches import Launch
 from actkit.support.caches import BoundedDict
@@ -48,8 +49,8 @@ class Source(NamedTuple):
     """Where one of a launch's operands comes from."""
 
     position: int | None  # among the call's values, or if negative the guards' (see guards.py); None for `constant`
-    constant: Any
-    convert: Callable[[Any], Any] | None  # if it raises, the call is checked in full
+    constant: Any = None
+    steps: Steps = ()  # they convert it; if one raises, the call is checked in full
 
 
 class Entry(NamedTuple):

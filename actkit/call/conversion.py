@@ -1,12 +1,14 @@
 """How numbers, lists and NumPy parameters are brought to the types that a call computes in.
 
-Each conversion is a function, so that the first call and all later ones apply the very same. A trace's specialization
-guards are conversions too: they raise for a value that the trace does not serve, and the call is then checked in full.
+A conversion is a sequence of functions, so that the first call and all later ones apply the very same. A trace's
+specialization guards are among them: they raise for a value that it does not serve, and the call is checked in full.
 """
 
 from collections.abc import Callable
+from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple, overload
+from operator import methodcaller
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +16,31 @@ from actkit.call.arguments import Argument
 from actkit.ir import types
 from actkit.ir.types import DType
 from actkit.support.libraries import NUMPY
-from actkit.support.quiet import quietly
 from actkit.trace.context import CallTypes, Slot, range_of, unit_axes
 from actkit.trace.trace import Trace
 
-Convert = Callable[[Any], Any]
+Step = Callable[[Any], Any]
+Steps = tuple[Step, ...]
+
+# NumPy keeps its warnings' settings in a context variable. `np.errstate` takes ten times as long to enter as this.
+_QUIET = Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 class Conversion(NamedTuple):
     slot: Slot  # what the formula is then given
-    convert: Convert | None = None
+    steps: Steps = ()
+
+
+def converted(value: Any, steps: Steps) -> Any:
+    for step in steps:
+        value = step(value)
+    return value
+
+
+def to_float32(array: Any) -> Any:
+    """Of a list's array, with no warning of an overflow. native.py has this compiled for the usual lists."""
+    return _QUIET.copy().run(array.astype, np.float32)  # only one thread at a time may be in a context
 
 
 def conversions_for(arguments: list[Argument], call_types: CallTypes) -> list[Conversion]:
@@ -41,29 +58,30 @@ def fitted_to(
     kept = list(conversions)
     for (at, fact), answer in traced.specializations.items():
         kept[at] = Conversion(kept[at].slot, _guarded(kept[at], fact, answer, values[at], call_types.widest_integer))
+    to_work = to_float32 if call_types.work == types.float32 else methodcaller("astype", np.float64)
     for at in traced.lists_in_work:
-        slot, convert = kept[at]
-        kept[at] = Conversion(slot, then(convert, lambda array: quietly(array.astype, call_types.work)))
+        slot, steps = kept[at]
+        kept[at] = Conversion(slot, (*steps, to_work))
     return kept
 
 
-def _guarded(conversion: Conversion, fact: str, answer: Any, example: Any, widest: DType) -> Convert | None:
+def _guarded(conversion: Conversion, fact: str, answer: Any, example: Any, widest: DType) -> Steps:
     """The dispatch key covers the facts that have no test here."""
-    slot, convert = conversion
+    slot, steps = conversion
     if fact == "range" and slot.kind == "number":
-        return _in_range(example, answer, widest, convert)
+        return _in_range(example, answer, widest, steps)
     if fact == "range" and answer:
-        return then(convert, requiring(lambda array: range_of(array, widest)))
+        return *steps, requiring(lambda array: range_of(array, widest))
     if fact == "negative":
-        return then(convert, requiring(lambda number: (number < 0) == answer))
+        return *steps, requiring(lambda number: (number < 0) == answer)
     if fact == "unit axes" and answer:
-        return then(_with_unit_axes(answer), convert)
+        return _with_unit_axes(answer), *steps
     if fact == "class" and slot.kind == "array" and slot.origin != "number" and slot.array_class is np.ndarray:
-        return then(requiring(lambda array: not isinstance(array, np.memmap)), convert)  # which has the same key
-    return convert
+        return requiring(lambda array: not isinstance(array, np.memmap)), *steps  # which has the same key
+    return steps
 
 
-def requiring(holds: Callable[[Any], Any]) -> Convert:
+def requiring(holds: Callable[[Any], Any]) -> Step:
     def guard(value: Any) -> Any:
         if holds(value):
             return value
@@ -72,7 +90,7 @@ def requiring(holds: Callable[[Any], Any]) -> Convert:
     return guard
 
 
-def _with_unit_axes(units: tuple[bool, ...]) -> Convert:
+def _with_unit_axes(units: tuple[bool, ...]) -> Step:
     """The second frame that `requiring` takes would add a seventh to a small call of a backward kernel."""
     has_any = any(units)
 
@@ -85,14 +103,15 @@ def _with_unit_axes(units: tuple[bool, ...]) -> Convert:
 
 
 def _as_array(conversion: Conversion, number: Any) -> Conversion:
-    (slot, convert), bounds = conversion, range_of(number, types.int64)
+    (slot, steps), bounds = conversion, range_of(number, types.int64)
     if slot.type.is_float:
         slot = slot._replace(type=slot.type if bounds is None else types.int64 if bounds[0] else types.uint64)
-        convert = _in_range(number, bounds and slot.type.range, types.int64, convert)
-    return Conversion(slot._replace(kind="array", origin="number"), then(convert, partial(np.array, dtype=slot.type)))
+        steps = _in_range(number, bounds and slot.type.range, types.int64, steps)
+    as_array = partial(np.array, dtype=np.dtype(slot.type))
+    return Conversion(slot._replace(kind="array", origin="number"), (*steps, as_array))
 
 
-def _in_range(example: Any, bounds: tuple[int, int] | None, widest: DType, to_float: Convert | None) -> Convert | None:
+def _in_range(example: Any, bounds: tuple[int, int] | None, widest: DType, to_float: Steps) -> Steps:
     """For numbers of the example's class. A wide range takes the integers of a narrower one too."""
     low, high = bounds or (0, 0)
 
@@ -102,18 +121,8 @@ def _in_range(example: Any, bounds: tuple[int, int] | None, widest: DType, to_fl
         raise ValueError("the trace is for smaller integers")
 
     if bounds or not isinstance(example, int | np.integer):
-        return within if bounds else to_float
-    return then(requiring(lambda number: range_of(number, widest) is None), to_float)  # no machine integer holds it
-
-
-@overload
-def then(first: Convert, second: Convert | None) -> Convert: ...
-@overload
-def then(first: Convert | None, second: Convert | None) -> Convert | None: ...
-def then(first: Convert | None, second: Convert | None) -> Convert | None:
-    if first is None or second is None:
-        return first or second
-    return lambda value: second(first(value))
+        return (within,) if bounds else to_float
+    return requiring(lambda number: range_of(number, widest) is None), *to_float  # no machine integer holds it
 
 
 def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
@@ -121,13 +130,13 @@ def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
     if argument.kind == "static":
         return Conversion(Slot("static", operand))
     if argument.kind == "number" and work.is_integer:
-        return Conversion(Slot("number", operand, work), _integer_conversion(name, work))
+        return Conversion(Slot("number", operand, work), (_integer_conversion(name, work),))
     if argument.kind == "number":
         try:
             float(argument.value)
         except OverflowError:
             raise ValueError(f"{name} is too large for a float; pass a smaller number") from None
-        return Conversion(Slot("number", operand, types.float64), None if type(argument.value) is float else float)
+        return Conversion(Slot("number", operand, types.float64), () if type(argument.value) is float else (float,))
 
     origin = "list" if not argument.library else "parameter" if argument.library is NUMPY and not operand else ""
     kind = (argument.unwrapped_from or type(argument.given)) if call_types.is_users else np.ndarray
@@ -139,13 +148,13 @@ def _conversion(argument: Argument, call_types: CallTypes) -> Conversion:
     if work.is_integer and not types.holds(work, *as_given.type.range):
         # The library lacks 64-bit integers, or this is one of JAX's traced Python numbers.
         if isinstance(argument.value, np.ndarray):
-            return Conversion(as_work, partial(_to_integers, _integer_conversion(name, work), work))
+            return Conversion(as_work, (partial(_to_integers, _integer_conversion(name, work), work),))
     elif origin and (holder := types.holder_of(argument.value, call_types.widest_integer)) != argument.type:
-        return Conversion(as_given._replace(type=holder), lambda array: array.astype(holder))
+        return Conversion(as_given._replace(type=holder), (methodcaller("astype", holder),))
     return Conversion(as_given)
 
 
-def _integer_conversion(name: str, type: DType) -> Convert:
+def _integer_conversion(name: str, type: DType) -> Step:
     low, high = type.range
 
     def convert(number: Any) -> int:
@@ -159,5 +168,5 @@ def _integer_conversion(name: str, type: DType) -> Convert:
     return convert
 
 
-def _to_integers(convert: Convert, type: DType, array: Any) -> Any:
+def _to_integers(convert: Step, type: DType, array: Any) -> Any:
     return np.array([*map(convert, array.flat)], type).reshape(array.shape)

@@ -9,7 +9,7 @@ import numpy as np
 from actkit.call import keys
 from actkit.call.arguments import Argument, Definition, first_argument, is_self
 from actkit.call.cache import Cache, Entry, Source
-from actkit.call.conversion import Convert, requiring, then
+from actkit.call.conversion import Step, Steps, converted, requiring
 from actkit.call.prepare import Prepared
 from actkit.ir.node import Axes
 from actkit.ir.program import layout_index
@@ -28,10 +28,9 @@ def run_cached(cache: Cache, roles: keys.Roles, /, *args: Any, **keywords: Any) 
     values, operands = [each[2] for each in described], []
     if (known := guards.fetch_all(entry.guards, values) if entry.guards else values) is None:
         return NotImplemented
-    for position, constant, convert in entry.sources:
-        value = constant if position is None else known[position]
+    for position, constant, steps in entry.sources:
         try:
-            operands.append(value if convert is None else convert(value))
+            operands.append(converted(constant if position is None else known[position], steps))
         except Exception:  # the checks will raise it again if it is an error, with the kernel's name
             return NotImplemented
     for launch in entry.launches:
@@ -74,18 +73,18 @@ def entry_for(
     arguments, task, variant = prepared.arguments, prepared.task, prepared.variant
 
     def source(origin: Any, operand: Any, axes: Axes = (), part: str = "") -> Source:
-        laying_out = itemgetter(index) if (index := layout_index(axes)) else None
+        laying_out = (itemgetter(index),) if (index := layout_index(axes)) else ()
         if isinstance(origin, Fetched):
             is_numpy_scalar = type(operand) is float and type(prepared.known[origin.position]) is not float
-            return Source(origin.position, None, float if is_numpy_scalar else laying_out)
+            return Source(origin.position, None, (float,) if is_numpy_scalar else laying_out)
         if not isinstance(origin, int) or _is_constant(argument := arguments[origin]):
-            return Source(None, operand, None)
-        convert = then(then(prepared.conversions[origin].convert, attrgetter(part) if part else None), laying_out)
+            return Source(None, operand)
+        steps: Steps = (*prepared.conversions[origin].steps, *([attrgetter(part)] if part else []), *laying_out)
         if argument.name in definition.requires and argument.library in (None, NUMPY):
-            convert = then(_requirement_check(definition, argument, task.library is NUMPY), convert)
+            steps = _requirement_check(definition, argument, task.library is NUMPY), *steps
         if argument.position is None:
-            return Source(None, argument.given, opaque(then(_rereading(argument), convert)))
-        return Source(argument.position, None, convert and opaque(convert))
+            return Source(None, argument.given, tuple(map(opaque, (_rereading(argument), *steps))))
+        return Source(argument.position, None, tuple(map(opaque, steps)))
 
     numbers = [at for at in prepared.number_positions() if at >= 0]
     captured = [each if isinstance(each, Fetched) else None for each in variant.numbers]
@@ -97,7 +96,7 @@ def entry_for(
         position = first_argument(arguments).position if out is None else len(args) + [*keywords].index("out")
         if position is None:
             return None
-        picks = map(itemgetter, range(len(out))) if isinstance(out, tuple) else [None]
+        picks = [(itemgetter(at),) for at in range(len(out))] if isinstance(out, tuple) else [()]
         sources += [Source(position, None, pick) for pick in picks]
     checks = guards.moved(variant.guards or (), [x.position for x in arguments], [x.given for x in arguments])
     return Entry(tuple(sources), tuple(launches), prepared.to_scalars, checks, variant)
@@ -121,7 +120,7 @@ def _is_constant(argument: Argument) -> bool:
     return argument.kind == "number" or (type(given) is tuple and all(isinstance(x, int | float) for x in given))
 
 
-def _rereading(default: Argument) -> Convert:
+def _rereading(default: Argument) -> Step:
     """A default that is a list or an array may have changed, and is no part of the key."""
     given = default.given
     traced_for = keys.describe_list(given, default.value) if _is_list(default) else keys.describe(given, None)
@@ -134,7 +133,7 @@ def _rereading(default: Argument) -> Convert:
     return reread
 
 
-def _requirement_check(definition: Definition, argument: Argument, on_cpu: bool) -> Convert:
+def _requirement_check(definition: Definition, argument: Argument, on_cpu: bool) -> Step:
     holds, remedy, kernel = definition.requires[argument.name]
     of_each_element = kernel if kernel and on_cpu else holds
 

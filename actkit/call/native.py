@@ -22,13 +22,14 @@ from typing import Any
 import numpy as np
 
 from actkit.backends import registry
-from actkit.backends.cpu.codegen.builder import I32, I64, NULL, POINTER, Value, i32, module_of
+from actkit.backends.cpu.codegen.builder import DOUBLE, I32, I64, NULL, POINTER, Type, Value, i32, module_of
 from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.codegen.vector import assign
 from actkit.backends.cpu.runtime import abi
 from actkit.backends.cpu.runtime.abi import ApiWriter, NativeFunction, immortal, symbols_for
 from actkit.backends.cpu.runtime.jit import Code
 from actkit.call.cache import Entry, Source, State
+from actkit.call.conversion import to_float32
 from actkit.call.keys import DETAILS_BY_TYPE, MOST_VALUES, SELF, describe
 from actkit.support import vectorcall
 from actkit.support.lock import LOCK
@@ -44,7 +45,8 @@ _CALL += [Value(I64, "%positional"), Value(I64, "%count")]
 _SYMBOLS = symbols_for(
     {
         **{str(each): each for each in (None, True, NotImplemented)},
-        **{each.__name__: each for each in (*_TYPES, operator.is_, describe)},
+        **{each.__name__: each for each in (*_TYPES, operator.is_, describe, to_float32)},
+        **{f"{name}_dtype": np.dtype(name) for name in ("float32", "float64", "int64")},
         "asarray": np.asarray,
         "small_ints": tuple(range(MOST_VALUES)),
         "no_names": (),
@@ -70,7 +72,7 @@ def vectorcall_address() -> int:
 
 @cache
 def _compiled() -> NativeFunction:
-    functions = _describe, _look_up, _latest, _run_entry, _call, _vectorcall
+    functions = _describe, _look_up, _latest, _apply, _run_entry, _call, _vectorcall
     code = Code("dispatcher", lambda: module_of(ApiWriter, *functions), host(), _SYMBOLS)
     return NativeFunction(code, "call", abi.POSITIONAL_AND_KEYWORDS)
 
@@ -328,12 +330,13 @@ def _run_entry(writer: ApiWriter) -> str:
 
     with writer.range(0, count, 1) as at:
         source = writer.item(sources, at)
-        position, constant, convert = (writer.item(source, n) for n in range(len(Source._fields)))
+        position, constant, steps = (writer.item(source, n) for n in range(len(Source._fields)))
         operand_at = writer.offset(operands, at, 8)
         writer.store(_at_position(writer, position, constant, values, fetched), operand_at)
         writer.store_word(NULL, converted, at)
-        with writer.if_(writer.compare("icmp ne", convert, none)):
-            operand = writer.call_python(convert, operand_at)
+        with writer.range(0, writer.size_of(steps), 1) as step:
+            operand = writer.call(POINTER, _function("apply"), writer.item(steps, step), operand_at)
+            writer.api("Py_DecRef", writer.load_word(converted, at, POINTER))  # what the step before gave, or null
             with writer.if_(writer.is_null(operand), unlikely=True):
                 writer.release_all(converted, at)
                 _forget_exception(writer)
@@ -354,6 +357,26 @@ def _run_entry(writer: ApiWriter) -> str:
         writer.api("Py_DecRef", result)
     writer.release_all(converted, count)
     return writer.function("run_entry", [entry, values, fetched], NULL, "internal")
+
+
+def _apply(writer: ApiWriter) -> str:
+    """Calls a step of a conversion. NumPy would take longer over `to_float32` than all the rest of a small call."""
+    step, value_at = _pointers("step", "value_at")
+    with writer.if_(writer.is_one_of(step, "to_float32")):
+        dtype = _dtype(writer, array := writer.load(POINTER, value_at))  # it was made from a list, so it is contiguous
+        is_flat = writer.compare("icmp eq", _ndim(writer, array), 1)
+        for name, type, conversion in ("float64_dtype", DOUBLE, "fptrunc"), ("int64_dtype", I64, "sitofp"):
+            with writer.if_(writer.binary("and", is_flat, writer.is_one_of(dtype, name))):
+                shape = writer.load(POINTER, writer.offset(array, abi.ARRAY_SHAPE))
+                kind = writer.symbol("ndarray"), writer.new_reference(writer.symbol("float32_dtype"))
+                result = writer.api("PyArray_NewFromDescr", *kind, i32(1), shape, NULL, NULL, i32(0), NULL)
+                with writer.if_(writer.is_not_null(result)):
+                    source, target = (writer.load(POINTER, writer.offset(x, abi.ARRAY_DATA)) for x in (array, result))
+                    with writer.range(0, writer.load(I64, shape), 1) as at:
+                        item = writer.cast(conversion, writer.load_word(source, at, type), Type("float"))
+                        writer.store(item, writer.offset(target, at, 4))
+                writer.return_(result)
+    return writer.function("apply", [step, value_at], writer.call_python(step, value_at), "internal")
 
 
 def _holds_only_numbers(writer: ApiWriter, items: Value) -> Value:

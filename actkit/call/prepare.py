@@ -13,7 +13,7 @@ from actkit.backends.task import Task
 from actkit.call import outputs
 from actkit.call.arguments import Argument, Definition, classify, common_library, invoke
 from actkit.call.cache import Cache, Variant
-from actkit.call.conversion import Conversion, conversions_for, fitted_to
+from actkit.call.conversion import Conversion, conversions_for, converted, fitted_to
 from actkit.call.options import Options
 from actkit.call.promotion import promote
 from actkit.call.variants import OpenTraces, variant_for
@@ -100,7 +100,7 @@ def prepare(
     variant, known = variant_for(definition, cache, arguments, slots, call_types, run_formula, traces)
     traced = variant.traced
     conversions = fitted_to(traced, conversions, given, call_types)
-    values = [each.convert(value) if each.convert else value for value, each in zip(given, conversions)]
+    values = [converted(value, each.steps) for value, each in zip(given, conversions)]
 
     arrays, names = [], []
     for (source, axes), part in zip(traced.arrays, traced.parts):

@@ -5,6 +5,5 @@ threads, thread_limits   how many threads a call may use, and how threadpoolctl 
 lock, imports, caches    the lock around compiling, late imports, and a bounded dictionary
 code_cache, own_source   machine code on disk, and the digest of actkit that is in its keys
 dynamo                   keeps `torch.compile` out of a running call
-quiet                    calls NumPy with its floating-point warnings off
 vectorcall               lets Python call a kernel without packing its arguments
 """

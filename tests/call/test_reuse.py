@@ -13,6 +13,7 @@ from actkit.call import cache
 from actkit.schedule import launches
 from tests import memory
 from tests.arrays import assert_same, noise, sample
+from tests.interop.common import run_python
 
 _salts = itertools.count(12345)
 
@@ -159,6 +160,7 @@ CALLS = {
     "out": lambda x, y, number: actkit.clip(x, max=number, out=y),
     "overlap": lambda x, y, number: actkit.negative(y[:, :-1], out=y[:, 1:]),
     "list": lambda x, y, number: actkit.add([number, 1], number),
+    "narrowed list": lambda x, y, number: actkit.normalize(x, mean=[number] * 30, std=[2] * 30, axis=0),
     "number": lambda x, y, number: actkit.exp(number),
     "stages": lambda x, y, number: _pair(x),
     "scratch": lambda x, y, number: actkit.softmax(x, axis=0),
@@ -213,6 +215,40 @@ def test_a_call_that_nearly_matches_the_latest_one_has_its_own_result():
         for args, keywords in (pair[0], *pair):
             result = kernel(*args, **keywords)
             assert result.tolist() == formula(*args, **keywords).tolist() and result.dtype == args[0].dtype
+
+
+@pytest.mark.parametrize("items", [[0.1, -1e300, 1e-300, -0.0, np.nan], [1, -(2**62), 2**53 + 2**29 + 1, 0, 7]])
+@pytest.mark.parametrize("arrange", [list, tuple, lambda items: [items]])
+def test_a_list_is_rounded_alike_and_quietly_by_every_call(items, arrange):
+    x = np.ones((5, 5), np.float32)
+    with np.errstate(all="ignore"):
+        expected = x * np.array(items).astype(np.float32)
+    with np.errstate(all="raise"):
+        for _ in range(3):
+            assert_same(actkit.multiply(x, arrange(items)), expected)
+            assert_same(actkit.dequantize(x, items, axis=0), expected.T)
+
+
+def test_a_patched_call_method_sees_the_calls_of_warm_kernels(tmp_path):
+    """In a process of its own, since every kernel's calls stay slower afterwards."""
+    source = """
+        from unittest import mock
+        import numpy as np, actkit
+
+        class Doubler:
+            @actkit.kernel
+            def run(self, x):
+                return x * 2
+
+        def calls():
+            return [np.asarray(each).item() for each in (actkit.relu(np.ones(1)), Doubler().run(np.ones(1)))]
+
+        assert calls() == calls() == [1, 2]
+        with mock.patch.object(actkit.Kernel, "__call__", return_value=7):
+            assert calls() == [7, 7]
+        assert calls() == [1, 2]
+    """
+    run_python(tmp_path, source)
 
 
 def test_a_repeated_call_does_not_look_up_a_method():
