@@ -105,13 +105,13 @@ class Arrow(Columnar):
         fields = [*like.schema] if like.column_names == [*names] else [pa.field(name, pa.null()) for name in names]
         fields = [*map(_field_for, made, fields)]
         metadata = dict(like.schema.metadata or {})
-        if [field.type for field in fields] != like.schema.types or len(made[0]) != len(like):
+        if [field.type for field in fields] != like.schema.types or len(made[0]) != len(like) or _holds_index(like):
             metadata.pop(b"pandas", None)  # `to_pandas` would restore the types and the index that it describes
         return kind.from_arrays(made, schema=pa.schema(fields, metadata or None))
 
     def wrap(self, x: Any, values: Any) -> Any:
         """A table of one type that is unchanged keeps its schema, which takes longer to build than its columns."""
-        if type(x) not in _TABLES or values.dtype != _DTYPES[self.describe(x)]:
+        if type(x) not in _TABLES or values.dtype != _DTYPES[self.describe(x)] or _holds_index(x):
             return super().wrap(x, values)
         whole, length = pa.array(values.ravel("F")), len(x)
         return type(x).from_arrays([whole.slice(at, length) for at in range(0, values.size, length)], schema=x.schema)
@@ -126,6 +126,11 @@ def _joined(column: Any) -> Any:
         return column
     filled = [chunk for chunk in column.chunks if len(chunk)]
     return filled[0] if len(filled) == 1 else column.combine_chunks()
+
+
+def _holds_index(table: Any) -> bool:
+    """Whether it came from pandas with an index that is stored as a column, which a kernel changes like any other."""
+    return any(isinstance(index, str) for index in (table.schema.pandas_metadata or {}).get("index_columns", ()))
 
 
 def _row_shape(held: Any) -> Shape:

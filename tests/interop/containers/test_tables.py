@@ -333,6 +333,14 @@ def test_arrows_metadata_is_kept_where_it_is_still_true():
     assert actkit.divide(pa.table(frame), 2).to_pandas()["a"].tolist() == [0.5, 2]
 
 
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_a_changed_column_does_not_come_back_as_pandas_index(dtype):
+    pd = pytest.importorskip("pandas")
+    table = pa.table(pd.DataFrame({"a": [1, 2, 3]}, pd.Index([5, 9, 6], name="id"), dtype=dtype))
+    for _ in range(2):
+        assert actkit.negative(table).to_pandas().to_dict("list") == {"a": [-1, -2, -3], "id": [-5, -9, -6]}
+
+
 def test_arrow_backed_pandas_columns_stay_so():
     pd = pytest.importorskip("pandas")
     x = pd.Series(
