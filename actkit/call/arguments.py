@@ -175,7 +175,8 @@ def classify(definition: Definition, argument: Argument) -> None:
         try:
             hash(value)
         except TypeError:
-            raise TypeError(f"{name} is static, but {type(value).__name__} is not hashable; pass a constant") from None
+            remedy = "pass a constant, such as a number or a tuple"
+            raise TypeError(f"{name} is static, but {type(value).__name__} is not hashable; {remedy}") from None
     elif isinstance(value, int | float) and not isinstance(value, np.generic):
         argument.kind = "number"
     else:

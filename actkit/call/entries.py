@@ -22,17 +22,15 @@ from actkit.trace.captured.guards import Fetched
 
 def run_cached(cache: Cache, roles: keys.Roles, /, *args: Any, **keywords: Any) -> Any:
     """The result; or, as from a launch, NotImplemented if no entry takes the call. native.py has this compiled."""
-    described = keys.describe_all(roles, (*args, *keywords.values()), [*keywords])
-    if not described or not (entry := cache.entries.get(keys.key_of(keys.context(), keywords, described))):
-        return NotImplemented
-    values, operands = [each[2] for each in described], []
-    if (known := guards.fetch_all(entry.guards, values) if entry.guards else values) is None:
-        return NotImplemented
-    for position, constant, steps in entry.sources:
-        try:
-            operands.append(converted(constant if position is None else known[position], steps))
-        except Exception:  # the checks will raise it again if it is an error, with the kernel's name
+    try:
+        described = keys.describe_all(roles, (*args, *keywords.values()), [*keywords])
+        if not described or not (entry := cache.entries.get(keys.key_of(keys.context(), keywords, described))):
             return NotImplemented
+        if (known := guards.fetch_all(entry.guards, [each[2] for each in described])) is None:
+            return NotImplemented
+        operands = [converted(constant if at is None else known[at], steps) for at, constant, steps in entry.sources]
+    except Exception:  # the checks will raise it again if it is an error, with the kernel's name
+        return NotImplemented
     for launch in entry.launches:
         if (result := launch(*operands)) is not NotImplemented:
             return result if entry.wrap is None else entry.wrap(result)

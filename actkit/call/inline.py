@@ -4,6 +4,7 @@ from typing import Any
 
 from actkit.call.arguments import Argument, Definition, classify, first_argument, invoke
 from actkit.call.options import Options
+from actkit.call.outputs import check_count
 from actkit.ir import types
 from actkit.lower.relax import with_fast_functions
 from actkit.trace.context import current
@@ -50,5 +51,6 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
         outs = out if isinstance(out, tuple) else (out,)
         if not all(isinstance(out, Tracer) for out in outs):
             raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
-        results = [out.become(result) for out, result in zip(outs, results, strict=True)]
+        check_count(outs, results)
+        results = [out.become(result) for out, result in zip(outs, results)]
     return tuple(results) if isinstance(returned, tuple) else results[0]

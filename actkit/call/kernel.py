@@ -204,7 +204,8 @@ def kernel(function: Any = None, /, *, static: Iterable[str] = (), precision: Li
     else:
         signature, is_forwarded = _signature_of(function)
     if taken := [keyword for keyword in Options._fields if keyword in signature.parameters]:
-        raise TypeError(f"{name}: the argument {taken[0]!r} has the name of a call keyword; rename it")
+        remedy = "rename it, or call the function from a lambda that leaves it out"
+        raise TypeError(f"{name}: the argument {taken[0]!r} has the name of a call keyword; {remedy}")
     if unknown := sorted(names - signature.parameters.keys()):
         raise ValueError(f"{name}: static names {unknown[0]!r}; choose from {list(signature.parameters)}")
     definition = Definition(name, function, signature, names, is_forwarded=is_forwarded, is_fast=is_fast)

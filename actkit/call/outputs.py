@@ -89,8 +89,8 @@ def check_results(traced: Trace, shapes: Sequence[Shape], outs: Sequence[Any], o
         raise ValueError("out is an empty tuple; pass an array for each result")
     if outs and traced.formula.is_tuple and not isinstance(options.out, tuple):
         raise TypeError(f"the kernel returns a tuple, so out must be a tuple of {len(results)} arrays")
-    if outs and len(outs) != len(results):
-        raise ValueError(f"out holds {len(outs)} arrays; pass one for each of the {len(results)} results")
+    if outs:
+        check_count(outs, results)
     for out, result, shape in zip(outs, results, shapes):
         type, result = types.of(out.dtype), dtype or result
         if not type.is_float and (result.is_float or not types.holds(type, *result.range)):
@@ -100,6 +100,11 @@ def check_results(traced: Trace, shapes: Sequence[Shape], outs: Sequence[Any], o
             )
         if tuple(out.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(out.shape)}; pass an array of the result's shape, {shape}")
+
+
+def check_count(outs: Sequence[Any], results: Sequence[Any]) -> None:
+    if len(outs) != len(results):
+        raise ValueError(f"out holds {len(outs)} arrays; pass one for each of the {len(results)} results")
 
 
 def check_small_types(library: Library, used: Iterable[DType]) -> None:

@@ -29,7 +29,7 @@ class _Patchable(type):
     def __setattr__(cls, name: str, value: Any) -> None:
         """A new `__call__`, such as a mock, ends the protocol. From 3.12 on, Python has seen to that already."""
         super().__setattr__(name, value)
-        for kind in list[type]([cls, *type.__subclasses__(cls)]):
+        for kind in list[type]([cls, *cls.__subclasses__()]):
             if name == "__call__" and kind.__flags__ & _HAVE_VECTORCALL:
                 _flags_of(kind).value &= ~_HAVE_VECTORCALL
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import actkit
 from tests.interop.common import both, centred, softmax, summary
@@ -104,3 +105,20 @@ def test_returned_reductions_under_jit_vmap_and_grad(x):
             assert isinstance(result, jax.Array) and result.shape == true.shape
             assert_allclose(result, true, atol=1e-6)
     assert_allclose(jax.grad(lambda x: actkit.logsumexp(x, 0).sum())(x), softmax(VALUES, 0), rtol=1e-5)
+
+
+def test_a_length_may_be_symbolic_unless_the_kernel_computes_with_it(x):
+    def exported(kernel, shape):
+        return jax.export.export(jax.jit(kernel))(jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), x.dtype))
+
+    assert_allclose(exported(actkit.softmax, "b, n").call(x), softmax(VALUES), rtol=1e-6)
+    assert_allclose(exported(actkit.standardize, "b, 4").call(x), stats.zscore(VALUES, 1), atol=1e-6)
+    with pytest.raises(TypeError, match="symbolic; export it with a fixed one"):
+        exported(centred, "b, n")
+
+
+def test_a_random_key_is_refused_by_every_call():
+    kernel = actkit.kernel(lambda x: x + 1)
+    for _ in range(2):
+        with pytest.raises(TypeError, match="holds key"):
+            kernel(jax.random.key(0))

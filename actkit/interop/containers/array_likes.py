@@ -24,6 +24,7 @@ _CONVERSIONS = {
     ("decimal", "Decimal"): "pass float(x)",
     ("fractions", "Fraction"): "pass float(x)",
     ("pandas", "BaseGroupBy"): "write x.transform(kernel)",
+    ("pandas", "NAType"): "pass a number, or np.nan for one that is missing",
     ("torch", "Proxy"): "trace the model with torch.export, or mark the caller with torch.fx.wrap",
     ("polars", "Expr"): "write x.map_batches(kernel)",
     ("polars", "LazyFrame"): "pass x.collect()",

@@ -14,7 +14,7 @@ from jax import lax
 
 from actkit.backends.array_api.lowering import ON_HOST, Lowering, portable_copy
 from actkit.ir import ops, types
-from actkit.ir.formula import Result
+from actkit.ir.formula import Formula, Result
 from actkit.ir.node import Node, Op, walk
 from actkit.ir.ops import REDUCTIONS
 from actkit.ir.program import Program, Shape, extract
@@ -42,6 +42,11 @@ class Jitted(Lowering):
         super().__init__(xp)
         self._tracing = _Tracing if is_linear else _KeepingRoundings
         self._anchor = arrays[0] if arrays else None  # it puts the result on its device, even if it is not read
+
+    def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[Any]) -> list[Any]:
+        if any(jax.export.is_symbolic_dim(counts[at]) for at in formula.scalar_inputs if at < len(counts)):
+            raise TypeError("the kernel computes with a length that is symbolic; export it with a fixed one there")
+        return super().scalars(formula, counts, numbers)
 
     def results(
         self, program: Program, results: Sequence[Result], inputs: Sequence[Any], shapes: Sequence[Shape]
