@@ -44,38 +44,12 @@ def _plain_batch(images: Any) -> Any:
     return (x.transpose(0, 3, 1, 2).astype(np.float32, order="C") / 255 - 0.45) / 0.225
 
 
-class _Way(NamedTuple):
-    """One of the ways to use actkit, with a few cases: actkit's form of each, and the plain one."""
-
-    heading: str
-    cases: dict[str, tuple[Callable[..., Any], Callable[..., Any]]]
-    on_every_backend: bool = True
-    takes_images: bool = False
-
-
-_WAYS = [
-    _Way(
-        "A function: actkit.sigmoid(x)",
-        {
-            "relu": (actkit.relu, lambda x: np.maximum(x, 0)),
-            "sigmoid": (actkit.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
-            "mish": (actkit.mish, lambda x: x * np.tanh(np.log1p(np.exp(x)))),
-            "softmax": (actkit.softmax, _softmax),
-        },
-    ),
-    _Way(
-        "@actkit.fuse: a NumPy function that you have, with its branches and masks",
-        {"prepare": (actkit.fuse(_prepare), _prepare)},
-        on_every_backend=False,
-    ),
-    _Way("@actkit.kernel: a new operation, for every array library", {"window": (actkit.kernel(_window), _window)}),
-    _Way(
-        "A whole job: actkit.image.batch resizes, normalises and stacks eight images of 448 x 448",
-        {"batch": (_batch, _plain_batch)},
-        on_every_backend=False,
-        takes_images=True,
-    ),
-]
+_ACTIVATIONS = {
+    "relu": (actkit.relu, lambda x: np.maximum(x, 0)),
+    "sigmoid": (actkit.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "mish": (actkit.mish, lambda x: x * np.tanh(np.log1p(np.exp(x)))),
+    "softmax": (actkit.softmax, _softmax),
+}
 
 
 class _Place(NamedTuple):
@@ -144,14 +118,17 @@ def _show_cache(clear: bool) -> int:
 def _compare() -> int:
     rng = np.random.default_rng(0)
     x, images = rng.normal(0, 2, (512, 512)).astype(np.float32), rng.integers(0, 256, (8, 448, 448, 3), np.uint8)
-    places, verdicts = _places(), []
+    places = _places()
     print(f"{x.size:,} float32 values, a new result each call; the median of 9 rounds\n")
     print(f"{'backend':<11}{'case':<12}{'result':<8}{'actkit':>10}{'plain NumPy':>14}{'speed-up':>10}")
-    for way in _WAYS:
-        print(f"\n{way.heading}")
-        for place in places if way.on_every_backend else places[:1]:
-            data = images if way.takes_images else x
-            verdicts += [_report(place, name, *forms, data) for name, forms in way.cases.items()]
+    print("\nA function: actkit.sigmoid(x)")
+    verdicts = [_report(place, name, *forms, x) for place in places for name, forms in _ACTIVATIONS.items()]
+    print("\n@actkit.fuse: a NumPy function that you have, with its branches and masks")
+    verdicts += [_report(places[0], "prepare", actkit.fuse(_prepare), _prepare, x)]
+    print("\n@actkit.kernel: a new operation, for every array library")
+    verdicts += [_report(place, "window", actkit.kernel(_window), _window, x) for place in places]
+    print("\nA whole job: actkit.image.batch resizes, normalises and stacks eight images of 448 x 448")
+    verdicts += [_report(places[0], "batch", _batch, _plain_batch, images)]
     return 0 if all(verdicts) else 1
 
 

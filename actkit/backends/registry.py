@@ -143,10 +143,6 @@ def evaluate(task: Task, xp: Any, arrays: Sequence[Any]) -> list[Any]:
     return list(lowering.evaluate(task.formula, task.numbers, arrays))
 
 
-def explain_plug_in(backend: Backend, task: Task) -> list[str]:
-    return [backend.explain(Call(task, run, evaluate))] if hasattr(backend, "explain") else []
-
-
 @cache
 def _usable(name: str) -> str:
     """The same name, or "array-api" if that backend cannot run here, as NumPy's cannot without LLVM."""

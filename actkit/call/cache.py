@@ -40,10 +40,6 @@ class Variant(NamedTuple):
     numbers: tuple[Any, ...] = ()  # the captured ones that it takes at run time, each as itself or as `Fetched`
     watchers: tuple[weakref.ref[Any], ...] = ()  # they drop it when an object dies whose data it may hold
 
-    @property
-    def formula(self) -> Formula:
-        return self.traced.formula
-
 
 class Source(NamedTuple):
     """Where one of a launch's operands comes from."""
@@ -110,8 +106,7 @@ class Cache:
 
     def variants(self, key: Any) -> list[Variant]:
         """The newest first."""
-        hashed = hash(key)
-        return [each for own, each in reversed(self.traces.copy().items()) if own[0] == hashed and own[1] == key]
+        return [each for own, each in reversed(self.traces.copy().items()) if own[0] == key]
 
     def add_variant(self, key: Any, variant: Variant) -> Variant:
         """It replaces one with the same graph, which only an earlier value of the captured state can have had."""
@@ -139,5 +134,4 @@ class Cache:
 
 
 def _full_key(key: Any, traced: Trace) -> tuple[Any, ...]:
-    """The hash comes first because `variants` compares it far faster than the key."""
-    return hash(key), key, traced.formula, *traced.specializations.items()
+    return key, traced.formula, *traced.specializations.items()

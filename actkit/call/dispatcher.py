@@ -131,8 +131,7 @@ class Dispatcher:
             f"types: works in {prepared.call_types.work}, gives {results}",
             f"graph:\n{task.program}",
         ]
-        own = backend.explain(task) if isinstance(backend, BuiltInBackend) else registry.explain_plug_in(backend, task)
-        return "\n".join(lines + own)
+        return "\n".join(lines + (backend.explain(task) if isinstance(backend, BuiltInBackend) else []))
 
 
 def _is_table(x: Any) -> bool:

@@ -283,7 +283,7 @@ def test_a_repeated_call_on_a_tensor_is_checked_once_and_drops_no_gradient(force
 def test_jax_keeps_no_dropped_kernel():
     kernel = actkit.kernel(lambda x: x * 0.4375)
     kernel(jnp.ones(2))
-    (formula,) = [weakref.ref(traced.formula) for traced in kernel._dispatcher.cache.traces.values()]
+    (formula,) = [weakref.ref(each.traced.formula) for each in kernel._dispatcher.cache.traces.values()]
     del kernel
     while gc.collect():
         pass

@@ -138,12 +138,12 @@ def test_the_classes_of_layout_are_bounded_too(monkeypatch):
 def test_a_dropped_kernel_frees_its_code_without_the_garbage_collector():
     kernel = affine()
     kernel(sample(10), 1.0), kernel(sample(10), 1.0)
-    (traced,) = kernel._dispatcher.cache.traces.values()
-    codes = [weakref.ref(code) for code in traced.formula.program.cache.values()]
+    (variant,) = kernel._dispatcher.cache.traces.values()
+    codes = [weakref.ref(code) for code in variant.traced.formula.program.cache.values()]
     gc.collect()
     gc.disable()
     try:
-        del kernel, traced
+        del kernel, variant
         assert codes and not any(code() for code in codes)
     finally:
         gc.enable()

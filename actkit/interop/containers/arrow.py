@@ -1,5 +1,6 @@
 """Arrow's arrays, chunked arrays, record batches and tables."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -129,8 +130,11 @@ def _joined(column: Any) -> Any:
 
 
 def _holds_index(table: Any) -> bool:
-    """Whether it came from pandas with an index that is stored as a column, which a kernel changes like any other."""
-    return any(isinstance(index, str) for index in (table.schema.pandas_metadata or {}).get("index_columns", ()))
+    """Whether it came from pandas with an index that is stored as a column, which a kernel changes like any other.
+
+    Such a column is listed by its name. Parsing all the JSON would add a half to a call on a short table.
+    """
+    return bool(re.search(rb'"index_columns":\s*\[\s*"', (table.schema.metadata or {}).get(b"pandas", b"")))
 
 
 def _row_shape(held: Any) -> Shape:

@@ -62,7 +62,8 @@ class Pandas(TableAdapter):
         return by_type([_dtypes(table.x) for table in tables])
 
     def values(self, table: Table, columns: Columns, rows: slice) -> Any:
-        return _values(table.x if table.ndim == 1 or columns is ALL else table.x.iloc[:, columns], table.dtype(columns))
+        x = table.x if table.ndim == 1 or columns is ALL else table.x.take(columns, axis=1)
+        return _values(x, table.dtype(columns))
 
     def labels(self, request: Request, placed: list[tuple[int, Table, Axes]], prepared: Prepared) -> list[list[Any]]:
         """A Series lies where a 1-D array would: usually along the columns."""
@@ -154,7 +155,7 @@ def _assembled(blocks: list[Block], axes: list[Any], in_arrow: Any) -> Any:
         pd.DataFrame(dict(enumerate(map(_column, part.T, backed[columns]))) if is_masked(part) else part, copy=False)
         for columns, part in blocks
     ]
-    frame = frames[0] if len(frames) == 1 else pd.concat(frames, axis=1).iloc[:, order]
+    frame = frames[0] if len(frames) == 1 else pd.concat(frames, axis=1).take(order, axis=1)
     frame.index, frame.columns = axes
     return frame
 

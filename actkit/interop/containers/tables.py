@@ -9,7 +9,6 @@ any runs.
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -188,11 +187,7 @@ def _concatenated(first: Task, chunks: list[slice], parts: list[list[Any]]) -> l
     if any(is_masked(array) for arrays in parts for array in arrays):
         results = [np.ma.MaskedArray(result, False) for result in results]
     for rows, arrays in zip(chunks, parts):
-        task = copy(first)  # `replace` would work out the shapes again, from the whole graph
-        task.arrays, task.outs = arrays, tuple(result[rows] for result in results)
-        task.shapes = [out.shape for out in task.outs]
-        task.domain = first.domain and (rows.stop - rows.start, *first.domain[1:])
-        registry.run(task)
+        registry.run(replace(first, arrays=arrays, outs=tuple(result[rows] for result in results)))
     return results
 
 
