@@ -44,7 +44,7 @@ def _plain_batch(images: Any) -> Any:
     return (x.transpose(0, 3, 1, 2).astype(np.float32, order="C") / 255 - 0.45) / 0.225
 
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "relu": (actkit.relu, lambda x: np.maximum(x, 0)),
     "sigmoid": (actkit.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
     "mish": (actkit.mish, lambda x: x * np.tanh(np.log1p(np.exp(x)))),
