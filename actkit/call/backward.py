@@ -6,11 +6,10 @@ import copy
 from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from operator import attrgetter
-from types import MethodType
 from typing import Any
 
 from actkit.call.arguments import Argument, Definition, bind, invoke
-from actkit.call.kernel import BoundMethod, Kernel, MethodOfEachInstance
+from actkit.call.kernel import Kernel, MethodOfEachInstance, definition_of
 from actkit.support import dynamo
 from actkit.support.imports import late_import
 
@@ -29,7 +28,10 @@ def vjp(kernel: Kernel[...], wrt: NameOrPosition | tuple[NameOrPosition, ...] = 
     >>> actkit.vjp(actkit.multiply, wrt=(0, 1))(1, np.float32([[1, 2], [3, 4]]), np.float32([5, 6]))
     (array([[5., 6.], [5., 6.]], dtype=float32), array([4., 6.], dtype=float32))
     """
-    definition = _definition_of(kernel)
+    if (definition := definition_of(kernel)) is None:
+        raise TypeError(f"vjp: {kernel!r} is not a kernel; make one with actkit.kernel(function)")
+    if definition.is_method:
+        raise TypeError(f"vjp: {kernel.__name__} is a method; pass it bound to its object")
     places = wrt if isinstance(wrt, tuple) else (wrt,)
     if not places:
         raise ValueError("vjp: wrt is an empty tuple; name at least one argument")
@@ -37,18 +39,6 @@ def vjp(kernel: Kernel[...], wrt: NameOrPosition | tuple[NameOrPosition, ...] = 
         _check_argument(definition, place)
     made: dict[Any, Kernel[...]] = vars(kernel).setdefault("_backward_kernels", {})
     return made.get(wrt) or made.setdefault(wrt, _Backward(kernel, _Gradient(definition, wrt)))
-
-
-def _definition_of(kernel: Any) -> Definition:
-    if isinstance(kernel, BoundMethod):
-        whole: Definition = kernel.func._definition  # type: ignore[attr-defined]
-        signature = Signature([*whole.signature.parameters.values()][1:])
-        return replace(whole, function=MethodType(whole.function, *kernel.args), signature=signature)
-    if not isinstance(kernel, Kernel):
-        raise TypeError(f"vjp: {kernel!r} is not a kernel; make one with actkit.kernel(function)")
-    if kernel._definition.is_method:
-        raise TypeError(f"vjp: {kernel.__name__} is a method; pass it bound to its object")
-    return kernel._definition
 
 
 def _check_argument(definition: Definition, place: Any) -> None:

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from operator import attrgetter
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, cast, overload
@@ -134,7 +135,9 @@ class _Method(Kernel[P]):
 
 
 class BoundMethod(functools.partial[Any]):
-    """Python's own bound method would not pass the object on to `explain`."""
+    # It stands for Python's own bound method, which would not pass the object on to `explain`.
+
+    __doc__ = property(attrgetter("func.__doc__"))
 
     def explain(self, /, *args: Any, **keywords: Any) -> str:
         return cast(Kernel[...], self.func).explain(*self.args, *args, **keywords)
@@ -144,8 +147,22 @@ class BoundMethod(functools.partial[Any]):
             return getattr(MethodType(self.func, *self.args), name)
         raise AttributeError(name)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BoundMethod) and self.func is other.func and self.args[0] is other.args[0]
+
+    def __hash__(self) -> int:
+        return id(self.args[0])
+
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (*self.args, self.__name__)
+
+
+def definition_of(function: Any) -> Definition | None:
+    """That of a kernel, or of one that is bound to its object. None for any other function."""
+    if isinstance(function, BoundMethod) and (whole := definition_of(function.func)):
+        signature = inspect.Signature([*whole.signature.parameters.values()][1:])
+        return replace(whole, function=MethodType(whole.function, *function.args), signature=signature)
+    return function._definition if isinstance(function, Kernel) else None
 
 
 if TYPE_CHECKING:
@@ -197,12 +214,15 @@ def kernel(function: Any = None, /, *, static: Iterable[str] = (), precision: Li
     if not callable(function):
         raise TypeError(f"kernel: {function!r} is not a function; to name static arguments, write static=[...]")
     name = getattr(function, "__name__", type(function).__name__)
-    if isinstance(function, Kernel):
-        inner = function._definition
+    if inner := definition_of(function):
+        function = function if isinstance(function, Kernel) else inner.function
         signature, is_forwarded, names = inner.signature, inner.is_forwarded, names | inner.static
         is_fast |= inner.is_fast
     else:
-        signature, is_forwarded = _signature_of(function)
+        try:
+            signature, is_forwarded = _signature_of(function)
+        except ValueError:
+            raise TypeError(f"kernel: {name} has no signature; call it from a lambda") from None
     if taken := [keyword for keyword in Options._fields if keyword in signature.parameters]:
         remedy = "rename it, or call the function from a lambda that leaves it out"
         raise TypeError(f"{name}: the argument {taken[0]!r} has the name of a call keyword; {remedy}")
@@ -220,7 +240,11 @@ def _signature_of(function: Any) -> tuple[inspect.Signature, bool]:
 
     `functools.wraps` lends a wrapper the signature of what it wraps, although the wrapper may take other arguments.
     """
-    own, inner = inspect.signature(function, follow_wrapped=False), getattr(function, "__wrapped__", None)
+    try:
+        own = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # `inspect` takes any object that binds, such as a fused function, for a built-in
+        own = inspect.signature(lambda *args, **keywords: None)
+    inner = getattr(function, "__wrapped__", None)
     rest = [each for each in own.parameters.values() if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     if not rest or (inner is None and [*own.parameters] == [*inspect.signature(function).parameters]):
         return own, False

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -464,3 +465,38 @@ def test_explain_covers_empty_arrays_and_reductions(shape):
 def test_nan_to_num_stays_finite_through_every_rounding():
     assert actkit.nan_to_num(np.float16([np.inf]), precision="bfloat16") == 65280
     assert actkit.kernel(lambda x: actkit.nan_to_num(x, dtype="float16"))(np.float32([np.inf])) == 65504
+
+
+class Amplifier:
+    gain = 2.0
+
+    @actkit.kernel(static=["stages"])
+    def run(self, x, stages=1):
+        """Amplify x."""
+        for _ in range(stages):
+            x = x * self.gain
+        return x
+
+
+def test_a_bound_kernel_compares_and_documents_itself_as_a_bound_method_does():
+    a, b = Amplifier(), Amplifier()
+    assert a.run == a.run != b.run and len({a.run, a.run, b.run}) == 2
+    assert a.run.__doc__ == "Amplify x."
+
+
+def test_a_kernel_of_a_bound_kernel_follows_its_object():
+    amplifier, x = Amplifier(), np.float32([1, 2])
+    fast = actkit.kernel(amplifier.run, precision="fast")
+    for amplifier.gain in (2.0, 3.0, 4.0):
+        assert fast(x, 2).tolist() == (x * amplifier.gain**2).tolist()
+    assert pickle.loads(pickle.dumps(fast))(x).tolist() == [4, 8]
+
+
+def test_a_wrapper_that_binds_lends_the_signature_of_its_function():
+    def scaled(x, /, factor=2):
+        return x * factor
+
+    x = np.float32([1, 2])
+    assert_same(actkit.kernel(actkit.fuse(scaled))(x), x * 2)
+    assert_same(actkit.kernel(actkit.fuse(scaled))(x, np.float64([3, 3])), x * 3)  # a parameter widens nothing
+    assert_same(actkit.kernel(functools.partial(Amplifier().run))(x), x * 2)
