@@ -180,14 +180,14 @@ def classify(definition: Definition, argument: Argument) -> None:
     elif isinstance(value, int | float) and not isinstance(value, np.generic):
         argument.kind = "number"
     else:
-        _classify_array(argument)
+        _classify_array(definition, argument)
     if name in definition.requires and (argument.kind != "array" or argument.library in (None, NUMPY)):
         holds, remedy, _ = definition.requires[name]
         if not np.all(holds(argument.value)):
             raise ValueError(f"{name} is {value!r}; {remedy}")
 
 
-def _classify_array(argument: Argument) -> None:
+def _classify_array(definition: Definition, argument: Argument) -> None:
     name, value = argument.name, argument.value
     if has_own_arithmetic(value) or is_masked(value) or container_of(value) not in (None, "numpy"):
         raise TypeError(
@@ -195,7 +195,7 @@ def _classify_array(argument: Argument) -> None:
             "pass its plain values, as np.asarray(x) gives"
         )
     if not isinstance(value, list | tuple | range) and library_of(value) is None:
-        value = adapter_module("array-like").read(name, value)
+        value = adapter_module("array-like").read(name, value, can_be_static=not definition.built_in)
     if isinstance(items := value, list | tuple | range):
         if held := foreign_item(value):
             raise TypeError(f"{name} holds a {held}, which a list would reduce to its values; stack the items first")

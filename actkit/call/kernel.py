@@ -92,7 +92,7 @@ class Kernel(Vectorcallable, Generic[P]):
         return self._dispatcher.explain(args, keywords)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return reduced(self, self._decorator())
+        return reduce_by_name(self, self._decorator())
 
     def __deepcopy__(self, memo: Any) -> Kernel[P]:
         """As with Python's own callables, that of a function is itself, and that of a method follows its object."""
@@ -107,7 +107,7 @@ class Kernel(Vectorcallable, Generic[P]):
         return f"<actkit kernel {self.__name__}>"
 
 
-def reduced(wrapper: Any, decorator: Callable[..., Any]) -> str | tuple[Any, ...]:
+def reduce_by_name(wrapper: Any, decorator: Callable[..., Any]) -> str | tuple[Any, ...]:
     """How to pickle a decorated function: by public names only, so that every later release can load it."""
     found: Any = sys.modules.get(wrapper.__module__)
     for part in wrapper.__qualname__.split("."):

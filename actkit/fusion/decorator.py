@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, overload
 
-from actkit.call.kernel import BoundMethod, reduced
+from actkit.call.kernel import BoundMethod, reduce_by_name
 from actkit.call.options import is_fast_option
 from actkit.support.imports import late_import
 
@@ -71,7 +71,7 @@ class Fused(Generic[P, R]):
         object.__delattr__(self, name) if name.startswith("__") else delattr(self.__wrapped__, name)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        return reduced(self, functools.partial(fuse, precision="fast") if self._actkit_is_fast else fuse)
+        return reduce_by_name(self, functools.partial(fuse, precision="fast") if self._actkit_is_fast else fuse)
 
     def __repr__(self) -> str:
         return f"<actkit fused {self.__name__}>"

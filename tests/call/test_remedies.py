@@ -177,6 +177,7 @@ BOTH, TAKES_LIST = kernel(lambda x: (x, -x)), kernel(lambda x, by: x * by[0], st
     ("choose from ['x', 'n']", on(lambda x, n: x * n, static=["m"]), on(lambda x, n: x * n, X, 2, static=["n"]), X * 2),
     ("actkit.kernel(function)", lambda: actkit.Kernel(lambda x: -x), on(lambda x: -x), -X),
     ("from a lambda", on(partial(add, 1)), on(lambda x: add(1, x)), X + 1),
+    ("name it in static", on(lambda x, f: f(x), X, abs), on(lambda x, f: f(x), X, abs, static="f"), abs(X)),
     ("has no signature", on(max, X, 0), on(lambda x: np.maximum(x, 0)), POSITIVE),
     ("one for each", on(lambda x: relu(x, out=(x, x))), on(lambda x: relu(x, out=x)), POSITIVE),
     ("pass a constant", lambda: TAKES_LIST(X, [2]), lambda: TAKES_LIST(X, (2,)), X * 2),

@@ -1,6 +1,7 @@
 """Objects that belong to no array library, but that `np.asarray` reads: images, buffers, datasets in files."""
 
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -41,7 +42,7 @@ def conversion_for(value: Any) -> str | None:
     return next((_CONVERSIONS[name] for name in names if name in _CONVERSIONS), None)
 
 
-def read(name: str, value: Any) -> Any:
+def read(name: str, value: Any, can_be_static: bool = False) -> Any:
     """The NumPy array, NumPy scalar or list that a value stands for. It shares the value's memory if NumPy can."""
     what = f"{name} is of type {type(value).__name__}"
     if conversion := conversion_for(value):
@@ -66,9 +67,9 @@ def read(name: str, value: Any) -> Any:
     if hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__") and not isinstance(value, np.dtype):
         with suppress(TypeError, LookupError):  # it is no sequence after all
             return [value[at] for at in range(len(value))]
-    if hasattr(type(value), "__iter__"):
+    if isinstance(value, Iterable):
         raise TypeError(f"{what}; pass a list or an array, such as list(x)")
-    raise TypeError(f"{what}; pass a real number, a list or an array")
+    raise TypeError(f"{what}; pass a real number, a list or an array{', or name it in static' * can_be_static}")
 
 
 def _would_lose(value: Any) -> str | None:
