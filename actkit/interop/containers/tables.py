@@ -140,8 +140,8 @@ class TableAdapter(Adapter):
     def _stand_in(self, table: Table, columns: Columns, is_read: bool) -> Any:
         """An array of the whole shape. If the checks read it, it holds these columns, and elsewhere 1, which passes."""
         dtype = table.dtype(columns)
-        if not is_read:  # one element, broadcast; `np.broadcast_to` is ten times slower
-            return np.ndarray(table.shape, dtype, bytes(dtype.itemsize), strides=(0,) * table.ndim)
+        if not is_read:
+            return np.broadcast_to(np.zeros((), dtype), table.shape)
         filled, values = np.ones(table.shape, dtype), with_null_rows(self.values(table, columns, ALL), table.null_rows)
         filled[..., columns if table.has_columns else ALL] = np.ma.filled(values, 1)
         return filled
