@@ -36,7 +36,8 @@ class MethodOfEachInstance(property):
     """
 
     def __call__(self, instance: Any, /, *args: Any, **keywords: Any) -> Any:
-        return instance(*args, **keywords)
+        """As `Kernel.__call__(kernel, x)`, which a profiler's replacement for it calls."""
+        return self.__get__(instance)(*args, **keywords)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:

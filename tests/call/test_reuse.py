@@ -247,6 +247,9 @@ def test_a_patched_call_method_sees_the_calls_of_warm_kernels(tmp_path):
         with mock.patch.object(actkit.Kernel, "__call__", return_value=7):
             assert calls() == [7, 7]
         assert calls() == [1, 2]
+        original = actkit.Kernel.__call__
+        actkit.Kernel.__call__ = lambda *args, **keywords: original(*args, **keywords) * 10
+        assert calls() == [10, 20]
     """
     run_python(tmp_path, source)
 
