@@ -5,23 +5,24 @@
 
 import os
 import sys
-from _thread import RLock as _RLock
+import threading
+from _thread import RLock
 from typing import Any
 
 
-class _LockFor314(_RLock):  # type: ignore[misc]
+class _SignalSafeLock(RLock):  # type: ignore[misc]
     """Python 3.14 handles signals when a built-in `__enter__` returns, before the `with` block protects the lock.
 
     Ctrl-C there would leave it held. No signal is handled after reading a property, nor on returning to Python code.
     """
 
-    _acquired = property(_RLock.acquire)
+    _acquired = property(RLock.acquire)
 
     def __enter__(self) -> Any:  # type: ignore[override]
         return self._acquired
 
 
-_Lock = _LockFor314 if sys.version_info >= (3, 14) else _RLock
+_Lock = _SignalSafeLock if sys.version_info >= (3, 14) else threading.RLock
 LOCK, LLVM_LOCK = _Lock(), _Lock()
 
 if hasattr(os, "register_at_fork"):
