@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from actkit.ir.program import Shape
 from actkit.ir.types import DType
 from actkit.schedule import memory
+from actkit.schedule.launch_trace import LaunchTrace
 from actkit.schedule.layout import Layout
-from actkit.schedule.symbolic import LaunchTrace
 
 CHANGED_MEANWHILE = "another thread changed an array's shape or flags during the call"
 

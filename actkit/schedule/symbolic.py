@@ -18,11 +18,8 @@ A planner should therefore compare only what it must. `minimum` and `maximum` he
 from __future__ import annotations
 
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
-
-from actkit.schedule.launches import Launch
+from collections.abc import Callable
+from typing import Any, cast
 
 ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -34,89 +31,8 @@ ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "maximum": max,
 }
 GUARDS = ("less", "less_equal", "equal", "not_equal", "is")
-_ANY = (-(1 << 63), (1 << 63) - 1)
-NOT_NEGATIVE = (0, _ANY[1])
-
-
-class Instruction(NamedTuple):
-    op: str
-    operands: tuple[Any, ...]
-    result: Symbol | None  # None for a guard
-    pure: bool  # whether it can be left out if nothing uses its result
-
-
-class LaunchTrace(ABC):
-    """All that one call did, for later calls to replay. A symbol may also stand for a Python object, such as an array.
-
-    An instruction that has an *effect*, such as allocating or running a loop, is only recorded, and never run on the
-    example. It is replayed after all the guards, so a launch that declines a call has done nothing.
-    """
-
-    def __init__(self, argument_count: int) -> None:
-        self._instructions: list[Instruction] = []
-        self._seen: dict[tuple[Any, ...], Symbol | None] = {}
-        self.arguments = [self.emit("argument", 0, at) for at in range(argument_count)]
-
-    @abstractmethod
-    def call_python(self, function: Callable[..., Any], *objects: int) -> int:
-        """Call a function for its effect, and give its result."""
-
-    @abstractmethod
-    def predicate(self, function: Callable[..., bool], *objects: int, example: bool) -> bool:
-        """Guard on a function's giving the same truth value as it does in the example call."""
-
-    @abstractmethod
-    def new_tuple(self, objects: Sequence[int]) -> int: ...
-
-    @abstractmethod
-    def release(self, reference: int) -> None:
-        """Drop a new object before the launch ends."""
-
-    @abstractmethod
-    def launch(self, result: int) -> Launch:
-        """End the trace with this object as its result."""
-
-    def emit(
-        self,
-        op: str,
-        example: int,
-        *operands: Any,
-        pure: bool = True,
-        effect: bool = False,
-        bounds: tuple[int, int] = _ANY,
-    ) -> int:
-        """Record an instruction whose result is `example` in the example call, and always within `bounds`."""
-        operands = tuple(map(_resolved, operands))
-        key = _key(op, operands)
-        if not pure or (symbol := self._seen.get(key)) is None:
-            is_late = effect or any(map(_is_late, operands))
-            symbol = self._seen[key] = Symbol(self, len(self._instructions), example, bounds, is_late)
-            self._instructions.append(Instruction(op, operands, symbol, pure))
-        return cast(int, symbol)  # it stands in for an int wherever one is computed with
-
-    def guard(self, op: str, a: Any, b: Any) -> None:
-        assert not (_is_late(a) or _is_late(b)), "a guard cannot depend on an effect"
-        if (key := _key(op, (a, b))) not in self._seen:
-            self._seen[key] = None
-            self._instructions.append(Instruction(op, (a, b), None, pure=False))
-
-    def instructions(self, result: Any) -> tuple[list[Instruction], list[Instruction]]:
-        """Those that come before any effect, and the rest. Pure ones whose results nothing uses are left out."""
-        needed = {result.number} if isinstance(result, Symbol) else set()
-        early, late = list[Instruction](), list[Instruction]()
-        for each in reversed(self._instructions):
-            if not each.pure or (each.result is not None and each.result.number in needed):
-                (late if _is_late(each.result) else early).append(each)
-                needed.update(operand.number for operand in each.operands if isinstance(operand, Symbol))
-        return early[::-1], late[::-1]
-
-
-def _is_late(x: Any) -> bool:
-    return isinstance(x, Symbol) and x.is_late
-
-
-def _key(op: str, operands: Sequence[Any]) -> tuple[Any, ...]:
-    return op, *((operand.number,) if isinstance(operand, Symbol) else operand for operand in operands)
+ANY = (-(1 << 63), (1 << 63) - 1)
+NOT_NEGATIVE = (0, ANY[1])
 
 
 def _operator(op: str, is_reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -128,7 +44,7 @@ class Symbol:
 
     __slots__ = ("equal_to", "high", "is_late", "low", "number", "trace", "value")
 
-    def __init__(self, trace: LaunchTrace, number: int, value: int, bounds: tuple[int, int], is_late: bool) -> None:
+    def __init__(self, trace: Any, number: int, value: int, bounds: tuple[int, int], is_late: bool) -> None:
         self.trace, self.number, self.value = trace, number, value
         self.low, self.high = bounds
         self.is_late = is_late  # whether it is known only after an effect
@@ -190,7 +106,7 @@ def ceil_divide(a: int, b: int) -> int:
 
 def always_equal(a: int, b: int) -> bool:
     """Whether they are known to be equal in the whole layout class. It adds no guard, so False says nothing."""
-    a, b = _resolved(a), _resolved(b)
+    a, b = resolved(a), resolved(b)
     return a is b or (not isinstance(a, Symbol) and not isinstance(b, Symbol) and a == b)
 
 
@@ -199,7 +115,7 @@ def example_of(x: Any) -> Any:
     return x.value if isinstance(x, Symbol) else x
 
 
-def _resolved(x: Any) -> Any:
+def resolved(x: Any) -> Any:
     while isinstance(x, Symbol) and x.equal_to is not None:
         x = x.equal_to
     return x
@@ -209,12 +125,12 @@ def _bounds(x: Any) -> tuple[int, int]:
     return (x.low, x.high) if isinstance(x, Symbol) else (x, x)
 
 
-def _trace_of(a: Any, b: Any) -> LaunchTrace:
-    return cast(LaunchTrace, (a if isinstance(a, Symbol) else b).trace)
+def _trace_of(a: Any, b: Any) -> Any:
+    return (a if isinstance(a, Symbol) else b).trace
 
 
 def _arithmetic(op: str, a: Any, b: Any) -> Any:
-    a, b = _resolved(a), _resolved(b)
+    a, b = resolved(a), resolved(b)
     value = ARITHMETIC[op](example_of(a), example_of(b))
     if not isinstance(a, Symbol) and not isinstance(b, Symbol):
         return value
@@ -226,7 +142,7 @@ def _arithmetic(op: str, a: Any, b: Any) -> Any:
         if (op, b) in (("multiply", 0), ("and", 0)):
             return 0
     assert op != "divide" or (example_of(a) >= 0 and example_of(b) > 0)
-    low, high = _ANY
+    low, high = ANY
     if op not in ("divide", "and"):  # these are monotonic in each operand, so the extremes are at the corners
         corners = [ARITHMETIC[op](p, q) for p in _bounds(a) for q in _bounds(b)]
         low, high = max(low, min(corners)), min(high, max(corners))
@@ -234,7 +150,7 @@ def _arithmetic(op: str, a: Any, b: Any) -> Any:
 
 
 def _less(a: Any, b: Any) -> bool:
-    a, b = _resolved(a), _resolved(b)
+    a, b = resolved(a), resolved(b)
     (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
     if a is b or a_high < b_low or a_low >= b_high:
         return a_high < b_low
@@ -249,7 +165,7 @@ def _less(a: Any, b: Any) -> bool:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    a, b = _resolved(a), _resolved(b)
+    a, b = resolved(a), resolved(b)
     (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
     if a is b or a_high < b_low or b_high < a_low or a_low == a_high == b_low == b_high:
         return bool(example_of(a) == example_of(b))

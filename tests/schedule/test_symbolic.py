@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
+from actkit.backends.cpu.runtime.assembler import assemble
 from actkit.schedule import layout, symbolic
+from actkit.schedule.launch_trace import LaunchTrace
 from actkit.schedule.layout import Layout
 
 
@@ -18,12 +19,12 @@ def planner(a, b, c, d):
 
 
 def recorded(example):
-    trace = CpuLaunchTrace(len(example))
+    trace = LaunchTrace(len(example))
     symbols = [
         trace.call("PyLong_AsSsize_t", argument, example=value, effect=False)
         for argument, value in zip(trace.arguments, example)
     ]
-    return trace.launch(trace.new_tuple([*map(trace.new_int, planner(*symbols))]))
+    return assemble(trace, trace.new_tuple([*map(trace.new_int, planner(*symbols))]))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -40,8 +41,8 @@ def test_a_launch_agrees_with_the_function_wherever_it_accepts(seed):
 
 
 def test_a_launch_that_declines_has_had_no_effect():
-    trace, log = CpuLaunchTrace(1), []
+    trace, log = LaunchTrace(1), []
     trace.call_python(log.append, *trace.arguments)
     assert trace.call("PyLong_AsSsize_t", *trace.arguments, example=5, effect=False) > 3
-    launch = trace.launch(trace.constant("done"))
+    launch = assemble(trace, trace.constant("done"))
     assert (launch(2), launch(4), log) == (NotImplemented, "done", [4])

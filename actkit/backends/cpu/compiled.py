@@ -4,6 +4,7 @@ from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.recorder import CpuRecorder
 from actkit.backends.cpu.runtime import jit
 from actkit.backends.cpu.runtime.arrays import NumPyArrays
+from actkit.backends.cpu.runtime.assembler import assemble
 from actkit.backends.protocol import BuiltInBackend
 from actkit.backends.task import Task
 from actkit.schedule.launches import Launch
@@ -16,7 +17,7 @@ class CompiledBackend(BuiltInBackend):
 
     def prepare(self, task: Task) -> Launch:
         arrays = self.arrays(len(task.operands))
-        return arrays.trace.launch(CpuRecorder(arrays).record(task.formula, task.arrays, task.outs, task.order))
+        return assemble(arrays.trace, CpuRecorder(arrays).record(task.formula, task.arrays, task.outs, task.order))
 
     def explain(self, task: Task) -> list[str]:
         recorder, machine = CpuRecorder(self.arrays(len(task.operands)), compiles=False), host()

@@ -19,7 +19,6 @@ from actkit.backends.cpu.plan import Plan, plan
 from actkit.backends.cpu.runtime import running
 from actkit.backends.cpu.runtime.arrays import NumPyArrays
 from actkit.backends.cpu.runtime.jit import Code
-from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.ir import ops
 from actkit.ir.formula import Formula
 from actkit.ir.node import Node
@@ -28,6 +27,7 @@ from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shap
 from actkit.lower.narrowing import narrowed
 from actkit.lower.simplify import simplified
 from actkit.schedule.arrays import Array, layouts_of, shapes_of
+from actkit.schedule.launch_trace import LaunchTrace
 from actkit.schedule.layout import Layout
 from actkit.schedule.recorder import Recorder
 from actkit.schedule.stages import Placement, Stage, same_shape
@@ -109,7 +109,7 @@ class CpuRecorder(Recorder[NumPyArrays]):
         return skipped
 
 
-def scalars_in_frame(trace: CpuLaunchTrace, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> int:
+def scalars_in_frame(trace: LaunchTrace, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> int:
     """Compute the outputs of `formula.scalars` into a word each, and give the address of the first."""
     program, known = formula.scalars, [*counts, *numbers]
     counted = sum(index < len(counts) for index in formula.scalar_inputs)
@@ -119,7 +119,7 @@ def scalars_in_frame(trace: CpuLaunchTrace, formula: Formula, counts: Sequence[i
     return words
 
 
-def _compiled(trace: CpuLaunchTrace, program: Program, name: str, variant: Hashable, source: Callable[[], str]) -> int:
+def _compiled(trace: LaunchTrace, program: Program, name: str, variant: Hashable, source: Callable[[], str]) -> int:
     """The address of a function that is compiled once for the program, and lives as long as any launch of it."""
     with LOCK:
         if (name, variant) not in program.cache:

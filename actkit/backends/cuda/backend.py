@@ -10,6 +10,7 @@ from cupy.cuda import driver
 
 from actkit.backends import registry
 from actkit.backends.array_api.backend import ArrayApiBackend
+from actkit.backends.cpu.runtime.assembler import assemble
 from actkit.backends.cuda.recorder import CudaRecorder
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
 from actkit.backends.protocol import BuiltInBackend
@@ -28,7 +29,7 @@ class CudaBackend(BuiltInBackend):
         device, before = self._device_of(task), driver.ctxGetCurrent()
         with _made_current(device):
             recorder, context = CudaRecorder(self.arrays(len(task.operands), device), task.name), driver.ctxGetCurrent()
-            launch = recorder.arrays.trace.launch(recorder.record(task.formula, task.arrays, task.outs, task.order))
+            launch = assemble(recorder.arrays.trace, recorder.record(task.formula, task.arrays, task.outs, task.order))
 
         @dynamo.opaque
         def from_elsewhere(*operands: Any) -> Any:

@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.interop.torch.plain_tensors import is_plain
 from actkit.ir.program import Shape
 from actkit.ir.types import DType
 from actkit.schedule.arrays import Array, Arrays, require
 from actkit.schedule.layout import Layout, dense_strides
 from actkit.schedule.memory import addresses_of
+from actkit.schedule.symbolic import NOT_NEGATIVE
 from actkit.support.libraries import torch_forbids_writing
 
 
 class Tensors(Arrays):
     """torch has no stable layout of its objects, so a launch calls a tensor's own methods."""
 
-    trace: CpuLaunchTrace
     on: str  # the attribute that says whether a tensor is on the right kind of device
 
     def begin_write(self, out: Array) -> None:
@@ -46,7 +45,7 @@ class Tensors(Arrays):
         dtype, lengths = trace.constant(example.dtype), trace.attribute(reference, "shape")
         require(trace.predicate(operator.is_, trace.attribute(reference, "dtype"), dtype, example=True))
         require(trace.call("PyTuple_Size", lengths, example=example.ndim, effect=False) == example.ndim)
-        shape = trace.integers(lengths, example.shape)
+        shape = trace.integers(lengths, example.shape, NOT_NEGATIVE)
         steps = trace.integers(trace.call_python(torch.Tensor.stride, reference, effect=False), example.stride())
         address = trace.integer(trace.call_python(torch.Tensor.data_ptr, reference, effect=False), example.data_ptr())
         return Layout(shape, tuple(step * itemsize for step in steps), itemsize, address)

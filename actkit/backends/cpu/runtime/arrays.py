@@ -5,29 +5,29 @@ from typing import Any
 import numpy as np
 
 from actkit.backends.cpu.runtime import abi
-from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.ir import types
 from actkit.ir.program import Shape
 from actkit.ir.types import DType
 from actkit.schedule.arrays import Array, Arrays, require
+from actkit.schedule.launch_trace import LaunchTrace
 from actkit.schedule.layout import Layout, dense_strides
+from actkit.schedule.symbolic import NOT_NEGATIVE
 from actkit.support.threads import get_num_threads
 
 
 class NumPyArrays(Arrays):
     """A subclass adds another library's arrays in host memory."""
 
-    trace: CpuLaunchTrace
     most_threads = staticmethod(get_num_threads)
 
     def __init__(self, argument_count: int) -> None:
-        self.trace = CpuLaunchTrace(argument_count)
+        self.trace = LaunchTrace(argument_count)
 
     def read(self, reference: int, example: Any) -> Array:
         trace = self.trace
         lengths, strides = trace.load(reference, abi.ARRAY_SHAPE), trace.load(reference, abi.ARRAY_STRIDES)
         found = Layout(
-            tuple(trace.load_length(lengths, 8 * axis, length) for axis, length in enumerate(example.shape)),
+            tuple(trace.load(lengths, 8 * axis, length, NOT_NEGATIVE) for axis, length in enumerate(example.shape)),
             tuple(trace.load(strides, 8 * axis, stride) for axis, stride in enumerate(example.strides)),
             example.itemsize,
             trace.load(reference, abi.ARRAY_DATA, example.ctypes.data),

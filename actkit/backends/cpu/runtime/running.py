@@ -8,7 +8,8 @@ from functools import cache
 from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
 from actkit.backends.cpu.plan import MICROSECOND, PICOSECONDS_PER_THREAD, Plan, is_shared
 from actkit.backends.cpu.runtime import abi, job, pool
-from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
+from actkit.backends.cpu.runtime.assembler import assemble
+from actkit.schedule.launch_trace import LaunchTrace
 from actkit.schedule.launches import Launch
 from actkit.schedule.symbolic import always_equal, maximum, minimum
 from actkit.support import dynamo
@@ -19,7 +20,7 @@ _LONGEST_HOLDING_GIL = 10 * MICROSECOND
 
 
 def run(
-    trace: CpuLaunchTrace, plan: Plan, function: int, addresses: list[int], threads: Callable[[], int], skipped: int = 0
+    trace: LaunchTrace, plan: Plan, function: int, addresses: list[int], threads: Callable[[], int], skipped: int = 0
 ) -> None:
     """`function` is the address of the loop's tile function. `threads` is asked how many a long call may use.
 
@@ -44,7 +45,7 @@ def run(
             trace.call(job.runner().work_address, table, scratch, job.ALONE)
 
 
-def _runner_of(trace: CpuLaunchTrace, picoseconds: int) -> int:
+def _runner_of(trace: LaunchTrace, picoseconds: int) -> int:
     """`_run_job`, or `_run_alone` if that is plainly what it would call. Python takes 4 µs to find that out.
 
     It is chosen by arithmetic and not by a guard, as another thread may change the limit at any moment.
@@ -71,15 +72,15 @@ def _run_job(table: bytearray, scratch_bytes: int, picoseconds: int, threads: Ca
 @cache
 def _run_alone() -> Launch:
     """A compiled function of a job's table and its bytes of scratch memory. It ignores any further arguments."""
-    trace = CpuLaunchTrace(2)
+    trace = LaunchTrace(2)
     table, scratch_bytes = map(trace.call, ("PyByteArray_AsString", "PyLong_AsSsize_t"), trace.arguments)
     with _on_this_thread(trace, scratch_bytes, releases_gil=True) as scratch:
         trace.call(job.runner().work_address, table, scratch, job.ALONE)
-    return trace.launch(trace.constant(None))
+    return assemble(trace, trace.constant(None))
 
 
 @contextmanager
-def _on_this_thread(trace: CpuLaunchTrace, scratch_bytes: int, releases_gil: bool) -> Iterator[int]:
+def _on_this_thread(trace: LaunchTrace, scratch_bytes: int, releases_gil: bool) -> Iterator[int]:
     """Record what comes before and after a loop. It yields the address of the scratch memory."""
     scratch, owner = 0, None
     if not always_equal(scratch_bytes, 0):

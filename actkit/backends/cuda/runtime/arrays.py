@@ -10,12 +10,12 @@ import cupy
 import numpy as np
 from cupy.cuda import driver
 
-from actkit.backends.cpu.runtime.launch_trace import CpuLaunchTrace
 from actkit.backends.cuda.runtime import uploads
 from actkit.ir import types
 from actkit.ir.program import Shape
 from actkit.ir.types import DType
 from actkit.schedule.arrays import Array, Arrays, require
+from actkit.schedule.launch_trace import LaunchTrace
 from actkit.schedule.layout import Layout, dense_strides
 from actkit.schedule.memory import addresses_of
 
@@ -23,12 +23,11 @@ from actkit.schedule.memory import addresses_of
 class CuPyArrays(Arrays, uploads.Allocator):
     """The arrays of one launch, which are all on one device. A subclass serves another library's."""
 
-    trace: CpuLaunchTrace
     uses_cupys_stream = True
 
     def __init__(self, argument_count: int, device: int) -> None:
         """The device must be current, and the launch declines any call for which it is not."""
-        self.trace, self.device, context = CpuLaunchTrace(argument_count), device, driver.ctxGetCurrent()
+        self.trace, self.device, context = LaunchTrace(argument_count), device, driver.ctxGetCurrent()
         require(self.trace.integer(self.trace.call_python(driver.ctxGetCurrent, effect=False), context) == context)
 
     @cached_property
@@ -46,7 +45,7 @@ class CuPyArrays(Arrays, uploads.Allocator):
         if not isinstance(example, np.ndarray):
             return Array(self._layout(reference, example), reference, example)
         trace = self.trace
-        shape = trace.integers(trace.attribute(reference, "shape"), example.shape)
+        shape = trace.shape(reference, example.shape)
         if math.prod(shape) == 1:
             bits = trace.integer(trace.call_python(_bits_of, reference))
             return Array(Layout(shape, (0,) * len(shape), example.itemsize, 0), base=bits, by_value=True)
@@ -78,7 +77,7 @@ class CuPyArrays(Arrays, uploads.Allocator):
     def _layout(self, reference: int, example: Any) -> Layout:
         trace, pointer = self.trace, self.trace.attribute(reference, "data")
         require(trace.integer(trace.attribute(pointer, "device_id"), example.data.device_id) == self.device)
-        shape = trace.integers(trace.attribute(reference, "shape"), example.shape)
+        shape = trace.shape(reference, example.shape)
         strides = trace.integers(trace.attribute(reference, "strides"), example.strides)
         address = trace.integer(trace.attribute(pointer, "ptr"), example.data.ptr)
         return Layout(shape, strides, example.itemsize, address)
