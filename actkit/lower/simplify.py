@@ -114,7 +114,7 @@ def with_ranges_stated(program: Program) -> Program:
             return None
         return new.with_args([make(ops.bounded, old.type, *new.args, attr=Range(old.args[0].low, old.args[0].high))])
 
-    is_needed = program.reductions and any(map(depends_on_range, program.nodes))
+    is_needed = any(map(depends_on_range, program.nodes))
     return program.part(rewrite(program.outputs, rule)) if is_needed else program
 
 

@@ -12,13 +12,14 @@ from typing import Any, Generic, TypeVar
 from actkit.ir import ops, types
 from actkit.ir.formula import Formula
 from actkit.ir.node import Node, input_node
-from actkit.ir.program import Program, Shape
+from actkit.ir.program import Program, Shape, broadcast, varying
 from actkit.lower.relax import with_fast_arithmetic
 from actkit.lower.simplify import simplified, with_ranges_stated
 from actkit.schedule import layout, memory, stages
 from actkit.schedule.arrays import Array, Arrays, layouts_of, require, shapes_of
 from actkit.schedule.layout import Layout
-from actkit.schedule.stages import Placement, Stage
+from actkit.schedule.stages import Finals, Placement, Stage
+from actkit.schedule.symbolic import minimum
 
 A = TypeVar("A", bound=Arrays)
 
@@ -27,11 +28,14 @@ COPIES = {size: Program.of([input_node(0, types.unsigned(8 * size))]) for size i
 _MOST_ELEMENTS_STORED_APART = 1 << 18
 # Computing such values again, in every stage, takes the square of a chain's length. So a long chain does store them.
 _MOST_VALUES_RECOMPUTED = 16
+# A value of small operands repays a stage of its own if the call is this long, and uses each element this often.
+_FEWEST_ELEMENTS_FOR_STAGES, _FEWEST_USES = 1 << 13, 8
+_MOST_IN_REGISTERS = 4  # a loop keeps the parameters of so many channels
 
 
 class Recorder(ABC, Generic[A]):
     store_cost: int  # how many operations take as long as storing an element and loading it again
-    stores_row_values = False  # whether a costly value that has one element for each row gets a stage of its own
+    stores_small_values = False  # whether a costly value that is then broadcast gets a stage of its own
     most_nested = math.inf  # reductions in one stage, each of which needs the one before
 
     def __init__(self, arrays: A) -> None:
@@ -72,7 +76,8 @@ class Recorder(ABC, Generic[A]):
                 raise ValueError(memory.OUTS_OVERLAP)
             arrays.begin_write(out)
 
-        program = with_ranges_stated(with_fast_arithmetic(formula) if formula.is_fast else formula.program)
+        program = with_fast_arithmetic(formula) if formula.is_fast else formula.program
+        program = with_ranges_stated(program) if program.reductions else program
         layouts = layouts_of(inputs)
         results = outs or [
             arrays.new_result(shape, layout.result_order(in_graph, result.axes, order, layouts), node.type)
@@ -154,7 +159,7 @@ class Recorder(ABC, Generic[A]):
         targets = shapes_of(results)
         finals = stages.by_shape(targets)
         if not program.reductions:
-            return stages.schedule(program, {}, finals), False
+            return self._schedule_elementwise(program, shapes_of(inputs), finals), False
         shapes, main = program.shapes(shapes_of(inputs)), finals[-1][0]
         arrays = [array for array in inputs if array.layout.shape] or inputs  # there may be thousands of numbers
         placed = [self.place(program, node, shapes[node.args[0]], arrays, targets[main]) for node in program.reductions]
@@ -168,8 +173,9 @@ class Recorder(ABC, Generic[A]):
         if not stages.grouped(program, placements, finals):
             return stages.schedule(program, placements, finals), False
 
-        row_values = stages.costly_row_values(program, shapes) if self.stores_row_values else ()
-        scheduled = stages.schedule(program, placements, finals, self.store_cost, row_values)
+        full = varying(program.nodes, lambda node: bool(shapes[node]))
+        small_values = stages.costly_values(program, shapes, full) if self.stores_small_values else ()
+        scheduled = stages.schedule(program, placements, finals, self.store_cost, small_values)
         if not (stored := [stage.writes[0] for stage in scheduled if stage.stores]):
             return scheduled, False
         all_fit = results[main].example is None and all(
@@ -181,8 +187,21 @@ class Recorder(ABC, Generic[A]):
         sizes = (math.prod(shapes[node.args[0]]) for node in program.reductions)
         is_long = len(stored) > _MOST_VALUES_RECOMPUTED or max(map(depths.__getitem__, placements)) >= self.most_nested
         if not is_long and max(sizes) > _MOST_ELEMENTS_STORED_APART:
-            scheduled = stages.schedule(program, placements, finals, row_values=row_values)
+            scheduled = stages.schedule(program, placements, finals, small_values=small_values)
         return scheduled, False
+
+    def _schedule_elementwise(self, program: Program, inputs: list[Shape], finals: Finals) -> list[Stage]:
+        """A loop would compute a value of small operands, such as each channel's deviation, again for every row."""
+        arrays = [shape for shape in inputs if shape]
+        may_gain = self.stores_small_values and len(arrays) > 1 and any(op.cost > 1 for op in program.ops)
+        if may_gain and (size := math.prod(broadcast(arrays))) >= _FEWEST_ELEMENTS_FOR_STAGES:
+            stated, most = with_ranges_stated(program), minimum(size // _FEWEST_USES, _MOST_ELEMENTS_STORED_APART)
+            shapes = stated.shapes(inputs)
+            full = {node for node, shape in shapes.items() if math.prod(shape) > most}
+            costly = stages.costly_values(stated, shapes, full)
+            if values := tuple(node for node in costly if math.prod(shapes[node]) > _MOST_IN_REGISTERS):
+                return stages.schedule(stated, {}, finals, small_values=values)
+        return stages.schedule(program, {}, finals)
 
 
 def _can_take_fast_paths(program: Program, scheduled: Sequence[Stage], inputs: Sequence[Shape]) -> bool:

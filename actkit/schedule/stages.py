@@ -7,19 +7,19 @@ The CPU, for one, fuses only reductions over one axis. So it runs softmax(x - x.
 
 A later stage computes again whatever full-size values it needs, as memory is slower than a few operations. Only when
 those operations have added up to a backend's `store_cost` is the value stored, by a stage of its own. That keeps the
-time of a long chain linear. A costly value with one element for each row, such as a standard deviation, can be
-stored too, or a loop over another axis would compute it again for every element. The *final* stages give the
-results: there is one, unless those differ in shape.
+time of a long chain linear. A costly value that is broadcast, such as each column's standard deviation, can be stored
+too, or a loop would compute it again wherever it is used. The *final* stages give the results: there is one, unless
+those differ in shape.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from actkit.ir.node import Axes, Either, Node, walk
 from actkit.ir.ops import REDUCTIONS
-from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape, varying
+from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape
 from actkit.schedule.row_passes import frontier
 
 T = TypeVar("T")
@@ -41,12 +41,12 @@ class Stage(NamedTuple):
     writes: Sequence[Node]  # its outputs
     last_reads: list[Node]  # the earlier stages' outputs that no later stage reads
     results: Sequence[int] = ()  # in a final stage, which of the whole program's outputs those are
-    is_per_row: bool = False  # whether it stores a value that has one element for each row
+    is_small: bool = False  # whether it stores a value that later stages broadcast
 
     @property
     def stores(self) -> bool:
         """Whether it stores a full-size value for later stages."""
-        return not (self.reduces or self.results or self.is_per_row)
+        return not (self.reduces or self.results or self.is_small)
 
     @property
     def reduces(self) -> bool:
@@ -109,24 +109,25 @@ def schedule(
     placements: Mapping[Node, Placement],
     finals: Finals,
     store_cost: float = math.inf,
-    row_values: tuple[Node, ...] = (),
+    small_values: tuple[Node, ...] = (),
 ) -> list[Stage]:
-    """Each of the `row_values` is stored by a stage of its own, if an earlier stage has computed its reductions."""
-    if (key := ("stages", *placements.items(), finals, store_cost, row_values)) not in program.cache:
+    """Each of the `small_values` is stored by a stage of its own, if an earlier stage has computed its reductions."""
+    if (key := ("stages", *placements.items(), finals, store_cost, small_values)) not in program.cache:
         groups = grouped(program, placements, finals)
-        if not groups and len(finals) == 1:  # in the cache, this stage would make the program refer to itself
+        if not groups and not small_values and len(finals) == 1:
+            # In the cache, this stage would make the program refer to itself.
             return [Stage(program, program.inputs, program.outputs, [], range(len(program.outputs)))]
-        program.cache[key] = _stages(program, groups, finals, store_cost, set(row_values))
+        program.cache[key] = _stages(program, groups, finals, store_cost, set(small_values))
     stages: list[Stage] = program.cache[key]
     return stages
 
 
-def costly_row_values(program: Program, shapes: Mapping[Node, Shape]) -> tuple[Node, ...]:
-    """The values that costly operations compute from reductions, and that are then broadcast; but no single numbers."""
-    full, costly = varying(program.nodes, lambda node: bool(shapes[node])), set[Node]()
+def costly_values(program: Program, shapes: Mapping[Node, Shape], full: Container[Node]) -> tuple[Node, ...]:
+    """The arrays that costly operations compute outside the `full` nodes, and that those nodes then broadcast."""
+    costly = set[Node]()
     for node in program.nodes:
-        is_row_value = shapes[node] and node not in full and node.op not in REDUCTIONS
-        if is_row_value and (node.op.cost > 1 or costly.intersection(node.args)):
+        is_broadcast = shapes[node] and node not in full and node.op not in REDUCTIONS
+        if is_broadcast and (node.op.cost > 1 or costly.intersection(node.args)):
             costly.add(node)
     used = (arg for node in program.nodes if node in full or node.op in REDUCTIONS for arg in node.args)
     return tuple(node for node in dict.fromkeys(used) if node in costly and not same_shape(shapes[node], ()))
@@ -180,28 +181,28 @@ def _in_last_stage(program: Program, placements: Mapping[Node, Placement], final
 
 
 def _stages(
-    program: Program, groups: list[list[Node]], finals: Finals, store_cost: float, row_values: Collection[Node]
+    program: Program, groups: list[list[Node]], finals: Finals, store_cost: float, small_values: Collection[Node]
 ) -> list[Stage]:
     final_use = _final_uses([*groups, list(program.outputs)])
     known, stages = {node: number for number, node in enumerate(program.inputs)}, list[Stage]()
 
     def add(outputs: list[Node], results: Sequence[int] = ()) -> None:
         read = sorted(frontier(outputs, known), key=known.__getitem__)
-        stages.append(Stage(extract(outputs, read)[0], read, outputs, [], results, outputs[0] in row_values))
+        stages.append(Stage(extract(outputs, read)[0], read, outputs, [], results, outputs[0] in small_values))
         known.update({} if results else {node: number for number, node in enumerate(outputs, len(known))})
 
-    def store_row_values(outputs: list[Node]) -> None:
-        for node in [node for node in walk(outputs, known) if node in row_values and node not in outputs]:
+    def store_small_values(outputs: list[Node]) -> None:
+        for node in [node for node in walk(outputs, known) if node in small_values and node not in outputs]:
             if not any(each.op in REDUCTIONS for each in walk([node], known)):
                 add([node])
 
     for at, reductions in enumerate(groups):
-        store_row_values(reductions)
+        store_small_values(reductions)
         needed_later = {node for node in walk(reductions, known) if final_use[node] > at}
         for node in _worth_storing(reductions, known, needed_later, store_cost):
             add([node])
         add(reductions)
-    store_row_values([program.outputs[at] for at in finals[-1]])
+    store_small_values([program.outputs[at] for at in finals[-1]])
     for results in finals:
         add([program.outputs[at] for at in results], results)
     last_reader = {node: stage for stage in stages for node in stage.reads if node.args}  # an input has no operands

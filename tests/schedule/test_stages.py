@@ -79,3 +79,16 @@ def test_a_stage_may_be_empty_when_the_result_is_not(backend):
 
     result = shifted(backend.array(np.ones(5, np.float32)), np.empty((0, 1_000_000), np.float32))
     assert backend.numpy(result).tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("precision", [None, "fast"])
+def test_a_costly_value_of_small_operands_is_computed_once_with_the_same_bits(precision):
+    def formula(x, variance):
+        return np.expm1(np.clip(x, -1, 1) - np.sqrt(abs(variance)))
+
+    x, variance, kernel = noise((8, 64, 5, 5)), noise((64, 1, 1), seed=1), actkit.kernel(formula)
+    first, last = stages(formula, x, variance)
+    assert "= sqrt(" in first and "= sqrt(" not in last and len(stages(formula, x[:1], variance)) == 1
+    result = kernel(x, variance, precision=precision)
+    assert_same(result[:1], kernel(x[:1], variance, precision=precision))
+    np.testing.assert_allclose(result, formula(x.astype(float), variance.astype(float)), atol=1e-5)

@@ -37,7 +37,7 @@ from actkit.support.lock import LOCK
 
 class CpuRecorder(Recorder[NumPyArrays]):
     store_cost = 16  # about one exp
-    stores_row_values = True
+    stores_small_values = True
 
     def __init__(self, arrays: NumPyArrays, compiles: bool = True) -> None:
         """If it does not compile, only its `plans` are of use."""
