@@ -46,8 +46,9 @@ from actkit.schedule.layout import Axis, Layout, axes_of, merged, stride_key
 from actkit.schedule.row_passes import costs_per_element, has_one_pass
 from actkit.schedule.symbolic import always_equal, ceil_divide, maximum, minimum
 
-# A rough model of time, fitted on a Skylake Xeon. It only sizes tiles and decides on threads.
-_PICOSECONDS_PER_INSTRUCTION, _PICOSECONDS_PER_BYTE = 250, 40
+# A rough model of time, which only sizes tiles and decides on threads. A call that is just long enough for two threads
+# has a few megabytes, so a byte costs what it does from the last-level cache and not from memory.
+_PICOSECONDS_PER_INSTRUCTION, _PICOSECONDS_PER_BYTE = 250, 20
 MICROSECOND = 10**6  # in picoseconds
 _QUICK_DIVISION = 4  # instructions that take as long as a division, where `Machine.divides_quickly`
 # The least work, by this model, that pays for waking a worker. Lower figures were timed, and lost.
