@@ -187,7 +187,11 @@ class Accessor:
             type = Type(self.element, mask.type.lanes)
             # Lanes that do not exist get an ordinary number, which takes no slow path.
             filler = "zeroinitializer" if shuffles_bytes else f"splat ({self.element} {_ONE.get(self.type, 1)})"
-            window = writer.call(type, f"llvm.masked.load.{type.suffix}.p0", start, i32(1), mask, Value(type, filler))
+            if self.size < 4 and self._moves_in_pieces(count, channels):
+                window = self._read_in_pieces(start, Value(type, filler), count, channels)
+            else:
+                load = f"llvm.masked.load.{type.suffix}.p0"
+                window = writer.call(type, load, start, i32(1), mask, Value(type, filler))
         if shuffles_bytes:
             return [self._shuffle_bytes(window, places[at : at + lanes]) for at in range(0, len(places), lanes)]
         return self._split(window, places)
@@ -235,15 +239,31 @@ class Accessor:
             writer.do(f"store {stored}, {start}, align {self.lanes * self.size}, !nontemporal !{{i32 1}}")
         elif count is None:
             writer.store(stored, start)
-        elif isinstance(count, Value) and step == channels and self.vectors.machine.register_bytes < 64:
+        elif self._moves_in_pieces(count, channels):
             self._write_in_pieces(start, stored, count, channels)
         else:
             mask = self.vectors.mask(columns, count)
             stored = writer.shuffle(stored, [at if at < len(columns) else None for at in range(mask.type.lanes)])
             writer.call(VOID, f"llvm.masked.store.{stored.type.suffix}.p0", stored, start, i32(1), mask)
 
-    def _write_in_pieces(self, start: Value, stored: Value, count: Value, channels: int) -> None:
-        """One plain store for each bit of the count. Without AVX-512, a masked store is slow on AMD, or is missing."""
+    def _moves_in_pieces(self, count: Operand, channels: int) -> bool:
+        """Without AVX-512, narrow elements have no masked moves, and AMD's masked stores are slow for any."""
+        return isinstance(count, Value) and self.access.step == channels and self.vectors.machine.register_bytes < 64
+
+    def _read_in_pieces(self, start: Value, filler: Value, count: Operand, channels: int) -> Value:
+        """One plain load for each bit of the count, from the last columns to the first. Each shifts the others up."""
+        writer, total = self.writer, filler.type.lanes
+        window = writer.variable(filler)
+        for columns in (1 << bit for bit in range(self.lanes.bit_length())):
+            with writer.if_(writer.compare("icmp ne", writer.binary("and", count, columns), 0), window):
+                place = writer.offset(start, writer.binary("and", count, -2 * columns), self.stride)
+                piece = writer.load(Type(self.element, length := columns * channels), place)
+                piece = writer.shuffle(piece, [*range(length), *[None] * (total - length)])
+                window.set(writer.shuffle(piece, [*range(length), *range(total, 2 * total - length)], window.value))
+        return window.value
+
+    def _write_in_pieces(self, start: Value, stored: Value, count: Operand, channels: int) -> None:
+        """One plain store for each bit of the count."""
         writer, total = self.writer, stored.type.lanes
         place, rest = writer.variable(start), writer.variable(stored)
         for columns in (1 << bit for bit in reversed(range(self.lanes.bit_length()))):

@@ -78,7 +78,8 @@ def host() -> Machine:
     triple, cpu, features = detected()
     present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if not (level := os.environ.get("ACTKIT_CPU")):
-        return describe(triple, cpu, present, features)
+        # AMD's SSE4a has no AVX encoding, and among AVX instructions each of its shuffles takes tens of cycles.
+        return describe(triple, cpu, present, features.replace("+sse4a", "-sse4a"))
     runnable = [name for name, needs in LEVELS.items() if triple.startswith("x86_64") and present.issuperset(needs)]
     if level not in runnable:
         raise ValueError(
