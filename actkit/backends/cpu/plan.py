@@ -69,6 +69,8 @@ _MOST_SAVED_BYTES = (4 << 20) + 1024  # for each thread: one float32 for each el
 _SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that stay in the first-level cache
 _TINY_SIDE = 8  # a tile this small would fill a quarter of a square of 16 lanes, yet pay for all its shuffles
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
+# Small transposed matrices are taken along their batch axis: under 1,024 elements of 8 bits, 256 of 16, or 64 of 32.
+_SMALL_MATRIX = 1024
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
 _CROSSING_COLUMNS_OF_FEW_ROWS = 8192  # of floats: as many pixels stay in cache, while each channel is taken out
 _LAST_CACHE_BYTES = 1 << 25  # a Zen core's last-level cache: a smaller array may be found there again
@@ -163,9 +165,10 @@ class _Planner:
                 loop = loop._replace(light=rows is self.absent or columns.length >= _LONG_RUN)
             if crossing:
                 is_tiny = columns.length <= _TINY_SIDE and rows.length <= _TINY_SIDE
-                self.lanes = min(self.lanes, _TINY_SIDE if is_tiny else SHORT_AXIS)
+                fills_no_block = self.machine.register_bytes < 64 and _TINY_SIDE <= rows.length < SHORT_AXIS
+                self.lanes = min(self.lanes, _TINY_SIDE if is_tiny or fills_no_block else SHORT_AXIS)
                 loop = loop._replace(most_lanes=self.lanes)
-            loop = self._transposing(self._storing_together(loop, columns, rows), rows)
+            loop = self._transposing(self._storing_together(loop, columns, rows), columns, rows)
         if may_stream and self._should_stream(loop, columns):
             loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
         return self._finished(loop, channel, columns, rows, *self._tile_shape(loop, columns, rows, crossing))
@@ -192,7 +195,9 @@ class _Planner:
         for at in sorted(strided, key=lambda at: self.arrays[at].size, reverse=True):
             densest = min(range(len(self.outer)), key=lambda index: stride_key(self.outer[index].strides[at]))
             if 0 < abs(self.outer[densest].strides[at]) < abs(columns.strides[at]):
-                return self.outer.pop(densest), True
+                is_small = columns.length * self.outer[densest].length < _SMALL_MATRIX // self.arrays[at].itemsize ** 2
+                is_batch = is_small and self.outer[self._longest()].length >= _CROSSING_COLUMNS
+                return self.outer.pop(self._longest() if is_batch else densest), True
         too_few = len(self.outer) > 1 and columns.length * self.outer[0].length < _LONG_RUN
         return self.outer.pop(self._longest() if too_few else 0), False
 
@@ -294,7 +299,7 @@ class _Planner:
         accesses = tuple(access._replace(one_row=stay) for access, stay in zip(accesses, stays))
         loop = Loop(BatchAxisTile, accesses, few_rows=is_general, reduced=tuple(stays[len(self.inputs) :]))
         if is_short and not is_general:
-            loop = self._transposing(loop, reduced)
+            loop = self._transposing(loop, columns, reduced)
         elif not is_short and self._reads_once(loop):
             loop, width = loop._replace(strategy=SweepingBatchAxisTile), _SWEPT_COLUMNS
         return self._finished(loop, self.absent, columns, reduced, width, reduced.length)
@@ -312,7 +317,7 @@ class _Planner:
         for array, stride, row_stride in zip(self.arrays, columns.strides, reduced.strides):
             step = 0 if stride == 0 else 1 if reduced.length > 1 and stride == array.itemsize else None
             is_dense = step is None and (reduced.length == 1 or row_stride == array.itemsize)
-            transposed = self.lanes if is_dense and self._can_transpose(array) else 0
+            transposed = self.lanes if is_dense and self.lanes <= SHORT_AXIS else 0
             accesses.append(VectorAccess(step, swapped=array.swapped, transposed=transposed))
         return tuple(accesses)
 
@@ -343,11 +348,11 @@ class _Planner:
             accesses.append(VectorAccess(step, channel_step, array.swapped))
         return tuple(accesses)
 
-    def _transposing(self, loop: Loop, rows: Axis) -> Loop:
+    def _transposing(self, loop: Loop, columns: Axis, rows: Axis) -> Loop:
         """Transpose, rather than gather, the arrays that are contiguous down the rows."""
         accesses = list(loop.accesses)
         for at, (access, array) in enumerate(zip(loop.accesses, self.arrays)):
-            if access.step is None and self._can_transpose(array) and rows.strides[at] == array.itemsize:
+            if access.step is None and rows.strides[at] == array.itemsize and self._can_transpose(array, columns, rows):
                 at_once = self.lanes
                 while at_once > 1 and rows.length <= at_once // 2:
                     at_once //= 2
@@ -356,9 +361,15 @@ class _Planner:
             return loop
         return loop._replace(accesses=tuple(accesses), few_rows=rows.length <= SHORT_AXIS)
 
-    def _can_transpose(self, array: Layout) -> bool:
-        """A block must fit in a buffer of few rows. Only AVX-512 has masked moves for elements under 32 bits."""
-        return self.lanes <= SHORT_AXIS and (array.itemsize >= 4 or self.machine.register_bytes == 64)
+    def _can_transpose(self, array: Layout, columns: Axis, rows: Axis) -> bool:
+        """A block must fit in a buffer of few rows.
+
+        Without AVX-512's masks the rows must fill a block, and narrow elements are slow to load at a row's masked end.
+        """
+        if self.lanes > SHORT_AXIS or self.machine.register_bytes == 64:
+            return self.lanes <= SHORT_AXIS
+        fills_block = rows.length >= transpose.block_height(self.machine, self.lanes, array.itemsize)
+        return fills_block and (array.itemsize >= 4 or columns.length >= 2 * SHORT_AXIS)
 
     def _tile_elements(self) -> int:
         duration = minimum(maximum(self.picoseconds // _TILES_WANTED, _SHORTEST_TILE), _LONGEST_TILE)

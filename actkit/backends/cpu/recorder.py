@@ -8,14 +8,16 @@ A loop reduces one axis. The other cases are first brought to that form, or to a
     a strided axis of a large array, in many passes   a stage for each pass, which sweeps the rows in memory order
     column totals beside full-size results            the full-size results first, and then one sweep (columns.py)
     a costly formula of one 8-bit array               a table of its 256 results (tables.py)
+    operands in different orders, all axes short      a copy in an order between theirs
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
 
 from actkit.backends.cpu import columns, split_reductions, tables
 from actkit.backends.cpu.codegen import scalars
 from actkit.backends.cpu.codegen.machine import host
-from actkit.backends.cpu.plan import Plan, plan
+from actkit.backends.cpu.plan import SHORT_AXIS, Plan, plan
 from actkit.backends.cpu.runtime import running
 from actkit.backends.cpu.runtime.arrays import NumPyArrays
 from actkit.backends.cpu.runtime.jit import Code
@@ -28,11 +30,13 @@ from actkit.lower.narrowing import narrowed
 from actkit.lower.simplify import simplified
 from actkit.schedule.arrays import Array, layouts_of, shapes_of
 from actkit.schedule.launch_trace import LaunchTrace
-from actkit.schedule.layout import Layout
-from actkit.schedule.recorder import Recorder
+from actkit.schedule.layout import Layout, axis_order
+from actkit.schedule.recorder import COPIES, Recorder
 from actkit.schedule.stages import Placement, Stage, same_shape
 from actkit.schedule.symbolic import maximum, minimum
 from actkit.support.lock import LOCK
+
+_FEWEST_REORDERED, _MOST_REORDERED = 1 << 12, 1 << 19  # elements; the copy must repay its loop, and stay in cache
 
 
 class CpuRecorder(Recorder[NumPyArrays]):
@@ -81,8 +85,27 @@ class CpuRecorder(Recorder[NumPyArrays]):
             tables.run(self, stage.program, inputs, outputs, at)
             return outputs
         outputs = outputs or [self.temporary(broadcast(shapes_of(inputs)), inputs, stage.writes[0].type.bits // 8)]
+        if not stage.program.reductions:
+            inputs = [self._with_long_runs(array, outputs[0].layout) for array in inputs]
         self.run_loop(stage.program, inputs, outputs)
         return outputs
+
+    def _with_long_runs(self, array: Array, out: Layout) -> Array:
+        """An input, or a copy of it if all its axes are short and lie in another order than the output's.
+
+        No two would merge, so each tile would have only a few elements. The copy keeps the input's faster axes, which
+        it therefore reads in long runs, and has the slower ones in the output's order, so that those merge.
+        """
+        shape, half = array.layout.shape, len(array.layout.shape) // 2
+        if half < 2 or len(shape) != len(out.shape) or not _FEWEST_REORDERED <= array.layout.size <= _MOST_REORDERED:
+            return array
+        faster, order = axis_order(shape, "K", [array.layout])[-half:], axis_order(shape, "K", [out])
+        if set(faster) & set(order[-half:]) or reduce(maximum, shape) > SHORT_AXIS:
+            return array
+        axes = [axis for axis in order if axis not in faster] + faster
+        copy = self.arrays.new_temporary(shape, axes, array.layout.itemsize)
+        self.run_loop(COPIES[array.layout.itemsize], [array], [copy])
+        return copy
 
     def run_loop(self, program: Program, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if 0 in (domain := broadcast(shapes_of([*outputs, *inputs]))):
