@@ -1,6 +1,5 @@
 """The running state of one reduction in a row loop. A row is taken in blocks, and a block in iterations."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
@@ -41,11 +40,9 @@ class Arrangement(NamedTuple):
 
 
 def accumulator_for(vectors: Vectors, reduction: Node, arrangement: Arrangement) -> "Accumulator":
-    (term,), op = reduction.args, reduction.op
-    kind: type[Accumulator] = _ArgAccumulator if op in ARG_REDUCTIONS else _PlainAccumulator
-    if op in (ops.max, ops.min) and term.type.is_float and vectors.machine.register_bytes < 64:
-        kind = kind if _is_greatest_magnitude(reduction) else _FloatExtremeAccumulator
-    return (_NarrowSumAccumulator if is_narrow_sum(reduction) else kind)(vectors, reduction, arrangement)
+    if reduction.op in ARG_REDUCTIONS:
+        return _ArgAccumulator(vectors, reduction, arrangement)
+    return (_NarrowSumAccumulator if is_narrow_sum(reduction) else _PlainAccumulator)(vectors, reduction, arrangement)
 
 
 class Accumulator(ABC):
@@ -132,7 +129,7 @@ class _PlainAccumulator(Accumulator):
             self._take_in = lambda total, x: ops.fma(x, x, total)
         elif reduction.op is ops.max_of_numbers:
             self._take_in = self._combine = self._better
-        elif _is_greatest_magnitude(reduction):
+        elif reduction.op is ops.max and reduction.args[0].op is ops.abs and is_float:
             # Floats with no sign sort as their bits do, with NaN last. So one instruction does what takes floats three.
             self._take_in = lambda total, x: from_bits(ops.maximum(bits(total), bits(x)))
 
@@ -177,38 +174,6 @@ class _NarrowSumAccumulator(_PlainAccumulator):
 
     def _of_block(self) -> Parts:
         return [self._writer.cast("sext", part, self._identity.type) for part in values_of(self._block)]
-
-
-class _FloatExtremeAccumulator(_PlainAccumulator):
-    """x86's maximum and minimum drop a NaN term, and putting it back by a selection is slow without AVX-512's masks.
-
-    But they keep a total that is NaN, and a comparison that holds gives all ones, which is a NaN. So it is enough to OR
-    the total with the test of the terms, and one comparison tests two of them.
-    """
-
-    def begin_block(self) -> list[Variable]:
-        self._parts = self._arrangement.result_parts
-        return super().begin_block()
-
-    def add(self, terms: Parts, span: Span, position: Operand) -> None:
-        writer, terms = self._writer, self._existing(terms, span)
-        words, extremes = types.signed(self._type.bits), self._across_groups(terms, self._better, self._type)
-        extremes = self._vectors.call(self._better, self._type, values_of(self._block), extremes)
-        for at, (total, extreme) in enumerate(zip(self._block, extremes)):
-            own, pattern = terms[at :: self._parts], writer.cast("bitcast", extreme, self._vectors.type(words))
-            for pair in zip(own[::2], own[1::2] + own[-1:]):
-                has_nan = writer.cast("sext", writer.compare("fcmp uno", *pair), pattern.type)
-                pattern = writer.binary("or", pattern, has_nan)
-            total.set(writer.cast("bitcast", pattern, extreme.type))
-
-    def end_block(self) -> None:
-        if self.has_one_block:
-            assign(self._total, values_of(self._block))
-        else:
-            super().end_block()
-
-    def result(self) -> Parts:
-        return self._vectors.call(lambda x: ops.where(ops.isnan(x), math.nan, x), self._type, super().result())
 
 
 class _ArgAccumulator(Accumulator):
@@ -286,7 +251,3 @@ class _ArgAccumulator(Accumulator):
 def _error_of_addition(total: Node, new: Node) -> Node:
     error = new - ((total + new) - total)
     return ops.where(ops.isfinite(error), error, 0)
-
-
-def _is_greatest_magnitude(reduction: Node) -> bool:
-    return reduction.op is ops.max and reduction.args[0].op is ops.abs and reduction.type.is_float
