@@ -48,7 +48,7 @@ def resize_between_guard_pages(seed, count):
 
     def run(table, scratch_bytes, *_):
         scratch = guarded(scratch_bytes, rng.integers(2), mappings)
-        work(np.frombuffer(table, np.uint8).ctypes.data, scratch.ctypes.data, pool.UNLIMITED)
+        work(np.frombuffer(table, np.uint8).ctypes.data, scratch.ctypes.data, pool.WORKER)
 
     for _ in range(count):
         dtype, others = rng.choice(["uint8", "uint8", "int16", "float32", "float64"]), rng.choice([1, 3, 4, 70])

@@ -39,3 +39,22 @@ def test_one_thread_runs_no_python_until_the_count_is_raised(monkeypatch):
         assert not asks()
         change(number)
         assert asks()
+
+
+@pytest.mark.parametrize("callers", [0, 1, 17, 59])
+def test_the_caller_and_a_worker_meet_and_leave_no_tile_out(monkeypatch, callers):
+    """The worker takes tiles from the end, so its position counts down along every axis."""
+
+    def in_turn(table, *_):
+        address, work = np.frombuffer(table, np.uint8).ctypes.data, pool.runner().work
+        assert memoryview(table).cast("q")[pool.Header.TILES] > callers
+        work(address, 0, callers)
+        work(address, 0, pool.WORKER)
+
+    monkeypatch.setattr(pool, "run", in_turn)
+    monkeypatch.setattr(threads, "_chosen", None)
+    actkit.set_num_threads(2)
+    whole = np.zeros((4, 5, 6, 11, 4000), np.float32)
+    x = whole[:3, :4, :5, :10, :3999]
+    actkit.kernel(lambda x: x + 1)(x, inplace=True)
+    assert (x == 1).all() and np.count_nonzero(whole) == x.size

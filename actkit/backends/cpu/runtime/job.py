@@ -3,7 +3,9 @@
 It has a `Header`; then for each axis its length, a tile's length and the number of tiles; then each array's address;
 then the strides, as a tile function takes them, with those of the outer axes after.
 
-Threads claim tiles by counting up `Header.NEXT_TILE`. A tile's number is its position on each axis, in mixed radix.
+A tile's number is its position on each axis, in mixed radix. A thread claims a tile by counting up `Header.CLAIMED`.
+The caller then takes the first that is left, and a worker the last. So the caller's part stays in its own cache from
+call to call, and no worker writes to its pages.
 """
 
 import ctypes
@@ -18,19 +20,22 @@ from actkit.backends.cpu.plan import Plan
 from actkit.backends.cpu.runtime.abi import immortal
 from actkit.backends.cpu.runtime.jit import Code
 
-UNLIMITED = 1 << 62  # as a budget of tiles
-ALONE = UNLIMITED + 1  # The same, for a job that no other thread sees. Atomic claims would slow tiny tiles by a tenth.
+# Budgets of tiles that have no limit, and that say who is working.
+WORKER = 1 << 62
+ALONE = WORKER + 1  # on a job that no other thread sees; atomic claims would slow tiny tiles by a tenth
 _PAST_EVERY_TILE = 1 << 62
 _CLOSING_SPINS = 100_000  # some tens of microseconds, in which most tiles under way end
 
 
 class Header(IntEnum):
-    NEXT_TILE = 0
+    CLAIMED = 0
     ACTIVE_THREADS = 1
     TILES = 2
     TILE_FUNCTION = 3
     ARRAYS = 4
     AXES = 5
+    TAKEN_FROM_START = 6
+    TAKEN_FROM_END = 7
 
 
 def job_words(plan: Plan, tile_function: int, addresses: Sequence[int]) -> list[int]:
@@ -46,7 +51,7 @@ def job_words(plan: Plan, tile_function: int, addresses: Sequence[int]) -> list[
 
 def list_words(tile_function: int, address: int, count: int, stride: int, bases: tuple[int, int]) -> list[int]:
     """A job whose first array is a list, with an item for each tile. Every tile gets the same two `bases` after it."""
-    header = 0, 0, count, tile_function, 3, 2  # in the order of `Header`
+    header = 0, 0, count, tile_function, 3, 2, 0, 0  # in the order of `Header`
     return [*header, count, 1, count, 1, 1, 1, address, *bases, 0, 0, 0, stride, 0, 0, 0, 0, 0]
 
 
@@ -87,14 +92,15 @@ def _work(writer: Writer) -> str:
         return [writer.load_word(writer.offset(cuts, axis, 3 * 8), word) for word in range(3)]
 
     def advance(steps: Value) -> None:
-        """Move on by so many tiles, as an odometer does. Dividing on every axis would slow tiny tiles by 40%."""
+        """Move so many tiles on or back, as an odometer does. Dividing on every axis would slow tiny tiles by 40%."""
         carry, axis = writer.variable(steps), writer.variable(0)
         with writer.while_(lambda: writer.compare("icmp ne", carry.value, 0), carry, axis):
             (_, piece, count), before = cut_of(axis.value), writer.load_word(positions, axis.value)
             total = writer.binary("add", before, carry.value)
             carry.set(writer.select(writer.compare("icmp slt", total, count), 0, 1))
-            with writer.if_(writer.compare("icmp sgt", total, count), carry):
-                carry.set(writer.binary("udiv", total, count))
+            with writer.if_(writer.compare("icmp ugt", total, count), carry):  # as a negative total is too
+                bias = writer.select(writer.compare("icmp slt", total, 0), writer.binary("sub", count, 1), 0)
+                carry.set(writer.binary("sdiv", writer.binary("sub", total, bias), count))  # rounded down
             position = writer.binary("sub", total, writer.binary("mul", carry.value, count))
             writer.store_word(position, positions, axis.value)
             moved = writer.binary("mul", writer.binary("sub", position, before), piece)
@@ -109,14 +115,22 @@ def _work(writer: Writer) -> str:
         start = writer.binary("mul", writer.load_word(positions, axis), piece)
         return writer.minimum(writer.binary("sub", length, start), piece)
 
+    def take() -> list[Value]:
+        return writer.if_else(
+            writer.compare("icmp eq", budget, WORKER),
+            lambda: [writer.binary("sub", writer.binary("sub", tiles, 1), add_atomically(Header.TAKEN_FROM_END, 1))],
+            lambda: [add_atomically(Header.TAKEN_FROM_START, 1)],
+        )
+
     add_atomically(Header.ACTIVE_THREADS, 1)
     last = writer.variable(0)
     with writer.range(0, budget, 1, last) as turn:
         is_shared = writer.compare("icmp ne", budget, ALONE)
-        (number,) = writer.if_else(is_shared, lambda: [add_atomically(Header.NEXT_TILE, 1)], lambda: [turn])
-        with writer.if_(writer.compare("icmp sge", number, tiles)):
+        (claimed,) = writer.if_else(is_shared, lambda: [add_atomically(Header.CLAIMED, 1)], lambda: [turn])
+        with writer.if_(writer.compare("icmp sge", claimed, tiles)):
             add_atomically(Header.ACTIVE_THREADS, -1)
             writer.return_(0)
+        (number,) = writer.if_else(is_shared, take, lambda: [turn])
         advance(writer.binary("sub", number, last.value))
         last.set(number)
         columns, rows = extent(0), extent(1)
@@ -147,7 +161,7 @@ def _watch(writer: Writer) -> str:
 def _close(writer: Writer) -> str:
     """`close(job)` lets no more tiles be claimed, and waits a little. It gives 1 if a thread is still at work."""
     job = Value(POINTER, "%job")
-    writer.do(f"store atomic i64 {_PAST_EVERY_TILE}, {writer.offset(job, 8 * Header.NEXT_TILE)} seq_cst, align 8")
+    writer.do(f"store atomic i64 {_PAST_EVERY_TILE}, {writer.offset(job, 8 * Header.CLAIMED)} seq_cst, align 8")
     with writer.range(0, _CLOSING_SPINS, 1):
         active = writer.let(I64, f"load atomic i64, {writer.offset(job, 8 * Header.ACTIVE_THREADS)} seq_cst, align 8")
         with writer.if_(writer.compare("icmp eq", active, 0)):

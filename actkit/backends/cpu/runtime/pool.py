@@ -17,7 +17,7 @@ import numpy as np
 from actkit.backends.cpu.codegen.machine import CACHE_LINE_BYTES
 from actkit.backends.cpu.plan import MICROSECOND, PICOSECONDS_PER_THREAD
 from actkit.backends.cpu.runtime import float_register
-from actkit.backends.cpu.runtime.job import UNLIMITED, Header, runner
+from actkit.backends.cpu.runtime.job import WORKER, Header, runner
 
 PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for switching threads
 # About 0.3 ms. A core that has gone idle, above all a virtual one, can take longer to wake than the next call lasts.
@@ -45,7 +45,7 @@ class _Pool:
         while True:
             _keeps_job_alive, job, scratch, mode = self.jobs.get()
             float_register.control().set(mode)  # the caller's, so that no result depends on which thread took its tile
-            work(job, scratch, UNLIMITED)
+            work(job, scratch, WORKER)
             seen = self.calls.value
             if self.jobs.empty():
                 watch(ctypes.addressof(self.calls), seen, _WATCHING_SPINS)
