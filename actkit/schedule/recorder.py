@@ -30,6 +30,7 @@ _MOST_ELEMENTS_STORED_APART = 1 << 18
 _MOST_VALUES_RECOMPUTED = 16
 # A value of small operands repays a stage of its own if the call is this long, and uses each element this often.
 _FEWEST_ELEMENTS_FOR_STAGES, _FEWEST_USES = 1 << 13, 8
+_MOST_SMALL_VALUES, _MOST_SMALL_ELEMENTS = 8, 1 << 16  # Each compiles a loop, and together they take at most 4 MB.
 _MOST_IN_REGISTERS = 4  # a loop keeps the parameters of so many channels
 
 
@@ -195,11 +196,12 @@ class Recorder(ABC, Generic[A]):
         arrays = [shape for shape in inputs if shape]
         may_gain = self.stores_small_values and len(arrays) > 1 and any(op.cost > 1 for op in program.ops)
         if may_gain and (size := math.prod(broadcast(arrays))) >= _FEWEST_ELEMENTS_FOR_STAGES:
-            stated, most = with_ranges_stated(program), minimum(size // _FEWEST_USES, _MOST_ELEMENTS_STORED_APART)
+            stated, most = with_ranges_stated(program), minimum(size // _FEWEST_USES, _MOST_SMALL_ELEMENTS)
             shapes = stated.shapes(inputs)
             full = {node for node, shape in shapes.items() if math.prod(shape) > most}
             costly = stages.costly_values(stated, shapes, full)
-            if values := tuple(node for node in costly if math.prod(shapes[node]) > _MOST_IN_REGISTERS):
+            values = tuple(node for node in costly if math.prod(shapes[node]) > _MOST_IN_REGISTERS)
+            if 0 < len(values) <= _MOST_SMALL_VALUES:
                 return stages.schedule(stated, {}, finals, small_values=values)
         return stages.schedule(program, {}, finals)
 

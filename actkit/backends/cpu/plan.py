@@ -195,8 +195,8 @@ class _Planner:
         for at in sorted(strided, key=lambda at: self.arrays[at].size, reverse=True):
             densest = min(range(len(self.outer)), key=lambda index: stride_key(self.outer[index].strides[at]))
             if 0 < abs(self.outer[densest].strides[at]) < abs(columns.strides[at]):
-                is_small = columns.length * self.outer[densest].length < _SMALL_MATRIX // self.arrays[at].itemsize ** 2
-                is_batch = is_small and self.outer[self._longest()].length >= _CROSSING_COLUMNS
+                is_tiny = columns.length * self.outer[densest].length < _SMALL_MATRIX // self.arrays[at].itemsize ** 2
+                is_batch = is_tiny and self.outer[self._longest()].length >= _CROSSING_COLUMNS
                 return self.outer.pop(self._longest() if is_batch else densest), True
         too_few = len(self.outer) > 1 and columns.length * self.outer[0].length < _LONG_RUN
         return self.outer.pop(self._longest() if too_few else 0), False

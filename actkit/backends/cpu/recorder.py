@@ -12,7 +12,6 @@ A loop reduces one axis. The other cases are first brought to that form, or to a
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
 
 from actkit.backends.cpu import columns, split_reductions, tables
 from actkit.backends.cpu.codegen import scalars
@@ -97,10 +96,11 @@ class CpuRecorder(Recorder[NumPyArrays]):
         it therefore reads in long runs, and has the slower ones in the output's order, so that those merge.
         """
         shape, half = array.layout.shape, len(array.layout.shape) // 2
-        if half < 2 or len(shape) != len(out.shape) or not _FEWEST_REORDERED <= array.layout.size <= _MOST_REORDERED:
+        if half < 2 or len(shape) != len(out.shape):
             return array
         faster, order = axis_order(shape, "K", [array.layout])[-half:], axis_order(shape, "K", [out])
-        if set(faster) & set(order[-half:]) or reduce(maximum, shape) > SHORT_AXIS:
+        crosses = set(faster).isdisjoint(order[-half:]) and all(length <= SHORT_AXIS for length in shape)
+        if not crosses or not _FEWEST_REORDERED <= array.layout.size <= _MOST_REORDERED:
             return array
         axes = [axis for axis in order if axis not in faster] + faster
         copy = self.arrays.new_temporary(shape, axes, array.layout.itemsize)
