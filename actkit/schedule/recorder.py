@@ -29,7 +29,7 @@ _MOST_ELEMENTS_STORED_APART = 1 << 18
 # Computing such values again, in every stage, takes the square of a chain's length. So a long chain does store them.
 _MOST_VALUES_RECOMPUTED = 16
 # A value of small operands repays a stage of its own if the call is this long, and uses each element this often.
-_FEWEST_ELEMENTS_FOR_STAGES, _FEWEST_USES = 1 << 13, 8
+_FEWEST_ELEMENTS_FOR_STAGES, _FEWEST_USES = 1 << 12, 8
 _MOST_SMALL_VALUES, _MOST_SMALL_ELEMENTS = 8, 1 << 16  # Each compiles a loop, and together they take at most 4 MB.
 _MOST_IN_REGISTERS = 4  # a loop keeps the parameters of so many channels
 
