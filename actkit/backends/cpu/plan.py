@@ -165,8 +165,9 @@ class _Planner:
                 loop = loop._replace(light=rows is self.absent or columns.length >= _LONG_RUN)
             if crossing:
                 is_tiny = columns.length <= _TINY_SIDE and rows.length <= _TINY_SIDE
-                fills_no_block = self.machine.register_bytes < 64 and _TINY_SIDE <= rows.length < SHORT_AXIS
-                self.lanes = min(self.lanes, _TINY_SIDE if is_tiny or fills_no_block else SHORT_AXIS)
+                # Without AVX-512, larger blocks of narrow elements compile slowly and run no faster.
+                has_blocks = self.machine.register_bytes < 64 and rows.length >= _TINY_SIDE
+                self.lanes = min(self.lanes, _TINY_SIDE if is_tiny or has_blocks else SHORT_AXIS)
                 loop = loop._replace(most_lanes=self.lanes)
             loop = self._transposing(self._storing_together(loop, columns, rows), columns, rows)
         if may_stream and self._should_stream(loop, columns):
@@ -188,7 +189,10 @@ class _Planner:
         return columns.length, maximum(1, elements // columns.length)
 
     def _take_rows(self, columns: Axis) -> tuple[Axis, bool]:
-        """The next axis; or one that *crosses* the columns: an array that is strided along them is denser along it."""
+        """The next axis; or one that *crosses* the columns: an array that is strided along them is denser along it.
+
+        If the two would make a tiny tile, the longest axis stands in for that one.
+        """
         if not self.outer:
             return self.absent, False
         strided = [at for at, array in enumerate(self.arrays) if abs(columns.strides[at]) > array.itemsize]
