@@ -1,8 +1,8 @@
 """A launch trace: all that one call did, on the CPU or for a GPU. Compiled code replays it for later calls.
 
 Python is too slow to look at a call's arrays: reading one's shape and strides takes longer than a small kernel runs.
-A NumPy ufunc would avoid that too, but could not serve row functions, tensors or these loops. For `exp(x)` on
-a contiguous vector, the trace comes to this:
+A NumPy ufunc would avoid that too, but could not serve row functions, tensors or these loops. For `exp(x)` on a
+contiguous vector, the trace comes to this:
 
     n = x.shape[0];  stride = x.strides[0];  data = x.data          loads
     guard 1 < n;  guard stride == 4;  guard n * cost < one tile     the layout class

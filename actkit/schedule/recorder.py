@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from actkit.ir import ops, types
 from actkit.ir.formula import Formula
 from actkit.ir.node import Node, input_node
-from actkit.ir.program import Program, Shape, broadcast, varying
+from actkit.ir.program import Program, Shape, varying
 from actkit.lower.relax import with_fast_arithmetic
 from actkit.lower.simplify import simplified, with_ranges_stated
 from actkit.schedule import layout, memory, stages
@@ -160,7 +160,7 @@ class Recorder(ABC, Generic[A]):
         targets = shapes_of(results)
         finals = stages.by_shape(targets)
         if not program.reductions:
-            return self._schedule_elementwise(program, shapes_of(inputs), finals), False
+            return self._schedule_elementwise(program, shapes_of(inputs), finals, targets[finals[-1][0]]), False
         shapes, main = program.shapes(shapes_of(inputs)), finals[-1][0]
         arrays = [array for array in inputs if array.layout.shape] or inputs  # there may be thousands of numbers
         placed = [self.place(program, node, shapes[node.args[0]], arrays, targets[main]) for node in program.reductions]
@@ -191,11 +191,10 @@ class Recorder(ABC, Generic[A]):
             scheduled = stages.schedule(program, placements, finals, small_values=small_values)
         return scheduled, False
 
-    def _schedule_elementwise(self, program: Program, inputs: list[Shape], finals: Finals) -> list[Stage]:
+    def _schedule_elementwise(self, program: Program, inputs: list[Shape], finals: Finals, main: Shape) -> list[Stage]:
         """A loop would compute a value of small operands, such as each channel's deviation, again for every row."""
-        arrays = [shape for shape in inputs if shape]
-        may_gain = self.stores_small_values and len(arrays) > 1 and any(op.cost > 1 for op in program.ops)
-        if may_gain and (size := math.prod(broadcast(arrays))) >= _FEWEST_ELEMENTS_FOR_STAGES:
+        may_gain = self.stores_small_values and sum(map(bool, inputs)) > 1 and any(op.cost > 1 for op in program.ops)
+        if may_gain and (size := math.prod(main)) >= _FEWEST_ELEMENTS_FOR_STAGES:
             stated, most = with_ranges_stated(program), minimum(size // _FEWEST_USES, _MOST_SMALL_ELEMENTS)
             shapes = stated.shapes(inputs)
             full = {node for node, shape in shapes.items() if math.prod(shape) > most}

@@ -92,3 +92,12 @@ def test_a_costly_value_of_small_operands_is_computed_once_with_the_same_bits(pr
     result = kernel(x, variance, precision=precision)
     assert_same(result[:1], kernel(x[:1], variance, precision=precision))
     np.testing.assert_allclose(result, formula(x.astype(float), variance.astype(float)), atol=1e-5)
+
+
+def test_small_values_beside_results_of_unrelated_shapes():
+    def formula(x, scale, other):
+        return x / np.sqrt(scale), np.sqrt(scale), np.sqrt(other)
+
+    arrays = sample((100, 64)), np.full(64, 4, np.float32), np.full(7, 9, np.float32)
+    for actual, expected in zip(actkit.kernel(formula)(*arrays), formula(*arrays), strict=True):
+        assert_same(actual, expected)
