@@ -111,6 +111,9 @@ class _Reducer:
     def extreme(self, op: Reduction) -> Any:
         x, initial = self.x, self.initial
         if initial is not None:
+            if self.skips_nan and x.is_surely_float:  # the initial value is skipped too if it is NaN
+                others, better = self._over(op, self._masked(x, op.identity)), xp.fmax if op is ops.max else xp.fmin
+                return xp.where(self._count() > 0, better(others, initial), initial)
             extreme = promotion.combine(op.combine, self._over(op, self._masked(x, initial)), initial)
             # Only floats have an infinity to give for no elements. They thus need no length, which Dask may not know.
             return extreme if x.is_surely_float else xp.where(length(x, self.axis) == 0, initial, extreme)

@@ -113,11 +113,11 @@ def test_no_later_op_magnifies_a_false_zero_of_torchs_sigmoid(dtype, x, up):
 
 @each_library
 @np.errstate(all="ignore")
-def test_remainders_and_quotients_have_numpys_bits(run):
+def test_remainders_and_quotients_have_numpys_bits_but_an_infinite_quotient_is_kept(run):
     sizes = np.float32([0, 0.1, 1, 2, 3, 5.5, 1e30, 3e38, np.inf])
     a, b = (each.ravel() for each in np.meshgrid(*[np.r_[sizes, -sizes]] * 2))
-    for formula in (lambda a, b: a % b, lambda a, b: a // b):
-        found, true = run(actkit.kernel(formula), a, b), formula(a, b)
+    for formula, true in [(lambda a, b: a % b, a % b), (lambda a, b: a // b, np.where(np.isinf(a), a / b, a // b))]:
+        found = run(actkit.kernel(formula), a, b)
         assert_same_bits(*(np.where(np.isnan(y), np.nan, y) for y in (found, true)))
 
 

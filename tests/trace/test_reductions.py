@@ -275,6 +275,14 @@ def test_results_of_any_shape_may_overwrite_inputs(backend):
     assert_same(backend.numpy(x[2]), values[0].sum(0))
 
 
+@no_cupy
+def test_an_extreme_that_skips_nan_skips_an_initial_nan_too(backend):
+    x = np.float32([[1, np.nan, 3], [np.nan, np.nan, np.nan]])
+    ends = actkit.kernel(lambda x, start: (np.nanmin(x, 1, initial=start), np.nanmax(x, 1, initial=start)))
+    for start, true in [(np.nan, [[1, np.nan], [3, np.nan]]), (2.0, [[1, 2], [3, 2]])]:
+        np.testing.assert_array_equal([backend.numpy(y) for y in ends(backend.array(x), start)], true)
+
+
 @pytest.mark.also_on("dask")
 @no_cupy
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (0, 0)])

@@ -65,6 +65,8 @@ class Evaluator:
                 floor = a // divisor
                 rounded_down = (floor * divisor != a) & ((a < 0) != (divisor < 0))
                 return xp.where(b == 0, b, floor + xp.astype(rounded_down, b.dtype))
+            case ops.floor_divide if node.type.is_float:  # for inf // 2, libraries give NaN and the standard inf
+                return xp.where(xp.isinf(a), a / b, a // b)
             case ops.by_row:
                 return xp.where(*args)
             case ops.convert:

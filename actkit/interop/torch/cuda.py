@@ -27,7 +27,7 @@ def _as_stream(handle: int) -> Any:
 
 
 class CudaTensors(Tensors, CuPyArrays):
-    on, uses_cupys_stream = "is_cuda", False
+    on, uses_elementwise_kernel = "is_cuda", False
     address_of = staticmethod(torch.Tensor.data_ptr)
 
     @cached_property

@@ -23,7 +23,7 @@ from actkit.schedule.memory import addresses_of
 class CuPyArrays(Arrays, uploads.Allocator):
     """The arrays of one launch, which are all on one device. A subclass serves another library's."""
 
-    uses_cupys_stream = True
+    uses_elementwise_kernel = True
 
     def __init__(self, argument_count: int, device: int) -> None:
         """The device must be current, and the launch declines any call for which it is not."""

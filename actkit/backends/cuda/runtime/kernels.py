@@ -70,7 +70,7 @@ def start(arrays: CuPyArrays, kernel: Kernel, grid: Grid, operands: Sequence[Arr
     trace, phases = arrays.trace, kernel.source.phases
     arguments = [*(each.base + first for each, first in zip(operands, grid.starts)), *grid.geometry.values()]
     # An `ElementwiseKernel` would add microseconds to a call on tensors, and need CuPy's object for their stream.
-    if grid.loop.block_size is None and arrays.uses_cupys_stream:
+    if grid.loop.block_size is None and arrays.uses_elementwise_kernel:
         size, block_size = trace.new_int(grid.size), trace.new_int(_BLOCK_SIZE)
         trace.call_python(kernel.elementwise, *map(trace.new_int, arguments), size=size, block_size=block_size)
     elif grid.loop.block_size is None:
