@@ -15,7 +15,7 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _FUNCTION, STATE = object.__basicsize__, object.__basicsize__ + _WORD
 # Offsets in a class: of `tp_vectorcall_offset` and `tp_flags`.
 _TP_VECTORCALL_OFFSET, _TP_FLAGS = object.__basicsize__ + 5 * _WORD, object.__basicsize__ + 19 * _WORD
-_BASETYPE, _HAVE_VECTORCALL = 1 << 10, 1 << 11  # among the flags
+_BASETYPE, _HAVE_VECTORCALL, _METHOD_DESCRIPTOR = 1 << 10, 1 << 11, 1 << 17  # among the flags
 
 if TYPE_CHECKING or not hasattr(ctypes, "pythonapi"):
     _WithAddress = object
@@ -40,12 +40,15 @@ class Vectorcallable(_WithAddress, metaclass=_Patchable):
 
 
 def with_vectorcall(kind: T) -> T:
-    """Turn the protocol on for a subclass. Python has no public way to do so for one that defines `__call__`."""
+    """Turn the protocol on for a subclass. Python has no public way to do so for one that defines `__call__`.
+
+    A `__get__` must bind as a function's does, since Python then runs `a.f(x)` as `f(a, x)` and makes no bound method.
+    """
     if Vectorcallable.__basicsize__ == STATE + _WORD:
         flags = _flags_of(kind)
         if flags.value == kind.__flags__:  # or else this Python lays out its classes in another way
             ctypes.c_ssize_t.from_address(id(kind) + _TP_VECTORCALL_OFFSET).value = _FUNCTION
-            flags.value |= _HAVE_VECTORCALL
+            flags.value |= _HAVE_VECTORCALL | (_METHOD_DESCRIPTOR if hasattr(kind, "__get__") else 0)
     return kind
 
 
