@@ -139,7 +139,7 @@ def _seed(result: Tracer, cotangent: Any, reverse: Differentiator) -> Seed | Non
 def _laid_out_as(gradient: Node, variable: Node) -> Tracer:
     axes = variable.view.axes if variable.op is ops.argument else ()
     width = Width.FLOAT64 if gradient.type == types.float64 else Width.NARROW
-    return Tracer(gradient, axes, rank=_rank(gradient), width=width)
+    return Tracer(gradient, axes, rank=_rank(gradient), data_width=width)
 
 
 def _rank(root: Node) -> int:

@@ -89,7 +89,7 @@ def _trace_with_guards(
     if read.guards and not read.cause:
         captured.guards_hold = lambda: guards.fetch_all(read.guards, values) is not None
     is_watched = read.cause or any(map(type_tests.may_see_stand_in, read.library_calls))
-    with type_tests.refusing_wrong_answers(Tracer) if is_watched else nullcontext():
+    with type_tests.watching(Tracer) if is_watched else nullcontext():
         traced = trace(captured)
     history.keep(traced.formula)
     floats = read.complete(captured)

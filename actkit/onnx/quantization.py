@@ -70,7 +70,7 @@ def _overflowing(y: Array, type: DType) -> Array:
     """y as a float8. What rounds to more than its largest value becomes infinite, or NaN if it has no infinity."""
     if not type.finfo.has_infinity:  # torch's own conversion would saturate
         y = xp.where(abs(y) > _E4M3_OVERFLOW, math.nan, y)
-    return y.like(astype(y.as_number(), type), y.width, typed=True)
+    return y.like(astype(y.as_number(), type), y.data_width, typed=True)
 
 
 def dequantize_linear(

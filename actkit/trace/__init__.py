@@ -8,7 +8,8 @@ trace, context          one run of a formula, and its state
 tracer                  the class of the values that a formula sees; `complex_arrays` has that of complex arguments
 namespace, reductions   the functions that work on them; `indexing` and `axes` add masks and new axes
 promotion, integers     the type that each operation is computed in, and exact integer arithmetic
-array_classes           what methods mean in each library; `type_tests` finds the tests of an argument's class
+array_classes, dtypes   what methods mean in each library, and the `dtype` that a formula sees
+type_tests, frames      the tests of an argument's class, and the reading of running code that finds them
 errors                  errors and warnings that point at a line of the formula
 captured/               what a formula reads besides its arguments
 """

@@ -4,7 +4,7 @@ Classes are known by their package and name, so that no library is imported.
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -21,10 +21,11 @@ _SKIPPING_NAN |= {"amin": "nanmin", "amax": "nanmax"}
 _METHODS: dict[str, dict[str, str]] = {
     "pandas": _SKIPPING_NAN | {"any": "_nanany", "clip": "_clip_as_pandas"},
     "xarray": _SKIPPING_NAN,
-    "polars": {"min": "nanmin", "max": "nanmax"},
+    "polars": {"min": "nanmin", "max": "nanmax", "clip": "_clip_as_polars"},
 }
-# NumPy's functions that call their argument's method. The others convert it, unless its library overrides them.
-_CALL_A_METHOD = {*_SKIPPING_NAN, "any", "all", "clip", "round", "around"}
+# NumPy's functions that use their argument's own attribute, if it has that. The others convert it to an array.
+_ATTRIBUTES = {name: name for name in (*_SKIPPING_NAN, "any", "all", "clip", "round", "real", "imag")}
+_ATTRIBUTES |= {"amin": "min", "amax": "max", "around": "round"}
 
 
 def _ancestors(kind: Any) -> dict[tuple[str, str], type]:
@@ -40,9 +41,11 @@ def is_matrix(kind: type) -> bool:
     return kind is not np.ndarray and (issubclass(kind, np.matrix) or ("scipy", "spmatrix") in _ancestors(kind))
 
 
-def of_result(operands: Iterable[Any]) -> Any:
+def of_result(operands: Sequence[Any]) -> Any:
     """The class of an operation's result. NumPy's array and a class with no arithmetic give way to any other."""
     others = [x for x in operands if x.array_class not in _PLAIN and hasattr(x.array_class, "__truediv__")]
+    if any(x.ndim for x in operands):  # a total of a column is a number, and no column
+        others = [x for x in others if x.ndim or not is_from(x.array_class, "pandas", "polars")]
     others = [x for x in others if not x.scalar]
     if not others:
         return np.ndarray
@@ -88,16 +91,22 @@ def orders_nan(kind: type) -> bool:
 def is_converted(kind: type, function: str) -> bool:
     """Whether NumPy's function of this name gives a plain array for an argument of this class."""
     overrides = getattr(kind, "__array_function__", None) not in (None, np.ndarray.__array_function__)
-    return not overrides and function not in _CALL_A_METHOD
+    if function in ("clip", "round", "around") and is_from(kind, "polars"):  # whose methods refuse NumPy's `out`
+        return True
+    function = function.removeprefix("nan") if issubclass(kind, np.ndarray) else function
+    return not overrides and not hasattr(kind, _ATTRIBUTES.get(function, ""))
 
 
-def function_for(kind: type, name: str, keywords: dict[str, Any]) -> str:
-    """The function of the traced namespace that computes this class's method. It takes `skipna` from the keywords."""
+def function_for(kind: type, name: str, args: Sequence[Any], keywords: dict[str, Any]) -> str:
+    """The function of the traced namespace that computes this class's method. It changes the keywords to suit that."""
     if kind is np.ndarray:
         return name
+    is_reduction = name.removeprefix("nan") in (*_SKIPPING_NAN, "any", "all")
+    if issubclass(kind, np.matrix) and is_reduction and next(iter(args[1:]), keywords.get("axis")) is not None:
+        keywords["keepdims"] = True
     methods = next((methods for package, methods in _METHODS.items() if is_from(kind, package)), {})
     skips = keywords.pop("skipna", None) if methods else None
-    return name if skips is False else methods.get(name, name)
+    return methods.get(name, name) if skips is None or skips else name
 
 
 def check_defaults(kind: type, ndim: int, name: str, args: Sequence[Any], keywords: dict[str, Any]) -> None:

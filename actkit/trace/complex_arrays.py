@@ -1,13 +1,13 @@
 """Complex arguments. Each enters the graph as two real views, so the IR and the backends have no complex type."""
 
-import sys
 from typing import Any, NoReturn
 
 import numpy as np
 
+from actkit.trace.dtypes import shown_dtype
 from actkit.trace.errors import untraceable
 from actkit.trace.tracer import Tracer
-from actkit.trace.type_tests import shown_dtype
+from actkit.trace.type_tests import reading_frame
 
 
 class ComplexTracer(Tracer):
@@ -40,7 +40,7 @@ class ComplexTracer(Tracer):
     @property
     def dtype(self) -> Any:
         name = np.result_type(self.real.dtype, np.complex64).name
-        return shown_dtype(name, self.array_class, self.ndim, sys._getframe(1))
+        return shown_dtype(name, self.array_class, self.ndim, reading_frame())
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} array>"

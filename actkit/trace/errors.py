@@ -3,11 +3,16 @@
 import linecache
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
 ONLY_ACTKIT = ("actkit",)
 NOT_THE_USER = ("actkit", "numpy", "scipy", "array_api_compat")
+_LIBRARIES = frozenset({*NOT_THE_USER, "torch", "jax", *sys.stdlib_module_names})
+_raised: ContextVar[list["TraceError"]] = ContextVar("raised")  # since the running formula started
 
 _REMEDIES = {
     name: remedy
@@ -35,6 +40,10 @@ class TraceError(TypeError):
 
     __module__ = "actkit"
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        _raised.get([]).append(self)
+
 
 class TraceWarning(UserWarning):
     """A kernel's formula reads state that cannot be checked, so it must run again on every call."""
@@ -50,7 +59,22 @@ class Place(NamedTuple):
 
 
 class UnknownAttribute(TraceError, AttributeError):
-    """It is an AttributeError too, so that `hasattr` in a formula gives False."""
+    """The real argument would raise too, so a formula may catch it. As an AttributeError it makes `hasattr` false."""
+
+
+@contextmanager
+def reraising_caught_errors() -> Iterator[None]:
+    """The plain function would not have run the handler of `try: len(x)`, so a trace that has done so is wrong."""
+    token = _raised.set(raised := list[TraceError]())
+    try:
+        yield
+        for error in raised:
+            # A traceback starts at the frame that caught the error. NumPy's own probes and fallbacks do no harm.
+            if type(error) is TraceError and error.__traceback__ and is_users(error.__traceback__.tb_frame):
+                raise error
+    finally:
+        _raised.reset(token)
+        raised.clear()  # their tracebacks lead back to this list
 
 
 def unknown_function(name: str, kind: type[TraceError] = TraceError) -> TraceError:
@@ -96,6 +120,10 @@ def _library_frames(packages: tuple[str, ...] = NOT_THE_USER) -> list[FrameType]
 
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def is_users(frame: FrameType) -> bool:
+    return package_of(frame) not in _LIBRARIES
 
 
 def _scipy_function() -> str | None:

@@ -60,14 +60,20 @@ def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: 
 
 
 @define()
+def _clip_as_polars(x: Any, min: Any = None, max: Any = None) -> Any:
+    """A bound that is NaN does not bind, and the lower bound is tested first."""
+    below_max = xp.positive(x) if max is None else where(x > max, max, x)
+    return below_max if min is None else where(x < min, min, below_max)
+
+
+@define()
 def _clip_as_pandas(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Any:
     """A bound that is NaN does not bind, and two numbers may come in either order."""
     low, high = a_min if min is None else min, a_max if max is None else max
     if low is not None and high is not None and lift(low).scalar and lift(high).scalar:
         is_crossed = xp.less(high, low)
         low, high = where(is_crossed, high, low), where(is_crossed, low, high)
-    x = xp.positive(x) if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
+    return _clip_as_polars(_clip_as_polars(x, min=low), max=high)
 
 
 @define()
@@ -114,7 +120,7 @@ def square(x: Any) -> Any:
     x = lift(x)
     if x.node.op is not ops.hypot or x.typed:
         return x * x
-    a, b = (x.like(leg, x.width) for leg in x.node.args)
+    a, b = (x.like(leg, x.data_width) for leg in x.node.args)
     return where(xp.isinf(a) | xp.isinf(b), math.inf, xp.fma(a, a, b * b))
 
 
@@ -182,7 +188,7 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None)
     if dtype is not None:
         return broadcast_like(astype(fill, dtype), x)
     if x.is_surely_float:
-        width = max(x.width, fill.width)
+        width = max(x.data_width, fill.data_width)
         fill = fill.like(fill.as_number(float_type(width, fill.scalar)), width)
     return broadcast_like(xp.positive(fill), x)
 
@@ -226,7 +232,7 @@ def with_differential(value: Tracer, differential: Callable[..., Any], *operands
         return value
     active, floats = current(), [lift(operand) * 1.0 for operand in operands]
     operations = active.operations
-    change = differential(*(x.like(make(ops.tangent, x.node.type, x.node), x.width) for x in floats))
+    change = differential(*(x.like(make(ops.tangent, x.node.type, x.node), x.data_width) for x in floats))
     active.operations = operations - len(floats)  # the limit is on what a call computes
     value, change = aligned([value, change])
     return value.but(node=make(ops.with_differential, value.node.type, value.node, change.node))

@@ -99,7 +99,7 @@ def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
         )
         node = exact.converted(type)
     current().count_operation()
-    result = x.like(node, Width.of(node.type) if op in ARG_REDUCTIONS else x.width, exact=exact)
+    result = x.like(node, Width.of(node.type) if op in ARG_REDUCTIONS else x.data_width, exact=exact)
     kept = call_types.widest_integer if op is ops.sum else x.integer_type if op in (ops.min, ops.max) else None
     result = result.but(reduced=not x.scalar, integer_type=exact and kept)
     return result if keepdims else dropping(result, positions)
@@ -160,14 +160,14 @@ def with_precision(x: Tracer, precision: DType | None) -> Tracer:
     if precision is None or x.node.type == types.bool_ or current().types.work.is_integer:
         return x
     half = astype(x.node, precision) if x.exact is None else x.exact.converted(precision)
-    width = x.width if x.scalar else max(x.width, Width.NARROW)
+    width = x.data_width if x.scalar else max(x.data_width, Width.NARROW)
     return x.like(astype(half, float_type(width, x.scalar)), width)
 
 
 def as_bool(x: Tracer) -> Node:
     if x.node.op is ops.constant:
         return constant(bool(x.node.value), types.bool_)
-    if x.exact is None and x.node.type.is_integer and x.width is Width.WIDE:
+    if x.exact is None and x.node.type.is_integer and x.data_width is Width.WIDE:
         return ops.not_equal(x.node, 0)  # a mask needs no float64 lanes
     return x.node if x.node.type == types.bool_ else combine(ops.not_equal, x, 0 if x.is_computed_integer else 0.0).node
 
@@ -187,7 +187,7 @@ def _are_numpys(values: Sequence[Tracer]) -> bool:
 
 
 def _width(values: Sequence[Tracer]) -> Width:
-    return max([value.width for value in values]) if values else Width.ANY
+    return max([value.data_width for value in values]) if values else Width.ANY
 
 
 def _selected_type(choices: Sequence[Tracer]) -> DType | None:
@@ -249,7 +249,7 @@ def _result(
         exact=exact,
         scalar=scalar,
         reduced=not scalar and all(value.scalar or value.reduced for value in values),
-        width=Width.ANY if node.type == types.bool_ else _width(numbers),
+        data_width=Width.ANY if node.type == types.bool_ else _width(numbers),
         integer_type=integer_type,
         is_python_number=all(value.is_python_number for value in values),
         array_class=array_classes.of_result(values),

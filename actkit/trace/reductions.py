@@ -15,7 +15,7 @@ from actkit.ir.ops import ARG_REDUCTIONS, Reduction
 from actkit.trace import promotion
 from actkit.trace.context import current
 from actkit.trace.errors import untraceable, wrong_arguments
-from actkit.trace.tracer import Tracer, define, lift, xp
+from actkit.trace.tracer import Tracer, define, for_dtype, lift, xp
 
 
 def static_axis(axis: Any) -> Any:
@@ -84,9 +84,7 @@ class _Reducer:
 
     def __post_init__(self) -> None:
         self.x.require_whole()
-        if self.dtype is not None and types.name_of(self.dtype) == types.float64:
-            self.x = self.x.astype(self.dtype)
-        x = self.x
+        self.x = x = for_dtype(self.x, self.dtype)
         # The mask of the elements that count, or None if all do.
         self._mask = None if self.where is True else xp.broadcast_like(lift(self.where).astype(bool), x)
         if self.skips_nan and x.node.type.is_float and (x.exact is None or x.exact.overflowed):

@@ -13,11 +13,11 @@ from actkit.ir.types import DType
 from actkit.lower.partition import Graph, partition
 from actkit.trace.complex_arrays import ComplexTracer
 from actkit.trace.context import CallTypes, Slot, SpecializationGuard, TraceContext, Width, active_context
-from actkit.trace.errors import misuse, untraceable
+from actkit.trace.dtypes import explaining_dtype
+from actkit.trace.errors import misuse, reraising_caught_errors, untraceable
 from actkit.trace.namespace import xp
 from actkit.trace.promotion import convert, rounded_to, with_precision
 from actkit.trace.tracer import Tracer, lift
-from actkit.trace.type_tests import explaining_dtype
 
 
 class Trace(NamedTuple):
@@ -51,14 +51,14 @@ def trace(
                 value = Tracer.of_array(active.array(position, slot.type, slot.ndim))
                 # A NumPy scalar comes as a float64, even if it is of a narrower type.
                 if slot.origin == "number" and work == types.float32:
-                    value = value.but(width=Width.NARROW)
+                    value = value.but(data_width=Width.NARROW)
                 operands += [value.node] * slot.operand
             elif slot.kind == "number":
                 value = Tracer(make(ops.number, slot.type, attr=position), scalar=True, is_python_number=True)
             value = with_precision(value, precision) if slot.operand and slot.kind != "static" else value
             is_array = slot.kind == "array" and slot.origin != "number"
             arguments.append(value.but(array_class=slot.array_class) if is_array else value)
-        with explaining_dtype():
+        with explaining_dtype(), reraising_caught_errors():
             returned = function(arguments)
         results = results_of(returned)
         own_types = [_own_type(value, call_types) for value in results]
@@ -144,7 +144,7 @@ def _stored(value: Tracer, own_type: DType, out: DType | None, call_types: CallT
 def result_layouts(values: list[Tracer], operands: list[Node]) -> list[Result]:
     """Where each result's axes lie, and whether it is reduced."""
     most = max((len(node.view.axes) for node in operands), default=0)
-    reduced = [x.reduced or (x.has_dropped_axes and x.axes != last_axes(max(x.ndim, most))) for x in values]
+    reduced = [x.reduced or x.axes != last_axes(max(x.ndim, most * x.has_dropped_axes)) for x in values]
     return [Result(x.axes if is_reduced else last_axes(x.ndim), is_reduced) for x, is_reduced in zip(values, reduced)]
 
 

@@ -17,9 +17,10 @@ from actkit.ir.types import DType
 from actkit.support.libraries import foreign_item, has_own_arithmetic
 from actkit.trace import array_classes, errors
 from actkit.trace.context import SMALL, TraceContext, Width, current
+from actkit.trace.dtypes import shown_dtype
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
 from actkit.trace.integers import Arithmetic, Integer
-from actkit.trace.type_tests import is_testing_a_type, is_users, shown_dtype
+from actkit.trace.type_tests import is_testing_a_type, is_testing_an_attribute, reading_frame
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
@@ -101,7 +102,6 @@ def _librarys_method(name: str) -> Callable[..., Any]:
         kind, axis = self.array_class, next(iter(args), keywords.get("axis"))
         if name != "clip":
             array_classes.check_defaults(kind, self.ndim, name, args, keywords)
-            keywords |= {"keepdims": True} if issubclass(kind, np.matrix) and axis is not None else {}
         result = call_numpy_style(name, (self, *args), keywords, kind)
         return result.but(is_pair=True) if array_classes.gives_pair(kind, name, axis) else result
 
@@ -148,7 +148,7 @@ class Tracer:
     reduced: bool = False  # it depends on arrays only through reductions
     has_dropped_axes: bool = False  # it depends on a reduction that dropped some axes, but not all
     typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
-    width: Width = Width.ANY
+    data_width: Width = Width.ANY
     integer_type: DType | None = None  # how it is returned, if it is a sum of integers or a selection among wide ones
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
@@ -162,7 +162,7 @@ class Tracer:
     def of_array(node: Node) -> Tracer:
         width, rank = Width.of(node.type), len(node.view.axes)
         is_id = width is Width.WIDE and node.type.is_integer
-        return Tracer(node, node.view.axes, rank=rank, width=width, integer_type=node.type if is_id else None)
+        return Tracer(node, node.view.axes, rank=rank, data_width=width, integer_type=node.type if is_id else None)
 
     @property
     def ndim(self) -> int:
@@ -180,7 +180,7 @@ class Tracer:
     def like(self, node: Node, width: Width, *, typed: bool = False, exact: Integer | None = None) -> Tracer:
         """Another value of the same shape."""
         is_python_number = self.is_python_number and not typed
-        x = self.but(node=node, width=width, typed=typed, exact=exact, is_python_number=is_python_number)
+        x = self.but(node=node, data_width=width, typed=typed, exact=exact, is_python_number=is_python_number)
         x.integer_type, x.is_pair, x.array_class = None, False, array_classes.of_result([self])
         return x
 
@@ -250,13 +250,13 @@ class Tracer:
 
     def as_number(self, type: DType | None = None) -> Node:
         """Its node in a float type, which by default is the one that an operation on it would be computed in."""
-        type = type or float_type(self.width, self.scalar)
+        type = type or float_type(self.data_width, self.scalar)
         return astype(self.node, type) if self.exact is None else self.exact.converted(type)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
         """`isinstance` falls back on this, so a value answers a type test as what it stands for."""
-        frame = sys._getframe(1)
+        frame = reading_frame()
         if errors.package_of(frame) in _KNOW_TRACERS:
             return Tracer
         is_number = self.scalar or self.owner.origin_of(self.real.node) == "number"
@@ -265,7 +265,7 @@ class Tracer:
         kind: type[Any] = array_classes.as_tested(self.true_class())
         # An abstract class also asks about the tracer's own class, which has `__len__` and the like.
         abstract = frame.f_locals.get("cls") if frame.f_globals is vars(abc) else None
-        if abstract and issubclass(Tracer, abstract) and not issubclass(kind, abstract):
+        if abstract and _is_subclass(Tracer, abstract) and not _is_subclass(kind, abstract):
             raise misuse(f"a test for {abstract.__name__} cannot be traced", "write np.ndim(x) > 0, or name a class")
         return kind
 
@@ -291,7 +291,7 @@ class Tracer:
             name = self.node.type if is_input and call_types.work.is_integer else name
             if not is_input and call_types.is_users and self.integer_type in (types.int64, types.uint64):
                 name = self.integer_type
-        return shown_dtype(name, self.array_class, self.ndim, sys._getframe(1))
+        return shown_dtype(name, self.array_class, self.ndim, reading_frame())
 
     @property
     def shape(self) -> tuple[Tracer, ...]:
@@ -359,14 +359,15 @@ class Tracer:
     def __iter__(self) -> Iterator[NoReturn]:
         """An array refuses only at its first item, since `np.iterable` would take an earlier error for a no."""
         self.refuse_pair()
-        refuse = _refuse("a traced value cannot be unpacked or looped over", "slice it before the call")
-        return iter(refuse, None) if self.ndim else refuse()
+        if not self.ndim:
+            raise untraceable("a number cannot be unpacked or looped over", "pass an array", UnknownAttribute)
+        return iter(_refuse("a traced value cannot be unpacked or looped over", "slice it before the call"), None)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") and not is_testing_an_attribute(sys._getframe(1)):
             raise AttributeError(name)
         # An AttributeError would tell `hasattr` and `getattr` that the real argument lacks it too.
-        is_real = is_users(sys._getframe(1)) and hasattr(self.true_class(), name)
+        is_real = errors.is_users(sys._getframe(1)) and hasattr(self.true_class(), name)
         raise unknown_function(f".{name}", TraceError if is_real else UnknownAttribute)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
@@ -383,14 +384,22 @@ class Tracer:
         if function.__module__ == "numpy.lib.scimath":  # the usual names, but complex results
             raise unknown_function(f"emath.{function.__name__}")
         kind = args[0].array_class if args and isinstance(args[0], Tracer) else np.ndarray
-        result = call_numpy_style(function.__name__, args, dict(keywords), kind)
+        kind = np.ndarray if array_classes.is_converted(kind, name := function.__name__) else kind
+        result = call_numpy_style(name, args, dict(keywords), kind)
         is_new = isinstance(result, Tracer) and all(result is not each for each in (*args, *keywords.values()))
-        if is_new and array_classes.is_converted(result.array_class, function.__name__):
+        if is_new and array_classes.is_converted(result.array_class, name):
             result.array_class = np.ndarray
         return result
 
     def __repr__(self) -> str:
         return f"<traced {self.node.type} {'number' if self.scalar else 'array'}>"
+
+
+def _is_subclass(kind: type, abstract: type) -> bool:
+    try:
+        return issubclass(kind, abstract)
+    except TypeError:  # a protocol that has data members tests only the instance
+        return False
 
 
 def float_type(width: Width, on_numbers_alone: bool) -> DType:
@@ -405,7 +414,7 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any],
     """Call a function of `xp` as this class of array means it, and apply NumPy's `out`, `where` and `dtype`."""
     if name not in vars(xp):
         raise unknown_function(name)
-    function, outs = vars(xp)[array_classes.function_for(kind, name, keywords)], keywords.pop("out", None)
+    function, outs = vars(xp)[array_classes.function_for(kind, name, args, keywords)], keywords.pop("out", None)
     out = outs[0] if isinstance(outs, tuple) else outs
     mask = True if name in _TAKE_WHERE else keywords.pop("where", True)
     dtype = None if name == "astype" or name.endswith("_like") else keywords.pop("dtype", None)
@@ -413,9 +422,8 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any],
         raise untraceable(f"{name}(where=...) cannot be fused without out=", "write np.where(condition, new, old)")
     if not isinstance(out, Tracer | None):
         raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
-    if dtype is not None and types.name_of(dtype) == types.float64:
-        operands = 1 if name in _TAKE_WHERE else len(args)
-        args = (*(arg.astype(dtype) if isinstance(arg, Tracer) else arg for arg in args[:operands]), *args[operands:])
+    operands = 1 if name in _TAKE_WHERE else len(args)
+    args = (*(for_dtype(arg, dtype) for arg in args[:operands]), *args[operands:])
     try:
         result = function(*args, **{k: v for k, v in keywords.items() if k not in ("casting", "order", "subok")})
     except TypeError as error:
@@ -426,6 +434,18 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any],
         raise untraceable(f"{name} cannot be fused with out= or dtype=", "assign its results")
     result = result if dtype is None else result.astype(dtype)
     return result if out is None else out.become(result if mask is True else xp.where(mask, result, out))
+
+
+def for_dtype(operand: Any, dtype: Any) -> Any:
+    """NumPy converts the operands to a `dtype=`, so a sum of floats as integers truncates each term.
+
+    A narrower float is left to the result, since it would only lose digits.
+    """
+    type = None if dtype is None else types.BY_NAME.get(types.name_of(dtype))
+    if type is None or not isinstance(operand, Tracer | float):
+        return operand
+    is_converted = type == types.float64 if type.is_float else type.is_integer and lift(operand).integer() is None
+    return xp.astype(operand, type) if is_converted else operand
 
 
 def lift(value: Any) -> Tracer:

@@ -298,3 +298,13 @@ def test_dask_and_containers():
     assert vjp(actkit.relu)(frame, frame).equals(frame.clip(lower=0))
     masked = np.ma.array(X, mask=X > 2)
     assert vjp(actkit.relu)(1, masked).tolist() == [[0, 1, None], [1, 0, None]]
+
+
+def test_a_gradient_in_a_formula_keeps_its_axes_beside_a_dropped_one():
+    backward = actkit.vjp(actkit.multiply, wrt=1)
+
+    def formula(stack, w):
+        return backward(1.0, stack.sum(1) + stack, w) * w
+
+    stack, w = np.arange(27.0).reshape(3, 3, 3), np.arange(9.0).reshape(3, 3)
+    assert np.array_equal(actkit.kernel(formula)(stack, w), formula(stack, w))

@@ -177,13 +177,18 @@ def closed_formulas(s):
                 return x + s.number
         return x - s.number
 
+    def matching_attributes(x):
+        match s, s.pair:
+            case State(number=number, inner=types.SimpleNamespace(number=other)), Pair(low, high):
+                return x * number + other + low * high
+
     def scale(value):
         return value * s.array
 
     partial = functools.partial(by_attribute, holder=s.inner)
     return {
         **{each.__name__: each for each in (in_a_loop, through_aliases, with_an_error, catching, catching_a_value)},
-        **{each.__name__: each for each in (importing, generating, in_the_standard, matching)},
+        **{each.__name__: each for each in (importing, generating, in_the_standard, matching, matching_attributes)},
         "global": lambda x: x * GAIN + SETTINGS["gain"] + config.gain,
         "numbers": lambda x: (x - s.number) * s.count + s.scalar + s.inner.number,
         "derived numbers": lambda x: x * (s.number + 1) + s.number - math.sin(s.count) + (s.scalar < x),
@@ -390,6 +395,23 @@ def test_logging_leaves_a_formula_closed():
 
     for gain in (2.0, 3.0):
         assert_same(kernel(X), X * gain)
+
+
+def test_attributes_that_no_instruction_names():
+    class Plain:
+        __match_args__ = ("gain",)
+
+    def matching(x):
+        match plain:
+            case Plain(gain):
+                return x * gain
+
+    plain, level = Plain(), enum.Enum("Level", "LOW")
+    formulas = matching, lambda x: x * float("{.gain}".format(plain)), lambda x: x * level(1).gain  # noqa: UP032
+    for kernel in map(K, formulas):
+        for plain.gain in (2.0, 3.0, 4.0):
+            level.LOW.gain = plain.gain
+            assert_same(kernel(X), X * plain.gain)
 
 
 def test_an_attribute_that_a_function_gains():

@@ -6,12 +6,14 @@ import functools
 import operator
 import sys
 from collections.abc import Iterable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import pytest
 from array_api_compat import is_numpy_array, is_torch_array
 
 import actkit
+from actkit.trace.tracer import Tracer
 from tests.arrays import assert_same
 
 X, HOLED = (
@@ -119,6 +121,45 @@ def test_a_number_has_no_length_and_refuses_an_abstract_test():
         answer(lambda x, k: isinstance(k, Iterable), X, 2.0)
 
 
+@runtime_checkable
+class Shaped(Protocol):
+    shape: tuple
+
+
+def has_a_shape(x):
+    try:
+        return x.shape is not None
+    except AttributeError:
+        return False
+
+
+ATTRIBUTE_TESTS = {
+    "hasattr": lambda k: hasattr(k, "shape"),
+    "a held value": lambda k: hasattr(Holder(k).x, "dtype"),
+    "a computed name": lambda k: any(hasattr(k, name) for name in ("astype", "__array__")),
+    "a special method": lambda k: hasattr(k, "__iter__"),
+    "the stand-in's own": lambda k: hasattr(k, "axes") or hasattr(k, "count"),
+    "a default": lambda k: getattr(k, "ndim", None) is None,
+    "a handler": has_a_shape,
+    "a protocol": lambda k: isinstance(k, Shaped),
+}
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.parametrize("name", ATTRIBUTE_TESTS)
+def test_a_test_of_an_attribute_answers_as_for_the_argument(name):
+    test = ATTRIBUTE_TESTS[name]
+    kernel = actkit.kernel(lambda x, /, k: x * 0 + test(k))
+    for given in (2.0, X, [1.0, 2, 3], 2, np.float32(2), 2.0):
+        assert kernel(X, given)[0] == test(given)
+    assert "__getattribute__" not in vars(Tracer)  # it would slow every later trace
+
+
+def test_a_formula_may_catch_what_the_argument_would_raise_too():
+    assert not answer(lambda x, k: tries(len)(k) or tries(iter)(k), X, 2.0)
+    assert not answer(matches_items, X)
+
+
 def test_a_call_of_type_is_refused_unless_it_is_for_a_message():
     def checked(x, /, mode):
         if type(mode) is not str:
@@ -142,6 +183,25 @@ def catches_errors(x):
         return False
 
 
+def tries(function):
+    def test(x):
+        try:
+            function(x)
+        except TypeError:
+            return False
+        return True
+
+    return test
+
+
+def matches_items(x):
+    match x:
+        case float():
+            return False
+        case (_, _, _):
+            return True
+
+
 UNANSWERED = {
     "a helper": (lambda x: type(x) is np.ndarray, X),
     "a variable": (asks_of_a_variable, X),
@@ -158,14 +218,17 @@ UNANSWERED = {
     "a length": (lambda x: type(x.shape[0]) is int, X),
     "a map": (lambda *args: np.ndarray in map(type, args), X),
     "a key": (lambda *args: sorted(args, key=type), X),
-    "a held number": (lambda k: (lambda held: hasattr(held.x, "shape"))(Holder(k)), 2.0),
+    "a length in a try": (tries(len), X),
+    "a conversion in a try": (tries(float), 2.0),
+    "unpacking in a try": (tries(lambda x: [*x]), [1.0, 2, 3]),
+    "an unknown function in a try": (tries(lambda x: np.median(x)), X),
+    "a sequence pattern": (matches_items, (1.0, 2, 3)),
     "a handler": (catches_errors, X),
     "an open formula": (lambda x: np.random.default_rng().random() < 2 and type(x) is np.ndarray, X),
     "array-api-compat": (lambda x: is_numpy_array(x + 1), X),
     "an attribute of the argument": (lambda x: hasattr(x, "flags"), X),
     "a special one": (lambda x: hasattr(x, "__array_interface__"), X),
     "a default": (lambda x: getattr(x, "itemsize", 0), X),
-    "an attribute of the stand-in": (lambda k: hasattr(k, "shape"), 2.0),
 }
 
 
@@ -298,6 +361,8 @@ METHODS = {
     "std": lambda x: x.std(axis=0, ddof=1),
     "var": lambda x: (x * 2).var(axis=0, ddof=0),
     "skipna=False": lambda x: x.mean(axis=0, skipna=False),
+    "NumPy's false": lambda x: x.sum(axis=0, skipna=np.False_),
+    "a total is a number": lambda x: (x.sum(axis=0).sum(axis=0) * np.array([1, np.nan])).max(),
     "np.mean": lambda x: np.mean(x, axis=0),
     "np.amax": lambda x: np.amax(x, axis=0),
     "a plain array": lambda x: np.where(x > 2, 0, x).mean(0),
@@ -312,7 +377,7 @@ def test_a_method_means_what_it_does_in_pandas(name):
     formula = METHODS[name]
     kernel, table = actkit.kernel(lambda x: formula(x)), pd.DataFrame(HOLED)
     for x in (HOLED, table, table.astype({0: "float32"}), table[0], table):
-        if name != "skipna=False" or x is not HOLED:
+        if name not in ("skipna=False", "NumPy's false") or x is not HOLED:
             np.testing.assert_allclose(np.asarray(kernel(x), float), np.asarray(formula(x), float), rtol=1e-6)
 
 
@@ -330,6 +395,22 @@ def test_a_series_is_centred_past_its_nan():
         with pytest.raises(ValueError, match="NaN alone"):
             position(given)
     assert np.isnan(actkit.kernel(lambda x: actkit.standardize(x))(pd.Series(x))).all()
+
+
+def test_a_function_converts_an_argument_that_lacks_its_method():
+    table = pytest.importorskip("pandas").DataFrame(HOLED)
+    assert actkit.kernel(lambda x: np.argmax(x, axis=1))(table).tolist() == np.argmax(table, axis=1).tolist()
+    x = pytest.importorskip("xarray").DataArray(HOLED)
+    assert actkit.kernel(lambda x: np.real(x).mean())(x) == np.real(x).mean()
+
+
+def test_polars_has_its_own_clip_and_width():
+    pl = pytest.importorskip("polars")
+    column = pl.Series([1.0, np.nan, 3, 5])
+    for formula in (lambda x: x.clip(np.nan, 4), lambda x: x.clip(4, 2), lambda x: np.clip(x, np.nan, 4)):
+        np.testing.assert_equal(np.asarray(actkit.kernel(formula)(column)), np.asarray(formula(column)))
+    with pytest.raises(actkit.TraceError, match="width"):
+        actkit.kernel(lambda x: x / x.width)(pl.DataFrame(HOLED))
 
 
 def test_xarray_skips_nan_and_polars_does_in_its_extremes():
@@ -390,7 +471,7 @@ def test_torchs_default_deviation_is_refused():
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_a_matrix_keeps_its_axes_and_refuses_its_product():
     m = np.matrix([[1.0, 2], [4, 8]])
-    for formula in (lambda m: m - m.mean(1), lambda m: np.multiply(m, m) * 2):
+    for formula in (lambda m: m - m.mean(1), lambda m: np.multiply(m, m) * 2, lambda m: m / np.nansum(m, axis=1)):
         assert_same(actkit.kernel(formula)(m), formula(m))
     assert_same(actkit.kernel(lambda m: actkit.silu(m))(m), actkit.silu(m))
     for formula in (lambda m: m * m, lambda m: m**2):

@@ -379,3 +379,17 @@ def test_a_narrow_result_leaves_its_neighbours_alone(dtype, shape, axis):
         total(x, out=memory[place][: shape[1 - axis]])
         expected[place][: shape[1 - axis]] = 0
         assert memory.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: x.sum(dtype=np.int64),
+        lambda x: x.sum(0, np.int32),
+        lambda x: np.prod(x, 1, dtype=int),
+        lambda x: np.multiply(x, 2.5, dtype=np.int64, casting="unsafe"),
+    ],
+)
+def test_an_integer_dtype_truncates_each_operand(formula):
+    x = np.float32([[1.5, 2.75], [3.5, -1.5]])
+    assert_same(actkit.kernel(formula)(x), formula(x))

@@ -22,7 +22,7 @@ from types import CellType, CodeType
 from typing import Any, NamedTuple
 
 from actkit.trace.errors import Place
-from actkit.trace.type_tests import variable_accesses
+from actkit.trace.frames import variable_accesses
 
 MOST_INSTRUCTIONS = 20_000  # some tens of milliseconds
 
@@ -285,6 +285,14 @@ class _Frame:
             case "CALL" | "CALL_KW":
                 names = self._stack.pop() if self._stack and type(self._stack[-1]) is _Keywords else ()
                 push(self._call(count, self._pop(1)[0].value if op == "CALL_KW" else names))
+            case "MATCH_SEQUENCE":  # it reads the subject's type, which a tracer cannot disguise
+                push(interpreter.escape(interpreter.constant(type)))
+            case "MATCH_CLASS":  # the pattern reads the attributes that it names, or that its class lists
+                subject, kind, names = self._pop(3)
+                interpreter.escape(subject, kind)
+                for each in (*names.value, *(getattr(kind.value, "__match_args__", ()) if count else ())):
+                    interpreter.attribute(UNKNOWN, each)
+                push(UNKNOWN)
             case _ if instruction.opcode in _NAMING:
                 raise Open("has code that cannot be checked")
             case _ if op.startswith(_ONE_RESULT):

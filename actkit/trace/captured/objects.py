@@ -6,6 +6,7 @@ instance may be asked for any attribute whose name occurs in the code. What cann
 """
 
 import inspect
+import re
 import types
 import weakref
 from abc import abstractmethod
@@ -221,6 +222,8 @@ class GuardBuilder(Interpreter):
     def _follow(self, known: Known) -> None:
         value, kind = known.value, type(known.value)
         if trusted.is_immutable(value):
+            if kind is str:  # as a template, "{0.gain}" reads an attribute
+                self.names.update(re.findall(r"\.(\w+)(?=[^{}]*})", value))
             return
         if name := trusted.pure_name(value):
             if name in ("getattr", "hasattr"):
@@ -260,6 +263,8 @@ class GuardBuilder(Interpreter):
             raise unguardable(value)
         if isinstance(value, tuple):
             self._follow_items(known, tuple.__getitem__)
+        if is_class and issubclass(value, Enum):  # a loop, a call or an index gives its members
+            self.escape(*map(self.constant, value.__members__.values()))
         if isinstance(value, SimpleNamespace):  # its compiled `==` and `repr` read every attribute
             self.escape(self.fetch(known, getattr, "__dict__"))
         skipped = _NEVER_IMPLICIT if is_class else _NEVER_IMPLICIT | _CONSTRUCTING
@@ -309,7 +314,7 @@ def unguardable(value: Any) -> Open:
     owner = type(getattr(value, "__self__", None)) if is_named else kind
     if "random" in f"{owner.__module__} {getattr(value, '__module__', '') if is_named else ''}":
         return Open("draws a random number")
-    name = getattr(value, "__name__", kind.__name__) if is_named else f"a {kind.__name__}"
+    name = getattr(value, "__qualname__", kind.__name__) if is_named else f"a {kind.__name__}"
     return Open(f"uses {name}, whose state cannot be checked")
 
 

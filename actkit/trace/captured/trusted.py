@@ -10,7 +10,7 @@ import numpy as np
 from actkit.ir import types
 
 _IMMUTABLE = {NoneType, type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range}
-_IMMUTABLE_ELSEWHERE = {"torch.dtype", "torch.device", "fractions.Fraction", "decimal.Decimal"}
+_IMMUTABLE_ELSEWHERE = {"torch.dtype", "torch.device", "torch.Size", "fractions.Fraction", "decimal.Decimal"}
 
 _PURE_PACKAGES = """actkit numpy cupy jax.numpy dask.array scipy.special ml_dtypes array_api_compat array_api_strict
     math cmath itertools numbers operator _operator""".split()  # noqa: SIM905

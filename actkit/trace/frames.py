@@ -1,0 +1,61 @@
+"""What a running frame is doing, as far as its bytecode shows. A tracer answers some questions by who is asking."""
+
+import dis
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+
+@lru_cache(64)
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    return [*dis.get_instructions(code)]
+
+
+def running(frame: FrameType) -> int:
+    """The index of its present instruction."""
+    return sum(each.offset <= frame.f_lasti for each in instructions(frame.f_code)) - 1
+
+
+def is_calling(frame: FrameType, *functions: Callable[..., Any]) -> bool:
+    """Whether it waits for one of these. Python 3.11 has two instructions for a call, which share their position."""
+    code = instructions(frame.f_code)
+    now = code[running(frame)].positions
+    return any(code[end].positions == now for function in functions for _, end in calls(frame, function))
+
+
+def calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:
+    """Where a function is loaded, under any name, and called: by the first call whose text starts no later."""
+    code, loads = instructions(frame.f_code), list[int]()
+    for at, each in enumerate(code):
+        is_of_module = each.argval == function.__name__ and code[at - 1].argval == function.__module__
+        if is_of_module or any(value is function for _, value in loaded(frame, each)):
+            loads.append(at)
+        elif each.opname.startswith("CALL") and loads and start_of(each) <= start_of(code[loads[-1]]):
+            yield loads.pop(), at
+
+
+def loaded(frame: FrameType, instruction: dis.Instruction) -> list[tuple[str, Any]]:
+    """The variables that an instruction loads, with their present values."""
+    if instruction.opname == "LOAD_GLOBAL":
+        return [(name := instruction.argval, frame.f_globals.get(name, frame.f_builtins.get(name)))]
+    return [(name, frame.f_locals.get(name)) for is_load, name in variable_accesses(instruction) if is_load]
+
+
+def variable_accesses(instruction: dis.Instruction) -> list[tuple[bool, str]]:
+    """For each local variable that it uses, whether it is a load, and the name. From Python 3.13 there may be two."""
+    if "FAST" not in instruction.opname and "DEREF" not in instruction.opname:
+        return []
+    are_loads = [word == "LOAD" for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
+    return [*zip(are_loads, instruction.argval if type(instruction.argval) is tuple else [instruction.argval])]
+
+
+def start_of(instruction: dis.Instruction) -> tuple[int, int]:
+    """The line and the column where the text of its expression starts."""
+    line, _, column, _ = instruction.positions or dis.Positions()
+    return line or 0, column or 0
+
+
+def is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
+    _, end_line, _, end_column = outer.positions or dis.Positions()
+    return start_of(outer) <= start_of(inner) <= (end_line or 0, end_column or 0)
