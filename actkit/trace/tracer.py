@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
@@ -20,7 +19,7 @@ from actkit.trace.context import SMALL, TraceContext, Width, current
 from actkit.trace.dtypes import shown_dtype
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
 from actkit.trace.integers import Arithmetic, Integer
-from actkit.trace.type_tests import is_testing_a_type, is_testing_an_attribute, reading_frame
+from actkit.trace.type_tests import is_testing_a_type, is_testing_an_attribute, reading_frame, refuse_abstract_test
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
@@ -263,10 +262,7 @@ class Tracer:
         if not is_number and not is_testing_a_type(frame):
             return Tracer
         kind: type[Any] = array_classes.as_tested(self.true_class())
-        # An abstract class also asks about the tracer's own class, which has `__len__` and the like.
-        abstract = frame.f_locals.get("cls") if frame.f_globals is vars(abc) else None
-        if abstract and _is_subclass(Tracer, abstract) and not _is_subclass(kind, abstract):
-            raise misuse(f"a test for {abstract.__name__} cannot be traced", "write np.ndim(x) > 0, or name a class")
+        refuse_abstract_test(frame, Tracer, kind)
         return kind
 
     def true_class(self) -> type[Any]:
@@ -393,13 +389,6 @@ class Tracer:
 
     def __repr__(self) -> str:
         return f"<traced {self.node.type} {'number' if self.scalar else 'array'}>"
-
-
-def _is_subclass(kind: type, abstract: type) -> bool:
-    try:
-        return issubclass(kind, abstract)
-    except TypeError:  # a protocol that has data members tests only the instance
-        return False
 
 
 def float_type(width: Width, on_numbers_alone: bool) -> DType:

@@ -5,6 +5,7 @@ sequence pattern and array-api-compat's `is_numpy_array` cannot be overridden, s
 variables of each function that runs.
 """
 
+import abc
 import gc
 import inspect
 import sys
@@ -33,6 +34,19 @@ def is_testing_a_type(frame: FrameType) -> bool:
         return True
     now = instructions(frame.f_code)[running(frame)]
     return now.opname == "MATCH_CLASS" or now.argval == "__class__" or is_calling(frame, isinstance)
+
+
+def refuse_abstract_test(frame: FrameType, tracer_class: type, kind: type) -> None:
+    """An abstract class asks about the tracer's own class too, which has `__len__` and the like."""
+    if frame.f_globals is not vars(abc) or not (abstract := frame.f_locals.get("cls")):
+        return
+    try:
+        is_misled = issubclass(tracer_class, abstract) and not issubclass(kind, abstract)
+    except TypeError:  # It is a protocol with data members. From Python 3.12 on, it finds them without asking.
+        members = {*getattr(abstract, "__protocol_attrs__", ())}
+        is_misled = members.issubset(dir(tracer_class)) != members.issubset(dir(kind))
+    if is_misled:
+        raise misuse(f"a test for {abstract.__name__} cannot be traced", "write np.ndim(x) > 0, or name a class")
 
 
 def is_testing_an_attribute(frame: FrameType) -> bool:

@@ -6,6 +6,7 @@ import functools
 import operator
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -141,7 +142,6 @@ ATTRIBUTE_TESTS = {
     "the stand-in's own": lambda k: hasattr(k, "axes") or hasattr(k, "count"),
     "a default": lambda k: getattr(k, "ndim", None) is None,
     "a handler": has_a_shape,
-    "a protocol": lambda k: isinstance(k, Shaped),
 }
 
 
@@ -153,6 +153,13 @@ def test_a_test_of_an_attribute_answers_as_for_the_argument(name):
     for given in (2.0, X, [1.0, 2, 3], 2, np.float32(2), 2.0):
         assert kernel(X, given)[0] == test(given)
     assert "__getattribute__" not in vars(Tracer)  # it would slow every later trace
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+def test_a_protocol_answers_as_for_the_argument_or_is_refused():
+    assert answer(lambda x: isinstance(x, Shaped), X)
+    with pytest.raises(actkit.TraceError, match="Shaped") if sys.version_info >= (3, 12) else nullcontext():
+        assert not answer(lambda x, k: isinstance(k, Shaped), X, 2.0)
 
 
 def test_a_formula_may_catch_what_the_argument_would_raise_too():
