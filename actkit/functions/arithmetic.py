@@ -3,9 +3,7 @@
 import math
 from typing import Unpack
 
-from actkit.functions.define import Array, CallKeywords, Requirement, built_in, xp
-
-FLAG = Requirement(lambda value: value in (True, False), "pass True or False")
+from actkit.functions.define import FLAG, Array, CallKeywords, built_in, xp
 
 
 @built_in(integer=True)

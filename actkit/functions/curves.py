@@ -2,8 +2,7 @@
 
 from typing import Unpack
 
-from actkit.functions.arithmetic import FLAG
-from actkit.functions.define import Array, CallKeywords, built_in, with_derivative, xp
+from actkit.functions.define import FLAG, Array, CallKeywords, built_in, with_derivative, xp
 
 # logit corrects its logarithm where |2x - 1| is below this. Outside, the plain logarithm is within 2.3 ULP in float32;
 # with half this width it would reach 4, the whole of the bound.

@@ -13,6 +13,7 @@ from actkit.functions.blocks import BlockDispatcher
 from actkit.trace.namespace import xp
 
 __all__ = [
+    "FLAG",
     "NONZERO",
     "NOT_NEGATIVE",
     "Array",
@@ -33,6 +34,7 @@ def _of_each_element(holds: Callable[[Any], Any], remedy: str) -> Requirement:
     return Requirement(holds, remedy, kernel(holds))
 
 
+FLAG = Requirement(lambda value: value in (True, False), "pass True or False")
 NONZERO = _of_each_element(lambda value: (value != 0) & (abs(value) != math.inf), "pass a finite number other than 0")
 NOT_NEGATIVE = _of_each_element(lambda value: (value >= 0) | (value != value), "pass 0 or more")
 

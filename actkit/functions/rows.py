@@ -4,8 +4,7 @@ import math
 from typing import Unpack
 
 from actkit.functions import statistics
-from actkit.functions.arithmetic import FLAG
-from actkit.functions.define import NOT_NEGATIVE, Array, Axis, CallKeywords, built_in, xp
+from actkit.functions.define import FLAG, NOT_NEGATIVE, Array, Axis, CallKeywords, built_in, xp
 
 
 def _masked(where: Array | None, x: Array, otherwise: float) -> Array:

@@ -69,15 +69,6 @@ def of_computed(kind: type, ndim: int, dtype: Any) -> type:
     return kind
 
 
-def own_dtype(kind: type, ndim: int, name: str) -> Any:
-    """The type of this name in a library whose types do not equal NumPy's; or None."""
-    if is_from(kind, "torch"):
-        return getattr(sys.modules["torch"], name, None)
-    if ndim == 1 and is_from(kind, "polars"):
-        return getattr(sys.modules["polars"], name.title().replace("Uint", "UInt").replace("Bool", "Boolean"), None)
-    return None
-
-
 def gives_pair(kind: type, name: str, axis: Any) -> bool:
     """Whether this method gives both the values and their indices, as torch's `max` does along one axis."""
     return name in ("min", "max") and axis is not None and is_from(kind, "torch") and np.ndim(axis) == 0

@@ -15,7 +15,7 @@ from actkit.trace.frames import calls, instructions, is_within, running
 def shown_dtype(name: str, kind: type, ndim: int, frame: FrameType) -> Any:
     """The `dtype` that this frame sees on an array of this class. It is the library's own where no other would do."""
     is_in_numpy = name not in types.OF_ML_DTYPES or "ml_dtypes" in sys.modules
-    if not is_users(frame) or (own := array_classes.own_dtype(kind, ndim, name)) is None:
+    if not is_users(frame) or (own := _own_dtype(kind, ndim, name)) is None:
         return types.numpy_dtype(name) if is_in_numpy else str(name)
     code, at = instructions(frame.f_code), running(frame)
     is_whole = code[at + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD")  # and not as in `x.dtype.type is np.float32`
@@ -24,6 +24,15 @@ def shown_dtype(name: str, kind: type, ndim: int, frame: FrameType) -> Any:
         spans = [call for each in ("finfo", "iinfo") for call in calls(frame, getattr(sys.modules["torch"], each))]
         needs_identity |= is_whole and any(start < at < end for start, end in spans)
     return _EitherDType(types.numpy_dtype(name), own) if is_in_numpy and not needs_identity else own
+
+
+def _own_dtype(kind: type, ndim: int, name: str) -> Any:
+    """The type of this name in a library whose types do not equal NumPy's; or None."""
+    if array_classes.is_from(kind, "torch"):
+        return getattr(sys.modules["torch"], name, None)
+    if ndim == 1 and array_classes.is_from(kind, "polars"):
+        return getattr(sys.modules["polars"], name.title().replace("Uint", "UInt").replace("Bool", "Boolean"), None)
+    return None
 
 
 @contextmanager

@@ -17,11 +17,11 @@ def running(frame: FrameType) -> int:
     return sum(each.offset <= frame.f_lasti for each in instructions(frame.f_code)) - 1
 
 
-def is_calling(frame: FrameType, *functions: Callable[..., Any]) -> bool:
-    """Whether it waits for one of these. Python 3.11 has two instructions for a call, which share their position."""
+def is_calling(frame: FrameType, function: Callable[..., Any]) -> bool:
+    """Whether it waits for this function. Python 3.11 has two instructions for a call, which share their position."""
     code = instructions(frame.f_code)
     now = code[running(frame)].positions
-    return any(code[end].positions == now for function in functions for _, end in calls(frame, function))
+    return any(code[end].positions == now for _, end in calls(frame, function))
 
 
 def calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:

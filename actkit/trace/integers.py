@@ -263,8 +263,6 @@ class Arithmetic:
 
     def _scaled(self, a: Integer, n: Integer, sign: int) -> Node:
         x = self._float(a)
-        if n.node.op is ops.constant and abs(n.low) <= self._bits:
-            return x * 2.0 ** (sign * n.low)
         return ops.where(ops.equal(x, 0), x, x * ops.exp2(self._float(n) * sign))
 
     # Reductions

@@ -360,10 +360,13 @@ class Tracer:
         return iter(_refuse("a traced value cannot be unpacked or looped over", "slice it before the call"), None)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and not is_testing_an_attribute(sys._getframe(1)):
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__name__") == "numpy.ma.core" and hasattr(self.array_class, "filled"):
+            raise misuse("np.ma cannot see the mask of a traced value", "call it outside the kernel")
+        if name.startswith("_") and not is_testing_an_attribute(frame):
             raise AttributeError(name)
         # An AttributeError would tell `hasattr` and `getattr` that the real argument lacks it too.
-        is_real = errors.is_users(sys._getframe(1)) and hasattr(self.true_class(), name)
+        is_real = errors.is_users(frame) and hasattr(self.true_class(), name)
         raise unknown_function(f".{name}", TraceError if is_real else UnknownAttribute)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
@@ -430,11 +433,11 @@ def for_dtype(operand: Any, dtype: Any) -> Any:
 
     A narrower float is left to the result, since it would only lose digits.
     """
-    type = None if dtype is None else types.BY_NAME.get(types.name_of(dtype))
-    if type is None or not isinstance(operand, Tracer | float):
-        return operand
-    is_converted = type == types.float64 if type.is_float else type.is_integer and lift(operand).integer() is None
-    return xp.astype(operand, type) if is_converted else operand
+    type = None if dtype is None else types.name_of(dtype)
+    if type in types.INTEGERS and isinstance(operand, Tracer | float):
+        value = lift(operand)
+        return value.astype(type) if value.node.type.is_float and value.integer() is None else value
+    return operand.astype(type) if type == types.float64 and isinstance(operand, Tracer) else operand
 
 
 def lift(value: Any) -> Tracer:

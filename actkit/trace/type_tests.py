@@ -53,8 +53,10 @@ def is_testing_an_attribute(frame: FrameType) -> bool:
     """Whether the user's code, or a test for a `Protocol`, allows for the attribute that it reads to be missing."""
     if not is_users(frame) and package_of(frame) != "typing":
         return False
-    is_read = instructions(frame.f_code)[running(frame)].opname in ("LOAD_ATTR", "LOAD_METHOD")
-    return "AttributeError" in frame.f_code.co_names if is_read else is_calling(frame, hasattr, getattr)
+    now, has_handler = instructions(frame.f_code)[running(frame)], "AttributeError" in frame.f_code.co_names
+    if now.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return has_handler
+    return is_calling(frame, hasattr) or (is_calling(frame, getattr) and (has_handler or now.arg == 3))
 
 
 def _attribute_of_true_class(x: Any, name: str) -> Any:

@@ -360,6 +360,12 @@ def test_a_method_follows_its_object():
             assert_same(call(np.float32([4, 4])), np.float32([4, 4]) - np.float32(mean))
 
 
+def test_a_method_is_called_with_no_bound_method(monkeypatch):
+    scaler = Scaler(1.0)
+    monkeypatch.setattr("actkit.call.kernel.BoundMethod", None)
+    assert_same(scaler.transform(X), X - 1)
+
+
 def test_the_sign_of_a_zero_is_a_change():
     zero = 0.0
     kernel = K(lambda x: np.copysign(x, zero))

@@ -155,6 +155,10 @@ def test_a_test_of_an_attribute_answers_as_for_the_argument(name):
     assert "__getattribute__" not in vars(Tracer)  # it would slow every later trace
 
 
+def test_a_list_has_the_methods_of_an_array_unless_that_is_tested():
+    assert_same(actkit.kernel(lambda x, /, w, name: x * getattr(w, name)())(X, [1.0, 3], "mean"), X * 2)
+
+
 @pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 def test_a_protocol_answers_as_for_the_argument_or_is_refused():
     assert answer(lambda x: isinstance(x, Shaped), X)
@@ -409,6 +413,13 @@ def test_a_function_converts_an_argument_that_lacks_its_method():
     assert actkit.kernel(lambda x: np.argmax(x, axis=1))(table).tolist() == np.argmax(table, axis=1).tolist()
     x = pytest.importorskip("xarray").DataArray(HOLED)
     assert actkit.kernel(lambda x: np.real(x).mean())(x) == np.real(x).mean()
+
+
+@pytest.mark.parametrize("formula", [lambda x: np.ma.filled(x, 0), lambda x: x + np.ma.is_masked(x)])
+def test_a_function_that_would_miss_the_mask_is_refused(formula):
+    assert_same(actkit.kernel(formula)(X), X)
+    with pytest.raises(actkit.TraceError, match="cannot see the mask"):
+        actkit.kernel(formula)(np.ma.masked_equal(X, 2))
 
 
 def test_polars_has_its_own_clip_and_width():
