@@ -139,7 +139,7 @@ def _seed(result: Tracer, cotangent: Any, reverse: Differentiator) -> Seed | Non
 def _laid_out_as(gradient: Node, variable: Node) -> Tracer:
     axes = variable.view.axes if variable.op is ops.argument else ()
     width = Width.FLOAT64 if gradient.type == types.float64 else Width.NARROW
-    return Tracer(gradient, axes, rank=_rank(gradient), data_width=width)
+    return Tracer(gradient, axes, graph_ndim=_rank(gradient), data_width=width)
 
 
 def _rank(root: Node) -> int:
@@ -154,4 +154,4 @@ def _with_arguments_restored(made: dict[int, Tracer], pairs: list[tuple[Node, Tr
     swaps = {node: moved(x, node.view.axes).node for leaf, x in replaced for node in nodes if _is_view(node, leaf)}
     active.replace(swaps)
     restored = substitute((gradient.node for gradient in made.values()), swaps)
-    return {at: gradient.but(node=node, rank=_rank(node)) for (at, gradient), node in zip(made.items(), restored)}
+    return {at: gradient.but(node=node, graph_ndim=_rank(node)) for (at, gradient), node in zip(made.items(), restored)}

@@ -62,5 +62,5 @@ def moved(x: Tracer, axes: Axes) -> Tracer:
     rewrite(x.nodes, rule, done)
     exact = x.exact and x.exact.mapped(done.__getitem__)
     selection = x.selection and x.selection._replace(mask=done[x.selection.mask])
-    rank = x.rank and -new(-x.rank)
-    return x.but(node=done[x.node], axes=axes, rank=rank, exact=exact, selection=selection)
+    rank = x.graph_ndim and -new(-x.graph_ndim)
+    return x.but(node=done[x.node], axes=axes, graph_ndim=rank, exact=exact, selection=selection)

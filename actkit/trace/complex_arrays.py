@@ -34,8 +34,8 @@ class ComplexTracer(Tracer):
     def true_class(self) -> Any:
         return self.real.true_class()
 
-    def count(self, axes: Any) -> Any:
-        return self.real.count(axes)
+    def size_along(self, axes: Any) -> Any:
+        return self.real.size_along(axes)
 
     @property
     def dtype(self) -> Any:

@@ -47,7 +47,8 @@ def _mask(x: Tracer, index: Any) -> Tracer | None:
     if not 0 < mask.ndim <= x.ndim or (mask.selection or [None])[0] is not (x.selection or [None])[0]:
         return None
     mask = with_new_axes(mask.but(selection=None), x.ndim - mask.ndim)  # a mask of fewer axes takes the first
-    return combine(ops.logical_and, mask, Tracer(x.selection.mask, x.axes, rank=x.rank)) if x.selection else mask
+    selected = x.selection and Tracer(x.selection.mask, x.axes, graph_ndim=x.graph_ndim)
+    return mask if selected is None else combine(ops.logical_and, mask, selected)
 
 
 def with_new_axes(x: Tracer, count: int) -> Tracer:

@@ -67,7 +67,7 @@ def bitwise(op: Op, a: Any, b: Any) -> Tracer:
 
 def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     """Record one of the IR's reductions over the axes at these positions."""
-    call_types, in_graph = current().types, tuple(position for position in positions if -position <= x.rank)
+    call_types, in_graph = current().types, tuple(position for position in positions if -position <= x.graph_ndim)
 
     def over(op: Op, terms: Node) -> Node:
         type = call_types.widest_integer if op in ARG_REDUCTIONS else terms.type
@@ -244,7 +244,7 @@ def _result(
     return Tracer(
         node,
         max((value.axes for value in values), key=len),
-        rank=max(value.rank for value in values),
+        graph_ndim=max(value.graph_ndim for value in values),
         has_dropped_axes=any(value.has_dropped_axes for value in values),
         exact=exact,
         scalar=scalar,

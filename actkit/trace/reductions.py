@@ -157,7 +157,7 @@ def _root(squares: Tracer) -> Any:
 @define()
 def length(x: Any, axis: Any) -> Tracer:
     """For built-ins: how many terms a reduction over `axis` has."""
-    return lift(x).count(_graph_axes(lift(x), axis))
+    return lift(x).size_along(_graph_axes(lift(x), axis))
 
 
 @define()

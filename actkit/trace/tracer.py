@@ -136,12 +136,15 @@ class Selection(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Tracer:
-    """A value in a formula. promotion.py has the rules by which an operation makes one from others."""
+    """A value in a formula. promotion.py has the rules by which an operation makes one from others.
+
+    A formula can read every attribute here, so their names avoid those of tables and images, such as `width`.
+    """
 
     node: Node  # in the type that it is stored in, but a computed integer is here as a float
     axes: Axes = ()  # see axes.py
     _: KW_ONLY
-    rank: int = 0  # how many axes its node has, the dropped ones included
+    graph_ndim: int = 0  # how many axes its node has, the dropped ones included
     exact: Integer | None = None  # set for a computed integer; `integer` also gives one for an input
     scalar: bool = False  # it depends on no array
     reduced: bool = False  # it depends on arrays only through reductions
@@ -159,9 +162,9 @@ class Tracer:
 
     @staticmethod
     def of_array(node: Node) -> Tracer:
-        width, rank = Width.of(node.type), len(node.view.axes)
+        width, axes = Width.of(node.type), node.view.axes
         is_id = width is Width.WIDE and node.type.is_integer
-        return Tracer(node, node.view.axes, rank=rank, data_width=width, integer_type=node.type if is_id else None)
+        return Tracer(node, axes, graph_ndim=len(axes), data_width=width, integer_type=node.type if is_id else None)
 
     @property
     def ndim(self) -> int:
@@ -291,13 +294,13 @@ class Tracer:
 
     @property
     def shape(self) -> tuple[Tracer, ...]:
-        return tuple(self.count((axis,)) for axis in self.axes)
+        return tuple(self.size_along((axis,)) for axis in self.axes)
 
     @property
     def size(self) -> Tracer:
-        return self.count(self.axes)
+        return self.size_along(self.axes)
 
-    def count(self, axes: Axes) -> Tracer:
+    def size_along(self, axes: Axes) -> Tracer:
         """The product of the lengths at these positions, as a run-time number."""
         self.require_whole()
         return Tracer(make(ops.count, types.float64, self.node, attr=axes), scalar=True, is_python_number=True)

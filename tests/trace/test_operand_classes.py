@@ -139,7 +139,7 @@ ATTRIBUTE_TESTS = {
     "a held value": lambda k: hasattr(Holder(k).x, "dtype"),
     "a computed name": lambda k: any(hasattr(k, name) for name in ("astype", "__array__")),
     "a special method": lambda k: hasattr(k, "__iter__"),
-    "the stand-in's own": lambda k: hasattr(k, "axes") or hasattr(k, "count"),
+    "the stand-in's own": lambda k: hasattr(k, "axes") or hasattr(k, "scalar"),
     "a default": lambda k: getattr(k, "ndim", None) is None,
     "a handler": has_a_shape,
 }
