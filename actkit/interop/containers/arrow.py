@@ -1,6 +1,6 @@
 """Arrow's arrays, chunked arrays, record batches and tables."""
 
-import re
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -132,9 +132,10 @@ def _joined(column: Any) -> Any:
 def _holds_index(table: Any) -> bool:
     """Whether it came from pandas with an index that is stored as a column, which a kernel changes like any other.
 
-    Such a column is listed by its name. Parsing all the JSON would add a half to a call on a short table.
+    Such a level is listed by name, and a range by its bounds. Parsing all the JSON would add a half to a short call.
     """
-    return bool(re.search(rb'"index_columns":\s*\[\s*"', (table.schema.metadata or {}).get(b"pandas", b"")))
+    rest = (table.schema.metadata or {}).get(b"pandas", b"").partition(b'"index_columns":')[2].lstrip()
+    return bool(rest) and str in map(type, json.JSONDecoder().raw_decode(rest.decode())[0])
 
 
 def _row_shape(held: Any) -> Shape:

@@ -341,6 +341,14 @@ def test_a_changed_column_does_not_come_back_as_pandas_index(dtype):
         assert actkit.negative(table).to_pandas().to_dict("list") == {"a": [-1, -2, -3], "id": [-5, -9, -6]}
 
 
+def test_a_changed_column_does_not_come_back_as_a_later_level_of_pandas_index():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"a": [1.0, 2.0, 3.0], "id": [5.0, 9.0, 6.0]}).set_index("id", append=True)
+    table = pa.table(frame)  # from pandas 3 on, the first level is a range, which takes no column
+    for _ in range(2):
+        assert actkit.negative(table).to_pandas()["id"].tolist() == [-5, -9, -6]
+
+
 def test_arrow_backed_pandas_columns_stay_so():
     pd = pytest.importorskip("pandas")
     x = pd.Series(
