@@ -113,6 +113,23 @@ def clip_boxes(boxes, height, width):
     return boxes
 
 
+def sparse_power(x):
+    y, mask = x.copy(), x > 3.98
+    y[mask] = x[mask] ** 2.4
+    return y
+
+
+def harmonics(t):
+    y = np.zeros_like(t)
+    for k in range(1, 40):
+        y += np.sin(k * t) / k
+    return y
+
+
+def by_loudest_frame(x):
+    return np.tanh(x) / max([x[at : at + 400].std() for at in range(0, len(x), 400)])
+
+
 def repeated(function, *shape, others=()):
     return Fusing(function, (data.uniform(shape, -4, 4), *others))
 
@@ -154,6 +171,9 @@ SLIM = {
     },
     **{f"large/{name}": partial(large, *row) for name, row in ONE_STEP.items()},
     "smoothed": partial(repeated, smoothed, 20_000),
+    "sparse_power": partial(repeated, sparse_power, 400_000),
+    "harmonics": partial(repeated, harmonics, 22_050),
+    "by_loudest_frame": partial(repeated, by_loudest_frame, 100_000),
     "inverted": inverted,
     "clip_boxes": partial(repeated, clip_boxes, 25_200, 4, others=(3, 2)),
 }
