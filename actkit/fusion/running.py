@@ -104,7 +104,7 @@ class Specialization:
         self.known, self.package, self.size = known, callees.package_of(function), _size(values)
         self.may_replay, self.replays, self.attempts_left = False, list[Replay](), _MOST_REPLAYS
         self.site, self.sites = Site(is_whole=True), defaultdict[int, Site](Site)  # the function's; its statements'
-        self.has_large = has_large(values)
+        self.has_large, self.has_loop = has_large(values), False  # the latter, once a call has started a long one
         self.first_choices: dict[str, bool] = {}
 
     def replayed(self, function: FunctionType, values: tuple[Any, ...]) -> Any:

@@ -233,6 +233,21 @@ def test_a_cache_that_the_first_call_fills_changes_no_bits():
     assert_alike(fused(x), fused(x))
 
 
+def test_nor_does_one_that_is_filled_while_the_function_is_pending():
+    def function(x, cache):
+        y = np.log1p(x)
+        cache[0] = cache[0] or np.log1p(255.0)
+        return y / cache[0]
+
+    fused, args = actkit.fuse(function), (abs(data("float64", SIZE)), {0: None})
+    assert_alike(fused(*args), fused(*args))
+
+
+def test_a_sum_keeps_its_bits_if_its_function_later_turns_out_to_be_numpys():
+    fused = actkit.fuse(lambda x: (np.exp(x).sum(1), np.exp(x).astype(int), np.exp(x)))
+    assert_alike(*[fused(data(shape=(100, 200))) for _ in range(2)])
+
+
 def test_what_outlasts_a_call_has_numpys_bits_and_chooses_none(tmp_path, monkeypatch):
     values = telling(np.log1p)
     for name in ("before", "after"):

@@ -85,6 +85,42 @@ def test_a_large_array_is_rounded_in_blocks():
     agree(lambda x, y: (np.exp(x) * y * 1e15).astype(np.int64), data("float64", (1, 300, 1000)), data(shape=1000))
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        "for at in range(len(x) // 100): at += 1",
+        "while len(x) < 0: pass",
+        "[at + 1 for at in range(99)]",
+        "; ".join(["x.ndim"] * 60),
+    ],
+    ids=["for", "while", "comprehension", "statements"],
+)
+@pytest.mark.parametrize("first", ["y = np.log1p(x) * 1e15", "y = x; y[:] = np.log1p(x) * 1e15", "y = x @ x[0] * 1e14"])
+def test_other_code_before_a_rounding_changes_no_level(first, between, tmp_path):
+    function = compiled(f"def f(x):\n    {first}\n    {between}\n    return y.astype(np.int64)\n", tmp_path / "late.py")
+    fused, x = actkit.fuse(function), abs(data("float64", (10_000, 3)))
+    for _ in range(4):
+        assert_alike(fused(x.copy()), function(x.copy()))
+
+
+def under_a_mask(x, threshold):
+    y = x.copy()
+    y[x > threshold] = x[x > threshold] ** 2.4
+    return y
+
+
+@pytest.mark.parametrize("threshold", [0, 7.9, 9])
+def test_a_costly_function_is_computed_for_all_elements_only_under_a_dense_mask(threshold):
+    x = data("float64")
+    agree(under_a_mask, x, threshold, tolerance=2)
+    agree(lambda x: (under_a_mask(x, threshold) * 1e16).astype(np.int64), x)
+    assert ("selects few" in actkit.fuse(under_a_mask).explain(x, threshold)) == (threshold > 0)
+    fused = actkit.fuse(under_a_mask)
+    first = {each: fused(x, each) for each in (float(threshold), 0.5, 7.95)}
+    for each in [*first] * 4:
+        assert_alike(fused(x, each), first[each])
+
+
 def test_whole_levels():
     white, weights = np.full((200, 100, 3), 255.0), np.array([0.299, 0.587, 0.114])
     agree(lambda rgb: np.dot(rgb, weights).astype(np.uint8), white)

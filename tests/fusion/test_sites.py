@@ -57,6 +57,29 @@ def test_a_comprehension_leaves_the_hooks_though_an_array_was_pending(hooked):
     assert hooked["ops"] < 10
 
 
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "r = y / max([y[at : at + 40].sum() * 2 for at in steps])",
+        "r = np.tanh(x) / max({y[at] * 2 for at in steps})",
+        "y -= min({y[at] * 2: 0 for at in steps}) * len([[at + k for k in range(9)] for at in steps])",
+        "return np.stack([y * k for k in range(1, x.ndim + 2)]) * len([at + 1 for at in steps])",
+        "r = y * len([(last := at + 1) for at in steps]) * last",
+        "r = y * (len([at + 1 for at in steps]) if x.ndim else [unknown for _ in steps])",
+        "try: r = y * sum([1 // (at - 9900) for at in steps])\n    except ZeroDivisionError: r = y * 2",
+    ],
+)
+def test_a_comprehension_is_a_site_apart_from_its_statement(statement, hooked, tmp_path):
+    head = "def f(x):\n    steps, y, r = range(0, len(x), 100), x * 2, [np.arctan(x)]\n"
+    function, x = compiled(f"{head}    {statement}\n    return r, y\n", tmp_path / "inline.py"), data(shape=20_000)
+    first = (fused := actkit.fuse(function))(x)
+    assert_alike(first, function(x), tolerance=4)
+    for _ in range(8):
+        hooked.clear()
+        assert_alike(fused(x), first)
+    assert hooked["ops"] < 10 or "try" in statement
+
+
 def test_validation_leaves_the_hooks_and_spoils_nothing(hooked):
     def check(x):
         assert x.ndim + 1 > 0
@@ -139,12 +162,24 @@ def test_a_slow_loop_runs_plainly_in_a_function_that_is_fused(monkeypatch, befor
         return np.exp(y) + 1
 
     set_clock(monkeypatch, 100)
-    fused, x = actkit.fuse(function), data(shape=20_000)
+    fused, x = actkit.fuse(function), data("float64", 20_000)
     first = fused(x)
     for _ in range(5):
         assert_alike(fused(x), first)
     account = fused.explain(x)
     assert "quicker without fusing" in account and account.count("\npass ") == 1 + (before is not np.asarray)
+
+
+@pytest.mark.parametrize("size, dtype, is_fused", [(20_000, "f", False), (70_000, "f", True), (20_000, "d", True)])
+def test_a_loop_leaves_numpys_quick_functions_to_it_on_small_arrays(size, dtype, is_fused):
+    def function(x):
+        for _ in range(10):
+            x = np.sin(x)
+        return x
+
+    x = data(dtype, size)
+    actkit.fuse(lambda x: np.sin(x))(x)  # the choice must not depend on whether the op is already known
+    assert ("pass 1" in actkit.fuse(function).explain(x)) == is_fused
 
 
 def test_the_plain_form_of_a_statement_sees_concrete_arrays_and_its_declarations():

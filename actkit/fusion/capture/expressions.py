@@ -88,6 +88,9 @@ class ExpressionRewriter:
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         raise NotImplementedError
 
+    def comprehension(self, node: ast.expr, hooked: ast.expr) -> ast.expr:
+        raise NotImplementedError
+
     def _is_lazy(self, target: ast.expr) -> bool:
         return isinstance(target, ast.Name) and target.id in self._lazy_names
 
@@ -138,7 +141,7 @@ class ExpressionRewriter:
                 first.iter = self.through("used", first.iter)
             case _:
                 self._children(node)
-        return node
+        return self.comprehension(node, node) if type(node) in COMPREHENSIONS else node
 
     def _giving_up(self, name: ast.Name) -> ast.expr:
         """`given_up(x, x := None) if type(x) is Deferred else x`"""
@@ -172,7 +175,7 @@ class ExpressionRewriter:
                 self._children(generator)
         else:
             return self.through("used", node) if isinstance(node, ast.Starred) else self.lazy(node)
-        return hook_call("parts", node, node)
+        return self.comprehension(node, hook_call("parts", node, node))
 
     def _index(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Slice):

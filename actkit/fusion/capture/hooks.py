@@ -146,6 +146,20 @@ def flushed(value: Any = None) -> Any:
     return concrete(value)
 
 
+def before_loop() -> None:
+    """A site can leave its hooks only if it starts with nothing pending. For a long loop, that is worth a pass."""
+    pending.specialization.has_loop = True
+    pending.flush_early()
+
+
+def after_comprehension(value: Any, trial: Any, _: None) -> Any:
+    """The last argument clears the trial's variable, so that the trial is not left again."""
+    if trial:
+        trial.complete()
+        trial.leave()
+    return value
+
+
 def iterated(iterable: Any) -> Any:
     """An iterator of unknown kind may run any code for each item: it may refill the array that it gave last."""
     return iterable if type(iterable) in ATOMS or type(iterable) in CONTAINERS else flushing(iterable)

@@ -48,7 +48,7 @@ class Site:
             pending.idle_statements = count = pending.idle_statements + 1
             if count < _MOST_IDLE_STATEMENTS and (self.is_pinned or pending.is_busy()):
                 return False
-            pending.flush()
+            pending.flush_early()
         if self.is_pinned:
             return False
         if not self.is_plain:

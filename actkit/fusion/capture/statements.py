@@ -73,6 +73,20 @@ try:
 finally:
     trial and trial.leave()
 """
+# A comprehension has no statements, so it is a site of its own, lest the rest of its statement pin it to its hooks.
+_COMPREHENSION = """
+hooks.after_comprehension(
+    plain if hooks.before_loop() or (trial := sites[number].enter()) is None or (trial and trial.is_plain) else hooked,
+    trial,
+    trial := None,
+)
+"""
+_AROUND_COMPREHENSIONS = """
+trial = None
+try: statement
+finally:
+    trial and trial.leave()
+"""
 # With an `if` statement here, Python 3.14 would stop borrowing references after it, and `resize` would refuse.
 _UNDEFER = """
 try:
@@ -141,6 +155,7 @@ class _Rewriter(ExpressionRewriter):
     def __init__(self, args: ast.arguments, body: Any, plain: Any, code: CodeType, is_outermost: bool) -> None:
         nodes = [*own_nodes(body)]
         self._args, self._body, self._is_outermost, self._count = args, body, is_outermost, 0
+        self._trials: dict[ast.AST, str] = {}  # the variable of each comprehension that is a site
         # These go to the top, as one may not follow a use of its names in another copy.
         self._declarations = [copy.copy(node) for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
         plain = _copied(plain) if self._declarations else plain  # nothing else changes it
@@ -180,7 +195,25 @@ class _Rewriter(ExpressionRewriter):
         return [*entry, *self.block(self._body.body)]
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        return [located(new, old) for old in statements for new in (*_before_loops(old), *self._site(old))]
+        return [located(new, old) for old in statements for new in self._with_loops(old)]
+
+    def _with_loops(self, node: ast.stmt) -> list[ast.stmt]:
+        parts = [each for each in own_nodes(node, (*SCOPES, *COMPREHENSIONS, ast.stmt)) if type(each) in COMPREHENSIONS]
+        long = [each for each in parts if any(map(_may_be_long, each.generators))]
+        before = _code("hooks.before_loop()", node) if long or _may_be_long(node) else []
+        inner = [each for each in long if each is not getattr(node, "value", None)]
+        if not (inner and isinstance(node, ast.Assign | ast.AugAssign | ast.Expr | ast.Return)):
+            return before + self._site(node)
+        self._trials |= dict.fromkeys(inner, trial := self._temporary())
+        before += self._undeferring(node, inner)
+        return before + _code(_AROUND_COMPREHENSIONS, node, trial=trial, statement=self._site(node))
+
+    def comprehension(self, node: ast.expr, hooked: ast.expr) -> ast.expr:
+        if node not in self._trials:
+            return hooked
+        self._count += 1
+        parts = {"trial": self._trials[node], "number": ast.Constant(self._count), "plain": self._plain[node]}
+        return _code(_COMPREHENSION, node, hooked=hooked, **parts)[0].value  # type: ignore[no-any-return]
 
     def _site(self, node: ast.stmt) -> list[ast.stmt]:
         """The site of an `if` is only its test, so that each branch has verdicts of its own."""
@@ -277,13 +310,6 @@ class _Rewriter(ExpressionRewriter):
 
 def _copied(tree: ast.AST) -> Any:
     return pickle.loads(pickle.dumps(tree))  # quicker than deepcopy
-
-
-def _before_loops(node: ast.stmt) -> list[ast.stmt]:
-    """A site can leave its hooks only if it starts with nothing pending. For a long loop, that is worth a pass."""
-    loops = own_nodes(node, (*SCOPES, ast.stmt), [node])
-    has_loop = any(_may_be_long(each) for each in loops if each is node or type(each) is ast.comprehension)
-    return _code("hooks.flushed()", node) if has_loop else []
 
 
 def _may_be_long(loop: ast.AST) -> bool:

@@ -5,6 +5,7 @@ made once, and a wrapper around the function's inner loop holds all code to it, 
 
     the library's loop runs first, as for a small operand      the library's
     an op that rounds is recorded on a result                  the library's, or a last bit could become a whole level
+    a pass runs early, as before a long loop                   the library's, as its result may be rounded afterwards
     a pass comes first                                         actkit's
 
 A function with no wrapper, such as CuPy's, always has the library's bits. Products need not agree among themselves.
@@ -65,8 +66,9 @@ class Choices:
     def begin(self, first: dict[str, bool], is_open: bool) -> None:
         """Start afresh. Unless the choices are open, they are all the library's.
 
-        `first` says, for all calls of this kind, whether each function was actkit's when it first met a large array.
-        If it was not, it never is: that call may have used it to fill a cache, which an equal call would not.
+        `first` says, for all calls of this kind, whether each function was recorded when it first met a large array,
+        and whether its first pass computed it. If not, that never happens: the call may have used the function to fill
+        a cache, which an equal call would not. The two are apart, since a sum's bits depend on what was recorded.
         """
         self._first, self._bytes[:], in_calls[self] = first, _ALL_UNDECIDED if is_open else _ALL_LIBRARY, None
 
@@ -78,18 +80,25 @@ class Choices:
         if not was_in_call:
             in_calls.pop(self, None)
 
-    def may_record(self, function: str) -> bool:
-        if self.by_slot[slots.get(function, 0)] != LIBRARY:
-            return self._first.get(function, True)
-        self._first.setdefault(function, False)
-        return False
+    def may_record(self, function: str, is_worth_it: bool = True) -> bool:
+        self._first.setdefault(function, is_worth_it and self.by_slot[slots.get(function, 0)] != LIBRARY)
+        return self.records(function)
 
-    def before_rounding(self, function: str) -> None:
+    def records(self, function: str) -> bool:
+        """Until `may_record` has been asked, it does not."""
+        return self._first.get(function, False) and self.by_slot[slots.get(function, 0)] != LIBRARY
+
+    def before_rounding(self, function: str) -> bool:
+        """Whether it has the library's bits."""
         if self.by_slot[slot := slots[function]] == UNDECIDED:
             self.by_slot[slot] = LIBRARY
+        return self.by_slot[slot] == LIBRARY
 
     def before_pass(self, function: str, is_fast: bool) -> bool:
         """Whether the pass is to compute it."""
-        if self.by_slot[slot := slots[function]] == UNDECIDED and function != PRODUCT:
-            self.by_slot[slot] = compilers[function](is_fast) if self._first.setdefault(function, True) else LIBRARY
+        choice = self.by_slot[slot := slots[function]]
+        if function != PRODUCT and not self._first.setdefault(f"pass of {function}", choice != LIBRARY):
+            self.before_rounding(function)
+        elif function != PRODUCT and choice == UNDECIDED:
+            self.by_slot[slot] = compilers[function](is_fast)
         return self.by_slot[slot] != LIBRARY

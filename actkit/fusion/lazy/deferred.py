@@ -196,6 +196,13 @@ class Pending(threading.local):
                 self.materialize(wanted or self.alive())
             self.reset()
 
+    def flush_early(self) -> None:
+        """Flush only to spare the hooks of the code that follows."""
+        if self.ready:
+            values = [*(value for _, value in self.writes), *(v for x in self.alive() for v in (x.value, x.mask) if v)]
+            self.before_early_pass(values)
+            self.flush()
+
     def flush_writes(self) -> None:
         if self.writes:
             targets, values = zip(*self.writes)
@@ -385,6 +392,12 @@ class Pending(threading.local):
         for each in () if self.is_fast else walk([value]):
             if each.op and each.op.function:
                 self.choices.before_rounding(each.op.function)
+
+    def before_early_pass(self, values: Sequence[LazyValue]) -> None:
+        """A pass that runs early for speed's sake must not choose actkit's bits, as its results may yet be rounded."""
+        for each in () if self.is_fast else walk(values):
+            if each.op and each.op.function and self.choices.before_rounding(each.op.function) and self.profile:
+                self.profile.unpin(each)
 
     def _choose_bits(self, found: passes.Pass, values: Sequence[LazyValue], outs: Sequence[Any]) -> bool:
         """See choices.py. Returns whether the values have changed."""

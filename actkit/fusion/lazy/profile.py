@@ -4,6 +4,7 @@ import linecache
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 from actkit.fusion.lazy.values import LazyValue, walk
 from actkit.ir.program import Shape
@@ -19,11 +20,19 @@ class Profile:
         self.is_explaining = is_explaining
         self.ops = self.pins = 0  # how many were recorded; how many of them the plain code could not stand in for
         self.notes: list[Note] = []
+        self._functions = WeakSet[LazyValue]()  # the pins that are due only to an element-wise function's bits
 
     def op(self, value: LazyValue, is_exact: bool) -> None:
         self.ops, self.pins = self.ops + 1, self.pins + (not is_exact)
         if self.is_explaining:
             value.line = _users_line()
+        if value.op and value.op.function and value.op.is_elementwise:
+            self._functions.add(value)
+
+    def unpin(self, value: LazyValue) -> None:
+        """The library is to compute it, just as in the plain code."""
+        self.pins -= value in self._functions
+        self._functions.discard(value)
 
     def pass_(self, which: Any, roots: Sequence[LazyValue], outs: Sequence[Any]) -> None:
         if self.is_explaining:

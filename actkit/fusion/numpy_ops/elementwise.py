@@ -33,6 +33,9 @@ del IN_PLACE[None]
 
 SPECIAL_EXPONENTS = (*EXACT_EXPONENTS, 3)
 _FEWEST_BYTES_REUSED = 1 << 18  # from this size on, NumPy's operators write into an operand that is a temporary
+# NumPy has vector code for these on every common processor, so a pass saves under a nanosecond for each element.
+_QUICK = frozenset(name_of(np, each, "float32") for each in (np.exp, np.log, np.sin, np.cos, np.tanh))
+_FEWEST_FOR_QUICK = 1 << 16
 _NO_ARGS = StaticArgs()
 
 
@@ -86,12 +89,15 @@ def _to_new_array(ufunc: Any, function: Any, operands: Sequence[Any], static: St
         is_large = prod(shape) * template.meta.dtype.itemsize >= _FEWEST_BYTES_REUSED
         if is_large and shape == shape_of(operands[1 - at]) and (type(own) is Deferred or own.base is None):
             raise Unfused("its result's memory order depends on whether NumPy can reuse a temporary")
-    _check_bits(template)
+    _check_bits(template, operands)
     return deferred(template.record(operands), template.meta, mask)
 
 
-def _check_bits(template: OpTemplate) -> None:
-    if (function := template.op.function) and not pending.choices.may_record(function):
+def _check_bits(template: OpTemplate, operands: Sequence[Any]) -> None:
+    """A function with a loop is never replayed, so each of its passes must repay being recorded."""
+    is_quick = (function := template.op.function) in _QUICK and pending.specialization.has_loop and not pending.is_fast
+    is_worth_it = not is_quick or prod(shape_of(operands[0])) >= _FEWEST_FOR_QUICK
+    if function and not pending.choices.may_record(function, is_worth_it):
         raise Unfused(f"{function} must have the library's own last bits")
 
 
@@ -102,7 +108,7 @@ def _to_out(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticAr
     metas = [*map(meta_of, operands)]
     key = ufunc, ufunc if function in IN_PLACE else function, exponent, static, *metas
     template: OpTemplate = cached(_out_template, meta_of(target), condition, *key)
-    _check_bits(template)
+    _check_bits(template, operands)
     if function in IN_PLACE and template.is_exact and not (template.op.rounds or ufunc is np.power):
         fast_path.known.add((function, *metas), (template, True))
     target = writable(out)

@@ -34,7 +34,7 @@ def record(function: Any, a: Any, b: Any = ABSENT) -> Any:
         second = b.meta if y else array_meta(b) if type(b) is ndarray else _number_meta(type(b))
         template, in_place = _find((function, first, second))
         state = pending.__dict__  # this looks the thread up once, where each attribute would do so again
-        if (op := template.op).function and (state["is_exact_only"] or not state["choices"].may_record(op.function)):
+        if (op := template.op).function and (state["is_exact_only"] or not state["choices"].records(op.function)):
             return None
         if state["writes"] or state["profile"] or (in_place and not x):
             return None

@@ -11,7 +11,16 @@ import numpy as np
 from actkit.fusion.lazy.deferred import Deferred, concrete, pending
 from actkit.fusion.lazy.metadata import LARGE, LIBRARIES, NUMPY_SCALARS, ArrayMeta, Unfused, is_same_view
 from actkit.fusion.lazy.recording import check_ready, deferred, is_read_only, values_of, writable
-from actkit.fusion.lazy.values import ViewFunction, are_equal, leaves, look_up_op, table_address
+from actkit.fusion.lazy.values import (
+    LazyValue,
+    ViewFunction,
+    are_equal,
+    leaves,
+    look_up_op,
+    table_address,
+    total_cost,
+    walk,
+)
 from actkit.fusion.numpy_ops.elementwise import store
 from actkit.fusion.numpy_ops.operands import as_operand, is_array, is_constant, is_large, meta_of, shape_of, unmasked
 from actkit.fusion.numpy_ops.templates import OpTemplate, cached, result_meta, tried
@@ -19,6 +28,8 @@ from actkit.ir import types
 
 _INTEGERS = frozenset({int, *(kind for kind in NUMPY_SCALARS if issubclass(kind, np.integer))})
 BASIC_INDICES = _INTEGERS | {slice, NoneType, EllipsisType}
+# In an op's cost times its type's bits: what selecting an element takes, and what repays a pass for the mask alone.
+_SELECTING, _LEAST_WORK = 48_000, 1024
 
 # Views
 
@@ -151,10 +162,23 @@ def _set_masked(x: Any, mask: Any, new: Any) -> None:
         (own,) = values_of([mask])
         if new.value is None or new.mask is None or new.lengths != shape or not are_equal(new.mask, own):
             raise Unfused("it assigns from a selection by another mask")
+        if _is_sparse(own, new.value, target):
+            new.mask = own
+            pending.before_early_pass([new.value])
+            raise Unfused("its mask selects few elements")
         new = deferred(new.value, new.meta)
     elif len(shape_of(new)) > trailing:
         raise Unfused("it assigns an array through a mask")
     store(target, new, _view(mask, itemgetter((..., *[None] * trailing))) if trailing else mask)
+
+
+def _is_sparse(mask: LazyValue, value: LazyValue, target: Any) -> bool:
+    """Whether selecting the elements is quicker than computing the value for all. To tell, it may compute the mask."""
+    own = walk([target.value] if type(target) is Deferred else [value for _, value in pending.writes])
+    work = total_cost(walk([value], own)) * value.type.bits
+    if work < _LEAST_WORK or meta_of(target).library is not np or any(x.op and x.op.function for x in walk([mask])):
+        return False
+    return bool(np.count_nonzero(pending.computed(np, mask)) * _SELECTING < prod(mask.shape) * work)
 
 
 # Tables
