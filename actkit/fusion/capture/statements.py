@@ -198,8 +198,8 @@ class _Rewriter(ExpressionRewriter):
         return [located(new, old) for old in statements for new in self._with_loops(old)]
 
     def _with_loops(self, node: ast.stmt) -> list[ast.stmt]:
-        parts = [each for each in own_nodes(node, (*SCOPES, *COMPREHENSIONS, ast.stmt)) if type(each) in COMPREHENSIONS]
-        long = [each for each in parts if any(map(_may_be_long, each.generators))]
+        parts = own_nodes(node, (*SCOPES, *COMPREHENSIONS, ast.stmt))
+        long = [each for each in parts if isinstance(each, COMPREHENSIONS) and any(map(_may_be_long, each.generators))]
         before = _code("hooks.before_loop()", node) if long or _may_be_long(node) else []
         inner = [each for each in long if each is not getattr(node, "value", None)]
         if not (inner and isinstance(node, ast.Assign | ast.AugAssign | ast.Expr | ast.Return)):

@@ -162,7 +162,7 @@ def _set_masked(x: Any, mask: Any, new: Any) -> None:
         (own,) = values_of([mask])
         if new.value is None or new.mask is None or new.lengths != shape or not are_equal(new.mask, own):
             raise Unfused("it assigns from a selection by another mask")
-        if _is_sparse(own, new.value, target):
+        if _is_sparse(own, meta_of(mask), new.value, target):
             new.mask = own
             pending.before_early_pass([new.value])
             raise Unfused("its mask selects few elements")
@@ -172,13 +172,13 @@ def _set_masked(x: Any, mask: Any, new: Any) -> None:
     store(target, new, _view(mask, itemgetter((..., *[None] * trailing))) if trailing else mask)
 
 
-def _is_sparse(mask: LazyValue, value: LazyValue, target: Any) -> bool:
+def _is_sparse(mask: LazyValue, meta: ArrayMeta, value: LazyValue, target: Any) -> bool:
     """Whether selecting the elements is quicker than computing the value for all. To tell, it may compute the mask."""
-    own = walk([target.value] if type(target) is Deferred else [value for _, value in pending.writes])
-    work = total_cost(walk([value], own)) * value.type.bits
-    if work < _LEAST_WORK or meta_of(target).library is not np or any(x.op and x.op.function for x in walk([mask])):
+    whole = [target.value] if type(target) is Deferred else [each for _, each in pending.writes]
+    work = total_cost(walk([value], walk(filter(None, whole)))) * value.type.bits  # the rest is computed in any case
+    if work < _LEAST_WORK or meta.library is not np or any(x.op and x.op.function for x in walk([mask])):
         return False
-    return bool(np.count_nonzero(pending.computed(np, mask)) * _SELECTING < prod(mask.shape) * work)
+    return bool(np.count_nonzero(pending.computed(np, mask, meta)) * _SELECTING < prod(mask.shape) * work)
 
 
 # Tables
