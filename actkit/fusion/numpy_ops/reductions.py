@@ -155,9 +155,8 @@ def _reduction(name: str, function: Any, static: StaticArgs, *metas: ArrayMeta) 
     of_terms, work = _types(name, meta.type, result.type, keywords.get("dtype"))
     given = {key: value for key, value in keywords.items() if key != "dtype"} | {"keepdims": True}
     if "initial" in given:
-        # A pass would add -0.0 to a sum that began at 0.0, and `nanmax` would not skip a NaN here.
-        if type(initial := given["initial"]) not in NUMBER_METAS or str(initial) in ("-0.0", "nan"):
-            raise Unfused("its initial value is -0.0, NaN or no number")
+        if type(initial := given["initial"]) not in NUMBER_METAS or str(initial) == "-0.0":
+            raise Unfused("its initial value is -0.0, or no number")  # a pass would add -0.0 to a sum that began at 0.0
         given["initial"] = tried(np.array, given["initial"], result.dtype).item()
     slots = [(of_terms, ndim), *((types.bool_, len(each.shape)) for each in metas[1:])]
     try:
