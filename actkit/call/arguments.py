@@ -21,6 +21,7 @@ from actkit.support.libraries import (
     is_stack,
     library_of,
 )
+from actkit.trace.errors import TraceError
 from actkit.trace.tracer import Tracer
 
 STATIC_TYPES = (str, bytes, bool, np.bool_, type(None))
@@ -46,6 +47,7 @@ class Definition:
     is_forwarded: bool = False  # the signature is that of a wrapped function, whose wrapper may supply any argument
     tables_need_axis: bool = False  # its default, the last axis, is seldom what is meant for a table
     is_fast: bool = False  # its decorator was given `precision="fast"`
+    code: Any = None  # that a user's function had when it became a kernel; IPython's autoreload replaces it
 
     @property
     def is_method(self) -> bool:
@@ -122,7 +124,7 @@ def _apply_defaults(bound: BoundArguments, function: Any) -> None:
         plain = unwrap(function, stop=lambda each: not type(each).__module__.startswith("actkit"))
         current = signature(plain, follow_wrapped=False).parameters
         for name in omitted:
-            if current[name].default is Parameter.empty:
+            if name not in current or current[name].default is Parameter.empty:
                 raise TypeError(f"missing a required argument: {name!r}")
             bound.arguments[name] = current[name].default
     bound.apply_defaults()
@@ -154,8 +156,18 @@ def static_key(argument: Argument) -> Any:
 
 
 def invoke(definition: Definition, arguments: list[Argument], values: list[Any]) -> Any:
+    if definition.code and getattr(definition.function, "__code__", definition.code) is not definition.code:
+        _check_parameters(definition)
     pairs = list(zip(arguments, values))
     return definition.function(*(v for a, v in pairs if not a.keyword), **{a.name: v for a, v in pairs if a.keyword})
+
+
+def _check_parameters(definition: Definition) -> None:
+    """The arguments were bound to the old parameters, so new ones may only follow those."""
+    now = signature(definition.function, follow_wrapped=definition.is_forwarded)
+    old, new = ([(x.name, x.kind) for x in each.parameters.values()] for each in (definition.signature, now))
+    if old != new[: len(old)]:
+        raise TraceError("the formula's parameters have changed; call actkit.kernel on it again")
 
 
 def classify(definition: Definition, argument: Argument) -> None:

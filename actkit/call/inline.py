@@ -7,6 +7,7 @@ from actkit.call.options import Options
 from actkit.call.outputs import check_count
 from actkit.ir import types
 from actkit.lower.relax import with_fast_functions
+from actkit.trace.array_classes import of_result
 from actkit.trace.context import current
 from actkit.trace.errors import misuse, untraceable
 from actkit.trace.promotion import convert, with_precision
@@ -41,7 +42,9 @@ def inline(definition: Definition, arguments: list[Argument], options: Options) 
     returned = invoke(definition, arguments, values)
     active.stored, active.requested = outer
     results = [lift(result) for result in (returned if isinstance(returned, tuple) else [returned])]
-    results = [with_precision(result, options.rounds_to) for result in results]
+    # As from a call of its own, the results have the class of the operands, even if the formula converts them.
+    operands = [value for value, each in zip(values, arguments) if each.operand and isinstance(value, Tracer)]
+    results = [with_precision(result, options.rounds_to).but(array_class=of_result(operands)) for result in results]
     if definition.is_fast or options.precision == "fast":  # the caller's own operations keep their precision
         marked = with_fast_functions([result.node for result in results], given)
         results = [result.but(node=node) for result, node in zip(results, marked)]

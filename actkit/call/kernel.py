@@ -229,7 +229,8 @@ def kernel(function: Any = None, /, *, static: Iterable[str] = (), precision: Li
         raise TypeError(f"{name}: the argument {taken[0]!r} has the name of a call keyword; {remedy}")
     if unknown := sorted(names - signature.parameters.keys()):
         raise ValueError(f"{name}: static names {unknown[0]!r}; choose from {list(signature.parameters)}")
-    definition = Definition(name, function, signature, names, is_forwarded=is_forwarded, is_fast=is_fast)
+    code = getattr(function, "__code__", None)
+    definition = Definition(name, function, signature, names, is_forwarded=is_forwarded, is_fast=is_fast, code=code)
     made: Kernel[...] = _Method(definition) if definition.is_method else Kernel(definition)
     if hasattr(function, "__wrapped__") and not isinstance(function, Kernel):
         vars(made)["__signature__"] = signature

@@ -41,6 +41,11 @@ def is_matrix(kind: type) -> bool:
     return kind is not np.ndarray and (issubclass(kind, np.matrix) or ("scipy", "spmatrix") in _ancestors(kind))
 
 
+def rebinds(kind: type) -> bool:
+    """Whether `x += 1` makes a new array, as in JAX, Dask and Polars. Such a class has no views either."""
+    return hasattr(kind, "__truediv__") and not hasattr(kind, "__itruediv__")
+
+
 def of_result(operands: Sequence[Any]) -> Any:
     """The class of an operation's result. NumPy's array and a class with no arithmetic give way to any other."""
     others = [x for x in operands if x.array_class not in _PLAIN and hasattr(x.array_class, "__truediv__")]
@@ -86,6 +91,11 @@ def is_converted(kind: type, function: str) -> bool:
         return True
     function = function.removeprefix("nan") if issubclass(kind, np.ndarray) else function
     return not overrides and not hasattr(kind, _ATTRIBUTES.get(function, ""))
+
+
+def is_converted_by_ufuncs(kind: type) -> bool:
+    """Whether a ufunc gives a plain array for this class, as for JAX's."""
+    return not hasattr(kind, "__array_ufunc__") and not hasattr(kind, "__array_wrap__")
 
 
 def function_for(kind: type, name: str, args: Sequence[Any], keywords: dict[str, Any]) -> str:

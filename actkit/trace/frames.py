@@ -3,8 +3,11 @@
 import dis
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 from typing import Any
+
+_KEYWORD_NAMES = ("KW_NAMES", "LOAD_CONST")  # the second from Python 3.13
 
 
 @lru_cache(64)
@@ -22,6 +25,42 @@ def is_calling(frame: FrameType, function: Callable[..., Any]) -> bool:
     code = instructions(frame.f_code)
     now = code[running(frame)].positions
     return any(code[end].positions == now for _, end in calls(frame, function))
+
+
+def is_in_operator(frame: FrameType) -> bool:
+    return instructions(frame.f_code)[running(frame)].opname in ("BINARY_OP", "COMPARE_OP")
+
+
+def is_keyword_argument(frame: FrameType, keyword: str) -> bool:
+    """Whether the value that it reads goes straight into a call that has this keyword."""
+    code, at = instructions(frame.f_code), running(frame)
+    for before, use in pairwise(code[at:]):
+        if is_within(code[at], use) and use.opname not in _KEYWORD_NAMES:
+            has_names = "CALL" in use.opname and before.opname in _KEYWORD_NAMES
+            return has_names and type(names := frame.f_code.co_consts[before.arg or 0]) is tuple and keyword in names
+    return False
+
+
+def is_in_try(frame: FrameType) -> bool:
+    return any(each.start <= frame.f_lasti < each.end for each in dis.Bytecode(frame.f_code).exception_entries)  # type: ignore[attr-defined]
+
+
+def is_for_display(frame: FrameType) -> bool:
+    """Whether the value that it computes is only for `print`, an error, or a call whose result is dropped.
+
+    It may go there through a variable, as in `message = f"{x}"`.
+    """
+    code, at = instructions(frame.f_code), running(frame)
+    since_raise = takewhile(lambda each: each.opname != "RAISE_VARARGS", code[at::-1])
+    if any("ASSERTION" in each.opname or each.argrepr == "AssertionError" for each in since_raise):
+        return True
+    ends = [code[end] for _, end in calls(frame, print)] + [each for each in code if each.opname == "RAISE_VARARGS"]
+    ends += [call for call, after in pairwise(code) if call.opname.startswith("CALL") and after.opname == "POP_TOP"]
+    # Of the later stores, only that of the running statement starts before the expression.
+    store = next((each for each in code[at:] if "STORE" in each.opname and start_of(each) < start_of(code[at])), None)
+    names = {(True, name) for is_load, name in (variable_accesses(store) if store else ()) if not is_load}
+    uses = [each for each in code if names.intersection(variable_accesses(each))]
+    return any(all(any(is_within(use, end) for end in ends) for use in way) for way in ([code[at]], uses) if way)
 
 
 def calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:

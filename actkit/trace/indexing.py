@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from actkit.ir import ops, types
+from actkit.trace import array_classes
 from actkit.trace.axes import aligned, with_new_axis
 from actkit.trace.complex_arrays import ComplexTracer
 from actkit.trace.errors import untraceable, users_line
@@ -23,7 +24,7 @@ def get_item(x: Tracer, index: Any) -> Tracer:
         remedy = "slice or reshape before the call, or select with np.where(condition, a, b)"
         raise untraceable("this indexing cannot be fused", remedy)
     x, mask = aligned([x, mask])
-    return x.but(selection=Selection(mask.node, users_line()))
+    return x.but(selection=Selection(mask.node, users_line(), lift(index).ndim - 1))
 
 
 def set_item(x: Tracer, index: Any, value: Any) -> None:
@@ -62,7 +63,7 @@ def view(base: Tracer, new_axes: Sequence[int] = (), value: Tracer | None = None
         return ComplexTracer(base.name, *(view(part, new_axes) for part in base.parts))
     expanded = partial(reduce, with_new_axis, new_axes)
     result: Tracer = expanded(base.but() if value is None else value)
-    if not base.is_immutable:
+    if not base.is_immutable and not (new_axes and array_classes.rebinds(base.array_class)):
         base.aliases += ((weakref.ref(result), expanded),)
         result.aliases = ((lambda: base, lambda x: dropping(x, tuple(x.axes[at] for at in new_axes))),)
     return result

@@ -298,7 +298,7 @@ _SPELLED_OUT: dict[str, Any] = {
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
     "modf": lambda x: (xp.copysign(where(xp.isinf(x), 0, x - xp.trunc(x)), x), xp.trunc(x)),
     "shape": lambda x: lift(x).shape,
-    "ndim": lambda x: lift(x).ndim,
+    "ndim": lambda x: (value := lift(x)).ndim - (value.selection.lost_axes if value.selection else 0),
     "size": lambda x, axis=None: lift(x).size if axis is None else lift(x).shape[axis],
     "result_type": lambda *args: np.result_type(*map(_for_promotion, args)),
     "fmax": lambda a, b: where(xp.isnan(a) | xp.less(a, b), b, a),

@@ -18,6 +18,7 @@ from actkit.trace.errors import untraceable, wrong_arguments
 from actkit.trace.tracer import Tracer, define, for_dtype, lift, xp
 
 
+@define("_static_axis")
 def static_axis(axis: Any) -> Any:
     """The value of an axis that is computed from number arguments. The trace is specialized on those numbers."""
     if isinstance(axis, tuple):

@@ -16,8 +16,10 @@ from actkit.ir.types import DType
 from actkit.support.libraries import foreign_item, has_own_arithmetic
 from actkit.trace import array_classes, errors
 from actkit.trace.context import SMALL, TraceContext, Width, current
+from actkit.trace.display import Device, for_display
 from actkit.trace.dtypes import shown_dtype
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
+from actkit.trace.frames import is_in_operator, is_keyword_argument
 from actkit.trace.integers import Arithmetic, Integer
 from actkit.trace.type_tests import is_testing_a_type, is_testing_an_attribute, reading_frame, refuse_abstract_test
 
@@ -25,6 +27,7 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
 _TAKE_WHERE = {prefix + name for prefix in ("", "nan") for name in ("sum", "prod", "mean", "var", "std", "min", "max")}
 _TAKE_WHERE |= {"amin", "amax", "any", "all"}  # to these reductions, `where` says which elements count
+_TOTALS_ARE_ARRAYS = ("torch", "cupy", "xarray", "array_api_strict")
 _KNOW_TRACERS = ("actkit", "array_api_compat")  # a tracer shows these packages its own class
 
 
@@ -57,7 +60,13 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
         return getattr(xp, name)(a, b)
 
     def in_place(a: Tracer, b: Any) -> Any:
-        return forward(a, b) if a.is_immutable else a.become(forward(a, b))
+        result = forward(a, b)
+        if a.is_immutable or not array_classes.rebinds(a.array_class):
+            return result if a.is_immutable else a.become(result)
+        # The new array keeps the type that `.astype` gave, unless the library would promote it.
+        is_same_kind = a.typed and (a.node.type.is_float or (a.node.type.is_integer and result.is_computed_integer))
+        is_kept = is_same_kind and (lift(b).scalar or np.can_cast(lift(b).dtype, a.dtype))
+        return result.astype(a.node.type) if is_kept else result
 
     return forward, lambda a, b: forward(b, a), in_place
 
@@ -101,6 +110,9 @@ def _librarys_method(name: str) -> Callable[..., Any]:
         kind, axis = self.array_class, next(iter(args), keywords.get("axis"))
         if name != "clip":
             array_classes.check_defaults(kind, self.ndim, name, args, keywords)
+        axes = name in ("sum", "mean", "var", "std") and array_classes.is_from(kind, "torch") and xp._static_axis(axis)
+        if isinstance(axes, tuple) and not axes:
+            raise misuse(f".{name}(()) takes every axis in torch, but none in NumPy", f"write np.{name}(x, axis)")
         result = call_numpy_style(name, (self, *args), keywords, kind)
         return result.but(is_pair=True) if array_classes.gives_pair(kind, name, axis) else result
 
@@ -132,6 +144,7 @@ class Selection(NamedTuple):
 
     mask: Node
     line: str  # the user's line, for an error's message
+    lost_axes: int  # the mask's axes become one
 
 
 @dataclass(eq=False, repr=False)
@@ -168,12 +181,15 @@ class Tracer:
 
     @property
     def ndim(self) -> int:
+        if self.selection and errors.package_of(reading_frame()) != "actkit":
+            return len(self.axes) - self.selection.lost_axes
         return len(self.axes)
 
     @property
     def is_immutable(self) -> bool:
-        """Whether NumPy would have a scalar here."""
-        return self.scalar or (self.reduced and not self.ndim)
+        """Whether the plain function would have a scalar here. Some libraries' totals are arrays with no axes."""
+        is_total = self.reduced and not self.ndim
+        return self.scalar or (is_total and not array_classes.is_from(self.array_class, *_TOTALS_ARE_ARRAYS))
 
     def but(self, **changes: Any) -> Tracer:
         """A copy. `dataclasses.replace` would be misled by `__class__`."""
@@ -273,12 +289,21 @@ class Tracer:
             given: type[Any] = self.owner.specialize(self.node, "class")
             return given
         if self.scalar and self.array_class is np.ndarray:
-            return bool if self.node.type == types.bool_ else float if self.integer() is None else int
+            return self._class_of_number()
         for node in walk([self.node]):
             if node.op is ops.argument and self.owner.position_of(node) is not None:
                 self.owner.specialize(node, "class")
         is_argument = self.scalar or (self.node.op is ops.argument and not self.reduced)
         return self.array_class if is_argument else array_classes.of_computed(self.array_class, self.ndim, self.dtype)
+
+    def _class_of_number(self) -> type[Any]:
+        """A computed number is NumPy's if one of NumPy's scalars or functions went into it."""
+        plain = bool if self.node.type == types.bool_ else float if self.integer() is None else int
+        given = [self.owner.specialize(node, "class") for node in walk(self.nodes) if node.op is ops.number]
+        numpys = [kind for kind in given if issubclass(kind, np.generic)]
+        if self.is_python_number and not numpys:
+            return plain
+        return (np.result_type(self.dtype) if self.typed or plain is bool else np.result_type(*numpys, plain())).type
 
     @property
     def dtype(self) -> Any:
@@ -305,7 +330,12 @@ class Tracer:
         self.require_whole()
         return Tracer(make(ops.count, types.float64, self.node, attr=axes), scalar=True, is_python_number=True)
 
-    device = None
+    @property
+    def device(self) -> Any:
+        if is_keyword_argument(reading_frame(), "device"):  # a constant that the formula makes may lie anywhere
+            return None
+        return "cpu" if issubclass(self.array_class, np.ndarray) else Device(self.array_class)
+
     real, imag = property(lambda self: self), property(_method("imag"))
 
     __add__, __radd__, __iadd__ = _operators("add")
@@ -380,7 +410,13 @@ class Tracer:
             raise unknown_function(f"{ufunc.__name__}.{method}")
         if all(getattr(sys.modules.get(home), ufunc.__name__, None) is not ufunc for home in _UFUNC_HOMES):
             raise unknown_function(f"the custom ufunc {ufunc.__name__}")
-        return call_numpy_style(ufunc.__name__, args, keywords)
+        is_new, result = "out" not in keywords, call_numpy_style(ufunc.__name__, args, keywords)
+        if is_new and isinstance(result, Tracer):
+            result.is_python_number = False
+            # An operator of NumPy's array comes here too, although it would have given way to the other class.
+            if array_classes.is_converted_by_ufuncs(result.array_class) and not is_in_operator(sys._getframe(1)):
+                result.array_class = np.ndarray
+        return result
 
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
         if function.__module__ == "numpy.lib.scimath":  # the usual names, but complex results
@@ -389,12 +425,17 @@ class Tracer:
         kind = np.ndarray if array_classes.is_converted(kind, name := function.__name__) else kind
         result = call_numpy_style(name, args, dict(keywords), kind)
         is_new = isinstance(result, Tracer) and all(result is not each for each in (*args, *keywords.values()))
-        if is_new and array_classes.is_converted(result.array_class, name):
-            result.array_class = np.ndarray
+        if is_new:
+            result.is_python_number = False
+            if array_classes.is_converted(result.array_class, name):
+                result.array_class = np.ndarray
         return result
 
     def __repr__(self) -> str:
-        return f"<traced {self.node.type} {'number' if self.scalar else 'array'}>"
+        return for_display(f"<traced {self.node.type} {'number' if self.scalar else 'array'}>")
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
 
 
 def float_type(width: Width, on_numbers_alone: bool) -> DType:

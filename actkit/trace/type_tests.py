@@ -5,7 +5,6 @@ sequence pattern and array-api-compat's `is_numpy_array` cannot be overridden, s
 variables of each function that runs.
 """
 
-import abc
 import gc
 import inspect
 import sys
@@ -18,7 +17,17 @@ from typing import Any
 from actkit.support.lock import LOCK
 from actkit.trace import array_classes
 from actkit.trace.errors import Place, TraceError, is_users, misuse, package_of
-from actkit.trace.frames import calls, instructions, is_calling, is_within, loaded, running, start_of, variable_accesses
+from actkit.trace.frames import (
+    calls,
+    instructions,
+    is_calling,
+    is_in_try,
+    is_within,
+    loaded,
+    running,
+    start_of,
+    variable_accesses,
+)
 
 _FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
 _DEEPEST = 4  # how many references may lie between a variable and a tracer that an expression takes out of it
@@ -38,7 +47,8 @@ def is_testing_a_type(frame: FrameType) -> bool:
 
 def refuse_abstract_test(frame: FrameType, tracer_class: type, kind: type) -> None:
     """An abstract class asks about the tracer's own class too, which has `__len__` and the like."""
-    if frame.f_globals is not vars(abc) or not (abstract := frame.f_locals.get("cls")):
+    is_abstract = frame.f_code.co_name == "__instancecheck__" and package_of(frame) in ("abc", "typing")
+    if not is_abstract or not (abstract := frame.f_locals.get("cls")):
         return
     try:
         is_misled = issubclass(tracer_class, abstract) and not issubclass(kind, abstract)
@@ -53,7 +63,8 @@ def is_testing_an_attribute(frame: FrameType) -> bool:
     """Whether the user's code, or a test for a `Protocol`, allows for the attribute that it reads to be missing."""
     if not is_users(frame) and package_of(frame) != "typing":
         return False
-    now, has_handler = instructions(frame.f_code)[running(frame)], "AttributeError" in frame.f_code.co_names
+    now = instructions(frame.f_code)[running(frame)]
+    has_handler = "AttributeError" in frame.f_code.co_names and is_in_try(frame)
     if now.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         return has_handler
     return is_calling(frame, hasattr) or (is_calling(frame, getattr) and (has_handler or now.arg == 3))

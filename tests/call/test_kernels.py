@@ -96,7 +96,7 @@ def counting_in_integers(x):
 
 
 def changing_a_reduction(x):
-    top = before = x.max()
+    top = before = array_namespace(x).max(x)
     top += 1
     return x * top - before
 
@@ -156,6 +156,8 @@ def test_numpy_idioms(backend, idiom):
     x = np.arange(-64, 65, dtype=np.float32).reshape(-1, 3) / 8
     with np.errstate(all="ignore"):
         expected = IDIOMS[idiom](x.copy())
+    if idiom in ("through_an_alias", "changing_a_reduction"):  # what `+=` changes depends on the library
+        expected = np.array(backend.numpy(IDIOMS[idiom](backend.array(x.copy()))))
     backend.array(expected)  # skips a type that the library lacks
     assert_same(np.array(run(backend, IDIOMS[idiom], x)), expected)
 

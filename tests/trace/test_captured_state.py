@@ -920,3 +920,20 @@ def test_a_test_of_membership_reads_only_its_key():
     settings["mode"] = "tune"
     with pytest.warns(actkit.TraceWarning, match="random"):
         assert not np.array_equal(kernel(X), kernel(X))
+
+
+def test_a_kernel_follows_the_code_of_its_formula():
+    def formula(x, a=2):
+        return x * a
+
+    kernel, backward = K(formula), actkit.vjp(K(formula))
+    for other in (lambda x, a: x * a, lambda x, a: x / a, lambda x, a: a - x):
+        formula.__code__ = other.__code__
+        for _ in range(3):
+            assert_same(kernel(X), formula(X))
+            assert_same(backward(1.0, X), X * 0 + (formula(1) - formula(0)))
+    formula.__code__, formula.__defaults__ = (lambda x, a, b: x * a + b).__code__, (2, 5)
+    assert_same(kernel(X), X * 2 + 5)
+    formula.__code__ = (lambda x, b, a: x * a + b).__code__
+    with pytest.raises(actkit.TraceError, match="parameters have changed"):
+        kernel(X)

@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import Protocol, runtime_checkable
+from typing import Protocol, SupportsFloat, runtime_checkable
 
 import numpy as np
 import pytest
@@ -495,3 +495,151 @@ def test_a_matrix_keeps_its_axes_and_refuses_its_product():
     for formula in (lambda m: m * m, lambda m: m**2):
         with pytest.raises(actkit.TraceError, match=r"np.multiply"):
             actkit.kernel(formula)(m)
+
+
+def array_of(library):
+    module = pytest.importorskip(library)
+    return (module.Series if library in ("pandas", "polars") else module.asarray)(X.copy())
+
+
+def adds_to(make):
+    def formula(x):
+        y = h = make(x)
+        h += 1
+        return h * y
+
+    return formula
+
+
+converting = actkit.kernel(lambda x: np.where(x > 1, np.sqrt(x), 0))
+ADDED_TO = {
+    "an argument": lambda x: x,
+    "a ufunc's result": lambda x: np.sqrt(x),
+    "a converted array": lambda x: np.where(x > 1, x, 0),
+    "an operator of NumPy's scalar": lambda x: np.float64(2) * x,
+    "a built-in's result": lambda x: actkit.silu(x),
+    "a kernel's result": lambda x: converting(x),
+    "a total": lambda x: x.sum(),
+}
+
+
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy", "dask.array", "polars", "pandas", "torch"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ADDED_TO)
+def test_an_augmented_assignment_is_in_place_only_where_the_librarys_is(library, name):
+    formula = adds_to(ADDED_TO[name])
+    found = actkit.kernel(formula)(array_of(library))
+    np.testing.assert_allclose(np.asarray(found), np.asarray(formula(array_of(library))), rtol=1e-6)
+
+
+def test_an_augmented_assignment_on_jax_keeps_its_types_and_gradients():
+    jax, x = pytest.importorskip("jax"), array_of("jax.numpy")
+
+    def scaled(x, /, by, kind):
+        y = x.astype(kind)
+        y *= by
+        return y
+
+    for by, dtype in ((2, "int16"), (0.5, "int16"), (0.5, "float16"), (x / 3, "float16"), (x > 1, "int32")):
+        assert_same(np.asarray(actkit.kernel(scaled)(x, by, dtype)), np.asarray(scaled(x, by, dtype)))
+    kernel = actkit.kernel(adds_to(lambda x: x))
+    assert jax.jit(kernel)(x).tolist() == [2, 6, 20]
+    assert jax.grad(lambda x: kernel(x).sum())(x).tolist() == [3, 5, 9]
+
+
+def test_dask_has_no_views():
+    def formula(x):
+        column = x[:, None]
+        x[x > 1] = 0
+        return column * 1
+
+    assert_same(actkit.kernel(formula)(array_of("dask.array")).compute(), X[:, None])
+
+
+def test_a_selection_has_its_own_rank():
+    def formula(x, mask):
+        y = x.copy()
+        y[mask] = x[mask] * x[mask].ndim + np.ndim(-x[mask]) * 10 + x[mask][x[mask] > 2].ndim * 100
+        return y
+
+    x = np.arange(8.0).reshape(2, 2, 2)
+    for mask in (x > 1, x[..., 0] > 1, x[:, 0, 0] > 1):
+        assert_same(actkit.kernel(formula)(x, mask), formula(x, mask))
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+def test_a_device_can_be_passed_on_but_only_numpys_can_be_tested():
+    jnp, tensor = pytest.importorskip("jax.numpy"), array_of("torch")
+    assert answer(lambda x: x.device == "cpu", X)
+    assert answer(lambda x, y: x.device == y.device and x.device is not None, tensor, tensor)
+    for test in (lambda x: x.device == "cpu", lambda x: x.device.type, lambda x: "cuda" in str(x.device)):
+        with pytest.raises(actkit.TraceError, match="not known while tracing"):
+            answer(test, tensor)
+    for formula in (lambda x: x * jnp.ones(3, device=x.device), lambda x: x * np.ones(3, device=x.device)):
+        assert actkit.kernel(formula)(jnp.asarray(X)).tolist() == X.tolist()
+
+
+def keyed(x, a):
+    key = f"level {a}"
+    print(key)
+    return key in {"level 2": 1}
+
+
+@pytest.mark.parametrize(
+    "test", [keyed, lambda x, a: str(a) == "2", lambda x, a: repr(x.shape) == "(3,)", lambda x, a: f"{a + 1:d}" == "3"]
+)
+def test_the_text_of_a_number_cannot_choose_a_branch(test):
+    with pytest.raises(actkit.TraceError, match="static"):
+        answer(test, X, 2)
+
+
+def test_a_traced_value_can_be_printed_and_put_in_a_message(capsys):
+    def formula(x, a, fails):
+        print(x, f"{a:.2f}", (lambda: str(x.shape))())
+        line = f"gain {a}"
+        print(line)
+        if fails:
+            message = f"{a} is wrong"
+            raise ValueError(message)
+        return x * a
+
+    assert_same(actkit.kernel(formula)(X, 2.0, False), X * 2)
+    assert "gain <traced float64 number>" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="is wrong"):
+        actkit.kernel(formula)(X, 2.0, True)
+    exec("def checked(x): assert x.ndim == 2, f'{x.shape} is wrong'", names := {})  # pytest would rewrite this one
+    with pytest.raises(AssertionError, match="is wrong"):
+        actkit.kernel(names["checked"])(X)
+
+
+def test_torchs_empty_tuple_of_axes_is_refused():
+    for formula in (lambda x, axes: x.sum(()), lambda x, axes: x.mean(axes)):
+        assert_same(actkit.kernel(formula)(X, ()), X)
+        with pytest.raises(actkit.TraceError, match="every axis in torch"):
+            actkit.kernel(formula)(array_of("torch"), ())
+
+
+def test_a_list_does_not_pass_for_a_float():
+    assert answer(lambda x, a: isinstance(a, SupportsFloat), X, 2)
+    with pytest.raises(actkit.TraceError, match="SupportsFloat"):
+        answer(lambda x, a: isinstance(a, SupportsFloat), X, [1.0, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "number", [lambda a: a * 2, lambda a: a > 1, lambda a: np.abs(a) + 1, lambda a: np.mean(a), lambda a: np.less(a, 1)]
+)
+@pytest.mark.parametrize("given", [2, 2.5, np.float32(2), np.int64(2)])
+def test_a_computed_number_is_numpys_if_numpy_computed_it(number, given):
+    for kind in (float, int, np.generic, type(number(given))):
+        assert answer(lambda x, a, kind=kind: isinstance(number(a), kind), X, given) == isinstance(number(given), kind)
+
+
+def test_a_handler_elsewhere_leaves_a_tensor_numpys_methods():
+    def formula(x, /, mode):
+        try:
+            mode = mode.lower()
+        except AttributeError:
+            mode = ""
+        return x.astype(np.int32)
+
+    assert actkit.kernel(formula)(array_of("torch"), None).tolist() == [1, 2, 4]

@@ -365,7 +365,7 @@ class Reads(GuardBuilder):
         return TRACED if is_inlined else UNKNOWN
 
     def _function(self, function: Known, args: Sequence[Any], keywords: Mapping[str, Any], has_more: bool) -> Any:
-        code, globals = self.read_only(function, "__code__").value, self.read_only(function, "__globals__").value
+        code, globals = self.fetch(function, getattr, "__code__").value, self.read_only(function, "__globals__").value
         count, end = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
         variables = dict(zip(code.co_varnames[:count], args))
         for name, value in keywords.items():
