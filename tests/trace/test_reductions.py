@@ -193,7 +193,7 @@ def test_a_reduced_mask_selects_rows(backend):
 
 
 STEPS = [
-    *["a.sum(axis, keepdims=keep) / 4", "a.max(axis, keepdims=keep)", "a.mean(axis, keepdims=keep) + n"],
+    *["np.sum(a, axis, keepdims=keep) / 4", "a.max(axis, keepdims=keep)", "np.mean(a, axis, keepdims=keep) + n"],
     *["np.tanh(np.var(a, axis, keepdims=keep))", "a - a.min(axis, keepdims=True)", "np.exp(-a * a)", "a * b / 4"],
     "a + b",
     *["a[..., None]", "a[None]", "a - b.mean()", "np.where(y > 0, a, n)", "a.argmax(one, keepdims=keep) * 0.5"],
