@@ -61,8 +61,10 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
 
     def in_place(a: Tracer, b: Any) -> Any:
         result = forward(a, b)
-        if a.is_immutable or not array_classes.rebinds(a.array_class):
-            return result if a.is_immutable else a.become(result)
+        if a.is_immutable:
+            return result
+        if not array_classes.rebinds(a.array_class):
+            return a.become(result)
         # The new array keeps the type that `.astype` gave, unless the library would promote it.
         is_same_kind = a.typed and (a.node.type.is_float or (a.node.type.is_integer and result.is_computed_integer))
         is_kept = is_same_kind and (lift(b).scalar or np.can_cast(lift(b).dtype, a.dtype))
