@@ -7,6 +7,9 @@ from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 from typing import Any
 
+from actkit.trace.errors import is_users
+
+_LOGGING = ("debug", "info", "warn", "warning", "error", "exception", "critical", "pprint")
 _KEYWORD_NAMES = ("KW_NAMES", "LOAD_CONST")  # the second from Python 3.13
 
 
@@ -46,7 +49,7 @@ def is_in_try(frame: FrameType) -> bool:
 
 
 def is_for_display(frame: FrameType) -> bool:
-    """Whether the value that it computes is only for `print`, an error, or a call whose result is dropped.
+    """Whether the value that it computes is only for `print`, an error, or a statement that logs it.
 
     It may go there through a variable, as in `message = f"{x}"`.
     """
@@ -55,7 +58,10 @@ def is_for_display(frame: FrameType) -> bool:
     if any("ASSERTION" in each.opname or each.argrepr == "AssertionError" for each in since_raise):
         return True
     ends = [code[end] for _, end in calls(frame, print)] + [each for each in code if each.opname == "RAISE_VARARGS"]
-    ends += [call for call, after in pairwise(code) if call.opname.startswith("CALL") and after.opname == "POP_TOP"]
+    dropped = [call for call, after in pairwise(code) if call.opname.startswith("CALL") and after.opname == "POP_TOP"]
+    logging = [each for each in code if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in _LOGGING]
+    # Any other statement of the user's may keep the text, as `keys.append` does. A debugger's only shows it.
+    ends += [call for call in dropped if not is_users(frame) or any(is_within(each, call) for each in logging)]
     # Of the later stores, only that of the running statement starts before the expression.
     store = next((each for each in code[at:] if "STORE" in each.opname and start_of(each) < start_of(code[at])), None)
     names = {(True, name) for is_load, name in (variable_accesses(store) if store else ()) if not is_load}

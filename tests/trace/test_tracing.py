@@ -394,3 +394,14 @@ def test_later_calls_check_the_values_of_array_parameters():
     actkit.celu(sample(2), alpha=np.float32([1, 2]))
     with pytest.raises(ValueError, match="alpha"):
         actkit.celu(sample(2), alpha=np.float32([1, 0]))
+
+
+def test_a_statement_cannot_keep_the_text_of_a_number():
+    def by_key(x, a):
+        keys = []
+        keys.append(str(a))
+        return x + 1 if keys[0] == "2.0" else x - 1
+
+    with pytest.raises(actkit.TraceError, match="text of a traced value"):
+        actkit.kernel(by_key)(np.ones(2), 2.0)
+    assert actkit.kernel(by_key, static=["a"])(np.ones(2), 2.0).tolist() == [2, 2]
