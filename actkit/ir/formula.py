@@ -66,6 +66,7 @@ class Formula:
     source: Program | None = None  # the whole graph as it was traced, to differentiate: see `partition.Graph`
     shapes_may_differ: bool = False  # among the results that are not reduced; otherwise each fills the domain
     is_fast: bool = False  # it was traced under `precision="fast"`, so a compiled backend may rearrange its arithmetic
+    is_fused: bool = False  # it is a pass of `fuse`, so a row's last bits may depend on how many rows there are
     launches: dict[Any, Any] = field(default_factory=dict, init=False)  # what the backends have prepared
     derivatives: dict[Any, Any] = field(default_factory=dict, init=False)  # what has been derived from `source`
 

@@ -18,8 +18,8 @@ from actkit.lower.simplify import simplified, with_ranges_stated
 from actkit.schedule import layout, memory, stages
 from actkit.schedule.arrays import Array, Arrays, layouts_of, require, shapes_of
 from actkit.schedule.layout import Layout
-from actkit.schedule.stages import Finals, Placement, Stage
-from actkit.schedule.symbolic import minimum
+from actkit.schedule.stages import Placement, Stage
+from actkit.schedule.symbolic import maximum
 
 A = TypeVar("A", bound=Arrays)
 
@@ -30,7 +30,7 @@ _MOST_ELEMENTS_STORED_APART = 1 << 18
 _MOST_VALUES_RECOMPUTED = 16
 # A value of small operands repays a stage of its own if the call is this long, and uses each element this often.
 _FEWEST_ELEMENTS_FOR_STAGES, _FEWEST_USES = 1 << 12, 8
-_MOST_SMALL_VALUES, _MOST_SMALL_ELEMENTS = 8, 1 << 16  # Each compiles a loop, and together they take at most 4 MB.
+_MOST_SMALL_VALUES = 8  # each compiles a loop
 _MOST_IN_REGISTERS = 4  # a loop keeps the parameters of so many channels
 
 
@@ -40,7 +40,7 @@ class Recorder(ABC, Generic[A]):
     most_nested = math.inf  # reductions in one stage, each of which needs the one before
 
     def __init__(self, arrays: A) -> None:
-        self.arrays = arrays
+        self.arrays, self._is_fused = arrays, False
 
     @abstractmethod
     def scalars(self, formula: Formula, counts: Sequence[int], numbers: Sequence[int]) -> list[Array]:
@@ -64,7 +64,7 @@ class Recorder(ABC, Generic[A]):
 
     def record(self, formula: Formula, given_inputs: Sequence[Any], given_outs: Sequence[Any], order: str) -> int:
         """Give the launch's result. The trace's arguments stand for the numbers, and then for these example arrays."""
-        arrays, examples = self.arrays, [*given_inputs, *given_outs]
+        arrays, examples, self._is_fused = self.arrays, [*given_inputs, *given_outs], formula.is_fused
         number_count = len(arrays.trace.arguments) - len(examples)
         given = self._read(arrays.trace.arguments[number_count:], examples)
         inputs, outs = given[: len(given_inputs)], given[len(given_inputs) :]
@@ -77,8 +77,7 @@ class Recorder(ABC, Generic[A]):
                 raise ValueError(memory.OUTS_OVERLAP)
             arrays.begin_write(out)
 
-        program = with_fast_arithmetic(formula) if formula.is_fast else formula.program
-        program = with_ranges_stated(program) if program.reductions else program
+        program = with_ranges_stated(with_fast_arithmetic(formula) if formula.is_fast else formula.program)
         layouts = layouts_of(inputs)
         results = outs or [
             arrays.new_result(shape, layout.result_order(in_graph, result.axes, order, layouts), node.type)
@@ -160,7 +159,8 @@ class Recorder(ABC, Generic[A]):
         targets = shapes_of(results)
         finals = stages.by_shape(targets)
         if not program.reductions:
-            return self._schedule_elementwise(program, shapes_of(inputs), finals, targets[finals[-1][0]]), False
+            small_values = self._small_values(program, shapes_of(inputs), targets[finals[-1][0]])
+            return stages.schedule(program, {}, finals, small_values=small_values), False
         shapes, main = program.shapes(shapes_of(inputs)), finals[-1][0]
         arrays = [array for array in inputs if array.layout.shape] or inputs  # there may be thousands of numbers
         placed = [self.place(program, node, shapes[node.args[0]], arrays, targets[main]) for node in program.reductions]
@@ -171,11 +171,12 @@ class Recorder(ABC, Generic[A]):
             for node, placement, loop in zip(program.reductions, placed, loops)
         }
         finals = stages.with_side_outputs(finals, targets, program, placements)
+        small_values = self._small_values(program, shapes_of(inputs), shapes[program.reductions[0].args[0]])
         if not stages.grouped(program, placements, finals):
-            return stages.schedule(program, placements, finals), False
+            return stages.schedule(program, placements, finals, small_values=small_values), False
 
         full = varying(program.nodes, lambda node: bool(shapes[node]))
-        small_values = stages.costly_values(program, shapes, full) if self.stores_small_values else ()
+        small_values += stages.costly_values(program, shapes, full) if self.stores_small_values else ()
         scheduled = stages.schedule(program, placements, finals, self.store_cost, small_values)
         if not (stored := [stage.writes[0] for stage in scheduled if stage.stores]):
             return scheduled, False
@@ -191,25 +192,33 @@ class Recorder(ABC, Generic[A]):
             scheduled = stages.schedule(program, placements, finals, small_values=small_values)
         return scheduled, False
 
-    def _schedule_elementwise(self, program: Program, inputs: list[Shape], finals: Finals, main: Shape) -> list[Stage]:
+    def _small_values(self, program: Program, inputs: list[Shape], loop: Shape) -> tuple[Node, ...]:
         """A loop would compute a value of small operands, such as each channel's deviation, again for every row."""
-        may_gain = self.stores_small_values and sum(map(bool, inputs)) > 1 and any(op.cost > 1 for op in program.ops)
-        if may_gain and (size := math.prod(main)) >= _FEWEST_ELEMENTS_FOR_STAGES:
-            stated, most = with_ranges_stated(program), minimum(size // _FEWEST_USES, _MOST_SMALL_ELEMENTS)
-            shapes = stated.shapes(inputs)
-            full = {node for node, shape in shapes.items() if math.prod(shape) > most}
-            costly = stages.costly_values(stated, shapes, full)
-            values = tuple(node for node in costly if math.prod(shapes[node]) > _MOST_IN_REGISTERS)
-            if 0 < len(values) <= _MOST_SMALL_VALUES:
-                return stages.schedule(stated, {}, finals, small_values=values)
-        return stages.schedule(program, {}, finals)
+        if not self.stores_small_values or sum(map(bool, inputs)) < 2 or all(op.cost <= 1 for op in program.ops):
+            return ()
+        # The order of a loop's sums depends on its cost, and a kernel gives a row the same bits alone as in a batch.
+        if program.reductions and not self._is_fused:
+            return ()
+        shapes, full = program.shapes(inputs), set[Node]()
+        for node in program.nodes:
+            if node.op in ops.PER_ROW or full.intersection(node.args) or stages.same_shape(shapes[node], loop):
+                full.add(node)
+        # Each test of a size is a guard, which a new shape may fail. So a call with nothing to store makes none.
+        if not stages.costly_values(program, shapes, full) or (size := math.prod(loop)) < _FEWEST_ELEMENTS_FOR_STAGES:
+            return ()
+        share = size // _FEWEST_USES
+        full |= {node for node in program.nodes if node not in full and math.prod(shapes[node]) > share}
+        sizes = {node: math.prod(shapes[node]) for node in stages.costly_values(program, shapes, full)}
+        values = tuple(node for node in sizes if sizes[node] > _MOST_IN_REGISTERS)
+        are_few, total = len(values) <= _MOST_SMALL_VALUES, sum(sizes[node] for node in values)
+        return values if are_few and total <= maximum(share, _MOST_ELEMENTS_STORED_APART) else ()
 
 
 def _can_take_fast_paths(program: Program, scheduled: Sequence[Stage], inputs: Sequence[Shape]) -> bool:
     """A fast path skips some passes over a row, which only a loop that has all the passes can do."""
     if not (fast_paths := [node for node in program.nodes if node.op is ops.fast_path]):
         return True
-    if len(scheduled) > 1 or not program.reductions:
+    if sum(not stage.is_small for stage in scheduled) > 1 or not program.reductions:
         return False
     shapes = program.shapes(inputs)
     return all(stages.is_per_row(shapes[node], program.reductions[0].axes) for node in fast_paths)

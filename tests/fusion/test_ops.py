@@ -11,7 +11,9 @@ import pytest
 import scipy.special
 
 import actkit
+from actkit.backends.cpu.recorder import CpuRecorder
 from actkit.fusion.numpy_ops import table
+from actkit.ir import ops
 from tests.fusion.common import SHAPE, agree, data, fuses
 
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
@@ -216,10 +218,25 @@ def test_a_costly_operand_of_a_product_is_stored_first():
     fuses(lambda x, m: np.exp(x) ** 0.3 @ m, data(), data(shape=(3, 4)), passes=2, tolerance=4)
 
 
-def test_a_costly_value_is_stored_before_it_is_broadcast():
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: x * np.arcsinh(w),
+        lambda x, w: (abs(x * np.arcsinh(w))).sum(0),
+        lambda x, w: actkit.layer_norm(x) * np.arcsinh(w),
+    ],
+    ids=["element-wise", "sum", "norm"],
+)
+def test_a_costly_value_is_stored_before_a_pass_broadcasts_it(function, monkeypatch):
+    programs, run_loop = [], CpuRecorder.run_loop
+    monkeypatch.setattr(CpuRecorder, "run_loop", lambda *args: (programs.append(args[1]), run_loop(*args)))
+    fuses(function, data(shape=(9, 70_000)), data(shape=70_000), tolerance=4)
+    assert [len(program.inputs) for program in programs if ops.asinh in program.ops] == [1]
+    assert any(ops.fast_path in program.ops for program in programs) == ("layer_norm" in function.__code__.co_names)
+
+
+def test_a_stored_value_has_numpys_bits_if_the_pass_rounds_it():
     x, y = data(shape=20_000), data(shape=(9, 1))
-    fuses(lambda x, y: np.arcsinh(x) * y, x, y, passes=2, tolerance=4)
-    fuses(lambda x, y: (x + 1) * y, x, y)
     agree(lambda x, y: (np.arcsinh(x) * y * 1e7).astype(np.int64), x, y)
 
 

@@ -94,6 +94,22 @@ def test_a_costly_value_of_small_operands_is_computed_once_with_the_same_bits(pr
     np.testing.assert_allclose(result, formula(x.astype(float), variance.astype(float)), atol=1e-5)
 
 
+@pytest.mark.parametrize("use", [lambda x, w: (x * w).sum(-1), lambda x, w: actkit.layer_norm(x) * w])
+def test_a_row_has_the_same_bits_alone_as_in_a_batch_that_repeats_a_costly_value(use):
+    kernel = actkit.kernel(lambda x, w: use(x, np.tanh(w)))
+    for length in (100, 300, 1000):
+        x, w = noise((64, length)), noise(length, seed=1)
+        assert_same(kernel(x, w), np.stack([kernel(row, w) for row in x]))
+
+
+def test_stored_values_never_add_up_to_a_full_size_temporary():
+    def formula(x, w):
+        return x * np.tanh(w) + np.exp(w)
+
+    x, w = np.empty((16, 400_000), np.float32), np.empty(400_000, np.float32)
+    assert (len(stages(formula, x, w)), len(stages(formula, x[:8], w))) == (3, 1)
+
+
 def test_small_values_beside_results_of_unrelated_shapes():
     def formula(x, scale, other):
         return x / np.sqrt(scale), np.sqrt(scale), np.sqrt(other)

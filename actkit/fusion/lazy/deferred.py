@@ -39,16 +39,7 @@ from actkit.fusion.lazy.metadata import (
     kept_bytes,
 )
 from actkit.fusion.lazy.profile import Profile
-from actkit.fusion.lazy.values import (
-    WORTH_STORING,
-    LazyValue,
-    ViewFunction,
-    costly_broadcasts,
-    leaves,
-    total_cost,
-    viewed,
-    walk,
-)
+from actkit.fusion.lazy.values import WORTH_STORING, LazyValue, ViewFunction, leaves, total_cost, viewed, walk
 from actkit.ir.program import Shape
 from actkit.schedule import memory
 
@@ -371,8 +362,6 @@ class Pending(threading.local):
 
     def run(self, values: Sequence[LazyValue], outs: Sequence[Any]) -> None:
         """Run one pass, after which each value is a leaf of its array."""
-        for value in costly_broadcasts(values):
-            self.computed(LIBRARIES[type(outs[0])], value)
         found, arrays = passes.find(values, type(outs[0]), self.is_fast)
         if found.functions and self._choose_bits(found, values, outs):
             if values[0].array is outs[0] and len(values) == 1:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cache
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -81,13 +80,6 @@ def walk(roots: Iterable[LazyValue], stop: Container[LazyValue] = (), found: Any
 
 def leaves(values: Iterable[LazyValue | None], stop: Container[LazyValue] = ()) -> list[Any]:
     return [value.array for value in walk(filter(None, values), stop) if value.op is None]
-
-
-def costly_broadcasts(roots: Sequence[LazyValue]) -> list[LazyValue]:
-    """The values that a pass would compute anew for each repeat. What follows a reduction is done once for a row."""
-    users = [y for y in walk(root for root in roots if root.weight >= WORTH_STORING) if y.op and y.op.is_elementwise]
-    found = [x for y in users for x in y.args if x.weight >= WORTH_STORING and prod(x.shape) < prod(y.shape)]
-    return [x for x in found if all(each.op.is_elementwise for each in walk([x]) if each.op)]
 
 
 def expanded(value: LazyValue, shape: Shape) -> LazyValue:
