@@ -71,7 +71,7 @@ def _float_type(name: str, value: Any) -> DType:
     elif not value.node.type.is_float:
         type = value.node.type
     else:
-        type = types.int64 if value.is_computed_integer else types.name_of(value.dtype)
+        type = types.int64 if value.exact else types.name_of(value.dtype)
     if not types.BY_NAME[type].is_float:
         raise TypeError(f"{name} is {type}, which has no gradient; convert it to a float type")
     return active.types.widest_float if type == types.float64 else types.BY_NAME[type]

@@ -16,7 +16,7 @@ from actkit.call.arguments import Argument
 from actkit.ir import types
 from actkit.ir.types import DType
 from actkit.support.libraries import NUMPY
-from actkit.trace.context import CallTypes, Slot, range_of, unit_axes
+from actkit.trace.context import FACTS, CallTypes, Slot, range_of, unit_axes
 from actkit.trace.trace import Trace
 
 Step = Callable[[Any], Any]
@@ -74,6 +74,8 @@ def _guarded(conversion: Conversion, fact: str, answer: Any, example: Any, wides
         return *steps, requiring(lambda array: range_of(array, widest))
     if fact == "negative":
         return *steps, requiring(lambda number: (number < 0) == answer)
+    if fact == "device":
+        return requiring(lambda array: FACTS["device"](array, widest) == answer), *steps
     if fact == "unit axes" and answer:
         return _with_unit_axes(answer), *steps
     if fact == "class" and slot.kind == "array" and slot.origin != "number" and slot.array_class is np.ndarray:

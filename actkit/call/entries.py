@@ -45,7 +45,8 @@ def key_for(
     for asked, fact in prepared.traced.specializations:
         if fact == "value" and (at := arguments[asked].position) is not None:  # an axis, say
             roles.setdefault(places[at], keys.STATIC)
-        if fact == "class" and not _class_is_checked(arguments[asked], asked in dict(prepared.positions())):
+        is_read = asked in dict(prepared.positions())  # only then is it converted, which tests the facts
+        if (fact == "class" and not _class_is_checked(arguments[asked], is_read)) or (fact == "device" and not is_read):
             return None
     # Lists are described as the checks saw them, since converting one again is slow and might give another type.
     lists = {each.position: each for each in arguments if _is_list(each) and each.position is not None}

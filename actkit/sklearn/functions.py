@@ -9,14 +9,14 @@ from sklearn import get_config
 from actkit.ir import ops, types
 from actkit.ir.node import Node, Op, walk
 from actkit.sklearn import tables
-from actkit.trace.captured import guards
+from actkit.trace.captured import guards, trusted
 from actkit.trace.captured.bytecode import TRACED
 from actkit.trace.captured.reads import reads_of
 from actkit.trace.context import CallTypes, Slot, current
 from actkit.trace.trace import trace
 from actkit.trace.type_tests import may_see_stand_in
 
-_SIDE_EFFECTS = {"print", "warn", "debug", "info", "warning", "error", "critical", "append", "extend"}
+_SIDE_EFFECTS = {"print", "warn", "append", "extend", *trusted.LOGGING}
 _EXACT_AND_SMOOTH = {ops.multiply, ops.negative, ops.abs, ops.maximum, ops.minimum, ops.where}
 # A sum is not among these: it may cancel, as exp(x) - 1 does, and leave little but the last bit.
 _SMOOTH: set[Op] = {*_EXACT_AND_SMOOTH, ops.isnan, ops.isinf, ops.isfinite, ops.less, ops.exp, ops.expm1, ops.expit}

@@ -10,7 +10,7 @@ namespace, reductions   the functions that work on them; `indexing` and `axes` a
 promotion, integers     the type that each operation is computed in, and exact integer arithmetic
 array_classes, dtypes   what methods mean in each library, and the `dtype` that a formula sees
 type_tests, frames      the tests of an argument's class, and the reading of running code that finds them
-display                 a value's text and device, on which a formula cannot branch
+display                 a value's text, which a formula may show but not branch on
 errors                  errors and warnings that point at a line of the formula
 captured/               what a formula reads besides its arguments
 """

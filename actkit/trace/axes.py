@@ -30,7 +30,7 @@ def aligned(values: Sequence[Tracer]) -> list[Tracer]:
     common: Axes = ()
     for at in range(max(map(len, gaps))):
         common = ((common[0] if common else 0) - max(own[at] for own in gaps if at < len(own)), *common)
-    return [moved(value, common[len(common) - value.ndim :]) for value in values]
+    return [moved(value, common[len(common) - len(value.axes) :]) for value in values]
 
 
 def with_new_axis(x: Tracer, at: int) -> Tracer:

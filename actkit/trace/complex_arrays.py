@@ -34,13 +34,7 @@ class ComplexTracer(Tracer):
     def true_class(self) -> Any:
         return self.real.true_class()
 
-    def size_along(self, axes: Any) -> Any:
-        return self.real.size_along(axes)
-
     @property
     def dtype(self) -> Any:
         name = np.result_type(self.real.dtype, np.complex64).name
         return shown_dtype(name, self.array_class, self.ndim, reading_frame())
-
-    def __repr__(self) -> str:
-        return f"<traced {self.dtype} array>"

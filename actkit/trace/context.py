@@ -24,7 +24,7 @@ MAX_ARRAYS = 64
 SMALL = -(1 << 23), (1 << 23) - 1
 MOST_ELEMENTS_MEASURED = 64  # each call reads them in Python, which is worth it for a mean for each channel
 
-Fact = Literal["class", "range", "negative", "value", "unit axes"]
+Fact = Literal["class", "range", "negative", "value", "unit axes", "device"]
 
 
 class Width(IntEnum):
@@ -104,6 +104,7 @@ FACTS: dict[Fact, Callable[[Any, DType], Any]] = {
     "negative": lambda value, _: bool(value < 0),
     "value": lambda value, _: tuple(value.tolist()) if isinstance(value, np.ndarray) else value,  # a tuple of axes
     "unit axes": lambda array, _: unit_axes(array),
+    "device": lambda array, _: repr(getattr(array, "device", None)),  # not every library's can be hashed
 }
 
 
@@ -177,19 +178,23 @@ class TraceContext:
         found = FACTS[fact](self.values[source] if isinstance(source, int) else source, self.types.widest_integer)
         if (position := self.position_of(node)) is not None:
             return self.specializations.setdefault(SpecializationGuard(position, fact), found)
-        if self._is_in_place(source):  # any other captured value has a guard that covers all facts about it
+        if identity(source) in self.captured.in_place:  # the guard of any other captured value covers all facts
             self.captured.guard_fact(identity(source), fact)
         return found
 
-    def _is_in_place(self, source: Any) -> bool:
-        return identity(source) in self.captured.in_place
+    def device(self) -> Any:
+        """That of the call's arrays, which all lie on one. Dask's have none, nor have those that JAX is tracing."""
+        at = next((at for at, slot in enumerate(self.slots) if slot.kind == "array" and not slot.origin), 0)
+        guard = SpecializationGuard(at, "device")
+        self.specializations[guard] = guard.evaluate(self.values, self.types)
+        return getattr(self.values[at], "device", None)
 
     def bounds_of(self, array: Node) -> tuple[int, int] | None:
         """The range of an integer input whose values are at hand, and whose type alone would call for 64 bits."""
         source = self._source(array)
         if array.type.bits < 32:
             return None
-        if isinstance(source, np.ndarray) and source.size and not self._is_in_place(source):
+        if isinstance(source, np.ndarray) and source.size and identity(source) not in self.captured.in_place:
             return int(source.min()), int(source.max())
         is_at_hand = isinstance(source, np.ndarray) or self.origin_of(array) in ("list", "parameter")
         return self.specialize(array, "range") if is_at_hand else None

@@ -3,19 +3,51 @@
 import dis
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from itertools import pairwise, takewhile
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from actkit.trace.errors import is_users
-
-_LOGGING = ("debug", "info", "warn", "warning", "error", "exception", "critical", "pprint")
-_KEYWORD_NAMES = ("KW_NAMES", "LOAD_CONST")  # the second from Python 3.13
+ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 
 
-@lru_cache(64)
+class ControlFlow(NamedTuple):
+    """The control flow graph of a code object. Instructions are referred to by their indices."""
+
+    instructions: list[dis.Instruction]
+    targets: dict[int, int]  # of the jumps
+    assigned: frozenset[str]  # the cell variables that it or a nested function assigns
+    handlers: dict[int, int]  # where each instruction's errors go
+    in_try: set[int]  # the instructions whose errors an `except` or a `finally` would handle
+    returning: set[int]  # the instructions from which it may return; from the others it can only raise
+
+
+@lru_cache(maxsize=256)
+def control_flow(code: CodeType) -> ControlFlow:
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    names, indices = [each.opname for each in instructions], {each.offset: at for at, each in enumerate(instructions)}
+    targets = {at: indices[each.argval] for at, each in enumerate(instructions) if each.opcode in dis.hasjrel}
+    own = frozenset(each.argval for each in instructions if each.opname in ("STORE_DEREF", "DELETE_DEREF"))
+    nested = (control_flow(each).assigned for each in code.co_consts if isinstance(each, CodeType))
+    in_try, returning = set[int](), {at for at, name in enumerate(names) if name.startswith(("RETURN_", "YIELD_"))}
+    handlers: dict[int, int] = {}
+    for entry in bytecode.exception_entries:
+        covered = [at for offset, at in indices.items() if entry.start <= offset < entry.end]
+        handlers |= dict.fromkeys(covered, indices[entry.target])
+        if names[handler := indices[entry.target]] == "PUSH_EXC_INFO":
+            returning.add(indices[entry.start])  # a `try` or a `with` must be reached, even if its body only raises
+            if names[handler + 1] != "WITH_EXCEPT_START":
+                in_try.update(covered)
+    count = -1
+    while count < (count := len(returning)):
+        for at, name in reversed([*enumerate(names)]):
+            if targets.get(at) in returning or (at + 1 in returning and name not in ENDS | ALWAYS_JUMPS):
+                returning.add(at)
+    return ControlFlow(instructions, targets, own.union(*nested), handlers, in_try, returning)
+
+
 def instructions(code: CodeType) -> list[dis.Instruction]:
-    return [*dis.get_instructions(code)]
+    return control_flow(code).instructions
 
 
 def running(frame: FrameType) -> int:
@@ -26,47 +58,9 @@ def running(frame: FrameType) -> int:
 def is_calling(frame: FrameType, function: Callable[..., Any]) -> bool:
     """Whether it waits for this function. Python 3.11 has two instructions for a call, which share their position."""
     code = instructions(frame.f_code)
-    now = code[running(frame)].positions
-    return any(code[end].positions == now for _, end in calls(frame, function))
-
-
-def is_in_operator(frame: FrameType) -> bool:
-    return instructions(frame.f_code)[running(frame)].opname in ("BINARY_OP", "COMPARE_OP")
-
-
-def is_keyword_argument(frame: FrameType, keyword: str) -> bool:
-    """Whether the value that it reads goes straight into a call that has this keyword."""
-    code, at = instructions(frame.f_code), running(frame)
-    for before, use in pairwise(code[at:]):
-        if is_within(code[at], use) and use.opname not in _KEYWORD_NAMES:
-            has_names = "CALL" in use.opname and before.opname in _KEYWORD_NAMES
-            return has_names and type(names := frame.f_code.co_consts[before.arg or 0]) is tuple and keyword in names
-    return False
-
-
-def is_in_try(frame: FrameType) -> bool:
-    return any(each.start <= frame.f_lasti < each.end for each in dis.Bytecode(frame.f_code).exception_entries)  # type: ignore[attr-defined]
-
-
-def is_for_display(frame: FrameType) -> bool:
-    """Whether the value that it computes is only for `print`, an error, or a statement that logs it.
-
-    It may go there through a variable, as in `message = f"{x}"`.
-    """
-    code, at = instructions(frame.f_code), running(frame)
-    since_raise = takewhile(lambda each: each.opname != "RAISE_VARARGS", code[at::-1])
-    if any("ASSERTION" in each.opname or each.argrepr == "AssertionError" for each in since_raise):
-        return True
-    ends = [code[end] for _, end in calls(frame, print)] + [each for each in code if each.opname == "RAISE_VARARGS"]
-    dropped = [call for call, after in pairwise(code) if call.opname.startswith("CALL") and after.opname == "POP_TOP"]
-    logging = [each for each in code if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in _LOGGING]
-    # Any other statement of the user's may keep the text, as `keys.append` does. A debugger's only shows it.
-    ends += [call for call in dropped if not is_users(frame) or any(is_within(each, call) for each in logging)]
-    # Of the later stores, only that of the running statement starts before the expression.
-    store = next((each for each in code[at:] if "STORE" in each.opname and start_of(each) < start_of(code[at])), None)
-    names = {(True, name) for is_load, name in (variable_accesses(store) if store else ()) if not is_load}
-    uses = [each for each in code if names.intersection(variable_accesses(each))]
-    return any(all(any(is_within(use, end) for end in ends) for use in way) for way in ([code[at]], uses) if way)
+    now, spans = code[running(frame)], [(code[start], code[end]) for start, end in calls(frame, function)]
+    passing = [call for load, call in spans if start_of(load) != start_of(call)]  # as in `all(map(isinstance, ...))`
+    return any(call.positions == now.positions for _, call in spans) or any(is_within(call, now) for call in passing)
 
 
 def calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:

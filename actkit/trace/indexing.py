@@ -24,7 +24,7 @@ def get_item(x: Tracer, index: Any) -> Tracer:
         remedy = "slice or reshape before the call, or select with np.where(condition, a, b)"
         raise untraceable("this indexing cannot be fused", remedy)
     x, mask = aligned([x, mask])
-    return x.but(selection=Selection(mask.node, users_line(), lift(index).ndim - 1))
+    return x.but(selection=Selection(mask.node, users_line(), len(lift(index).axes) - 1))
 
 
 def set_item(x: Tracer, index: Any, value: Any) -> None:
@@ -45,9 +45,9 @@ def _mask(x: Tracer, index: Any) -> Tracer | None:
     """The elements of x's whole array that a bool index selects, laid out to broadcast. None for any other index."""
     if not isinstance(index, Tracer | np.ndarray) or (mask := lift(index)).node.type != types.bool_:
         return None
-    if not 0 < mask.ndim <= x.ndim or (mask.selection or [None])[0] is not (x.selection or [None])[0]:
+    if not 0 < len(mask.axes) <= len(x.axes) or (mask.selection or [None])[0] is not (x.selection or [None])[0]:
         return None
-    mask = with_new_axes(mask.but(selection=None), x.ndim - mask.ndim)  # a mask of fewer axes takes the first
+    mask = with_new_axes(mask.but(selection=None), len(x.axes) - len(mask.axes))  # a mask of fewer axes takes the first
     selected = x.selection and Tracer(x.selection.mask, x.axes, graph_ndim=x.graph_ndim)
     return mask if selected is None else combine(ops.logical_and, mask, selected)
 

@@ -161,7 +161,7 @@ def astype(x: Any, dtype: Any, copy: bool = True, **_: Any) -> Tracer:
         raise untraceable(f"a kernel cannot convert to {type}", "use a float, integer or bool type")
     x = lift(x)
     result = promotion.convert(x, types.BY_NAME[type])
-    is_view = not copy and type == types.name_of(x.dtype) and (x.typed or not x.is_computed_integer)
+    is_view = not copy and type == types.name_of(x.dtype) and (x.typed or x.exact is None)
     return indexing.view(x, value=result) if is_view else result
 
 
@@ -203,7 +203,7 @@ def bitwise_invert(x: Any) -> Tracer:
 @define()
 def fmod(a: Any, b: Any) -> Any:
     rest = xp.remainder(xp.abs(a), xp.abs(b))
-    return where(xp.less(a, 0), -rest, rest) if rest.is_computed_integer else xp.copysign(rest, a)
+    return where(xp.less(a, 0), -rest, rest) if rest.exact else xp.copysign(rest, a)
 
 
 @define()
@@ -275,9 +275,9 @@ def along(parameter: Any, x: Any, axis: Any) -> Tracer:
 
 
 def _for_promotion(value: Any) -> Any:
-    if not isinstance(value, Tracer):
-        return value
-    return 0.0 if value.scalar and not value.typed else value.dtype
+    if not isinstance(value, Tracer) or not value.is_number:
+        return value.dtype if isinstance(value, Tracer) else value
+    return kind if issubclass(kind := value.true_class(), np.generic) else 0 if issubclass(kind, int) else 0.0
 
 
 def _elementwise(op: Op) -> Callable[..., Tracer]:
@@ -298,7 +298,7 @@ _SPELLED_OUT: dict[str, Any] = {
     "divmod": lambda a, b: (xp.floor_divide(a, b), xp.remainder(a, b)),
     "modf": lambda x: (xp.copysign(where(xp.isinf(x), 0, x - xp.trunc(x)), x), xp.trunc(x)),
     "shape": lambda x: lift(x).shape,
-    "ndim": lambda x: (value := lift(x)).ndim - (value.selection.lost_axes if value.selection else 0),
+    "ndim": lambda x: lift(x).ndim,
     "size": lambda x, axis=None: lift(x).size if axis is None else lift(x).shape[axis],
     "result_type": lambda *args: np.result_type(*map(_for_promotion, args)),
     "fmax": lambda a, b: where(xp.isnan(a) | xp.less(a, b), b, a),

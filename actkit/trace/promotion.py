@@ -130,7 +130,7 @@ def convert(x: Tracer, type: DType, *, rounds: bool = False) -> Tracer:
     if type.is_integer and type.bits > call_types.widest_integer.bits:
         type = types.at_most(type, 32)
     width = Width.FLOAT64 if type == types.float64 else Width.ANY if x.scalar else Width.of(type)
-    if type == types.float64 and not x.is_computed_integer:
+    if type == types.float64 and x.exact is None:
         return x.like(astype(x.node, type), width, typed=True)
     exact = x.integer() if type.is_integer else x.exact
     if exact is None:
@@ -169,7 +169,7 @@ def as_bool(x: Tracer) -> Node:
         return constant(bool(x.node.value), types.bool_)
     if x.exact is None and x.node.type.is_integer and x.data_width is Width.WIDE:
         return ops.not_equal(x.node, 0)  # a mask needs no float64 lanes
-    return x.node if x.node.type == types.bool_ else combine(ops.not_equal, x, 0 if x.is_computed_integer else 0.0).node
+    return x.node if x.node.type == types.bool_ else combine(ops.not_equal, x, 0 if x.exact else 0.0).node
 
 
 def _float_type(values: Sequence[Tracer], numbers: Sequence[Tracer]) -> DType:

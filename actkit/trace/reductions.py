@@ -76,7 +76,6 @@ class _Reducer:
     x: Tracer
     axis: Any = None
     keepdims: bool = False
-    dtype: Any = None
     initial: Any = None
     where: Any = True
     ddof: Any = 0
@@ -84,8 +83,7 @@ class _Reducer:
     skips_nan: bool = False
 
     def __post_init__(self) -> None:
-        self.x.require_whole()
-        self.x = x = for_dtype(self.x, self.dtype)
+        (x := self.x).require_whole()
         # The mask of the elements that count, or None if all do.
         self._mask = None if self.where is True else xp.broadcast_like(lift(self.where).astype(bool), x)
         if self.skips_nan and x.node.type.is_float and (x.exact is None or x.exact.overflowed):
@@ -203,8 +201,9 @@ def _define(name: str, compute: Callable[[_Reducer], Any], parameters: str, nan_
         given = dict(zip(names, args)) | keywords
         if len(given) < len(args) + len(keywords) or given.keys() - names or given.pop("out", None) is not None:
             raise wrong_arguments(name)
-        result = compute(call := _Reducer(lift(x), skips_nan=skips_nan, **given))
-        return result if call.dtype is None else result.astype(call.dtype)
+        dtype = given.pop("dtype", None)
+        result = compute(_Reducer(for_dtype(lift(x), dtype, is_summed=name != "prod"), skips_nan=skips_nan, **given))
+        return result if dtype is None else result.astype(dtype)
 
     vars(xp).update({name: partial(function, False), nan_form or f"nan{name}": partial(function, True)})
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn, cast
 
@@ -16,10 +17,10 @@ from actkit.ir.types import DType
 from actkit.support.libraries import foreign_item, has_own_arithmetic
 from actkit.trace import array_classes, errors
 from actkit.trace.context import SMALL, TraceContext, Width, current
-from actkit.trace.display import Device, for_display
+from actkit.trace.display import for_display
 from actkit.trace.dtypes import shown_dtype
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
-from actkit.trace.frames import is_in_operator, is_keyword_argument
+from actkit.trace.frames import instructions, running
 from actkit.trace.integers import Arithmetic, Integer
 from actkit.trace.type_tests import is_testing_a_type, is_testing_an_attribute, reading_frame, refuse_abstract_test
 
@@ -66,7 +67,7 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
         if not array_classes.rebinds(a.array_class):
             return a.become(result)
         # The new array keeps the type that `.astype` gave, unless the library would promote it.
-        is_same_kind = a.typed and (a.node.type.is_float or (a.node.type.is_integer and result.is_computed_integer))
+        is_same_kind = a.typed and (a.node.type.is_float or (a.node.type.is_integer and result.exact))
         is_kept = is_same_kind and (lift(b).scalar or np.can_cast(lift(b).dtype, a.dtype))
         return result.astype(a.node.type) if is_kept else result
 
@@ -121,17 +122,10 @@ def _librarys_method(name: str) -> Callable[..., Any]:
     return method
 
 
-def _refuse(what: str, remedy: str) -> Callable[..., NoReturn]:
-    def method(*args: Any, **keywords: Any) -> NoReturn:
-        raise untraceable(what, remedy)
-
-    return method
-
-
 def _needs_value(what: str, remedy: str) -> Callable[..., NoReturn]:
     """A method that would need the value. Its error advises a static argument only where that would help."""
 
-    def method(self: Tracer, *args: Any) -> NoReturn:
+    def method(self: Tracer, *args: Any, **keywords: Any) -> NoReturn:
         leaves = {node.op for node in walk([self.node]) if not node.args}
         if self.scalar and ops.argument not in leaves:
             raise untraceable(what, f"{remedy}; or name the number in @actkit.kernel(static=[...])")
@@ -183,9 +177,12 @@ class Tracer:
 
     @property
     def ndim(self) -> int:
-        if self.selection and errors.package_of(reading_frame()) != "actkit":
-            return len(self.axes) - self.selection.lost_axes
-        return len(self.axes)
+        return len(self.axes) - (self.selection.lost_axes if self.selection else 0)
+
+    @property
+    def is_number(self) -> bool:
+        """If a call has no array, its first number is an input, and so is no `scalar`."""
+        return self.scalar or self.owner.origin_of(self.real.node) == "number"
 
     @property
     def is_immutable(self) -> bool:
@@ -217,9 +214,9 @@ class Tracer:
             value = value.astype(self.node.type)
         elif value.node.type == types.bool_ != self.node.type:
             value = +value
-        if value.ndim < self.ndim or value.scalar or (value.reduced and not self.reduced):
+        if len(value.axes) < len(self.axes) or value.scalar or (value.reduced and not self.reduced):
             value = xp.broadcast_like(value, self)
-        aliases = tuple(each for each in self.aliases if each[0]() is not None and value.ndim == self.ndim)
+        aliases = tuple(each for each in self.aliases if each[0]() is not None and len(value.axes) == len(self.axes))
         vars(self).update(vars(value), array_class=self.array_class, aliases=aliases)
         for reference, converted in aliases:
             if (alias := reference()) is not None and alias is not source:
@@ -244,10 +241,6 @@ class Tracer:
         exact = self.exact
         parts = (exact.node, exact.above, exact.overflowed, exact.fallback) if exact else ()
         return [self.node, *(part for part in (*parts, self.selection and self.selection.mask) if part)]
-
-    @property
-    def is_computed_integer(self) -> bool:
-        return self.exact is not None
 
     @property
     def is_surely_float(self) -> bool:
@@ -279,8 +272,7 @@ class Tracer:
         frame = reading_frame()
         if errors.package_of(frame) in _KNOW_TRACERS:
             return Tracer
-        is_number = self.scalar or self.owner.origin_of(self.real.node) == "number"
-        if not is_number and not is_testing_a_type(frame):
+        if not self.is_number and not is_testing_a_type(frame):
             return Tracer
         kind: type[Any] = array_classes.as_tested(self.true_class())
         refuse_abstract_test(frame, Tracer, kind)
@@ -295,8 +287,13 @@ class Tracer:
         for node in walk([self.node]):
             if node.op is ops.argument and self.owner.position_of(node) is not None:
                 self.owner.specialize(node, "class")
-        is_argument = self.scalar or (self.node.op is ops.argument and not self.reduced)
-        return self.array_class if is_argument else array_classes.of_computed(self.array_class, self.ndim, self.dtype)
+        if self.scalar or (self.node.op is ops.argument and not self.reduced):
+            return self.array_class
+        dtype = self.dtype
+        if self.exact and not self.typed:  # NumPy's is an integer, even where the kernel would return a float
+            inputs = [node.type for node in walk(self.nodes) if node.op is ops.argument and node.type.is_integer]
+            dtype = next((each for each in inputs if types.holds(each, self.exact.low, self.exact.high)), types.int64)
+        return array_classes.of_computed(self.array_class, self.ndim, dtype)
 
     def _class_of_number(self) -> type[Any]:
         """A computed number is NumPy's if one of NumPy's scalars or functions went into it."""
@@ -309,7 +306,9 @@ class Tracer:
 
     @property
     def dtype(self) -> Any:
-        name, call_types = self.node.type, self.owner.types
+        name, call_types, frame = self.node.type, self.owner.types, reading_frame()
+        if self.is_number and errors.is_users(frame) and issubclass(kind := self.true_class(), np.generic):
+            return np.dtype(kind)
         if not self.typed and name != types.bool_:
             origins = {"list": name if call_types.precision else call_types.work, "number": types.float64}
             is_input, origin = self.node.op is ops.argument, self.owner.origin_of(self.node)
@@ -317,7 +316,7 @@ class Tracer:
             name = self.node.type if is_input and call_types.work.is_integer else name
             if not is_input and call_types.is_users and self.integer_type in (types.int64, types.uint64):
                 name = self.integer_type
-        return shown_dtype(name, self.array_class, self.ndim, reading_frame())
+        return shown_dtype(name, self.array_class, self.ndim, frame)
 
     @property
     def shape(self) -> tuple[Tracer, ...]:
@@ -330,13 +329,11 @@ class Tracer:
     def size_along(self, axes: Axes) -> Tracer:
         """The product of the lengths at these positions, as a run-time number."""
         self.require_whole()
-        return Tracer(make(ops.count, types.float64, self.node, attr=axes), scalar=True, is_python_number=True)
+        return Tracer(make(ops.count, types.float64, self.real.node, attr=axes), scalar=True, is_python_number=True)
 
     @property
     def device(self) -> Any:
-        if is_keyword_argument(reading_frame(), "device"):  # a constant that the formula makes may lie anywhere
-            return None
-        return "cpu" if issubclass(self.array_class, np.ndarray) else Device(self.array_class)
+        return "cpu" if issubclass(self.array_class, np.ndarray) else self.owner.device()
 
     real, imag = property(lambda self: self), property(_method("imag"))
 
@@ -374,25 +371,26 @@ class Tracer:
         "use NumPy's functions, such as np.exp for math.exp, and np.ones_like(x) for np.ones(x.shape)",
     )
     __hash__ = _needs_value("a traced value cannot be a key", "choose with np.where(condition, a, b) or np.select")
-    __array__ = _refuse(
+    __array__ = _needs_value(
         "a traced value cannot become a NumPy array, or index one",
         "drop np.asarray(x), write x.astype(dtype) for a conversion, and call other code outside the kernel",
     )
-    __matmul__ = __rmatmul__ = _refuse("`@` is not element-wise", "multiply the matrices outside the kernel")
+    __matmul__ = __rmatmul__ = _needs_value("`@` is not element-wise", "multiply the matrices outside the kernel")
 
     @property
     def __len__(self) -> Callable[[], NoReturn]:
         """This is a property so that `hasattr` can tell that a number has no length."""
         if self.scalar:
             raise untraceable("a number has no len()", "pass an array", UnknownAttribute)
-        return _refuse("len() must give a Python number", "write x.shape[0]")
+        return partial(_needs_value("len() must give a Python number", "write x.shape[0]"), self)
 
     def __iter__(self) -> Iterator[NoReturn]:
         """An array refuses only at its first item, since `np.iterable` would take an earlier error for a no."""
         self.refuse_pair()
         if not self.ndim:
             raise untraceable("a number cannot be unpacked or looped over", "pass an array", UnknownAttribute)
-        return iter(_refuse("a traced value cannot be unpacked or looped over", "slice it before the call"), None)
+        refuse = _needs_value("a traced value cannot be unpacked or looped over", "slice it before the call")
+        return iter(partial(refuse, self), None)
 
     def __getattr__(self, name: str) -> Any:
         frame = sys._getframe(1)
@@ -416,8 +414,9 @@ class Tracer:
         if is_new and isinstance(result, Tracer):
             result.is_python_number = False
             # An operator of NumPy's array comes here too, although it would have given way to the other class.
-            if array_classes.is_converted_by_ufuncs(result.array_class) and not is_in_operator(sys._getframe(1)):
-                result.array_class = np.ndarray
+            if array_classes.is_converted_by_ufuncs(result.array_class):
+                now = instructions((frame := sys._getframe(1)).f_code)[running(frame)]
+                result.array_class = result.array_class if now.opname in ("BINARY_OP", "COMPARE_OP") else np.ndarray
         return result
 
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
@@ -433,11 +432,10 @@ class Tracer:
                 result.array_class = np.ndarray
         return result
 
-    def __repr__(self) -> str:
-        return for_display(f"<traced {self.node.type} {'number' if self.scalar else 'array'}>")
+    def __format__(self, spec: str = "") -> str:
+        return for_display(f"<traced {self.node.type} number>" if self.scalar else f"<traced {self.dtype} array>")
 
-    def __format__(self, spec: str) -> str:
-        return repr(self)
+    __repr__ = __format__
 
 
 def float_type(width: Width, on_numbers_alone: bool) -> DType:
@@ -455,13 +453,12 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any],
     function, outs = vars(xp)[array_classes.function_for(kind, name, args, keywords)], keywords.pop("out", None)
     out = outs[0] if isinstance(outs, tuple) else outs
     mask = True if name in _TAKE_WHERE else keywords.pop("where", True)
-    dtype = None if name == "astype" or name.endswith("_like") else keywords.pop("dtype", None)
+    dtype = None if name in (*_TAKE_WHERE, "astype") or name.endswith("_like") else keywords.pop("dtype", None)
     if mask is not True and out is None:
         raise untraceable(f"{name}(where=...) cannot be fused without out=", "write np.where(condition, new, old)")
     if not isinstance(out, Tracer | None):
         raise untraceable("a formula cannot write to an array outside it", "return the value and call with out=")
-    operands = 1 if name in _TAKE_WHERE else len(args)
-    args = (*(for_dtype(arg, dtype) for arg in args[:operands]), *args[operands:])
+    args = tuple(for_dtype(arg, dtype) for arg in args)
     try:
         result = function(*args, **{k: v for k, v in keywords.items() if k not in ("casting", "order", "subok")})
     except TypeError as error:
@@ -474,16 +471,20 @@ def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any],
     return result if out is None else out.become(result if mask is True else xp.where(mask, result, out))
 
 
-def for_dtype(operand: Any, dtype: Any) -> Any:
+def for_dtype(operand: Any, dtype: Any, is_summed: bool = False) -> Any:
     """NumPy converts the operands to a `dtype=`, so a sum of floats as integers truncates each term.
 
-    A narrower float is left to the result, since it would only lose digits.
+    A narrower float is left to the result, since it would only lose digits. Integers still become floats, so that a
+    zero has its sign, except in a sum, which is then exact.
     """
     type = None if dtype is None else types.name_of(dtype)
     if type in types.INTEGERS and isinstance(operand, Tracer | float):
         value = lift(operand)
         return value.astype(type) if value.node.type.is_float and value.integer() is None else value
-    return operand.astype(type) if type == types.float64 and isinstance(operand, Tracer) else operand
+    if type == types.float64 and isinstance(operand, Tracer):
+        return operand.astype(type)
+    is_real = isinstance(operand, Tracer) and not xp.iscomplexobj(operand)
+    return operand * 1.0 if type in types.FLOATS and is_real and not is_summed else operand
 
 
 def lift(value: Any) -> Tracer:
@@ -511,7 +512,7 @@ def lift(value: Any) -> Tracer:
         raise untraceable(f"a kernel cannot compute with {kind}", "use real numbers, or np.asarray(x) of them")
     if isinstance(value, np.generic):
         return lift(np.float64(value))
-    if any(hasattr(value, name) for name in ("mask", "index", "coords")) or getattr(value, "requires_grad", False):
+    if any(hasattr(value, name) for name in ("mask", "iloc", "coords")) or getattr(value, "requires_grad", False):
         raise untraceable("capturing this array would lose its mask, labels or gradient", "pass it as an argument")
     if has_own_arithmetic(value):
         raise untraceable(f"capturing a {value.__class__.__name__} would lose its meaning", "capture its plain values")

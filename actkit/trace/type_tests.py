@@ -16,12 +16,13 @@ from typing import Any
 
 from actkit.support.lock import LOCK
 from actkit.trace import array_classes
+from actkit.trace.display import is_shown
 from actkit.trace.errors import Place, TraceError, is_users, misuse, package_of
 from actkit.trace.frames import (
     calls,
+    control_flow,
     instructions,
     is_calling,
-    is_in_try,
     is_within,
     loaded,
     running,
@@ -29,7 +30,6 @@ from actkit.trace.frames import (
     variable_accesses,
 )
 
-_FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
 _DEEPEST = 4  # how many references may lie between a variable and a tracer that an expression takes out of it
 _watched = 0  # how many traces are in `watching`, on all threads
 
@@ -63,8 +63,8 @@ def is_testing_an_attribute(frame: FrameType) -> bool:
     """Whether the user's code, or a test for a `Protocol`, allows for the attribute that it reads to be missing."""
     if not is_users(frame) and package_of(frame) != "typing":
         return False
-    now = instructions(frame.f_code)[running(frame)]
-    has_handler = "AttributeError" in frame.f_code.co_names and is_in_try(frame)
+    now = instructions(frame.f_code)[at := running(frame)]
+    has_handler = "AttributeError" in frame.f_code.co_names and at in control_flow(frame.f_code).handlers
     if now.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         return has_handler
     return is_calling(frame, hasattr) or (is_calling(frame, getattr) and (has_handler or now.arg == 3))
@@ -130,15 +130,12 @@ def _refuse_wrong_answers(frame: FrameType, event: str, tracer_class: Any) -> No
     if not is_users(frame):
         return
     code = instructions(frame.f_code)
-    messages = [code[end] for _, end in calls(frame, print)] + [x for x in code if x.opname == "RAISE_VARARGS"]
     for start, end in calls(frame, type):
-        use = next(each for each in code[end + 1 :] if each.opname != "LOAD_ATTR")
-        is_shown = use.opname in _FORMATTING or any(is_within(code[start], each) for each in messages)
-        if is_shown or any(end == other for _, other in calls(frame, isinstance)):  # as in isinstance(x, type)
+        if any(end == other for _, other in calls(frame, isinstance)):  # as in isinstance(x, type)
             continue
         is_called = start_of(code[start]) == start_of(code[end])  # and not passed on, as in map(type, arrays)
         inside = range(start + 1, end) if is_called else [at for at in range(end) if is_within(code[at], code[end])]
-        for name in _tracers_in(frame, event, inside, tracer_class):
+        if (name := next(_tracers_in(frame, event, inside, tracer_class), "")) and not is_shown(frame, end):
             raise _error("type() would give the class of a stand-in", name, frame, start_of(code[start])[0])
     if any(each.opname == "MATCH_SEQUENCE" for each in code):
         for subject in [each for each, after in pairwise(code) if after.opname in ("COPY", "MATCH_SEQUENCE")]:

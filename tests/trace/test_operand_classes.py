@@ -3,8 +3,11 @@
 import builtins
 import cProfile
 import functools
+import logging
 import operator
+import pprint
 import sys
+import warnings
 from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Protocol, SupportsFloat, runtime_checkable
@@ -86,6 +89,7 @@ TESTS = {
     "assert": asserts,
     "an alias": lambda x: is_a(x, np.ndarray),
     "a default": lambda x, test=isinstance: test(x, np.ndarray),
+    "passed on": lambda x: all(map(isinstance, [x], [np.ndarray])),
     "from its module": lambda x: builtins.isinstance(x, np.ndarray),
     "another library": is_torch_array,
     "an attribute of both": lambda x: hasattr(x, "shape"),
@@ -96,7 +100,7 @@ TESTS = {
     "the type of a shape": lambda x: type(x.shape) is tuple and type(x.ndim + 1) is int,
     "the class of classes": lambda x: isinstance(x, type),
     "types of other things": lambda x: set(map(type, (x.ndim, 2))) == {int},
-    "a type in a message": lambda x: f"{type(x).__name__} and {type(x)!r}",
+    "a type in a message": lambda x: print(f"{type(x).__name__} and {type(x)!r}"),
 }
 
 
@@ -218,6 +222,7 @@ UNANSWERED = {
     "a variable": (asks_of_a_variable, X),
     "an expression": (lambda x: type(x * 2) is np.ndarray, X),
     "a name": (lambda x: type(x).__name__ == "ndarray", X),
+    "a name in a key": (lambda x: f"{type(x).__name__}s" == "ndarrays", X),
     "a loop": (lambda *args: all(type(x) is np.ndarray for x in args), X),
     "an item": (lambda *args: type(args[0]) is np.ndarray, X),
     "an attribute": (lambda x: Holder(x).has_array(), X),
@@ -567,30 +572,154 @@ def test_a_selection_has_its_own_rank():
         assert_same(actkit.kernel(formula)(x, mask), formula(x, mask))
 
 
+def lies_on(device, expected):
+    return device == expected and type(device) is type(expected)
+
+
 @pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
-def test_a_device_can_be_passed_on_but_only_numpys_can_be_tested():
-    jnp, tensor = pytest.importorskip("jax.numpy"), array_of("torch")
-    assert answer(lambda x: x.device == "cpu", X)
-    assert answer(lambda x, y: x.device == y.device and x.device is not None, tensor, tensor)
-    for test in (lambda x: x.device == "cpu", lambda x: x.device.type, lambda x: "cuda" in str(x.device)):
-        with pytest.raises(actkit.TraceError, match="not known while tracing"):
-            answer(test, tensor)
-    for formula in (lambda x: x * jnp.ones(3, device=x.device), lambda x: x * np.ones(3, device=x.device)):
-        assert actkit.kernel(formula)(jnp.asarray(X)).tolist() == X.tolist()
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy", "torch", "array_api_strict"])
+def test_a_device_is_that_of_the_argument(library):
+    x, ones = array_of(library), pytest.importorskip(library).ones
+    own = x.device
+    kernel = actkit.kernel(lambda y: y * lies_on(device=(y + 1).device, expected=own) * ones(3, device=y.device))
+    assert np.asarray(kernel(x)).tolist() == X.tolist()
+    assert answer(lambda y, w: w.device == "cpu", X, X)
 
 
-def keyed(x, a):
-    key = f"level {a}"
-    print(key)
-    return key in {"level 2": 1}
+def test_each_device_has_a_trace_of_its_own():
+    xp, torch = pytest.importorskip("array_api_strict"), pytest.importorskip("torch")
+    kernel = actkit.kernel(lambda x: x * 2 if "device1" in str(x.device) else x)
+    for name, factor in [("CPU_DEVICE", 1), ("device1", 2), ("device2", 1)] * 2:
+        assert float(kernel(xp.ones(1, device=xp.Device(name)))[0]) == factor
+    kernel = actkit.kernel(lambda x: x > 0 if x.device.type == "cpu" else x)
+    for name, dtype in [("cpu", torch.bool), ("meta", torch.float32)] * 2:
+        assert kernel(torch.ones(1, device=name)).dtype == dtype
 
 
-@pytest.mark.parametrize(
-    "test", [keyed, lambda x, a: str(a) == "2", lambda x, a: repr(x.shape) == "(3,)", lambda x, a: f"{a + 1:d}" == "3"]
-)
-def test_the_text_of_a_number_cannot_choose_a_branch(test):
-    with pytest.raises(actkit.TraceError, match="static"):
-        answer(test, X, 2)
+LOG, MODULES = logging.getLogger(__name__), {"pprint": pprint, "warnings": warnings}
+
+
+class Notes:
+    """Some of its methods have the names of a logger's, and keep what they are given."""
+
+    log = LOG
+
+    def info(self, text):
+        self.last = text
+
+    def debug(self, text):
+        self.log.info(text)
+
+
+def say(*parts, **keywords):
+    print("note:", *parts, **keywords)
+
+
+def show(text):
+    if LOG.name:
+        print(text)
+
+
+def described(a):
+    return f"{a} is", str(a) == "2"
+
+
+def formula_of(body):
+    """From its source, since pytest would rewrite an `assert`."""
+    body = body.replace("; ", "\n    ")
+    exec(f"def formula(x, a):\n    notes, keys = Notes(), []\n    {body}", globals() | MODULES, found := {})
+    return found["formula"]
+
+
+READING = [
+    "return str(a) == '2'",
+    "return repr(x.shape) == '(3,)'",
+    "return f'{a + 1:d}' == '3'",
+    "return len(str(x.max())) == 3",
+    "return pprint.pformat(a) == '2'",
+    "key = f'level {a}'; print(key); return key == 'level 2'",
+    "key = f'{a}'; print(key); return (lambda: key == '2')()",
+    "text = key = f'{a}'; print(text); return key == '2'",
+    "text, key = 'a', f'{a}'; print(text); return key == '2'",
+    "text = notes.last = f'{a}'; print(text); return notes.last == '2'",
+    "print(key := str(a)); return key == '2'",
+    "text, is_two = described(a); print(text); return is_two",
+    "for digit in str(a):\n        print(digit)\n        keys += [0]; return len(keys) == 1",
+    "notes.info(f'{a}'); return notes.last == '2'",
+    "_ = notes.info(f'{a}'); return notes.last == '2'",
+    "print = keys.append; print(str(a)); return keys == ['2']",
+    "get = lambda: keys; get().append(str(a)); return keys == ['2']",
+    "def step(): keys.append(str(a)); step(); return keys == ['2']",
+    "LOG.info('done') if str(a) == '3' else keys.append(0); return keys",
+    "return sys.stdout.write(str(a)) == 1",
+    "assert str(a) != 'nan'; return True",
+]
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.parametrize("body", READING)
+def test_the_text_of_a_traced_value_cannot_choose_a_branch(body):
+    assert formula_of(body)(X, 2)
+    with pytest.raises(actkit.TraceError, match=r"text of a traced value.*static"):
+        answer(formula_of(body), X, 2)
+
+
+def test_a_statement_cannot_keep_the_text_of_a_number():
+    def by_key(x, a):
+        keys = []
+        keys.append(str(a))
+        return x + 1 if keys[0] == "2.0" else x - 1
+
+    with pytest.raises(actkit.TraceError, match="text of a traced value"):
+        actkit.kernel(by_key)(np.ones(2), 2.0)
+    assert actkit.kernel(by_key, static=["a"])(np.ones(2), 2.0).tolist() == [2, 2]
+
+
+def test_the_text_of_a_complex_array_cannot_choose_a_branch():
+    with pytest.raises(actkit.TraceError, match="text of a traced value"):
+        actkit.kernel(lambda z: z.real * ("nan" in str(z)))(np.complex64([np.nan]))
+
+
+SHOWING = [
+    "print([f'{n}' for n in x.shape], ' '.join(str(n) for n in x.shape), file=sys.stderr)",
+    "print(described(a)[0])",
+    "line = f'{a}'; line += ' is %s' % x; print(line)",
+    "parts = [str(n) for n in x.shape]; print(parts)",
+    "line = f'{a}' if x.ndim else ''; print(line)",
+    "write = functools.partial(print, flush=True); write(x)",
+    "logging.getLogger(\n__name__\n).info(f'{a}')",
+    "pprint.pprint({'a': a})",
+    "sys.stdout.write(f'{a}')",
+    "warnings.warn(f'{a}')",
+    "LOG.info('%s', a)",
+    "LOG.log(logging.INFO, f'{a}')",
+    "logging.getLogger(__name__).info(\n'{}'.format(a))",
+    "write = LOG.info; write(f'{a}')",
+    "notes.log.info(f'{a}')",
+    "notes.debug(f'{a}')",
+    "show(f'{x.shape}')",
+    "say('the shape is', f'{x.shape}', end='')",
+]
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.parametrize("body", SHOWING)
+def test_a_traced_value_can_be_written_out(body, capsys, caplog, recwarn):
+    with caplog.at_level(logging.INFO):
+        assert answer(formula_of(f"{body}\n    return True"), X, 2)
+    assert "<traced " in "".join([*capsys.readouterr(), caplog.text, *(str(each.message) for each in recwarn)])
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+def test_a_library_that_writes_a_value_out_may_look_at_its_type(capsys):
+    rich = pytest.importorskip("rich")
+
+    def formula(x):
+        rich.print(x)
+        return x
+
+    assert_same(actkit.kernel(formula)(X), X)
+    assert "traced float32 array" in capsys.readouterr().out
 
 
 def test_a_traced_value_can_be_printed_and_put_in_a_message(capsys):
@@ -632,6 +761,24 @@ def test_a_list_does_not_pass_for_a_float():
 def test_a_computed_number_is_numpys_if_numpy_computed_it(number, given):
     for kind in (float, int, np.generic, type(number(given))):
         assert answer(lambda x, a, kind=kind: isinstance(number(a), kind), X, given) == isinstance(number(given), kind)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int64", "float32"])
+def test_a_total_of_integers_tests_as_an_integer(dtype):
+    x = X.astype(dtype)
+    for total in (lambda x: x.max(), lambda x: x.max() - x.min(), lambda x: x.sum() + 1, lambda x: x.mean()):
+        for kind in (np.integer, np.floating):
+            assert answer(lambda x, f=total, kind=kind: isinstance(f(x), kind), x) == isinstance(total(x), kind)
+    assert answer(lambda x: isinstance(x.max(), x.dtype.type), x)
+
+
+@pytest.mark.parametrize("given", [np.uint8(2), np.int64(2), np.float32(2), np.float64(2), 2, 2.5])
+def test_a_number_has_its_own_dtype_and_promotes_as_it_does_in_numpy(given):
+    for x in (X, X.astype(np.uint8), given):
+        expected = np.result_type(x, given)
+        assert answer(lambda x, a, expected=expected: np.result_type(x, a) == expected, x, given)
+    if isinstance(given, np.generic):
+        assert answer(lambda x, a, own=given.dtype: a.dtype == (a * 2).dtype == own, X, given)
 
 
 def test_a_handler_elsewhere_leaves_a_tensor_numpys_methods():

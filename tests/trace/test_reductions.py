@@ -393,3 +393,19 @@ def test_a_narrow_result_leaves_its_neighbours_alone(dtype, shape, axis):
 def test_an_integer_dtype_truncates_each_operand(formula):
     x = np.float32([[1.5, 2.75], [3.5, -1.5]])
     assert_same(actkit.kernel(formula)(x), formula(x))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_float_dtype_gives_a_zero_of_integers_its_sign(dtype):
+    x = np.int16([-1, 0, 3])
+    for formula in (
+        lambda x: x.prod(dtype=dtype),
+        lambda x: np.nanprod(x, 0, dtype),
+        lambda x: np.multiply(x, 0, dtype=dtype),
+        lambda x: np.negative(x, dtype=dtype),
+    ):
+        assert actkit.kernel(formula)(x).tobytes() == formula(x).tobytes()
+
+
+def test_a_sum_of_integers_is_exact_before_a_narrow_dtype():
+    assert actkit.kernel(lambda x: x.sum(dtype=np.float32))(np.int64([2**60, 1, -(2**60)])) == 1

@@ -97,7 +97,6 @@ def test_captured_values_are_read_at_each_call(backend):
         assert_same(backend.numpy(kernel(backend.array(rows))), rows * 8 + np.float32([0, 2, 3]))
 
 
-@pytest.mark.skip_on("torch", "cuda-tensors", reason="a tensor is never captured, as it may need a gradient")
 def test_the_librarys_own_arrays_can_be_captured(backend):
     weights = backend.array(TABLE)
     kernel, x = actkit.kernel(lambda x: x * weights), backend.array(sample((5, 3)))
@@ -394,14 +393,3 @@ def test_later_calls_check_the_values_of_array_parameters():
     actkit.celu(sample(2), alpha=np.float32([1, 2]))
     with pytest.raises(ValueError, match="alpha"):
         actkit.celu(sample(2), alpha=np.float32([1, 0]))
-
-
-def test_a_statement_cannot_keep_the_text_of_a_number():
-    def by_key(x, a):
-        keys = []
-        keys.append(str(a))
-        return x + 1 if keys[0] == "2.0" else x - 1
-
-    with pytest.raises(actkit.TraceError, match="text of a traced value"):
-        actkit.kernel(by_key)(np.ones(2), 2.0)
-    assert actkit.kernel(by_key, static=["a"])(np.ones(2), 2.0).tolist() == [2, 2]

@@ -16,21 +16,19 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import CellType, CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from actkit.trace.errors import Place
-from actkit.trace.frames import variable_accesses
+from actkit.trace.frames import ALWAYS_JUMPS, ENDS, control_flow, variable_accesses
 
 MOST_INSTRUCTIONS = 20_000  # some tens of milliseconds
 
 TRACED, UNKNOWN, _NULL = object(), object(), object()
 
 _IGNORED = {"RESUME", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PRECALL", "MAKE_CELL", "COPY_FREE_VARS", "DELETE_FAST"}
-_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
-_ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _ONE_RESULT = ("BUILD_", "UNARY_", "FORMAT_", "CONVERT_VALUE", "GET_ITER", "MAKE_FUNC")
 _TESTS = {"IS_OP": "is", "CONTAINS_OP": "in"}
@@ -48,42 +46,6 @@ class Open(Exception):
 
 class _Keywords(tuple[str, ...]):
     """Before Python 3.13, an instruction of their own gives the names of the next call's keywords."""
-
-
-class _ControlFlow(NamedTuple):
-    """The control flow graph of a code object. Instructions are referred to by their indices."""
-
-    instructions: list[dis.Instruction]
-    targets: dict[int, int]  # of the jumps
-    assigned: frozenset[str]  # the cell variables that it or a nested function assigns
-    handlers: dict[int, int]  # where each instruction's errors go
-    in_try: set[int]  # the instructions whose errors an `except` or a `finally` would handle
-    returning: set[int]  # the instructions from which it may return; from the others it can only raise
-
-
-@lru_cache(maxsize=256)
-def _control_flow(code: CodeType) -> _ControlFlow:
-    bytecode: Any = dis.Bytecode(code)
-    instructions = list(bytecode)
-    names, indices = [each.opname for each in instructions], {each.offset: at for at, each in enumerate(instructions)}
-    targets = {at: indices[each.argval] for at, each in enumerate(instructions) if each.opcode in dis.hasjrel}
-    own = frozenset(each.argval for each in instructions if each.opname in ("STORE_DEREF", "DELETE_DEREF"))
-    nested = (_control_flow(each).assigned for each in code.co_consts if isinstance(each, CodeType))
-    in_try, returning = set[int](), {at for at, name in enumerate(names) if name.startswith(("RETURN_", "YIELD_"))}
-    handlers: dict[int, int] = {}
-    for entry in bytecode.exception_entries:
-        covered = [at for offset, at in indices.items() if entry.start <= offset < entry.end]
-        handlers |= dict.fromkeys(covered, indices[entry.target])
-        if names[handler := indices[entry.target]] == "PUSH_EXC_INFO":
-            returning.add(indices[entry.start])  # a `try` or a `with` must be reached, even if its body only raises
-            if names[handler + 1] != "WITH_EXCEPT_START":
-                in_try.update(covered)
-    count = -1
-    while count < (count := len(returning)):
-        for at, name in reversed([*enumerate(names)]):
-            if targets.get(at) in returning or (at + 1 in returning and name not in _ENDS | _ALWAYS_JUMPS):
-                returning.add(at)
-    return _ControlFlow(instructions, targets, own.union(*nested), handlers, in_try, returning)
 
 
 class Interpreter(ABC):
@@ -133,7 +95,7 @@ class _Frame:
     """One run of a code object, to a fixed point. Below the stack that it holds lie only unknown values."""
 
     def __init__(self, interpreter: Interpreter, code: CodeType, given: Mapping[str, Any], globals: dict[str, Any]):
-        self._interpreter, self._code, self._globals, self._graph = interpreter, code, globals, _control_flow(code)
+        self._interpreter, self._code, self._globals, self._graph = interpreter, code, globals, control_flow(code)
         self._cells = {name: given.get(name, UNKNOWN) for name in (*code.co_cellvars, *code.co_freevars)}
         self._variables = {name: value for name, value in given.items() if name not in self._cells}
         self._stack: list[Any] = []
@@ -169,7 +131,7 @@ class _Frame:
             jumps = at in targets and self._jumps(each.opname)
             if jumps is not False:
                 self._flow(targets[at])
-            if not jumps and each.opname not in _ENDS:
+            if not jumps and each.opname not in ENDS:
                 self._flow(at + 1)
         return self._results
 
@@ -192,7 +154,7 @@ class _Frame:
     def _jumps(self, op: str) -> bool | None:
         """None if it may go either way."""
         interpreter = self._interpreter
-        if op in _ALWAYS_JUMPS:
+        if op in ALWAYS_JUMPS:
             return True
         if not op.startswith("POP_JUMP_"):
             self._forget_stack()

@@ -150,7 +150,7 @@ class Reads(GuardBuilder):
                 raise Open(f"reads an array's .{name}")
             is_path = name in ("shape", "ndim", "size") or (name in ("T", "dtype") and isinstance(value, np.ndarray))
             return self.fetch(owner, getattr, name) if is_path else self.escape(owner)
-        if trusted.is_logging(value, name):
+        if type(value).__module__ == "logging" and name in trusted.LOGGING:
             return _BoundMethod("append", owner)
         if type(value) in CONTAINERS:
             if name not in (*_READING_METHODS, *_WRITING_METHODS):

@@ -17,6 +17,7 @@ _PURE_PACKAGES = """actkit numpy cupy jax.numpy dask.array scipy.special ml_dtyp
 # A function of those packages whose name starts so reads a file, a clock or a setting, or finds an attribute by name.
 _IMPURE_NAMES: tuple[str, ...] = ("get", "load", "from_", "fromfile", "fromregex", "genfromtxt", "memmap", "open")
 _IMPURE_NAMES += ("DataSource", "datetime64", "rand", "attrgetter", "methodcaller", "backend_for")
+LOGGING = ("debug", "info", "warning", "error", "critical")
 # Printing, logging and warning are side effects, which happen only when the formula runs, but change no value.
 _PURE = {
     "builtins": """abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format frozenset
@@ -28,7 +29,7 @@ _PURE = {
     "copy": "copy deepcopy",
     "typing": "cast",
     "_warnings": "warn",
-    "logging": "debug info warning error critical",
+    "logging": " ".join(LOGGING),
     "torch": "is_tensor finfo iinfo Tensor",
 }
 _GENERATORS = {("numpy", "default_rng"), ("numpy", "RandomState"), ("random", "Random")}
@@ -80,11 +81,6 @@ def _is_plain_error(value: Any) -> bool:
         return False
     members = [each for base in value.__mro__ if base.__module__ != "builtins" for each in vars(base).items()]
     return all(name.startswith("__") and not callable(member) for name, member in members)
-
-
-def is_logging(owner: Any, name: str) -> bool:
-    """Whether this attribute is a logger's method that writes a message."""
-    return type(owner).__module__ == "logging" and name in _PURE["logging"].split()
 
 
 def makes_generator(value: Any) -> bool:
