@@ -166,7 +166,7 @@ def test_torch_compile_of_a_method_leaves_a_lazy_module_alone(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["torch._C._dynamo.guards.RootGuardManager", "torch._dynamo.source.GlobalStateSource"])
-def test_without_a_private_name_a_call_that_captures_state_is_a_graph_break(monkeypatch, name):
+def test_without_a_private_name_a_call_is_a_graph_break(monkeypatch, name):
     torch, affine = pytest.importorskip("torch"), Affine()
     torch.compiler.reset()
     x, stateless = torch.tensor(X), actkit.kernel(lambda x: x * 2)
@@ -175,7 +175,25 @@ def test_without_a_private_name_a_call_that_captures_state_is_a_graph_break(monk
     for _ in range(3):
         assert_allclose(compiled(x), affine.plain(X + 1) - 1)
         affine.change()
-    assert_allclose(torch.compile(lambda x: stateless(x), backend="aot_eager", fullgraph=True)(x), X * 2)
+    compiled = torch.compile(lambda x: stateless(x), backend="aot_eager")
+    assert_allclose(compiled(x), X * 2)
+    stateless.__wrapped__.__code__ = (lambda x: x * 3).__code__
+    assert_allclose(compiled(x), X * 3)
+
+
+def test_a_captured_tensor_is_read_as_it_is_at_each_call():
+    torch = pytest.importorskip("torch")
+    x, weight = torch.tensor(X, requires_grad=True), torch.ones(X.shape)
+    kernel = actkit.kernel(lambda x: x * weight)
+    for run in (kernel, torch.compile(lambda x: kernel(x), backend="aot_eager")):
+        for gain in (2, 3, 4):
+            weight.fill_(gain)
+            assert_allclose(run(x.detach()), X * gain)
+            assert_allclose(torch.autograd.grad(run(x).sum(), x)[0], np.full_like(X, gain))
+    weight.requires_grad_()
+    assert_allclose(torch.autograd.grad(kernel(x).sum(), weight)[0], X)
+    with pytest.raises(actkit.TraceError, match="gradient"):
+        actkit.kernel(lambda x: x + weight)(x)
 
 
 def test_a_compiled_function_may_change_the_state_itself():

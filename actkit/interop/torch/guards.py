@@ -7,7 +7,6 @@ the formula is open, the call is a graph break and runs as it does without torch
 
 import weakref
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
 from actkit.interop.torch import internals
@@ -38,7 +37,7 @@ def add_guards(kernel: Any, owners: list[Any], args: tuple[Any, ...], keywords: 
             return False
         internals.add_dynamo_guard(holds, f"the state that {kernel.__name__} captures is unchanged")
     except (ImportError, AttributeError, TypeError):
-        return all(type(each.same) is CodeType for each in guards)  # a formula's own code is no captured state
+        return False
     return True
 
 
