@@ -75,12 +75,14 @@ def _power(step: Any, _: Any) -> Formula:
         return np.where(abs(power) < 1e-19, logarithm, np.expm1(power * logarithm) / power)
 
     def apply(x: Any) -> Any:
-        power = step.lambdas_.astype(x.dtype)
+        # These are the types that SciPy computes in. They matter, as a large power magnifies each rounding before it.
         if step.method == "box-cox":
-            x = box_cox(np.log(np.where(x > 0, x, np.nan)), power)
+            y = box_cox(np.log(np.where(x > 0, x, np.nan).astype(float)), step.lambdas_.astype(float))
         else:
-            mirrored = (2 - step.lambdas_).astype(x.dtype)
-            x = np.copysign(box_cox(np.log1p(abs(x)), np.where(x >= 0, power, mirrored)), x)
+            common = np.result_type(x.dtype, step.lambdas_)
+            power = np.where(x >= 0, step.lambdas_.astype(common), (2 - step.lambdas_).astype(common))
+            y = np.copysign(box_cox(np.log1p(abs(x)).astype(common), power), x)
+        x = y.astype(x.dtype)
         # No public attribute has the mean and scale of the transformed columns.
         return _standard(step._scaler, None).apply(x) if step.standardize else x
 

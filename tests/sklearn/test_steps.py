@@ -283,6 +283,20 @@ def test_a_scaler_does_not_magnify_a_last_bit():
     assert passes(fitted(LOG, StandardScaler(), on=narrow), narrow.astype(float)) == [2]
 
 
+@pytest.mark.parametrize("trained_in", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "steps",
+    [[PowerTransformer("box-cox")], [PowerTransformer()], [LOG, PCA()], [Normalizer(), PCA(svd_solver="full")]],
+    ids=lambda steps: name_of(steps[0]),
+)
+def test_an_inexact_step_is_as_near_the_truth_as_scikit_learn(steps, trained_in):
+    X = np.float32(1000 - 30 * np.random.default_rng(0).gamma(3, 1, (2000, 5)))  # this skew takes a power near 8
+    plain = fitted(*steps, on=X.astype(trained_in))
+    true = plain.transform(X.astype(float))
+    mine, theirs = (np.linalg.norm(each.transform(X) - true, axis=0) for each in (Fused(plain), plain))
+    assert passes(plain, X)[0] == 1 and (mine < 1.25 * theirs).all()
+
+
 def test_steps_that_cancel_and_then_scale_do_not_magnify_a_last_bit():
     X, exp, centre = np.float32(table() * 1e-6), function(np.exp), StandardScaler(with_std=False)
     for steps in (
