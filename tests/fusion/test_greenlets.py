@@ -4,11 +4,13 @@ import gc
 import itertools
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 import actkit
+from actkit.fusion.lazy.choices import in_calls
 from tests.fusion.common import assert_alike
 from tests.fusion.test_choices import SIZE, stored, telling
 
@@ -90,6 +92,15 @@ def test_a_suspended_call_may_be_thrown_into_or_dropped(x):
         assert greenlet.gettrace() is tracer and events.count("switch") >= 4
     finally:
         greenlet.settrace(outer)
+
+
+def test_a_call_that_its_thread_abandons_leaves_nothing_behind(x):
+    fused, tasks = actkit.fuse(stored_first), []
+    (thread := threading.Thread(target=lambda: tasks.append(started(fused, x)))).start()
+    thread.join()
+    assert len(tasks) == 1 and not in_calls
+    large, small = finished(started(fused, x))
+    assert (small == large[:9]).all() and greenlet.gettrace() is None
 
 
 @pytest.mark.slow

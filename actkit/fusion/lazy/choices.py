@@ -77,7 +77,9 @@ class Choices:
 
     def restore(self, saved: tuple[dict[str, bool], bytes, bool]) -> None:
         self._first, self._bytes[:], was_in_call = saved
-        if not was_in_call:
+        if was_in_call:  # as when a greenlet resumes
+            in_calls[self] = None
+        else:
             in_calls.pop(self, None)
 
     def may_record(self, function: str, is_worth_it: bool = True) -> bool:
