@@ -188,6 +188,9 @@ def _restore(ctx: Any) -> tuple[_AutogradOp, _AutogradOp | None, list[Any]]:
 
 @dynamo.opaque
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    for cotangent in cotangents:
+        if cotangent is not None and cotangent.is_sparse:
+            return _sparse_backward(ctx, cotangents)
     op, backward, operands = _restore(ctx)
     needs, seeded = ctx.needs_input_grad, op.differentiable
     gradients = [None] * len(needs)
@@ -200,6 +203,15 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         for at, gradient in zip(backward.makes, backward.run(*operands, *cotangents)):
             gradients[1 + op.numbers + at] = gradient
     return tuple(gradients)
+
+
+def _sparse_backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    """Few of torch's functions take sparse tensors. An element-wise gradient is sparse again, as SparseAdam needs."""
+    gradients = _backward(ctx, *[None if each is None else each.to_dense() for each in cotangents])
+    first, *others = [each for each in cotangents if each is not None]
+    if others or not ctx.plan[0].formula.is_elementwise:
+        return gradients
+    return tuple(g.sparse_mask(first.coalesce()) if g is not None and g.shape == first.shape else g for g in gradients)
 
 
 class _Reversible(torch.autograd.Function):  # type: ignore[misc]

@@ -210,6 +210,34 @@ def test_softmax_of_a_product_that_xla_fuses_with_the_shift():
     assert_allclose(by_jax("jacrev")(scores, x), actkit.vjp(scores)(1, x), atol=1e-5)
 
 
+SPARSE_USES = {
+    "embedding": lambda y, sparse: F.embedding(torch.tensor([0, 2, 2]), y, sparse=sparse),
+    "gather": lambda y, sparse: y.gather(0, torch.tensor([[0], [2], [2]]), sparse_grad=sparse),
+}
+both = actkit.kernel(lambda x, b: (x * b, actkit.relu(x)))
+
+
+@pytest.mark.parametrize("use", SPARSE_USES.values(), ids=SPARSE_USES)
+@pytest.mark.parametrize(
+    ("function", "true", "stays_sparse"),
+    [
+        (lambda x, b: actkit.abs(x), lambda x, b: x.abs(), True),
+        (bias_gelu, lambda x, b: F.gelu(x + b), True),
+        (lambda x, b: both(x, b)[1], lambda x, b: x.relu(), True),
+        (lambda x, b: actkit.softmax(x, 0), lambda x, b: x.softmax(0), False),
+        (actkit.kernel(lambda x, b: (x * b).sum(1)[:, None]), lambda x, b: (x * b).sum(1)[:, None], False),
+    ],
+)
+def test_a_sparse_cotangent(use, function, true, stays_sparse):
+    operands = leaves((4, 3), (3,))
+    mine, theirs = (
+        torch.autograd.grad((use(each(*operands), sparse) ** 2).sum(), operands, materialize_grads=True)
+        for each, sparse in [(function, True), (true, False)]
+    )
+    torch.testing.assert_close([each.to_dense() for each in mine], [*theirs])
+    assert [each.is_sparse for each in mine] == [stays_sparse, False]
+
+
 def test_a_layers_tensors_are_its_parameters_and_buffers():
     mean, std = torch.ones(3, requires_grad=True), torch.full((3,), 2.0)
     model = torch.nn.Sequential(actkit.torch.Layer(actkit.normalize, mean=mean, std=std, divisor=2))
