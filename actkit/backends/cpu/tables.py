@@ -20,6 +20,7 @@ _ENTRIES = 256
 _LEAST_COST = 48  # operations, for each result; a cheaper formula takes no longer than a gather
 _LEAST_USES = 16  # of each entry, on average; this also pays for starting the further loops
 _MOST_TABLES = 64  # as many of float32 about fill a first-level cache
+_MOST_AXES = 64  # NumPy's limit; the tables have one more than the other inputs
 
 
 def byte_input(program: Program, inputs: Sequence[Array]) -> int | None:
@@ -34,8 +35,9 @@ def byte_input(program: Program, inputs: Sequence[Array]) -> int | None:
     is_costly = cost >= _LEAST_COST * len(program.outputs) or any(node.op is ops.look_up for node in usual)
     if not is_costly or inputs[at].layout.size < _ENTRIES * _LEAST_USES:
         return None
-    tables = math.prod(_channels(inputs, at))
-    return at if 0 < tables <= _MOST_TABLES and inputs[at].layout.size >= tables * _ENTRIES * _LEAST_USES else None
+    tables = math.prod(channels := _channels(inputs, at))
+    fits = 0 < tables <= _MOST_TABLES and len(channels) < _MOST_AXES
+    return at if fits and inputs[at].layout.size >= tables * _ENTRIES * _LEAST_USES else None
 
 
 def run(recorder: Recorder[NumPyArrays], program: Program, inputs: list[Array], results: list[Array], at: int) -> None:

@@ -51,6 +51,14 @@ def test_signed_bytes_in_any_layout_with_parameters_on_two_axes(used, view):
     assert len(used) == 2
 
 
+@pytest.mark.parametrize("rank", [63, 64])
+def test_a_parameter_with_as_many_axes_as_numpy_allows(rank):
+    x, gamma, levels = pixels(), np.float32([2.2, 0.5, 3]), np.sqrt(np.arange(256, dtype=np.float32))
+    deep = gamma.reshape((1,) * (rank - 1) + (3,))
+    assert_same_bits(curve(x, deep, 2.0).reshape(x.shape), curve(x, gamma, 2.0))
+    assert_same_bits(actkit.fuse(lambda x, gain: levels[x] * gain)(x, deep).reshape(x.shape), levels[x] * gamma)
+
+
 def test_bytes_to_bytes_in_a_transposed_layout_of_short_axes(used):
     x = pixels().ravel()[: 5**6].reshape((5,) * 6).T
     mapped = curve(np.arange(256, dtype=np.uint8), 0.4, 255, dtype="uint8")
