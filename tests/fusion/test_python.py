@@ -547,6 +547,30 @@ def test_explain_gives_the_true_reason(function, name, reason):
     assert actkit.fuse(function).explain(data()).startswith(f"fused: {name}\nunfused, because {reason}")
 
 
+@pytest.mark.parametrize(
+    ("index", "reason"),
+    [
+        (np.arange(400), "it {} by a sequence of indices"),
+        (np.s_[:, [0, 2]], "it {} by a sequence of indices"),
+        (np.s_[1, 2], "it {} single elements"),
+        (np.s_[:, np.arange(50) < 9], "its mask is small, or covers neither"),
+        (np.arange(20_000) < 900, "its mask is small, or covers neither"),
+        (True, "its index is of a kind that is not fused"),
+    ],
+)
+def test_explain_tells_the_kinds_of_index_apart(index, reason):
+    def function(table):
+        scaled = table * 2
+        rows = scaled[index]
+        scaled = table * 3
+        scaled[index] = 0
+        return rows, scaled
+
+    account = actkit.fuse(function).explain(np.ones((50, 20_000)).T)
+    reads, writes = (line for line in account.splitlines() if line.startswith("unfused"))
+    assert reason.format("reads") in reads and reason.format("writes") in writes
+
+
 def test_explain_lists_a_repeated_pass_once():
     def function(x):
         return [(x[at:] * 2).max() for at in range(30)]

@@ -105,9 +105,18 @@ def get_item(function: Any, x: Any, index: Any) -> Any:
         check_ready(meta_of(x).library)
         value, mask = values_of([x, index])
         return deferred(value, meta_of(x), mask)
-    if is_large(index):
+    if is_large(index) and meta_of(index).type != types.bool_:
         return look_up(getitem, x, index)
-    raise Unfused("it takes single elements")
+    raise _unfused_index(index, "reads")
+
+
+def _unfused_index(index: Any, verb: str) -> Unfused:
+    kinds = {*map(type, parts := index if type(index) is tuple else (index,))}
+    if any(is_array(part) and meta_of(part).type == types.bool_ for part in parts):
+        return Unfused("its mask is small, or covers neither all the axes nor the first ones of an array in C order")
+    if not kinds.isdisjoint((list, tuple, range, Deferred, *LIBRARIES)):
+        return Unfused(f"it {verb} by a sequence of indices")
+    return Unfused(f"it {verb} single elements" if kinds <= _INTEGERS else "its index is of a kind that is not fused")
 
 
 def _mask_last(x: Any, index: Any) -> tuple[Any, Any]:
@@ -140,7 +149,7 @@ def set_item(function: Any, x: Any, index: Any, new: Any) -> None:
     if _is_mask(index, x):
         return _set_masked(x, index, new)
     if not _gives_view(index, len(meta.shape)):
-        raise Unfused("it writes single elements")
+        raise _unfused_index(index, "writes")
     is_all = index is Ellipsis or (index == slice(None) and meta.shape)
     target, new = x if is_all else _view(concrete(x), itemgetter(index)), unmasked(new)
     if _is_same_array(target, new):  # as at the end of x[..., 0] += 1
