@@ -21,7 +21,7 @@ _SKIPPING_NAN |= {"amin": "nanmin", "amax": "nanmax"}
 _METHODS: dict[str, dict[str, str]] = {
     "pandas": _SKIPPING_NAN | {"any": "_nanany", "clip": "_clip_as_pandas"},
     "xarray": _SKIPPING_NAN,
-    "polars": {"min": "nanmin", "max": "nanmax", "clip": "_clip_as_polars"},
+    "polars": {"min": "nanmin", "max": "nanmax", "clip": "_clip_ignoring_nan"},
 }
 # NumPy's functions that use their argument's own attribute, if it has that. The others convert it to an array.
 _ATTRIBUTES = {name: name for name in (*_SKIPPING_NAN, "any", "all", "clip", "round", "real", "imag")}

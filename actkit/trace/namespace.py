@@ -60,20 +60,20 @@ def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: 
 
 
 @define()
-def _clip_as_polars(x: Any, min: Any = None, max: Any = None) -> Any:
-    """A bound that is NaN does not bind, and the lower bound is tested first."""
+def _clip_ignoring_nan(x: Any, min: Any = None, max: Any = None) -> Any:
+    """A bound that is NaN does not bind, and the lower bound is tested first, as in Polars."""
     below_max = xp.positive(x) if max is None else where(x > max, max, x)
     return below_max if min is None else where(x < min, min, below_max)
 
 
 @define()
 def _clip_as_pandas(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Any:
-    """A bound that is NaN does not bind, and two numbers may come in either order."""
+    """Two numbers may come in either order. Of two arrays that cross, the upper bound wins."""
     low, high = a_min if min is None else min, a_max if max is None else max
     if low is not None and high is not None and lift(low).scalar and lift(high).scalar:
         is_crossed = xp.less(high, low)
         low, high = where(is_crossed, high, low), where(is_crossed, low, high)
-    return _clip_as_polars(_clip_as_polars(x, min=low), max=high)
+    return _clip_ignoring_nan(_clip_ignoring_nan(x, min=low), max=high)
 
 
 @define()
