@@ -21,6 +21,16 @@ def test_a_square_is_too_quick_for_threads_where_another_power_is_not(monkeypatc
         assert (power(x, y) == 4.0**y).all() and len(jobs) == count
 
 
+@pytest.mark.parametrize(("side", "helpers"), [(6, []), (64, [1])])
+def test_tiny_tiles_are_not_shared(monkeypatch, side, helpers):
+    wanted = []
+    monkeypatch.setattr(pool._pool, "grow", lambda count: wanted.append(count) or 0)
+    monkeypatch.setattr(threads, "_chosen", None)
+    actkit.set_num_threads(2)
+    x = np.arange(256 * side**2 * (4096 // side**2), dtype=float).reshape(-1, side, side).transpose(0, 2, 1)
+    assert np.array_equal(actkit.relu(x, order="C"), x) and wanted == helpers
+
+
 def test_one_thread_runs_no_python_until_the_count_is_raised(monkeypatch):
     monkeypatch.setattr(threads, "_chosen", None)
     x, asked = np.ones(1 << 20, np.float32), list[bool]()

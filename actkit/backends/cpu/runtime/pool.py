@@ -22,6 +22,7 @@ from actkit.backends.cpu.runtime.job import WORKER, Header, runner
 PICOSECONDS_BETWEEN_SIGNALS = 5000 * MICROSECOND  # Python's own interval for switching threads
 # About 0.3 ms. A core that has gone idle, above all a virtual one, can take longer to wake than the next call lasts.
 _WATCHING_SPINS = 10_000
+_SHORTEST_SHARED_TILE = MICROSECOND // 20  # threads take longer to claim a shorter one than one thread to compute it
 
 
 class _Pool:
@@ -66,7 +67,7 @@ def run(table: bytearray, scratch_bytes: int, picoseconds: int, most_threads: in
     """Compute a job. On any exit, no thread is still writing."""
     lead, close, calls = runner().lead, runner().close, _pool.calls
     job, tiles = ctypes.addressof(ctypes.c_char.from_buffer(table)), memoryview(table).cast("q")[Header.TILES]
-    worthwhile = min(picoseconds // PICOSECONDS_PER_THREAD, tiles)
+    worthwhile = min(picoseconds // PICOSECONDS_PER_THREAD, tiles) if picoseconds > tiles * _SHORTEST_SHARED_TILE else 1
     helpers = _pool.grow(min(most_threads, worthwhile) - 1) if worthwhile > 1 else 0
     scratch = pitch = 0
     if scratch_bytes:
