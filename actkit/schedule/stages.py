@@ -18,7 +18,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from actkit.ir.node import Axes, Either, Node, walk
-from actkit.ir.ops import REDUCTIONS
+from actkit.ir.ops import REDUCTIONS, astype
 from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape
 from actkit.schedule.row_passes import frontier
 
@@ -127,7 +127,9 @@ def costly_values(program: Program, shapes: Mapping[Node, Shape], full: Containe
     costly = set[Node]()
     for node in program.nodes:
         is_broadcast = shapes[node] and node not in full and node.op not in REDUCTIONS
-        if is_broadcast and (node.op.cost > 1 or costly.intersection(node.args)):
+        # Narrowing a float64 parameter takes two loads, two conversions and a shuffle for each vector.
+        narrows = node.op is astype and node.args[0].type.bits > node.type.bits >= 32 and not program.reductions
+        if is_broadcast and (node.op.cost > 1 or narrows or costly.intersection(node.args)):
             costly.add(node)
     used = (arg for node in program.nodes if node in full or node.op in REDUCTIONS for arg in node.args)
     return tuple(node for node in dict.fromkeys(used) if node in costly and not same_shape(shapes[node], ()))

@@ -102,6 +102,15 @@ def test_a_row_has_the_same_bits_alone_as_in_a_batch_that_repeats_a_costly_value
         assert_same(kernel(x, w), np.stack([kernel(row, w) for row in x]))
 
 
+def test_float64_parameters_are_narrowed_once_with_the_same_bits():
+    def formula(x, /, mean, std):
+        return (x - mean) / std
+
+    x, (mean, std) = noise((200, 40)), np.random.default_rng(0).uniform(1, 2, (2, 40))
+    assert (len(stages(formula, x, mean, std)), len(stages(formula, x[:9], mean, std))) == (3, 1)
+    assert_same(actkit.kernel(formula)(x, mean, std), formula(x, np.float32(mean), np.float32(std)))
+
+
 def test_stored_values_never_add_up_to_a_full_size_temporary():
     def formula(x, w):
         return x * np.tanh(w) + np.exp(w)
