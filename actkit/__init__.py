@@ -61,6 +61,9 @@ from actkit.trace.errors import TraceError, TraceWarning
 
 _thread_limits.register()
 
+for _function in (backend_for, register_backend, use_backend, get_num_threads, set_num_threads):
+    _function.__module__ = __name__  # so that pickles hold the public names
+
 neg = negative
 sub = subtract
 mul = multiply

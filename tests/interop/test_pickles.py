@@ -86,6 +86,15 @@ def test_every_public_kernel_comes_back_as_itself():
         assert pickle.loads(pickle.dumps(kernel)) is copy.copy(kernel) is copy.deepcopy(kernel) is kernel
 
 
+def test_every_public_function_and_class_is_pickled_by_its_public_name():
+    for module in (actkit, actkit.image):
+        for value in filter(callable, (getattr(module, name) for name in module.__all__)):
+            data = pickle.dumps(value, 4)
+            words = {word for _, word, _ in pickletools.genops(data) if isinstance(word, str)}
+            assert {word for word in words if word.startswith("actkit")} == {module.__name__}, value
+            assert pickle.loads(data) is value
+
+
 def test_a_lambda_and_what_it_captured_go_through_cloudpickle():
     cloudpickle = pytest.importorskip("cloudpickle")
     offset = np.float32([1, 2, 3])
