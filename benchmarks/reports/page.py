@@ -17,11 +17,12 @@ COSTS = [
     ("`import actkit`, after NumPy", "startup", ["import"]),
     ("a function's first call, which compiles", "startup", TUNED),
     ("a fused function's first call, for each pass", "first", ["*"]),
-    ("a first call from the code cache, over one that compiles", "fresh", ["further_kernel"]),
-    ("a process that calls five cached kernels, over one that only imports NumPy", "fresh", ["five_kernels"]),
-    ("a script that normalises one image, over plain NumPy's", "fresh", ["one_image"]),
-    ("a `DataLoader` worker's first 256 images, over plain NumPy's", "fresh", ["loader"]),
-    ("compiling a chain, over one of a tenth of the length", "growth", ["time"]),
+    ("a first call from the code cache, relative to one that compiles", "fresh", ["further_kernel"]),
+    ("a process that calls five cached kernels, relative to importing NumPy", "fresh", ["five_kernels"]),
+    ("a script that normalises one image, relative to plain NumPy", "fresh", ["one_image"]),
+    ("a `DataLoader` worker's first 256 images, relative to plain NumPy", "fresh", ["loader"]),
+    ("the same, relative to NumPy kept in float32", "fresh", ["careful_loader"]),
+    ("compiling a chain, relative to one a tenth as long", "growth", ["time"]),
     ("the wait after Ctrl-C, while compiling", "growth", ["interrupt"]),
     ("peak memory beyond the result", "memory", ["*"]),
     ("memory for each live kernel", "kernels", ["*"]),
@@ -96,8 +97,9 @@ def losses_table(results):
         raced = [row for row in results["rows"] if row["suite"] == suite and lead(row)]
         if lost := sorted((row for row in raced if lead(row) < CLEAR_LOSS), key=lead):
             worst = f"{tables.describe_case(lost[0], raced)}: {tables.number(lead(lost[0]))} of {fastest(lost[0])}"
-            lines.append([f"`{suite}`", f"{len(lost)} of {len(raced)}", worst])
-    return tables.table(["suite", "cases lost", "the worst"], lines) if lines else "No peer was faster in any case."
+            lines.append([f"`{suite}`", suites.SUITES[suite].about, f"{len(lost)} of {len(raced)}", worst])
+    header = ["suite", "what it times", "cases lost", "the worst"]
+    return tables.table(header, lines) if lines else "No peer was faster in any case."
 
 
 def costs_table(results):
