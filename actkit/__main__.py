@@ -119,7 +119,8 @@ def _compare() -> int:
     rng = np.random.default_rng(0)
     x, images = rng.normal(0, 2, (512, 512)).astype(np.float32), rng.integers(0, 256, (8, 448, 448, 3), np.uint8)
     places = _places()
-    print(f"{x.size:,} float32 values, a new result each call; the median of 9 rounds\n")
+    print(f"{x.size:,} float32 values, a new result each call; the median of 9 rounds")
+    print("array-api is the fallback that compiles nothing. It is forced here to check it, and is slow.\n")
     print(f"{'backend':<11}{'case':<12}{'result':<8}{'actkit':>10}{'plain NumPy':>14}{'speed-up':>10}")
     print("\nA function: actkit.sigmoid(x)")
     verdicts = [_report(place, name, *forms, x) for place in places for name, forms in _ACTIVATIONS.items()]
