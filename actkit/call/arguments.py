@@ -46,6 +46,7 @@ class Definition:
     requires: Mapping[str, Requirement] = field(default_factory=dict)
     is_forwarded: bool = False  # the signature is that of a wrapped function, whose wrapper may supply any argument
     tables_need_axis: bool = False  # its default, the last axis, is seldom what is meant for a table
+    truncates: bool = False  # its `/` divides integers, which takes an integer working type
     is_fast: bool = False  # its decorator was given `precision="fast"`
     code: Any = None  # that a user's function had when it became a kernel; IPython's autoreload replaces it
 

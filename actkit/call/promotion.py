@@ -24,8 +24,10 @@ def promote(
         for type in (types.int64, types.float64)
     )
     if definition.integer and not _has_float(asked) and (work := _integer_type(arguments)):
-        work = _widened(work, options.dtype) if work.bits < widest_integer.bits else work
         work = types.at_most(work, widest_integer.bits)
+        # No integer type is wider than the widest, but with a float working type, integers are exact and never wrap.
+        wider = widest_integer if work.bits < widest_integer.bits else work if definition.truncates else widest_float
+        work = _widened(work, options.dtype, wider)
         return CallTypes(work, work, options.dtype, outs, None, False, widest_integer, widest_float)
     operands = [argument for argument in arguments if argument.operand and argument.kind != "static"]
     natural = _float_type(operands)
@@ -42,14 +44,14 @@ def _has_float(given: Iterable[DType | None]) -> bool:
     return any(type and type.is_float for type in given)
 
 
-def _widened(work: DType, dtype: DType | None) -> DType:
+def _widened(work: DType, dtype: DType | None, wider: DType) -> DType:
     """The type that an *int* function computes in. A `dtype` that is no narrower is that, if it holds the operands.
 
-    Otherwise 3 - 5 would wrap in uint8, and then saturate to the wrong end of int8.
+    If it does not, the type is `wider`. In uint8, 3 - 5 would wrap, and then saturate to the wrong end of int8.
     """
     if dtype is None or not dtype.is_integer or dtype.bits < work.bits:
         return work
-    return dtype if types.holds(dtype, *work.range) else types.int64
+    return dtype if types.holds(dtype, *work.range) else wider
 
 
 def _strong(arguments: list[Argument]) -> list[Argument]:

@@ -53,6 +53,7 @@ def built_in(
     integer: bool = False,
     static: tuple[str, ...] = (),
     tables_need_axis: bool = False,
+    truncates: bool = False,
     takes_blocks: bool = False,
     made_by: Any = Kernel,
     **requires: Requirement,
@@ -70,6 +71,7 @@ def built_in(
             integer,
             requires,
             tables_need_axis=tables_need_axis,
+            truncates=truncates,
         )
         made: Kernel[P] = made_by(definition, BlockDispatcher if takes_blocks else Dispatcher)
         made.__module__ = "actkit"

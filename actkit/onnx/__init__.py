@@ -94,7 +94,7 @@ _define("Add", 7, lambda a, b, /: a + b, integer=True)
 _define("Ceil", 6, lambda x, /: xp.ceil(x))
 _define("Celu", 12, lambda x, /, *, alpha=1.0: smooth.celu(x, alpha), alpha=NONZERO)
 _define("Clip", 11, lambda x, /, min=None, max=None: arithmetic.clip(x, min, max), integer=True)
-_define("Div", 7, lambda a, b, /: a / b, integer=True)  # on integers it truncates, and gives 0 for a divisor of 0
+_define("Div", 7, lambda a, b, /: a / b, integer=True, truncates=True)  # an integer divisor of 0 gives 0
 _define("Elu", 6, lambda x, /, *, alpha=1.0: smooth.elu(x, alpha))
 _define("Erf", 9, lambda x, /: curves.erf(x))
 _define("Exp", 6, lambda x, /: curves.exp(x))

@@ -181,8 +181,16 @@ class TestIntFunctions:
         assert_same(backend.numpy(actkit.isinf(x)), np.zeros(9, bool))
 
 
-@pytest.mark.parametrize(("source", "target"), [("uint8", "int8"), ("int16", "uint16"), ("uint32", "int32")])
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("uint8", "int8"), ("int16", "uint16"), ("uint32", "int32"), ("uint64", "int64"), ("int64", "uint64")],
+)
 def test_nothing_wraps_on_the_way_to_the_other_sign(source, target):
     a, b = np.array([3, np.iinfo(source).max], source), np.array([5, 1], source)
-    for function, true in (actkit.subtract, a.astype(int) - b), (actkit.add, a.astype(int) + b):
+    for function, true in (actkit.subtract, a.astype(object) - b.tolist()), (actkit.add, a.astype(object) + b.tolist()):
         assert function(a, b, dtype=target).tolist() == true.clip(np.iinfo(target).min, np.iinfo(target).max).tolist()
+
+
+def test_onnx_truncates_a_quotient_on_the_way_to_the_other_sign():
+    a, b = np.uint64([7, 2**62 + 1]), np.uint64([2, 1])
+    assert actkit.onnx.lookup("Div")(a, b, dtype="int64").tolist() == [3, 2**62 + 1]
