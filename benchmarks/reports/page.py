@@ -97,7 +97,8 @@ def losses_table(results):
         raced = [row for row in results["rows"] if row["suite"] == suite and lead(row)]
         if lost := sorted((row for row in raced if lead(row) < CLEAR_LOSS), key=lead):
             worst = f"{tables.describe_case(lost[0], raced)}: {tables.number(lead(lost[0]))} of {fastest(lost[0])}"
-            lines.append([f"`{suite}`", suites.SUITES[suite].about, f"{len(lost)} of {len(raced)}", worst])
+            about = suites.SUITES[suite].about.partition(", with ")[0]  # the page's method says what is allocated
+            lines.append([f"`{suite}`", about, f"{len(lost)} of {len(raced)}", worst])
     header = ["suite", "what it times", "cases lost", "the worst"]
     return tables.table(header, lines) if lines else "No peer was faster in any case."
 
