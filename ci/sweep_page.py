@@ -59,9 +59,9 @@ def verdict(records):
     (complete, cpus), (fast_complete, fast_cpus) = measured(""), measured("/fast")
     outside = sum(record.get("outside", 0) for record in records.values())
     return (
-        f"{complete} of the {len(UNARY)} unary functions were measured on all 2³² inputs, with code compiled for "
-        f"{cpus}, and {fast_complete} at the fast level, for {fast_cpus}. "
-        f"Results outside a function's range: {outside or 'none'}."
+        f"Of the {len(UNARY)} unary functions, {complete} were measured on all 2³² inputs at the default level, "
+        f"compiled for {cpus}, and {fast_complete} at the fast level, for {fast_cpus}. "
+        f"{outside or 'No'} results lay outside a function's range."
     )
 
 
