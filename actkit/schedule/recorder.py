@@ -194,7 +194,8 @@ class Recorder(ABC, Generic[A]):
 
     def _small_values(self, program: Program, inputs: list[Shape], loop: Shape) -> tuple[Node, ...]:
         """A loop would compute a value of small operands, such as each channel's deviation, again for every row."""
-        if not self.stores_small_values or sum(map(bool, inputs)) < 2 or all(op.cost <= 1 for op in program.ops):
+        may_be_costly = any(op.cost > 1 or op is ops.astype for op in program.ops)
+        if not self.stores_small_values or sum(map(bool, inputs)) < 2 or not may_be_costly:
             return ()
         # The order of a loop's sums depends on its cost, and a kernel gives a row the same bits alone as in a batch.
         if program.reductions and not self._is_fused:

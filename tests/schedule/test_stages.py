@@ -111,6 +111,12 @@ def test_float64_parameters_are_narrowed_once_with_the_same_bits():
     assert_same(actkit.kernel(formula)(x, mean, std), formula(x, np.float32(mean), np.float32(std)))
 
 
+def test_a_float64_parameter_is_narrowed_once_even_in_a_cheap_formula():
+    x, w = noise((200, 40)), noise(40, seed=1).astype(float)
+    first, last = stages(lambda x, /, w: x * w.astype(x.dtype), x, w)
+    assert "float64" in first and "float64" not in last
+
+
 def test_stored_values_never_add_up_to_a_full_size_temporary():
     def formula(x, w):
         return x * np.tanh(w) + np.exp(w)
