@@ -127,8 +127,9 @@ def costly_values(program: Program, shapes: Mapping[Node, Shape], full: Containe
     costly = set[Node]()
     for node in program.nodes:
         is_broadcast = shapes[node] and node not in full and node.op not in REDUCTIONS
-        # Narrowing a float64 parameter takes two loads, two conversions and a shuffle for each vector.
+        # Narrowing a float64 parameter takes two loads, two conversions and a shuffle for each vector of a row.
         narrows = node.op is astype and node.args[0].type.bits > node.type.bits >= 32 and not program.reductions
+        narrows = narrows and length_at(shapes[node], -1) > 1
         if is_broadcast and (node.op.cost > 1 or narrows or costly.intersection(node.args)):
             costly.add(node)
     used = (arg for node in program.nodes if node in full or node.op in REDUCTIONS for arg in node.args)
