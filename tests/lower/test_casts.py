@@ -108,6 +108,14 @@ def test_a_numpy_scalar_keeps_its_own_type_in_a_comparison():
         assert equal(x, n) == actkit.kernel(lambda x: x == n)(x) == (x == n)  # noqa: B023
 
 
-@pytest.mark.parametrize("argument", [[1, 2], [1.5], 3, np.int8(3)], ids=repr)
+@pytest.mark.parametrize("argument", [[1, 2], [1.5], 3], ids=repr)
 def test_lists_and_numbers_have_the_type_that_they_are_computed_in(argument):
     assert actkit.kernel(lambda x: (x * 1.5).astype(x.dtype))(argument).dtype == np.float64
+
+
+@pytest.mark.parametrize("number", [np.int8(3), np.float32(3)], ids=repr)
+def test_a_numpy_scalar_has_its_own_type(number):
+    def formula(x):
+        return (x * 1.5).astype(x.dtype)
+
+    assert_same(actkit.kernel(formula)(number), formula(number))
