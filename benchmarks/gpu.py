@@ -71,7 +71,7 @@ def work(names, barrier, turn, results, deadline):
         except Exception:
             results.put(f"FAILED {name}\n{traceback.format_exc()}")
         barrier.wait()
-        with turn, gpu_race.ours_on_gpu():
+        with turn:
             if calls:
                 results.put(Result(name, gpu_cases.BY_NAME[name].kind, traffic, gpu_race.median_times(calls)))
                 calls.clear()

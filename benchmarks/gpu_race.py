@@ -4,7 +4,6 @@ Every contestant makes a new result from its own memory pool. "actkit" runs on C
 torch's.
 """
 
-import contextlib
 import importlib.util
 import statistics
 import sys
@@ -15,7 +14,6 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-import actkit
 from benchmarks import gpu_cases
 from benchmarks.peers.expressions import as_function
 from tests.backends import cuda
@@ -152,8 +150,7 @@ def contestants(case):
     calls, on_cpu, written = {name: calls[name] for name in names if name in calls}, on_the_cpu(case, blocks), 0
     for name, call in list(calls.items()):
         try:
-            with ours_on_gpu():
-                check(case, results := call(), on_cpu)
+            check(case, results := call(), on_cpu)
         except Exception as error:
             if name in OURS:
                 raise
@@ -164,11 +161,6 @@ def contestants(case):
         results = None
         free_memory()
     return calls, written + sum(array.nbytes for array in arrays)
-
-
-def ours_on_gpu():
-    """The context in which actkit's calls on tensors run its own kernels."""
-    return contextlib.nullcontext() if REHEARSAL else actkit.use_backend("cupy")
 
 
 def free_memory():

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import actkit
-from actkit.backends import registry
 from actkit.ir import types
 from tests.backends import cuda
 
@@ -161,14 +160,8 @@ class CudaTensors(Torch):
 
     @contextmanager
     def context(self):
-        """The tests call on NumPy's arrays too, so the backend is chosen for tensors rather than forced."""
-        from actkit.interop.torch import backend
-
-        compiled = backend.compiled_backend
-        with cuda.cuda_tensors(forced=False) as self.device, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(backend, "compiled_backend", lambda forced: compiled(forced or "cupy"))
+        with cuda.cuda_tensors() as self.device:
             yield
-        registry.generation.value += 1  # which outdates the bindings that were made meanwhile
 
     def array(self, values):
         return super().array(values).to(self.device)

@@ -41,7 +41,7 @@ _plug_ins_loaded = _lacks_llvm = False
 
 
 class CannotCompile(OSError):
-    """Some code is not in the cache, and LLVM does not load. The caller is to do without that code."""
+    """Some code is not in the cache, and its compiler does not work. The caller is to do without that code."""
 
 
 def register_backend(namespace: ModuleType | str, backend: Backend) -> None:
@@ -113,8 +113,12 @@ def disable_llvm(error: Exception) -> None:
         _lacks_llvm = True
         _usable.cache_clear()
         generation.value += 1
-    message = f"actkit: code from llvmlite cannot run here ({error}), so NumPy arrays take the slower array API path"
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    warn_of_slower_path("code from llvmlite", error, "NumPy arrays")
+
+
+def warn_of_slower_path(what: str, error: Exception, arrays: str) -> None:
+    message = f"actkit: {what} cannot run here ({error}), so {arrays} take the slower array API path"
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def run(task: Task) -> Any:

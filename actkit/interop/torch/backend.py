@@ -1,7 +1,11 @@
 """The backend for torch's tensors: compiled code where that can run, and otherwise torch's own functions."""
 
 from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
+
+import torch
 
 from actkit.backends import overflow, registry
 from actkit.backends.array_api.backend import ArrayApiBackend
@@ -15,7 +19,7 @@ from actkit.support.imports import late_import
 
 class TorchBackend(ArrayApiBackend):
     def choose(self, arrays: Sequence[Any], forced: str | None) -> BuiltInBackend | None:
-        compiled = compiled_backend(forced)
+        compiled = compiled_backend(arrays, forced)
         if compiled and compiled.takes(arrays):
             return compiled  # type: ignore[no-any-return]
         if compiled and compiled.takes(arrays, despite_gradient=True):
@@ -34,13 +38,24 @@ class TorchBackend(ArrayApiBackend):
         return Unobserved.shared(xp, device) if arrays and all(map(is_unobserved, arrays)) else Observed(xp, device)
 
 
-def compiled_backend(forced: str | None) -> Any:
+def compiled_backend(arrays: Sequence[Any], forced: str | None) -> Any:
     """The backend for tensors that are no more than their memory, or None if they too must take torch's functions."""
     if forced == "array-api" or not registry.has_llvm():
         return None
-    if forced == "cupy":  # CUDA tensors are opt-in, as no GPU has run them yet
+    if forced == "cupy":
         return late_import("actkit.interop.torch.cuda").BACKEND
+    if not forced and any(getattr(x, "is_cuda", False) for x in arrays):
+        return backend if (backend := _for_cuda()) and backend.works else None
     return late_import("actkit.interop.torch.cpu").BACKEND
+
+
+@cache
+def _for_cuda() -> Any:
+    try:
+        return None if torch.version.hip or not find_spec("cupy") else late_import("actkit.interop.torch.cuda").BACKEND
+    except ImportError as error:
+        registry.warn_of_slower_path("CuPy", error, "CUDA tensors")
+        return None
 
 
 def _check_overflow(name: str, y: Any) -> Any:

@@ -8,15 +8,19 @@ from typing import Any
 import cupy
 import numpy as np
 import torch
+from cupy.cuda.compiler import CompileException
 
+from actkit.backends import registry
 from actkit.backends.cuda.backend import CudaBackend
 from actkit.backends.cuda.runtime.arrays import CuPyArrays
+from actkit.backends.task import Task
 from actkit.interop.torch import internals
 from actkit.interop.torch.arrays import Tensors
 from actkit.interop.torch.plain_tensors import is_plain
 from actkit.ir.program import Shape
 from actkit.ir.types import DType
-from actkit.schedule.arrays import Array, require
+from actkit.schedule.arrays import CHANGED_MEANWHILE, Array, require
+from actkit.schedule.launches import Launch
 from actkit.schedule.layout import Layout
 
 
@@ -62,7 +66,20 @@ class CudaTensors(Tensors, CuPyArrays):
 
 
 class CudaTensorBackend(CudaBackend):
-    arrays = CudaTensors
+    arrays, works = CudaTensors, True
+
+    def prepare(self, task: Task) -> Launch:
+        """torch brings its own CUDA, so it runs on many a machine where CuPy lacks a compiler, a header or a driver."""
+        try:
+            return super().prepare(task)
+        except (RuntimeError, OSError, CompileException) as error:
+            if registry.forced.get() or str(error) == CHANGED_MEANWHILE:
+                raise
+            if self.works:  # a backward pass may still come here afterwards
+                self.works = False
+                registry.generation.value += 1
+                registry.warn_of_slower_path("CuPy", error, "CUDA tensors")
+            raise registry.CannotCompile(error) from error
 
     @staticmethod
     def is_plain(x: Any, despite_gradient: bool = False) -> bool:

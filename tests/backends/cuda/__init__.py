@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-import actkit
+from actkit.backends import registry
 from tests.backends.cuda import host
 
 HOST_VERSION = "14.2"  # running on the host leans on CuPy's private names
@@ -70,20 +70,18 @@ torch_stream = SimpleNamespace(handle=0)  # what torch's current stream seems to
 
 
 @contextlib.contextmanager
-def cuda_tensors(forced=True):
+def cuda_tensors():
     """Gives torch's name for the GPU. On host memory that is "cpu", whose tensors pass for CUDA ones meanwhile."""
     torch = pytest.importorskip("torch")
     load()
-    forcing = actkit.use_backend("cupy") if forced else contextlib.nullcontext()
     if prepare() == "gpu":
         if not torch.cuda.is_available():
             pytest.skip("this torch has no CUDA")
-        with forcing:
-            yield "cuda"
+        yield "cuda"
         return
     from actkit.interop.torch import internals as torch_internals
 
-    with pytest.MonkeyPatch.context() as patch, forcing:
+    with pytest.MonkeyPatch.context() as patch:
         for name, value in [
             ("is_cuda", True),
             ("is_cpu", False),
@@ -94,7 +92,11 @@ def cuda_tensors(forced=True):
         patch.setattr(torch_internals, "cuda_stream", lambda _: torch_stream.handle)
         patch.setattr(torch_internals, "empty_strided_cuda", torch_internals.empty_strided)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-        yield "cpu"
+        registry.generation.value += 1  # A tensor's dispatch key does not change as it comes to pass for a CUDA one.
+        try:
+            yield "cpu"
+        finally:
+            registry.generation.value += 1
 
 
 def has_gpu():

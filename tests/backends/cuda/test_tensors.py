@@ -1,9 +1,8 @@
-"""torch's CUDA tensors under `use_backend("cupy")`. With no GPU, CPU tensors pass for them."""
+"""torch's CUDA tensors. With no GPU, CPU tensors pass for them."""
 
 import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from types import SimpleNamespace
 
 import numpy as np
@@ -132,11 +131,28 @@ def test_torch_compile_and_torch_func_take_torchs_functions(gpu):
     torch.testing.assert_close(torch.func.grad(lambda x: actkit.sigmoid(x).sum())(x), (true * (1 - true)).float())
 
 
+def test_host_memory_is_refused(cupy):
+    torch = pytest.importorskip("torch")
+    with actkit.use_backend("cupy"), pytest.raises(TypeError, match="forced cupy backend"):
+        actkit.relu(torch.ones(3))
+
+
+def test_tensors_on_the_host_and_on_the_gpu_take_turns(gpu):
+    if cuda.prepare() != "gpu":
+        pytest.skip("the stand-ins for CUDA tensors are all on one device")
+    for device in ("cuda", "cpu") * 3:
+        x = gpu.torch.tensor(sample(64), device=device, requires_grad=True)
+        assert actkit.backend_for(x).name == {"cuda": "cupy", "cpu": "numpy"}[device]
+        assert actkit.negative(x.detach()).device == x.device
+        actkit.multiply(x, x).sum().backward()
+        assert_same(x.grad.cpu().numpy(), 2 * sample(64))
+
+
 def test_a_new_thread_has_no_context_yet(gpu):
     x = gpu.tensor(sample(64))
     for _ in range(3):
         with ThreadPoolExecutor(1) as pool:
-            assert_same(pool.submit(copy_context().run, actkit.negative, x).result().cpu().numpy(), -sample(64))
+            assert_same(pool.submit(actkit.negative, x).result().cpu().numpy(), -sample(64))
         assert_same(actkit.negative(x).cpu().numpy(), -sample(64))
 
 
@@ -148,10 +164,17 @@ def test_bfloat16_needs_no_other_package(gpu, monkeypatch):
     gpu.torch.testing.assert_close(shifted(x, [0.5] * 64, 2.0), true.bfloat16())
 
 
-def test_it_is_opt_in_and_refuses_host_memory(cupy, monkeypatch):
-    torch = pytest.importorskip("torch")
-    with actkit.use_backend("cupy"), pytest.raises(TypeError, match="forced cupy backend"):
-        actkit.relu(torch.ones(3))
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    assert actkit.backend_for(torch.ones(3)).name == "array-api"
+def test_where_cupy_cannot_compile_torchs_functions_take_over(gpu, cupy, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Failure finding libnvrtc")
+
+    monkeypatch.setattr(cupy, "RawKernel", fail)
+    monkeypatch.setattr("actkit.interop.torch.cuda.BACKEND.works", True)
+    x, shifted = gpu.tensor(sample(64)).requires_grad_(), actkit.kernel(lambda x: x * x + 0.6875)
+    with actkit.use_backend("cupy"), pytest.raises(RuntimeError, match="libnvrtc"):
+        shifted(x)
+    with pytest.warns(RuntimeWarning, match="CuPy cannot run here.*libnvrtc") as seen:
+        for _ in range(3):
+            shifted(x).sum().backward()
+    assert (len(seen), actkit.backend_for(x).name) == (1, "array-api")
+    assert_same(x.grad.cpu().numpy(), 6 * sample(64))
