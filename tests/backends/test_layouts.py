@@ -76,7 +76,7 @@ def test_an_input_that_is_already_broadcast(backend):
     assert_same(backend.numpy(actkit.negative(wide)), np.broadcast_to(-x, (3, 5, 20)))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_unaligned(backend, dtype):
     x = sample(67, dtype)
     memory = backend.array(np.frombuffer(b"\1" + x.tobytes() + b"\2", np.uint8))

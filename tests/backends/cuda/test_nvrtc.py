@@ -40,6 +40,14 @@ def compiled(watch):
     return ptx_of
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_unaligned_half_is_stored_from_a_word(cupy, compiled, dtype):
+    """ptxas miscompiles a store of one byte from the 16-bit register that a rounding has filled."""
+    view = cupy.ndarray((67,), cupy.empty(0, dtype).dtype, cupy.empty(136, np.uint8).data + 1)
+    (ptx,) = compiled(actkit.negative, view, inplace=True)
+    assert set(re.findall(r"st\.global\.u8\s+\[.*?\], %([a-z]+)", ptx)) == {"r"}
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", CALLS)
 def test_built_in(cupy, compiled, name, dtype):

@@ -40,13 +40,22 @@ template <class T> INLINE void store_wide(long long address, T value) {
   store_words(address, bit_cast<typename AsWords<T>::Type>(value));
 }
 
+// One instruction for either half of a word, where a shift takes two for the upper half.
+INLINE float from_bfloat16(unsigned short x) { float y; asm("mov.b32 %0, {0, %1};" : "=f"(y) : "h"(x)); return y; }
+
 template <class T> INLINE T load_bytes(long long address) {
   T value;
   for (int byte = 0; byte < sizeof(T); ++byte) ((char*)&value)[byte] = global<char>(address + byte);
   return value;
 }
 template <class T> INLINE void store_bytes(long long address, T value) {
-  for (int byte = 0; byte < sizeof(T); ++byte) global<char>(address + byte) = ((char*)&value)[byte];
+  if constexpr (sizeof(T) == 2) {
+    // CUDA 13.0's ptxas would take the low byte of a newly rounded half by converting its value to an integer.
+    const unsigned word = bit_cast<unsigned>(from_bfloat16(bit_cast<unsigned short>(value)));
+    global<char>(address) = word >> 16, global<char>(address + 1) = word >> 24;
+  } else {
+    for (int byte = 0; byte < sizeof(T); ++byte) global<char>(address + byte) = ((char*)&value)[byte];
+  }
 }
 
 // `inverse` is 2**62/length, rounded up. For operands under 2**31 its error is too small to change the quotient.
@@ -64,9 +73,6 @@ INLINE Index offset(Index position, Index stride, Index length, long long invers
   const Index rest = quotient(position, length, inverse);
   return (position - rest * length) * stride + offset(rest, outer...);
 }
-
-// One instruction for either half of a word, where a shift takes two for the upper half.
-INLINE float from_bfloat16(unsigned short x) { float y; asm("mov.b32 %0, {0, %1};" : "=f"(y) : "h"(x)); return y; }
 
 INLINE float ex2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 INLINE float lg2(float x) { float y; asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
