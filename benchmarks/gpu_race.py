@@ -98,6 +98,7 @@ def on_tensors(torch, case, arrays):
     for name in ("mean", "std"):
         extra[f"imagenet_{name}"] = torch.tensor(gpu_cases.IMAGENET[name], device=tensors[0].device)
     eager = as_function(case.in_torch or case.formula, "xyz"[: len(arrays)], vars(torch) | vars(functional) | extra)
+    torch.compiler.reset()  # or after eight cases it would reach its limit on compiling again, and run them eagerly
     compiled = torch.compile(eager, dynamic=False, backend="eager" if REHEARSAL else "inductor")
     functions = {"tensors": case.call, "torch": eager, "torch.compile": compiled}
     if case.kind == "training":
