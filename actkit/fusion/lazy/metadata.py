@@ -15,7 +15,7 @@ from actkit.support.caches import BoundedDict
 
 # From this many elements on, NumPy takes longer to run an op than we take to record it and start its share of a pass.
 LARGE = 1 << 14
-# The host takes some 90 µs to record one op and start its pass. An H100 should take as long for so many float32s.
+# The host takes over 100 µs to record a chain and start its pass. On an H200, so many float32s repay that.
 LARGE_ON_GPU = 1 << 25
 CACHE_SIZE = 4096  # the entries in each cache of metadata or op templates
 
