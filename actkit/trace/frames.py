@@ -63,6 +63,10 @@ def is_calling(frame: FrameType, function: Callable[..., Any]) -> bool:
     return any(call.positions == now.positions for _, call in spans) or any(is_within(call, now) for call in passing)
 
 
+def is_in_operator(frame: FrameType) -> bool:
+    return instructions(frame.f_code)[running(frame)].opname in ("BINARY_OP", "COMPARE_OP")
+
+
 def calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:
     """Where a function is loaded, under any name, and called: by the first call whose text starts no later."""
     code, loads = instructions(frame.f_code), list[int]()

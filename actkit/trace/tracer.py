@@ -20,7 +20,7 @@ from actkit.trace.context import SMALL, TraceContext, Width, current
 from actkit.trace.display import for_display
 from actkit.trace.dtypes import shown_dtype
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
-from actkit.trace.frames import instructions, running
+from actkit.trace.frames import is_in_operator
 from actkit.trace.integers import Arithmetic, Integer
 from actkit.trace.type_tests import is_testing_a_type, is_testing_an_attribute, reading_frame, refuse_abstract_test
 
@@ -414,9 +414,8 @@ class Tracer:
         if is_new and isinstance(result, Tracer):
             result.is_python_number = False
             # An operator of NumPy's array comes here too, although it would have given way to the other class.
-            if array_classes.is_converted_by_ufuncs(result.array_class):
-                now = instructions((frame := sys._getframe(1)).f_code)[running(frame)]
-                result.array_class = result.array_class if now.opname in ("BINARY_OP", "COMPARE_OP") else np.ndarray
+            if array_classes.is_converted_by_ufuncs(result.array_class) and not is_in_operator(sys._getframe(1)):
+                result.array_class = np.ndarray
         return result
 
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:

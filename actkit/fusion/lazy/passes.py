@@ -103,8 +103,10 @@ def _formula(roots: Sequence[LazyValue], arrays: Sequence[Any], is_fast: bool) -
     outputs = tuple(nodes[root] for root in roots)
     program, used = extract(outputs, [*inputs.values()])
     results = (Result(last_axes(len(roots[0].shape)), bool(program.reductions)),) * len(roots)
-    formula = replace(Formula.of_program(Program.of(outputs), 0), is_fused=True)
-    return replace(formula, program=program, program_inputs=tuple(used), results=results, is_tuple=True).interned()
+    formula = Formula.of_program(Program.of(outputs), 0)
+    return replace(
+        formula, program=program, program_inputs=tuple(used), results=results, is_tuple=True, is_fused=True
+    ).interned()
 
 
 def inlined(program: Program, inputs: Sequence[Node]) -> tuple[Node, ...]:
