@@ -90,7 +90,7 @@ class Moments:
         most_share = _MOST_REDUCED_MEAN_SHARE if reduced_precision else _MOST_MEAN_SHARE
         # For such a row, this first pass gives both moments.
         self._is_easy = in_range & (mean * mean <= most_share * mean_square)
-        self._easy_variance = xp.fma(-mean, mean, mean_square)
+        self._easy_mean, self._easy_variance = mean, xp.fma(-mean, mean, mean_square)
 
         greatest = xp.max_of_numbers(terms(x, -math.inf), axis, True)
         least = -xp.max_of_numbers(terms(-x, -math.inf), axis, True)
@@ -112,7 +112,7 @@ class Moments:
 
     def mean(self) -> Array:
         corrected = xp.where(xp.isinf(self._mean), self._mean, (self._mean + self._drift) / self._scale)
-        return xp.with_differential(xp.fast_path(self._is_easy, self._mean, corrected), self._mean_of, self._x)
+        return xp.with_differential(xp.fast_path(self._is_easy, self._easy_mean, corrected), self._mean_of, self._x)
 
     def variance(self) -> Array:
         variance = xp.fast_path(self._is_easy, self._easy_variance, self._variance / self._scale / self._scale)

@@ -30,13 +30,15 @@ _MOST_ELEMENTS_STORED_APART = 1 << 18
 _MOST_VALUES_RECOMPUTED = 16
 # A value of small operands repays a stage of its own if the call is this long, and uses each element this often.
 _FEWEST_ELEMENTS_FOR_STAGES, _FEWEST_USES = 1 << 12, 8
+# A GPU's stage takes a launch. So it stores only between stages, and only if a loop is as long as several launches.
+_FEWEST_ELEMENTS_FOR_LAUNCHES = 1 << 22
 _MOST_SMALL_VALUES = 8  # each compiles a loop
 _MOST_IN_REGISTERS = 4  # a loop keeps the parameters of so many channels
 
 
 class Recorder(ABC, Generic[A]):
     store_cost: int  # how many operations take as long as storing an element and loading it again
-    stores_small_values = False  # whether a costly value that is then broadcast gets a stage of its own
+    stores_small_values = False  # whether even a short call gives a costly value that it broadcasts a stage of its own
     most_nested = math.inf  # reductions in one stage, each of which needs the one before
 
     def __init__(self, arrays: A) -> None:
@@ -61,6 +63,10 @@ class Recorder(ABC, Generic[A]):
     def in_place_results(self, program: Program, shapes: Sequence[Shape]) -> Sequence[int]:
         """The results that may overwrite an input of the same layout: the last stage's, as no stage reads after it."""
         return stages.by_shape(shapes)[-1]
+
+    def is_slow_to_walk(self, array: Layout, axis: int) -> bool:
+        """Whether a loop that reduces this axis is so slow that it should not also store full-size results."""
+        return False
 
     def record(self, formula: Formula, given_inputs: Sequence[Any], given_outs: Sequence[Any], order: str) -> int:
         """Give the launch's result. The trace's arguments stand for the numbers, and then for these example arrays."""
@@ -176,7 +182,9 @@ class Recorder(ABC, Generic[A]):
             return stages.schedule(program, placements, finals, small_values=small_values), False
 
         full = varying(program.nodes, lambda node: bool(shapes[node]))
-        small_values += stages.costly_values(program, shapes, full) if self.stores_small_values else ()
+        sizes = [math.prod(shapes[node.args[0]]) for node in program.reductions]
+        if self.stores_small_values or any(size >= _FEWEST_ELEMENTS_FOR_LAUNCHES for size in sizes):
+            small_values += stages.costly_values(program, shapes, full)
         scheduled = stages.schedule(program, placements, finals, self.store_cost, small_values)
         if not (stored := [stage.writes[0] for stage in scheduled if stage.stores]):
             return scheduled, False
@@ -186,7 +194,6 @@ class Recorder(ABC, Generic[A]):
         )
         if all_fit and stages.store_one_at_a_time(scheduled):
             return scheduled, True
-        sizes = (math.prod(shapes[node.args[0]]) for node in program.reductions)
         is_long = len(stored) > _MOST_VALUES_RECOMPUTED or max(map(depths.__getitem__, placements)) >= self.most_nested
         if not is_long and max(sizes) > _MOST_ELEMENTS_STORED_APART:
             scheduled = stages.schedule(program, placements, finals, small_values=small_values)

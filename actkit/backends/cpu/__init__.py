@@ -1,7 +1,7 @@
 """The NumPy backend: explicit vector code through llvmlite, run in tiles by one thread or several.
 
 compiled    the backend, where LLVM can run
-recorder    cuts a program into loops, with `split_reductions`, `columns` and `tables` for the special cases
+recorder    cuts a program into loops, with `split_reductions` and `tables` for the special cases
 plan        chooses a loop for the layouts, and cuts it into tiles
 codegen/    prints the loop as LLVM IR
 runtime/    loads it and runs it

@@ -6,14 +6,14 @@ A loop reduces one axis. The other cases are first brought to that form, or to a
     several reduced axes                              merged where memory allows, as an image's height and width are
     those that remain, or one very long axis          a stage of its own, as a split reduction (split_reductions.py)
     a strided axis of a large array, in many passes   a stage for each pass, which sweeps the rows in memory order
-    column totals beside full-size results            the full-size results first, and then one sweep (columns.py)
+    column totals beside full-size results            the full-size results first, then one sweep (schedule/columns.py)
     a costly formula of one 8-bit array               a table of its 256 results (tables.py)
     operands in different orders, all axes short      a copy in an order between theirs
 """
 
 from collections.abc import Callable, Hashable, Sequence
 
-from actkit.backends.cpu import columns, split_reductions, tables
+from actkit.backends.cpu import split_reductions, tables
 from actkit.backends.cpu.codegen import scalars
 from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.plan import SHORT_AXIS, Plan, plan
@@ -27,6 +27,7 @@ from actkit.ir.ops import ARG_REDUCTIONS
 from actkit.ir.program import Program, Shape, broadcast, length_at, reduced_shape
 from actkit.lower.narrowing import narrowed
 from actkit.lower.simplify import simplified
+from actkit.schedule import columns
 from actkit.schedule.arrays import Array, layouts_of, shapes_of
 from actkit.schedule.launch_trace import LaunchTrace
 from actkit.schedule.layout import Layout, axis_order
@@ -63,6 +64,9 @@ class CpuRecorder(Recorder[NumPyArrays]):
             fuses = not split_reductions.is_better_swept(inputs, axis)
         joins_last = fuses and (same_shape(operand, main) or same_shape(reduced_shape(operand, (axis,)), main))
         return Placement(operand, nests=fuses, joins_last=joins_last)
+
+    def is_slow_to_walk(self, array: Layout, axis: int) -> bool:
+        return length_at(array.shape, axis) > SHORT_AXIS and split_reductions.has_batch_inside(array, axis)
 
     def run_program(self, program: Program, inputs: list[Array], results: list[Array]) -> None:
         program, arrays = split_reductions.with_axes_merged(program, [*inputs, *results])

@@ -13,6 +13,7 @@ from actkit.ir.formula import Formula
 from actkit.ir.node import Node
 from actkit.ir.program import Program, Shape, broadcast, length_at
 from actkit.schedule.arrays import Array, shapes_of
+from actkit.schedule.columns import run_in_two_parts
 from actkit.schedule.layout import Layout
 from actkit.schedule.recorder import COPIES, Recorder
 from actkit.schedule.stages import Placement, Stage, is_per_row
@@ -48,6 +49,10 @@ class CudaRecorder(Recorder[CuPyArrays]):
         """All the threads of a row read an input that has one element for the row, so none of them may overwrite it."""
         results = super().in_place_results(program, shapes)
         return () if any(is_per_row(shapes[results[0]], node.axes) for node in program.reductions) else results
+
+    def run_program(self, program: Program, inputs: list[Array], results: list[Array]) -> None:
+        if not (program.reductions and run_in_two_parts(self, program, inputs, results)):
+            super().run_program(program, inputs, results)
 
     def run_stage(self, stage: Stage, inputs: list[Array], outputs: list[Array]) -> list[Array]:
         if not outputs:

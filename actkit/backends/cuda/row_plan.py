@@ -16,7 +16,7 @@ from actkit.backends.cuda.codegen.grid import FlatAxes, Geometry, Grid, index_ty
 from actkit.backends.cuda.codegen.operands import WARP, WIDE_BYTES, Access
 from actkit.backends.cuda.codegen.rows import RESIDENT_THREADS, RowLoop, ThreadGroups, held_values
 from actkit.backends.cuda.plan import MOST_SHARED_BYTES, MOST_UNROLLED, Layouts
-from actkit.ir.ops import ARG_REDUCTIONS
+from actkit.ir.ops import ARG_REDUCTIONS, fast_path
 from actkit.ir.program import Program, Shape, length_at, reduced_shape
 from actkit.schedule.layout import Axis, Layout, axes_of, dense_strides, merged, stride_key
 from actkit.schedule.row_passes import costs_per_element
@@ -104,7 +104,9 @@ def plan(program: Program, arrays: Mapping[int, Layout], multiprocessors: int) -
     geometry |= batch.geometry(rows.batch, rows.arrays)
     if not splits:
         return Grid(loop, rows.starts, geometry, blocks)
-    geometry |= _pieces(rows, blocks, groups, multiprocessors)
+    # A pass that a fast path skips still takes a launch, in which each wave must combine the partial results.
+    most_waves = 1 if fast_path in program.ops else _MOST_WAVES
+    geometry |= _pieces(rows, blocks, groups, multiprocessors, most_waves)
     size, stores_rows = blocks * geometry["pieces"], any(at >= len(program.inputs) for at in rows.varying)
     return Grid(loop, rows.starts, geometry, size, rows.count * geometry["pieces"], size if stores_rows else blocks)
 
@@ -156,10 +158,10 @@ def _capacity(length: int) -> int:
     return capacity
 
 
-def _pieces(rows: _Rows, blocks: int, groups: ThreadGroups, multiprocessors: int) -> Geometry:
+def _pieces(rows: _Rows, blocks: int, groups: ThreadGroups, multiprocessors: int, most_waves: int) -> Geometry:
     """Cut the rows of each of so many blocks, so that the new blocks just fill a whole number of waves."""
     resident = multiprocessors * (RESIDENT_THREADS // groups.block_size)
-    waves = minimum(ceil_divide(rows.length * rows.count, resident * _LONGEST_UNSPLIT), _MOST_WAVES)
+    waves = minimum(ceil_divide(rows.length * rows.count, resident * _LONGEST_UNSPLIT), most_waves)
     multiple = min(groups.size, WARP) * groups.lanes
     piece_length = ceil_divide(rows.length, maximum(waves * resident // blocks, 1) * multiple) * multiple
     return {"row_blocks": blocks, "piece_length": piece_length, "pieces": ceil_divide(rows.length, piece_length)}

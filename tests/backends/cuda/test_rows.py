@@ -10,6 +10,7 @@ from actkit.backends.cuda import row_plan
 from actkit.ir import ops, types
 from actkit.ir.node import input_node
 from actkit.ir.program import Program
+from actkit.schedule import recorder
 from actkit.schedule.layout import Layout
 from tests.arrays import assert_same, assert_same_bits, noise, sample
 from tests.backends import cuda
@@ -188,6 +189,70 @@ def test_only_rows_in_registers_leave_a_multiprocessor_idle(size):
         for multiprocessors in (40, 108, 132):  # a T4, an A100 and an H100
             grid = row_plan.plan(Program.of([ops.sum(x, attr=(axis,))]), layouts, multiprocessors)
             assert grid.size >= multiprocessors or grid.loop.groups.holds, (shape, axis)
+
+
+def test_a_split_pass_that_is_usually_skipped_takes_one_wave(cupy, watch):
+    x = cupy.ndarray((8192, 8192), np.float32, cupy.empty(1).data)
+    with watch(dry=True) as log:
+        actkit.moments(x)
+    assert [launch.blocks for launch in log.launches] == [2 * cuda.host.MULTIPROCESSORS] * 4 + [1]
+
+
+@actkit.kernel(static=["axis"])
+def norm(x, weight, bias, axis):
+    return actkit.layer_norm(x, weight=weight, bias=bias, axis=axis)
+
+
+def standardized(values, axis):
+    """In float64, with the inverse of each row's deviation."""
+    centred = values - values.mean(axis, np.float64, keepdims=True)
+    inverse = 1 / np.sqrt((centred * centred).mean(axis, keepdims=True) + 1e-5)
+    return centred * inverse, inverse
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "weights", "axis", "summed"),
+    [((70, 200), (200,), -1, 0), ((1100, 260), (260,), -1, 0), ((5, 6, 8, 12), (6, 1, 1), (2, 3), (0, 2, 3))],
+    ids=["layer", "layer, in pieces", "instance"],
+)
+def test_the_gradients_of_a_norm(cupy, shape, weights, axis, summed, overwrites):
+    g, x, weight = noise(shape), noise(shape, seed=1), noise(weights, seed=2)
+    x[1], x[2] = x[1] + 1000, x[2] * 1e30  # these rows need the slow passes
+    y, inverse = standardized(x, axis)
+    d = g * weight * inverse
+    true = d - d.mean(axis, keepdims=True) - y * (y * d).mean(axis, keepdims=True), (g * y).sum(summed), g.sum(summed)
+
+    def gradients():
+        arrays = [*map(cupy.asarray, (g, x, weight, weight))]
+        outs = (arrays[0], *map(cupy.empty_like, arrays[2:])) if overwrites else None
+        return actkit.vjp(norm, (0, 1, 2))(*arrays, axis, out=outs)
+
+    for result, wanted in zip(in_both_orders(gradients), true, strict=True):
+        np.testing.assert_allclose(result.ravel(), wanted.ravel(), atol=1e-5 * abs(wanted).max())
+
+
+@actkit.kernel
+def pooled(x):
+    return actkit.layer_norm(x).mean(0)
+
+
+def test_a_mean_of_normalized_rows_reads_their_stored_statistics(cupy, monkeypatch):
+    monkeypatch.setattr(recorder, "_FEWEST_ELEMENTS_FOR_LAUNCHES", 1)  # host memory is too slow for so many
+    values, kernel = noise((70, 200)), actkit.kernel(pooled.__wrapped__)
+    values[1], values[2] = values[1] + 1000, values[2] * 1e30
+    x = cupy.asarray(values)
+    assert kernel.explain(x).count("loop: ") > 2
+    np.testing.assert_allclose(*in_both_orders(lambda: kernel(x)), standardized(values, -1)[0].mean(0), atol=1e-6)
+
+
+def test_a_sweep_down_columns_computes_no_deviation_again(cupy, watch):
+    x, weight = cupy.ndarray((16384, 4096), np.float32, cupy.empty(1).data), cupy.empty(4096, np.float32)
+    for call in [lambda: actkit.vjp(norm, (0, 1, 2))(x, x, weight, weight, -1), lambda: pooled(x)]:
+        with watch(dry=True) as log:
+            call()
+        *others, sweep = dict.fromkeys(launch.kernel for launch in log.launches)
+        assert any("sqrt" in each.ptx for each in others) and "sqrt" not in sweep.ptx
 
 
 def chain(x, count):

@@ -1,7 +1,8 @@
 """Split a program that gives full-size results and, beside them, totals down the columns, as a backward pass does.
 
-One loop would walk down each column, with a cache miss at every step. So the full-size results come first, in the
-order of memory, and a second program then sweeps the rows for the totals. For the gradients of a layer norm:
+One loop would walk down each column. It could take none of the rows' fast paths, and on a CPU it would miss the cache
+at every step. So the full-size results come first, in the order of memory, and a second program then sweeps the rows
+for the totals. For the gradients of a layer norm:
 
     first     each row's mean and deviation, in one loop that may take its fast paths;  the gradient of x
     second    sum(g * (x - mean) / deviation, axis=0);  sum(g, axis=0)
@@ -9,21 +10,18 @@ order of memory, and a second program then sweeps the rows for the totals. For t
 The second reads what the first has stored: its full-size results, and the values that it has for each row.
 """
 
-from actkit.backends.cpu.plan import SHORT_AXIS
-from actkit.backends.cpu.runtime.arrays import NumPyArrays
-from actkit.backends.cpu.split_reductions import has_batch_inside
+from typing import Any
+
 from actkit.ir.node import Node, walk
 from actkit.ir.ops import REDUCTIONS
-from actkit.ir.program import Program, Shape, extract, length_at, reduced_shape, varying
+from actkit.ir.program import Program, Shape, extract, reduced_shape, varying
 from actkit.schedule import layout
 from actkit.schedule.arrays import Array, shapes_of
 from actkit.schedule.recorder import Recorder
 from actkit.schedule.stages import by_shape, same_shape
 
 
-def run_in_two_parts(
-    recorder: Recorder[NumPyArrays], program: Program, inputs: list[Array], results: list[Array]
-) -> bool:
+def run_in_two_parts(recorder: Recorder[Any], program: Program, inputs: list[Array], results: list[Array]) -> bool:
     """False, with nothing done, for a program of any other kind."""
     finals = by_shape(shapes_of(results))
     if len(finals) < 2:
@@ -39,7 +37,7 @@ def run_in_two_parts(
         or not all(any(node in down_columns for node in walk([output])) for output in late)
         or any(node.axes in row_axes for node in down_columns)
         or not all(same_shape(shapes[node], main.shape) for node in (*early, *(n.args[0] for n in down_columns)))
-        or not (row_axes or all(_is_slow_to_walk(main, node.axes[0]) for node in down_columns))
+        or not (row_axes or all(recorder.is_slow_to_walk(main, node.axes[0]) for node in down_columns))
         or any(is_overwritten(array, results[at]) for at in full for array in inputs)
     ):
         return False
@@ -57,10 +55,6 @@ def run_in_two_parts(
     recorder.run_program(first, [inputs[at] for at in first_reads], outputs)
     recorder.run_program(second, [[*known.values()][at] for at in second_reads], [results[at] for at in totals])
     return True
-
-
-def _is_slow_to_walk(array: layout.Layout, axis: int) -> bool:
-    return length_at(array.shape, axis) > SHORT_AXIS and has_batch_inside(array, axis)
 
 
 def is_overwritten(array: Array, result: Array) -> bool:
