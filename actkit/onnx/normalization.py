@@ -89,12 +89,12 @@ def batch_normalization(
     shrink = xp.where(xp.abs(mean) > _HUGE_MEAN, 0.5, 1.0)
     deviation = xp.sqrt(variance + epsilon)
     # If scale/deviation is out of range, x - mean takes a power of two from it. Then neither leaves the range unless
-    # their product does.
+    # their product does. The addend matters only to a scale of 0, whose divisor must not underflow to 0 too.
     exponent = deviation.node.type.finfo.bias
     size, limit, step = xp.abs(scale), 2.0 ** (exponent - 1), 2.0 ** round(0.7 * exponent)
-    is_huge, is_tiny = (size > deviation * limit) & (deviation > 0), size * limit < deviation
-    power, inverse = (xp.where(is_huge, each, xp.where(is_tiny, 1 / each, 1.0)) for each in (step, 1 / step))
-    return rows.affine(xp.fma(x, shrink, -mean * shrink) * power, scale * inverse / deviation / shrink, bias)
+    is_huge, is_tiny = size > deviation * limit, xp.fma(size, limit, 2.0 ** (-exponent // 4)) < deviation
+    power = xp.where(is_huge, step, xp.where(is_tiny, 1 / step, 1.0))
+    return rows.affine(xp.fma(x, shrink, -mean * shrink) * power, scale / (deviation * shrink * power), bias)
 
 
 def mean_variance_normalization(

@@ -102,6 +102,7 @@ def test_batch_normalization_is_accurate_where_its_factor_is_out_of_range(dtype)
         (top, least, 0, -top, 7),
         (top / 2, 3, 0, top / 4, 4),
         (3, 0, 2, 1, top),
+        (3, 0, 2, 1, least),
     ]
     x, *parameters = columns = dtype(channels).T
     true = exactly(lambda x, scale, bias, mean, variance: (x - mean) / mp.sqrt(variance) * scale + bias, *columns)
