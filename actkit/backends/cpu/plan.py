@@ -69,10 +69,10 @@ _MOST_SAVED_BYTES = (4 << 20) + 1024  # for each thread: one float32 for each el
 _SWEPT_COLUMNS = 2048  # a run of a page or more in each row, with totals that stay in the first-level cache
 _TINY_SIDE = 8  # a tile this small would fill a quarter of a square of 16 lanes, yet pay for all its shuffles
 _LONG_RUN = 256  # elements; below this, finding a tile or starting eight unrolled vectors takes as long as the work
-# Small transposed matrices are taken along their batch axis: under 1,024 elements of 8 bits, 256 of 16, or 64 of 32.
-_SMALL_MATRIX = 1024
+_SMALL_MATRIX = {1: 128, 2: 128, 4: 64, 8: 16}  # by item size; a batch of smaller ones is taken along its batch axis
 _CROSSING_COLUMNS, _MOST_CROSSING_ROWS = 64, 1024  # the cache lines that one row gathers from then serve the next
-_CROSSING_COLUMNS_OF_FEW_ROWS = 8192  # of floats: as many pixels stay in cache, while each channel is taken out
+# A tile of few rows stays in the first-level cache while each is taken out. Pixels of bytes do better in longer runs.
+_CROSSING_BYTES, _CROSSING_PIXELS = 1 << 13, 1 << 15
 _LAST_CACHE_BYTES = 1 << 25  # a Zen core's last-level cache: a smaller array may be found there again
 _FEWEST_STREAMED_COLUMNS = 4096  # a row's unaligned ends are stored as usual, and must be a small share
 _EXTREMES = ops.max, ops.min, ops.max_of_numbers
@@ -159,28 +159,36 @@ class _Planner:
             columns, rows = rows, columns  # more arrays may then be transposed, but the vectors are full
 
         loop = Loop(ElementwiseTile, self._accesses(columns, channel), int(channel.length))
+        lacks_masks = self.machine.register_bytes < 64  # only AVX-512 has quick masked moves
         if not has_channels:
             is_contiguous = all(access.step in (0, 1) for access in loop.accesses)
             if is_contiguous and is_light(self.program, self.machine):
                 loop = loop._replace(light=rows is self.absent or columns.length >= _LONG_RUN)
             if crossing:
                 is_tiny = columns.length <= _TINY_SIDE and rows.length <= _TINY_SIDE
-                # Without AVX-512, larger blocks of narrow elements compile slowly and run no faster.
-                has_blocks = self.machine.register_bytes < 64 and rows.length >= _TINY_SIDE
+                # Without AVX-512, larger blocks or gathers of narrow elements compile slowly and run no faster.
+                has_long_steps = any(access.step is None for access in loop.accesses)
+                has_blocks = lacks_masks and (has_long_steps or rows.length >= _TINY_SIDE)
                 self.lanes = min(self.lanes, _TINY_SIDE if is_tiny or has_blocks else SHORT_AXIS)
                 loop = loop._replace(most_lanes=self.lanes)
             loop = self._transposing(self._storing_together(loop, columns, rows), columns, rows)
+        if lacks_masks and rows is not self.absent:  # One comparison, so that other calls keep one class of layout.
+            tile = self._tile(loop)
+            longest = minimum(tile.lanes * tile.unroll - 1 + tile.overreads, self.size // _FEWEST_ROWS_TO_SPECIALISE)
+            loop = loop._replace(short_rows=columns.length <= longest)
         if may_stream and self._should_stream(loop, columns):
             loop = loop._replace(accesses=(*loop.accesses[:-1], loop.accesses[-1]._replace(streams=True)))
         return self._finished(loop, channel, columns, rows, *self._tile_shape(loop, columns, rows, crossing))
 
     def _tile_shape(self, loop: Loop, columns: Axis, rows: Axis, crossing: bool) -> tuple[int, int]:
         """The most columns and rows."""
+        if crossing and rows.length <= SHORT_AXIS:
+            strides = [*map(abs, columns.strides)]
+            if any(x.itemsize == 1 and 1 < stride <= MOST_CHANNELS for x, stride in zip(self.arrays, strides)):
+                return _CROSSING_PIXELS, rows.length
+            return _rounded_up(ceil_divide(_CROSSING_BYTES, reduce(maximum, strides)), _CROSSING_COLUMNS), rows.length
         if self.is_small or not (crossing or is_shared(self.picoseconds)):
             return columns.length, rows.length
-        if crossing and rows.length <= SHORT_AXIS:
-            has_bytes = any(x.itemsize == 1 and abs(step) > 1 for x, step in zip(self.arrays, columns.strides))
-            return _CROSSING_COLUMNS_OF_FEW_ROWS * (4 if has_bytes else 1), rows.length
         elements = self._tile_elements() // loop.channels
         if crossing:
             return _CROSSING_COLUMNS, minimum(elements // _CROSSING_COLUMNS, _MOST_CROSSING_ROWS)
@@ -199,7 +207,7 @@ class _Planner:
         for at in sorted(strided, key=lambda at: self.arrays[at].size, reverse=True):
             densest = min(range(len(self.outer)), key=lambda index: stride_key(self.outer[index].strides[at]))
             if 0 < abs(self.outer[densest].strides[at]) < abs(columns.strides[at]):
-                is_tiny = columns.length * self.outer[densest].length < _SMALL_MATRIX // self.arrays[at].itemsize ** 2
+                is_tiny = columns.length * self.outer[densest].length < _SMALL_MATRIX[self.arrays[at].itemsize]
                 is_batch = is_tiny and self.outer[self._longest()].length >= _CROSSING_COLUMNS
                 return self.outer.pop(self._longest() if is_batch else densest), True
         too_few = len(self.outer) > 1 and columns.length * self.outer[0].length < _LONG_RUN

@@ -29,3 +29,11 @@ def test_short_axes(shape):
     x, y, expected = operands(shape, "uint8")
     assert_same(DIFFERENCE(x, y, dtype="uint8"), expected)
     assert_same(DIFFERENCE(x, y, out=y, dtype="uint8"), expected)
+
+
+@pytest.mark.parametrize(("dtype", "matrix"), [("float32", (3, 8)), ("float64", (16, 3)), ("int16", (7, 7))])
+def test_a_batch_of_small_matrices(dtype, matrix):
+    """Their rows are too short to unroll, or the batch is cut into tiles that the first-level cache holds."""
+    for count in (2, 700):
+        x, y, expected = (each.transpose(0, 2, 1) for each in operands((count, *matrix), dtype))
+        assert_same(DIFFERENCE(x, y.copy(), dtype=dtype, order="C"), expected)

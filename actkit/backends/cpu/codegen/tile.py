@@ -42,6 +42,7 @@ class Loop(NamedTuple):
     few_rows: bool = False  # chooses the shape of the buffers of transposed arrays
     reduced: tuple[bool, ...] = ()  # in a row loop, for each output, whether it has one value for each row
     light: bool = False  # a light program on long contiguous rows, which does best with more and narrower registers
+    short_rows: bool = False  # too short for an unrolled iteration, which would leave them all to the masked loop
     most_lanes: int = 64  # elements that are transposed, or moved one by one, do better with fewer
     stored_together: tuple[int, ...] = ()  # if the outputs are one array's channels, their numbers in memory order
 
@@ -68,6 +69,9 @@ class Tile(ABC):
         self.unroll = unrolling.LIGHT_UNROLL if loop.light else max(1, count // channels)  # groups in an iteration
         if channels == 3 and count == unrolling.UNROLL and machine.register_bytes == 32 and not program.reductions:
             self.unroll = 2  # three vectors hide too little latency, and six are faster although they spill
+        if loop.short_rows:
+            self.unroll = 1
+        self.overreads = any(access.has_gaps(loop.channels) for access in loop.accesses)
         self.rows_at_once = 1  # if more, the unrolled groups lie on that many rows instead of end to end
         self.scratch = SCRATCH  # what is left of it after the transposition buffers
         self.origins: list[Value] = []
@@ -151,8 +155,7 @@ class Tile(ABC):
         time, and also the first `head` columns, if that is given.
         """
         writer, width = self.writer, self.lanes * self.unroll // self.rows_at_once
-        overreads = any(access.has_gaps(self.loop.channels) for access in self.loop.accesses)
-        unrolled_stop = writer.binary("sub", stop, width - 1 + overreads)
+        unrolled_stop = writer.binary("sub", stop, width - 1 + self.overreads)
         column = writer.variable(start)
 
         def both_loops(unrolled_stop: Operand, stop: Operand) -> Iterator[Span]:
@@ -176,7 +179,7 @@ class Tile(ABC):
     def columns_until_aligned(self, row: list[Value], at: int) -> Value | None:
         """How many columns to do first, so that no later store to this array straddles two cache lines."""
         writer, array, channels = self.writer, self.arrays[at], self.loop.channels
-        if array.access.step != channels:
+        if array.access.step != channels or self.loop.short_rows:
             return None
         # Solve address + head * (bytes of a column) = 0, modulo a vector. Of those bytes, only 3 is not a power of two.
         address, odd = writer.cast("ptrtoint", row[at], I64), 3 if channels == 3 else 1
