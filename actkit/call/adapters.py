@@ -7,14 +7,14 @@ one is first passed. A call takes one of two ways through it.
   kernel runs on the adapter's `view` of the container, and `wrap` labels each result. Such a call leaves a dispatch
   cache entry, as one on a plain array does. A view may be a copy, and need not have the container's shape.
 - `Adapter.prepare` takes any other call. It checks the call on plain arrays that stand in for the containers, compares
-  their labels, and says how to run it. That is repeated on every call.
+  their labels, and says how to run it. That is repeated on every call, except where `run_in_parts` can take it.
 
 An object such as an image, which has nothing to give back to a result, is simply read: see `is_array_source`.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -42,6 +42,7 @@ class CheckedCall(NamedTuple):
     run: Callable[[], Any]
     # Makes the call's dispatch cache entry from that of its plain arrays. None if the call can have no entry.
     adapt_entry: Callable[[Entry], Entry] | None = None
+    parts: Sequence[Prepared] = ()  # calls on plain arrays, whose entries `Adapter.run_in_parts` needs
 
 
 class NoView(Exception):
@@ -58,6 +59,10 @@ class Adapter(ABC):
     @abstractmethod
     def prepare(self, request: "Request") -> CheckedCall:
         """Check any call on this library's containers, and write nothing."""
+
+    def run_in_parts(self, args: Sequence[Any], run_cached: Callable[..., Any]) -> Any:
+        """The result of a repeated call, by the entries of its `CheckedCall.parts`; or else NotImplemented."""
+        return NotImplemented
 
     def describe(self, x: Any) -> Hashable:
         """Its part of a dispatch key. With its class, this must fix the type and rank of its view, and `can_reduce`."""
@@ -142,8 +147,12 @@ class Request:
     def common_name(self, containers: Mapping[int, Any]) -> Any:
         """The `name` that the operands share, if they do."""
         operands = [x for at, x in containers.items() if self.arguments[at].operand]
-        names = {x.name if hasattr(type(x), "name") else None for x in operands or containers.values()}
-        return names.pop() if len(names) == 1 else None
+        return shared_name(operands or containers.values())
+
+
+def shared_name(containers: Iterable[Any]) -> Any:
+    names = {x.name if hasattr(type(x), "name") else None for x in containers}
+    return names.pop() if len(names) == 1 else None
 
 
 def check(request: Request, libraries: set[str]) -> CheckedCall:

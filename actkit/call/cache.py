@@ -98,6 +98,7 @@ class Cache:
         self.histories = BoundedDict[Any, TraceHistory](MOST_TRACES)
         self.fused = BoundedDict[tuple[Any, ...], Any](MOST_ENTRIES)  # how `fuse` records each kind of call
         self.has_warned = False
+        self.has_parts = False  # whether any entry is for a part of a container, so that others need not be cut up
         self.returns_reductions = False  # a call on a container's view has, so later ones do not try the view
 
     def add_entry(self, key: tuple[Any, ...], entry: Entry) -> None:

@@ -193,6 +193,9 @@ class Columnar(TableAdapter):
         order = sorted(given, key=lambda at: (self.names(given[at]) is None, not request.arguments[at].operand))
         return [self._assembled(own, *each, [given[at] for at in order]) for own, each in zip(blocks, labels)]
 
+    def new_like(self, inputs: list[Any], blocks: list[Block]) -> Any:
+        return self._assembled(blocks, [None, self.names(inputs[0])], None, inputs)
+
     def _assembled(self, blocks: list[Block], axes: list[Names], null_rows: Any, inputs: list[Any]) -> Any:
         first = blocks[0][1]
         if not axes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from actkit.call.adapters import CheckedCall, NoView, Request
+from actkit.call.adapters import CheckedCall, NoView, Request, shared_name
 from actkit.call.prepare import Prepared
 from actkit.interop.containers.tables import ALL, Block, Columns, Table, TableAdapter, by_type, column_order
 from actkit.ir import types
@@ -62,8 +62,17 @@ class Pandas(TableAdapter):
         return by_type([_dtypes(table.x) for table in tables])
 
     def values(self, table: Table, columns: Columns, rows: slice) -> Any:
-        x = table.x if table.ndim == 1 or columns is ALL else table.x.take(columns, axis=1)
-        return _values(x, table.dtype(columns))
+        """It reads whole blocks, since pandas' own `take` costs far more than a small kernel."""
+        x, dtype = table.x, table.dtype(columns)
+        if x.ndim == 1 or (columns is ALL and all(isinstance(own, np.dtype) for own in _dtypes(x))):
+            return _values(x.values, dtype) if x.ndim == 1 else x.to_numpy(dtype)
+        wanted = dict.fromkeys(table.select(range(table.shape[1]), columns))
+        blocks = [(block.mgr_locs.as_array.tolist(), block.values) for block in _blocks(x)]
+        blocks = blocks or [([at], column.values) for at, (_, column) in enumerate(x.items())]
+        blocks = [(held, array) for held, array in blocks if not wanted.keys().isdisjoint(held)]
+        values = _joined([_values(array, dtype).reshape(len(held), table.shape[0]) for held, array in blocks])
+        places = {at: place for place, at in enumerate(at for held, _ in blocks for at in held)}
+        return (values if [*places] == [*wanted] else values[[places[at] for at in wanted]]).T
 
     def labels(self, request: Request, placed: list[tuple[int, Table, Axes]], prepared: Prepared) -> list[list[Any]]:
         """A Series lies where a 1-D array would: usually along the columns."""
@@ -99,21 +108,19 @@ class Pandas(TableAdapter):
                     out.iloc[place] = values
             return request.outs
         inputs = request.containers_of(self.library, holds_masks=True)
-        in_arrow: Any = np.zeros(1, bool)  # for each column, or for all at once, whether an input has it in Arrow
-        for dtypes in map(_dtypes, inputs.values()):
-            in_arrow = in_arrow | np.array([isinstance(dtype, pd.ArrowDtype) for dtype in dtypes], bool)
-        results = [_assembled(own, axes, in_arrow) for own, axes in zip(blocks, labels)]
-        for result in filter(np.ndim, results):
-            _with_attrs_of(next(iter(inputs.values())), result)
-            if result.ndim == 1:
-                result.name = request.common_name(inputs)
-        return results
+        name = request.common_name(inputs)
+        return [_assembled(own, axes, [*inputs.values()], name) for own, axes in zip(blocks, labels)]
+
+    def new_like(self, inputs: list[Any], blocks: list[Block]) -> Any:
+        if not all(own.equals(other) for x in inputs[1:] for own, other in zip(inputs[0].axes, x.axes)):
+            return NotImplemented
+        return _assembled(blocks, [labels.view() for labels in inputs[0].axes], inputs, shared_name(inputs))
 
 
 def _blocks(x: Any) -> Any:
     """Only these private arrays tell quickly whether the columns have one type, are writable, or are shared.
 
-    If pandas renames them, no container has a view, and pandas' own assignment raises for read-only data.
+    If pandas renames them, columns are read one by one, and pandas' own assignment raises for read-only data.
     """
     try:
         return x._mgr.blocks
@@ -129,34 +136,47 @@ def _with_attrs_of(x: Any, result: Any) -> Any:
 
 
 def _dtypes(x: Any) -> list[Any]:
-    return [*x.dtypes.to_numpy()] if x.ndim == 2 else [x.dtype]
+    return [x.dtype] if x.ndim == 1 else [*(x._mgr.get_dtypes() if _blocks(x) else x.dtypes)]
 
 
-def _values(x: Any, dtype: np.dtype[Any]) -> Any:
-    if all(isinstance(own, np.dtype) for own in _dtypes(x)):
-        return x.to_numpy(dtype)
-    if x.ndim == 2:  # a frame's own `to_numpy` and `isna` would take NaN for a missing value
-        return np.ma.stack([_values(column, dtype) for _, column in x.items()]).T
-    if isinstance(x.dtype, pd.ArrowDtype):
-        return np.ma.asarray(adapter_module("pyarrow").ADAPTER.column_values(x.array.__arrow_array__()), dtype)
-    return np.ma.MaskedArray(x.to_numpy(dtype, na_value=dtype.type(0)), x.isna().to_numpy())
+def _values(array: Any, dtype: np.dtype[Any]) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.astype(dtype, copy=False)
+    if isinstance(array.dtype, pd.ArrowDtype):
+        return np.ma.asarray(adapter_module("pyarrow").ADAPTER.column_values(array.__arrow_array__()), dtype)
+    return np.ma.MaskedArray(array.to_numpy(dtype, na_value=dtype.type(0)), array.isna())
 
 
-def _assembled(blocks: list[Block], axes: list[Any], in_arrow: Any) -> Any:
-    parts = [values for _, values in blocks]
+def _joined(parts: Sequence[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else (np.ma if any(map(is_masked, parts)) else np).concatenate(parts)
+
+
+def _assembled(blocks: list[Block], axes: list[Any], inputs: list[Any], name: Any) -> Any:
     if not axes:
-        return pd.NA if np.ma.is_masked(parts[0]) else np.asarray(parts[0])[()]
-    order = column_order(blocks)
+        return pd.NA if np.ma.is_masked(blocks[0][1]) else np.asarray(blocks[0][1])[()]
+    in_arrow: Any = np.zeros(1, bool)  # for each column, or for all at once, whether an input has it in Arrow
+    for dtypes in map(_dtypes, inputs if any(is_masked(part) for _, part in blocks) else ()):
+        in_arrow = in_arrow | np.array([isinstance(dtype, pd.ArrowDtype) for dtype in dtypes], bool)
     if len(axes) == 1:
-        values = parts[0] if len(parts) == 1 else (np.ma if any(map(is_masked, parts)) else np).concatenate(parts)
-        return pd.Series(_column(values[order], in_arrow.any()), axes[0], copy=False)
-    backed = in_arrow if len(in_arrow) == len(axes[1]) else np.full(len(axes[1]), in_arrow.any())
-    frames = [
-        pd.DataFrame(dict(enumerate(map(_column, part.T, backed[columns]))) if is_masked(part) else part, copy=False)
-        for columns, part in blocks
-    ]
-    frame = frames[0] if len(frames) == 1 else pd.concat(frames, axis=1).take(order, axis=1)
-    frame.index, frame.columns = axes
+        values = _column(_joined([part for _, part in blocks])[column_order(blocks)], in_arrow.any())
+        return _with_attrs_of(inputs[0], pd.Series(values, axes[0], name=name, copy=False))
+    every, arrays = np.arange(len(axes[1])), list[tuple[Any, Any]]()
+    backed = in_arrow if len(in_arrow) == len(every) else np.full(len(every), in_arrow.any())
+    for columns, part in blocks:
+        if is_masked(part):
+            arrays += zip(map(_column, part.T, backed[columns]), every[columns, None])
+        else:
+            arrays.append((part.T, every[columns]))
+    return _with_attrs_of(inputs[0], _frame(arrays, *axes))
+
+
+def _frame(arrays: list[tuple[Any, Any]], index: Any, columns: Any) -> Any:
+    """From each block and its columns' positions. Before pandas 3, only a far slower way is public."""
+    if not pd.__version__.startswith(("1.", "2.")):
+        return late_import("pandas.api.internals").create_dataframe_from_blocks(arrays, index, columns)
+    frame = pd.concat([pd.DataFrame(array.T, columns=held, copy=False) for array, held in arrays], axis=1, copy=False)
+    frame.sort_index(axis=1, inplace=True)
+    frame.index, frame.columns = index, columns
     return frame
 
 

@@ -9,6 +9,7 @@ any runs.
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise, product
 from typing import Any, NamedTuple
@@ -17,12 +18,13 @@ import numpy as np
 
 from actkit.backends import registry
 from actkit.backends.task import Task
-from actkit.call.adapters import Adapter, CheckedCall, Request
+from actkit.call.adapters import Adapter, CheckedCall, NoView, Request
+from actkit.call.arguments import Unwrapped
 from actkit.call.prepare import Prepared
 from actkit.ir.node import Axes
 from actkit.ir.program import Shape, last_axes, length_at
 from actkit.ir.types import numpy_dtype
-from actkit.support.libraries import NUMPY, is_masked
+from actkit.support.libraries import NUMPY, container_of, is_masked
 
 # Running a chunk or a column by itself costs about as much as copying this many elements, so shorter ones are joined.
 SHORTEST_RUN = 1 << 15
@@ -85,6 +87,31 @@ class TableAdapter(Adapter):
     def results(self, request: Request, blocks: list[list[Block]], labels: list[Any]) -> Sequence[Any]:
         """Make a container of each result, or write it to its out."""
 
+    @abstractmethod
+    def new_like(self, inputs: list[Any], blocks: list[Block]) -> Any:
+        """An element-wise result of inputs that have one shape; or NotImplemented if their labels differ."""
+
+    def run_in_parts(self, args: Sequence[Any], run_cached: Callable[..., Any]) -> Any:
+        """Each group of columns is a part. Checking it again would take far longer than a small kernel does."""
+        try:
+            tables = {at: self.table(x, "") for at, x in enumerate(args) if container_of(x) == self.library}
+            groups = self.groups([*tables.values()]) if _are_small_and_alike(tables.values()) else []
+        except (TypeError, ValueError):  # the checks will raise it again, with the argument's name
+            return NotImplemented
+        inputs = [table.x for table in tables.values()]
+        with suppress(NoView):
+            if len(inputs) == len(groups) == 1 and self.has_views(type(inputs[0])) and self.view(*inputs) is not None:
+                return NotImplemented  # the checks will leave an entry for the view, which is quicker still
+        blocks = []
+        for columns in groups:
+            own = {at: self.values(table, columns, ALL) for at, table in tables.items()}
+            plain = [Unwrapped(np.asarray(own[at]), type(x)) if at in own else x for at, x in enumerate(args)]
+            if (result := run_cached(*plain)) is NotImplemented:
+                return result
+            masks = [np.ma.getmaskarray(values) for values in own.values() if is_masked(values)]
+            blocks.append((columns, np.ma.MaskedArray(result, np.logical_or.reduce(masks)) if masks else result))
+        return self.new_like(inputs, blocks) if blocks else NotImplemented
+
     def prepare(self, request: Request) -> CheckedCall:
         given, masked = request.containers_of(self.library, holds_masks=True), request.masked_arrays()
         inputs = {at: self.table(x, request.arguments[at].name) for at, x in given.items()}
@@ -135,7 +162,8 @@ class TableAdapter(Adapter):
                     own.append((written, values if read is written else values[..., written]))
             return task.packed(self.results(request, blocks, labels))
 
-        return CheckedCall(calls[0], run)
+        has_parts = not outs and not masked and _are_small_and_alike(inputs.values())
+        return CheckedCall(calls[0], run, parts=[x for x in checked.values() if has_parts and _is_part(x, inputs)])
 
     def _stand_in(self, table: Table, columns: Columns, is_read: bool) -> Any:
         """An array of the whole shape. If the checks read it, it holds these columns, and elsewhere 1, which passes."""
@@ -189,6 +217,19 @@ def _concatenated(first: Task, chunks: list[slice], parts: list[list[Any]]) -> l
     for rows, arrays in zip(chunks, parts):
         registry.run(replace(first, arrays=arrays, outs=tuple(result[rows] for result in results)))
     return results
+
+
+def _are_small_and_alike(tables: Iterable[Table]) -> bool:
+    """Whether they have one shape, hold no lists, and are too small to be run in chunks."""
+    shapes = {x.shape if x.has_columns or x.ndim == 1 else () for x in tables}
+    return len(shapes) == 1 and all(shape and math.prod(shape) < 2 * SHORTEST_RUN for shape in shapes)
+
+
+def _is_part(prepared: Prepared, inputs: Mapping[int, Table]) -> bool:
+    """Whether it is element-wise on these operands alone, so that it would serve any of their rows and columns."""
+    formula, wanted = prepared.task.formula, {(at, last_axes(table.ndim)) for at, table in inputs.items()}
+    is_plain = formula.is_elementwise and not formula.is_tuple and not prepared.task.may_overflow
+    return is_plain and {*prepared.positions()} == wanted and all(prepared.arguments[at].operand for at in inputs)
 
 
 def column_order(blocks: list[Block]) -> Any:

@@ -50,7 +50,14 @@ def test_empty_repeated_and_nested_labels(frame):
 
 def test_each_column_keeps_its_own_type(mixed):
     assert_frame_equal(actkit.abs(mixed), mixed.abs(), check_exact=True)
+    assert_frame_equal(actkit.abs(mixed[:0]), mixed[:0])
     assert list(map(str, actkit.sigmoid(mixed).dtypes)) == ["float32", "float64", "float64", "Float32", "float32"]
+
+
+def test_the_columns_are_found_without_pandas_private_blocks(mixed, monkeypatch):
+    monkeypatch.setattr("actkit.interop.containers.pandas._blocks", lambda x: ())
+    for _ in range(2):
+        assert_frame_equal(actkit.abs(mixed), mixed.abs(), check_exact=True)
 
 
 def test_parameters_follow_the_columns_of_a_mixed_frame(mixed):

@@ -73,3 +73,64 @@ def test_an_image_beside_a_table_of_several_types_is_read_once():
     offsets = Readable(np.float32([1, 2]))
     assert actkit.add(pd.DataFrame({"a": [0.5], "b": [3]}), offsets).to_numpy().tolist() == [[1.5, 5]]
     assert offsets.reads == 1
+
+
+def mixed(make, length=3):
+    single, count = np.arange(length, dtype=np.float32) - 1, [None, *range(2**60, 2**60 + length - 1)]
+    table = pa.table({"single": single, "count": count, "double": single / np.float64(3), "again": -single})
+    return make(table)
+
+
+def nullable(table):
+    return table.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+
+
+each_table = pytest.mark.parametrize("make", [nullable, pl.DataFrame, pa.table], ids=["pandas", "polars", "arrow"])
+
+
+@each_table
+@pytest.mark.parametrize("formula", [lambda x, y, n: abs(x) * n, lambda x, y, n: (x - y) * n], ids=["1", "2"])
+def test_a_small_table_of_several_types_is_checked_once(counts, make, formula):
+    kernel = actkit.kernel(formula)
+    wanted = {n: actkit.kernel(formula)(mixed(make, n), mixed(make, n), 1.0 * n) for n in range(3, 8)}
+    kernel(mixed(make), mixed(make), 1.0)
+    before = counts["checks"]
+    for n, own in wanted.items():
+        assert kernel(mixed(make, n), mixed(make, n), 1.0 * n).equals(own)
+    assert counts["checks"] == before
+
+
+@each_table
+def test_a_kernel_that_has_come_to_mix_the_columns_gets_them_all(make):
+    state = {"centres": False}
+    kernel = actkit.kernel(lambda x: x - x.mean(1, keepdims=True) if state["centres"] else -x)
+    x = make(pa.table({"a": np.float32([1]), "b": [3.0]}))
+    for centres, wanted in [(False, [-1, -3]), (True, [-1, 1]), (False, [-1, -3])]:
+        state["centres"] = centres
+        assert [np.asarray(kernel(x)).tolist() for _ in range(3)] == [[wanted]] * 3
+
+
+@each_table
+def test_tables_that_do_not_match_are_refused_after_others_that_do(make):
+    for _ in range(2):
+        actkit.add(mixed(make), mixed(make))
+    renamed = mixed(lambda table: make(table.rename_columns([*"abcd"])))
+    for other in (renamed, mixed(make, 4), mixed(lambda table: make(table.select([0, 1])))):
+        with pytest.raises(ValueError, match="add: "):
+            actkit.add(mixed(make), other)
+    with pytest.raises(TypeError, match=r"add: .* holds"):
+        actkit.add(mixed(make), mixed(lambda table: make(table.set_column(0, "single", [[*"abc"]]))))
+
+
+def test_a_repeated_call_on_several_series_joins_their_names_and_masks():
+    a, b = pd.Series([1, None, 3], dtype="Int8", name="a"), pd.Series([None, 2, 3], dtype="Int8", name="b")
+    by_weight = actkit.kernel(lambda x, /, weight: x * weight)
+    for _ in range(3):
+        pd.testing.assert_series_equal(actkit.add(a, b), a + b)
+        pd.testing.assert_series_equal(actkit.add(a, a), a + a)
+        assert by_weight(a, b).name == "a"
+        changed = actkit.negative(a)
+        changed.iloc[0] = pd.NA
+        assert a[0] == 1
+    with pytest.raises(ValueError, match="labels"):
+        actkit.add(a, b[::-1])
