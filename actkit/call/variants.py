@@ -85,7 +85,7 @@ def _trace_with_guards(
     given = [(x.name if x.keyword else None, x.value if x.kind == "static" else bytecode.TRACED) for x in arguments]
     read = reads.reads_of(definition.function, given)
     in_place = read.arrays_in_place(widest_integer)
-    captured = Captured(in_place, history.numbers, partial(read.guard_fact, widest_integer))
+    captured = Captured(in_place, history.numbers, partial(read.guard_fact, widest_integer), read.showing())
     if read.guards and not read.cause:
         captured.guards_hold = lambda: guards.fetch_all(read.guards, values) is not None
     is_watched = read.cause or any(map(type_tests.may_see_stand_in, read.library_calls))
@@ -98,6 +98,8 @@ def _trace_with_guards(
     known = None if read.cause or captured.is_disturbed else guards.fetch_all(read.guards, values)
     is_repeated, history.was_open = history.was_open, known is None
     if known is None:
+        if captured.error_if_open:
+            raise captured.error_if_open
         # A formula may fill a cache when it first runs, and another thread may just have changed a guarded value.
         if not cache.has_warned and (is_repeated or (read.cause and reads.reads_of(definition.function, given).cause)):
             cache.has_warned = True

@@ -15,7 +15,8 @@ from actkit.ir.rewrite import substitute
 from actkit.ir.types import DType
 from actkit.support.libraries import NUMPY, library_of
 from actkit.trace.captured.values import Captured, identity
-from actkit.trace.errors import misuse, users_line
+from actkit.trace.errors import TraceError, misuse, users_line
+from actkit.trace.frames import Site
 
 MAX_OPERATIONS = 10_000
 MAX_ARRAYS = 64
@@ -125,6 +126,8 @@ class TraceContext:
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
     captured: Captured = field(default_factory=Captured)
+    # The errors for where a tracer may have given a wrong answer. They count only if the formula goes on to return.
+    postponed: dict[Site, TraceError] = field(default_factory=dict)
 
     def array(self, source: Any, type: DType, ndim: int, part: str = "") -> Node:
         if len(self.arrays) == MAX_ARRAYS:

@@ -67,4 +67,4 @@ class _EitherDType:
         return hash(self._own)
 
     def __repr__(self) -> str:
-        return str(self.dtype)
+        return str(self._own)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 
+Site = tuple[CodeType, int]  # an instruction, by its index
+
 
 class ControlFlow(NamedTuple):
     """The control flow graph of a code object. Instructions are referred to by their indices."""
@@ -51,16 +53,26 @@ def instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def running(frame: FrameType) -> int:
-    """The index of its present instruction."""
-    return sum(each.offset <= frame.f_lasti for each in instructions(frame.f_code)) - 1
+    """The index of its present instruction. In Python 3.11 a PRECALL may do the work of the CALL that follows."""
+    code = instructions(frame.f_code)
+    at = sum(each.offset <= frame.f_lasti for each in code) - 1
+    return at + (code[at].opname == "PRECALL")
+
+
+def site_of(frame: FrameType) -> Site:
+    return frame.f_code, running(frame)
+
+
+def can_only_raise(frame: FrameType) -> bool:
+    return running(frame) not in control_flow(frame.f_code).returning
 
 
 def is_calling(frame: FrameType, function: Callable[..., Any]) -> bool:
-    """Whether it waits for this function. Python 3.11 has two instructions for a call, which share their position."""
+    """Whether it waits for this function."""
     code = instructions(frame.f_code)
     now, spans = code[running(frame)], [(code[start], code[end]) for start, end in calls(frame, function)]
     passing = [call for load, call in spans if start_of(load) != start_of(call)]  # as in `all(map(isinstance, ...))`
-    return any(call.positions == now.positions for _, call in spans) or any(is_within(call, now) for call in passing)
+    return any(call is now for _, call in spans) or any(is_within(call, now) for call in passing)
 
 
 def is_in_operator(frame: FrameType) -> bool:

@@ -60,6 +60,8 @@ def trace(
             arguments.append(value.but(array_class=slot.array_class) if is_array else value)
         with explaining_dtype(), reraising_caught_errors():
             returned = function(arguments)
+        if active.postponed:
+            raise active.postponed.popitem()[1]
         results = results_of(returned)
         own_types = [_own_type(value, call_types) for value in results]
         out_types = outs if len(outs) == len(results) else [None] * len(results)

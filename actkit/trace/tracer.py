@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from types import ModuleType
@@ -15,14 +15,14 @@ from actkit.ir import ops, types
 from actkit.ir.node import Axes, Node, astype, constant, make, walk
 from actkit.ir.types import DType
 from actkit.support.libraries import foreign_item, has_own_arithmetic
-from actkit.trace import array_classes, errors
+from actkit.trace import array_classes, errors, type_tests
 from actkit.trace.context import SMALL, TraceContext, Width, current
-from actkit.trace.display import for_display
+from actkit.trace.display import TEXT_REMEDY, require_only_shown
 from actkit.trace.dtypes import shown_dtype
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
 from actkit.trace.frames import is_in_operator
 from actkit.trace.integers import Arithmetic, Integer
-from actkit.trace.type_tests import is_testing_a_type, is_testing_an_attribute, reading_frame, refuse_abstract_test
+from actkit.trace.type_tests import reading_frame
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _UFUNC_HOMES = ("numpy", "numpy._core.umath", "scipy.special")
@@ -272,10 +272,11 @@ class Tracer:
         frame = reading_frame()
         if errors.package_of(frame) in _KNOW_TRACERS:
             return Tracer
-        if not self.is_number and not is_testing_a_type(frame):
+        if not self.is_number and not type_tests.is_testing_a_type(frame):
+            type_tests.postpone_hidden_test(frame)
             return Tracer
         kind: type[Any] = array_classes.as_tested(self.true_class())
-        refuse_abstract_test(frame, Tracer, kind)
+        type_tests.refuse_abstract_test(frame, Tracer, kind)
         return kind
 
     def true_class(self) -> type[Any]:
@@ -396,7 +397,7 @@ class Tracer:
         frame = sys._getframe(1)
         if frame.f_globals.get("__name__") == "numpy.ma.core" and hasattr(self.array_class, "filled"):
             raise misuse("np.ma cannot see the mask of a traced value", "call it outside the kernel")
-        if name.startswith("_") and not is_testing_an_attribute(frame):
+        if name.startswith("_") and not type_tests.is_testing_an_attribute(frame):
             raise AttributeError(name)
         # An AttributeError would tell `hasattr` and `getattr` that the real argument lacks it too.
         is_real = errors.is_users(frame) and hasattr(self.true_class(), name)
@@ -406,6 +407,7 @@ class Tracer:
         return xp
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
+        type_tests.withdraw_hidden_test(self.owner, sys._getframe(1))
         if method != "__call__":
             raise unknown_function(f"{ufunc.__name__}.{method}")
         if all(getattr(sys.modules.get(home), ufunc.__name__, None) is not ufunc for home in _UFUNC_HOMES):
@@ -419,6 +421,7 @@ class Tracer:
         return result
 
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
+        type_tests.withdraw_hidden_test(self.owner, sys._getframe(1))
         if function.__module__ == "numpy.lib.scimath":  # the usual names, but complex results
             raise unknown_function(f"emath.{function.__name__}")
         kind = args[0].array_class if args and isinstance(args[0], Tracer) else np.ndarray
@@ -432,9 +435,16 @@ class Tracer:
         return result
 
     def __format__(self, spec: str = "") -> str:
-        return for_display(f"<traced {self.node.type} number>" if self.scalar else f"<traced {self.dtype} array>")
+        require_only_shown("the text of a traced value is not known while tracing", TEXT_REMEDY)
+        return f"<traced {self.node.type} number>" if self.scalar else f"<traced {self.dtype} array>"
 
     __repr__ = __format__
+
+    def __dir__(self) -> Iterable[str]:
+        require_only_shown("dir() would list the attributes of a stand-in", "write isinstance(x, ...)")
+        return super().__dir__()
+
+    __sizeof__ = _needs_value("a traced value takes no memory", "write x.size * x.dtype.itemsize")
 
 
 def float_type(width: Width, on_numbers_alone: bool) -> DType:

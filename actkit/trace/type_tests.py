@@ -16,21 +16,25 @@ from typing import Any
 
 from actkit.support.lock import LOCK
 from actkit.trace import array_classes
-from actkit.trace.display import is_shown
+from actkit.trace.context import TraceContext, active_context
 from actkit.trace.errors import Place, TraceError, is_users, misuse, package_of
 from actkit.trace.frames import (
     calls,
+    can_only_raise,
     control_flow,
     instructions,
     is_calling,
+    is_in_operator,
     is_within,
     loaded,
     running,
+    site_of,
     start_of,
     variable_accesses,
 )
 
 _DEEPEST = 4  # how many references may lie between a variable and a tracer that an expression takes out of it
+_READING = ("LOAD_ATTR", "LOAD_METHOD")
 _watched = 0  # how many traces are in `watching`, on all threads
 
 
@@ -43,6 +47,19 @@ def is_testing_a_type(frame: FrameType) -> bool:
         return True
     now = instructions(frame.f_code)[running(frame)]
     return now.opname == "MATCH_CLASS" or now.argval == "__class__" or is_calling(frame, isinstance)
+
+
+def postpone_hidden_test(frame: FrameType) -> None:
+    """Compiled code asks about a tracer, and gets a wrong answer. It may be a type test under another name."""
+    if is_users(frame) and not is_in_operator(frame) and (active := active_context.get(None)):
+        remedy = "call isinstance, hasattr or getattr by its own name"
+        active.postponed[site_of(frame)] = misuse("this test would see the class of a stand-in", remedy)
+
+
+def withdraw_hidden_test(active: TraceContext, frame: FrameType) -> None:
+    """NumPy has called the tracer. Like an operator, it had asked only to find which operand goes first."""
+    if active.postponed:
+        active.postponed.pop(site_of(frame), None)
 
 
 def refuse_abstract_test(frame: FrameType, tracer_class: type, kind: type) -> None:
@@ -65,15 +82,23 @@ def is_testing_an_attribute(frame: FrameType) -> bool:
         return False
     now = instructions(frame.f_code)[at := running(frame)]
     has_handler = "AttributeError" in frame.f_code.co_names and at in control_flow(frame.f_code).handlers
-    if now.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+    if now.opname in _READING:
         return has_handler
     return is_calling(frame, hasattr) or (is_calling(frame, getattr) and (has_handler or now.arg == 3))
 
 
+def _is_reading_an_attribute(frame: FrameType) -> bool:
+    return instructions(frame.f_code)[running(frame)].opname in _READING or is_calling(frame, getattr)
+
+
 def _attribute_of_true_class(x: Any, name: str) -> Any:
     """A tracer's `__getattribute__`. To a test, it has an attribute only if what it stands for has."""
-    if is_testing_an_attribute(sys._getframe(1)) and not hasattr(array_classes.as_tested(x.true_class()), name):
-        raise AttributeError(name)
+    is_test = is_testing_an_attribute(frame := sys._getframe(1))
+    is_hidden = is_users(frame) and not _is_reading_an_attribute(frame) and hasattr(type(x), name)
+    if (is_test or is_hidden) and not hasattr(array_classes.as_tested(x.true_class()), name):
+        if is_test:
+            raise AttributeError(name)
+        postpone_hidden_test(frame)
     return object.__getattribute__(x, name)
 
 
@@ -129,14 +154,20 @@ def _refuse_wrong_answers(frame: FrameType, event: str, tracer_class: Any) -> No
             raise _error(f"{name} would not recognise a stand-in", "x", caller, caller.f_lineno)
     if not is_users(frame):
         return
-    code = instructions(frame.f_code)
+    code, flow, active = instructions(frame.f_code), control_flow(frame.f_code), active_context.get(None)
     for start, end in calls(frame, type):
-        if any(end == other for _, other in calls(frame, isinstance)):  # as in isinstance(x, type)
+        if not active or any(end == other for _, other in calls(frame, isinstance)):  # as in isinstance(x, type)
             continue
         is_called = start_of(code[start]) == start_of(code[end])  # and not passed on, as in map(type, arrays)
         inside = range(start + 1, end) if is_called else [at for at in range(end) if is_within(code[at], code[end])]
-        if (name := next(_tracers_in(frame, event, inside, tracer_class), "")) and not is_shown(frame, end):
-            raise _error("type() would give the class of a stand-in", name, frame, start_of(code[start])[0])
+        is_for_error = end not in flow.returning and end not in flow.in_try
+        if (frame.f_code, end) in active.captured.showing or (is_for_error and not can_only_raise(frame)):
+            continue
+        for name in _tracers_in(frame, ["call", event] if is_for_error else [event], inside, tracer_class):
+            error = _error("type() would give the class of a stand-in", name, frame, start_of(code[start])[0])
+            if not is_for_error:
+                raise error
+            active.postponed[frame.f_code, end] = error
     if any(each.opname == "MATCH_SEQUENCE" for each in code):
         for subject in [each for each, after in pairwise(code) if after.opname in ("COPY", "MATCH_SEQUENCE")]:
             for name, x in loaded(frame, subject):
@@ -144,7 +175,7 @@ def _refuse_wrong_answers(frame: FrameType, event: str, tracer_class: Any) -> No
                     raise _error("a sequence pattern would not match a stand-in", name, frame, start_of(subject)[0])
 
 
-def _tracers_in(frame: FrameType, event: str, indices: Sequence[int], tracer_class: Any) -> Iterator[str]:
+def _tracers_in(frame: FrameType, events: list[str], indices: Sequence[int], tracer_class: Any) -> Iterator[str]:
     """The names of the tracers that the expression with these instructions may give or compute with.
 
     The hook sees a function only as it starts and as it returns. A name that it assigns first is read as it returns.
@@ -158,7 +189,8 @@ def _tracers_in(frame: FrameType, event: str, indices: Sequence[int], tracer_cla
     for at, each in enumerate(expression):
         attributes = [x.argval for x in takewhile(lambda x: x.opname == "LOAD_ATTR", expression[at + 1 :])]
         for name, value in loaded(frame, each):
-            if assigned.isdisjoint([name, *attributes]) == (event == "return") or {"dtype", "ndim"} & {*attributes}:
+            event = "call" if assigned.isdisjoint([name, *attributes]) else "return"
+            if event not in events or {"dtype", "ndim"} & {*attributes}:
                 continue
             is_result = len(expression) == 1 + len(attributes)
             for attribute in attributes if type(value) is not tracer_class else ():

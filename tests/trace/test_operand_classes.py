@@ -1,15 +1,17 @@
 """Type tests and methods in a formula go by the class of the real argument."""
 
 import builtins
+import contextlib
 import cProfile
 import functools
+import io
 import logging
 import operator
 import pprint
 import sys
 import warnings
 from collections.abc import Iterable
-from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Protocol, SupportsFloat, runtime_checkable
 
 import numpy as np
@@ -100,7 +102,6 @@ TESTS = {
     "the type of a shape": lambda x: type(x.shape) is tuple and type(x.ndim + 1) is int,
     "the class of classes": lambda x: isinstance(x, type),
     "types of other things": lambda x: set(map(type, (x.ndim, 2))) == {int},
-    "a type in a message": lambda x: print(f"{type(x).__name__} and {type(x)!r}"),
 }
 
 
@@ -166,7 +167,7 @@ def test_a_list_has_the_methods_of_an_array_unless_that_is_tested():
 @pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 def test_a_protocol_answers_as_for_the_argument_or_is_refused():
     assert answer(lambda x: isinstance(x, Shaped), X)
-    with pytest.raises(actkit.TraceError, match="Shaped") if sys.version_info >= (3, 12) else nullcontext():
+    with pytest.raises(actkit.TraceError, match="Shaped") if sys.version_info >= (3, 12) else contextlib.nullcontext():
         assert not answer(lambda x, k: isinstance(k, Shaped), X, 2.0)
 
 
@@ -217,7 +218,35 @@ def matches_items(x):
             return True
 
 
+def refuses(x):
+    raise TypeError(type(x).__name__)
+
+
+def reads_an_error(x):
+    try:
+        refuses(x)
+    except TypeError as error:
+        return str(error) == "ndarray"
+
+
+def reads_its_own_error(x):
+    try:
+        raise TypeError(type(x).__name__)
+    except TypeError as error:
+        return str(error) == "ndarray"
+
+
+ALIASES = SimpleNamespace(is_a=isinstance, has=hasattr, get=getattr)
 UNANSWERED = {
+    "a caught error": (reads_an_error, X),
+    "an error in a try": (reads_its_own_error, X),
+    "isinstance as an attribute": (lambda x: ALIASES.is_a(x, np.ndarray), X),
+    "hasattr as an attribute": (lambda k: ALIASES.has(k, "shape"), 2.0),
+    "getattr as an attribute": (lambda k: ALIASES.get(k, "ndim", None), 2.0),
+    "the class by name": (lambda x: operator.attrgetter("__class__")(x) is np.ndarray, X),
+    "dir": (lambda x: "T" in dir(x), X),
+    "dir of a number": (lambda k: "shape" in dir(k), 2.0),
+    "a size in memory": (lambda x: sys.getsizeof(x) > 100, X),
     "a helper": (lambda x: type(x) is np.ndarray, X),
     "a variable": (asks_of_a_variable, X),
     "an expression": (lambda x: type(x * 2) is np.ndarray, X),
@@ -350,7 +379,7 @@ def test_a_tensors_dtype_equals_both_torchs_and_numpys(name):
         assert kept in (other, own) and kept in {own} and kept == x.dtype and kept.is_complex == own.is_complex
         is_numpys = x.dtype.type is np.dtype(name).type  # pytest would take this apart within an assertion
         assert is_numpys
-        assert kept == name and kept != np.float16 and np.dtype(name) == kept and str(kept) == name
+        assert kept == name and kept != np.float16 and np.dtype(name) == kept and str(kept) == str(own)
         assert np.issubdtype(kept, np.integer) == (kept.kind == "i") and np.result_type(kept) == name
         assert name != "float32" or (xp.isdtype(kept, "real floating") and np.finfo(kept).bits == 32)
         return (abs(x) + 0.5).astype(x.real.dtype).astype(np.float32)
@@ -596,7 +625,7 @@ def test_each_device_has_a_trace_of_its_own():
         assert kernel(torch.ones(1, device=name)).dtype == dtype
 
 
-LOG, MODULES = logging.getLogger(__name__), {"pprint": pprint, "warnings": warnings}
+LOG, MODULES = logging.getLogger(__name__), {"io": io, "pprint": pprint, "warnings": warnings}
 
 
 class Notes:
@@ -610,9 +639,16 @@ class Notes:
     def debug(self, text):
         self.log.info(text)
 
+    def write(self, text):
+        self.last = text if text.strip() else self.last
 
-def say(*parts, **keywords):
-    print("note:", *parts, **keywords)
+
+NOTES = Notes()
+
+
+def require(condition, message):
+    if not condition:
+        raise ValueError(message)
 
 
 def show(text):
@@ -627,7 +663,8 @@ def described(a):
 def formula_of(body):
     """From its source, since pytest would rewrite an `assert`."""
     body = body.replace("; ", "\n    ")
-    exec(f"def formula(x, a):\n    notes, keys = Notes(), []\n    {body}", globals() | MODULES, found := {})
+    notes = "notes = Notes()" if "notes" in body else ""
+    exec(f"def formula(x, a):\n    keys = []\n    {notes}\n    {body}", globals() | MODULES, found := {})
     return found["formula"]
 
 
@@ -653,6 +690,17 @@ READING = [
     "LOG.info('done') if str(a) == '3' else keys.append(0); return keys",
     "return sys.stdout.write(str(a)) == 1",
     "assert str(a) != 'nan'; return True",
+    "print(a, file=(file := io.StringIO())); return file.getvalue() == '2\\n'",
+    "print(a, file=notes); return notes.last == '2'",
+    "with contextlib.redirect_stdout(io.StringIO()) as file: print(a); return '2' in file.getvalue()",
+    "with warnings.catch_warnings(record=True, action='always') as seen: warnings.warn(f'{a}'); return seen",
+    "try: raise ValueError(f'{a}')\n    except ValueError as error: return str(error) == '2'",
+    "try: require(False, f'{a}')\n    except ValueError as error: return str(error) == '2'",
+    "try: warnings.warn(f'{a}')\n    except Warning as error: return str(error) == '2'",
+    "print(keys.append(str(a))); return keys == ['2']",
+    "print(keys.extend(map(str, [a]))); return keys == ['2']",
+    "print(notes.info(f'{a}')); return notes.last == '2'",
+    "print(text := f'{a}'); return text + '!' == '2!'",
 ]
 
 
@@ -681,64 +729,50 @@ def test_the_text_of_a_complex_array_cannot_choose_a_branch():
 
 
 SHOWING = [
-    "print([f'{n}' for n in x.shape], ' '.join(str(n) for n in x.shape), file=sys.stderr)",
-    "print(described(a)[0])",
-    "line = f'{a}'; line += ' is %s' % x; print(line)",
-    "parts = [str(n) for n in x.shape]; print(parts)",
-    "line = f'{a}' if x.ndim else ''; print(line)",
-    "write = functools.partial(print, flush=True); write(x)",
-    "logging.getLogger(\n__name__\n).info(f'{a}')",
-    "pprint.pprint({'a': a})",
-    "sys.stdout.write(f'{a}')",
+    "print(x, x.shape, f'{a:.2f} {x.shape[0]!r:>{4}}', str(x), '{} {n}'.format(x, n=a), end='')",
+    "line = f'{a}'; line += ' is %s' % x; print('the ' + line)",
+    "print(type(x), f'{type(x).__name__} and {type(x)!r}', a)",
+    "print(x) or print(a)",
     "warnings.warn(f'{a}')",
+    "logging.warning(f'{a}')",
     "LOG.info('%s', a)",
-    "LOG.log(logging.INFO, f'{a}')",
-    "logging.getLogger(__name__).info(\n'{}'.format(a))",
     "write = LOG.info; write(f'{a}')",
-    "notes.log.info(f'{a}')",
-    "notes.debug(f'{a}')",
+    "NOTES.log.info(f'{a}')",
+    "NOTES.debug(f'{a}')",
     "show(f'{x.shape}')",
-    "say('the shape is', f'{x.shape}', end='')",
+    "require(x.ndim == 1, f'{x.shape} is wrong'); show(x)",
+    "try: print(x)\n    finally: pass",
 ]
 
 
-@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
 @pytest.mark.parametrize("body", SHOWING)
 def test_a_traced_value_can_be_written_out(body, capsys, caplog, recwarn):
     with caplog.at_level(logging.INFO):
-        assert answer(formula_of(f"{body}\n    return True"), X, 2)
+        assert_same(actkit.kernel(formula_of(f"{body}\n    return x * a"))(X, 2), X * 2)
     assert "<traced " in "".join([*capsys.readouterr(), caplog.text, *(str(each.message) for each in recwarn)])
 
 
+def test_a_formula_cannot_read_its_text_back_from_a_handler(monkeypatch):
+    records, log = [], logging.getLogger("kept")
+    monkeypatch.setattr(log, "handle", lambda record: records.append(record.getMessage()))
+    with pytest.raises(actkit.TraceError, match="text of a traced value"):
+        actkit.kernel(lambda x, a: log.error(f"{a}") or x * (records == ["2"]))(X, 2)
+
+
 @pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
-def test_a_library_that_writes_a_value_out_may_look_at_its_type(capsys):
-    rich = pytest.importorskip("rich")
-
-    def formula(x):
-        rich.print(x)
-        return x
-
-    assert_same(actkit.kernel(formula)(X), X)
-    assert "traced float32 array" in capsys.readouterr().out
-
-
-def test_a_traced_value_can_be_printed_and_put_in_a_message(capsys):
-    def formula(x, a, fails):
-        print(x, f"{a:.2f}", (lambda: str(x.shape))())
-        line = f"gain {a}"
-        print(line)
-        if fails:
-            message = f"{a} is wrong"
-            raise ValueError(message)
-        return x * a
-
-    assert_same(actkit.kernel(formula)(X, 2.0, False), X * 2)
-    assert "gain <traced float64 number>" in capsys.readouterr().out
-    with pytest.raises(ValueError, match="is wrong"):
-        actkit.kernel(formula)(X, 2.0, True)
-    exec("def checked(x): assert x.ndim == 2, f'{x.shape} is wrong'", names := {})  # pytest would rewrite this one
-    with pytest.raises(AssertionError, match="is wrong"):
-        actkit.kernel(names["checked"])(X)
+@pytest.mark.parametrize("start", ["", "np.random.random(); "])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "message = f'{a} is wrong'; raise ValueError(message)",
+        "assert x.ndim == 2, f'{x.shape} is wrong'",
+        "raise ValueError(described(a)[0] + ' wrong')",
+        "if x.ndim: raise ValueError(f'{type(x)} is wrong')",
+    ],
+)
+def test_a_traced_value_can_be_put_in_a_message(start, body):
+    with pytest.raises((ValueError, AssertionError), match="is wrong"):
+        actkit.kernel(formula_of(f"{start}{body}\n    return x"))(X, 2.0)
 
 
 def test_torchs_empty_tuple_of_axes_is_refused():

@@ -1,6 +1,6 @@
 """An abstract interpreter of bytecode, which finds where the values that a function captures can go.
 
-It runs none of the code. A variable or a stack entry is `TRACED`, a `Known` object, a tuple of such, or `UNKNOWN`.
+It runs none of the code. A variable or a stack entry is `TRACED`, `Known`, a `Text`, a tuple of such, or `UNKNOWN`.
 Branches are merged, except where a known value decides them. A known object *escapes* when the interpreter loses
 track of it, so every unknown value is made of escaped objects and of fresh ones. objects.py guards those that escape.
 
@@ -22,7 +22,7 @@ from types import CellType, CodeType
 from typing import Any
 
 from actkit.trace.errors import Place
-from actkit.trace.frames import ALWAYS_JUMPS, ENDS, control_flow, variable_accesses
+from actkit.trace.frames import ALWAYS_JUMPS, ENDS, Site, control_flow, variable_accesses
 
 MOST_INSTRUCTIONS = 20_000  # some tens of milliseconds
 
@@ -30,7 +30,8 @@ TRACED, UNKNOWN, _NULL = object(), object(), object()
 
 _IGNORED = {"RESUME", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PRECALL", "MAKE_CELL", "COPY_FREE_VARS", "DELETE_FAST"}
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
-_ONE_RESULT = ("BUILD_", "UNARY_", "FORMAT_", "CONVERT_VALUE", "GET_ITER", "MAKE_FUNC")
+_FORMATTING = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING")
+_ONE_RESULT = ("BUILD_", "UNARY_", "GET_ITER", "MAKE_FUNC", *_FORMATTING)
 _TESTS = {"IS_OP": "is", "CONTAINS_OP": "in"}
 
 
@@ -38,6 +39,16 @@ _TESTS = {"IS_OP": "is", "CONTAINS_OP": "in"}
 class Known:
     value: Any
     position: int | None = None  # as in guards.py; None for a constant
+
+
+@dataclass(frozen=True)
+class Text:
+    """A string that may describe a traced value, which the formula must not read. It has the sites that made it."""
+
+    sites: frozenset[Site]
+
+
+SHOWN = Known(None)  # the result of a call that only writes its arguments out
 
 
 class Open(Exception):
@@ -56,6 +67,7 @@ class Interpreter(ABC):
 
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
+        self.only_shows: dict[Site, bool] = {}  # whether its result is always SHOWN, or a text that does not escape
         self._budget = MOST_INSTRUCTIONS
 
     @abstractmethod
@@ -81,6 +93,10 @@ class Interpreter(ABC):
         result = reduce(self.merged, frame.results() or [UNKNOWN])
         self.frames.pop()  # an exception leaves the frames, which say where it arose
         return self.escape(result) if code.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR) else result
+
+    def text_of(self, *parts: Any) -> Text:
+        self.escape(*(each for each in parts if type(each) is not Text))
+        return Text(frozenset(site for each in parts if type(each) is Text for site in each.sites))
 
     def merged(self, a: Any, b: Any) -> Any:
         return a if a == b else self.escape(a, b)
@@ -128,12 +144,19 @@ class _Frame:
                 raise Open("is in a `try` statement")
             if at not in targets:
                 self._execute(each)
+            self._note_result((self._code, at))
             jumps = at in targets and self._jumps(each.opname)
             if jumps is not False:
                 self._flow(targets[at])
             if not jumps and each.opname not in ENDS:
                 self._flow(at + 1)
         return self._results
+
+    def _note_result(self, site: Site) -> None:
+        result, only_shows = self._stack[-1] if self._stack else UNKNOWN, self._interpreter.only_shows
+        only_shows[site] = only_shows.get(site, True) and (result is SHOWN or type(result) is Text)
+        if type(result) is Text:
+            self._stack[-1] = Text(result.sites | {site})
 
     def _flow(self, to: int) -> None:
         """Merge the present state into that of an instruction, and run that again if its state has changed."""
@@ -258,7 +281,8 @@ class _Frame:
             case _ if instruction.opcode in _NAMING:
                 raise Open("has code that cannot be checked")
             case _ if op.startswith(_ONE_RESULT):
-                push(interpreter.escape(*self._pop(1 - dis.stack_effect(instruction.opcode, instruction.arg))))
+                operands = self._pop(1 - dis.stack_effect(instruction.opcode, instruction.arg))
+                push(interpreter.text_of(*operands) if op.startswith(_FORMATTING) else interpreter.escape(*operands))
             case _:
                 self._forget_stack()
 

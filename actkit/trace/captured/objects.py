@@ -22,7 +22,7 @@ import numpy as np
 
 from actkit.support.libraries import is_array_like, library_of
 from actkit.trace.captured import trusted
-from actkit.trace.captured.bytecode import UNKNOWN, Interpreter, Known, Open
+from actkit.trace.captured.bytecode import UNKNOWN, Interpreter, Known, Open, Text
 from actkit.trace.captured.guards import NOTHING, Guard, is_constant
 from actkit.trace.errors import Place
 from actkit.trace.tracer import Tracer
@@ -214,6 +214,8 @@ class GuardBuilder(Interpreter):
         for value in values:
             if type(value) is tuple:
                 self.escape(*value)
+            elif type(value) is Text:
+                self.only_shows |= dict.fromkeys(value.sites, False)
             elif type(value) is Known and value not in self.escaped:
                 self.escaped[value] = None
                 self._follow(value)

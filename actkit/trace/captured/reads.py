@@ -20,12 +20,13 @@ import numpy as np
 from actkit.ir import types
 from actkit.ir.types import DType
 from actkit.trace.captured import trusted
-from actkit.trace.captured.bytecode import TRACED, UNKNOWN, Known, Open
+from actkit.trace.captured.bytecode import SHOWN, TRACED, UNKNOWN, Known, Open, Text
 from actkit.trace.captured.guards import NOTHING
 from actkit.trace.captured.objects import CONTAINERS, MAPPINGS, GuardBuilder, is_array, unguardable
 from actkit.trace.captured.values import Captured, identity
 from actkit.trace.context import FACTS
 from actkit.trace.errors import Place
+from actkit.trace.frames import Site
 from actkit.trace.tracer import Tracer, xp
 
 _NAMESPACE = object()  # that of a traced value, which is no library's own module
@@ -35,6 +36,7 @@ _POWERS = ("**", "**=", "pow", "power", "float_power")  # they look at an expone
 _PLAIN_METACLASSES = ("builtins", "abc", "enum", "numpy", "torch", "jax", "jaxlib", "nanobind")  # by their packages
 _READING_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")
 _WRITING_METHODS = ("append", "extend", "add")  # they read nothing, so like `print` they change no value
+_SHOWING = ("print", "warn", *trusted.LOGGING)
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,9 @@ class Reads(GuardBuilder):
             self.escape(*(each for each in direct if identity(each.value) not in self._in_place))
         return {} if self.cause else self._in_place
 
+    def showing(self) -> set[Site]:
+        return {site for site, only_shows in self.only_shows.items() if only_shows and not self.cause}
+
     def guard_fact(self, widest_integer: DType, key: Hashable, fact: Any) -> None:
         """The trace is about to depend on this fact about an array that it reads in place."""
         with self._open_on_error():
@@ -138,8 +143,10 @@ class Reads(GuardBuilder):
             raise Open("finds an attribute by a computed name")
         if owner is UNKNOWN:
             self.names.add(name)
-        if owner is _NAMESPACE:
-            return _BoundMethod(name, _NAMESPACE)
+        if type(owner) is Text and name == "__name__":  # of `type(x)`
+            return owner
+        if owner is _NAMESPACE or (name == "format" and _is_string(owner)):
+            return _BoundMethod(name, owner)
         if owner is TRACED:
             return _BoundMethod(name, TRACED) if callable(vars(Tracer).get(name)) else UNKNOWN
         if type(owner) is not Known or trusted.is_immutable(owner.value) or trusted.pure_name(owner.value):
@@ -151,7 +158,7 @@ class Reads(GuardBuilder):
             is_path = name in ("shape", "ndim", "size") or (name in ("T", "dtype") and isinstance(value, np.ndarray))
             return self.fetch(owner, getattr, name) if is_path else self.escape(owner)
         if type(value).__module__ == "logging" and name in trusted.LOGGING:
-            return _BoundMethod("append", owner)
+            return _BoundMethod(name, owner)
         if type(value) in CONTAINERS:
             if name not in (*_READING_METHODS, *_WRITING_METHODS):
                 raise Open(f"changes a {type(value).__name__} that outlives the call")
@@ -213,6 +220,9 @@ class Reads(GuardBuilder):
                 return self.constant(known[0] is known[1])
             if len(known) == 2 and not any(map(trusted.is_immutable, known)):
                 return self.constant(self.are_same(a, b))
+        are_texts = all(type(each) is Text or _is_string(each) for each in (a, b))
+        if (symbol in ("+", "+=") and are_texts) or (symbol == "%" and _is_string(a)):
+            return self.text_of(a, b)
         is_in_place = symbol.endswith("=") and symbol not in _COMPARISONS
         if is_in_place and type(a) is Known and not trusted.is_immutable(a.value):
             raise Open("changes an object that outlives the call")
@@ -252,6 +262,10 @@ class Reads(GuardBuilder):
             return self.escape(callee, *args, *keywords.values())
         if callee.owner is _NAMESPACE:
             return self._pure(callee.name, args, keywords)
+        if _is_string(callee.owner):
+            return self.text_of(callee.owner, *args, *keywords.values())
+        if callee.name in _SHOWING:
+            return self._show(callee.name, args, keywords)
         if callee.name in _WRITING_METHODS:
             self.library_calls.add("append")  # it stands for every such side effect
             return self.escape(*args)
@@ -267,6 +281,8 @@ class Reads(GuardBuilder):
             return self._built_in(definition, args, keywords)
         if name := trusted.pure_name(value):
             self.library_calls.add(name)
+            if name in _SHOWING and not has_more:
+                return self._show(name, args, keywords)
             if not keywords and not has_more and (result := self._introspection(name, args)) is not NOTHING:
                 return result
             self.escape(callee)
@@ -294,6 +310,15 @@ class Reads(GuardBuilder):
                 return self.invoke(method, args, keywords, has_more)
         raise unguardable(value)
 
+    def _show(self, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """A file may keep the text, and a warning may be raised as an error, and caught."""
+        self.library_calls.add(name)
+        if "file" in keywords or (name == "warn" and self.follows_errors):
+            self.names.update(["write", "flush"])
+            return self.escape(*args, *keywords.values())
+        self.text_of(*args, *keywords.values())
+        return SHOWN
+
     def _introspection(self, name: str, args: Sequence[Any]) -> Any:
         """The result of a pure function that need not let all its arguments escape; else NOTHING."""
         first = args[0] if args else None
@@ -306,7 +331,9 @@ class Reads(GuardBuilder):
             case "isinstance", 2 if all(_is_plain_class(each) for each in _as_tuple(args[1])):
                 return UNKNOWN
             case "type", 1 if value is not NOTHING or first is TRACED:
-                return UNKNOWN if first is TRACED else self.constant(type(value))
+                return self.text_of() if first is TRACED else self.constant(type(value))
+            case "str" | "repr" | "format", _:
+                return self.text_of(*args)
             case "len", 1 if type(value) in CONTAINERS or (is_array(value) and value.ndim):
                 return self.constant(self.length(args[0]))
             case "slice", _ if (parts := self._immutable(tuple(args))) is not NOTHING and 1 <= len(args) <= 3:
@@ -409,6 +436,10 @@ class Reads(GuardBuilder):
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if type(value) is tuple else (value,)
+
+
+def _is_string(value: Any) -> bool:
+    return type(value) is Known and type(value.value) is str
 
 
 def _is_plain_class(value: Any) -> bool:

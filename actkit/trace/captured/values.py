@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from actkit.ir.node import Node
+from actkit.trace.frames import Site
 
 # A GPU kernel's parameters must fit in 4 KB. Past this count a number is a constant again, which is only slower.
 MOST_CHANGING = 256
@@ -29,6 +30,8 @@ class Captured:
     in_place: Container[Hashable] = ()  # the `identity` of each array that guards can fetch
     history: History | None = None
     guard_fact: Callable[[Hashable, str], None] = lambda *_: None  # of an array of `in_place`
+    showing: Container[Site] = ()  # where the text of a traced value can only be written out
+    error_if_open: Exception | None = None  # set once such text has been written
     guards_hold: Callable[[], bool] | None = None
     is_disturbed: bool = False  # a guard failed at some moment of the trace
     outermost: CodeType | None = None  # the code that calls the formula
