@@ -93,6 +93,12 @@ def watch(cupy):
 
 
 @pytest.fixture
+def torch_can_compile():
+    if pytest.importorskip("torch").__version__ < "2.7":
+        pytest.skip("torch.compile needs torch 2.7")
+
+
+@pytest.fixture
 def counts(monkeypatch):
     """How often calls have done each slow thing: "checks" of all arguments, "traces", "plans" and compiled "loops"."""
     counted = Counter()

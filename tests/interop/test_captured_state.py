@@ -112,12 +112,6 @@ def test_a_captured_integer_array_does_not_wrap_on_jax():
 
 
 @pytest.fixture
-def dynamo():
-    if pytest.importorskip("torch").__version__ < "2.7":
-        pytest.skip("torch.compile needs torch 2.7")
-
-
-@pytest.fixture
 def model():
     torch = pytest.importorskip("torch")
 
@@ -141,7 +135,7 @@ def test_a_module_follows_its_mode(model):
         assert_allclose(model.eval()(x), -X)
 
 
-@pytest.mark.usefixtures("dynamo")
+@pytest.mark.usefixtures("torch_can_compile")
 def test_torch_compile_follows_the_state_and_compiles_only_for_a_change(model):
     import torch
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -158,7 +152,7 @@ def test_torch_compile_follows_the_state_and_compiles_only_for_a_change(model):
     assert counter.frame_count == len(changes)
 
 
-@pytest.mark.usefixtures("dynamo")
+@pytest.mark.usefixtures("torch_can_compile")
 def test_torch_compile_of_a_method_leaves_a_lazy_module_alone(monkeypatch):
     torch, affine = pytest.importorskip("torch"), Affine()
     compiled = torch.compile(lambda x: affine.apply(x), backend="eager", fullgraph=True)
@@ -174,7 +168,7 @@ def test_torch_compile_of_a_method_leaves_a_lazy_module_alone(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["torch._C._dynamo.guards.RootGuardManager", "torch._dynamo.source.GlobalStateSource"])
-@pytest.mark.usefixtures("dynamo")
+@pytest.mark.usefixtures("torch_can_compile")
 def test_without_a_private_name_a_call_is_a_graph_break(monkeypatch, name):
     torch, affine = pytest.importorskip("torch"), Affine()
     torch.compiler.reset()
@@ -190,7 +184,7 @@ def test_without_a_private_name_a_call_is_a_graph_break(monkeypatch, name):
     assert_allclose(compiled(x), X * 3)
 
 
-@pytest.mark.usefixtures("dynamo")
+@pytest.mark.usefixtures("torch_can_compile")
 def test_a_captured_tensor_is_read_as_it_is_at_each_call():
     torch = pytest.importorskip("torch")
     x, weight = torch.tensor(X, requires_grad=True), torch.ones(X.shape)
@@ -206,7 +200,7 @@ def test_a_captured_tensor_is_read_as_it_is_at_each_call():
         actkit.kernel(lambda x: x + weight)(x)
 
 
-@pytest.mark.usefixtures("dynamo")
+@pytest.mark.usefixtures("torch_can_compile")
 def test_a_compiled_function_may_change_the_state_itself():
     torch, affine, gains = pytest.importorskip("torch"), Affine(), [1.0]
     kernel = actkit.kernel(lambda x: x * gains[0])
@@ -226,7 +220,7 @@ def test_a_compiled_function_may_change_the_state_itself():
 
 
 @pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
-@pytest.mark.usefixtures("dynamo")
+@pytest.mark.usefixtures("torch_can_compile")
 def test_torch_compile_leaves_a_draw_out_of_its_graph():
     torch, rng, twin = pytest.importorskip("torch"), np.random.default_rng(0), np.random.default_rng(0)
     kernel = actkit.kernel(lambda x: x + rng.random())

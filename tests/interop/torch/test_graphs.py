@@ -19,8 +19,6 @@ pytestmark = [
     ),
 ]
 
-needs_dynamo = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch.compile needs torch 2.7")
-
 scaled = actkit.kernel(lambda x, /, n, shift: x / n + shift)
 moments_backward, onnx_elu = actkit.vjp(actkit.moments), actkit.onnx.lookup("Elu")
 
@@ -53,7 +51,7 @@ def with_gradients(model, x):
     return y, *torch.autograd.grad((y * y).sum(), [x, *model.parameters()])
 
 
-@needs_dynamo
+@pytest.mark.usefixtures("torch_can_compile")
 def test_compile_makes_one_graph_for_every_length():
     from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -64,7 +62,7 @@ def test_compile_makes_one_graph_for_every_length():
     assert counter.frame_count == 1
 
 
-@needs_dynamo
+@pytest.mark.usefixtures("torch_can_compile")
 def test_a_compiled_call_runs_the_compiled_loops_and_follows_its_kernel_and_numbers():
     def call(kernel, x, number):
         return kernel(x, number)
@@ -78,7 +76,7 @@ def test_a_compiled_call_runs_the_compiled_loops_and_follows_its_kernel_and_numb
     assert "actkit::kernel" in {event.name for event in profile.events()}
 
 
-@needs_dynamo
+@pytest.mark.usefixtures("torch_can_compile")
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
 def test_a_numpy_scalar_widens_no_more_in_a_compiled_call(dtype, backend):
@@ -92,7 +90,7 @@ def test_a_numpy_scalar_widens_no_more_in_a_compiled_call(dtype, backend):
     assert [y.dtype for y in results] == [y.dtype for y in call(*given)]
 
 
-@needs_dynamo
+@pytest.mark.usefixtures("torch_can_compile")
 def test_a_numpy_scalar_whose_value_or_type_is_needed_breaks_the_graph():
     by_type = actkit.kernel(lambda x, /, factor: x * factor if isinstance(factor, float) else x)
     axis, factor, mean = np.int64(0), np.float64(3), [*np.float32([1, 2])]
@@ -124,7 +122,7 @@ def test_the_compiler_of_an_older_torch_is_told_which_it_needs():
         torch.compile(lambda x: actkit.relu(x), backend="eager")(batch(3))
 
 
-@needs_dynamo
+@pytest.mark.usefixtures("torch_can_compile")
 def test_a_compiled_call_may_write_in_place():
     x = torch.tensor([-1.0, 2])
     torch.compile(lambda x: actkit.relu(x, inplace=True), fullgraph=True, backend="aot_eager")(x)
@@ -244,7 +242,7 @@ RECORDED_TOTALS = {
 }
 
 
-@needs_dynamo
+@pytest.mark.usefixtures("torch_can_compile")
 @pytest.mark.parametrize("name", RECORDED_TOTALS)
 def test_a_total_beyond_its_type_is_refused_in_a_graph(name):
     function = RECORDED_TOTALS[name]()

@@ -142,7 +142,7 @@ def test_torch_functions_run_when_forced(x):
             actkit.relu(x.to("meta"))
 
 
-def test_bfloat16_needs_no_other_package_and_loaders_and_the_compiler_work(tmp_path):
+def test_bfloat16_needs_no_other_package_and_loaders_work(tmp_path):
     program = """
         import sys
         sys.modules["ml_dtypes"] = None
@@ -165,17 +165,6 @@ def test_bfloat16_needs_no_other_package_and_loaders_and_the_compiler_work(tmp_p
             for method in ("fork", "spawn"):
                 loader = torch.utils.data.DataLoader(Data(), None, num_workers=1, multiprocessing_context=method)
                 assert list(loader) == [[0.5, 1]] * 4
-
-            if torch.__version__ < "2.7":  # which torch.compile needs
-                sys.exit()
-            scale = actkit.kernel(lambda x, k: x * k)
-            model = torch.compile(lambda x: scale(actkit.silu(x + 1), 3) - 1, backend="aot_eager")
-            for size, needs_gradient in [(4, False), (4, False), (5, True), (6, True)]:
-                x = torch.randn(size, requires_grad=needs_gradient)
-                y, wanted = model(x), torch.nn.functional.silu(x + 1) * 3 - 1
-                assert torch.allclose(y, wanted, atol=1e-5)
-                if needs_gradient:
-                    assert torch.allclose(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, wanted)), atol=1e-5)
     """
     run_python(tmp_path, program, limit=300)
 
@@ -203,15 +192,26 @@ def test_a_repeated_call_converts_its_parameters_as_the_first_did():
         ]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch.compile needs torch 2.7")
-def test_the_compiler_works_on_kernels_that_ran_before_torch_was_imported(tmp_path):
+@pytest.mark.usefixtures("torch_can_compile")
+def test_the_compiler_works_without_ml_dtypes_and_on_kernels_that_ran_before_torch_was_imported(tmp_path):
     program = """
+        import sys
+        sys.modules["ml_dtypes"] = None
         import numpy as np, actkit
         for _ in range(2):
             actkit.softplus(np.ones(4), [2.0])
         import torch
         model = torch.compile(lambda x: x * float(actkit.softplus(np.ones(4), [2.0])[0]), backend="eager")
         assert torch.allclose(model(torch.ones(3)), torch.tensor(1.063464))
+
+        scale = actkit.kernel(lambda x, k: x * k)
+        model = torch.compile(lambda x: scale(actkit.silu(x + 1), 3) - 1, backend="aot_eager")
+        for size, needs_gradient in [(4, False), (4, False), (5, True), (6, True)]:
+            x = torch.randn(size, requires_grad=needs_gradient)
+            y, wanted = model(x), torch.nn.functional.silu(x + 1) * 3 - 1
+            assert torch.allclose(y, wanted, atol=1e-5)
+            if needs_gradient:
+                assert torch.allclose(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, wanted)), atol=1e-5)
     """
     run_python(tmp_path, program, limit=300)
 
