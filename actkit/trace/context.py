@@ -1,5 +1,6 @@
 """The state of one run of a formula, and the facts about its arguments on which that run has come to depend."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -109,6 +110,10 @@ FACTS: dict[Fact, Callable[[Any, DType], Any]] = {
 }
 
 
+def _is_torch_recording() -> bool:
+    return bool(getattr(sys.modules.get("torch"), "is_grad_enabled", lambda: True)())
+
+
 @dataclass(eq=False, repr=False)
 class TraceContext:
     """An `argument` node indexes `arrays`. A `number` indexes `slots`, where captured numbers follow the arguments."""
@@ -122,6 +127,7 @@ class TraceContext:
     copies: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)  # by id: an array, its copy and its input
     specializations: dict[SpecializationGuard, Any] = field(default_factory=dict)
     operations: int = 0
+    grad_mode: bool = field(default_factory=_is_torch_recording)
     requested: DType | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
@@ -214,6 +220,9 @@ class TraceContext:
 
     def count_operation(self) -> None:
         self.captured.check()
+        if _is_torch_recording() != self.grad_mode:
+            remedy = "compute that value before the call and pass it as an argument, or wrap the whole call"
+            raise misuse("a kernel's gradient cannot follow torch.no_grad() or its like within the formula", remedy)
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
             raise ValueError(f"a kernel holds at most {MAX_OPERATIONS} operations; split it{users_line()}")

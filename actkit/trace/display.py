@@ -30,7 +30,7 @@ def require_only_shown(what: str, remedy: str) -> None:
     site, error = site_of(users[-1]), misuse(what, remedy)
     if site in active.captured.showing:
         active.captured.error_if_open = error
-    elif any(map(can_only_raise, users)):
+    elif any(map(can_only_raise, callers)):
         active.postponed[site] = error
     else:
         raise error

@@ -60,6 +60,10 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
             raise misuse("`*` and `**` are matrix products for this class", "pass an array, or write np.multiply(a, b)")
         return getattr(xp, name)(a, b)
 
+    def reflected(a: Tracer, b: Any) -> Any:
+        type_tests.withdraw_hidden_test(a.owner, sys._getframe(1))
+        return forward(b, a)
+
     def in_place(a: Tracer, b: Any) -> Any:
         result = forward(a, b)
         if a.is_immutable:
@@ -71,7 +75,7 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
         is_kept = is_same_kind and (lift(b).scalar or np.can_cast(lift(b).dtype, a.dtype))
         return result.astype(a.node.type) if is_kept else result
 
-    return forward, lambda a, b: forward(b, a), in_place
+    return forward, reflected, in_place
 
 
 def _is_matrix_product(operator: str, *operands: Any) -> bool:

@@ -57,7 +57,7 @@ def postpone_hidden_test(frame: FrameType) -> None:
 
 
 def withdraw_hidden_test(active: TraceContext, frame: FrameType) -> None:
-    """NumPy has called the tracer. Like an operator, it had asked only to find which operand goes first."""
+    """NumPy or an operator has called the tracer, so it had asked only to find which operand goes first."""
     if active.postponed:
         active.postponed.pop(site_of(frame), None)
 

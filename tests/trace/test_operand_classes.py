@@ -775,6 +775,13 @@ def test_a_traced_value_can_be_put_in_a_message(start, body):
         actkit.kernel(formula_of(f"{start}{body}\n    return x"))(X, 2.0)
 
 
+def test_finding_which_operand_goes_first_is_no_type_test():
+    weights = pytest.importorskip("torch").ones(3)
+    kernel = actkit.kernel(lambda x: sum([weights, np.where(X > 1, x, 0), np.maximum(X, x)]))
+    with pytest.warns(actkit.TraceWarning):
+        assert kernel(weights).tolist() == [2, 4, 6]
+
+
 def test_torchs_empty_tuple_of_axes_is_refused():
     for formula in (lambda x, axes: x.sum(()), lambda x, axes: x.mean(axes)):
         assert_same(actkit.kernel(formula)(X, ()), X)
