@@ -26,7 +26,7 @@ class Layer(torch.nn.Module):  # type: ignore[misc]
         # Stored pickles hold these three names.
         self._kernel = kernel
         self._constants = {name: value for name, value in keywords.items() if not isinstance(value, torch.Tensor)}
-        self._tensor_names = tuple(name for name in keywords if name not in self._constants)
+        self._tensor_names: tuple[str, ...] = tuple(name for name in keywords if name not in self._constants)
         for name in self._tensor_names:
             self._register(name, keywords[name])
 
@@ -41,6 +41,13 @@ class Layer(torch.nn.Module):  # type: ignore[misc]
             self.register_parameter(name, torch.nn.Parameter(tensor))
         else:
             self.register_buffer(name, tensor)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """As in torch's own layers, assigning to a keyword's name changes it. `train` and `eval` do not mean to."""
+        super().__setattr__(name, value)
+        if name in vars(self).get("_constants", ()) and name != "training":
+            self._constants = {other: each for other, each in self._constants.items() if other != name}
+            self._tensor_names += (name,)  # whose values are read from the attributes
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         tensors = {name: getattr(self, name) for name in self._tensor_names}

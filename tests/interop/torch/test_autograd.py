@@ -252,6 +252,33 @@ def test_a_layers_tensors_are_its_parameters_and_buffers():
     assert actkit.torch.__all__ == ["Layer"]
 
 
+@pytest.mark.usefixtures("torch_can_compile")
+def test_a_layers_keyword_can_be_assigned():
+    layer, x = actkit.torch.Layer(actkit.leaky_relu, negative_slope=0.5), -torch.ones(1)
+    compiled, copied = torch.compile(layer, backend="eager"), copy.copy(layer)
+    for slope in (0.25, 2, torch.nn.Parameter(torch.tensor(3.0))):
+        compiled(x)
+        layer.negative_slope = slope
+        assert layer(x) == compiled(x) == -slope
+    assert copied(x) == -0.5 and list(layer.state_dict()) == ["negative_slope"]
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("part", [np.max, lambda x: x.round() - x, actkit.relu, lambda x: x.astype(np.float16)])
+def test_a_formula_cannot_turn_gradients_off(mode, part):
+    def formula(x):
+        with mode():
+            constant = part(x)
+        return x * constant
+
+    kernel, x = actkit.kernel(formula), torch.ones(2, requires_grad=True)
+    with pytest.raises(actkit.TraceError, match="no_grad"):
+        kernel(x)
+    with mode():
+        assert kernel(x).tolist() == formula(np.ones(2)).tolist()
+
+
 def test_what_a_layer_refuses():
     with pytest.raises(TypeError, match="is not a kernel"):
         actkit.torch.Layer(torch.relu)
