@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ def batch(
         parameters = {name: _copy(value) for name, value in parameters.items()}  # they may be views of `out`
     normalize = late_import("actkit.functions.preprocessing").normalize
     normalize = partial(normalize, **parameters, axis=order.index(3), dtype=dtype, precision=precision)
-    is_identity = all(type(x) in (int, float) for x in (mean, std, divisor)) and (mean, std, divisor) == (0, 1, 1)
+    is_identity = all(isinstance(x, Real) for x in (mean, std, divisor)) and (mean, std, divisor) == (0, 1, 1)
     if is_identity and pixel.is_integer and types.name_of(dtype) == pixel:  # a float could not hold every 64-bit label
         normalize = partial(late_import("actkit.functions.arithmetic").clamp_min, min=pixel.range[0], dtype=dtype)
 

@@ -221,7 +221,8 @@ def test_a_bad_argument_is_an_error_and_nothing_is_written(images, keywords, err
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
-def test_wide_labels_are_kept_whole(dtype):
+@pytest.mark.parametrize("one", [1, np.int64(1)])
+def test_wide_labels_are_kept_whole(dtype, one):
     labels = np.full((4, 6), 2**62 + 1, dtype)
-    found = batch([labels], (2, 2), resized="fit", fill=2**62 + 3, method="nearest", divisor=1, dtype=dtype)
+    found = batch([labels], (2, 2), resized="fit", fill=2**62 + 3, method="nearest", divisor=one, dtype=dtype)
     assert found.dtype == dtype and found[0, 0].tolist() == [[2**62 + 1] * 2, [2**62 + 3] * 2]
