@@ -41,6 +41,9 @@ class Entry:
         self.last: tuple[Any, Any, Any] = None, None, None  # the last clone, with its code and defaults
         self.known = BoundedDict[Any, Any](CACHE_SIZE)  # by kind of arguments: specializations, and callees' sites
 
+    def __del__(self) -> None:
+        self.known.clear()  # its values refer back to it, which would keep a closure's arrays until a collection
+
     @dynamo.opaque
     def callable(self) -> Any:
         """What to call in place of the wrapped object."""

@@ -363,6 +363,23 @@ def test_a_replay_keeps_no_array_alive():
         gc.enable()
 
 
+@pytest.mark.parametrize("calls", [1, 12])
+def test_a_fused_closure_frees_its_arrays_as_soon_as_it_dies(calls):
+    def job(weights):
+        step = actkit.fuse(lambda x: np.exp(x) * weights + 1)
+        for _ in range(calls):
+            step(weights)
+        return weakref.ref(weights)
+
+    job(data())
+    gc.disable()
+    try:
+        reference = job(data())
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
 def test_threads_share_a_replay():
     fused, arrays = actkit.fuse(softmax), [data(shape=(600 + at, 500), seed=at) for at in range(4)] * 4
     with ThreadPoolExecutor(4) as pool:
