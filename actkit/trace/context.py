@@ -110,7 +110,7 @@ FACTS: dict[Fact, Callable[[Any, DType], Any]] = {
 }
 
 
-def _is_torch_recording() -> bool:
+def torch_grad_mode() -> bool:
     return bool(getattr(sys.modules.get("torch"), "is_grad_enabled", lambda: True)())
 
 
@@ -127,7 +127,7 @@ class TraceContext:
     copies: dict[int, tuple[Any, Any, Node]] = field(default_factory=dict)  # by id: an array, its copy and its input
     specializations: dict[SpecializationGuard, Any] = field(default_factory=dict)
     operations: int = 0
-    grad_mode: bool = field(default_factory=_is_torch_recording)
+    grad_mode: bool = field(default_factory=torch_grad_mode)
     requested: DType | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
@@ -220,9 +220,6 @@ class TraceContext:
 
     def count_operation(self) -> None:
         self.captured.check()
-        if _is_torch_recording() != self.grad_mode:
-            remedy = "compute that value before the call and pass it as an argument, or wrap the whole call"
-            raise misuse("a kernel's gradient cannot follow torch.no_grad() or its like within the formula", remedy)
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
             raise ValueError(f"a kernel holds at most {MAX_OPERATIONS} operations; split it{users_line()}")

@@ -16,7 +16,7 @@ from actkit.ir.node import Axes, Node, astype, constant, make, walk
 from actkit.ir.types import DType
 from actkit.support.libraries import foreign_item, has_own_arithmetic
 from actkit.trace import array_classes, errors, type_tests
-from actkit.trace.context import SMALL, TraceContext, Width, current
+from actkit.trace.context import SMALL, TraceContext, Width, current, torch_grad_mode
 from actkit.trace.display import TEXT_REMEDY, require_only_shown
 from actkit.trace.dtypes import shown_dtype
 from actkit.trace.errors import FUSE_CAN, TraceError, UnknownAttribute, misuse, unknown_function, untraceable
@@ -506,6 +506,9 @@ def lift(value: Any) -> Tracer:
     if isinstance(value, Tracer):
         if value.owner is not active:
             raise misuse("a traced value of another kernel was captured", "pass it as an argument")
+        if torch_grad_mode() != active.grad_mode:
+            remedy = "compute that value before the call and pass it as an argument, or wrap the whole call"
+            raise misuse("a kernel's gradient cannot follow torch.no_grad() or its like within the formula", remedy)
         return value
     if isinstance(value, NUMBERS):
         is_bool = isinstance(value, bool | np.bool_)
