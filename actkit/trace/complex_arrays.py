@@ -34,6 +34,9 @@ class ComplexTracer(Tracer):
     def true_class(self) -> Any:
         return self.real.true_class()
 
+    def plain_type(self) -> None:
+        return None
+
     @property
     def dtype(self) -> Any:
         name = np.result_type(self.real.dtype, np.complex64).name

@@ -114,6 +114,10 @@ def torch_grad_mode() -> bool:
     return bool(getattr(sys.modules.get("torch"), "is_grad_enabled", lambda: True)())
 
 
+def _raises_float_errors() -> bool:
+    return "raise" in np.geterr().values()
+
+
 @dataclass(eq=False, repr=False)
 class TraceContext:
     """An `argument` node indexes `arrays`. A `number` indexes `slots`, where captured numbers follow the arguments."""
@@ -128,6 +132,7 @@ class TraceContext:
     specializations: dict[SpecializationGuard, Any] = field(default_factory=dict)
     operations: int = 0
     grad_mode: bool = field(default_factory=torch_grad_mode)
+    raises_float_errors: bool = field(default_factory=_raises_float_errors)
     requested: DType | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast
@@ -220,6 +225,8 @@ class TraceContext:
 
     def count_operation(self) -> None:
         self.captured.check()
+        if _raises_float_errors() > self.raises_float_errors:
+            raise misuse("a kernel raises no floating-point errors", "test the result with np.isfinite, after the call")
         self.operations += 1
         if self.operations > MAX_OPERATIONS:
             raise ValueError(f"a kernel holds at most {MAX_OPERATIONS} operations; split it{users_line()}")

@@ -75,8 +75,12 @@ def is_calling(frame: FrameType, function: Callable[..., Any]) -> bool:
     return any(call is now for _, call in spans) or any(is_within(call, now) for call in passing)
 
 
+def opname(frame: FrameType) -> str:
+    return instructions(frame.f_code)[running(frame)].opname
+
+
 def is_in_operator(frame: FrameType) -> bool:
-    return instructions(frame.f_code)[running(frame)].opname in ("BINARY_OP", "COMPARE_OP")
+    return opname(frame) in ("BINARY_OP", "COMPARE_OP")
 
 
 def calls(frame: FrameType, function: Callable[..., Any]) -> Iterator[tuple[int, int]]:

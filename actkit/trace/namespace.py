@@ -190,7 +190,7 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None, *, device: Any = None)
     if x.is_surely_float:
         width = max(x.data_width, fill.data_width)
         fill = fill.like(fill.as_number(float_type(width, fill.scalar)), width)
-    return broadcast_like(xp.positive(fill), x)
+    return broadcast_like(xp.positive(fill), x).but(promoted=x.promoted)
 
 
 @define()
@@ -276,7 +276,7 @@ def along(parameter: Any, x: Any, axis: Any) -> Tracer:
 
 def _for_promotion(value: Any) -> Any:
     if not isinstance(value, Tracer) or not value.is_number:
-        return value.dtype if isinstance(value, Tracer) else value
+        return (value.plain_type() or value.dtype) if isinstance(value, Tracer) else value
     return kind if issubclass(kind := value.true_class(), np.generic) else 0 if issubclass(kind, int) else 0.0
 
 

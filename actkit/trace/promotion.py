@@ -102,6 +102,7 @@ def reduce(op: Op, x: Tracer, positions: Axes, keepdims: bool) -> Tracer:
     result = x.like(node, Width.of(node.type) if op in ARG_REDUCTIONS else x.data_width, exact=exact)
     kept = call_types.widest_integer if op is ops.sum else x.integer_type if op in (ops.min, ops.max) else None
     result = result.but(reduced=not x.scalar, integer_type=exact and kept)
+    result.promoted = frozenset([call_types.widest_integer]) if exact and op in (ops.sum, ops.prod) else x.promoted
     return result if keepdims else dropping(result, positions)
 
 
@@ -251,6 +252,7 @@ def _result(
         reduced=not scalar and all(value.scalar or value.reduced for value in values),
         data_width=Width.ANY if node.type == types.bool_ else _width(numbers),
         integer_type=integer_type,
+        promoted=frozenset(each for x in numbers for each in x.promoted if node.type != types.bool_),
         is_python_number=all(value.is_python_number for value in values),
         array_class=array_classes.of_result(values),
         selection=_common_selection(values),

@@ -165,6 +165,7 @@ class Tracer:
     typed: bool = False  # it comes from `.astype`, which sets a result's type when it is returned
     data_width: Width = Width.ANY
     integer_type: DType | None = None  # how it is returned, if it is a sum of integers or a selection among wide ones
+    promoted: frozenset[DType] = frozenset()  # the types of the arrays that NumPy would find its dtype from
     is_python_number: bool = False  # a scalar that no NumPy scalar in the formula went into
     array_class: type = np.ndarray  # of the argument that it stands for, or of what the plain function would compute
     is_pair: bool = False  # it is the values of torch's `.max(axis)`, which gives their indices too
@@ -176,8 +177,8 @@ class Tracer:
     @staticmethod
     def of_array(node: Node) -> Tracer:
         width, axes = Width.of(node.type), node.view.axes
-        is_id = width is Width.WIDE and node.type.is_integer
-        return Tracer(node, axes, graph_ndim=len(axes), data_width=width, integer_type=node.type if is_id else None)
+        kept, own = node.type if width is Width.WIDE and node.type.is_integer else None, frozenset([node.type])
+        return Tracer(node, axes, graph_ndim=len(axes), data_width=width, integer_type=kept, promoted=own)
 
     @property
     def ndim(self) -> int:
@@ -203,6 +204,7 @@ class Tracer:
         is_python_number = self.is_python_number and not typed
         x = self.but(node=node, data_width=width, typed=typed, exact=exact, is_python_number=is_python_number)
         x.integer_type, x.is_pair, x.array_class = None, False, array_classes.of_result([self])
+        x.promoted = frozenset([node.type]) if typed or node.type == types.bool_ else self.promoted
         return x
 
     def become(self, value: Tracer, source: Tracer | None = None) -> Tracer:
@@ -221,7 +223,7 @@ class Tracer:
         if len(value.axes) < len(self.axes) or value.scalar or (value.reduced and not self.reduced):
             value = xp.broadcast_like(value, self)
         aliases = tuple(each for each in self.aliases if each[0]() is not None and len(value.axes) == len(self.axes))
-        vars(self).update(vars(value), array_class=self.array_class, aliases=aliases)
+        vars(self).update(vars(value), array_class=self.array_class, promoted=self.promoted, aliases=aliases)
         for reference, converted in aliases:
             if (alias := reference()) is not None and alias is not source:
                 alias.become(converted(self), self)
@@ -294,18 +296,28 @@ class Tracer:
                 self.owner.specialize(node, "class")
         if self.scalar or (self.node.op is ops.argument and not self.reduced):
             return self.array_class
-        dtype = self.dtype
-        if self.exact and not self.typed:  # NumPy's is an integer, even where the kernel would return a float
-            inputs = [node.type for node in walk(self.nodes) if node.op is ops.argument and node.type.is_integer]
-            dtype = next((each for each in inputs if types.holds(each, self.exact.low, self.exact.high)), types.int64)
-        return array_classes.of_computed(self.array_class, self.ndim, dtype)
+        return array_classes.of_computed(self.array_class, self.ndim, self.plain_type() or self.dtype)
+
+    def plain_type(self) -> DType | None:
+        """The type that the plain function has for a computed array, unless that is a wider float than the kernel's."""
+        if self.typed or self.scalar or self.node.op is ops.argument or self.node.type == types.bool_:
+            return None
+        if self.exact:
+            integers = [types.widened(each) for each in self.promoted if each.is_integer]
+            integers += [types.of(each) for each in self._numpy_scalars() if issubclass(each, np.integer)]
+            return types.of(np.result_type(*integers or [self.owner.types.widest_integer]))
+        floats = [each for each in self.promoted if each in types.FLOATS]
+        return None if not floats else floats[0] if len(floats) == 1 and floats != [types.float64] else self.node.type
+
+    def _numpy_scalars(self) -> list[type[np.generic]]:
+        """The classes of those among the numbers that it is computed from."""
+        given = [self.owner.specialize(node, "class") for node in walk(self.nodes) if node.op is ops.number]
+        return [kind for kind in given if issubclass(kind, np.generic)]
 
     def _class_of_number(self) -> type[Any]:
         """A computed number is NumPy's if one of NumPy's scalars or functions went into it."""
         plain = bool if self.node.type == types.bool_ else float if self.integer() is None else int
-        given = [self.owner.specialize(node, "class") for node in walk(self.nodes) if node.op is ops.number]
-        numpys = [kind for kind in given if issubclass(kind, np.generic)]
-        if self.is_python_number and not numpys:
+        if not (numpys := self._numpy_scalars()) and self.is_python_number:
             return plain
         return (np.result_type(self.dtype) if self.typed or plain is bool else np.result_type(*numpys, plain())).type
 
@@ -319,8 +331,7 @@ class Tracer:
             is_input, origin = self.node.op is ops.argument, self.owner.origin_of(self.node)
             name = origins.get(origin, name) if is_input else call_types.natural
             name = self.node.type if is_input and call_types.work.is_integer else name
-            if not is_input and call_types.is_users and self.integer_type in (types.int64, types.uint64):
-                name = self.integer_type
+            name = (errors.is_users(frame) and self.plain_type()) or name
         return shown_dtype(name, self.array_class, self.ndim, frame)
 
     @property
@@ -516,7 +527,8 @@ def lift(value: Any) -> Tracer:
         is_exact = node is None and isinstance(value, int | np.integer) and active.types.work.is_float
         exact = Arithmetic(active.types.widest_integer, types.float64).literal(int(value)) if is_exact else None
         node = node or constant(cast(float, value), types.float64)
-        return Tracer(node, exact=exact, scalar=True, is_python_number=not isinstance(value, np.generic))
+        own = frozenset([types.of(value.dtype)] if isinstance(value, np.integer) else [])
+        return Tracer(node, exact=exact, scalar=True, promoted=own, is_python_number=not isinstance(value, np.generic))
     if isinstance(value, list | tuple | range):
         if (held := foreign_item(value)) and held != Tracer.__name__:
             remedy = "stack it and pass it as an argument"

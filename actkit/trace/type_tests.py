@@ -1,8 +1,8 @@
 """Find the type tests in running code, so that a tracer can answer them, or they can be refused.
 
-`isinstance` and `match` read `__class__`, and `hasattr` reads an attribute, so a tracer can answer those. `type`, a
-sequence pattern and array-api-compat's `is_numpy_array` cannot be overridden, so a hook looks at the bytecode and the
-variables of each function that runs.
+`isinstance` and `match` read `__class__`, and `hasattr` reads an attribute, so a tracer can answer those. `type`,
+`is`, a sequence pattern and array-api-compat's `is_numpy_array` cannot be overridden, so a hook looks at the bytecode
+and the variables of each function that runs.
 """
 
 import gc
@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from itertools import pairwise, takewhile
 from types import FrameType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from actkit.support.lock import LOCK
 from actkit.trace import array_classes
@@ -27,6 +29,7 @@ from actkit.trace.frames import (
     is_in_operator,
     is_within,
     loaded,
+    opname,
     running,
     site_of,
     start_of,
@@ -87,15 +90,13 @@ def is_testing_an_attribute(frame: FrameType) -> bool:
     return is_calling(frame, hasattr) or (is_calling(frame, getattr) and (has_handler or now.arg == 3))
 
 
-def _is_reading_an_attribute(frame: FrameType) -> bool:
-    return instructions(frame.f_code)[running(frame)].opname in _READING or is_calling(frame, getattr)
-
-
 def _attribute_of_true_class(x: Any, name: str) -> Any:
     """A tracer's `__getattribute__`. To a test, it has an attribute only if what it stands for has."""
     is_test = is_testing_an_attribute(frame := sys._getframe(1))
-    is_hidden = is_users(frame) and not _is_reading_an_attribute(frame) and hasattr(type(x), name)
-    if (is_test or is_hidden) and not hasattr(array_classes.as_tested(x.true_class()), name):
+    is_hidden = is_users(frame) and opname(frame) not in _READING and not is_calling(frame, getattr)
+    if (is_test or (is_hidden and hasattr(type(x), name))) and not hasattr(
+        array_classes.as_tested(x.true_class()), name
+    ):
         if is_test:
             raise AttributeError(name)
         postpone_hidden_test(frame)
@@ -111,7 +112,7 @@ def reading_frame() -> FrameType:
 def may_see_stand_in(name: str) -> bool:
     """Whether a formula that uses the library function or class of this name needs `watching`."""
     is_of_compat = name.startswith("is_") and name.endswith("_array")
-    return is_of_compat or name in ("type", "hasattr", "getattr", "AttributeError")
+    return is_of_compat or name in ("type", "is", "hasattr", "getattr", "AttributeError")
 
 
 @contextmanager
@@ -168,11 +169,26 @@ def _refuse_wrong_answers(frame: FrameType, event: str, tracer_class: Any) -> No
             if not is_for_error:
                 raise error
             active.postponed[frame.f_code, end] = error
+    for at in (at for at, each in enumerate(code) if each.opname == "IS_OP"):
+        kinds = [*map(type, _named_operands(frame, at))]
+        if len(kinds) == 2 and tracer_class in kinds and any(issubclass(each, float | np.ndarray) for each in kinds):
+            place = Place(frame.f_code.co_filename, start_of(code[at])[0], frame.f_code.co_name, frame.f_globals)
+            raise misuse("`is` would not recognise a stand-in", "write np.isnan(x), or use None as the default", place)
     if any(each.opname == "MATCH_SEQUENCE" for each in code):
         for subject in [each for each, after in pairwise(code) if after.opname in ("COPY", "MATCH_SEQUENCE")]:
             for name, x in loaded(frame, subject):
                 if issubclass(type(x), tracer_class) and issubclass(x.true_class(), Sequence):
                     raise _error("a sequence pattern would not match a stand-in", name, frame, start_of(subject)[0])
+
+
+def _named_operands(frame: FrameType, at: int) -> list[Any]:
+    """The values of the dotted names in an instruction's expression."""
+    code, values = instructions(frame.f_code), list[Any]()
+    for each in (each for each in code[:at] if is_within(each, code[at])):
+        if each.opname == "LOAD_ATTR" and values:
+            values[-1] = inspect.getattr_static(values[-1], each.argval, None)
+        values += [value for _, value in loaded(frame, each)]
+    return values
 
 
 def _tracers_in(frame: FrameType, events: list[str], indices: Sequence[int], tracer_class: Any) -> Iterator[str]:

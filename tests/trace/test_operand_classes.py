@@ -77,7 +77,7 @@ class Holder:
         return type(self.mode) is np.ndarray
 
 
-is_a = isinstance
+is_a, SENTINEL = isinstance, object()
 TESTS = {
     "computed": lambda x: isinstance(np.exp(x if x.ndim else -x), np.ndarray),
     "a total": lambda x: isinstance(x.sum(), np.ndarray),
@@ -96,6 +96,7 @@ TESTS = {
     "another library": is_torch_array,
     "an attribute of both": lambda x: hasattr(x, "shape"),
     "an attribute of neither": lambda x: hasattr(x, "iloc") or getattr(x, "values", None),
+    "identities of other things": lambda x, unset=SENTINEL: x is not unset and x.dtype.type is np.float32,
     "the type of a dtype": lambda x: type(x.dtype) is np.dtypes.Float32DType and x.dtype.type(2),
     "the type of a tuple": lambda x: (lambda *parts: type(parts) is tuple)(x),
     "the type of a holder": lambda x: (lambda held: type(held) is Holder and type(held.mode) is not str)(Holder(x)),
@@ -236,6 +237,14 @@ def reads_its_own_error(x):
         return str(error) == "ndarray"
 
 
+def overflows(x):
+    try:
+        with np.errstate(over="raise"):
+            return np.exp(x * 1000) is None
+    except FloatingPointError:
+        return True
+
+
 ALIASES = SimpleNamespace(is_a=isinstance, has=hasattr, get=getattr)
 UNANSWERED = {
     "a caught error": (reads_an_error, X),
@@ -246,6 +255,9 @@ UNANSWERED = {
     "the class by name": (lambda x: operator.attrgetter("__class__")(x) is np.ndarray, X),
     "dir": (lambda x: "T" in dir(x), X),
     "dir of a number": (lambda k: "shape" in dir(k), 2.0),
+    "the identity of a number": (lambda k: k is np.nan, np.nan),
+    "the identity of an array": (lambda x: x is X, X),
+    "a floating-point error": (overflows, X),
     "a size in memory": (lambda x: sys.getsizeof(x) > 100, X),
     "a helper": (lambda x: type(x) is np.ndarray, X),
     "a variable": (asks_of_a_variable, X),
@@ -811,6 +823,35 @@ def test_a_total_of_integers_tests_as_an_integer(dtype):
         for kind in (np.integer, np.floating):
             assert answer(lambda x, f=total, kind=kind: isinstance(f(x), kind), x) == isinstance(total(x), kind)
     assert answer(lambda x: isinstance(x.max(), x.dtype.type), x)
+
+
+def masked(x, k):
+    x = x.copy()
+    x[x < 2] = 0
+    return x
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int64", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        masked,
+        lambda x, k: np.abs(np.clip(x, 0, 3)) * 2,
+        lambda x, k: np.where(x.astype(np.float64) > 1, x, 0) - x.min(),
+        lambda x, k: np.zeros_like(x),
+        lambda x, k: (x > 1) * 2,
+        lambda x, k: x.astype(np.int32) + 1,
+        lambda x, k: x.astype(np.int8) * k,
+        lambda x, k: x.astype(np.int8) * np.int16(300),
+        lambda x, k: x.astype(np.int16).sum(keepdims=True),
+        lambda x, k: x.astype(np.float32) / 255,
+        lambda x, k: np.exp(x.astype(np.float64)),
+    ],
+)
+def test_a_computed_array_has_the_plain_functions_dtype(part, dtype):
+    x, k = X.astype(dtype), np.int32(300)
+    expected = part(x, k).dtype
+    assert answer(lambda x, k: part(x, k).dtype == np.result_type(part(x, k)) == expected, x, k)
 
 
 @pytest.mark.parametrize("given", [np.uint8(2), np.int64(2), np.float32(2), np.float64(2), 2, 2.5])

@@ -214,6 +214,8 @@ class Reads(GuardBuilder):
             key = self._immutable(a) if is_plain else NOTHING
             return self.escape(a, b) if key is NOTHING else self.fetch(b, contains, key)
         if symbol == "is":
+            if len(known) == 1 and isinstance(known[0], float | np.ndarray):  # the other may stand in for this one
+                self.library_calls.add("is")
             if known and (a is TRACED or b is TRACED):
                 return self.constant(False)
             if len(known) == 2 and any(each is None for each in known):
