@@ -61,7 +61,7 @@ def _operators(name: str) -> tuple[Any, Any, Any]:
         return getattr(xp, name)(a, b)
 
     def reflected(a: Tracer, b: Any) -> Any:
-        type_tests.withdraw_hidden_test(a.owner, sys._getframe(1))
+        type_tests.withdraw_hidden_test()
         return forward(b, a)
 
     def in_place(a: Tracer, b: Any) -> Any:
@@ -422,7 +422,6 @@ class Tracer:
         return xp
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **keywords: Any) -> Any:
-        type_tests.withdraw_hidden_test(self.owner, sys._getframe(1))
         if method != "__call__":
             raise unknown_function(f"{ufunc.__name__}.{method}")
         if all(getattr(sys.modules.get(home), ufunc.__name__, None) is not ufunc for home in _UFUNC_HOMES):
@@ -436,7 +435,6 @@ class Tracer:
         return result
 
     def __array_function__(self, function: Any, _: Any, args: Any, keywords: Any) -> Any:
-        type_tests.withdraw_hidden_test(self.owner, sys._getframe(1))
         if function.__module__ == "numpy.lib.scimath":  # the usual names, but complex results
             raise unknown_function(f"emath.{function.__name__}")
         kind = args[0].array_class if args and isinstance(args[0], Tracer) else np.ndarray
@@ -472,6 +470,7 @@ def float_type(width: Width, on_numbers_alone: bool) -> DType:
 
 def call_numpy_style(name: str, args: tuple[Any, ...], keywords: dict[str, Any], kind: type = np.ndarray) -> Any:
     """Call a function of `xp` as this class of array means it, and apply NumPy's `out`, `where` and `dtype`."""
+    type_tests.withdraw_hidden_test()
     if name not in vars(xp):
         raise unknown_function(name)
     function, outs = vars(xp)[array_classes.function_for(kind, name, args, keywords)], keywords.pop("out", None)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise, takewhile
+from traceback import walk_stack
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ import numpy as np
 
 from actkit.support.lock import LOCK
 from actkit.trace import array_classes
-from actkit.trace.context import TraceContext, active_context
+from actkit.trace.context import active_context
 from actkit.trace.errors import Place, TraceError, is_users, misuse, package_of
 from actkit.trace.frames import (
     calls,
@@ -59,9 +60,10 @@ def postpone_hidden_test(frame: FrameType) -> None:
         active.postponed[site_of(frame)] = misuse("this test would see the class of a stand-in", remedy)
 
 
-def withdraw_hidden_test(active: TraceContext, frame: FrameType) -> None:
-    """NumPy or an operator has called the tracer, so it had asked only to find which operand goes first."""
-    if active.postponed:
+def withdraw_hidden_test() -> None:
+    """The code that asked has now called the tracer, so it was only finding a method, or which operand goes first."""
+    if (active := active_context.get(None)) and active.postponed:
+        frame = next(each for each, _ in walk_stack(sys._getframe(1)) if package_of(each) != "actkit")
         active.postponed.pop(site_of(frame), None)
 
 
@@ -92,14 +94,13 @@ def is_testing_an_attribute(frame: FrameType) -> bool:
 
 def _attribute_of_true_class(x: Any, name: str) -> Any:
     """A tracer's `__getattribute__`. To a test, it has an attribute only if what it stands for has."""
-    is_test = is_testing_an_attribute(frame := sys._getframe(1))
-    is_hidden = is_users(frame) and opname(frame) not in _READING and not is_calling(frame, getattr)
-    if (is_test or (is_hidden and hasattr(type(x), name))) and not hasattr(
-        array_classes.as_tested(x.true_class()), name
-    ):
-        if is_test:
-            raise AttributeError(name)
-        postpone_hidden_test(frame)
+    if package_of(frame := sys._getframe(1)) != "actkit":
+        is_test, is_read = is_testing_an_attribute(frame), opname(frame) in _READING or is_calling(frame, getattr)
+        is_hidden = not is_read and is_users(frame) and hasattr(type(x), name)
+        if (is_test or is_hidden) and not hasattr(array_classes.as_tested(x.true_class()), name):
+            if is_test:
+                raise AttributeError(name)
+            postpone_hidden_test(frame)
     return object.__getattribute__(x, name)
 
 
