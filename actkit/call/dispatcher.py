@@ -66,7 +66,8 @@ class Dispatcher:
     def _read_and_run(self, args: Arguments, keywords: Keywords) -> Any:
         """An image or a dataset has no dispatch key until it has been read, and a call must read it only once."""
         if self.cache.has_parts and (library := next(filter(None, map(container_of, args)), None)):
-            result = adapters.adapter_for(library).run_in_parts(args, partial(self._run_cached, **keywords))
+            with errors_naming(self.definition.name):
+                result = adapters.adapter_for(library).run_in_parts(args, partial(self._run_cached, **keywords))
             if result is not NotImplemented:
                 return result
         if args and 0 not in self._roles and "inplace" not in keywords and is_array_source(args[0]):
@@ -109,8 +110,9 @@ class Dispatcher:
     def _add_entry(self, context: Any, args: Arguments, keywords: Keywords, checked: adapters.CheckedCall) -> None:
         for part in checked.parts:
             read = {x.position: Unwrapped(x.given, x.unwrapped_from) for x in part.arguments if x.kind == "array"}
-            self.cache.has_parts, plain = True, tuple(read.get(at, x) for at, x in enumerate(args))
-            self._add_entry(context, plain, keywords, adapters.CheckedCall(part, checked.run, lambda entry: entry))
+            if read.keys() <= {*range(len(args))}:  # `run_in_parts` unwraps neither keywords nor defaults
+                self.cache.has_parts, plain = True, tuple(read.get(at, x) for at, x in enumerate(args))
+                self._add_entry(context, plain, keywords, adapters.CheckedCall(part, checked.run, lambda entry: entry))
         prepared, task = checked.prepared, checked.prepared.task
         if checked.adapt_entry is None or prepared.variant.guards is None:
             return

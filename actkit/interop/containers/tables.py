@@ -95,7 +95,9 @@ class TableAdapter(Adapter):
         """Each group of columns is a part. Checking it again would take far longer than a small kernel does."""
         try:
             tables = {at: self.table(x, "") for at, x in enumerate(args) if container_of(x) == self.library}
-            groups = self.groups([*tables.values()]) if _are_small_and_alike(tables.values()) else []
+            if not _are_small_and_alike(tables.values()):
+                return NotImplemented
+            groups = self.groups([table for table in tables.values() if table.has_columns]) or [ALL]
         except (TypeError, ValueError):  # the checks will raise it again, with the argument's name
             return NotImplemented
         inputs = [table.x for table in tables.values()]
@@ -110,7 +112,7 @@ class TableAdapter(Adapter):
                 return result
             masks = [np.ma.getmaskarray(values) for values in own.values() if is_masked(values)]
             blocks.append((columns, np.ma.MaskedArray(result, np.logical_or.reduce(masks)) if masks else result))
-        return self.new_like(inputs, blocks) if blocks else NotImplemented
+        return self.new_like(inputs, blocks)
 
     def prepare(self, request: Request) -> CheckedCall:
         given, masked = request.containers_of(self.library, holds_masks=True), request.masked_arrays()

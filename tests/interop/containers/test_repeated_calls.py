@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import actkit
+from actkit.interop.containers.tables import SHORTEST_RUN
 from tests.call.test_array_likes import Readable
 
 pd, pl, pa, xr = (pytest.importorskip(name) for name in ("pandas", "polars", "pyarrow", "xarray"))
@@ -134,3 +135,26 @@ def test_a_repeated_call_on_several_series_joins_their_names_and_masks():
         assert a[0] == 1
     with pytest.raises(ValueError, match="labels"):
         actkit.add(a, b[::-1])
+
+
+@each_table
+def test_a_table_may_be_a_keyword_or_a_default(make):
+    x, default = mixed(make), mixed(make)
+    kernel = actkit.kernel(lambda x, y=default: x + y)
+    wanted = actkit.kernel(lambda x: x + x)(x)
+    for _ in range(3):
+        for result in (kernel(x, y=x), kernel(x=x, y=x), kernel(x)):
+            assert result.equals(wanted)
+
+
+@pytest.mark.parametrize("make", [pl.Series, pa.array])
+def test_a_repeated_call_takes_lone_columns_of_any_length(make):
+    for length in (3, SHORTEST_RUN, 2 * SHORTEST_RUN - 1, 2 * SHORTEST_RUN):
+        assert np.array_equal(actkit.add(ones(make, length), ones(make, length)), np.full(length, 2))
+
+
+def test_a_repeated_call_names_the_kernel_if_its_result_cannot_be_held():
+    x = pd.DataFrame({"a": np.float32([1]), "b": [3.0]})
+    actkit.negative(x, dtype="float16")
+    with pytest.raises(TypeError, match="negative: pandas has no nullable float16"):
+        actkit.negative(x.astype({"b": "Float64"}), dtype="float16")
