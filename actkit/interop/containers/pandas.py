@@ -172,7 +172,7 @@ def _assembled(blocks: list[Block], axes: list[Any], inputs: list[Any], name: An
 
 def _frame(arrays: list[tuple[Any, Any]], index: Any, columns: Any) -> Any:
     """From each block and its columns' positions. Before pandas 3, only a far slower way is public."""
-    if not pd.__version__.startswith(("1.", "2.")):
+    if not pd.__version__.startswith("2."):
         return late_import("pandas.api.internals").create_dataframe_from_blocks(arrays, index, columns)
     frame = pd.concat([pd.DataFrame(array.T, columns=held, copy=False) for array, held in arrays], axis=1, copy=False)
     frame.sort_index(axis=1, inplace=True)
