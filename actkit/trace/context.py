@@ -114,6 +114,10 @@ def torch_grad_mode() -> bool:
     return bool(getattr(sys.modules.get("torch"), "is_grad_enabled", lambda: True)())
 
 
+def standard_streams() -> tuple[Any, Any]:
+    return sys.stdout, sys.stderr
+
+
 def _raises_float_errors() -> bool:
     return "raise" in np.geterr().values()
 
@@ -133,6 +137,7 @@ class TraceContext:
     operations: int = 0
     grad_mode: bool = field(default_factory=torch_grad_mode)
     raises_float_errors: bool = field(default_factory=_raises_float_errors)
+    streams: tuple[Any, Any] = field(default_factory=standard_streams)
     requested: DType | None = None  # the type that the call of the innermost kernel has asked its result to be
     needing_elements: dict[Node, str] = field(default_factory=dict)  # counts, and the reductions that need them
     matched: list[Node] = field(default_factory=list)  # nodes that are not computed, but whose arguments must broadcast

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+FORMATTING = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING")  # how the instructions of an f-string begin
 
 Site = tuple[CodeType, int]  # an instruction, by its index
 

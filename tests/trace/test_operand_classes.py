@@ -703,6 +703,10 @@ READING = [
     "return sys.stdout.write(str(a)) == 1",
     "assert str(a) != 'nan'; return True",
     "print(a, file=(file := io.StringIO())); return file.getvalue() == '2\\n'",
+    "print(*[a], file=notes); return notes.last == '2'",
+    "print(a, **dict(file=notes)); return notes.last == '2'",
+    "print(f'{a}' == '2' and keys.append(0)); return keys",
+    "print(keys.append(0) if f'{a}' == '2' else 0); return keys",
     "print(a, file=notes); return notes.last == '2'",
     "with contextlib.redirect_stdout(io.StringIO()) as file: print(a); return '2' in file.getvalue()",
     "with warnings.catch_warnings(record=True, action='always') as seen: warnings.warn(f'{a}'); return seen",
@@ -762,6 +766,23 @@ def test_a_traced_value_can_be_written_out(body, capsys, caplog, recwarn):
     with caplog.at_level(logging.INFO):
         assert_same(actkit.kernel(formula_of(f"{body}\n    return x * a"))(X, 2), X * 2)
     assert "<traced " in "".join([*capsys.readouterr(), caplog.text, *(str(each.message) for each in recwarn)])
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "print(x)",
+        "print(*x.shape)",
+        "print('the shape is', x.shape, file=sys.stderr)",
+        "print(f'{a:.2f} and {x.shape!r}', end='')",
+        "print(\nx.ndim,\nf'{x.sum()}',\nfile=sys.stdout)",
+    ],
+)
+@pytest.mark.parametrize("start", ["", "np.random.random(); "])
+def test_any_formula_can_print(start, call, capsys):
+    assert_same(actkit.kernel(formula_of(f"{start}{call}\n    return x * a"))(X, 2), X * 2)
+    assert "<traced " in "".join(capsys.readouterr())
 
 
 def test_a_formula_cannot_read_its_text_back_from_a_handler(monkeypatch):

@@ -22,7 +22,7 @@ from types import CellType, CodeType
 from typing import Any
 
 from actkit.trace.errors import Place
-from actkit.trace.frames import ALWAYS_JUMPS, ENDS, Site, control_flow, variable_accesses
+from actkit.trace.frames import ALWAYS_JUMPS, ENDS, FORMATTING, Site, control_flow, variable_accesses
 
 MOST_INSTRUCTIONS = 20_000  # some tens of milliseconds
 
@@ -30,8 +30,7 @@ TRACED, UNKNOWN, _NULL = object(), object(), object()
 
 _IGNORED = {"RESUME", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "PRECALL", "MAKE_CELL", "COPY_FREE_VARS", "DELETE_FAST"}
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
-_FORMATTING = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING")
-_ONE_RESULT = ("BUILD_", "UNARY_", "GET_ITER", "MAKE_FUNC", *_FORMATTING)
+_ONE_RESULT = ("BUILD_", "UNARY_", "GET_ITER", "MAKE_FUNC", *FORMATTING)
 _TESTS = {"IS_OP": "is", "CONTAINS_OP": "in"}
 
 
@@ -282,7 +281,7 @@ class _Frame:
                 raise Open("has code that cannot be checked")
             case _ if op.startswith(_ONE_RESULT):
                 operands = self._pop(1 - dis.stack_effect(instruction.opcode, instruction.arg))
-                push(interpreter.text_of(*operands) if op.startswith(_FORMATTING) else interpreter.escape(*operands))
+                push(interpreter.text_of(*operands) if op.startswith(FORMATTING) else interpreter.escape(*operands))
             case _:
                 self._forget_stack()
 
