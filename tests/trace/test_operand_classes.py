@@ -297,6 +297,23 @@ def test_a_test_that_would_see_the_stand_in_is_refused(name):
     assert __file__ in str(caught.value) and sys.getprofile() is None
 
 
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+@pytest.mark.parametrize("call", ["pd.api.types.is_scalar(a)", "is_integer(a)", "1 if types.is_float(a) else 0"])
+def test_pandas_tests_of_a_number_are_refused(call):
+    pd = pytest.importorskip("pandas")
+    test = eval(f"lambda a: {call}", {"pd": pd, "types": pd.api.types, "is_integer": pd.api.types.is_integer})
+    assert not answer(test, X)
+    with pytest.raises(actkit.TraceError, match="would not recognise a stand-in"):
+        answer(lambda x, a: test(a), X, 2)
+
+
+@pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
+def test_pandas_cannot_take_a_nan_for_a_number():
+    pd = pytest.importorskip("pandas")
+    with pytest.raises(actkit.TraceError):
+        actkit.kernel(lambda a: np.where(pd.isna(a), 0, a))(np.nan)
+
+
 @pytest.mark.parametrize("name", ["a helper", "a variable", "array-api-compat"])
 def test_type_tests_are_refused_under_a_profiler_too(name):
     test, calls, tracing = UNANSWERED[name][0], [], sys.gettrace()
