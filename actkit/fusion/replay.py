@@ -16,6 +16,7 @@ No length is fixed. Recording compares a size only with powers of two from `LARG
 """
 
 import ast
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -80,8 +81,11 @@ class Interpreter:
 
         head = f"def replay({', '.join(f'a{at}' for at in range(len(names)))}):"
         lines = ["try:", *(f" {line}" for line in self.guards), "except Exception: return", *ending]
-        exec("\n ".join([head, *lines, "return results" if items else "return results[0]"]), self.constants)
-        return tuple(each.array for each in results) if items else results[0].array, self.constants.pop("replay")
+        text = "\n ".join([head, *lines, "return results" if items else "return results[0]"])
+        # Without the GIL, a function that is not nested would keep the closure's arrays until a collection.
+        code = compile(text, "<replay>", "exec").co_consts[0]
+        replay = FunctionType(code.replace(co_flags=code.co_flags | inspect.CO_NESTED), self.constants)
+        return tuple(each.array for each in results) if items else results[0].array, replay
 
     def _pass(self, results: list[Deferred], roots: list[Any]) -> tuple[passes.Pass, list[str]]:
         """The pass, and the lines that run it."""
