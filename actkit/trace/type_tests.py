@@ -40,7 +40,7 @@ from actkit.trace.frames import (
 
 _DEEPEST = 4  # how many references may lie between a variable and a tracer that an expression takes out of it
 _READING = ("LOAD_ATTR", "LOAD_METHOD")
-_OF_PANDAS = frozenset({"is_scalar", "is_integer", "is_float"})  # they are compiled, and read a number's real type
+_OF_PANDAS = ("is_scalar", "is_integer", "is_float")  # they are compiled, and read a number's real type
 _watched = 0  # how many traces are in `watching`, on all threads
 
 
@@ -177,8 +177,8 @@ def _refuse_wrong_answers(frame: FrameType, event: str, tracer_class: Any) -> No
         if len(kinds) == 2 and tracer_class in kinds and any(issubclass(each, float | np.ndarray) for each in kinds):
             place = Place(frame.f_code.co_filename, start_of(code[at])[0], frame.f_code.co_name, frame.f_globals)
             raise misuse("`is` would not recognise a stand-in", "write np.isnan(x), or use None as the default", place)
-    if (pandas := sys.modules.get("pandas.api.types")) and not _OF_PANDAS.isdisjoint(frame.f_code.co_names):
-        for at in (at for at, each in enumerate(code) if each.opname == "CALL"):
+    if pandas := sys.modules.get("pandas.api.types"):
+        for at in (at for at, each in enumerate(code) if each.opname == "CALL" and each.arg == 1):
             match _named_operands(frame, at):
                 case [test, x] if type(x) is tracer_class and issubclass(x.true_class(), Number | np.bool_):
                     for name in (name for name in _OF_PANDAS if getattr(pandas, name) is test):
@@ -193,7 +193,7 @@ def _refuse_wrong_answers(frame: FrameType, event: str, tracer_class: Any) -> No
 def _named_operands(frame: FrameType, at: int) -> list[Any]:
     """The values of the dotted names in an instruction's expression."""
     code, values = instructions(frame.f_code), list[Any]()
-    for each in (each for each in code[:at] if is_within(each, code[at])):
+    for each in [*takewhile(lambda each: is_within(each, code[at]), reversed(code[:at]))][::-1]:
         if each.opname in _READING and values:
             values[-1] = inspect.getattr_static(values[-1], each.argval, None)
         values += [value for _, value in loaded(frame, each)]

@@ -298,10 +298,10 @@ def test_a_test_that_would_see_the_stand_in_is_refused(name):
 
 
 @pytest.mark.filterwarnings("ignore::actkit.TraceWarning")
-@pytest.mark.parametrize("call", ["pd.api.types.is_scalar(a)", "is_integer(a)", "1 if types.is_float(a) else 0"])
+@pytest.mark.parametrize("call", ["pd.api.types.is_scalar(a)", "is_whole(a)", "1 if types.is_float(a) else 0"])
 def test_pandas_tests_of_a_number_are_refused(call):
     pd = pytest.importorskip("pandas")
-    test = eval(f"lambda a: {call}", {"pd": pd, "types": pd.api.types, "is_integer": pd.api.types.is_integer})
+    test = eval(f"lambda a: {call}", {"pd": pd, "types": pd.api.types, "is_whole": pd.api.types.is_integer})
     assert not answer(test, X)
     with pytest.raises(actkit.TraceError, match="would not recognise a stand-in"):
         answer(lambda x, a: test(a), X, 2)
