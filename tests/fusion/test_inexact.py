@@ -39,7 +39,9 @@ def test_a_function_over_itself_is_one(ratio, dtype):
     for f in FUNCTIONS:
         fused = actkit.fuse(ratio)
         for value in np.linspace(0.3, 13, 24):
-            assert (fused(f, np.full(20_000, value, dtype)) == 1).all(), (f, value)
+            found = fused(f, x := np.full(20_000, value, dtype))
+            # With AVX-512, NumPy's own `**` of a scalar may differ from that of an array.
+            assert (found == 1).all() or np.array_equal(found, ratio(f, x)), (f, value)
 
 
 def test_the_maximum_is_white():
@@ -79,6 +81,35 @@ def into_integers(x):
 )
 def test_what_is_rounded_is_numpys(function):
     agree(function, data("float64"))
+
+
+def into_a_reversed_array(x):
+    out = np.empty_like(x)
+    np.arctan(x, out=out[::-1])
+    return np.floor(out * 1e17)
+
+
+def beside_its_own_reverse(x):
+    y = np.log1p(x[::-1])
+    return y[::-1][::-1] == y, np.floor(y[::-1] * 1e17)
+
+
+@pytest.mark.parametrize("size", [20_000, 300_000])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.floor(x**2.2 * 1e17)[::-1] + 1,
+        lambda x: np.floor(np.log1p(x)[::-1] * 1e17),
+        lambda x: np.floor(np.log1p(x[::-1]) * 1e17),
+        lambda x: np.floor(np.log1p((x * 2)[::-1]) * 1e17),
+        lambda x: np.floor(np.log1p(x[::-1] * 2) * 1e17),
+        into_a_reversed_array,
+        beside_its_own_reverse,
+    ],
+)
+def test_what_is_rounded_is_numpys_in_either_direction(function, size):
+    """With AVX-512, NumPy's last bits depend on the sign of a stride."""
+    agree(function, abs(data("float64", size)))
 
 
 def test_a_large_array_is_rounded_in_blocks():

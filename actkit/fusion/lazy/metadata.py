@@ -37,9 +37,9 @@ class ArrayMeta:
     Instances are interned, so that they are hashed and compared by identity.
     """
 
-    def __init__(self, library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) -> None:
+    def __init__(self, library: Any, dtype: Any, shape: Shape, strides: Shape, is_reversed: bool = False) -> None:
         self.library, self.dtype, self.shape, self.strides, self.size = library, dtype, shape, strides, prod(shape)
-        self.type = types.of(dtype)
+        self.type, self.is_reversed = types.of(dtype), is_reversed  # whether the operand has a negative stride
         self.is_weak = dtype is int or dtype is float  # a Python number, which takes the type of the arrays beside it
         self.axes = (*layout.axis_order(shape, "K", [self]),)  # from the slowest in memory to the fastest
         self.is_in_c_order = self.axes == (*range(len(shape)),)
@@ -99,14 +99,15 @@ def array_meta(array: Any) -> ArrayMeta:
         if step and shape[-axis] > 1:
             own[-axis] = next_own if strides[-axis] == dense else 2 * next_own
             dense, next_own = step * shape[-axis], 2 * own[-axis]
-    meta = _interned(library, dtype, (*[2 if length > 1 else length for length in shape],), (*own,))
+    is_reversed = any(stride < 0 and length > 1 for stride, length in zip(strides, shape))
+    meta = _interned(library, dtype, (*[2 if length > 1 else length for length in shape],), (*own,), is_reversed)
     if is_usual and meta.dtype is dtype:
         _usual_metas[id(dtype), len(shape)] = meta
     return meta
 
 
-def _interned(library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) -> ArrayMeta:
-    if found := _metas.get(key := (library, id(dtype), shape, strides)):
+def _interned(library: Any, dtype: Any, shape: Shape, strides: Shape, is_reversed: bool = False) -> ArrayMeta:
+    if found := _metas.get(key := (library, id(dtype), shape, strides, is_reversed)):
         return found
     if dtype.type in _ALIASES or dtype.metadata:
         raise Unfused(f"its data is a variant of {dtype}")
@@ -115,8 +116,8 @@ def _interned(library: Any, dtype: Any, shape: Shape, strides: tuple[int, ...]) 
     if 0 in shape:
         raise Unfused("an array is empty")
     if dtype is not (usual := np.dtype(dtype.type)):  # as after unpickling
-        return _interned(library, usual, shape, strides)
-    return _metas.add(key, ArrayMeta(library, dtype, shape, strides))
+        return _interned(library, usual, shape, strides, is_reversed)
+    return _metas.add(key, ArrayMeta(library, dtype, shape, strides, is_reversed))
 
 
 def dense_meta(library: Any, dtype: Any, shape: Shape, axes: Sequence[int] = ()) -> ArrayMeta:

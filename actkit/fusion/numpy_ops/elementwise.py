@@ -158,6 +158,7 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
 
     def by_library(*args: LazyValue) -> Any:
         arrays = [pending.computed(result.library, arg) for arg in args[:count]]
+        arrays = [x.copy("K") if min(x.strides, default=0) < 0 else x for x in arrays]  # see `_refuse_reversed`
         arrays = [x[()] if isinstance(x, np.ndarray) else x for x in arrays]  # CuPy takes a scalar, but no 0-d array
         return result.library.asarray(function(*arrays, *constants, **static.keywords))
 
@@ -165,6 +166,7 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     if ufunc in graphs.INEXACT and type.is_float and exponent not in EXACT_EXPONENTS:
         template.op.function = name_of(result.library, getattr(function, "ufunc", ufunc), type)
         template.op.by_library = by_library
+        _refuse_reversed(metas)
     template.op.rounds |= ufunc.__name__ in graphs.ROUNDING
     template.is_exact &= order != 0
     if function in OPERATORS and result.library is np and len(metas) == 2:
@@ -173,6 +175,14 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     if not (static or template.reusable or template.op.rounds or ufunc is np.power) and template.is_exact:
         fast_path.known.add((function, *metas, fast_path.ABSENT)[:3], (template, False))
     return template
+
+
+def _refuse_reversed(metas: Sequence[ArrayMeta]) -> None:
+    """With AVX-512, NumPy has other last bits for negative strides. A later view changes a recorded op's strides, so
+    only those that run forwards are recorded, and the library then always computes them forwards.
+    """
+    if any(each.is_reversed for each in metas):
+        raise Unfused("NumPy may have other last bits for a reversed array")
 
 
 def _order_of_ties(function: Callable[..., Any], result: ArrayMeta, metas: Sequence[ArrayMeta]) -> int:
@@ -202,6 +212,7 @@ def _out_template(out: ArrayMeta, where: ArrayMeta | None, *key: Any) -> OpTempl
     template, is_exact = OpTemplate(op, metas, out, template.number_types), template.is_exact
     template.is_exact &= is_exact
     op.function, op.rounds = own.function, own.rounds or (own.type.is_float and out.type.is_integer)
+    _refuse_reversed([out] if own.function else [])
     op.by_library = lambda *args: own.by_library(*args).astype(out.dtype, copy=False)
     return template
 
