@@ -7,16 +7,14 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from enum import Enum, auto
 from types import NoneType
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 from actkit.ir import ranges, types
 from actkit.ir.types import DType
-from actkit.support.lock import LOCK
+from actkit.support.caches import InternTable
 
 Axes = tuple[int, ...]  # counted from the end, which broadcasting does not change, and in order
 
 OPS: dict[str, Op] = {}
-_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 
 
 class Precision(Enum):
@@ -153,11 +151,13 @@ class Node:
         return OPS["logical_not"](self)
 
 
+_interned = InternTable(Node)
+
+
 def make(op: Op, type: DType, *args: Node, attr: Any = None) -> Node:
     """A node exactly as it is given. This is for an operation whose operands do not tell its type."""
     key = (op, type, args, spelled(attr) if isinstance(attr, float) else attr)
-    with LOCK:  # a weak dictionary's `setdefault` is not atomic
-        return _interned.get(key) or _interned.setdefault(key, Node(op, type, args, attr))
+    return _interned.get(key, op, type, args, attr)
 
 
 def spelled(attr: Any) -> str:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 from actkit.ir import ops, verify
 from actkit.ir.node import Axes, Node, Op, input_node, make, spelled, walk
 from actkit.ir.ops import PER_ROW, REDUCTIONS
 from actkit.ir.rewrite import substitute
 from actkit.ir.types import DType
-from actkit.support.lock import LOCK
+from actkit.support.caches import InternTable
 
 Shape = tuple[int, ...]
-
-_programs: WeakValueDictionary[tuple[Node, ...], Program] = WeakValueDictionary()
 
 
 class Program:
@@ -32,9 +29,7 @@ class Program:
 
     @staticmethod
     def of(outputs: Iterable[Node]) -> Program:
-        key = tuple(outputs)
-        with LOCK:
-            return _programs.get(key) or _programs.setdefault(key, Program(key))
+        return _programs.get(key := tuple(outputs), key)
 
     def part(self, outputs: Iterable[Node]) -> Program:
         """Another program, which lives, with what is compiled for it, as long as this one."""
@@ -65,6 +60,9 @@ class Program:
         numbers = {node: number for number, node in enumerate(self.nodes)}
         rows = [(node.op, node.type, [numbers[arg] for arg in node.args], node.attr) for node in self.nodes]
         return _unpickle, (rows, [numbers[node] for node in self.outputs])
+
+
+_programs = InternTable(Program)
 
 
 def _unpickle(rows: list[tuple[Op, DType, list[int], Any]], outputs: list[int]) -> Program:
