@@ -188,9 +188,8 @@ class _ArgAccumulator(Accumulator):
         self._never, first = (vectors.constant(at, types.int32) for at in (types.int32.range[1], 0))
         self._state = self._writer.variables([self._identity] * self._parts + [first] * self._parts)
         # Few terms beat all that came before them in a long row, so an iteration that has none can skip the updates.
-        # That pays where they are slow: without masks, or if the positions fill more registers than the terms do.
-        is_slow = self._type.bits < 32 or (vectors.machine.register_bytes < 64 and arrangement.results == 1)
-        skips = arrangement.share_a_row and is_slow
+        # That pays in a row that is taken alone, or if the positions fill more registers than the terms do.
+        skips = arrangement.share_a_row and (arrangement.results == 1 or self._type.bits < 32)
         self._to_beat = self._writer.variables([self._identity] * arrangement.result_parts * skips)
         self.totals = self._state + self._to_beat
 

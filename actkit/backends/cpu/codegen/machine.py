@@ -27,7 +27,7 @@ _IDENTIFYING = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags")  #
 class Prefetch(IntEnum):
     """How much help a processor's own prefetcher needs. Each value is the furthest to ask ahead, in bytes."""
 
-    NEAR = 256  # From Zen 4 on, a light loop needs none, and asking further costs others up to a third of their speed.
+    NEAR = 256  # From Zen 4 on, asking further ahead along one row costs a loop up to a third of its speed.
     SPARING = 1024  # Up to Zen 3, a cheap loop gains only on the pages that it writes, or if it reads several rows.
     FAR = 4096  # Intel's stops at the end of a page; 1,024 and 16,384 were slower in long rows.
 

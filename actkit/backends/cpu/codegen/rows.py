@@ -26,7 +26,8 @@ from actkit.ir.program import Program
 from actkit.schedule.row_passes import costs_per_element
 
 MOST_CHEAP_COST = 10  # for each element; a norm costs less, and its gradient or a softmax more
-_SWEPT_PREFETCH_BYTES = 512  # two iterations on; 256 and 1,024 were slower, and with one input none helped
+# Zen 3 does best at this distance, and with one input needs no help. Zen 5 loses the streams without twice as much.
+_SWEPT_PREFETCH_BYTES = 512
 
 
 class ReducedAxisTile(RowTile):
@@ -195,8 +196,9 @@ class SweepingBatchAxisTile(BatchAxisTile):
     def iterations(self, number: int | None, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         with self.writer.range(start, stop, self._blocks, *changed) as index:
             row = self.row(index)
-            if len(self._swept) > 1:
-                self.prefetch(self._swept, row, self._span, _SWEPT_PREFETCH_BYTES)
+            is_recent_zen = self.machine.prefetch is Prefetch.NEAR
+            for at in self._swept if is_recent_zen or len(self._swept) > 1 else ():
+                self.arrays[at].prefetch(row[at], self._span, _SWEPT_PREFETCH_BYTES * (2 if is_recent_zen else 1))
             yield Iteration(row, self._span, index, 0)
 
     @property

@@ -217,8 +217,6 @@ class ElementwiseTile(Tile):
 
     def _prefetched(self) -> range:
         """Outputs that are stored together share their cache lines, so one of them stands for all."""
-        if self.machine.prefetch is Prefetch.NEAR and self.loop.light:
-            return range(0)
         skips_inputs = self.machine.prefetch is Prefetch.SPARING and unrolling.is_light(self.program, self.machine)
         stop = self.first_output + 1 if self.loop.stored_together else len(self.arrays)
         return range(self.first_output if skips_inputs else 0, stop)
