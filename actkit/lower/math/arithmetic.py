@@ -228,5 +228,8 @@ def hypot(target: Target, a: Node, b: Node) -> Node:
     large, small = (x > step**0.5) | (y > step**0.5), (x < step**-0.5) & (y < step**-0.5)
     one = constant(1, a.type)
     into, back = (where(large, 1 / s, where(small, s, one)) for s in (step, 1 / step))
-    length = ops.sqrt(fma(x * into, x * into, (y * into) * (y * into))) * back
-    return where(equal(x, math.inf) | equal(y, math.inf), math.inf, length)
+    squares, scaled = fma(a, a, b * b), fma(x * into, x * into, (y * into) * (y * into))
+    may_scale = ~((squares > 4 / step) & (squares < step))
+    root = ops.sqrt(skippable(target, may_scale, scaled, squares, often=True))
+    general = where(equal(x, math.inf) | equal(y, math.inf), math.inf, root * back)
+    return skippable(target, may_scale, general, root, often=True)
