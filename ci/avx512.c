@@ -38,6 +38,15 @@ FOR_TYPE(double, pd)
 void vpermi2var_ps_512(float* y, float* low, int* at, float* high) { EACH(float, (at[i] & 16 ? high : low)[at[i] & 15]); }
 void pshuf_b_512(char* y, char* table, signed char* at) { EACH(char, at[i] < 0 ? 0 : table[(i & 48) + (at[i] & 15)]); }
 
+static int clamp(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
+#define PAIRS(a, b) (a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1])
+#define PACKED(n) (i & n ? b : a)[i / (2 * n) * n + i % n]  // each 128 bits take n numbers from each operand
+void pmaddw_d_512(int* y, short* a, short* b) { EACH(int, PAIRS(a, b)); }
+void pmaddubs_w_512(short* y, uint8_t* a, int8_t* b) { EACH(short, clamp(PAIRS(a, b), -32768, 32767)); }
+void pmul_hr_sw_512(short* y, short* a, short* b) { EACH(short, (a[i] * b[i] + 0x4000) >> 15); }
+void packssdw_512(short* y, int* a, int* b) { EACH(short, clamp(PACKED(4), -32768, 32767)); }
+void packuswb_512(uint8_t* y, short* a, short* b) { EACH(uint8_t, clamp(PACKED(8), 0, 255)); }
+
 // Only the class of subnormals is ever asked for.
 void fpclass_ps_512(uint16_t* y, float* x) {
   *y = 0;

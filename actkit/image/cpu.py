@@ -12,7 +12,7 @@ import numpy as np
 from actkit.backends.cpu.codegen.machine import host
 from actkit.backends.cpu.plan import PICOSECONDS_PER_THREAD
 from actkit.backends.cpu.runtime import abi, jit, job, pool
-from actkit.image import loops, tables, tiles, weights
+from actkit.image import tables, tiles, weights
 from actkit.image.tables import address
 from actkit.image.weights import Arithmetic, Axis, Filter, Job
 
@@ -51,11 +51,11 @@ def run(filter: Filter, jobs: Sequence[Job], threads: int) -> None:
 
 
 @cache
-def _compiled(arithmetic: Arithmetic) -> tuple[int, Callable[[int], int], int]:
-    """The tile function's address, the function that measures its scratch memory, and the rows of its strips."""
+def _compiled(arithmetic: Arithmetic) -> tuple[int, Callable[[int], int]]:
+    """The tile function's address, and the function that measures its scratch memory."""
     abi.immortal(code := jit.Code(f"resize {arithmetic}", lambda: tiles.source(arithmetic, host()), host()))
     measure = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(code.address("measure"))
-    return code.address("tile"), measure, loops.strip_rows(host())
+    return code.address("tile"), measure
 
 
 @weights.cached
@@ -63,7 +63,7 @@ def _plan(
     filter: Filter, axes: tuple[Axis, Axis], shape: Sequence[int], old: Sequence[int], new: Sequence[int], threads: int
 ) -> Plan:
     """`old` and `new` are strides. Whichever axis is nearer to contiguous in the source counts as going across."""
-    (_, measure, lanes), (first, second) = _compiled(filter.arithmetic), axes
+    (_, measure), lanes, (first, second) = _compiled(filter.arithmetic), host().register_bytes, axes
     distances = [abs(stride) if length > 1 else math.inf for length, stride in zip(shape, old)]
     across, down = axes if distances[first.number] <= distances[second.number] else (second, first)
     outer = [at for at, length in enumerate(shape) if length > 1 and at != first.number and at != second.number]

@@ -20,17 +20,19 @@ from actkit.ir.types import DType
 
 CHUNK = 8  # the elements of one load in a gather
 _FRACTION = PILLOW_BITS - 16  # the bits after the point in a sum of the weights' high parts
+_INTRINSICS = {  # LLVM's names for each instruction on 16, 32 and 64 bytes
+    "pmaddwd": ("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"),
+    "pmaddubsw": ("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"),
+    "pmulhrsw": ("ssse3.pmul.hr.sw.128", "avx2.pmul.hr.sw", "avx512.pmul.hr.sw.512"),
+    "packssdw": ("sse2.packssdw.128", "avx2.packssdw", "avx512.packssdw.512"),
+    "packuswb": ("sse2.packuswb.128", "avx2.packuswb", "avx512.packuswb.512"),
+}
 
 
 class Dimension(NamedTuple):
     length: Any
     source_stride: Any  # in bytes, as all strides are
     target_stride: Any
-
-
-def strip_rows(machine: Machine) -> int:
-    """Also the elements that a loop takes at once."""
-    return min(machine.register_bytes, 32)
 
 
 def takes_pairs(arithmetic: Arithmetic, machine: Machine) -> bool:
@@ -41,7 +43,8 @@ def takes_pairs(arithmetic: Arithmetic, machine: Machine) -> bool:
 class Loops(ExpressionWriter):
     def __init__(self, arithmetic: Arithmetic, machine: Machine, others: dict[str, str]) -> None:
         super().__init__(others)
-        self.arithmetic, self.machine, self.lanes = arithmetic, machine, strip_rows(machine)
+        self.arithmetic, self.machine = arithmetic, machine
+        self.lanes = machine.register_bytes  # the elements that a loop takes at once, and the rows of a strip
 
     def run(self, body: Any, variant: Sequence[Any], *arguments: Any) -> None:
         """Call one of the methods below as a function of the module, which is written on its first use."""
@@ -134,17 +137,15 @@ class Loops(ExpressionWriter):
         bits, zero = self.arithmetic.bits, constant(bytes, 0)
 
         def x86(type: Type, name: str, *operands: Value) -> Value:
-            family = "avx2" if self.lanes == 32 else "ssse3" if name.endswith(".sw") else "sse2"
-            suffix = ".128" if self.lanes == 16 and name != "pmadd.wd" else ""
-            return self.call(type, f"llvm.x86.{family}.{name}{suffix}", *operands)
+            return self.call(type, f"llvm.x86.{_INTRINSICS[name][self.lanes // 32]}", *operands)
 
         def products(tap: Value, partner: Value) -> list[Value]:
             pairs = self.interleave(pixels(tap), pixels(partner))
             low, high = (self.load(I32, self.offset(self.offset(weights, at), tap, 4)) for at in (0, 4))
             low, high = (self.cast("bitcast", self.splat(w, words.lanes), t) for w, t in ((low, shorts), (high, bytes)))
             widened = [self.cast("bitcast", half, shorts) for pair in pairs for half in self.interleave(pair, zero)]
-            found = [x86(words, "pmadd.wd", each, low) for each in widened]
-            return found + [x86(shorts, "pmadd.ub.sw", pair, high) for pair in pairs if bits == PILLOW_BITS]
+            found = [x86(words, "pmaddwd", each, low) for each in widened]
+            return found + [x86(shorts, "pmaddubsw", pair, high) for pair in pairs if bits == PILLOW_BITS]
 
         # The last pair comes first. In an odd window it is one pixel twice, as the next may lie outside the image.
         last = taps - 1
@@ -158,7 +159,7 @@ class Loops(ExpressionWriter):
         sums = [low.value >> bits - _FRACTION for low in totals[:4]]
         sums = [x86(shorts, "packssdw", *sums[at : at + 2]) for at in (0, 2)]
         sums = [low + high.value for low, high in zip(sums, totals[4:])] or sums
-        sums = [x86(shorts, "pmul.hr.sw", each, constant(shorts, 1 << 15 - _FRACTION)) for each in sums]
+        sums = [x86(shorts, "pmulhrsw", each, constant(shorts, 1 << 15 - _FRACTION)) for each in sums]
         return x86(bytes, "packuswb", *sums)
 
     def interleave(self, a: Value, b: Value) -> list[Value]:
