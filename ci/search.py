@@ -26,7 +26,7 @@ FOR_ALL_TYPES = (
     "x - x.min({}, keepdims=True)",
 )
 FOR_FLOATS = (
-    *("x * c + y", "x / y", "x / c", "x ** c", "x % c", "floor(x * c)", "sqrt(x)", "exp(-x)", "log(x) * y", "tanh(x)"),
+    *("x * c + y", "x / y", "x / c", "x ** c", "x % c", "floor(x) * c", "sqrt(x)", "exp(-x)", "log(x) * y", "tanh(x)"),
     *(
         "sin(x)",
         "arctan2(x, y)",

@@ -149,9 +149,10 @@ class BatchAxisTile(RowTile):
     def iterations(self, number: int | None, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         with self.writer.range(start, stop, 1, *changed) as index:
             place = self.writer.binary("mul", index, self.lanes * self.unroll)
-            yield Iteration(
-                _LazyRow(self, index) if self.has_many_passes else self.row(index), self._span, index, place
-            )
+            row = _LazyRow(self, index) if self.has_many_passes else self.row(index)
+            self.prefetch_masked(range(self.first_output) if number == 0 else (), row, self._span)
+            self.prefetch_masked(self.full_outputs if number == self.storing_pass else (), row, self._span)
+            yield Iteration(row, self._span, index, place)
 
 
 class _LazyRow(dict[int, Value]):

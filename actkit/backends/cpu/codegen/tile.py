@@ -148,6 +148,12 @@ class Tile(ABC):
             for at in arrays:
                 self.arrays[at].prefetch(row[at], span, min(ahead, self.machine.prefetch.value))
 
+    def prefetch_masked(self, arrays: Iterable[int], row: Row, span: Span) -> None:
+        """Zen 5's own prefetcher ignores masked moves. Short rows have no others, and would take four times as long."""
+        if span.limit is not None and self.machine.prefetch is Prefetch.NEAR:
+            for at in arrays:
+                self.arrays[at].prefetch(row[at], span, Prefetch.NEAR.value)
+
     def spans(self, start: Operand, stop: Operand, *changed: Variable, head: Value | None = None) -> Iterator[Span]:
         """Write the loops over some columns. It yields for the caller to write each loop's body.
 
@@ -210,6 +216,7 @@ class ElementwiseTile(Tile):
             for span in self.spans(0, COLUMNS, head=self.columns_until_aligned(row, self.first_output)):
                 outputs = unrolled if span.limit is None else masked
                 self.prefetch(self._prefetched(), row, span, _PREFETCH_BYTES)
+                self.prefetch_masked(self._prefetched(), row, span)
                 if self.loop.stored_together:
                     self._store_together(outputs, values, row, span)
                 else:
