@@ -59,8 +59,7 @@ class Op:
         range: ranges.Rule | None = None,
         simplify: Callable[..., Node | None] | None = None,
     ) -> None:
-        assert name not in OPS, f"the operation {name} is defined twice"
-        OPS[name] = self
+        OPS[name] = self  # a module defines its ops again if Ctrl-C has interrupted its import
         self.name, self.cost, self.attr, self.range, self.simplify = name, cost, attr, range, simplify
         self.takes, _, self.gives = signature.partition("->")
         self.conditions = 0 if self.gives == "b" else self.takes.count("b")  # these operands come first

@@ -60,10 +60,12 @@ class TestWrongKind:
             actkit.sigmoid(data, out=out)
         assert out[0] == 1
 
+    @pytest.mark.writes
     def test_complex_operand(self, backend, refused, x, out):
         with refused(TypeError, "add x2 complex", x, out):
             actkit.add(x, backend.array(np.zeros(6, np.complex64)), out=out)
 
+    @pytest.mark.writes
     @pytest.mark.parametrize("bound", [1j, "1", np.array([1j])], ids=repr)
     def test_parameter(self, refused, x, bound):
         with refused(TypeError, "clip max", x):

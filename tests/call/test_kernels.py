@@ -204,6 +204,7 @@ def test_in_place_operators_leave_the_callers_array_alone(backend):
 
 
 @no_cupy
+@pytest.mark.writes
 def test_a_result_is_never_the_argument_itself(backend):
     x = backend.array(sample(9))
     first, second = actkit.kernel(lambda x: (x, x))(x)

@@ -66,9 +66,10 @@ def allowed(machine, function, dtype):
 
 
 def meets_subnormals(x, eps):
-    """For each row, whether its eps or one of its elements is subnormal."""
-    sizes = np.abs(np.concatenate(np.broadcast_arrays(x, np.asarray(eps, x.dtype)), -1))
-    return ((sizes > 0) & (sizes < np.finfo(x.dtype).smallest_normal)).any(-1).ravel()
+    """For each row, whether one of its elements, its eps or the reciprocal of that is subnormal."""
+    eps, smallest = np.asarray(eps, x.dtype), np.finfo(x.dtype).smallest_normal
+    sizes = np.abs(np.concatenate(np.broadcast_arrays(x, eps, 1 / np.maximum(eps, 1)), -1))
+    return ((sizes > 0) & (sizes < smallest)).any(-1).ravel()
 
 
 def judge(machine, name, result, x, kinds=None, **keywords):

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from actkit.backends.cpu.codegen.machine import LEVELS, describe
 from actkit.backends.cpu.codegen.vector import Vectors
 from actkit.backends.cuda.codegen import printer
 from actkit.ir import ops, types
-from actkit.ir.node import constant, extremes, input_node, make, walk
+from actkit.ir.node import OPS, Op, constant, extremes, input_node, make, walk
 from actkit.ir.program import Program
 from actkit.ir.ranges import Range
 from actkit.lower import pipeline
@@ -111,3 +112,9 @@ def test_a_program_unpickles_to_itself():
 def test_a_constant_nan_keeps_its_sign():
     kernel = actkit.kernel(lambda x: (np.copysign(x, np.nan), np.copysign(x, -np.nan)))
     assert [each.item() for each in kernel(np.float32([2]))] == [2, -2]
+
+
+def test_no_two_operations_have_one_name():
+    modules = [module for name, module in [*sys.modules.items()] if name.startswith("actkit.")]
+    defined = [each for module in modules for each in vars(module).values() if isinstance(each, Op)]
+    assert ops.add in defined and [op for op in defined if OPS[op.name] is not op] == []

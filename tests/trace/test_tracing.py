@@ -46,7 +46,7 @@ def test_a_new_number_or_shape_is_not_traced_or_compiled_again(backend, compiled
         assert_same(backend.numpy(affine(backend.array(x), scale)), (x * float(scale) + 0.25 * 1.375) * 0.4375)
     assert len(traces) == 1
     # LLVM compiles the function of the numbers, and for the CPU one loop.
-    assert len(compiled) == {"numpy": 2, "cupy": 1}.get(backend.name, 0)
+    assert len(compiled) == {"numpy": 2, "cupy": 1, "cuda-tensors": 1}.get(backend.name, 0)
 
 
 @pytest.mark.parametrize(("lengths", "loops"), [(range(1, 17), 5), (range(17, 300), 1)])
@@ -97,6 +97,7 @@ def test_captured_values_are_read_at_each_call(backend):
         assert_same(backend.numpy(kernel(backend.array(rows))), rows * 8 + np.float32([0, 2, 3]))
 
 
+@pytest.mark.writes
 def test_the_librarys_own_arrays_can_be_captured(backend):
     weights = backend.array(TABLE)
     kernel, x = actkit.kernel(lambda x: x * weights), backend.array(sample((5, 3)))
@@ -307,6 +308,7 @@ def difference():
     return actkit.kernel(lambda x, /, y, scale=1: (x - y) * scale)
 
 
+@pytest.mark.writes
 def test_later_calls_see_new_values_and_return_new_arrays(backend, difference):
     x, y, results = backend.array(sample(9)), np.zeros(9, np.float32), []
     for step in range(3):
