@@ -99,6 +99,10 @@ def _check_bits(template: OpTemplate, operands: Sequence[Any]) -> None:
     is_worth_it = not is_quick or prod(shape_of(operands[0])) >= _FEWEST_FOR_QUICK
     if function and not pending.choices.may_record(function, is_worth_it):
         raise Unfused(f"{function} must have the library's own last bits")
+    # With AVX-512, NumPy's last bits depend on the signs of the strides, which a later view of a recorded op changes.
+    if function and template.is_reversed:
+        pending.flush_early()
+        raise Unfused("NumPy may have other last bits for a reversed array")
 
 
 def _to_out(ufunc: Any, function: Any, operands: Sequence[Any], static: StaticArgs, out: Any, where: Any) -> Any:
@@ -157,8 +161,7 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
         return graphs.power_or_root(*args) if may_be_root else graphs.ufunc(ufunc.__name__, args[:: order or 1], type)
 
     def by_library(*args: LazyValue) -> Any:
-        arrays = [pending.computed(result.library, arg) for arg in args[:count]]
-        arrays = [x.copy("K") if min(x.strides, default=0) < 0 else x for x in arrays]  # see `_refuse_reversed`
+        arrays = [_forwards(pending.computed(result.library, arg)) for arg in args[:count]]
         arrays = [x[()] if isinstance(x, np.ndarray) else x for x in arrays]  # CuPy takes a scalar, but no 0-d array
         return result.library.asarray(function(*arrays, *constants, **static.keywords))
 
@@ -166,7 +169,6 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     if ufunc in graphs.INEXACT and type.is_float and exponent not in EXACT_EXPONENTS:
         template.op.function = name_of(result.library, getattr(function, "ufunc", ufunc), type)
         template.op.by_library = by_library
-        _refuse_reversed(metas)
     template.op.rounds |= ufunc.__name__ in graphs.ROUNDING
     template.is_exact &= order != 0
     if function in OPERATORS and result.library is np and len(metas) == 2:
@@ -177,12 +179,11 @@ def _ufunc_template(ufunc: Any, function: Any, exponent: Any, static: StaticArgs
     return template
 
 
-def _refuse_reversed(metas: Sequence[ArrayMeta]) -> None:
-    """With AVX-512, NumPy has other last bits for negative strides. A later view changes a recorded op's strides, so
-    only those that run forwards are recorded, and the library then always computes them forwards.
-    """
-    if any(each.is_reversed for each in metas):
-        raise Unfused("NumPy may have other last bits for a reversed array")
+def _forwards(x: Any) -> Any:
+    """An operand that a later view has reversed. It stays broadcast, which decides on NumPy's shortcuts for `power`."""
+    if min(x.strides, default=0) >= 0:
+        return x
+    return np.broadcast_to(x[tuple(slice(None if stride else 1) for stride in x.strides)].copy("K"), x.shape)
 
 
 def _order_of_ties(function: Callable[..., Any], result: ArrayMeta, metas: Sequence[ArrayMeta]) -> int:
@@ -212,7 +213,6 @@ def _out_template(out: ArrayMeta, where: ArrayMeta | None, *key: Any) -> OpTempl
     template, is_exact = OpTemplate(op, metas, out, template.number_types), template.is_exact
     template.is_exact &= is_exact
     op.function, op.rounds = own.function, own.rounds or (own.type.is_float and out.type.is_integer)
-    _refuse_reversed([out] if own.function else [])
     op.by_library = lambda *args: own.by_library(*args).astype(out.dtype, copy=False)
     return template
 

@@ -37,6 +37,7 @@ class OpTemplate:
     def __init__(self, op: LazyOp, metas: Sequence[ArrayMeta], result: ArrayMeta, number_types: Any = ()) -> None:
         """For each operand that is a Python number, `number_types` has the dtype that it is converted to."""
         self.op, self.meta, self.number_types = op, result, number_types or [None] * len(metas)
+        self.is_reversed = any(each.is_reversed for each in (*metas, result))
         op.rounds = result.type.is_integer and op.is_elementwise and any(each.type.is_float for each in metas)
         # A float sum depends on its order, and so does the sign of an extreme that is zero. A GPU's time cannot be
         # read from the host's clock, so it has no part in races.
