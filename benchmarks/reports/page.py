@@ -80,15 +80,12 @@ def _leads(results, cases, rival, lead=lead):
 def results_table(results, on_avx2=None):
     lines = []
     for name, cases, rival in kinds_of_work(results["machine"]["cores"]):
-        cells = [name, rival or "fastest peer", "not run", ""]
-        if leads := _leads(results, cases, rival):
-            cells[2:4] = tables.number(geometric_mean(leads)), tables.number(min(leads))
-        for run, figure in ((results, fast_lead), (on_avx2, lead), (on_avx2, fast_lead)):
+        cells = []
+        for run, figure in ((results, lead), (results, fast_lead), (on_avx2, lead), (on_avx2, fast_lead)):
             leads = _leads(run, cases, rival, figure) if run else ()
             cells.append(f"{tables.number(geometric_mean(leads))}; {tables.number(min(leads))}" if leads else "")
-        lines.append(cells)
-    header = ["work", "against", "mean", "worst", "fast: mean; worst", "AVX2: mean; worst", "AVX2, fast"]
-    return tables.table(header, lines)
+        lines.append([name, rival or "fastest peer", cells[0] or "not run", *cells[1:]])
+    return tables.table(["work", "against", "default", "fast", "AVX2", "AVX2, fast"], lines)
 
 
 def losses_table(results):
@@ -98,8 +95,8 @@ def losses_table(results):
         if lost := sorted((row for row in raced if lead(row) < CLEAR_LOSS), key=lead):
             worst = f"{tables.describe_case(lost[0], raced)}: {tables.number(lead(lost[0]))} of {fastest(lost[0])}"
             about = suites.SUITES[suite].about.partition(", with ")[0]  # the page's method says what is allocated
-            lines.append([f"`{suite}`", about, f"{len(lost)} of {len(raced)}", worst])
-    header = ["suite", "what it times", "cases lost", "the worst"]
+            lines.append([f"{about} (`{suite}`)", f"{len(lost)} of {len(raced)}", worst])
+    header = ["suite", "cases lost", "the worst"]
     return tables.table(header, lines) if lines else "No peer was faster in any case."
 
 
