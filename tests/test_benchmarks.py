@@ -469,7 +469,7 @@ def test_the_page_shows_losses_and_no_mean_of_a_partial_run():
     rest = suites.select(["functions"], suites.TUNED[len(suites.CORE) :], ["float32"])
     results.update(made, [race_row(case, torch=2.0) for case in rest])
     cells = line_of_the_twelve(page.results_table(made, made)).split("|")
-    assert [cell.strip() for cell in cells[3:6]] == ["1.78", "0.50", "1.78; 0.50"]
+    assert [cell.strip() for cell in cells[3:5]] == ["1.78; 0.50"] * 2
 
 
 @pytest.mark.slow
