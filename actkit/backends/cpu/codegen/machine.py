@@ -50,10 +50,14 @@ class Machine(NamedTuple):
         return self.cpu.startswith("znver")
 
     @property
+    def is_zen4_or_later(self) -> bool:
+        return self.cpu.startswith("znver") and self.register_bytes == 64
+
+    @property
     def prefetch(self) -> Prefetch:
         if not self.cpu.startswith("znver"):
             return Prefetch.FAR
-        return Prefetch.NEAR if self.register_bytes == 64 else Prefetch.SPARING
+        return Prefetch.NEAR if self.is_zen4_or_later else Prefetch.SPARING
 
     @property
     def divides_quickly(self) -> bool:

@@ -26,8 +26,7 @@ from actkit.ir.program import Program
 from actkit.schedule.row_passes import costs_per_element
 
 MOST_CHEAP_COST = 10  # for each element; a norm costs less, and its gradient or a softmax more
-# Zen 3 does best at this distance, and with one input needs no help. Zen 5 loses the streams without twice as much.
-_SWEPT_PREFETCH_BYTES = 512
+_SWEPT_PREFETCH_BYTES = 512  # on Zen 3, 256 and 1,024 were slower, and with one input none helped
 
 
 class ReducedAxisTile(RowTile):
@@ -197,9 +196,11 @@ class SweepingBatchAxisTile(BatchAxisTile):
     def iterations(self, number: int | None, start: Operand, stop: Operand, *changed: Variable) -> Iterator[Iteration]:
         with self.writer.range(start, stop, self._blocks, *changed) as index:
             row = self.row(index)
-            is_recent_zen = self.machine.prefetch is Prefetch.NEAR
-            for at in self._swept if is_recent_zen or len(self._swept) > 1 else ():
-                self.arrays[at].prefetch(row[at], self._span, _SWEPT_PREFETCH_BYTES * (2 if is_recent_zen else 1))
+            if self.machine.is_zen4_or_later:  # Zen 5 loses the streams unless every load, masked too, asks further on
+                for at in self._swept:
+                    self.arrays[at].prefetch(row[at], self._span, 2 * _SWEPT_PREFETCH_BYTES)
+            elif len(self._swept) > 1:
+                self.prefetch(self._swept, row, self._span, _SWEPT_PREFETCH_BYTES)
             yield Iteration(row, self._span, index, 0)
 
     @property

@@ -150,9 +150,9 @@ class Tile(ABC):
 
     def prefetch_masked(self, arrays: Iterable[int], row: Row, span: Span) -> None:
         """Zen 5's own prefetcher ignores masked moves. Short rows have no others, and would take four times as long."""
-        if span.limit is not None and self.machine.prefetch is Prefetch.NEAR:
+        if span.limit is not None and self.machine.is_zen4_or_later:
             for at in arrays:
-                self.arrays[at].prefetch(row[at], span, Prefetch.NEAR.value)
+                self.arrays[at].prefetch(row[at], span, self.machine.prefetch.value)
 
     def spans(self, start: Operand, stop: Operand, *changed: Variable, head: Value | None = None) -> Iterator[Span]:
         """Write the loops over some columns. It yields for the caller to write each loop's body.

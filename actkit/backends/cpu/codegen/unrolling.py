@@ -6,7 +6,7 @@ Unrolling hides each instruction's latency behind independent work. The factors 
 from collections import Counter
 from collections.abc import Container
 
-from actkit.backends.cpu.codegen.machine import Machine, Prefetch
+from actkit.backends.cpu.codegen.machine import Machine
 from actkit.ir import ops, types
 from actkit.ir.node import Node
 from actkit.ir.program import Program
@@ -22,8 +22,9 @@ _LIGHT_REGISTER_BYTES = 32
 
 def is_light(program: Program, machine: Machine) -> bool:
     """Whether the cache or the divider sets the pace. Wider registers help neither, and may lower Intel's clock."""
-    has_wide_cache = machine.prefetch is Prefetch.NEAR  # a recent Zen's keeps up with its widest registers
-    if has_wide_cache or any(node.type.bits < 32 for node in (*program.inputs, *program.outputs)):
+    if machine.is_zen4_or_later:  # its cache keeps up with its widest registers
+        return False
+    if any(node.type.bits < 32 for node in (*program.inputs, *program.outputs)):
         return False
     work = [node for node in program.nodes if any(arg.op is not ops.constant for arg in node.args)]
     dividing = [node for node in work if node.op is ops.divide or (node.op is ops.sqrt and node.type is types.float32)]
