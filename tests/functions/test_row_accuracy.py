@@ -65,10 +65,11 @@ def allowed(machine, function, dtype):
     return function.ulp + (not machine.fma)
 
 
-def meets_subnormals(x, eps):
-    """For each row, whether one of its elements, its eps or the reciprocal of that is subnormal."""
+def meets_subnormals(name, x, eps):
+    """For each row, whether its eps or one of its elements is subnormal. `l2_normalize` also computes 1/eps."""
     eps, smallest = np.asarray(eps, x.dtype), np.finfo(x.dtype).smallest_normal
-    sizes = np.abs(np.concatenate(np.broadcast_arrays(x, eps, 1 / np.maximum(eps, 1)), -1))
+    inverses = [1 / np.maximum(eps, 1)] if name == "l2_normalize" else []
+    sizes = np.abs(np.concatenate(np.broadcast_arrays(x, eps, *inverses), -1))
     return ((sizes > 0) & (sizes < smallest)).any(-1).ravel()
 
 
@@ -79,7 +80,7 @@ def judge(machine, name, result, x, kinds=None, **keywords):
     floor = FLUSH_FLOOR * 2.0 ** (-1022 + 126) if machine.flushes and x.itemsize == 8 else floor
     errors = function.errors(result, x, floor, **keywords).max(-1, initial=0).ravel()
     if machine.flushes:
-        errors[meets_subnormals(x, keywords.get("eps", 0))] = 0
+        errors[meets_subnormals(name, x, keywords.get("eps", 0))] = 0
     broken = errors > allowed(machine, function, x.dtype)
     kinds = np.arange(len(errors)) if kinds is None else kinds
     assert not broken.any(), {str(kind): errors[kinds == kind].max() for kind in set(kinds[broken])}

@@ -11,7 +11,8 @@ from tests.fusion.common import agree, assert_alike, compiled, data
 from tests.machines import cpu_has_fma
 from tests.memory import peak_and_result
 
-FUNCTIONS = [np.log1p, np.log, np.exp, np.tanh, np.arctan, np.cbrt, scipy.special.erf, lambda x: x**2.2, lambda x: x**3]
+POWERS = [lambda x: x**2.2, lambda x: x**3]
+FUNCTIONS = [np.log1p, np.log, np.exp, np.tanh, np.arctan, np.cbrt, scipy.special.erf, *POWERS]
 
 
 def large_first(f, x):
@@ -39,9 +40,10 @@ def test_a_function_over_itself_is_one(ratio, dtype):
     for f in FUNCTIONS:
         fused = actkit.fuse(ratio)
         for value in np.linspace(0.3, 13, 24):
-            found = fused(f, x := np.full(20_000, value, dtype))
+            x = np.full(20_000, value, dtype)
             # With AVX-512, NumPy's own `**` of a scalar may differ from that of an array.
-            assert (found == 1).all() or np.array_equal(found, ratio(f, x)), (f, value)
+            expected = ratio(f, x) if ratio is small_first and f in POWERS else 1
+            assert (fused(f, x) == expected).all(), (f, value)
 
 
 def test_the_maximum_is_white():
