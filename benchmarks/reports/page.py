@@ -94,7 +94,7 @@ def losses_table(results):
         raced = [row for row in results["rows"] if row["suite"] == suite and lead(row)]
         if lost := sorted((row for row in raced if lead(row) < CLEAR_LOSS), key=lead):
             worst = f"{tables.describe_case(lost[0], raced)}: {tables.number(lead(lost[0]))} of {fastest(lost[0])}"
-            about = suites.SUITES[suite].about.partition(", with ")[0]  # the page's method says what is allocated
+            about = suites.SUITES[suite].about.partition(", with ")[0]  # benchmarks/README.md says what is allocated
             lines.append([f"{about} (`{suite}`)", f"{len(lost)} of {len(raced)}", worst])
     header = ["suite", "cases lost", "the worst"]
     return tables.table(header, lines) if lines else "No peer was faster in any case."
